@@ -1,0 +1,1 @@
+"""Backpropagation through time for plain NumPy."""

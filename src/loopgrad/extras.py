@@ -1,0 +1,18 @@
+"""Imports of optional dependencies, with an error that names the extra to install."""
+
+import importlib
+from types import ModuleType
+
+
+class MissingExtra(ImportError):
+    """A feature needs a package that a plain install lacks."""
+
+
+def require(module: str, extra: str) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise MissingExtra(
+            f"this needs {error.name}, which comes with loopgrad's '{extra}' extra: "
+            f'run pip install ".[{extra}]" in a clone of loopgrad'
+        ) from error

@@ -1,0 +1,30 @@
+"""Nests: any mix of dicts, lists, tuples, named tuples and layers. ``None`` holds no leaf."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import optree
+
+NAMESPACE = "loopgrad"
+Structure = optree.PyTreeSpec
+
+
+def flatten(nest: Any) -> tuple[list[Any], Structure]:
+    return optree.tree_flatten(nest, namespace=NAMESPACE)
+
+
+def leaves(nest: Any) -> list[Any]:
+    return optree.tree_leaves(nest, namespace=NAMESPACE)
+
+
+def unflatten(structure: Structure, items: Iterable[Any]) -> Any:
+    return structure.unflatten(items)
+
+
+def map_leaves(f: Callable[..., Any], nest: Any, *others: Any) -> Any:
+    return optree.tree_map(f, nest, *others, namespace=NAMESPACE)
+
+
+def leaf_names(structure: Structure, root: str = "") -> list[str]:
+    """How a user would write each leaf, such as ``state[1]`` or ``p['w']``."""
+    return [accessor.codify(root) for accessor in structure.accessors()]
