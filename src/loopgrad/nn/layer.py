@@ -1,0 +1,193 @@
+"""The base of every layer: a dataclass that is frozen once built, and is a nest of its weights."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import optree
+from numpy.typing import DTypeLike
+
+from loopgrad import nests
+
+_BUILDING = "__building__"
+
+
+def fixed(default: Any = dataclasses.MISSING) -> Any:
+    """Declares a field that is no weight, such as a size or a mask. Gradients and optimizers leave it be."""
+    return dataclasses.field(default=default, metadata={"fixed": True})
+
+
+class Layer:
+    """Annotate the fields, and set them in ``__init__`` (or let one be written for you).
+
+    A field holds an array, a float, ``None``, another layer or a nest of these, unless it is ``fixed()``.
+    """
+
+    weight_fields: ClassVar[tuple[str, ...]] = ()
+    fixed_fields: ClassVar[tuple[str, ...]] = ()
+    classes: ClassVar[dict[str, type["Layer"]]] = {}
+    """Every layer class defined so far. A file can name only these, so loading imports nothing."""
+    _has_own_init: ClassVar[bool] = False
+
+    def __init_subclass__(cls) -> None:
+        cls._has_own_init = cls._has_own_init or "__init__" in vars(cls)
+        as_dataclass: Any = dataclasses.dataclass(init=not cls._has_own_init, eq=False, repr=False)
+        fields = dataclasses.fields(as_dataclass(cls))
+        cls.weight_fields = tuple(field.name for field in fields if "fixed" not in field.metadata)
+        cls.fixed_fields = tuple(field.name for field in fields if "fixed" in field.metadata)
+        if "__init__" in vars(cls):
+            cls.__init__ = _freezing(cls.__init__)  # type: ignore[method-assign]
+        optree.register_pytree_node(
+            cls,  # type: ignore[arg-type]
+            _flatten,  # type: ignore[arg-type]
+            _unflatten,  # type: ignore[arg-type]
+            path_entry_type=optree.GetAttrEntry,
+            namespace=nests.NAMESPACE,
+        )
+        Layer.classes[cls.full_name()] = cls
+
+    @classmethod
+    def full_name(cls) -> str:
+        return f"{cls.__module__}:{cls.__qualname__}"
+
+    @classmethod
+    def from_fields(cls, fields: Mapping[str, Any]) -> Self:
+        """A layer with these fields, made without running ``__init__``."""
+        layer = object.__new__(cls)
+        vars(layer).update(fields)
+        return layer
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with some fields changed."""
+        layer = self.from_fields({**vars(self), _BUILDING: True})
+        for name, value in changes.items():
+            setattr(layer, name, value)
+        _freeze(layer)
+        return layer
+
+    def astype(self, dtype: DTypeLike) -> Self:
+        """A copy whose floating-point arrays, fixed ones too, have this type."""
+        if np.dtype(dtype) not in (np.float32, np.float64):
+            raise ValueError(f"weights are float32 or float64, not {np.dtype(dtype)}")
+
+        def cast(leaf: Any) -> Any:
+            if isinstance(leaf, Layer):
+                return leaf.astype(dtype)
+            return leaf.astype(dtype) if hasattr(leaf, "dtype") and leaf.dtype.kind == "f" else leaf
+
+        fields = optree.tree_map(cast, vars(self), is_leaf=lambda node: isinstance(node, Layer))  # type: ignore[arg-type]
+        return self.replace(**fields)
+
+    def state_dict(self) -> dict[str, np.ndarray]:
+        """Copies of the arrays, named as PyTorch would name them."""
+        from loopgrad.storage import named_arrays
+
+        return {name: array.copy() for name, array in named_arrays(self).items()}
+
+    def entry_name(self, path: str) -> str:
+        """What ``state_dict`` and files call the array at a dotted path below this layer."""
+        return path
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        owner = type(self).__name__
+        if _BUILDING not in vars(self):
+            raise dataclasses.FrozenInstanceError(
+                f"a layer cannot be changed; {owner}.replace({name}=...) gives a changed copy"
+            )
+        if name not in self.weight_fields + self.fixed_fields:
+            raise AttributeError(
+                f"{owner} has no field {name!r}: declare it in the class, as `{name}: np.ndarray` "
+                f"if it is a weight, or as `{name}: int = lg.nn.fixed()` if it is not"
+            )
+        vars(self)[name] = value
+
+    def __delattr__(self, name: str) -> None:
+        raise dataclasses.FrozenInstanceError("a layer cannot be changed")
+
+    def __repr__(self) -> str:
+        def brief(value: Any) -> str:
+            return f"{value.dtype}{list(value.shape)}" if hasattr(value, "shape") else repr(value)
+
+        fields = ", ".join(f"{name}={brief(value)}" for name, value in vars(self).items())
+        return f"{type(self).__name__}({fields})"
+
+
+def _freezing(init: Callable[..., None]) -> Any:
+    @functools.wraps(init)
+    def __init__(self: Layer, *args: Any, **kwargs: Any) -> None:
+        outermost = _BUILDING not in vars(self)  # else a subclass is calling super().__init__
+        vars(self)[_BUILDING] = True
+        init(self, *args, **kwargs)
+        if outermost:
+            _freeze(self)
+
+    return __init__
+
+
+def _freeze(layer: Layer) -> None:
+    fields, owner = vars(layer), type(layer).__name__
+    del fields[_BUILDING]
+    for name in layer.weight_fields + layer.fixed_fields:
+        if not hasattr(layer, name):
+            raise TypeError(f"{owner}.__init__ did not set the field {name!r}")
+        fields[name] = getattr(layer, name)
+    for name in layer.fixed_fields:
+        fields[name] = nests.map_leaves(_read_only, fields[name])
+    for name in layer.weight_fields:
+        for leaf in nests.leaves(fields[name]):
+            dtype = getattr(leaf, "dtype", None)
+            if not isinstance(leaf, float) and getattr(dtype, "kind", None) != "f":
+                raise TypeError(
+                    f"{owner}.{name} holds {dtype or type(leaf).__name__}, but weights are floating-point; "
+                    f"if it is no weight, declare it as `{name}: ... = lg.nn.fixed()`"
+                )
+
+
+def _read_only(leaf: Any) -> Any:
+    # Fixed arrays are shared with gradients and with every later version of the layer.
+    if isinstance(leaf, np.ndarray) and leaf.flags.writeable:
+        leaf = leaf.copy()
+        leaf.flags.writeable = False
+    return leaf
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Frame:
+    """All of a layer but its weights. It is part of a nest's structure, so arrays compare by content."""
+
+    cls: type[Layer]
+    values: tuple[Any, ...]
+
+    def __hash__(self) -> int:
+        return hash(self.cls)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, _Frame) or self.cls is not other.cls:
+            return False
+        mine, my_structure = nests.flatten(self.values)
+        theirs, their_structure = nests.flatten(other.values)
+        return my_structure == their_structure and all(map(_same, mine, theirs))
+
+    def __repr__(self) -> str:
+        return ", ".join(f"{name}={value!r}" for name, value in zip(self.cls.fixed_fields, self.values))
+
+
+def _same(a: Any, b: Any) -> bool:
+    if a is b:
+        return True
+    if isinstance(a, np.ndarray | float) and isinstance(b, np.ndarray | float):
+        return np.array_equal(a, b, equal_nan=np.result_type(a, b).kind == "f")
+    return not (getattr(a, "ndim", 0) or getattr(b, "ndim", 0)) and bool(a == b)
+
+
+def _flatten(layer: Layer) -> tuple[list[Any], _Frame, tuple[str, ...]]:
+    fields = vars(layer)
+    frame = _Frame(type(layer), tuple(fields[name] for name in layer.fixed_fields))
+    return [fields[name] for name in layer.weight_fields], frame, layer.weight_fields
+
+
+def _unflatten(frame: _Frame, weights: Iterable[Any]) -> Layer:
+    cls = frame.cls
+    return cls.from_fields(dict(zip(cls.weight_fields + cls.fixed_fields, (*weights, *frame.values))))
