@@ -1,0 +1,3 @@
+from loopgrad.cli import main
+
+main()

@@ -1,0 +1,92 @@
+"""A training run's progress: a bar on a terminal, and a line now and then in a log."""
+
+import time
+from datetime import timedelta
+from pathlib import Path
+
+import numpy as np
+from rich.progress import BarColumn, Progress, TextColumn
+
+from loopgrad import nests
+from loopgrad.cli.common import console, figure, measure, say
+from loopgrad.tasks.run import Epoch, Watcher
+from loopgrad.tasks.task import Task
+
+_LOG_SECONDS = 15
+_EPOCH_LINES = 40  # A run of more epochs than this reports only some of them.
+
+
+class ProgressWatcher(Watcher):
+    def __init__(self, path: Path | None, ranks: int) -> None:
+        self.path, self.ranks = path, ranks
+        self.saved: Epoch | None = None
+        self.bar = Progress(
+            TextColumn("{task.description}"),
+            BarColumn(),
+            TextColumn("{task.fields[status]}"),
+            console=console,
+            transient=True,
+            refresh_per_second=4,
+            redirect_stdout=False,
+        )
+
+    def start(self, task: Task, epochs_done: int) -> None:
+        settings = task.model.settings
+        self.task, self.epochs, self.current = task, settings.epochs, epochs_done + 1
+        self.total = (settings.epochs - epochs_done) * task.steps_per_epoch
+        self.steps, self.items, self.loss = 0, 0.0, float("nan")
+        self.began = self.logged = time.perf_counter()
+        for note in task.notes:
+            say(note)
+        weights = task.model.fresh_weights(np.random.default_rng(0))
+        net = f"{settings.cell_name}, {settings.layers} × {settings.hidden}, " if "rnn" in weights else ""
+        ranks = f" on {self.ranks} ranks" if self.ranks > 1 else ""
+        verb = f"Resuming after epoch {epochs_done}" if epochs_done else "Training"
+        size = sum(map(np.size, nests.leaves(weights)))
+        say(f"{verb}{ranks}: {net}{size:,} weights; the model goes to {self.path}")
+        self.row = self.bar.add_task(self._title(), total=self.total, status="compiling")
+        if console.is_terminal:
+            self.bar.start()
+
+    def step(self, loss: float | None, count: float) -> None:
+        now = time.perf_counter()
+        self.steps += 1
+        if loss is not None:
+            self.loss = 0.9 * self.loss + 0.1 * loss if self.loss == self.loss else loss
+        if self.steps == 1:  # Its time is mostly compilation, which would spoil the forecast.
+            self.began = now
+            return
+        self.items += count
+        rate = (self.steps - 1) / (now - self.began)
+        speed = (
+            f"{self.items / (now - self.began):,.0f} {self.task.unit}/s"
+            if self.task.unit
+            else f"{rate:,.1f} batches/s"
+        )
+        left = timedelta(seconds=round(max(0, self.total - self.steps) / rate))
+        status = f"loss {figure(self.loss)}  {speed}  {left} left"
+        self.bar.update(self.row, completed=self.steps, description=self._title(), status=status)
+        if not console.is_terminal and now - self.logged > _LOG_SECONDS:
+            self.logged = now
+            say(f"{self._title()}  {status}")
+
+    def epoch(self, epoch: Epoch, is_best: bool, path: Path | None) -> None:
+        self.saved, self.path, self.current = epoch, path, epoch.number + 1
+        if epoch.number % -(-self.epochs // _EPOCH_LINES) and epoch.number not in (1, self.epochs):
+            return
+        self.logged = time.perf_counter()
+        loss = "as fitted" if epoch.train_loss is None else f"loss {figure(epoch.train_loss)}"
+        say(
+            f"epoch {epoch.number}/{self.epochs}  {loss}  validation {measure(epoch.score)}  "
+            f"{epoch.seconds:.1f} s{'  (best)' * is_best}"
+        )
+
+    def note(self, text: str) -> None:
+        say(text)
+
+    def close(self) -> None:
+        if self.bar.live.is_started:
+            self.bar.stop()
+
+    def _title(self) -> str:
+        return f"epoch {self.current}/{self.epochs}"

@@ -1,0 +1,37 @@
+"""``loopgrad train text``."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from loopgrad import parallel
+from loopgrad.cli.common import EncodingOption, say
+from loopgrad.cli.training import TrainingOptions, with_training_options
+from loopgrad.tasks.source import Source
+from loopgrad.tasks.text import TextModel, TextTask, built_in_text, read_text
+
+_QUICK = {"epochs": 4}  # A first try should end within a minute on a laptop.
+
+
+@with_training_options
+def text(
+    file: Annotated[
+        Path | None,
+        typer.Argument(metavar="[FILE]", help="Plain text; without it, Python's own help topics."),
+    ] = None,
+    encoding: EncodingOption = None,
+    *,
+    options: TrainingOptions,
+) -> None:
+    """Learn to predict the next character. The last 10% of the text validates."""
+
+    def build(choices: dict[str, Any]) -> TextTask:
+        if file is None:
+            return TextTask(built_in_text(), _QUICK | choices)
+        return TextTask(read_text(Source(file, encoding)), choices)
+
+    run = options.train(build, inputs=[] if file is None else [file], name="" if file else "python-help")
+    if parallel.connect().rank == 0:
+        assert isinstance(run.model, TextModel)
+        (say if options.json else print)("\n" + run.model.sample(length=300, seed=run.model.settings.seed))

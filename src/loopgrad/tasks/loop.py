@@ -1,0 +1,175 @@
+"""The one training loop: epochs, validation, early stopping, the model file and resuming."""
+
+import dataclasses
+import math
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from loopgrad import optim, storage
+from loopgrad.parallel import World
+from loopgrad.tasks import model_file
+from loopgrad.tasks.learner import Learner
+from loopgrad.tasks.model import Model
+from loopgrad.tasks.model_file import Checkpoint
+from loopgrad.tasks.paths import check_output, fresh_path
+from loopgrad.tasks.run import Epoch, Run, Watcher, best_of
+from loopgrad.tasks.settings import SIZES, Settings
+from loopgrad.tasks.task import Task
+
+# Random streams. Each is drawn from the seed and the place in the run, so neither resuming nor the
+# number of ranks changes it.
+_WEIGHTS, _BATCHES, _NOISE = range(3)
+
+
+def train(
+    build: Callable[[dict[str, Any]], Task],
+    *,
+    out: storage.PathLike | None = None,
+    resume: bool = False,
+    force: bool = False,
+    watcher: Watcher | None = None,
+    world: World | None = None,
+    **choices: Any,
+) -> Run:
+    """Trains the task that ``build(choices)`` gives; ``choices`` are any of the fields of ``Settings``.
+
+    With ``out``, the model is written there after each epoch; ``resume`` goes on from that file, and
+    ``force`` replaces it. With ``world``, its ranks share each batch, and rank 0 alone writes.
+    """
+    world = world or World()
+    watcher = watcher if watcher is not None and world.rank == 0 else Watcher()
+    path = None if out is None else Path(out)
+    choices = {name: value for name, value in choices.items() if value is not None}
+    Settings(**choices)  # Mistakes are refused before any data are read.
+    _together(world, lambda: _check_path(path, resume, force))
+
+    saved: Model | None = None
+    if resume:
+        saved, checkpoint = _together(world, lambda: _read(Path(out or ""), choices.get("cell")))
+        choices = vars(saved.settings) | choices
+    task = build(choices)
+    settings = task.model.settings
+    if len(set(world.gather(task.fingerprint))) > 1:
+        raise ValueError("the ranks read different data; each needs the same copy of the input")
+    best = saved or world.broadcast(
+        dataclasses.replace(
+            task.model, weights=task.first_weights(np.random.default_rng([settings.seed, _WEIGHTS]))
+        )
+        if world.rank == 0
+        else None
+    )
+    learner, history = Learner(task, best.weights, world), []
+    if saved is not None:
+        _check_same(path, saved, checkpoint, task)
+        learner.restore(checkpoint.arrays, checkpoint.steps)
+        history = list(checkpoint.history)
+    done = history[-1].number if history else 0
+    if saved and (
+        done >= settings.epochs or (_stalled(history, settings) and settings.epochs <= saved.settings.epochs)
+    ):
+        watcher.note(f"{path} has finished training, at epoch {done}; raise --epochs to go on")
+        return Run(saved, history, path)
+
+    watcher.start(task, done)
+    ours = resume or force
+    for number in range(0 if task.starts_fitted and not history else done + 1, settings.epochs + 1):
+        history.append(_epoch(number, learner, watcher))
+        is_best = best_of(history) is history[-1]
+        best = dataclasses.replace(task.model, weights=learner.result if is_best else best.weights)
+        if path is not None and world.rank == 0:
+            if not ours and path.exists():
+                taken, path = path, fresh_path(path.with_suffix(""), path.suffix)
+                watcher.note(f"something else has written {taken} meanwhile, so this model goes to {path}")
+            model_file.write(
+                path, best, Checkpoint(task.fingerprint, history, learner.optimizer.steps, learner.arrays())
+            )
+            ours = True
+        watcher.epoch(history[-1], is_best, path)
+        if _stalled(history, settings) and number < settings.epochs:
+            watcher.note(f"stopping early: no better score in {settings.patience} epochs")
+            break
+    return Run(best, history, world.broadcast(path))
+
+
+@np.errstate(all="ignore")  # What is not finite is found and explained here; NumPy's warnings add nothing.
+def _epoch(number: int, learner: Learner, watcher: Watcher) -> Epoch:
+    task, settings, start = learner.task, learner.settings, time.perf_counter()
+    schedule = optim.CosineSchedule(settings.lr, settings.epochs * task.steps_per_epoch)
+    batches = task.batches(np.random.default_rng([settings.seed, _BATCHES, number])) if number else ()
+    summed = items = 0.0
+    learner.state = None
+    for index, batch in enumerate(batches):
+        lr = (
+            schedule((number - 1) * task.steps_per_epoch + index)
+            if settings.schedule == "cosine"
+            else settings.lr
+        )
+        try:
+            loss = learner.step(batch, lr, [settings.seed, _NOISE, number, index])
+        except FloatingPointError as error:
+            raise FloatingPointError(f"in epoch {number}, batch {index + 1}, {error}") from None
+        count = float(batch.counts.sum())
+        summed, items = summed + (loss or 0) * count, items + count
+        watcher.step(loss, count)
+    score = learner.world.broadcast(task.validate(learner.result, learner.world))
+    if not math.isfinite(optim.global_norm(learner.weights)):
+        raise FloatingPointError(f"after epoch {number} the weights are NaN or infinite; try a lower --lr")
+    if not math.isfinite(score.objective):
+        raise FloatingPointError(
+            f"after epoch {number} the validation loss is NaN or infinite; try a lower --lr"
+        )
+    return Epoch(number, summed / items if items else None, score, time.perf_counter() - start)
+
+
+def _stalled(history: list[Epoch], settings: Settings) -> bool:
+    return settings.patience is not None and history[-1].number - best_of(history).number >= settings.patience
+
+
+def _together(world: World, action: Callable[[], Any]) -> Any:
+    """Runs on rank 0, which alone need see the model's folder; every rank gets the result or the refusal."""
+    try:
+        result = action() if world.rank == 0 else None
+    except (ValueError, OSError) as error:
+        world.broadcast(error)
+        raise
+    shared = world.broadcast(result)
+    if isinstance(shared, Exception):
+        raise shared
+    return shared
+
+
+def _check_path(path: Path | None, resume: bool, force: bool) -> None:
+    if resume and path is None:
+        raise ValueError("--resume needs --out, naming the model to go on with")
+    if resume and path is not None and not path.exists():
+        raise ValueError(f"there is no model at {path} to resume")
+    if path is not None:
+        if path.is_file() and not (resume or force):
+            raise ValueError(f"{path} exists; pass --resume to go on training it, or --force to replace it")
+        check_output(path)
+
+
+def _read(path: Path, cell: model_file.CellChoice) -> tuple[Model, Checkpoint]:
+    model, checkpoint = model_file.read(path, cell)
+    if checkpoint is None:
+        raise ValueError(f"{path} was saved without its optimizer's state, so it cannot be resumed")
+    return model, checkpoint
+
+
+def _check_same(path: Path | None, saved: Model, checkpoint: Checkpoint, task: Task) -> None:
+    if saved.kind != task.model.kind:
+        raise ValueError(f"cannot resume {path}: it is a {saved.kind} model, not a {task.model.kind} model")
+    for name in SIZES:
+        before, now = getattr(saved.settings, name), getattr(task.model.settings, name)
+        if before != now:
+            raise ValueError(
+                f"cannot resume {path} with --{name} {now}: it was trained with --{name} {before}"
+            )
+    if checkpoint.fingerprint != task.fingerprint:
+        raise ValueError(
+            f"cannot resume {path}: the data, or the options for reading them, have changed since"
+        )

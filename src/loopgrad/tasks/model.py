@@ -1,0 +1,101 @@
+"""A task's model: its settings, what it knows of the data, and its weights."""
+
+from __future__ import annotations
+
+import importlib
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from loopgrad import storage
+from loopgrad.tasks.settings import Settings
+from loopgrad.tasks.source import Source
+from loopgrad.tasks.task import Score
+
+Weights = dict[str, Any]
+KINDS = ("text", "table", "series", "sequences", "audio")
+
+
+@dataclass(frozen=True)
+class FlowCase:
+    """What to hand to ``gradient_flow``: ``gradient_flow(case.loss, *case.args)``."""
+
+    loss: Callable[..., Any]
+    args: tuple[Any, ...]
+    labels: Sequence[str] | None = None
+    """A name for each time step, such as its character."""
+    description: str = ""
+    """Which loss this is, in words."""
+
+
+@dataclass(eq=False, repr=False)
+class Model(ABC):
+    kind: ClassVar[str]
+
+    settings: Settings
+    meta: dict[str, Any]
+    """Plain JSON with all else that using the model needs: scaling, labels, vocabulary."""
+    weights: Weights = field(default_factory=dict)
+    """The recurrent layer, if there is one, is ``weights["rnn"]``."""
+
+    @abstractmethod
+    def fresh_weights(self, rng: np.random.Generator) -> Weights:
+        """Untrained weights, from the settings and meta alone."""
+
+    @abstractmethod
+    def encode(self, weights: Weights, inputs: Any) -> Any:
+        """From inputs in the user's units to what the recurrent layer reads."""
+
+    @abstractmethod
+    def decode(self, weights: Weights, inputs: Any, ys: Any, lengths: Any) -> Any:
+        """From the recurrent layer's outputs to probabilities, or to values in the user's units."""
+
+    @abstractmethod
+    def example_input(self) -> np.ndarray:
+        """Small, valid ``inputs`` for ``forward``."""
+
+    @abstractmethod
+    def evaluate_file(self, source: Source, target: Source | None = None, last: int | None = None) -> Score:
+        """The score on a file. ``target`` serves audio and ``last`` series; other kinds refuse them."""
+
+    def flow_case(self, source: str | Source) -> FlowCase:
+        """A loss on typed text or on a file, whose gradient can be followed back through time."""
+        raise ValueError(f"a {self.kind} model has no time steps for a gradient to flow through")
+
+    def forward(
+        self, weights: Weights, inputs: Any, state: Any = None, lengths: Any = None
+    ) -> tuple[Any, Any]:
+        """``(outputs, state)``, as a pure function of arrays."""
+        ys = self.encode(weights, inputs)
+        if "rnn" in weights:
+            ys, state = weights["rnn"](ys, state, lengths)
+        return self.decode(weights, inputs, ys, lengths), state
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes a model file that can be used, though not resumed."""
+        importlib.import_module("loopgrad.tasks.model_file").write(path, self)
+
+    @classmethod
+    def from_arrays(cls, settings: Settings, meta: dict[str, Any], arrays: dict[str, np.ndarray]) -> Self:
+        model = cls(settings, meta)
+        model.weights = storage.fill(model.fresh_weights(np.random.default_rng(0)), arrays)
+        return model
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # By arrays, since another process cannot import a cell's class that was read from FILE.py.
+        return self.from_arrays, (self.settings, self.meta, storage.named_arrays(self.weights))
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.settings})"
+
+
+def model_class(kind: str) -> type[Model]:
+    if kind not in KINDS:
+        raise ValueError(f"there is no kind of model called {kind!r}")
+    module = importlib.import_module(f"loopgrad.tasks.{kind}")
+    classes = (value for value in vars(module).values() if isinstance(value, type))
+    return next(cls for cls in classes if issubclass(cls, Model) and getattr(cls, "kind", None) == kind)

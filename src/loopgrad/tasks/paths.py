@@ -1,0 +1,35 @@
+"""Where results may be written."""
+
+import itertools
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+
+def fresh_path(stem: str | Path, suffix: str) -> Path:
+    """The first of ``stem.suffix``, ``stem-2.suffix``, ... that does not exist."""
+    names = (f"{stem}{f'-{n}' if n > 1 else ''}{suffix}" for n in itertools.count(1))
+    return Path(next(name for name in names if not os.path.lexists(name)))
+
+
+def check_output(path: Path, inputs: Iterable[Path | None] = (), force: bool = True) -> None:
+    """Refuses, before any work, a path that cannot be written or that is an input under any name.
+
+    Without ``force`` it also refuses any file that exists.
+    """
+    if path.is_dir():
+        raise ValueError(f"{path} is a folder; name a file to write")
+    if path.exists():
+        if any(given is not None and Path(given).exists() and path.samefile(given) for given in inputs):
+            raise ValueError(
+                f"{path} is an input of this command, and is never written over; choose another name"
+            )
+        if not force:
+            raise ValueError(f"{path} exists; choose another name, or pass --force to replace it")
+        if not path.is_file():
+            return
+    folder = Path(os.path.realpath(path)).parent
+    if not folder.is_dir():
+        raise ValueError(f"cannot write {path}: the folder {path.parent} does not exist")
+    if not os.access(folder, os.W_OK):
+        raise ValueError(f"cannot write {path}: the folder {folder} is read-only")
