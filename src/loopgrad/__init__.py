@@ -1,1 +1,60 @@
-"""Backpropagation through time for plain NumPy."""
+"""Backpropagation through time for plain NumPy: compiled, and shown."""
+
+from loopgrad import nn, optim, parallel
+from loopgrad.autodiff import (
+    check_grad,
+    custom_vjp,
+    grad,
+    hessian,
+    interpreted,
+    jacobian,
+    scan,
+    stop_gradient,
+    value_and_grad,
+    vjp,
+)
+from loopgrad.functions import (
+    binary_cross_entropy,
+    cross_entropy,
+    log_softmax,
+    logsumexp,
+    mask,
+    relu,
+    sigmoid,
+    softmax,
+    softplus,
+    take,
+)
+from loopgrad.storage import flatten, load, save
+from loopgrad.threads import get_threads, set_threads
+
+__all__ = [
+    "binary_cross_entropy",
+    "check_grad",
+    "cross_entropy",
+    "custom_vjp",
+    "flatten",
+    "get_threads",
+    "grad",
+    "hessian",
+    "interpreted",
+    "jacobian",
+    "load",
+    "log_softmax",
+    "logsumexp",
+    "mask",
+    "nn",
+    "optim",
+    "parallel",
+    "relu",
+    "save",
+    "scan",
+    "set_threads",
+    "sigmoid",
+    "softmax",
+    "softplus",
+    "stop_gradient",
+    "take",
+    "value_and_grad",
+    "vjp",
+]

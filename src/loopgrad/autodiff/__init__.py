@@ -1,0 +1,19 @@
+"""Reverse-mode differentiation: the backward sweep, ``grad`` and its kin, ``scan`` and its derivative."""
+
+from loopgrad.autodiff.check import check_grad
+from loopgrad.autodiff.custom import custom_vjp, stop_gradient
+from loopgrad.autodiff.scanning import interpreted, scan
+from loopgrad.autodiff.transforms import grad, hessian, jacobian, value_and_grad, vjp
+
+__all__ = [
+    "check_grad",
+    "custom_vjp",
+    "grad",
+    "hessian",
+    "interpreted",
+    "jacobian",
+    "scan",
+    "stop_gradient",
+    "value_and_grad",
+    "vjp",
+]

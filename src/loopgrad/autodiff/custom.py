@@ -1,0 +1,192 @@
+"""Derivatives that the user sets: ``stop_gradient`` and ``custom_vjp``."""
+
+import functools
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from loopgrad import nests
+from loopgrad.autodiff.tape import closes_over_weights
+from loopgrad.graph import ops
+from loopgrad.graph.core import Graph, Op, Value, placeholder
+from loopgrad.graph.numpy_api.operands import cast, operand
+from loopgrad.graph.source import call_user
+from loopgrad.graph.trace import to_graph
+from loopgrad.graph.traced import Traced
+
+
+def stop_gradient(x: Any) -> Any:
+    """``x``, a nest, as a constant. Outside a step its leaves are plain arrays."""
+
+    def stop(leaf: Any) -> Any:
+        if type(leaf) is not Traced:
+            return leaf
+        result = ops.STOP_GRADIENT(leaf)
+        if type(result) is Traced:
+            result.weak = leaf.weak
+        return result.item() if leaf.weak and type(result) is not Traced else result
+
+    return nests.map_leaves(stop, x)
+
+
+class custom_vjp:
+    """A function with a derivative of your own, as in JAX: decorate it, then call ``defvjp(fwd, bwd)``."""
+
+    def __init__(self, f: Callable[..., Any], nondiff_argnums: Sequence[int] = ()) -> None:
+        functools.update_wrapper(self, f)
+        self.f, self.nondiff_argnums = f, sorted(nondiff_argnums)
+        self.rules: tuple[Callable[..., Any], Callable[..., Any]] | None = None
+
+    def defvjp(self, fwd: Callable[..., Any], bwd: Callable[..., Any]) -> None:
+        """``fwd(*args)`` gives ``(value, saved)``; ``bwd(saved, g)`` gives a tuple, one gradient an argument."""
+        self.rules = fwd, bwd
+
+    def __call__(self, *args: Any) -> Any:
+        call = _Call(self, args)
+        # fwd usually calls the function itself, so tracing must end somewhere: past the second derivative.
+        if not any(type(x) is Traced for x in call.operands) or _staging.get().count(self) >= 2:
+            return self.f(*args)
+        results = CUSTOM(*call.operands, rule=call)
+        return call.out_structure.unflatten(results)
+
+
+_staging: ContextVar[tuple[custom_vjp, ...]] = ContextVar("staging", default=())
+
+
+class _Call:
+    """One call of a custom function, seen as a function of flat arrays."""
+
+    out_structure: nests.Structure
+
+    def __init__(self, function: custom_vjp, args: Sequence[Any]) -> None:
+        self.function = function
+        self.name = getattr(function, "__name__", "the function")
+        self.settings = [args[i] for i in function.nondiff_argnums]
+        self.leaves, self.structure = nests.flatten(
+            tuple(x for i, x in enumerate(args) if i not in function.nondiff_argnums)
+        )
+        self.slots = [i for i, leaf in enumerate(self.leaves) if isinstance(leaf, Traced | np.ndarray)]
+        self.operands = [self.leaves[i] for i in self.slots]
+
+    def _run(self, f: Callable[..., Any], operands: Sequence[Value]) -> Any:
+        given = dict(zip(self.slots, operands))  # as copies, which the user's code is free to change
+        args = list(
+            self.structure.unflatten(
+                [given[i].copy() if i in given else x for i, x in enumerate(self.leaves)]
+            )
+        )
+        for i, setting in zip(self.function.nondiff_argnums, self.settings):
+            args.insert(i, setting)
+        return call_user(f, *args)
+
+    def _flat(self, value: Any) -> list[Value]:
+        leaves, self.out_structure = nests.flatten(value)
+        return [operand(leaf).copy() for leaf in leaves]
+
+    def primal(self, *operands: Value) -> list[Value]:
+        return self._flat(self._run(self.function.f, operands))
+
+    def linearize(self, wanted: Sequence[bool], *operands: Value) -> tuple[list[Value], Callable[..., Any]]:
+        if self.function.rules is None:
+            raise TypeError(f"{self.name} has no derivative yet; call {self.name}.defvjp(fwd, bwd)")
+        fwd, bwd = self.function.rules
+        pair = self._run(fwd, operands)
+        if not isinstance(pair, tuple) or len(pair) != 2:
+            raise TypeError(f"the forward rule of {self.name} must return a pair (value, saved)")
+        results = self._flat(pair[0])
+        saved = _copies(pair[1])
+
+        def pullback(gs: Sequence[Value | None]) -> list[Value | None]:
+            g = self.out_structure.unflatten(_copies(_or_zeros(gs, results)))
+            grads = self._leaves_of(call_user(bwd, *self.settings, _copies(saved), g))
+            return [self._checked(grads[i], x) for i, x in zip(self.slots, operands)]
+
+        return results, pullback
+
+    def _leaves_of(self, grads: Any) -> list[Any]:
+        parts = self.structure.children()
+        if not isinstance(grads, tuple | list) or len(grads) != len(parts):
+            raise TypeError(f"the backward rule of {self.name} must return a tuple of {len(parts)} gradients")
+        return [
+            x
+            for s, g in zip(parts, grads)
+            for x in ([None] * s.num_leaves if g is None else s.flatten_up_to(g))
+        ]
+
+    def _checked(self, g: Any, x: Value) -> Value | None:
+        if g is None or x.dtype.kind != "f":
+            return None
+        if operand(g).shape != x.shape:
+            raise ValueError(
+                f"the backward rule of {self.name} gave a gradient of shape {np.shape(g)} "
+                f"for an argument of shape {x.shape}"
+            )
+        return cast(operand(g), x.dtype)
+
+
+def _copies(nest: Any) -> Any:
+    return nests.map_leaves(lambda x: x.copy() if isinstance(x, np.ndarray | Traced) else x, nest)
+
+
+def _or_zeros(gs: Sequence[Value | None], like: Sequence[Any]) -> list[Value]:
+    return [ops.zeros(y.shape, y.dtype) if g is None else g for g, y in zip(gs, like)]
+
+
+@dataclass(frozen=True)
+class _Staged:
+    """A custom function inside a step. Its operands are what f closes over, what the rules do, then its own."""
+
+    primal: Graph
+    backward: Graph | None  # from the operands and the results' cotangents to the own operands' cotangents
+    closed: int
+
+    def linearize(self, wanted: Sequence[bool], *operands: Value) -> tuple[list[Value], Callable[..., Any]]:
+        if any(wanted[: self.closed]):
+            raise closes_over_weights()
+        if (backward := self.backward) is None:
+            raise TypeError(
+                "a custom_vjp function in this step has no derivative yet; call its defvjp(fwd, bwd)"
+            )
+
+        def pullback(gs: Sequence[Value | None]) -> list[Value | None]:
+            grads = backward(*operands, *_or_zeros(gs, self.primal.outputs))
+            return [None] * (len(operands) - len(grads)) + grads
+
+        return CUSTOM(*operands, rule=self), pullback
+
+
+def _stage(args: tuple[Value, ...], params: dict[str, Any]) -> tuple[tuple[Value, ...], dict[str, Any]]:
+    call = params["rule"]
+    if isinstance(call, _Staged):
+        return args, params
+
+    def both_ways(*values: Value) -> list[Value]:
+        _, pullback = call.linearize((), *values[: len(args)])
+        return _or_zeros(pullback(values[len(args) :]), args)
+
+    primal, closed = to_graph(call.primal, args)
+    backward, more = None, []  # type: Graph | None, list[Value]
+    if call.function.rules:
+        token = _staging.set((*_staging.get(), call.function))
+        try:
+            backward, more = to_graph(both_ways, [*args, *primal.outputs])
+        finally:
+            _staging.reset(token)
+        backward = Graph(
+            [*[placeholder(x.shape, x.dtype) for x in closed], *backward.inputs], backward.outputs
+        )
+    unused = [placeholder(x.shape, x.dtype) for x in more]
+    primal = Graph([*primal.inputs[: len(closed)], *unused, *primal.inputs[len(closed) :]], primal.outputs)
+    return (*closed, *more, *args), {"rule": _Staged(primal, backward, len(closed))}
+
+
+CUSTOM: Op = Op(
+    "custom_vjp",
+    lambda *args, rule: rule.primal(*args),
+    lambda *args, rule: [(y.shape, y.dtype) for y in rule.primal.outputs],
+    linearize=lambda wanted, *args, rule: rule.linearize(wanted, *args),
+    stage=_stage,
+)

@@ -1,0 +1,215 @@
+"""The derivative of a loop: a forward loop that saves what is dear, and a backward loop that uses it."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from loopgrad.autodiff.tape import Tape, sweep
+from loopgrad.graph import ops
+from loopgrad.graph.core import CONSTANT, ITEM, Graph, Node, ancestors
+from loopgrad.graph.loop import Loop
+from loopgrad.graph.rows import RowsInteract, reachable
+from loopgrad.graph.trace import Trace, to_graph
+
+
+@dataclass
+class Backward:
+    """A backward loop, and where its operands come from and its results go."""
+
+    loop: Loop
+    consts: list[int]  # its consts are these inputs of the forward step, then the cotangents of `totals`
+    totals: list[int]
+    carries: list[int]  # it carries the cotangents of these outputs
+    ys: list[int]  # its xs are the cotangents of these outputs, then `xs` of the inputs, then `saved`
+    xs: list[int]
+    saved: list[int]
+    targets: list[int]  # for each result, the forward input to whose cotangent it adds
+
+
+class Derivative:
+    """``loop`` differentiated for the inputs that are ``wanted``.
+
+    The step is run once on a tape whose values are traced, so that each sweep leaves a graph behind.
+    """
+
+    def __init__(self, loop: Loop, wanted: Sequence[bool]) -> None:
+        self.loop = loop
+        self._sources = _sources(loop)
+        users: dict[Node, list[Node]] = {}
+        for node, sources in self._sources.items():
+            for source in sources:
+                users.setdefault(source, []).append(node)
+        active = reachable([x for x, want in zip(loop.step.inputs, wanted) if want], users)
+        self.wanted = [x in active for x in loop.step.inputs]
+
+        self._trace = Trace(fixed=True)
+        self._trace.watcher = None
+        args = [self._trace.input(x.shape, x.dtype) for x in loop.step.inputs]
+        self._inputs = [x.node for x in args]
+        with Tape() as self._tape:
+            self._tape.watcher = None
+            args = [self._tape.input(x) if want else x for x, want in zip(args, self.wanted)]
+            results = loop.step(*args)
+        self._taped_inputs = {i: x.node for i, x in enumerate(args) if self.wanted[i]}
+        self._taped_results = {i: y.node for i, y in enumerate(results) if self._tape.owns(y)}
+        outputs = [self._trace.node(y.node.value if self._tape.owns(y) else y) for y in results]
+
+        _, cotangents = self._sweep(list(self._taped_results))
+        self._saved = _worth_saving(loop, self._inputs, list(cotangents.values()), outputs)
+        split = loop.carries + loop.ys
+        step = Graph(self._inputs, [*outputs[:split], *self._saved, *outputs[split:]])
+        batch = tuple(loop.axes(loop.flat.inputs[loop.consts :]))
+        self.forward = Loop(
+            step, loop.consts, loop.carries, loop.ys + len(self._saved), loop.reverse, loop.masked, batch
+        )
+        self.saved_bytes = sum(map(_bytes, self._saved))
+        self._backward: dict[tuple[bool, ...], Backward] = {}
+
+    def _sweep(self, given: list[int]) -> tuple[dict[int, Node], dict[int, Node]]:
+        """Placeholders for the cotangents of these outputs, and the cotangents of the inputs that they reach."""
+        gs = {
+            i: self._trace.input(self.loop.step.outputs[i].shape, self.loop.step.outputs[i].dtype)
+            for i in given
+        }
+        seeds = [(self._taped_results[i], g) for i, g in gs.items() if i in self._taped_results]
+        found = sweep(self._tape.nodes, seeds, list(self._taped_inputs.values()))
+        cotangents = {i: self._trace.node(g) for i, g in zip(self._taped_inputs, found) if g is not None}
+        return {i: g.node for i, g in gs.items()}, cotangents
+
+    def backward(self, present: tuple[bool, ...]) -> Backward:
+        """The backward loop for when only the outputs that are ``present`` have cotangents."""
+        if present not in self._backward:
+            self._backward[present] = self._derive(present)
+        return self._backward[present]
+
+    def _derive(self, present: tuple[bool, ...]) -> Backward:
+        loop, inputs = self.loop, self._inputs
+        const_slots, carry_slots, x_slots = loop.split_inputs(range(len(inputs)))
+        live = reachable([y for y, has in zip(loop.step.outputs, present) if has], self._sources)
+        carries = [
+            k
+            for k, i in enumerate(carry_slots)
+            if self.wanted[i] and (present[k] or loop.step.inputs[i] in live)
+        ]
+        _, ys, totals = loop.split_outputs(range(len(present)))
+        ys, totals = ([i for i in part if present[i] and i in self._taped_results] for part in (ys, totals))
+        gs, cotangents = self._sweep(carries + ys + totals)
+
+        results = [
+            (i, cotangents.get(i) or self._zeros(inputs[i])) for i in (carry_slots[k] for k in carries)
+        ]
+        results += [(i, cotangents[i]) for i in x_slots if i in cotangents]
+        stacked = len(results) - len(carries)
+        # Each use of a weight gets a total of its own, since one may be per-row and another shared.
+        results += [(i, term) for i in const_slots if i in cotangents for term in _terms(cotangents[i])]
+        outputs = [node for _, node in results]
+
+        needed = ancestors(outputs, self._saved)
+        used = {*outputs, *needed, *[arg for node in needed for arg in node.args]}
+        consts, xs = ([i for i in slots if inputs[i] in used] for slots in (const_slots, x_slots))
+        saved = [k for k, node in enumerate(self._saved) if node in used]
+        cut = [inputs[i] for i in consts] + [gs[i] for i in totals + carries + ys] + [inputs[i] for i in xs]
+        cut += [self._saved[k] for k in saved]
+        step, _ = to_graph(Graph(cut, outputs), cut, fixed=True)
+
+        axes_in, axes_out = (
+            self.forward.axes(self.forward.flat.inputs),
+            self.forward.axes(self.forward.flat.outputs),
+        )
+        batch = [axes_out[i] for i in carries + ys] + [axes_in[i] for i in xs]
+        batch += [axes_out[loop.carries + loop.ys + k] for k in saved]
+        back = Loop(
+            step, len(consts + totals), len(carries), stacked, not loop.reverse, loop.masked, tuple(batch)
+        )
+        try:
+            _ = back.rows
+        except RowsInteract as error:
+            raise ValueError(
+                f"with lengths, rows may not interact, but in a custom derivative {error}"
+            ) from None
+        return Backward(back, consts, totals, carries, ys, xs, saved, [i for i, _ in results])
+
+    def _zeros(self, like: Node) -> Node:
+        return self._trace.node(ops.zeros(like.shape, like.dtype))
+
+
+def derivative(loop: Loop, wanted: Sequence[bool]) -> Derivative:
+    key = (Derivative, *wanted[: len(loop.step.inputs)])
+    if key not in loop.memo:
+        found = Derivative(loop, wanted)
+        loop.memo[key] = loop.memo.setdefault((Derivative, *found.wanted), found)
+    return loop.memo[key]
+
+
+def _sources(loop: Loop) -> dict[Node, list[Node]]:
+    """For each value, those to which it passes a cotangent. A carry passes it to the step before."""
+    sources = {
+        node: [arg for arg in node.args if arg.dtype is None or arg.dtype.kind == "f"]
+        for node in loop.step.nodes
+        if node.op.linearize or ((node.op.pull or node.op is ITEM) and node.dtype.kind == "f")
+    }
+    _, carries, _ = loop.split_inputs(loop.step.inputs)
+    return sources | {
+        carry: [new] for carry, new in zip(carries, loop.step.outputs) if carry.dtype.kind == "f"
+    }
+
+
+def _terms(total: Node) -> list[Node]:
+    terms, stack = [], [total]
+    while stack:
+        node = stack.pop()
+        if (
+            node.op is ops.ADD
+            and all(arg.shape == node.shape for arg in node.args)
+            and len(terms) + len(stack) < 64
+        ):
+            stack += node.args
+        else:
+            terms.append(node)
+    return terms
+
+
+def _bytes(node: Any) -> int:
+    return math.prod(node.shape) * node.dtype.itemsize
+
+
+def _is_dear(node: Node) -> bool:
+    if node.op is ops.EINSUM:  # an outer product is no dearer than a multiplication
+        return math.prod(node.args[0].shape) * math.prod(node.args[1].shape) > math.prod(node.shape)
+    return node.op.dear or node.op is ITEM
+
+
+def _worth_saving(loop: Loop, inputs: list[Node], cotangents: list[Node], outputs: list[Node]) -> list[Node]:
+    """The forward values from which the backward step can cheaply recompute the others that it needs."""
+    consts, carries, xs = loop.split_inputs(inputs)
+    forward = ancestors(outputs, inputs)
+    free = {*consts, *xs}  # at hand in the backward loop without being saved
+    varying = {*carries, *xs}
+    for node in forward:
+        (free if varying.isdisjoint(node.args) else varying).add(node)
+    backward = ancestors(cotangents, [*inputs, *forward])
+    read = {*cotangents, *[arg for node in backward for arg in node.args]}
+    needed = [node for node in (*carries, *forward) if node in read and node not in free]
+
+    def is_source(node: Node) -> bool:
+        return not node.args or _is_dear(node)
+
+    saved = [node for node in needed if node.op is not CONSTANT and is_source(node)]
+    free.update(saved)
+    for node in needed:
+        if node in free:
+            continue
+        seen, stack, sources = {node}, [node], []
+        while stack and len(seen) < 32:
+            for arg in stack.pop().args:
+                if arg not in seen and arg not in free:
+                    seen.add(arg)
+                    (sources if is_source(arg) else stack).append(arg)
+        if stack or sum(map(_bytes, sources)) >= _bytes(node):
+            saved.append(node)
+            free.add(node)
+        else:
+            saved += sources
+            free |= seen
+    return saved

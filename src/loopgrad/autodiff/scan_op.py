@@ -1,0 +1,117 @@
+"""The primitive behind ``scan``: running a loop, and pulling cotangents back through it within a budget."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from loopgrad import compiler
+from loopgrad.autodiff.derive import Derivative, derivative
+from loopgrad.graph import ops
+from loopgrad.graph.core import Op, Value
+from loopgrad.graph.loop import Loop
+from loopgrad.graph.source import warn
+
+Cotangents = Sequence[Value | None]
+Linearized = tuple[list[Value], Callable[[Cotangents], Cotangents]]
+
+
+def warn_not_compiled(reason: str) -> None:
+    warn(f"this scan is not compiled and runs as a slow NumPy loop, because {reason}")
+
+
+def _linearize(wanted: Sequence[bool], *operands: Value, loop: Loop, steps: int, memory: int) -> Linearized:
+    derived = derivative(loop, wanted)
+    if steps > 1 and derived.saved_bytes * steps > memory:
+        return _in_stretches(derived, operands, steps, memory)
+    results = SCAN(*operands, loop=derived.forward, steps=steps, memory=memory)
+    start, stop = loop.carries + loop.ys, loop.carries + derived.forward.ys
+    saved = results[start:stop]
+
+    def pullback(gs: Cotangents) -> Cotangents:
+        back = derived.backward(tuple(g is not None for g in gs))
+        found: list[Value | None] = [None] * len(operands)
+        if not back.targets:
+            return found
+        if (reason := compiler.obstacle(back.loop)) and not compiler.obstacle(loop):
+            warn_not_compiled(f"in its derivative {reason}")
+        like = loop.step.outputs
+        args = [operands[i] for i in back.consts] + [gs[i] for i in back.totals]
+        args += [ops.zeros(like[i].shape, like[i].dtype) if gs[i] is None else gs[i] for i in back.carries]
+        args += [gs[i] for i in back.ys] + [operands[i] for i in back.xs] + [saved[k] for k in back.saved]
+        args += operands[len(loop.step.inputs) :]
+        for i, g in zip(back.targets, SCAN(*args, loop=back.loop, steps=steps, memory=memory)):
+            found[i] = _add(found[i], g)
+        return found
+
+    return results[:start] + results[stop:], pullback
+
+
+def _add(a: Value | None, b: Value | None) -> Value | None:
+    return b if a is None else a if b is None else ops.ADD(a, b)
+
+
+def _in_stretches(derived: Derivative, operands: Sequence[Value], steps: int, memory: int) -> Linearized:
+    """Keep only the state at the start of each stretch, and run the stretch again when its turn comes.
+
+    Those states get half of the memory and one stretch the other half. A stretch too long for it is cut again.
+    """
+    loop = derived.loop
+    consts, state, xs = loop.split_inputs(operands)
+    half = memory // 2
+    state_bytes = sum(math.prod(x.shape) * x.dtype.itemsize for x in state)
+    count = min(math.ceil(steps / max(half // derived.saved_bytes, 1)), max(half // max(state_bytes, 1), 2))
+    order = -1 if loop.reverse else 1
+    spans = [slice(*pair) for pair in itertools.pairwise(steps * i // count for i in range(count + 1))][
+        ::order
+    ]
+
+    def stretch(span: slice, state: list[Value]) -> list[Value]:
+        lengths = [
+            np.clip(n - span.start, 0, span.stop - span.start) for n in operands[len(loop.step.inputs) :]
+        ]
+        return [*consts, *state, *[x[span] for x in xs], *lengths]
+
+    def joined(parts: Sequence[Value], order: int) -> Value:
+        return None if parts[0] is None else ops.CONCATENATE(*parts[::order], axis=0)
+
+    starts, all_ys, all_totals = [], [], []
+    for span in spans:
+        starts.append(state)
+        results = SCAN(*stretch(span, state), loop=loop, steps=span.stop - span.start, memory=memory)
+        state, ys, totals = loop.split_outputs(results)
+        all_ys.append(ys)
+        all_totals.append(totals)
+
+    def pullback(gs: Cotangents) -> Cotangents:
+        g_state, g_ys, g_totals = loop.split_outputs(gs)
+        g_consts: list[Value | None] = [None] * loop.consts
+        g_xs = []
+        for span, start in zip(spans[::-1], starts[::-1]):
+            given = [*g_state, *[None if g is None else g[span] for g in g_ys], *g_totals]
+            length = span.stop - span.start
+            found = _linearize(derived.wanted, *stretch(span, start), loop=loop, steps=length, memory=half)[
+                1
+            ](given)
+            more, g_state, part = loop.split_inputs(found)
+            g_consts = list(map(_add, g_consts, more))
+            g_xs.append(
+                [
+                    ops.zeros((length, *x.shape[1:]), x.dtype) if g is None and want else g
+                    for g, x, want in zip(part, xs, loop.split_inputs(derived.wanted)[2])
+                ]
+            )
+        return [*g_consts, *g_state, *[joined(parts, -order) for parts in zip(*g_xs)], *[None] * loop.masked]
+
+    ys = [joined(parts, order) for parts in zip(*all_ys)]
+    return [*state, *ys, *[functools.reduce(ops.ADD, parts) for parts in zip(*all_totals)]], pullback
+
+
+SCAN: Op = Op(
+    "scan",
+    lambda *operands, loop, steps, memory: compiler.run(loop, operands, steps),
+    lambda *operands, loop, steps, memory: loop.result_types(steps),
+    linearize=_linearize,
+)

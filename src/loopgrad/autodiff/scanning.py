@@ -1,0 +1,140 @@
+"""``scan``: a step run through time."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+from loopgrad import compiler
+from loopgrad.autodiff import scan_args
+from loopgrad.autodiff.plain_loop import plain_loop
+from loopgrad.autodiff.scan_args import Request, cut_gradient
+from loopgrad.autodiff.scan_op import SCAN, warn_not_compiled
+from loopgrad.autodiff.step_tracing import TracedStep, trace_step
+from loopgrad.graph.core import Value, placeholder
+from loopgrad.graph.loop import Loop
+from loopgrad.graph.numpy_api.operands import cast
+from loopgrad.graph.rows import RowsInteract
+from loopgrad.graph.source import NeedsValues, TracingError, refusal
+from loopgrad.graph.trace import innermost_trace, to_graph
+from loopgrad.graph.traced import Traced
+
+MOST_UNROLLED = 5000  # operations that a scan inside a step may add to that step
+
+Runner = Callable[[Request], tuple[Any, Any]]
+_runner: ContextVar[Runner | None] = ContextVar("runner", default=None)
+
+
+def scan(
+    step: Callable[[Any, Any], Any],
+    init: Any,
+    xs: Any = None,
+    *,
+    steps: int | None = None,
+    lengths: Any = None,
+    reverse: bool = False,
+    truncate: int | None = None,
+    memory: int | None = None,
+) -> tuple[Any, Any]:
+    """The loop ``state, y = step(state, x)`` over axis 0 of ``xs``, compiled. Gives ``(final, ys)``.
+
+    Leaves of ``xs`` are ``(T, B, ...)`` and of ``init`` ``(B, ...)``; unbatched shapes work too.
+    ``steps`` serves where there is no ``xs``. Past its entry in ``lengths`` a row's state stands still and
+    its ``ys`` are 0. With ``reverse`` each row runs from its own last step. ``truncate=k`` cuts the state's
+    gradient on entering a row's steps k, 2k, ... Past ``memory`` bytes, the backward pass recomputes.
+    """
+    return (_runner.get() or compiled)(
+        scan_args.request(step, init, xs, steps, lengths, reverse, truncate, memory)
+    )
+
+
+@contextmanager
+def intercept(runner: Runner | None) -> Iterator[None]:
+    """Hand every scan to ``runner``. None restores the usual way."""
+    token = _runner.set(runner)
+    try:
+        yield
+    finally:
+        _runner.reset(token)
+
+
+def interpreted() -> Any:
+    """A context in which every scan runs as the plain Python loop, for ``print`` and debuggers."""
+    return intercept(_interpret)
+
+
+def _interpret(request: Request) -> tuple[Any, Any]:
+    if request.steps == 0:
+        return compiled(request)
+    if request.lengths is not None:  # only the graph shows whether rows interact, or what an output sums
+        try:
+            traced = trace_step(request)
+        except TracingError:
+            return plain_loop(request)
+        _refuse_interaction(traced.loop)
+        if traced.loop.rows and any(axis != 0 for axis in traced.loop.axes(traced.loop.flat.outputs)):
+            return run(request, traced)
+    return plain_loop(request)
+
+
+def compiled(request: Request) -> tuple[Any, Any]:
+    try:
+        traced = trace_step(request)
+    except NeedsValues as obstacle:
+        if request.steps == 0:
+            raise
+        reason = str(obstacle)
+    else:
+        return run(request, traced)
+    result = plain_loop(request)
+    warn_not_compiled(reason)
+    return result
+
+
+def run(request: Request, traced: TracedStep) -> tuple[Any, Any]:
+    """Finish a scan whose step has been traced."""
+    loop, operands = traced.loop, [*traced.consts, *traced.init, *request.xs]
+    lengths = [] if request.lengths is None else [request.lengths]
+    _refuse_interaction(loop)
+    outer = innermost_trace(operands + lengths)
+    if outer is not None and not outer.keeps_loops and request.steps:
+        if request.steps * len(loop.step.nodes) > MOST_UNROLLED:
+            raise refusal(f"it holds another scan of {request.steps} steps, too long to unroll", NeedsValues)
+        return plain_loop(request)
+    if reason := compiler.obstacle(loop):
+        warn_not_compiled(reason)
+    if (
+        request.truncate
+        and request.truncate < request.steps
+        and outer is None
+        and Traced in map(type, operands)
+    ):
+        operands.append(request.cuts())
+        loop = _truncated(loop, operands[-1])
+    results = SCAN(*operands, *lengths, loop=loop, steps=request.steps, memory=request.memory)
+    final, ys, _ = loop.split_outputs(results)
+    final = [x if weak else cast(x, dtype) for x, (dtype, weak) in zip(final, traced.returned)]
+    final = [x if x.shape or type(x) is Traced else x[()] for x in final]
+    return request.state_structure.unflatten(final), traced.y_structure.unflatten(ys)
+
+
+def _refuse_interaction(loop: Loop) -> None:
+    try:
+        _ = loop.rows
+    except RowsInteract as error:
+        raise ValueError(
+            f"with lengths each row must give what it would give alone, but the rows of this step interact: {error}"
+        ) from None
+
+
+def _truncated(loop: Loop, cuts: Value) -> Loop:
+    """The loop with one more x, which says where the state's gradient is cut."""
+
+    def step(*args: Value) -> list[Value]:
+        consts, state, xs = loop.split_inputs(args)
+        return loop.step(*consts, *[cut_gradient(args[-1], leaf) for leaf in state], *xs)
+
+    if _truncated not in loop.memo:
+        graph, _ = to_graph(step, [*loop.step.inputs, placeholder(cuts.shape[1:], cuts.dtype)], fixed=True)
+        loop.memo[_truncated] = Loop(graph, loop.consts, loop.carries, loop.ys, loop.reverse, loop.masked)
+    return loop.memo[_truncated]

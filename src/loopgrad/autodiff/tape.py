@@ -1,0 +1,140 @@
+"""Recording operations as they are computed, and the backward sweep over that record."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from loopgrad.graph import ops
+from loopgrad.graph.core import CONSTANT, INPUT, ITEM, Node, Op, Value, constant
+from loopgrad.graph.numpy_api.operands import reshaped
+from loopgrad.graph.source import refusal
+from loopgrad.graph.trace import Snapshots
+from loopgrad.graph.traced import Recorder, Traced
+
+
+class Tape(Recorder):
+    """Computes each operation at once and keeps it, with its value, in ``nodes``.
+
+    The values are themselves traced when a tape runs under another or inside a step. That is all there is
+    to higher derivatives. A node with a list of results holds their pullback as its value.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.nodes: list[Node] = []
+        self._snapshots = Snapshots()
+
+    def input(self, value: Value, weak: bool = False) -> Traced:
+        return Traced(self, Node(INPUT, (), {}, value.shape, value.dtype, self._snapshots.of(value)), weak)
+
+    def owns(self, x: Any) -> bool:
+        return type(x) is Traced and x.recorder is self
+
+    def apply(self, op: Op, args: tuple[Any, ...], params: dict[str, Any]) -> Any:
+        if not self.open:
+            self.refuse()
+        if op.pull is None and op.linearize is None:
+            return op(*[x.node.value if self.owns(x) else x for x in args], **params)
+        nodes = tuple([x.node if self.owns(x) else constant(self._snapshots.of(x)) for x in args])
+        values = [node.value for node in nodes]
+        if op.linearize is None:
+            return self._record(op, nodes, params, op(*values, **params))
+        results, pullback = op.linearize([node.op is not CONSTANT for node in nodes], *values, **params)
+        if any(type(y) is Traced and y.recorder.level >= self.level for y in results):
+            raise closes_over_weights()
+        parent = Node(op, nodes, params, (len(results),), None, pullback)
+        self._keep(parent)
+        return [self._record(ITEM, (parent,), {"index": i}, y) for i, y in enumerate(results)]
+
+    def _record(self, op: Op, args: tuple[Node, ...], params: dict[str, Any], value: Value) -> Value:
+        if value.dtype.kind != "f":
+            return value
+        node = Node(op, args, params, value.shape, value.dtype, value)
+        self._keep(node)
+        return Traced(self, node)
+
+    def _keep(self, node: Node) -> None:
+        self.nodes.append(node)
+        if self.watcher is not None:
+            self.watcher(node)
+
+
+def closes_over_weights() -> Exception:
+    return refusal(
+        "a custom_vjp function closes over a value that is being differentiated, so its rule cannot give "
+        "that gradient; pass the value as an argument"
+    )
+
+
+def unbroadcast(g: Value, shape: tuple[int, ...]) -> Value:
+    """The cotangent of an array of this shape, from that of its broadcast."""
+    if g.shape == shape:
+        return g
+    padded = (1,) * (len(g.shape) - len(shape)) + shape
+    axes = tuple(i for i, n in enumerate(g.shape) if n != padded[i])
+    return reshaped(ops.SUM(g, axes=axes) if axes else g, shape)
+
+
+def contributions(node: Node, g: Any) -> Iterator[tuple[Node, Any]]:
+    """What the cotangent of ``node`` adds to that of each argument: an array, or an ``ops.Piece``."""
+    if node.op.pull is None:
+        yield from ((arg, part) for arg, part in zip(node.args, node.value(g)) if part is not None)
+        return
+    values = [arg.value for arg in node.args]
+    for i, arg in enumerate(node.args):
+        if (
+            arg.op is not CONSTANT
+            and (part := node.op.pull(i, g, node.value, *values, **node.params)) is not None
+        ):
+            yield arg, part if type(part) is ops.Piece else unbroadcast(part, arg.shape)
+
+
+class Cotangents:
+    """Sums of contributions. Pieces wait, so that ``n`` slices of an array cost one array and not ``n``."""
+
+    def __init__(self) -> None:
+        self._whole: dict[Node, Any] = {}
+        self._pieces: dict[Node, list[ops.Piece]] = {}
+
+    def add(self, node: Node, g: Any) -> None:
+        if type(g) is ops.Piece:
+            self._pieces.setdefault(node, []).append(g)
+        else:
+            self._whole[node] = ops.ADD(self._whole[node], g) if node in self._whole else g
+
+    def add_item(self, item: Node, g: Value) -> None:
+        (parent,) = item.args
+        self._whole.setdefault(parent, [None] * parent.shape[0])[item.params["index"]] = g
+
+    def pop(self, node: Node) -> Any:
+        """The whole cotangent of ``node``, or None if nothing reached it."""
+        if pieces := self._pieces.pop(node, None):
+            indices, parts = zip(*pieces)
+            self.add(node, ops.PLACE(*parts, shape=node.shape, indices=indices))
+        return self._whole.pop(node, None)
+
+
+def sweep(
+    nodes: Sequence[Node],
+    seeds: Iterable[tuple[Node, Value]],
+    inputs: Sequence[Node],
+    keep: dict[Node, Any] | None = None,
+) -> list[Value | None]:
+    """The cotangents of ``inputs``, given those of some results. ``keep`` is filled with every other node's."""
+    sums = Cotangents()
+    with np.errstate(all="ignore"):  # slopes may be infinite where no cotangent meets them
+        for node, g in seeds:
+            sums.add(node, g)
+        for node in reversed(nodes):
+            if (g := sums.pop(node)) is None:
+                continue
+            if keep is not None:
+                keep[node] = g
+            if node.op is ITEM:
+                sums.add_item(node, g)
+                continue
+            for arg, part in contributions(node, g):
+                if arg.op is not CONSTANT:
+                    sums.add(arg, part)
+        return [sums.pop(node) for node in inputs]

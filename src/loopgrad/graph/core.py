@@ -1,0 +1,174 @@
+"""Operations, the nodes that record their use, and graphs of nodes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from loopgrad.graph.traced import Traced
+
+Shape = tuple[int, ...]
+Value = Any  # a NumPy array, a NumPy scalar or a Traced: anything with a shape and a dtype
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Op:
+    """One primitive. Calling it computes, or records the call where an argument is traced.
+
+    Operands have been cast to a common type beforehand, and parameters are hashable.
+    """
+
+    name: str
+    run: Callable[..., Any]
+    """The NumPy meaning: ``run(*arrays, **params)``."""
+    infer: Callable[..., Any]
+    """``infer(*args, **params)`` gives ``(shape, dtype)`` from the arguments' shapes and dtypes."""
+    pull: Callable[..., Any] | None = None
+    """``pull(i, g, out, *args, **params)`` is the cotangent of argument ``i``, or None for zero. It is
+    written in traced operations and may leave broadcasting in. Without it the result is a constant."""
+    elementwise: bool = False
+    view: bool = False
+    """Whether the result only rearranges the first argument, with no copy."""
+    dear: bool = False
+    """Whether a backward scan should save the result rather than compute it again."""
+    linearize: Callable[..., Any] | None = None
+    """In place of ``pull`` for an operation with a list of results, which ``ITEM`` nodes pick from:
+    ``linearize(wanted, *args, **params)`` gives ``(results, pullback)``."""
+    stage: Callable[..., Any] | None = None
+    """Turns Python functions among the parameters into graphs: ``stage(args, params)`` gives both anew."""
+
+    def __call__(self, *args: Value, **params: Any) -> Any:
+        top = None
+        for arg in args:
+            if type(arg) is Traced and (top is None or arg.recorder.level > top.level):
+                top = arg.recorder
+        if top is None:
+            return self.run(*args, **params)
+        result = top.apply(self, args, params)
+        return args[0].viewed_as(result) if self.view else result
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+class Node:
+    """One use of an operation. ``value`` is set on constants, and on every node of a tape."""
+
+    __slots__ = ("args", "dtype", "op", "params", "shape", "value")
+
+    def __init__(
+        self,
+        op: Op,
+        args: tuple[Node, ...],
+        params: dict[str, Any],
+        shape: Shape,
+        dtype: Any,
+        value: Any = None,
+    ) -> None:
+        self.op = op
+        self.args = args
+        self.params = params
+        self.shape = shape
+        self.dtype = dtype
+        self.value = value
+
+    def __repr__(self) -> str:
+        return f"<{self.op.name} {describe(self)}>"
+
+
+def _leaf(name: str) -> Op:
+    return Op(name, NotImplemented, NotImplemented)
+
+
+INPUT = _leaf("input")
+CONSTANT = _leaf("constant")
+ITEM = Op("item", lambda results, *, index: results[index], NotImplemented)
+
+
+def placeholder(shape: Shape, dtype: np.dtype) -> Node:
+    return Node(INPUT, (), {}, shape, dtype)
+
+
+def constant(value: Value) -> Node:
+    return Node(CONSTANT, (), {}, value.shape, value.dtype, value)
+
+
+def describe(x: Any) -> str:
+    return f"{x.dtype}[{', '.join(map(str, x.shape))}]"
+
+
+def ancestors(outputs: Iterable[Node], known: Iterable[Node] = ()) -> list[Node]:
+    """Every node that ``outputs`` need, short of ``known``, with arguments before their users."""
+    seen, order = set(known), []
+    stack = [(node, False) for node in reversed(list(outputs))]
+    while stack:
+        node, ready = stack.pop()
+        if ready:
+            order.append(node)
+        elif node not in seen:
+            seen.add(node)
+            stack.append((node, True))
+            stack.extend((arg, False) for arg in reversed(node.args))
+    return order
+
+
+class Graph:
+    """A function from ``inputs`` to ``outputs``. Any node may serve as an input: that cuts a graph there.
+
+    Graphs are equal when they compute the same thing in the same way.
+    """
+
+    def __init__(self, inputs: Sequence[Node], outputs: Sequence[Node]) -> None:
+        self.inputs = list(inputs)
+        self.outputs = list(outputs)
+
+    @cached_property
+    def nodes(self) -> list[Node]:
+        """What lies between the inputs and the outputs, in an order in which it can run."""
+        return ancestors(self.outputs, self.inputs)
+
+    def values(self, args: Sequence[Value]) -> dict[Node, Any]:
+        """The value of every node. Traced arguments give traced values."""
+        env = dict(zip(self.inputs, args, strict=True))
+        for node in self.nodes:
+            if node.op is CONSTANT:
+                env[node] = node.value
+            else:
+                env[node] = node.op(*[env[arg] for arg in node.args], **node.params)
+        return env
+
+    def __call__(self, *args: Value) -> list[Any]:
+        env = self.values(args)
+        return [env[node] for node in self.outputs]
+
+    @cached_property
+    def key(self) -> tuple[Any, ...]:
+        number = {node: i for i, node in enumerate([*self.inputs, *self.nodes])}
+        parts: list[Any] = [[(node.shape, node.dtype) for node in self.inputs]]
+        for node in self.nodes:
+            if node.op is CONSTANT:
+                parts.append((node.shape, node.dtype, node.value.tobytes()))
+            else:
+                parts.append((node.op, *[number[arg] for arg in node.args], *node.params.items()))
+        parts.append([number[node] for node in self.outputs])
+        return tuple(map(tuple, parts))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Graph) and self.key == other.key
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    def __repr__(self) -> str:
+        name = {node: f"v{i}" for i, node in enumerate([*self.inputs, *self.nodes])}
+        lines = [f"graph({', '.join(f'{name[node]}: {describe(node)}' for node in self.inputs)}):"]
+        for node in self.nodes:
+            words = [name[arg] for arg in node.args] + [f"{k}={v!r}" for k, v in node.params.items()]
+            if node.op is CONSTANT:
+                words = [repr(node.value.tolist())]
+            lines.append(f"  {name[node]}: {describe(node)} = {node.op.name}({', '.join(words)})")
+        return "\n".join([*lines, f"  return {', '.join(name[node] for node in self.outputs)}"])

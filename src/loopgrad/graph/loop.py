@@ -1,0 +1,166 @@
+"""A step to be run through time, and the NumPy evaluator that says what running it means."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, TypeVar
+
+import numpy as np
+
+from loopgrad.graph import ops
+from loopgrad.graph.core import CONSTANT, ITEM, Graph, Node, Shape, Value
+from loopgrad.graph.rows import Axes, Rows, RowsInteract
+from loopgrad.graph.trace import to_graph
+
+Item = TypeVar("Item")
+
+
+@dataclass(eq=False)
+class Loop:
+    """``step`` maps (consts, carries, xs) to (carries, ys, totals). The ys are stacked over time, and the
+    totals summed. The operands of a run are the consts, first carries and xs, then lengths if ``masked``.
+
+    The inputs of ``step`` are placeholders, never other nodes at which a larger graph was cut.
+    """
+
+    step: Graph
+    consts: int
+    carries: int
+    ys: int
+    reverse: bool = False
+    masked: bool = False
+    batch: tuple[int | None, ...] | None = None
+    """The batch axis of each carry and x, where it is known. Otherwise it is looked for."""
+    memo: dict[Any, Any] = field(default_factory=dict, repr=False)
+    """What has been derived or compiled from this loop, which so lives as long as it does."""
+
+    def split_inputs(self, items: Sequence[Item]) -> tuple[list[Item], list[Item], list[Item]]:
+        a, b = self.consts, self.consts + self.carries
+        return list(items[:a]), list(items[a:b]), list(items[b : len(self.step.inputs)])
+
+    def split_outputs(self, items: Sequence[Item]) -> tuple[list[Item], list[Item], list[Item]]:
+        a, b = self.carries, self.carries + self.ys
+        return list(items[:a]), list(items[a:b]), list(items[b:])
+
+    def result_types(self, steps: int) -> list[tuple[Shape, np.dtype]]:
+        stacked = range(self.carries, self.carries + self.ys)
+        return [((steps,) * (i in stacked) + y.shape, y.dtype) for i, y in enumerate(self.step.outputs)]
+
+    @cached_property
+    def flat(self) -> Graph:
+        """The step with custom derivatives left out, and with every output a value that varies."""
+        step = self.step
+        if any(node.op.stage for node in step.nodes):
+            step, _ = to_graph(lambda *args: _inlined(self.step, args), step.inputs, fixed=True)
+        varying = _varying(step, self.consts)
+        outputs = [
+            y if y in varying else Node(ops.STOP_GRADIENT, (y,), {}, y.shape, y.dtype) for y in step.outputs
+        ]
+        return Graph(step.inputs, outputs)
+
+    @cached_property
+    def varying(self) -> set[Node]:
+        """The nodes of ``flat`` that may differ from step to step."""
+        return _varying(self.flat, self.consts) | set(self.flat.outputs)
+
+    @cached_property
+    def rows(self) -> Rows | None:
+        """The independent rows of ``flat``. None if there is one, or if they interact and so run as one."""
+        _, carries, xs = self.split_inputs(self.flat.inputs)
+        if self.batch is None:
+            leading = [(node, 0) for node in carries + xs if node.shape]
+            size = next((node.shape[0] for node, _ in leading), 1)
+            seeds = [(node, 0) for node, _ in leading if node.shape[0] == size]
+        else:
+            seeds = [(node, axis) for node, axis in zip(carries + xs, self.batch) if axis is not None]
+            size = seeds[0][0].shape[seeds[0][1]] if seeds else 1
+        if size < 2:
+            return None
+        axes = Axes(self.flat, self.varying, dict(zip(carries, self.flat.outputs)))
+        rows = axes.rows(seeds) if self.masked else _guess(axes, seeds)
+        if rows is None:
+            return None
+        loose = [y for y in self.flat.outputs if y not in rows.axis and y not in rows.after]
+        if more := [(y, 0) for y in loose if y.shape[:1] == (size,)]:  # such as y = np.zeros((B, H))
+            with suppress(RowsInteract):
+                rows = axes.rows(seeds + more)
+        return rows
+
+    def axes(self, nodes: Sequence[Node]) -> list[int | None]:
+        """The batch axis of each of these nodes of ``flat``."""
+        return [self.rows.axis.get(node) if self.rows else None for node in nodes]
+
+
+def _guess(axes: Axes, seeds: list[tuple[Node, int]]) -> Rows | None:
+    """Leading axes of one size need not all be the batch, and an unbatched state has none."""
+    for attempt in (seeds, seeds[:1]):
+        with suppress(RowsInteract):
+            rows = axes.rows(attempt)
+            # Splitting a product with shared weights along its own features is right, but slow.
+            split = [node for node, i in rows.used_as if node.op is ops.EINSUM]
+            if all(node in rows.axis and any(arg in rows.axis for arg in node.args) for node in split):
+                return rows
+    return None
+
+
+def _varying(step: Graph, consts: int) -> set[Node]:
+    varying = set(step.inputs[consts:])
+    for node in step.nodes:
+        if not varying.isdisjoint(node.args):
+            varying.add(node)
+    return varying
+
+
+def _inlined(graph: Graph, args: Sequence[Value]) -> list[Value]:
+    env: dict[Node, Any] = dict(zip(graph.inputs, args))
+    for node in graph.nodes:
+        values = [env[arg] for arg in node.args]
+        if node.op.stage:
+            env[node] = _inlined(node.params["rule"].primal, values)
+        else:
+            env[node] = node.value if node.op is CONSTANT else node.op(*values, **node.params)
+    return [env[node] for node in graph.outputs]
+
+
+def evaluate(loop: Loop, operands: Sequence[np.ndarray], steps: int) -> list[np.ndarray]:
+    """Run the loop in NumPy. This is the specification that kernels are tested against."""
+    consts, first, xs = loop.split_inputs(operands)
+    results = [np.zeros(*kind) for kind in loop.result_types(steps)]
+    carries, ys, totals = loop.split_outputs(results)
+    for carry, value in zip(carries, first):
+        carry[...] = value
+    axes_in, axes_out = loop.axes(loop.flat.inputs), loop.axes(loop.flat.outputs)
+    for t in range(steps)[:: -1 if loop.reverse else 1]:
+        live = np.flatnonzero(t < operands[-1]) if loop.masked else slice(None)
+        if loop.masked and not np.size(live):  # type: ignore[arg-type]
+            continue
+        inputs = [*consts, *[carry.copy() for carry in carries], *[x[t] for x in xs]]
+        values = _step(loop, [x[_on(axis, live)] for x, axis in zip(inputs, axes_in)], live)
+        for i, (target, value) in enumerate(zip([*carries, *[y[t, ...] for y in ys], *totals], values)):
+            where = _on(axes_out[i], live)
+            target[where] = value if i < loop.carries + loop.ys else target[where] + value
+    return results
+
+
+def _on(axis: int | None, live: Any) -> Any:
+    return ... if axis is None else (*[slice(None)] * axis, live)
+
+
+def _step(loop: Loop, inputs: list[np.ndarray], live: Any) -> list[np.ndarray]:
+    """One step of the rows that are ``live``; the others are not computed at all."""
+    rows = loop.rows if loop.masked else None
+    if rows is None:
+        return loop.flat(*inputs)
+    env: dict[Node, Any] = dict(zip(loop.flat.inputs, inputs))
+    for node in loop.flat.nodes:
+        args = [env[arg] for arg in node.args]
+        if node.op is not ITEM:
+            args = [arg[_on(rows.used_as.get((node, i)), live)] for i, arg in enumerate(args)]
+        params = node.params
+        if "shape" in params and node in rows.axis:
+            params = params | {
+                "shape": tuple(len(live) if i == rows.axis[node] else n for i, n in enumerate(node.shape))
+            }
+        env[node] = node.value if node.op is CONSTANT else node.op(*args, **params)
+    return [env[node] for node in loop.flat.outputs]

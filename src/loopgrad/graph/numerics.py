@@ -1,0 +1,162 @@
+"""The NumPy meaning of the primitives that take more than one call. Large results come from the pool."""
+
+import math
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+
+from loopgrad import pool, threads
+from loopgrad.graph.core import Shape
+
+Index = tuple[range | None, ...]  # one range for each axis; None is the whole axis
+LARGE = pool.SMALLEST // 4  # elements
+
+
+def compact(x: Any) -> Any:
+    """``x`` with each broadcast axis cut to one entry."""
+    if 0 not in x.strides:
+        return x
+    return x[tuple(slice(None) if stride else slice(1) for stride in x.strides)]
+
+
+def snapshot(x: np.ndarray) -> np.ndarray:
+    """A copy that takes no more memory than ``x`` does, and no transposition to make."""
+    if x.size < LARGE:
+        return x.copy("K")
+    if 0 in x.strides:
+        return np.broadcast_to(pool.copy(compact(x)), x.shape)
+    return pool.copy(x.T).T if x.flags.f_contiguous else pool.copy(x)
+
+
+def pooled(ufunc: np.ufunc, dtype: Any = None) -> Callable[..., Any]:
+    def run(*args: Any) -> Any:
+        if args[0].size < LARGE and args[-1].size < LARGE:
+            return ufunc(*args)
+        parts = [compact(arg) for arg in args]
+        out = ufunc(*parts, out=pool.empty(np.broadcast(*parts).shape, np.dtype(dtype or args[0].dtype)))
+        shape = np.broadcast(*args).shape
+        return out if out.shape == shape else np.broadcast_to(out, shape)
+
+    return run
+
+
+multiply = pooled(np.multiply)
+
+
+def scale(g: Any, slope: Any) -> Any:
+    product = multiply(g, slope)
+    if product.size == 0 or (g.size >= LARGE and not any(g.strides) and g.flat[0] != 0):
+        return product
+    if math.isnan(compact(product).min() if product.ndim else product):
+        return np.where(g == 0, g, product)
+    return product
+
+
+def sigmoid(x: Any) -> Any:
+    small = np.exp(-np.abs(x))
+    return np.where(x < 0, small, 1) / (1 + small)
+
+
+def whole_power(x: Any, *, n: int) -> Any:
+    return multiply(x, x) if n == 2 else x**n
+
+
+def checked_index(ids: Any, *, size: int, wrap: bool) -> Any:
+    bad = (ids < (-size if wrap else 0)) | (ids >= size)
+    if bad.any():
+        raise index_error(np.asarray(ids)[bad].flat[0], size, wrap)
+    return np.where(ids < 0, ids + size, ids)
+
+
+def index_error(value: int, size: int, wrap: bool) -> IndexError:
+    if wrap:
+        return IndexError(f"index {value} is out of bounds for an axis of size {size}")
+    return IndexError(f"label {value} is outside the {size} classes, which run from 0 to {size - 1}")
+
+
+def as_slices(index: Index) -> tuple[slice, ...]:
+    return tuple(
+        slice(None) if r is None else slice(r.start, r.stop if r.stop >= 0 else None, r.step) for r in index
+    )
+
+
+def place(*pieces: Any, shape: Shape, indices: tuple[Index, ...]) -> np.ndarray:
+    out = pool.zeros(shape, pieces[0].dtype)
+    for piece, index in zip(pieces, indices):
+        out[as_slices(index)] += piece
+    return out
+
+
+def concatenate(*parts: Any, axis: int) -> np.ndarray:
+    shape = list(parts[0].shape)
+    shape[axis] = sum(part.shape[axis] for part in parts)
+    return np.concatenate(parts, axis, out=pool.empty(tuple(shape), parts[0].dtype))
+
+
+def _flat_ids(ids: Any, shape: Shape, batch: int) -> Any:
+    """``ids`` into a table of this shape whose first ``batch + 1`` axes are merged."""
+    if batch == 0:
+        return ids
+    starts = np.arange(math.prod(shape[:batch])) * shape[batch]
+    return ids + starts.reshape(shape[:batch] + (1,) * (ids.ndim - batch))
+
+
+def gather(x: Any, ids: Any, *, batch: int) -> Any:
+    table = x.reshape(math.prod(x.shape[: batch + 1]), *x.shape[batch + 1 :])
+    out = pool.empty(ids.shape + table.shape[1:], x.dtype)
+    return np.take(table, _flat_ids(ids, x.shape, batch), axis=0, out=out, mode="clip")  # checked before
+
+
+def scatter(g: Any, ids: Any, *, batch: int, shape: Shape) -> np.ndarray:
+    out = pool.zeros(shape, g.dtype)
+    width = math.prod(shape[batch + 1 :])
+    entries = np.reshape(_flat_ids(ids, shape, batch), (-1, 1)) * width + np.arange(width)
+    np.add.at(out.reshape(-1), entries.reshape(-1), g.reshape(-1))  # fast only in one dimension
+    return out
+
+
+@cache
+def labels(spec: str) -> tuple[str, str, str]:
+    """The labels of both operands and of the result."""
+    operands, out = spec.split("->")
+    a, b = operands.split(",")
+    return a, b, out
+
+
+@cache
+def _as_matmul(spec: str) -> tuple[Any, ...]:
+    a, b, out = labels(spec)
+    batch = [c for c in out if c in a and c in b]
+    left = [c for c in out if c not in b]
+    right = [c for c in out if c not in a]
+    inner = [c for c in a if c not in out]
+    a_axes = [a.index(c) for c in batch + left + inner]
+    b_axes = [b.index(c) for c in batch + inner + right]
+    return a_axes, b_axes, [(batch + left + right).index(c) for c in out], len(batch), len(left), len(inner)
+
+
+def einsum(a: Any, b: Any, *, spec: str) -> Any:
+    a_axes, b_axes, out_axes, batch, left, inner = _as_matmul(spec)
+    a, b = a.transpose(a_axes), b.transpose(b_axes)
+    stack, rows, columns = a.shape[:batch], a.shape[batch : batch + left], b.shape[batch + inner :]
+    depth = math.prod(a.shape[batch + left :])
+    product = _matmul(a.reshape(*stack, math.prod(rows), depth), b.reshape(*stack, depth, math.prod(columns)))
+    return product.reshape(stack + rows + columns).transpose(out_axes)
+
+
+def _matmul(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    work = a.size * b.shape[-1]
+    if work < 1 << 13:  # too small for BLAS to wake its threads
+        return a @ b
+    a, b = (pool.copy(x) if 0 in x.strides and min(x.shape[-2:]) > 1 else x for x in (a, b))
+    out = pool.empty((*a.shape[:-1], b.shape[-1]), a.dtype)
+    if a.shape[-1] == 1:
+        return np.multiply(a, b, out=out)
+    count = max(1, min(threads.get_threads(), work >> 22, len(out)))
+    parts = [slice(len(out) * i // count, len(out) * (i + 1) // count) for i in range(count)]
+    jobs = [partial(np.matmul, a[part], b[part] if b.ndim > 2 else b, out=out[part]) for part in parts]
+    with threads.serial_blas():
+        threads.run_all([np.errstate(all="ignore")(job) for job in jobs])
+    return out

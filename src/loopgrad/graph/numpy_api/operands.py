@@ -1,0 +1,94 @@
+"""From what users pass to NumPy to the operands of a primitive: NumPy's promotion, made explicit."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from loopgrad.graph import ops
+from loopgrad.graph.core import Shape, Value
+from loopgrad.graph.source import refusal
+from loopgrad.graph.traced import HANDLERS, Traced
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def handles(*functions: Any) -> Callable[[F], F]:
+    def register(handler: F) -> F:
+        HANDLERS.update(dict.fromkeys(functions, handler))
+        return handler
+
+    return register
+
+
+def operand(x: Any) -> Value:
+    """``x`` as a traced or a plain array of real numbers."""
+    if type(x) is Traced:
+        return x
+    if isinstance(x, list | tuple) and _holds_traced(x):
+        return HANDLERS[np.stack](x)
+    if isinstance(x, np.ma.MaskedArray | np.matrix):
+        raise refusal(
+            f"a {type(x).__name__} has arithmetic of its own; pass a plain array, and mask with np.where"
+        )
+    array = x if isinstance(x, np.generic) else np.asarray(x)
+    if array.dtype.kind not in "fiub":
+        raise refusal(
+            f"only real numbers, integers and booleans can be traced, not {array.dtype} ({x!r:.40})"
+        )
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+def _holds_traced(x: Any) -> bool:
+    return type(x) is Traced or (isinstance(x, list | tuple) and any(map(_holds_traced, x)))
+
+
+def weak_operand(x: Any) -> Any:
+    """As ``operand``, but a Python number stays one."""
+    return x if type(x) in (Traced, float, int) else operand(x)
+
+
+def is_weak(x: Any) -> bool:
+    return x.weak if type(x) is Traced else type(x) in (float, int)
+
+
+def promotion_type(x: Any) -> Any:
+    """A dtype, or ``float`` or ``int`` for a Python number, which adapts to the arrays that it meets."""
+    if type(x) is Traced:
+        return (float if x.dtype.kind == "f" else int) if x.weak and x.dtype.kind != "b" else x.dtype
+    return type(x) if type(x) in (float, int) else x.dtype
+
+
+def cast(x: Any, dtype: np.dtype) -> Value:
+    if type(x) in (float, int):
+        return dtype.type(x)
+    return x if x.dtype == dtype else ops.CAST(x, dtype=dtype)
+
+
+def promoted(values: Sequence[Any]) -> list[Value]:
+    values = [weak_operand(x) for x in values]
+    kinds = map(promotion_type, values)
+    dtype = np.result_type(*[kind() if isinstance(kind, type) else kind for kind in kinds])
+    return [cast(x, dtype) for x in values]
+
+
+def floating(x: Any) -> Value:
+    x = operand(x)
+    return x if x.dtype.kind == "f" else cast(x, np.dtype(np.float64))
+
+
+def reshaped(x: Value, shape: Shape) -> Value:
+    return x if x.shape == shape else ops.RESHAPE(x, shape=shape)
+
+
+def broadcast(x: Value, shape: Shape) -> Value:
+    return x if x.shape == shape else ops.BROADCAST(x, shape=shape)
+
+
+def transposed(x: Value, axes: Sequence[int]) -> Value:
+    return x if list(axes) == sorted(axes) else ops.TRANSPOSE(x, axes=tuple(axes))
+
+
+def probe(x: Value) -> np.ndarray:
+    """An array shaped like ``x`` that costs nothing, on which NumPy works out shapes and raises its errors."""
+    return ops.zeros(x.shape, ops.BOOL)

@@ -1,0 +1,142 @@
+"""Matrix products, ``einsum`` and linear algebra."""
+
+from collections import Counter, namedtuple
+from string import ascii_letters
+from typing import Any
+
+import numpy as np
+
+from loopgrad.graph import ops
+from loopgrad.graph.core import Value
+from loopgrad.graph.numpy_api.operands import (
+    broadcast,
+    cast,
+    floating,
+    handles,
+    operand,
+    promoted,
+    reshaped,
+    transposed,
+)
+from loopgrad.graph.source import refusal
+
+Term = tuple[Value, str]  # an operand and its labels
+SlogdetResult = namedtuple("SlogdetResult", ["sign", "logabsdet"])
+
+
+def _only(term: Term, wanted: str) -> Term:
+    """The term summed over every label that is not wanted."""
+    x, labels = term
+    axes = tuple(i for i, c in enumerate(labels) if c not in wanted)
+    return (np.sum(x, axes, x.dtype), "".join(c for c in labels if c in wanted)) if axes else term
+
+
+def _contract(terms: list[Term], out: str) -> Value:
+    terms = list(zip(promoted([x for x, _ in terms]), [labels for _, labels in terms]))
+    if terms[0][0].dtype == bool:
+        return _contract([(cast(x, ops.INT), labels) for x, labels in terms], out) > 0
+    size: dict[str, int] = {}
+    for x, labels in terms:
+        for c, n in zip(labels, x.shape):
+            if size.setdefault(c, n) != n and 1 not in (n, size[c]):
+                shapes = " and ".join(str(x.shape) for x, _ in terms)
+                raise ValueError(f"the operands of a product, {shapes}, do not fit: {size[c]} is not {n}")
+            size[c] = size[c] if n == 1 else n
+    for i, (x, labels) in enumerate(terms):
+        while twice := [c for c in labels if labels.count(c) > 1]:
+            first = labels.index(twice[0])
+            second = labels.index(twice[0], first + 1)
+            x = np.diagonal(x, 0, first, second)
+            labels = labels[:first] + labels[first + 1 : second] + labels[second + 1 :] + twice[0]
+        labels = "".join(c for c, n in zip(labels, x.shape) if n == size[c])  # the rest are broadcast
+        terms[i] = reshaped(x, tuple(size[c] for c in labels)), labels
+
+    a, left = terms.pop(0)
+    while terms:  # in an order that does not depend on sizes, so that a new B gives the same graph
+        b, right = terms.pop(max(range(len(terms)), key=lambda i: len(set(terms[i][1]) & set(left))))
+        later = out + "".join(labels for _, labels in terms)
+        (a, left), (b, right) = _only((a, left), later + right), _only((b, right), later + left)
+        kept = "".join(c for c in dict.fromkeys(left + right) if c in later) if terms else out
+        a, left = ops.EINSUM(a, b, spec=f"{left},{right}->{kept}"), kept
+    a, left = _only((a, left), out)
+    return transposed(a, [left.index(c) for c in out])
+
+
+@handles(np.einsum)
+def einsum(subscripts: Any, *operands: Any, optimize: Any = False) -> Value:
+    if not isinstance(subscripts, str):
+        raise refusal("np.einsum takes traced values only with a string of subscripts, such as 'ij,jk->ik'")
+    arrays = [operand(x) for x in operands]
+    np.einsum(subscripts, *[np.ones((1,) * x.ndim) for x in arrays])  # for NumPy's own errors
+    inputs, arrow, out = subscripts.replace(" ", "").partition("->")
+    specs = inputs.split(",")
+    hidden = [x.ndim - len(spec) + 3 if "..." in spec else 0 for x, spec in zip(arrays, specs)]
+    spare = "".join(c for c in ascii_letters if c not in subscripts)[: max(hidden)]
+    if not arrow:
+        out = "..." + "".join(sorted(c for c, n in Counter(inputs).items() if n == 1 and c.isalpha()))
+    specs = [spec.replace("...", spare[len(spare) - n :]) for spec, n in zip(specs, hidden)]
+    return _contract(list(zip(arrays, specs)), out.replace("...", spare))
+
+
+def _factors(name: str, a: Any, b: Any) -> list[Value]:
+    a, b = operand(a), operand(b)
+    if not a.shape or not b.shape or a.shape[-1] != b.shape[-min(2, len(b.shape))]:
+        raise ValueError(f"{name}: shapes {a.shape} and {b.shape} do not fit; the inner sizes must be equal")
+    return [a, b] if a.dtype == b.dtype else promoted([a, b])
+
+
+@handles(np.matmul)
+def matmul(a: Any, b: Any) -> Value:
+    a, b = _factors("matmul", a, b)
+    if len(a.shape) == len(b.shape) == 2 and a.dtype.kind == "f":
+        return ops.EINSUM(a, b, spec="ij,jk->ik")
+    stack = "abcdefghlmnopqrstuvwxyz"[: max(a.ndim, b.ndim, 2) - 2]
+    i, k = "i" * (a.ndim > 1), "k" * (b.ndim > 1)
+    return _contract([(a, (stack + i + "j")[-a.ndim :]), (b, (stack + "j" + k)[-b.ndim :])], stack + i + k)
+
+
+@handles(np.dot)
+def dot(a: Any, b: Any) -> Value:
+    if not operand(a).ndim or not operand(b).ndim:
+        return operand(a) * operand(b)
+    a, b = _factors("dot", a, b)
+    if b.ndim <= 2:
+        return matmul(a, b)
+    left, right = ascii_letters[: a.ndim - 1], ascii_letters[a.ndim - 1 : a.ndim + b.ndim - 3]
+    return _contract([(a, left + "Y"), (b, right + "YZ")], left + right + "Z")
+
+
+@handles(np.outer)
+def outer(a: Any, b: Any) -> Value:
+    return _contract([(np.ravel(operand(a)), "i"), (np.ravel(operand(b)), "j")], "ij")
+
+
+def _square(a: Any) -> Value:
+    a = floating(a)
+    if a.ndim < 2 or a.shape[-1] != a.shape[-2]:
+        raise np.linalg.LinAlgError(
+            f"the last two axes of the matrix must be square, but its shape is {a.shape}"
+        )
+    return a
+
+
+@handles(np.linalg.solve)
+def solve(a: Any, b: Any) -> Value:
+    a, b = promoted([_square(a), floating(b)])
+    if b.ndim == 1:
+        return solve(a, b[:, None])[..., 0]
+    if b.ndim < 2 or b.shape[-2] != a.shape[-1]:
+        raise ValueError(f"solve: shapes {a.shape} and {b.shape} do not fit")
+    stack = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    return ops.SOLVE(broadcast(a, stack + a.shape[-2:]), broadcast(b, stack + b.shape[-2:]))
+
+
+@handles(np.linalg.inv)
+def inv(a: Any) -> Value:
+    return ops.INV(_square(a))
+
+
+@handles(np.linalg.slogdet)
+def slogdet(a: Any) -> SlogdetResult:
+    a = _square(a)
+    return SlogdetResult(ops.DET_SIGN(a), ops.LOGDET(a))

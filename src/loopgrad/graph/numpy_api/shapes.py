@@ -1,0 +1,223 @@
+"""Reshaping, joining, splitting and padding."""
+
+import itertools
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+
+from loopgrad.graph import ops
+from loopgrad.graph.core import Value
+from loopgrad.graph.numpy_api.indexing import take
+from loopgrad.graph.numpy_api.operands import (
+    broadcast,
+    cast,
+    handles,
+    operand,
+    probe,
+    promoted,
+    reshaped,
+    transposed,
+)
+from loopgrad.graph.source import refusal
+from loopgrad.graph.traced import HANDLERS, Traced
+
+HANDLERS[np.shape] = lambda a: a.shape
+HANDLERS[np.ndim] = lambda a: a.ndim
+HANDLERS[np.size] = lambda a, axis=None: np.size(probe(a), axis)
+HANDLERS[np.result_type] = lambda *args: np.result_type(*[x.dtype if type(x) is Traced else x for x in args])
+HANDLERS[np.squeeze] = lambda a, axis=None: reshaped(a, probe(a).squeeze(axis).shape)
+HANDLERS[np.expand_dims] = lambda a, axis: reshaped(a, np.expand_dims(probe(a), axis).shape)
+HANDLERS[np.broadcast_to] = lambda array, shape: broadcast(array, np.broadcast_to(probe(array), shape).shape)
+HANDLERS[np.zeros_like] = lambda a, dtype=None, *, shape=None: full_like(a, 0, dtype, shape=shape)
+HANDLERS[np.ones_like] = lambda a, dtype=None, *, shape=None: full_like(a, 1, dtype, shape=shape)
+
+
+@handles(np.full_like)
+def full_like(a: Value, fill_value: Any, dtype: Any = None, *, shape: Any = None) -> Value:
+    shape, dtype = a.shape if shape is None else shape, np.dtype(dtype or a.dtype)
+    if type(fill_value) is Traced:
+        return np.broadcast_to(cast(fill_value, dtype), shape).copy()
+    return np.full(shape, fill_value, dtype)
+
+
+@handles(np.reshape)
+def reshape(a: Value, shape: Any, order: str = "C") -> Value:
+    shape = probe(a).reshape(shape).shape
+    if order not in ("C", "F"):
+        raise refusal(f"a traced array has no memory layout for order={order!r}; write 'C' or 'F'")
+    return reshaped(a, shape) if order == "C" else reshaped(a.T, shape[::-1]).T
+
+
+@handles(np.ravel)
+def ravel(a: Value, order: str = "C") -> Value:
+    return reshape(a, -1, order)
+
+
+@handles(np.transpose)
+def transpose(a: Value, axes: Any = None) -> Value:
+    if axes is None:
+        return transposed(a, range(a.ndim)[::-1])
+    probe(a).transpose(axes)
+    return transposed(a, normalize_axis_tuple(axes, a.ndim))
+
+
+@handles(np.swapaxes)
+def swapaxes(a: Value, axis1: int, axis2: int) -> Value:
+    axes = list(range(a.ndim))
+    i, j = normalize_axis_index(axis1, a.ndim), normalize_axis_index(axis2, a.ndim)
+    axes[i], axes[j] = j, i
+    return transposed(a, axes)
+
+
+@handles(np.moveaxis)
+def moveaxis(a: Value, source: Any, destination: Any) -> Value:
+    numbered = ops.zeros(tuple(range(a.ndim)), ops.BOOL)  # each axis is as long as its own number
+    return transposed(a, np.moveaxis(numbered, source, destination).shape)
+
+
+@handles(np.concatenate)
+def concatenate(arrays: Sequence[Any], axis: int | None = 0, *, dtype: Any = None) -> Value:
+    parts = promoted([operand(x) for x in arrays])
+    if axis is None:
+        parts, axis = [np.ravel(part) for part in parts], 0
+    axis = normalize_axis_index(axis, parts[0].ndim)
+    if len({(part.ndim, part.shape[:axis], part.shape[axis + 1 :]) for part in parts}) > 1:
+        shapes = ", ".join(str(shape) for shape in dict.fromkeys(part.shape for part in parts))
+        raise ValueError(f"arrays joined along axis {axis} must match on every other axis, but are {shapes}")
+    joined = ops.CONCATENATE(*parts, axis=axis)
+    return joined if dtype is None else cast(joined, np.dtype(dtype))
+
+
+@handles(np.stack)
+def stack(arrays: Sequence[Any], axis: int = 0, *, dtype: Any = None) -> Value:
+    parts = [operand(x) for x in arrays]
+    if len(shapes := dict.fromkeys(part.shape for part in parts)) > 1:
+        raise ValueError(f"all input arrays must have the same shape, but are {', '.join(map(str, shapes))}")
+    shape = np.expand_dims(probe(parts[0]), axis).shape
+    return concatenate([reshaped(part, shape) for part in parts], axis, dtype=dtype)
+
+
+def _at_least(x: Any, ndim: int) -> Value:
+    x = operand(x)
+    return reshaped(x, (1,) * (ndim - x.ndim) + x.shape)
+
+
+@handles(np.hstack)
+def hstack(tup: Sequence[Any]) -> Value:
+    parts = [_at_least(x, 1) for x in tup]
+    return concatenate(parts, 0 if parts[0].ndim == 1 else 1)
+
+
+@handles(np.vstack)
+def vstack(tup: Sequence[Any]) -> Value:
+    return concatenate([_at_least(x, 2) for x in tup])
+
+
+def _part(a: Value, axis: int, part: slice) -> Value:
+    return ops.SLICE(a, index=ops.along(axis, a.ndim, range(a.shape[axis])[part] or range(0)))
+
+
+@handles(np.split)
+def split(ary: Value, indices_or_sections: Any, axis: int = 0) -> list[Value]:
+    axis = normalize_axis_index(axis, ary.ndim)
+    n = ary.shape[axis]
+    if hasattr(indices_or_sections, "__len__"):
+        edges = [0, *map(operator.index, indices_or_sections), n]
+    elif indices_or_sections <= 0 or n % indices_or_sections:
+        raise ValueError(f"array split does not result in an equal division: {n} into {indices_or_sections}")
+    else:
+        edges = [n * i // int(indices_or_sections) for i in range(int(indices_or_sections) + 1)]
+    return [_part(ary, axis, slice(start, stop)) for start, stop in itertools.pairwise(edges)]
+
+
+def _spread(a: Value, counts: Sequence[int], inner: bool) -> Value:
+    """Each axis ``counts`` times as long, with the copies of an entry side by side or a whole array apart."""
+    order = 1 if inner else -1
+    narrow, wide = (
+        tuple(size for n, k in zip(a.shape, counts) for size in ((n,) if k == 1 else (n, full or k)[::order]))
+        for full in (1, 0)
+    )
+    return reshaped(broadcast(reshaped(a, narrow), wide), tuple(map(operator.mul, a.shape, counts))).copy()
+
+
+@handles(np.tile)
+def tile(A: Value, reps: Any) -> Value:
+    counts = np.atleast_1d(reps).tolist()
+    if min(counts, default=0) < 0:
+        raise ValueError("negative dimensions are not allowed")
+    A = _at_least(A, len(counts))
+    return _spread(A, [1] * (A.ndim - len(counts)) + counts, inner=False)
+
+
+@handles(np.repeat)
+def repeat(a: Value, repeats: Any, axis: int | None = None) -> Value:
+    if axis is None:
+        a, axis = ravel(a), 0
+    axis = normalize_axis_index(axis, a.ndim)
+    if np.ndim(repeats) or repeats < 0:
+        return take(a, np.repeat(np.arange(a.shape[axis]), repeats), axis)
+    return _spread(a, [int(repeats) if i == axis else 1 for i in range(a.ndim)], inner=True)
+
+
+@handles(np.roll)
+def roll(a: Value, shift: Any, axis: Any = None) -> Value:
+    if axis is None:
+        return reshaped(roll(ravel(a), shift, 0), a.shape)
+    for by, i in np.broadcast(shift, axis):
+        i = normalize_axis_index(i, a.ndim)
+        if cut := -int(by) % max(a.shape[i], 1):
+            a = concatenate([_part(a, i, slice(cut, None)), _part(a, i, slice(cut))], i)
+    return a.copy()
+
+
+@handles(np.flip)
+def flip(m: Value, axis: Any = None) -> Value:
+    axes = range(m.ndim) if axis is None else normalize_axis_tuple(axis, m.ndim)
+    return m[tuple(slice(None, None, -1 if i in axes else 1) for i in range(m.ndim))]
+
+
+@handles(np.pad)
+def pad(array: Value, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0) -> Value:
+    if mode not in ("constant", "edge", "reflect", "symmetric", "wrap"):
+        raise refusal(f"np.pad with mode={mode!r} does not take traced values")
+    widths = np.broadcast_to(pad_width, (array.ndim, 2))
+    if widths.dtype.kind not in "iu" or widths.min(initial=0) < 0:
+        raise ValueError(f"pad_width must be whole numbers from 0, not {pad_width!r}")
+    fills = np.broadcast_to(cast(operand(constant_values), array.dtype), (array.ndim, 2))
+    for axis, width in enumerate(widths.tolist()):
+        if any(width) and mode != "constant":
+            array = take(array, np.pad(np.arange(array.shape[axis]), width, mode), axis)  # type: ignore[call-overload]
+        elif any(width):
+            shapes = [(*array.shape[:axis], n, *array.shape[axis + 1 :]) for n in width]
+            before, after = (broadcast(fills[axis, side], shapes[side]) for side in (0, 1))
+            array = concatenate([before] * bool(width[0]) + [array] + [after] * bool(width[1]), axis)
+    return array.copy()
+
+
+@handles(np.diagonal)
+def diagonal(a: Value, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Value:
+    a = moveaxis(a, (axis1, axis2), (-2, -1))
+    rows, columns = a.shape[-2:]
+    count = max(min(rows + min(offset, 0), columns - max(offset, 0)), 0)
+    start = offset if offset >= 0 else -offset * columns
+    flat = reshaped(a, (*a.shape[:-2], rows * columns))
+    return _part(flat, flat.ndim - 1, slice(start, start + count * (columns + 1), columns + 1))
+
+
+@handles(np.trace)
+def trace(a: Value, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Value:
+    return diagonal(a, offset, axis1, axis2).sum(-1)
+
+
+@handles(np.diag)
+def diag(v: Value, k: int = 0) -> Value:
+    if v.ndim == 2:
+        return diagonal(v, k)
+    if v.ndim != 1:
+        raise ValueError("Input must be 1- or 2-d.")
+    n = len(v) + abs(k)
+    entries = range(k if k >= 0 else -k * n, n * n, n + 1)[: len(v)]
+    return reshaped(ops.PLACE(v, shape=(n * n,), indices=((entries,),)), (n, n))

@@ -1,0 +1,327 @@
+"""The primitives: for each, its NumPy meaning, its shape rule and its derivative.
+
+The rest of NumPy is composed from these in ``numpy_api``.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from loopgrad.graph import numerics
+from loopgrad.graph.core import Op, Shape, Value
+from loopgrad.graph.numerics import Index, labels, pooled
+
+BOOL, INT = np.dtype(bool), np.dtype(np.int64)
+
+
+class Piece(NamedTuple):
+    """A cotangent that is zero outside ``index``. The pieces of one array are put together once."""
+
+    where: Index
+    g: Value
+
+
+def zeros(shape: Shape, dtype: np.dtype) -> np.ndarray:
+    """Zeros that take no memory."""
+    return np.ndarray(shape, dtype, bytes(dtype.itemsize), strides=(0,) * len(shape))
+
+
+def scale(g: Value, slope: Any) -> Value:
+    """``g * slope``, except 0 where ``g`` is 0 and the slope is not finite."""
+    return SCALE(g, g.dtype.type(slope) if isinstance(slope, int | float) else slope)
+
+
+def _broadcast_shape(*args: Any) -> Shape:
+    shape = args[0].shape
+    for arg in args[1:]:
+        if arg.shape != shape and arg.shape != shape[len(shape) - len(arg.shape) :]:
+            shape = np.broadcast_shapes(shape, arg.shape) if shape else arg.shape
+    return shape
+
+
+def _each(*rules: Callable[..., Any] | None) -> Callable[..., Any]:
+    """A derivative from one rule for each argument: ``rule(g, out, *args, **params)``."""
+    return lambda i, *args, **params: rules[i] and rules[i](*args, **params)  # type: ignore[misc]
+
+
+def _elementwise(name: str, run: Any, *rules: Any, dtype: Any = None, dear: bool = False) -> Op:
+    return Op(
+        name,
+        pooled(run, dtype) if isinstance(run, np.ufunc) else run,
+        lambda *args, **params: (_broadcast_shape(*args), args[-1].dtype if dtype is None else dtype),
+        _each(*rules) if rules else None,
+        elementwise=True,
+        dear=dear,
+    )
+
+
+def _smooth(name: str, run: Any, slope: Callable[[Value, Value], Value]) -> Op:
+    """A function of one number, with ``slope(x, y)`` its derivative at ``x``, where it has the value ``y``."""
+    return _elementwise(name, run, lambda g, y, x: scale(g, slope(x, y)), dear=True)
+
+
+# Arithmetic
+
+ADD = _elementwise("add", np.add, lambda g, y, a, b: g, lambda g, y, a, b: g)
+SUBTRACT = _elementwise("subtract", np.subtract, lambda g, y, a, b: g, lambda g, y, a, b: NEGATIVE(g))
+NEGATIVE: Op = _elementwise("negative", np.negative, lambda g, y, x: NEGATIVE(g))
+MULTIPLY = _elementwise(
+    "multiply", np.multiply, lambda g, y, a, b: scale(g, b), lambda g, y, a, b: scale(g, a)
+)
+DIVIDE = _elementwise(
+    "divide", np.divide, lambda g, y, a, b: scale(g, 1 / b), lambda g, y, a, b: scale(g, -y / b)
+)
+SCALE: Op = _elementwise(
+    "scale",
+    numerics.scale,
+    lambda g, y, a, slope: scale(g, slope),
+    lambda g, y, a, slope: scale(np.where((a == 0) & ~np.isfinite(g), 0, g), a),
+)
+FLOOR_DIVIDE = _elementwise("floor_divide", np.floor_divide, None, None)
+REMAINDER = _elementwise(
+    "remainder", np.remainder, lambda g, y, a, b: g, lambda g, y, a, b: scale(g, -(a // b))
+)
+POWER = _elementwise(
+    "power",
+    np.power,
+    lambda g, y, a, b: scale(g, b * a ** np.where((a == 0) & (b == 0), 1, b - 1)),
+    lambda g, y, a, b: scale(g, y * np.log(np.where(a == 0, 1, a))),
+    dear=True,
+)
+
+
+def _pull_whole_power(g: Value, y: Value, x: Value, *, n: int) -> Value:
+    if n in (0, 1):
+        return g if n else None
+    return scale(g, -(y * y)) if n == -1 else scale(scale(g, n), x if n == 2 else x * x)
+
+
+WHOLE_POWER = _elementwise("whole_power", numerics.whole_power, _pull_whole_power)  # n from -1 to 3
+
+# Functions of one number
+
+EXP = _smooth("exp", np.exp, lambda x, y: y)
+EXPM1 = _smooth("expm1", np.expm1, lambda x, y: np.exp(x))
+LOG = _smooth("log", np.log, lambda x, y: 1 / x)
+LOG1P = _smooth("log1p", np.log1p, lambda x, y: 1 / (1 + x))
+SQRT = _smooth("sqrt", np.sqrt, lambda x, y: 0.5 / y)
+SIN = _smooth("sin", np.sin, lambda x, y: np.cos(x))
+COS = _smooth("cos", np.cos, lambda x, y: -np.sin(x))
+TAN = _smooth("tan", np.tan, lambda x, y: 1 + y**2)
+ARCTAN = _smooth("arctan", np.arctan, lambda x, y: 1 / (1 + x**2))
+SINH = _smooth("sinh", np.sinh, lambda x, y: np.cosh(x))
+COSH = _smooth("cosh", np.cosh, lambda x, y: np.sinh(x))
+TANH = _smooth("tanh", np.tanh, lambda x, y: 1 - y**2)
+SIGMOID = _smooth("sigmoid", numerics.sigmoid, lambda x, y: y * (1 - y))
+SOFTPLUS = _smooth(
+    "softplus", lambda x: np.maximum(x, 0) + np.log1p(np.exp(-np.abs(x))), lambda x, y: SIGMOID(x)
+)
+ABS = _elementwise("abs", np.absolute, lambda g, y, x: np.where(x == 0, 0, scale(g, np.sign(x))))
+RELU = _elementwise("relu", lambda x: np.maximum(x, x.dtype.type(0)), lambda g, y, x: np.where(y <= 0, 0, g))
+SIGN = _elementwise("sign", np.sign, None)
+FLOOR = _elementwise("floor", np.floor, None)
+
+
+def _pull_logaddexp(g: Value, a: Value, b: Value) -> Value:
+    return np.where(a == -np.inf, 0, scale(g, SIGMOID(a - b)))
+
+
+LOGADDEXP = _elementwise(
+    "logaddexp",
+    np.logaddexp,
+    lambda g, y, a, b: _pull_logaddexp(g, a, b),
+    lambda g, y, a, b: _pull_logaddexp(g, b, a),
+    dear=True,
+)
+
+# Choices and logic
+
+
+def _share(g: Value, loses: Value, ties: Value) -> Value:
+    return np.where(loses, 0, np.where(ties, 0.5 * g, g))
+
+
+MAXIMUM = _elementwise(
+    "maximum",
+    np.maximum,
+    lambda g, y, a, b: _share(g, a < b, a == b),
+    lambda g, y, a, b: _share(g, b < a, a == b),
+)
+MINIMUM = _elementwise(
+    "minimum",
+    np.minimum,
+    lambda g, y, a, b: _share(g, b < a, a == b),
+    lambda g, y, a, b: _share(g, a < b, a == b),
+)
+WHERE = _elementwise(
+    "where", np.where, None, lambda g, y, c, a, b: np.where(c, g, 0), lambda g, y, c, a, b: np.where(c, 0, g)
+)
+LESS = _elementwise("less", np.less, dtype=BOOL)
+LESS_EQUAL = _elementwise("less_equal", np.less_equal, dtype=BOOL)
+EQUAL = _elementwise("equal", np.equal, dtype=BOOL)
+NOT_EQUAL = _elementwise("not_equal", np.not_equal, dtype=BOOL)
+AND = _elementwise("and", np.bitwise_and)
+OR = _elementwise("or", np.bitwise_or)
+XOR = _elementwise("xor", np.bitwise_xor)
+NOT = _elementwise("not", np.invert)
+STOP_GRADIENT = _elementwise("stop_gradient", lambda x: x.copy())
+CHECK_INDEX = _elementwise(
+    "check_index", numerics.checked_index
+)  # gives indices from 0 to size - 1, or raises
+CAST: Op = Op(
+    "cast",
+    lambda x, *, dtype: x.astype(dtype),
+    lambda x, *, dtype: (x.shape, dtype),
+    _each(lambda g, y, x, *, dtype: CAST(g, dtype=x.dtype)),
+    elementwise=True,
+)
+
+# Reductions. They keep the reduced axes, with size 1.
+
+
+def _reduction(name: str, ufunc: np.ufunc, rule: Callable[..., Value]) -> Op:
+    return Op(
+        name,
+        lambda x, *, axes: ufunc.reduce(x, axes, x.dtype, keepdims=True),
+        lambda x, *, axes: (tuple(1 if i in axes else n for i, n in enumerate(x.shape)), x.dtype),
+        _each(rule),
+        dear=True,
+    )
+
+
+def _pull_extreme(g: Value, y: Value, x: Value, *, axes: Shape) -> Value:
+    wins = (x == y) | (x != x)
+    return np.where(wins, g / SUM(wins.astype(x.dtype), axes=axes), 0)
+
+
+SUM: Op = _reduction("sum", np.add, lambda g, y, x, *, axes: BROADCAST(g, shape=x.shape))
+MAX = _reduction("max", np.maximum, _pull_extreme)
+MIN = _reduction("min", np.minimum, _pull_extreme)
+CUMSUM: Op = Op(
+    "cumsum",
+    lambda x, *, axis: np.cumsum(x, axis, x.dtype),
+    lambda x, *, axis: (x.shape, x.dtype),
+    _each(lambda g, y, x, *, axis: np.flip(CUMSUM(np.flip(g, axis), axis=axis), axis)),
+    dear=True,
+)
+
+# Products. No label repeats within an operand, and each is in at least two of the operands and the result.
+
+
+def _infer_einsum(a: Any, b: Any, *, spec: str) -> tuple[Shape, np.dtype]:
+    left, right, out = labels(spec)
+    size = dict(zip(left + right, a.shape + b.shape))
+    return tuple(size[c] for c in out), a.dtype
+
+
+EINSUM: Op = Op(
+    "einsum",
+    numerics.einsum,
+    _infer_einsum,
+    _each(
+        lambda g, y, a, b, *, spec: EINSUM(g, b, spec="{2},{1}->{0}".format(*labels(spec))),
+        lambda g, y, a, b, *, spec: EINSUM(a, g, spec="{0},{2}->{1}".format(*labels(spec))),
+    ),
+    dear=True,
+)
+
+# Linear algebra, on stacks of matrices with equal leading shapes
+
+_transposed = partial(np.swapaxes, axis1=-1, axis2=-2)
+SOLVE: Op = Op(
+    "linalg.solve",
+    np.linalg.solve,
+    lambda a, b: (b.shape, b.dtype),
+    _each(
+        lambda g, y, a, b: -SOLVE(_transposed(a), g) @ _transposed(y),
+        lambda g, y, a, b: SOLVE(_transposed(a), g),
+    ),
+    dear=True,
+)
+INV = Op(
+    "linalg.inv",
+    np.linalg.inv,
+    lambda a: (a.shape, a.dtype),
+    _each(lambda g, y, a: -_transposed(y) @ g @ _transposed(y)),
+    dear=True,
+)
+LOGDET = Op(
+    "linalg.slogdet",
+    lambda a: np.linalg.slogdet(a)[1],
+    lambda a: (a.shape[:-2], a.dtype),
+    _each(lambda g, y, a: g[..., None, None] * _transposed(INV(a))),
+    dear=True,
+)
+DET_SIGN = Op(
+    "linalg.slogdet", lambda a: np.linalg.slogdet(a)[0], lambda a: (a.shape[:-2], a.dtype), dear=True
+)
+
+# Rearrangements
+
+
+def _given_shape(x: Any, *others: Any, shape: Shape, **params: Any) -> tuple[Shape, np.dtype]:
+    return shape, x.dtype
+
+
+RESHAPE: Op = Op(
+    "reshape",
+    lambda x, *, shape: x.reshape(shape),
+    _given_shape,
+    _each(lambda g, y, x, *, shape: RESHAPE(g, shape=x.shape)),
+    view=True,
+)
+BROADCAST: Op = Op("broadcast", np.broadcast_to, _given_shape, _each(lambda g, y, x, *, shape: g), view=True)
+TRANSPOSE: Op = Op(
+    "transpose",
+    lambda x, *, axes: x.transpose(axes),
+    lambda x, *, axes: (tuple(x.shape[i] for i in axes), x.dtype),
+    _each(lambda g, y, x, *, axes: TRANSPOSE(g, axes=tuple(map(axes.index, range(len(axes)))))),
+    view=True,
+)
+SLICE = Op(
+    "slice",
+    lambda x, *, index: x[numerics.as_slices(index)],
+    lambda x, *, index: (tuple(n if r is None else len(r) for n, r in zip(x.shape, index)), x.dtype),
+    _each(lambda g, y, x, *, index: Piece(index, g)),
+    view=True,
+)
+PLACE = Op(  # zeros, with each argument added into its own slice
+    "place",
+    numerics.place,
+    _given_shape,
+    lambda i, g, y, *pieces, shape, indices: SLICE(g, index=indices[i]),
+)
+
+
+def along(axis: int, ndim: int, part: range) -> Index:
+    return tuple(part if i == axis else None for i in range(ndim))
+
+
+def _pull_concatenate(i: int, g: Value, y: Value, *parts: Value, axis: int) -> Value:
+    start = sum(part.shape[axis] for part in parts[:i])
+    return SLICE(g, index=along(axis, len(g.shape), range(start, start + parts[i].shape[axis])))
+
+
+def _infer_concatenate(*parts: Any, axis: int) -> tuple[Shape, np.dtype]:
+    shape = parts[0].shape
+    return (*shape[:axis], sum(part.shape[axis] for part in parts), *shape[axis + 1 :]), parts[0].dtype
+
+
+CONCATENATE = Op("concatenate", numerics.concatenate, _infer_concatenate, _pull_concatenate)
+
+# Look-ups: out[b..., k..., r...] = x[b..., ids[b..., k...], r...], with `batch` axes b. CHECK_INDEX makes the ids.
+
+GATHER: Op = Op(
+    "gather",
+    numerics.gather,
+    lambda x, ids, *, batch: (ids.shape + x.shape[batch + 1 :], x.dtype),
+    _each(lambda g, y, x, ids, *, batch: SCATTER(g, ids, batch=batch, shape=x.shape), None),
+)
+SCATTER: Op = Op(
+    "scatter",
+    numerics.scatter,
+    _given_shape,
+    _each(lambda g, y, x, ids, *, batch, shape: GATHER(g, ids, batch=batch), None),
+)

@@ -1,0 +1,164 @@
+"""Finding the batch axis of a step, by following axes through its graph and never by their size."""
+
+import math
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass, field
+
+from loopgrad.graph import ops
+from loopgrad.graph.core import Graph, Node
+from loopgrad.graph.numerics import labels
+
+Axis = tuple[Node, int]
+Labels = Sequence[Hashable]
+
+
+@dataclass
+class Rows:
+    """How a step treats its ``size`` rows, each of which can run on its own."""
+
+    size: int
+    axis: dict[Node, int] = field(default_factory=dict)
+    """The batch axis of each per-row value."""
+    used_as: dict[tuple[Node, int], int] = field(default_factory=dict)
+    """Where argument ``i`` of a node is closed over and lines up with the rows: its batch axis there."""
+    sums: set[Node] = field(default_factory=set)
+    """The nodes that add rows together."""
+    after: set[Node] = field(default_factory=set)
+    """Those sums and all that follows from them. Nothing per-row does."""
+
+
+class RowsInteract(Exception):
+    """The message names the operation through which rows meet."""
+
+
+def axis_labels(node: Node) -> tuple[list[Labels], Labels]:
+    """Labels for the axes of each argument and of the result. Axes with one label run side by side.
+
+    A label that the result lacks is summed over. None marks an axis whose entries are mixed or moved.
+    """
+    op, params, shape = node.op, node.params, node.shape
+    plain = range(len(shape))
+
+    def without(axes: Iterable[int]) -> Labels:
+        gone = set(axes)
+        return [None if i in gone else i for i in plain]
+
+    if op.elementwise or op is ops.BROADCAST:
+        tails = [zip(plain[len(shape) - len(arg.shape) :], arg.shape) for arg in node.args]
+        return [[i if n == shape[i] else None for i, n in tail] for tail in tails], plain
+    if op is ops.SUM:
+        return [plain], without(params["axes"])
+    if op is ops.EINSUM:
+        a, b, out = labels(params["spec"])
+        return [a, b], out
+    if op is ops.TRANSPOSE:
+        return [plain], params["axes"]
+    if op is ops.RESHAPE:
+        old, new = ([(math.prod(s[:i]), n) for i, n in enumerate(s)] for s in (node.args[0].shape, shape))
+        return [[key if key in new else None for key in old]], [key if key in old else None for key in new]
+    if op in (ops.GATHER, ops.SCATTER):
+        ids = range(len(node.args[1].shape))
+        found = range(len((node if op is ops.GATHER else node.args[0]).shape))
+        table = [*ids[: params["batch"]], None, *found[len(ids) :]]
+        return ([table, ids], found) if op is ops.GATHER else ([found, ids], table)
+    if op in (ops.SOLVE, ops.INV, ops.LOGDET, ops.DET_SIGN):
+        stack = len(node.args[0].shape) - 2
+        return [[*range(stack), None, None]] * len(node.args), without(plain[stack:])
+    if op in (ops.MAX, ops.MIN):
+        kept = without(params["axes"])
+    elif op in (ops.CUMSUM, ops.CONCATENATE):
+        kept = without([params["axis"]])
+    elif op in (ops.SLICE, ops.PLACE):
+        indices = [params["index"]] if op is ops.SLICE else params["indices"]
+        kept = without(i for index in indices for i, part in enumerate(index) if part is not None)
+    else:
+        return [[None] * len(arg.shape) for arg in node.args], without(plain)
+    return [kept] * len(node.args), kept
+
+
+class Axes:
+    """The axes of a step, in classes that must have one size. The batch is one or more such classes.
+
+    ``varying`` are the nodes that change with the step; each use of any other gets axes of its own.
+    ``feeds`` maps each state to the value that replaces it.
+    """
+
+    def __init__(self, step: Graph, varying: set[Node], feeds: dict[Node, Node]) -> None:
+        self.nodes = [node for node in (*step.inputs, *step.nodes) if node in varying]
+        self.varying, self.feeds = varying, feeds
+        self._parent: dict[Hashable, Hashable] = {}
+        self._mixed: list[tuple[Hashable, Node]] = []
+        for node in step.nodes:
+            if node in varying:
+                self._tie(node)
+        for state, new in feeds.items():
+            for i in range(len(state.shape)):
+                self._join((state, i), (new, i))
+
+    def _owner(self, node: Node, position: int) -> Hashable:
+        return node.args[position] if node.args[position] in self.varying else (node, position)
+
+    def _tie(self, node: Node) -> None:
+        args, out = axis_labels(node)
+        first: dict[Hashable, Hashable] = {}
+        for owner, names in [(node, out), *[(self._owner(node, i), names) for i, names in enumerate(args)]]:
+            for i, name in enumerate(names):
+                if name is None:
+                    self._mixed.append(((owner, i), node))
+                else:
+                    self._join(first.setdefault(name, (owner, i)), (owner, i))
+
+    def _find(self, axis: Hashable) -> Hashable:
+        root = axis
+        while root in self._parent:
+            root = self._parent[root]
+        while axis != root:
+            self._parent[axis], axis = root, self._parent[axis]
+        return root
+
+    def _join(self, a: Hashable, b: Hashable) -> None:
+        a, b = self._find(a), self._find(b)
+        if a != b:
+            self._parent[b] = a
+
+    def rows(self, seeds: Sequence[Axis]) -> Rows:
+        """The rows that run along ``seeds``, if they are independent."""
+        batch = {self._find(seed) for seed in seeds}
+        for axis, node in self._mixed:
+            if self._find(axis) in batch:
+                raise RowsInteract(f"{node.op.name} works across the batch axis")
+
+        def batch_axis(owner: Hashable, node: Node) -> int | None:
+            found = [i for i in range(len(node.shape)) if self._find((owner, i)) in batch]
+            if len(found) > 1:
+                raise RowsInteract(f"{node.op.name} pairs each row with every other")
+            return found[0] if found else None
+
+        rows = Rows(seeds[0][0].shape[seeds[0][1]])
+        users: dict[Node, list[Node]] = {}
+        for state, new in self.feeds.items():
+            users.setdefault(new, []).append(state)
+        for node in self.nodes:
+            if (own := batch_axis(node, node)) is not None:
+                rows.axis[node] = own
+            for i, arg in enumerate(node.args):
+                users.setdefault(arg, []).append(node)
+                if arg not in self.varying and (used := batch_axis((node, i), arg)) is not None:
+                    rows.used_as[node, i] = used
+                if own is None and (arg in rows.axis or (node, i) in rows.used_as):
+                    rows.sums.add(node)
+        rows.after = reachable(rows.sums, users)
+        if not rows.after.isdisjoint(rows.axis):
+            raise RowsInteract("a sum, mean or product over the batch axis flows back into the rows")
+        return rows
+
+
+def reachable(start: Iterable[Node], edges: dict[Node, list[Node]]) -> set[Node]:
+    found = set(start)
+    stack = list(found)
+    while stack:
+        for node in edges.get(stack.pop(), ()):
+            if node not in found:
+                found.add(node)
+                stack.append(node)
+    return found

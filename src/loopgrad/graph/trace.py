@@ -1,0 +1,114 @@
+"""Tracing with shapes and no values, which turns a Python function into a graph."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from loopgrad.graph import numerics, ops
+from loopgrad.graph.core import ITEM, Graph, Node, Op, Shape, Value, constant, placeholder
+from loopgrad.graph.source import refusal
+from loopgrad.graph.traced import Recorder, Traced
+
+MOST_OPERATIONS = 20_000
+
+
+class Snapshots:
+    """Private copies of users' arrays. An array used many times unchanged is copied once."""
+
+    def __init__(self) -> None:
+        self._copies: dict[Any, np.ndarray] = {}
+
+    def of(self, x: Value) -> Value:
+        if type(x) is Traced:  # a later x += y must not reach what was recorded
+            return Traced(x.recorder, x.node)
+        if not isinstance(x, np.ndarray):
+            return x
+        if x.size < 64:
+            return x.copy()
+        key = (x.ctypes.data, x.shape, x.strides, x.dtype)
+        known = self._copies.get(key)
+        bits = f"u{x.itemsize}" if x.itemsize <= 8 else x.dtype
+        if known is None or not np.array_equal(known.view(bits), x.view(bits)):
+            known = self._copies[key] = numerics.snapshot(x)
+        return known
+
+
+class Trace(Recorder):
+    """Builds nodes without values. What the function closes over becomes further inputs, ``captured``.
+
+    With ``fixed``, plain values become constants of the graph instead. With ``keeps_loops``, a scan stays
+    one node, where inside a step it would be unrolled.
+    """
+
+    def __init__(self, fixed: bool = False, keeps_loops: bool = False) -> None:
+        super().__init__()
+        self.fixed = fixed
+        self.keeps_loops = keeps_loops
+        self.captured: dict[Node, Value] = {}
+        self.operations = 0
+        self._known: dict[Any, Node] = {}
+        self._snapshots = Snapshots()
+
+    def input(self, shape: Shape, dtype: np.dtype, weak: bool = False) -> Traced:
+        return Traced(self, placeholder(shape, dtype), weak)
+
+    def node(self, x: Value) -> Node:
+        if type(x) is Traced:
+            if x.recorder is self:
+                return x.node
+            if not x.recorder.open:
+                x.recorder.refuse()
+        elif self.fixed:
+            if x.size > 1 and not any(x.strides):  # keep the size, which may be B, out of the constant
+                return Node(ops.BROADCAST, (constant(x.flat[0]),), {"shape": x.shape}, x.shape, x.dtype)
+            return constant(x)
+        x = self._snapshots.of(x)
+        # Equal numbers stay apart, so that a coincidence does not make another graph.
+        key = x.node if type(x) is Traced else id(x) if isinstance(x, np.ndarray) else object()
+        if key not in self._known:
+            self._known[key] = placeholder(x.shape, x.dtype)
+            self.captured[self._known[key]] = x
+        return self._known[key]
+
+    def apply(self, op: Op, args: tuple[Any, ...], params: dict[str, Any]) -> Any:
+        if not self.open:
+            self.refuse()
+        self.operations += 1
+        if self.operations > MOST_OPERATIONS and not self.fixed:
+            raise refusal(f"a step may have at most {MOST_OPERATIONS:,} operations; work on whole arrays")
+        if op.stage is not None:
+            args, params = op.stage(args, params)
+        nodes = tuple([self.node(arg) for arg in args])
+        if op.linearize is None:
+            return self._made(Node(op, nodes, params, *op.infer(*nodes, **params)))
+        node = self._made(Node(op, nodes, params, (), None)).node
+        kinds = op.infer(*nodes, **params)
+        return [self._made(Node(ITEM, (node,), {"index": i}, *kind)) for i, kind in enumerate(kinds)]
+
+    def _made(self, node: Node) -> Traced:
+        if self.watcher is not None:
+            self.watcher(node)
+        return Traced(self, node)
+
+
+def to_graph(
+    f: Callable[..., Sequence[Value]], like: Sequence[Any], **options: bool
+) -> tuple[Graph, list[Value]]:
+    """The graph of ``f`` for arguments shaped as ``like``, and the values that it takes before those."""
+    with Trace(**options) as trace:
+        args = [trace.input(x.shape, x.dtype) for x in like]
+        inputs = [arg.node for arg in args]
+        outputs = [trace.node(y) for y in f(*args)]
+    return Graph([*trace.captured, *inputs], outputs), list(trace.captured.values())
+
+
+def innermost_trace(values: Sequence[Value]) -> Trace | None:
+    """The trace that keeps one of ``values`` from being concrete."""
+    found = None
+    for x in values:
+        while type(x) is Traced:
+            if isinstance(x.recorder, Trace) and (found is None or x.recorder.level > found.level):
+                found = x.recorder
+            x = x.node.value
+    return found

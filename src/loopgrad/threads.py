@@ -1,0 +1,121 @@
+"""The worker threads, and keeping BLAS's own threads out of their way."""
+
+import os
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from numbers import Integral
+from queue import SimpleQueue
+from typing import Any
+
+from threadpoolctl import ThreadpoolController
+
+MOST_THREADS = 1024
+_chosen: int | None = None
+
+
+def set_threads(n: int | None) -> None:
+    """Use ``n`` threads from now on. ``None`` goes back to ``LOOPGRAD_THREADS`` or the usable cores."""
+    global _chosen
+    _chosen = None if n is None else _checked(n, "set_threads")
+
+
+def get_threads() -> int:
+    """The most threads that a scan will use."""
+    if _chosen is not None:
+        return _chosen
+    if text := os.environ.get("LOOPGRAD_THREADS", "").strip():
+        return _checked(int(text) if text.isdecimal() else text, "LOOPGRAD_THREADS")
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _checked(n: Any, source: str) -> int:
+    if not isinstance(n, Integral) or not 1 <= int(n) <= MOST_THREADS:
+        raise ValueError(f"{source} takes a whole number of threads from 1 to {MOST_THREADS}, not {n!r}")
+    return int(n)
+
+
+class _Worker:
+    """A thread that runs one job at a time. An executor's futures would cost a fifth of a small scan."""
+
+    def __init__(self) -> None:
+        self.jobs: SimpleQueue[tuple[Callable[[], Any], SimpleQueue[BaseException | None]]] = SimpleQueue()
+        threading.Thread(target=self._serve, name="loopgrad", daemon=True).start()
+
+    def _serve(self) -> None:
+        while True:
+            job, done = self.jobs.get()
+            failure = None
+            try:
+                job()
+            except BaseException as error:
+                failure = error
+            del job  # it holds buffers that belong back in the pool
+            _idle.append(self)
+            done.put(failure)
+
+
+_idle: list[_Worker] = []
+
+
+def run_all(jobs: Sequence[Callable[[], Any]], cancel: Callable[[], None] = lambda: None) -> None:
+    """Run the jobs at once, the first on this thread. On an error or Ctrl-C, ``cancel`` tells the rest.
+
+    Each job must itself keep alive the memory that it writes, since it may outlast an interrupted call.
+    """
+    done: SimpleQueue[BaseException | None] = SimpleQueue()
+    try:
+        for job in jobs[1:]:
+            try:
+                worker = _idle.pop()
+            except IndexError:
+                worker = _Worker()
+            worker.jobs.put((job, done))
+        jobs[0]()
+        for _ in jobs[1:]:
+            if failure := done.get():
+                raise failure
+    except BaseException:
+        cancel()
+        raise
+
+
+@cache
+def _blas_libraries() -> list[Any]:
+    return ThreadpoolController().select(user_api="blas").lib_controllers
+
+
+_blas_lock = threading.Lock()
+_blas_users = 0
+_blas_threads: list[int] = []
+
+
+@contextmanager
+def serial_blas() -> Iterator[None]:
+    """Keep BLAS on its caller's thread: its workers spin after a product and would slow the next kernel."""
+    global _blas_users
+    with _blas_lock:
+        if _blas_users == 0:
+            _blas_threads[:] = [library.get_num_threads() for library in _blas_libraries()]
+            for library in _blas_libraries():
+                library.set_num_threads(1)
+        _blas_users += 1
+    try:
+        yield
+    finally:
+        with _blas_lock:
+            _blas_users -= 1
+            if _blas_users == 0:
+                for library, count in zip(_blas_libraries(), _blas_threads):
+                    library.set_num_threads(count)
+
+
+def _after_fork() -> None:
+    global _blas_lock
+    _idle.clear()
+    _blas_lock = threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
