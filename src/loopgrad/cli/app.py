@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from loopgrad.cli import evaluate, sample, train_text
+from loopgrad.cli import evaluate, predict, sample, train_data, train_text
 
 app = typer.Typer(
     add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
@@ -13,9 +13,14 @@ train = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Train a m
 app.add_typer(train, name="train")
 
 train.command("text")(train_text.text)
+train.command("table")(train_data.table)
+train.command("series")(train_data.series)
+train.command("sequences")(train_data.sequences)
+train.command("audio")(train_data.audio)
 
 app.command("sample")(sample.sample)
 app.command("evaluate")(evaluate.evaluate)
+app.command("predict")(predict.predict)
 
 
 def _show_version(wanted: bool) -> None:

@@ -1,0 +1,56 @@
+"""``loopgrad predict``."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from loopgrad.cli.common import (
+    CellOption,
+    DateFormatOption,
+    EncodingOption,
+    ForceOption,
+    ModelArgument,
+    check_output,
+    fresh_path,
+    say,
+)
+from loopgrad.readers import Sound
+from loopgrad.readers.csv_text import csv_text
+from loopgrad.readers.wav import wav_bytes
+from loopgrad.storage import write_atomically
+from loopgrad.tasks.model_file import load_model
+from loopgrad.tasks.source import Source
+
+
+def predict(
+    path: ModelArgument,
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="Data of the kind that it was trained on.")],
+    out: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Where to write; else CSV is printed and a WAV gets a fresh name."),
+    ] = None,
+    force: ForceOption = False,
+    cell: CellOption = None,
+    encoding: EncodingOption = None,
+    date_format: DateFormatOption = None,
+) -> None:
+    """Write a model's labels, forecasts or sound for a file."""
+    model = load_model(path, cell)
+    if not hasattr(model, "predict_file"):
+        raise ValueError(f"{path} is a {model.kind} model, which writes with `loopgrad sample`")
+    if out is not None:
+        check_output(out, [path, file, Path(cell.rpartition(":")[0]) if cell else None], force)
+    result, notes = model.predict_file(Source(file, encoding, date_format))
+    for note in notes:
+        say(note)
+    if isinstance(result, Sound):
+        out, content = out or fresh_path(f"{file.stem}-predicted", ".wav"), wav_bytes(result)
+    else:
+        content = csv_text(result).encode()
+    if out is None:
+        sys.stdout.buffer.write(content)
+    else:
+        write_atomically(out, content)
+        say(f"Wrote {out}")

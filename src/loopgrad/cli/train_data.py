@@ -1,0 +1,108 @@
+"""``loopgrad train table``, ``series``, ``sequences`` and ``audio``."""
+
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from loopgrad.cli.common import DateFormatOption, EncodingOption
+from loopgrad.cli.training import TrainingOptions, with_training_options
+from loopgrad.readers import read_table, read_wav
+from loopgrad.tasks.audio import AudioTask
+from loopgrad.tasks.sequences import Examples, SequencesTask, is_ts
+from loopgrad.tasks.series import SeriesTask
+from loopgrad.tasks.source import Source
+from loopgrad.tasks.table import TableTask
+
+TableFile = Annotated[Path, typer.Argument(metavar="FILE", help="A CSV or other delimited table.")]
+Target = Annotated[
+    str | None,
+    typer.Option(metavar="COLUMN", help="What to predict: a name or a position from 1; else the last."),
+]
+Ignore = Annotated[list[str] | None, typer.Option(metavar="COLUMN", help="Leave a column out. Repeatable.")]
+Header = Annotated[
+    bool | None, typer.Option("--header/--no-header", help="Whether the first row names the columns.")
+]
+Decimal = Annotated[
+    str | None, typer.Option(metavar="MARK", help="The decimal mark, where 1,234 is unclear.")
+]
+
+
+@with_training_options
+def table(
+    file: TableFile,
+    target: Target = None,
+    ignore: Ignore = None,
+    encoding: EncodingOption = None,
+    date_format: DateFormatOption = None,
+    header: Header = None,
+    decimal: Decimal = None,
+    *,
+    options: TrainingOptions,
+) -> None:
+    """Classify a table's rows with a softmax classifier; --hidden adds a layer."""
+    if options.cell is not None or options.window is not None:
+        raise ValueError("a table's rows have no time steps, so --cell and --window do not apply")
+    rows = read_table(file, encoding, date_format, header=header, decimal=decimal)
+    options.train(partial(TableTask, rows, target, ignore or ()), [file])
+
+
+@with_training_options
+def series(
+    file: TableFile,
+    target: Target = None,
+    horizon: Annotated[int, typer.Option(metavar="N", help="Steps to forecast.")] = 1,
+    group: Annotated[
+        str | None, typer.Option(metavar="COLUMN", help="What tells the series of a long table apart.")
+    ] = None,
+    time: Annotated[
+        str | None, typer.Option(metavar="COLUMN", help="The column of times, if it is not found.")
+    ] = None,
+    ignore: Ignore = None,
+    encoding: EncodingOption = None,
+    date_format: DateFormatOption = None,
+    header: Header = None,
+    decimal: Decimal = None,
+    *,
+    options: TrainingOptions,
+) -> None:
+    """Forecast one column from the past of all."""
+    rows = read_table(file, encoding, date_format, header=header, decimal=decimal)
+    options.train(partial(SeriesTask, rows, target, horizon, group, time, ignore or ()), [file])
+
+
+@with_training_options
+def sequences(
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="A .ts file, or a table of texts and labels.")],
+    target: Target = None,
+    text: Annotated[
+        str | None, typer.Option(metavar="COLUMN", help="The column of texts, if it is not plain which.")
+    ] = None,
+    ignore: Ignore = None,
+    encoding: EncodingOption = None,
+    header: Header = None,
+    *,
+    options: TrainingOptions,
+) -> None:
+    """Give each sequence, of numbers or of characters, one label."""
+    if not is_ts(file):
+        examples = Examples.from_table(read_table(file, encoding, header=header), target, text, ignore or ())
+    elif target or text or ignore:
+        raise ValueError("a .ts file has no columns, so --target, --text and --ignore do not apply")
+    else:
+        examples = Examples.from_ts(Source(file, encoding))
+    options.train(partial(SequencesTask, examples), [file])
+
+
+@with_training_options
+def audio(
+    source: Annotated[
+        Path, typer.Argument(metavar="INPUT.wav", help="The sound; more channels are controls.")
+    ],
+    target: Annotated[Path, typer.Argument(metavar="TARGET.wav", help="The same sound through the effect.")],
+    *,
+    options: TrainingOptions,
+) -> None:
+    """Model an audio effect, sample by sample."""
+    options.train(partial(AudioTask, read_wav(source), read_wav(target)), [source, target], target.stem)

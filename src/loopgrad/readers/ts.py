@@ -1,0 +1,85 @@
+"""The ``.ts`` format of the UEA and UCR archives: a case a line, channels set apart by colons."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from loopgrad.readers.numbers import is_missing, parse_number
+from loopgrad.readers.table import counted
+from loopgrad.readers.text import read_text
+
+_STAMPED = re.compile(r"\([^()]*,([^(),]*)\)")
+
+
+@dataclass(frozen=True)
+class Cases:
+    sequences: list[np.ndarray]  # each (T, channels), NaN where missing
+    labels: list[str] | None
+
+
+def read_ts(path: str | Path, encoding: str | None = None) -> Cases:
+    """Values are taken in the order written; time stamps, if there are any, are not used."""
+    tags: dict[str, list[str]] = {}
+    sequences: list[np.ndarray] = []
+    labels: list[str] = []
+    for number, line in enumerate(read_text(path, encoding).split("\n"), 1):
+        line, place = line.strip(), f"{path}, line {number}"
+        if not line or line.startswith(("#", "%")):
+            continue
+        if "@data" not in tags:
+            if not line.startswith("@"):
+                raise ValueError(
+                    f"{place}: a .ts file has only @ lines and comments above @data: {line[:40]!r}"
+                )
+            tag, *words = line.split()
+            tags[tag.lower()] = words
+            if _is_on(tags, "@targetlabel"):
+                raise ValueError(f"{path} has numbers to predict (@targetLabel), where classes are needed")
+            continue
+        if _is_on(tags, "@timestamps"):
+            line = _STAMPED.sub(r"\1", line)
+        channels = line.split(":")
+        if _is_on(tags, "@classlabel"):
+            labels.append(_label(channels.pop().strip(), tags["@classlabel"][1:], place))
+        sequences.append(_case(channels, place))
+        if len(channels) != sequences[0].shape[1]:
+            raise ValueError(f"{place} has {counted(len(channels), 'channel')}, not {sequences[0].shape[1]}")
+    if not sequences:
+        raise ValueError(f"{path} has no cases: a .ts file lists them below a line that says @data")
+    return Cases(sequences, labels or None)
+
+
+def _is_on(tags: dict[str, list[str]], tag: str) -> bool:
+    return [word.lower() for word in tags.get(tag, [])[:1]] == ["true"]
+
+
+def _label(label: str, declared: list[str], place: str) -> str:
+    if label in declared or not declared:
+        return label
+    for known in declared:
+        if known.casefold() == label.casefold() or parse_number(known) == parse_number(label):
+            return known
+    raise ValueError(f"{place} ends in {label[:40]!r}, which is not among the labels in @classLabel")
+
+
+def _case(channels: list[str], place: str) -> np.ndarray:
+    series = [_values(channel.split(","), place) for channel in channels]
+    case = np.full((max(map(len, series), default=0), len(series)), np.nan)
+    for j, values in enumerate(series):
+        case[: len(values), j] = values
+    present = np.flatnonzero(~np.isnan(case).all(axis=1))
+    if not len(present):
+        raise ValueError(f"{place} has no values")
+    if np.nanmax(np.abs(case)) > 1e30:
+        raise ValueError(f"{place} has a value that is infinite or too large; write ? for a missing one")
+    return case[: present[-1] + 1]  # the archives pad short cases with missing values
+
+
+def _values(cells: list[str], place: str) -> np.ndarray:
+    values = np.array([parse_number(cell.strip()) for cell in cells])
+    for index in np.flatnonzero(np.isnan(values)):
+        if not is_missing(cells[index].strip()):
+            raise ValueError(f"{place}: {cells[index][:40]!r} is not a number; write ? for a missing one")
+    return values

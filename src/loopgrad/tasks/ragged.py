@@ -1,0 +1,40 @@
+"""Sequences of unequal lengths to padded batches."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+
+PADDED_STEPS = 2**15
+
+
+def padded(arrays: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    """(T, B, ...) with zeros after each row's end, and the lengths (B,)."""
+    lengths = np.array([len(array) for array in arrays])
+    batch = np.zeros((lengths.max(), len(arrays), *arrays[0].shape[1:]), arrays[0].dtype)
+    for row, array in enumerate(arrays):
+        batch[: len(array), row] = array
+    return batch, lengths
+
+
+def of_like_length(lengths: Sequence[int]) -> Iterator[np.ndarray]:
+    """Indices in batches of bounded padded size, so that one long sequence does not lengthen them all."""
+    order = np.argsort(lengths, kind="stable")[::-1]
+    while len(order):
+        rows = max(1, PADDED_STEPS // max(1, lengths[order[0]]))
+        yield order[:rows]
+        order = order[rows:]
+
+
+def along(
+    spans: Sequence[slice], steps: np.ndarray, run: Callable[[np.ndarray, np.ndarray], Sequence[np.ndarray]]
+) -> list[np.ndarray]:
+    """Calls ``run(xs, lengths)`` on spans of ``steps``, and lays its results out alike, 0 elsewhere."""
+    results: list[np.ndarray] = []
+    for rows in of_like_length([span.stop - span.start for span in spans]):
+        xs, lengths = padded([steps[spans[row]] for row in rows])
+        outputs = run(xs, lengths)
+        results = results or [np.zeros((len(steps), *output.shape[2:]), output.dtype) for output in outputs]
+        for result, output in zip(results, outputs):
+            for column, row in enumerate(rows):
+                result[spans[row]] = output[: lengths[column], column]
+    return results

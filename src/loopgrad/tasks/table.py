@@ -1,0 +1,175 @@
+"""The softmax classifier on a table's rows, with hidden layers on request."""
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from functools import partial
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+import loopgrad as lg
+from loopgrad import nn
+from loopgrad.readers import Table, as_table
+from loopgrad.readers.table import as_column
+from loopgrad.tasks import columns
+from loopgrad.tasks.classes import Classifier, Labelled
+from loopgrad.tasks.loop import Run, train
+from loopgrad.tasks.model import Weights
+from loopgrad.tasks.pictures import Confusion
+from loopgrad.tasks.settings import Settings
+from loopgrad.tasks.source import Source
+from loopgrad.tasks.task import Batch, Score, Task, fingerprint
+
+if TYPE_CHECKING:
+    from loopgrad.parallel import World
+
+LIMIT = 6.0  # standard deviations; one wild cell should not decide a row
+UPDATES = 3000
+
+
+class TableModel(Classifier):
+    """Reads a float32 matrix (rows, inputs) in the table's units, whose columns ``meta["inputs"]`` names."""
+
+    kind = "table"
+
+    def fresh_weights(self, rng: np.random.Generator) -> Weights:
+        inputs, classes = len(self.meta["inputs"]), len(self.meta["labels"])
+        sizes = [inputs * (1 + any(self.meta["flagged"]))]
+        sizes += [self.settings.hidden] * self.settings.layers if self.settings.hidden else []
+        hidden = tuple(nn.Linear(a, b, rng=rng) for a, b in pairwise(sizes))
+        return {"hidden": hidden, "head": nn.Linear(sizes[-1], classes, rng=rng)}
+
+    def encode(self, weights: Weights, inputs: Any) -> Any:
+        """Standard scores, 0 where missing; then flags for the inputs that training saw missing."""
+        mean, gain, flagged = (np.array(self.meta[key], np.float32) for key in ("mean", "gain", "flagged"))
+        missing = np.isnan(inputs)
+        scaled = np.clip((np.where(missing, mean, inputs) - mean) * gain, -LIMIT, LIMIT)
+        if not flagged.any():
+            return scaled
+        return np.concatenate([scaled, np.where(missing, flagged, np.float32(0))], axis=-1)
+
+    def logits(self, weights: Weights, inputs: Any, ys: Any, lengths: Any) -> Any:
+        for layer in weights["hidden"]:
+            ys = lg.relu(layer(ys))
+        return weights["head"](ys)
+
+    def example_input(self) -> np.ndarray:
+        return np.array([self.meta["mean"]] * 2, np.float32)
+
+    def matrix(self, data: Any) -> np.ndarray:
+        """The ``inputs`` of ``forward`` for a table, a DataFrame, a dict of columns or a matrix."""
+        table = columns.named_like(as_table(data), self.meta["layout"])
+        return columns.feature_matrix(table, self.meta["features"]).astype(np.float32)
+
+    def probabilities(self, data: Any) -> np.ndarray:
+        return self.forward(self.weights, self.matrix(data))[0]
+
+    def evaluate(self, data: Any, labels: Any = None) -> Score:
+        """The score on rows whose labels are given apart, or else are in the target column."""
+        table = columns.named_like(as_table(data), self.meta["layout"])
+        if labels is None:
+            (column,) = columns.needed(table, [self.meta["layout"]["target"]])
+        else:
+            column = as_column("labels", labels)
+        return self.score_column(self.probabilities(table), table, column)
+
+    def evaluate_file(self, source: Source, target: Source | None = None, last: int | None = None) -> Score:
+        self.refuse_options(target, last)
+        return self.evaluate(columns.read_like(source, self.meta["layout"]))
+
+    def predict_file(self, source: Source) -> tuple[dict[str, Any], list[str]]:
+        """The columns to write, and notes on how the file was read."""
+        table = columns.read_like(source, self.meta["layout"])
+        used = [feature["name"] for feature in self.meta["features"]]
+        ids = columns.id_columns(table, self.meta["layout"], used)
+        return self.prediction_columns(self.probabilities(table), ids), table.notes
+
+
+class TableTask(Task):
+    model: TableModel
+
+    def __init__(
+        self, table: Table, target: str | int | None, ignore: Iterable[str | int], choices: dict[str, Any]
+    ) -> None:
+        column = table.column(target)
+        self.labelled = labelled = Labelled(table, column, Settings(**choices).seed)
+        others, ignored = columns.other_columns(table, [column], ignore)
+        features, ids, readings = columns.choose_features(table, others, labelled.training)
+        if not features:
+            raise ValueError(
+                f"{table.origin} has no column to learn from. {'; '.join(readings)}"
+                + (". For texts, use 'train sequences'" if any("free text" in r for r in readings) else "")
+            )
+        self.inputs = columns.feature_matrix(table, features, noting_unseen=False).astype(np.float32)
+        mean, spread = columns.moments(self.inputs[labelled.training])
+        # Scaling a rare level's 0/1 input would make it the loudest.
+        gain = np.where(columns.number_inputs(features), columns.reciprocal(spread), 1)
+        meta = labelled.meta | {
+            "layout": columns.layout_of(table, column, ids + ignored),
+            "features": features,
+            "inputs": columns.input_names(features),
+            "mean": mean.tolist(),
+            "gain": gain.tolist(),
+            "flagged": np.isnan(self.inputs[labelled.training]).any(axis=0).tolist(),
+        }
+        settings = _recipe(len(labelled.training), choices)
+        self.model = TableModel(settings, meta)
+        self.encoded = self.model.encode({}, self.inputs)
+        self.steps_per_epoch = math.ceil(len(labelled.training) / settings.batch)
+        self.fingerprint = fingerprint(self.inputs, labelled.codes, meta)
+        self.notes = [*table.notes, *readings, *(f"{name}: ignored" for name in ignored), *labelled.notes]
+
+    def first_weights(self, rng: np.random.Generator) -> Weights:
+        weights = self.model.fresh_weights(rng)
+        head = weights["head"]
+        bias = np.log(self.labelled.shares).astype(np.float32)
+        return weights | {"head": head.replace(weight=np.zeros_like(head.weight), bias=bias - bias.mean())}
+
+    def batches(self, rng: np.random.Generator) -> Iterator[Batch]:
+        for rows in np.array_split(rng.permutation(self.labelled.training), self.steps_per_epoch):
+            yield Batch({}, {"x": self.encoded[rows], "y": self.labelled.codes[rows]}, np.ones(len(rows)))
+
+    def loss(self, weights: Weights, batch: Batch, state: Any) -> tuple[Any, Any]:
+        return np.sum(lg.cross_entropy(self.model.logits(weights, None, batch["x"], None), batch["y"])), None
+
+    def _validation(self, weights: Weights) -> tuple[np.ndarray, np.ndarray]:
+        rows = self.labelled.validation
+        return self.model.forward(weights, self.inputs[rows])[0], self.labelled.codes[rows]
+
+    def validate(self, weights: Weights, world: "World") -> Score:
+        return self.model.score(*self._validation(weights))
+
+    def pictures(self, weights: Weights) -> list[Confusion]:
+        return [self.model.confusion(*self._validation(weights))]
+
+
+def _recipe(rows: int, choices: dict[str, Any]) -> Settings:
+    batch = Settings(**{"batch": int(np.clip(rows // 20, 16, 256)), **choices}).batch
+    epochs = int(np.clip(UPDATES // math.ceil(rows / batch), 20, 150))
+    recipe: dict[str, Any] = {"hidden": 0, "batch": batch, "epochs": epochs, "patience": max(8, epochs // 4)}
+    recipe |= {"lr": 0.005 if choices.get("hidden") else 0.02, "weight_decay": 0.02, "average": 0.95}
+    return Settings(**recipe | choices)
+
+
+def train_table(
+    data: Any,
+    labels: Any = None,
+    *,
+    target: str | int | None = None,
+    ignore: Iterable[str | int] = (),
+    **options: Any,
+) -> Run:
+    """Trains a classifier on a matrix, a dict of columns, a DataFrame or a ``read_table`` result.
+
+    The labels are given apart, or are the ``target`` column (by default the last). ``options`` are those
+    of ``loopgrad.tasks.loop.train``.
+    """
+    table = as_table(data)
+    if labels is not None:
+        column = as_column("(labels)", labels)
+        if len(column) != len(table):
+            raise ValueError(f"there are {len(table):,} rows but {len(column):,} labels")
+        table, target = replace(table, columns=[*table.columns, column]), None
+    return train(partial(TableTask, table, target, ignore), **options)
