@@ -1,0 +1,115 @@
+"""What is measured. A case is a small record from which each process builds the same arrays."""
+
+import importlib
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from . import cells, large_steps
+
+
+@dataclass(frozen=True)
+class Standard:
+    """One of the standard cells at one size."""
+
+    cell: str
+    B: int
+    T: int
+    inputs: int
+    H: int
+
+    @property
+    def size(self):
+        return f"{self.B},{self.T},{self.inputs},{self.H}"
+
+    @property
+    def module(self):
+        return cells
+
+    @property
+    def flops(self):
+        """Products alone: two with the input weights (the inputs get no gradient), three with the others."""
+        return 2 * self.T * self.B * cells.GATES[self.cell] * self.H * (2 * self.inputs + 3 * self.H)
+
+    def problem(self):
+        """The loss, its weights and its other arguments."""
+        rng = np.random.default_rng(0)
+        p = cells.weights(self.cell, rng, self.inputs, self.H)
+        xs = rng.standard_normal((self.T, self.B, self.inputs), np.float32)
+        return partial(cells.loss, self.cell), p, (xs,)
+
+
+@dataclass(frozen=True)
+class Example:
+    """A module of ``examples/cells``, at the sizes that it trains with."""
+
+    cell: str
+    size = ""
+
+    @property
+    def module(self):
+        return importlib.import_module(f"examples.cells.{self.cell}")
+
+    def problem(self):
+        rng = np.random.default_rng(0)
+        return self.module.loss, self.module.weights(rng), self.module.batch(rng)
+
+
+@dataclass(frozen=True)
+class Model(Standard):
+    """An embedding, stacked recurrent layers and a read-out, trained to give a symbol at each step."""
+
+    layers: int = 1
+    symbols: int = 65
+    lr = 1e-3
+    clip = 1.0
+
+    def problem(self):
+        """The weights of the three parts, in PyTorch's names and layout, then the symbols in and out."""
+        rng = np.random.default_rng(0)
+
+        def draw(*shape):
+            return (rng.uniform(-1, 1, shape) / np.sqrt(self.H)).astype(np.float32)
+
+        wide, rnn = cells.GATES[self.cell] * self.H, {}
+        for k in range(self.layers):
+            rnn[f"weight_ih_l{k}"] = draw(wide, self.H if k else self.inputs)
+            rnn[f"weight_hh_l{k}"] = draw(wide, self.H)
+            rnn[f"bias_ih_l{k}"], rnn[f"bias_hh_l{k}"] = draw(wide), draw(wide)
+        embedding = {"weight": rng.standard_normal((self.symbols, self.inputs), np.float32)}
+        readout = {"weight": draw(self.symbols, self.H), "bias": draw(self.symbols)}
+        ids, labels = rng.integers(self.symbols, size=(2, self.T, self.B))
+        return (embedding, rnn, readout), ids, labels
+
+
+@dataclass(frozen=True)
+class Synthetic:
+    """A step made to a given size, for timing the compiler: see ``large_steps``."""
+
+    cell: str
+    count: int
+
+    @property
+    def size(self):
+        return str(self.count)
+
+    def problem(self):
+        return getattr(large_steps, self.cell)(self.count)
+
+
+EXAMPLES = [
+    Example(name)
+    for name in (
+        "locked_dropout",
+        "min_gru",
+        "slstm",
+        "rate_network",
+        "runoff",
+        "biquad",
+        "holt_winters",
+        "hmm",
+        "reset_gru",
+        "decoder",
+    )
+]

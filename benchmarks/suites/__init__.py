@@ -1,0 +1,15 @@
+"""A suite is a function of a ``Bench`` that yields tables."""
+
+from . import scaling, speed
+
+SUITES = {
+    "main": speed.main,
+    "cells": speed.other_cells,
+    "predict": speed.predict,
+    "lengths": speed.lengths,
+    "first": speed.first_gradient,
+    "model": speed.model,
+    "steps": scaling.steps,
+    "memory": scaling.memory,
+    "compile": scaling.compilation,
+}

@@ -1,0 +1,4 @@
+"""Cells that no library has built in. Run one with ``python -m examples.cells.NAME``.
+
+Each module has ``weights(rng)``, ``batch(rng)``, ``loss(p, *batch)`` and a ``main`` that trains it.
+"""
