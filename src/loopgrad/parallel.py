@@ -21,6 +21,7 @@ import threadpoolctl
 
 from loopgrad import nests
 from loopgrad.extras import require
+from loopgrad.threads import set_threads
 
 _SIZE_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE")
 _PATIENCE = 2.0  # Seconds that a failed rank waits to learn whether all have failed alike.
@@ -120,8 +121,6 @@ def connect() -> World:
 
 
 def _share_cores(world: World, host: str) -> None:
-    from loopgrad import set_threads
-
     cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
     # A launcher may have bound each rank to cores of its own already.
     rivals = sum(bool(there == host and theirs & cores) for there, theirs in world.gather((host, cores)))

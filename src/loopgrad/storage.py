@@ -129,7 +129,7 @@ def read_arrays(path: PathLike) -> tuple[dict[str, np.ndarray], dict[str, str]]:
         with safetensors.safe_open(os.fspath(path), framework="np") as file:
             names = file.keys()
             for name in names:
-                if (dtype := file.get_slice(name).get_dtype()).startswith(("BF", "F8", "F6", "F4")):
+                if (dtype := file.get_slice(name).get_dtype()).startswith(("BF", "F8_", "F6_", "F4")):
                     raise ValueError(f"{name} in {path} is {dtype}, which NumPy lacks: save it as float32")
             return {name: np.array(file.get_tensor(name)) for name in names}, file.metadata() or {}
     except safetensors.SafetensorError as error:

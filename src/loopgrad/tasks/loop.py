@@ -111,7 +111,8 @@ def _epoch(number: int, learner: Learner, watcher: Watcher) -> Epoch:
         try:
             loss = learner.step(batch, lr, [settings.seed, _NOISE, number, index])
         except FloatingPointError as error:
-            raise FloatingPointError(f"in epoch {number}, batch {index + 1}, {error}") from None
+            advice = "\nEarlier batches were sound, so a lower --lr may help." * (learner.optimizer.steps > 0)
+            raise FloatingPointError(f"in epoch {number}, batch {index + 1}, {error}{advice}") from None
         count = float(batch.counts.sum())
         summed, items = summed + (loss or 0) * count, items + count
         watcher.step(loss, count)

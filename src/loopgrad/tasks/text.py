@@ -213,10 +213,11 @@ class TextTask(Task):
         fitted = {"window": window, "batch": min(wanted["batch"], math.ceil(split / window))}
         self.model = TextModel(Settings(**wanted | fitted), meta)
         self.training, self.validation = np.split(self.model.ids(text), [split])
+        self.ending = "".join(map(chr, points[-_FLOW_LENGTH:])).rstrip().rjust(2)
         self.fingerprint = fingerprint(points)
         self.steps_per_epoch = math.ceil(split / (fitted["batch"] * window))
         self.notes = [
-            f"{len(points):,} characters, {len(known):,} distinct; the last {len(self.validation):,} validate",
+            f"{len(points):,} characters, {len(known):,} distinct; the last 10% validate",
             *(
                 f"the text is too short for --{name} {choices[name]}, so it is {size}"
                 for name, size in fitted.items()
@@ -250,3 +251,6 @@ class TextTask(Task):
 
     def validate(self, weights: Weights, world: World) -> Score:
         return self.model.score(weights, self.validation, world)
+
+    def flow_example(self, model: Model) -> FlowCase:
+        return model.flow_case(self.ending)

@@ -1,0 +1,115 @@
+"""An epoch of the text task against the same model in PyTorch: python -m benchmarks.text FILE
+
+Both start from the same weights and take the same batches, in turns, each in its own process with all cores.
+An epoch is the training steps (gradient, clipping, Adam); the first one includes our compilation.
+"""
+
+import argparse
+import multiprocessing
+import statistics
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import numpy as np
+
+from loopgrad import optim, storage
+from loopgrad.parallel import World
+from loopgrad.tasks.learner import Learner
+from loopgrad.tasks.source import Source
+from loopgrad.tasks.text import TextTask, read_text
+
+SETTINGS = {"cell": "lstm", "layers": 2, "hidden": 128, "batch": 50, "window": 50}
+
+
+class Ours:
+    def __init__(self, task, weights):
+        self.learner = Learner(task, weights, World())
+
+    def step(self, batch, lr):
+        return self.learner.step(batch, lr, [0])
+
+    def weights(self):
+        return self.learner.weights
+
+
+class PyTorch:
+    def __init__(self, task, weights):
+        import torch
+
+        self.torch, self.settings, self.like = torch, task.model.settings, weights
+        (size, width), hidden = weights["embedding"].weight.shape, self.settings.hidden
+        self.net = torch.nn.ModuleDict(
+            {
+                "embedding": torch.nn.Embedding(size, width),
+                "rnn": torch.nn.LSTM(width, hidden, self.settings.layers),
+                "head": torch.nn.Linear(hidden, size),
+            }
+        )
+        self.net.load_state_dict({name: torch.tensor(a) for name, a in storage.named_arrays(weights).items()})
+        self.optimizer = torch.optim.Adam(self.net.parameters(), fused=True)
+
+    def step(self, batch, lr):
+        torch, net = self.torch, self.net
+        inputs, targets = (torch.from_numpy(batch[name]).long() for name in ("inputs", "targets"))
+        ys, state = net["rnn"](net["embedding"](inputs), None if batch.fresh else self.state)
+        loss = torch.nn.functional.cross_entropy(net["head"](ys).flatten(0, 1), targets.flatten())
+        self.state = tuple(part.detach() for part in state)
+        self.optimizer.zero_grad()
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(net.parameters(), self.settings.clip, foreach=True)
+        self.optimizer.param_groups[0]["lr"] = lr
+        self.optimizer.step()
+        return loss.item()
+
+    def weights(self):
+        return storage.fill(
+            self.like, {name: tensor.numpy() for name, tensor in self.net.state_dict().items()}
+        )
+
+
+def set_up(contender, path, epochs):
+    global task, trainer
+    task = TextTask(read_text(Source(path)), SETTINGS | {"epochs": epochs, "dropout": 0.0})
+    trainer = contender(task, task.first_weights(np.random.default_rng(0)))
+
+
+def run_epoch(number):
+    steps, settings = task.steps_per_epoch, task.model.settings
+    schedule = optim.CosineSchedule(settings.lr, settings.epochs * steps)
+    start = time.perf_counter()
+    for index, batch in enumerate(task.batches(np.random.default_rng(number))):
+        trainer.step(batch, schedule(number * steps + index))
+    return time.perf_counter() - start, task.validate(trainer.weights(), World()).value
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("file", type=Path)
+    parser.add_argument("--epochs", type=int, default=5)
+    options = parser.parse_args()
+    context = multiprocessing.get_context("spawn")
+    with (
+        ProcessPoolExecutor(1, context, set_up, (Ours, options.file, options.epochs)) as ours,
+        ProcessPoolExecutor(1, context, set_up, (PyTorch, options.file, options.epochs)) as theirs,
+    ):
+        print(
+            "| epoch | loopgrad, s | PyTorch, s | loopgrad, validation | PyTorch, validation |\n"
+            + "|---" * 5
+            + "|"
+        )
+        ratios = []
+        for number in range(options.epochs):
+            (seconds, loss), (their_seconds, their_loss) = (
+                process.submit(run_epoch, number).result() for process in (ours, theirs)
+            )
+            ratios.append(their_seconds / seconds)
+            print(
+                f"| {number + 1} | {seconds:.1f} | {their_seconds:.1f} | {loss:.3f} | {their_loss:.3f} |",
+                flush=True,
+            )
+    print(f"\nPyTorch's time / ours, median over epochs: {statistics.median(ratios):.2f}")
+
+
+if __name__ == "__main__":
+    main()

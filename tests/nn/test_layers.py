@@ -1,0 +1,193 @@
+import copy
+import dataclasses
+import pickle
+
+import numpy as np
+import pytest
+
+import loopgrad as lg
+from loopgrad import nests
+
+
+class Masked(lg.nn.Cell):
+    """A leaky cell with fixed connections. Its weights and state are float64, as careless NumPy gives."""
+
+    w_in: np.ndarray
+    w: np.ndarray
+    norm: lg.nn.LayerNorm
+    mask: np.ndarray = lg.nn.fixed()
+    leak: float = lg.nn.fixed(0.5)
+
+    def __init__(self, input_size, hidden_size, rng):
+        self.w_in = rng.normal(size=(input_size, hidden_size))
+        self.w = rng.normal(size=(hidden_size, hidden_size))
+        self.w /= 2
+        self.norm = lg.nn.LayerNorm(hidden_size)
+        self.mask = rng.random(self.w.shape) < 0.5
+
+    def initial_state(self, batch_size):
+        return {"h": np.zeros((batch_size, len(self.w))), "age": np.zeros(batch_size)}
+
+    def step(self, state, x):
+        h = self.leak * state["h"] + np.tanh(self.norm(x @ self.w_in + state["h"] @ (self.w * self.mask)))
+        return {"h": h, "age": state["age"] + 1}, h
+
+
+XS = np.random.default_rng(0).normal(size=(6, 3, 2)).astype(np.float32)
+LENGTHS = np.array([4, 0, 6])
+
+
+@pytest.fixture
+def layer():
+    return lg.nn.Recurrent(Masked, 2, 4, num_layers=2, bidirectional=True, dropout=0.5)
+
+
+def by_hand(cell, xs):
+    state, ys = cell.initial_state(1), np.zeros((len(xs), 4))
+    for t, x in enumerate(xs):
+        state, ys[t : t + 1] = cell.step(state, x[None])
+    return ys
+
+
+def test_own_cell_is_stacked_and_run_both_ways_on_each_row_alone(layer):
+    ys, state = layer(XS, lengths=LENGTHS)
+    assert ys.dtype == state["h"].dtype == np.float32
+    np.testing.assert_array_equal(state["age"], np.tile(LENGTHS, (4, 1)))
+    for row, length in enumerate(LENGTHS):
+        xs = XS[:length, row]
+        for forward, backward in (layer.cells[:2], layer.cells[2:]):
+            xs = np.hstack([by_hand(forward, xs), by_hand(backward, xs[::-1])[::-1]])
+        np.testing.assert_allclose(ys[:length, row], xs, atol=1e-4)
+        assert not ys[length:, row].any()
+
+
+def test_own_cell_has_the_right_gradient():
+    layer = lg.nn.Recurrent(Masked, 2, 3, dtype=np.float64)
+    lg.check_grad(lambda layer: np.sum(layer(XS, lengths=LENGTHS)[0] ** 2), layer)
+
+
+def test_fixed_fields_are_left_alone(layer):
+    grads = lg.grad(lambda layer: np.sum(layer(XS)[0] ** 2))(layer)
+    after = lg.optim.AdamW(0.1).step(layer, grads)
+    assert grads.cells[1].mask is after.cells[1].mask is layer.cells[1].mask
+    assert after.cells[1].leak == 0.5
+    assert (after.cells[1].w != layer.cells[1].w).all()
+    with pytest.raises(ValueError, match="read-only"):
+        layer.cells[0].mask[:] = True
+
+
+def through_a_file(layer, folder, **options):
+    lg.save(folder / "layer", layer)
+    return lg.load(folder / "layer", **options)
+
+
+@pytest.mark.parametrize(
+    "duplicate",
+    [
+        lambda layer, _: pickle.loads(pickle.dumps(layer)),
+        lambda layer, _: copy.deepcopy(layer),
+        through_a_file,
+        lambda layer, folder: through_a_file(
+            layer, folder, like=lg.nn.Recurrent(Masked, 2, 4, 2, True, rng=9)
+        ),
+    ],
+    ids=["pickle", "deepcopy", "load", "load-like"],
+)
+def test_copies_have_the_same_structure_masks_included(layer, duplicate, tmp_path):
+    twin = duplicate(layer, tmp_path)
+    assert nests.flatten(twin)[1] == nests.flatten(layer)[1]
+    assert hash(nests.flatten(twin)[1]) == hash(nests.flatten(layer)[1])
+    assert all(nests.leaves(nests.map_leaves(np.array_equal, twin, layer)))
+
+
+def test_another_mask_is_another_structure(layer):
+    cell = layer.cells[0]
+    assert nests.flatten(cell.replace(mask=~cell.mask))[1] != nests.flatten(cell)[1]
+
+
+def test_names(layer):
+    assert {"w_l0", "mask_l1_reverse", "norm.bias_l1"} < set(layer.state_dict())
+    assert nests.leaf_names(nests.flatten(layer)[1], "p")[0] == "p.cells[0].w_in"
+
+
+def test_dropout_acts_between_layers_and_only_with_an_rng():
+    layer = lg.nn.GRU(2, 4, num_layers=2, dropout=0.5)
+    plain, plain_state = layer(XS)
+    dropped, dropped_state = layer(XS, rng=1)
+    np.testing.assert_array_equal(plain, layer.replace(dropout=0.0)(XS, rng=1)[0])
+    np.testing.assert_array_equal(dropped, layer(XS, rng=1)[0])
+    np.testing.assert_array_equal(plain_state[0], dropped_state[0])
+    assert dropped.all() and not np.allclose(plain, dropped)
+
+
+def test_dropout_keeps_the_mean_and_the_type():
+    y = lg.nn.dropout(np.ones((300, 300), np.float32), 0.25, rng=0)
+    assert y.dtype == np.float32
+    assert (y == 0).mean() == pytest.approx(0.25, abs=0.01) and y.mean() == pytest.approx(1, abs=0.01)
+
+
+@pytest.mark.filterwarnings("error")
+def test_types_follow_the_widest_without_a_warning():
+    layer = lg.nn.GRU(2, 4)
+    assert layer(XS.astype(float))[1].dtype == np.float64
+    assert layer(np.ones((5, 3, 2), int))[1].dtype == np.float32
+    assert layer.astype(np.float64)(XS)[0].dtype == np.float64
+
+
+def test_truncation_reaches_the_scan():
+    layer = lg.nn.GRU(2, 4)
+    g = lg.grad(lambda xs: np.sum(layer(xs, truncate=4)[1]))(XS)
+    assert g[4:].all() and not g[:4].any()
+
+
+def test_a_layer_of_layers_gets_an_init_and_cannot_be_changed():
+    class Net(lg.nn.Layer):
+        rnn: lg.nn.GRU
+        head: lg.nn.Linear
+        name: str = lg.nn.fixed("net")
+
+    net = Net(lg.nn.GRU(2, 4), lg.nn.Linear(4, 1))
+    assert list(net.state_dict())[3:] == ["rnn.bias_hh_l0", "head.weight", "head.bias"]
+    with pytest.raises(dataclasses.FrozenInstanceError, match="replace"):
+        net.name = "other"
+    assert (net.replace(name="other").name, net.name) == ("other", "net")
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"w": np.ones(2), "size": 2}, "no field 'size'.*fixed"),
+        ({"w": np.ones(2, bool)}, "holds bool.*fixed"),
+        ({"w": 3}, "holds int.*fixed"),
+        ({}, "did not set the field 'w'"),
+    ],
+)
+def test_mistakes_in_a_class_say_the_fix(fields, message):
+    class Mistaken(lg.nn.Layer):
+        w: np.ndarray
+
+        def __init__(self):
+            for name, value in fields.items():
+                setattr(self, name, value)
+
+    with pytest.raises((AttributeError, TypeError), match=message):
+        Mistaken()
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: lg.nn.LSTM(3, 4)(XS), r"3 features.*\(6, 3, 2\)"),
+        (lambda: lg.nn.LSTM(2, 4)(XS[0, 0]), r"\(T, B, input_size\)"),
+        (lambda: lg.nn.LSTM(2, 4)(XS, np.zeros((1, 3, 4))), r"state\[0\] and state\[1\]"),
+        (lambda: lg.nn.GRU(2, 4)(XS, np.zeros((3, 4))), r"\(1, 3, 4\).*\(3, 4\)"),
+        (lambda: lg.nn.GRU(2, 0), "hidden_size"),
+        (lambda: lg.nn.GRU(2, 4, dropout=2), "dropout"),
+        (lambda: lg.nn.RNN(2, 4, nonlinearity="gelu"), "gelu"),
+        (lambda: lg.nn.LSTM(2, 4, proj_size=2), "proj_size"),
+        (lambda: lg.nn.Linear(3, 4)(XS), "3 features"),
+    ],
+)
+def test_mistakes_in_a_call_name_the_cause(call, message):
+    with pytest.raises(ValueError, match=message):
+        call()

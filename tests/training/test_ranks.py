@@ -1,0 +1,99 @@
+"""Real MPI jobs, on loopback."""
+
+import json
+import os
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import loopgrad as lg
+from benchmarks.loopback import MPIEXEC, launch
+from loopgrad.tasks.model_file import load_model
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+TRAIN = "train text in.txt --cell gru --hidden 16 --layers 2 --batch 7 --window 64 --dropout 0.2 --epochs 1"
+pytestmark = [
+    pytest.mark.skipif(not MPIEXEC.exists(), reason="needs mpiexec, from the mpich wheel"),
+    pytest.mark.usefixtures("text_file", "command"),
+]
+
+
+def job(ranks, *arguments, **variables):
+    return subprocess.run(**launch(ranks, *arguments, **variables), capture_output=True, timeout=900)
+
+
+def loopgrad(ranks, line):
+    return job(ranks, "-m", "loopgrad", *line.split())
+
+
+def assert_same_model(a, b):
+    first, second = (lg.flatten(load_model(path).weights)[0] for path in (a, b))
+    np.testing.assert_allclose(first, second, atol=5e-5)
+
+
+@pytest.mark.parametrize(("ranks", "flags"), [(2, ""), (3, ""), (3, "--batch 2 --window 256")])
+def test_any_number_of_ranks_gives_the_same_text_model(command, ranks, flags):
+    alone = command(f"{TRAIN} {flags} --json --out one").json
+    result = loopgrad(ranks, f"{TRAIN} {flags} --json")
+    assert result.returncode == 0, result.stderr
+    assert json.loads(result.stdout)["value"] == pytest.approx(alone["value"], rel=1e-5)
+    assert result.stderr.count("epoch 1/1") == 1 and f"on {ranks} ranks" in result.stderr
+    assert sorted(os.listdir()) == ["in.safetensors", "in.txt", "one"]
+    assert_same_model("one", "in.safetensors")
+
+
+def test_a_mistake_that_all_ranks_meet_is_said_once():
+    result = loopgrad(2, "train text absent.txt")
+    assert result.returncode == 1 and result.stderr == "Error: absent.txt: No such file or directory\n"
+
+
+def test_a_rank_that_fails_ends_the_job_and_leaves_a_model_that_resumes(command):
+    source = (EXAMPLES / "own_cell.py").read_text()
+    trap = "        assert lg.parallel.connect().rank == 0 or not os.path.exists('m'), 'lost'\n"
+    Path("cell.py").write_text("import os\n" + source.replace("        f = lg", trap + "        f = lg"))
+    flags = "--cell cell.py:MinimalGatedUnit --epochs 3 --out m"
+    result = loopgrad(2, f"{TRAIN} {flags}")
+    assert result.returncode != 0 and "rank 1 of 2 failed" in result.stderr and "lost" in result.stderr
+    assert "Traceback" not in result.stderr
+    Path("cell.py").write_text(source)
+    resumed = loopgrad(2, f"train text in.txt {flags} --resume --json")
+    assert "Resuming after epoch 1" in resumed.stderr
+    whole = command(f"{TRAIN} {flags} --out whole --json").json
+    assert json.loads(resumed.stdout)["value"] == pytest.approx(whole["value"], rel=1e-4)
+
+
+def test_own_loop_with_unequal_lengths_and_an_uneven_batch():
+    one, three = (
+        [float(line.split()[-1]) for line in job(ranks, EXAMPLES / "data_parallel.py").stdout.splitlines()]
+        for ranks in (1, 3)
+    )
+    assert len(one) == 6 and one[-1] < one[0] / 5
+    np.testing.assert_allclose(three, one, rtol=2e-3)
+
+
+def test_own_loop_cores_empty_ranks_and_failure():
+    Path("own.py").write_text("""
+import numpy as np, loopgrad as lg
+from loopgrad.threads import get_threads
+with lg.parallel.connect() as world:
+    mean = world.average({"g": np.float32([[1, 4, np.nan][world.rank]])}, count=[2, 1, 0][world.rank])
+    if world.rank == 0:
+        print(mean["g"], mean["g"].dtype, get_threads(), flush=True)
+    world.gather(None)
+    world.sum(1 / (world.rank - 2))
+""")
+    result = job(3, "own.py", LOOPGRAD_THREADS="")
+    assert result.stdout == f"[2.] float32 {max(1, len(os.sched_getaffinity(0)) // 3)}\n"
+    assert (
+        result.returncode != 0
+        and "rank 2 of 3 failed" in result.stderr
+        and "ZeroDivisionError" in result.stderr
+    )
+
+
+def test_ensemble_over_seeds():
+    result = job(3, "-m", "mpi4py.futures", EXAMPLES / "ensemble.py")
+    *members, ensemble = (float(line.split()[-1]) for line in result.stdout.splitlines())
+    assert len(set(members)) == 4 and ensemble < np.mean(members), result.stderr
