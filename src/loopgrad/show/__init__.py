@@ -1,0 +1,1 @@
+"""Showing the work: circuits, derivations and gradient flow, read from the graph that computes."""
