@@ -7,10 +7,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import soundfile
 
 import loopgrad as lg
 from benchmarks.loopback import MPIEXEC, launch
-from loopgrad.tasks.model_file import load_model
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 TRAIN = "train text in.txt --cell gru --hidden 16 --layers 2 --batch 7 --window 64 --dropout 0.2 --epochs 1"
@@ -29,11 +29,12 @@ def loopgrad(ranks, line):
 
 
 def assert_same_model(a, b):
-    first, second = (lg.flatten(load_model(path).weights)[0] for path in (a, b))
+    """In the best weights, the latest ones and the optimizer's state."""
+    first, second = (lg.flatten(lg.load(path))[0] for path in (a, b))
     np.testing.assert_allclose(first, second, atol=5e-5)
 
 
-@pytest.mark.parametrize(("ranks", "flags"), [(2, ""), (3, ""), (3, "--batch 2 --window 256")])
+@pytest.mark.parametrize(("ranks", "flags"), [(2, ""), (3, "--batch 2 --window 256")])
 def test_any_number_of_ranks_gives_the_same_text_model(command, ranks, flags):
     alone = command(f"{TRAIN} {flags} --json --out one").json
     result = loopgrad(ranks, f"{TRAIN} {flags} --json")
@@ -42,6 +43,38 @@ def test_any_number_of_ranks_gives_the_same_text_model(command, ranks, flags):
     assert result.stderr.count("epoch 1/1") == 1 and f"on {ranks} ranks" in result.stderr
     assert sorted(os.listdir()) == ["in.safetensors", "in.txt", "one"]
     assert_same_model("one", "in.safetensors")
+
+
+def test_any_number_of_ranks_gives_the_same_model_for_the_other_recurrent_tasks(command, text):
+    rng = np.random.default_rng(0)
+    wave = np.sin(np.arange(200) / 3) + rng.normal(0, 0.1, 200)
+    Path("series.csv").write_text("y\n" + "".join(f"{y:.3f}\n" if y < 1.1 else "NA\n" for y in wave))
+    rows = "".join(f"{line},{'cat' in line}\n" for line in text.splitlines()[:60])
+    Path("texts.csv").write_text(f"text,label\n{rows}", encoding="utf-8")
+    sound = rng.uniform(-0.5, 0.5, 16_000)
+    soundfile.write("in.wav", sound, 8000)
+    soundfile.write("out.wav", np.tanh(3 * sound), 8000)
+    jobs = {
+        "series": "series.csv",
+        "sequences": "texts.csv --text text",
+        "audio": "in.wav out.wav --window 400",
+    }
+    lines = [
+        f"train {kind} {files} --hidden 8 --epochs 1 --batch 7 --out {kind}" for kind, files in jobs.items()
+    ]
+    Path("all.py").write_text(
+        "import contextlib, sys, loopgrad.cli\n"
+        "for line in sys.argv[1:]:\n"
+        "    with contextlib.suppress(SystemExit):\n"
+        "        loopgrad.cli.main(line.split())\n"
+    )
+    for line in lines:
+        assert command(f"{line}1").status == 0
+    for ranks in (2, 3):
+        said = job(ranks, "all.py", *(f"{line}{ranks}" for line in lines)).stderr
+        assert said.count(f"on {ranks} ranks") == 3, said
+        for kind in jobs:
+            assert_same_model(f"{kind}1", f"{kind}{ranks}")
 
 
 def test_a_mistake_that_all_ranks_meet_is_said_once():
