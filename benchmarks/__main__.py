@@ -24,7 +24,7 @@ def parse(arguments):
     add("--only", nargs="+", default=[], choices=contenders, help="time these contenders alone")
     add("--cell", nargs="+", default=[], help="these cells alone, such as lstm or biquad")
     add("--size", nargs="+", default=[], metavar="B,T,inputs,H", help="these sizes alone, as in the tables")
-    add("--seconds", type=float, default=0.5, help="time spent on each measurement (default: 0.5)")
+    add("--seconds", type=float, default=0.4, help="time spent on each measurement (default: 0.4)")
     add("--json", type=Path, metavar="FILE", help="also write the results here, after each table")
     add("--chart", type=Path, metavar="FILE", help="draw the main suite as .svg or .png")
     options = parser.parse_args(arguments)
@@ -44,17 +44,17 @@ def main(arguments=None):
     print("{processor}, {cores} cores; ".format(**results["machine"]) + versions, flush=True)
     for name in options.suites:
         with Bench(options.only, options.cell, options.size, options.seconds) as bench:
-            for table in SUITES[name](bench):
-                if not table.rows:
-                    continue
-                print(f"\n{table.markdown()}", flush=True)
-                results["tables"][table.name] = asdict(table)
-                if options.json:
-                    options.json.write_text(json.dumps(results, indent=1))
-                if options.chart and table.name == "main":
-                    from .chart import draw
+            table = SUITES[name](bench)
+        if not table.rows:
+            continue
+        print(f"\n{table.markdown()}", flush=True)
+        results["tables"][name] = asdict(table)
+        if options.json:
+            options.json.write_text(json.dumps(results, indent=1))
+        if options.chart and name == "main":
+            from .chart import draw
 
-                    draw(results, options.chart)
+            draw(results, options.chart)
     if not results["tables"]:
         sys.exit("no case matches --cell, --size and --only")
 

@@ -2,15 +2,17 @@
 
 import multiprocessing
 import os
+import statistics
 import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from .timing import measure
+from .timing import forget, peak_memory, prepare, sample
 
 # Each contender's module, and the forms in which it is tried; the fastest one counts.
 CONTENDERS = {
@@ -21,6 +23,37 @@ CONTENDERS = {
     "numpy": ("blas", [{}]),
 }
 TOLERANCE = 1e-3  # of each array's norm: float32 sums over 100,000 terms, in different orders
+ROUNDS = 3  # contenders take turns, so that a slow spell of the machine falls on all of them
+
+
+@dataclass(frozen=True)
+class Entry:
+    """Who runs which job on which case."""
+
+    who: str
+    job: str
+    case: object
+    options: dict = field(default_factory=dict)
+
+    def __str__(self):
+        options = (f"{name}={value}" for name, value in self.options.items())
+        return " ".join([self.who, self.job, self.case.cell, self.case.size, *options])
+
+    def prepare(self, process):
+        library, _ = CONTENDERS[self.who]
+        return process.submit(prepare, str(self), library, self.job, self.case, self.options).result()
+
+
+@dataclass
+class Timing:
+    first: float  # seconds for the first call, compilation included
+    answer: dict
+    times: list = field(default_factory=list)  # seconds for each later call
+    peak: int | None = None  # the most bytes that its process held, if it had one to itself
+
+    @property
+    def median(self):
+        return statistics.median(self.times)
 
 
 class Disagreement(Exception):
@@ -48,7 +81,7 @@ def use_cache(folder):
 class Bench(ExitStack):
     """One run: its filters, its time for each measurement, and the processes that it has started."""
 
-    def __init__(self, only=(), cells=(), sizes=(), seconds=0.5):
+    def __init__(self, only=(), cells=(), sizes=(), seconds=0.4):
         super().__init__()
         self.only, self.cells, self.sizes, self.seconds = only, cells, sizes, seconds
         self.processes = {}
@@ -63,6 +96,10 @@ class Bench(ExitStack):
     def wants(self, who):
         return not self.only or who in self.only
 
+    def select_ours(self, cases):
+        """For the suites that have no peers."""
+        return self.select(cases) if self.wants("loopgrad") else []
+
     def empty_cache(self):
         return self.enter_context(tempfile.TemporaryDirectory(prefix="loopgrad-benchmark-"))
 
@@ -70,30 +107,39 @@ class Bench(ExitStack):
         context = multiprocessing.get_context("spawn")
         return ProcessPoolExecutor(1, context, use_cache, (cache or self.empty_cache(),))
 
-    def time(self, who, job, case, **options):
-        """One measurement in the contender's standing process."""
+    def process(self, who):
         if who not in self.processes:
             self.processes[who] = self.enter_context(self.new_process())
-        return self.ask(self.processes[who], who, job, case, options, self.seconds)
+        return self.processes[who]
 
-    def time_afresh(self, who, job, case, *, cache=None, seconds=0, **options):
-        """One measurement in a process that has done nothing else."""
+    def time(self, *entries):
+        """A timing for each entry, from its contender's standing process."""
+        timings = [Timing(*entry.prepare(self.process(entry.who))) for entry in entries]
+        for _ in range(ROUNDS):
+            for entry, timing in zip(entries, timings):
+                time.sleep(self.seconds / 5)  # the last contender's threads spin for a while
+                turn = self.process(entry.who).submit(sample, str(entry), self.seconds / ROUNDS)
+                timing.times += turn.result()
+        for entry, timing in zip(entries, timings):
+            self.process(entry.who).submit(forget).result()
+            print(f"  {entry}: {timing.median * 1e3:.2f} ms", file=sys.stderr)
+        return timings
+
+    def time_afresh(self, entry, *, cache=None, again=False):
+        """The first call, and with ``again`` the second, in a process that has done nothing else."""
         with self.new_process(cache) as process:
-            return self.ask(process, who, job, case, options, seconds)
-
-    def ask(self, process, who, job, case, options, seconds):
-        time.sleep(min(0.15, self.seconds))  # the last contender's threads spin for a while
-        timing = process.submit(measure, CONTENDERS[who][0], job, case, options, seconds).result()
-        label = " ".join([who, job, case.cell, case.size, *(f"{k}={v}" for k, v in options.items())])
-        print(f"  {label}: {timing.median * 1e3:.2f} ms", file=sys.stderr)
+            timing = Timing(*entry.prepare(process))
+            if again:
+                timing.times = process.submit(sample, str(entry), 0).result()
+            timing.peak = process.submit(peak_memory).result()
+        print(f"  {entry}: first call {timing.first * 1e3:.0f} ms", file=sys.stderr)
         return timing
 
     def race(self, job, case, contenders):
         """Each wanted contender's timing in its fastest form. Every form must give the same answer."""
-        tried, best = {}, {}
-        for who in filter(self.wants, contenders):
-            forms = {f"{who} {form or ''}": self.time(who, job, case, **form) for form in CONTENDERS[who][1]}
-            best[who] = min(forms.values(), key=lambda timing: timing.median)
-            tried |= forms
-        check_agreement(case, tried)
-        return best
+        wanted = filter(self.wants, contenders)
+        entries = [Entry(who, job, case, form) for who in wanted for form in CONTENDERS[who][1]]
+        timings = self.time(*entries)
+        check_agreement(case, {f"{e.who} {e.options or ''}": timing for e, timing in zip(entries, timings)})
+        slowest_first = sorted(zip(entries, timings), key=lambda pair: -pair[1].median)
+        return {entry.who: timing for entry, timing in slowest_first}

@@ -14,7 +14,6 @@ from pathlib import Path
 class Table:
     """Rows are dicts by column. ``None`` stands for what was not measured."""
 
-    name: str
     title: str
     rows: list[dict] = field(default_factory=list)
     figures: list[dict] = field(default_factory=list)

@@ -1,21 +1,13 @@
 """The part that runs inside a contender's process: set a job up, time it, and keep its answer."""
 
 import importlib
-import statistics
 import sys
 import time
 import warnings
-from dataclasses import dataclass
 
 import numpy as np
 
-
-@dataclass(frozen=True)
-class Timing:
-    first: float  # seconds for the first call, compilation included
-    median: float  # seconds for a call once warm
-    peak: int  # the most bytes that the process has held so far
-    answer: dict
+_prepared = {}
 
 
 def clock(run):
@@ -24,12 +16,25 @@ def clock(run):
     return time.perf_counter() - start, answer
 
 
-def repeat(run, seconds, at_least):
-    times = []
-    end = time.perf_counter() + seconds
-    while len(times) < at_least or time.perf_counter() < end:
-        times.append(clock(run)[0])
-    return times
+def prepare(name, library, job, case, options):
+    """Makes the first call, which compiles, and returns its seconds and its answer."""
+    warnings.filterwarnings("error", ".*not compiled")
+    run = getattr(importlib.import_module(f"benchmarks.contenders.{library}"), job)(case, **options)
+    _prepared[name] = run
+    first, answer = clock(run)
+    return first, {key: np.array(value) for key, value in answer.items()}
+
+
+def sample(name, seconds):
+    """The times of at least one call, and of as many as fit. The first quarter only warms up."""
+    times, end = [], time.perf_counter() + seconds
+    while not times or time.perf_counter() < end:
+        times.append(clock(_prepared[name])[0])
+    return times[(len(times) + 2) // 4 :]
+
+
+def forget():
+    _prepared.clear()
 
 
 def peak_memory():
@@ -39,16 +44,3 @@ def peak_memory():
     import resource
 
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # bytes, on macOS
-
-
-def measure(library, job, case, options, seconds):
-    """Times a job for about ``seconds``; with 0, only its first call."""
-    warnings.filterwarnings("error", ".*not compiled")
-    run = getattr(importlib.import_module(f"benchmarks.contenders.{library}"), job)(case, **options)
-    first, answer = clock(run)
-    answer = {name: np.array(value) for name, value in answer.items()}
-    times = [first]
-    if seconds:
-        warm = repeat(run, seconds / 4, at_least=1)
-        times = repeat(run, seconds, at_least=5 if warm[-1] < seconds else 3)
-    return Timing(first, statistics.median(times), peak_memory(), answer)

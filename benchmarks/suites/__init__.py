@@ -1,9 +1,10 @@
-"""A suite is a function of a ``Bench`` that yields tables."""
+"""A suite is a function of a ``Bench`` that returns a table."""
 
 from . import scaling, speed
 
 SUITES = {
     "main": speed.main,
+    "flops": speed.flops,
     "cells": speed.other_cells,
     "predict": speed.predict,
     "lengths": speed.lengths,

@@ -3,28 +3,25 @@
 from dataclasses import replace
 
 from ..cases import Standard, Synthetic
-from ..harness import check_agreement
+from ..harness import Entry, check_agreement
 from ..report import Table
 from .speed import SIZE
 
 
-def select(bench, cases):
-    return bench.select(cases) if bench.wants("loopgrad") else []
-
-
 def steps(bench):
     """ten times the steps, also when the gradient vanishes or is subnormal"""
-    table = Table("steps", "Ten times the steps")
+    table = Table("Ten times the steps")
     losses = {
         "on every output": "gradient",
         "on every output, subnormal gradients": "subnormal_gradient",
         "on the final state, vanishing gradients": "final_state_gradient",
     }
-    for case in select(bench, [Standard("rnn", 1, 10_000, 8, 32), Standard("gru", 8, 2000, 1, 64)]):
-        longer, plain = replace(case, T=10 * case.T), None
-        for loss, job in losses.items():
-            short, long = (bench.time("loopgrad", job, each).median * 1e3 for each in (case, longer))
-            plain = plain or long
+    for case in bench.select_ours([Standard("rnn", 1, 10_000, 8, 32), Standard("gru", 8, 2000, 1, 64)]):
+        both = case, replace(case, T=10 * case.T)
+        timings = bench.time(*(Entry("loopgrad", job, each) for job in losses.values() for each in both))
+        ms = [timing.median * 1e3 for timing in timings]
+        plain = ms[1]
+        for loss, short, long in zip(losses, ms[::2], ms[1::2]):
             times = {
                 "T ms": short,
                 "10 T ms": long,
@@ -34,15 +31,17 @@ def steps(bench):
             table.rows.append({"cell": case.cell, SIZE: case.size, "loss": loss} | times)
     table.sum_up("growth, worst (10, and a fifth for noise)", max, table.column("growth"), at_most=12)
     table.sum_up("time to the first loss's, worst", max, table.column("to the first loss"), at_most=1.2)
-    yield table
+    return table
 
 
 def memory(bench):
     """500,000 steps with memory=64 MiB against no bound (which needs about 6 GB)"""
-    table = Table("memory", "A gradient through 500,000 steps, with and without a bound on memory")
-    for case in select(bench, [Standard("gru", 8, 500_000, 1, 64)]):
+    table = Table("A gradient through 500,000 steps, with and without a bound on memory")
+    for case in bench.select_ours([Standard("gru", 8, 500_000, 1, 64)]):
         timings = {
-            name: bench.time_afresh("loopgrad", "final_state_gradient", case, seconds=1e-9, memory=limit)
+            name: bench.time_afresh(
+                Entry("loopgrad", "final_state_gradient", case, {"memory": limit}), again=True
+            )
             for name, limit in (("64 MiB", 64 << 20), ("unbounded", 1 << 60))
         }
         check_agreement(case, timings)
@@ -52,17 +51,17 @@ def memory(bench):
         bounded, unbounded = timings.values()
         table.sum_up("peak with 64 MiB, MB", max, [bounded.peak / 1e6], at_most=450)
         table.sum_up("time with 64 MiB to unbounded", max, [bounded.median / unbounded.median], at_most=1.5)
-    yield table
+    return table
 
 
 def compilation(bench):
     """the time to compile steps of up to 2,000 operations and 200 scalar states"""
-    table = Table("compile", "The first gradient of a large step, compilation included")
+    table = Table("The first gradient of a large step, compilation included")
     counts = {"operations": (200, 600, 2000), "states": (20, 60, 200)}
-    for case in select(bench, [Synthetic(kind, n) for kind in counts for n in counts[kind]]):
-        seconds = bench.time_afresh("loopgrad", "gradient", case).first
+    for case in bench.select_ours([Synthetic(kind, n) for kind in counts for n in counts[kind]]):
+        seconds = bench.time_afresh(Entry("loopgrad", "gradient", case)).first
         table.rows.append(
             {"step": case.cell, "count": case.count, "s": seconds, "ms each": seconds * 1e3 / case.count}
         )
     table.sum_up("seconds, worst", max, table.column("s"), at_most=10)
-    yield table
+    return table

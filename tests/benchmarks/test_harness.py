@@ -7,9 +7,9 @@ import pytest
 
 from benchmarks import cases, chart
 from benchmarks.__main__ import main
-from benchmarks.harness import Disagreement, check_agreement
+from benchmarks.harness import Disagreement, Timing, check_agreement
 from benchmarks.report import Table
-from benchmarks.timing import Timing, measure
+from benchmarks.timing import prepare
 
 
 def test_the_command_prints_tables_and_writes_json(tmp_path, capsys):
@@ -31,20 +31,20 @@ def test_the_command_prints_tables_and_writes_json(tmp_path, capsys):
 )
 def test_the_peers_compute_what_we_do(job, case, peer, form):
     pytest.importorskip(f"benchmarks.contenders.{peer}", exc_type=ImportError)
-    ours, theirs = measure("ours", job, case, {}, 0), measure(peer, job, case, form, 0)
+    ours, theirs = Timing(*prepare("", "ours", job, case, {})), Timing(*prepare("", peer, job, case, form))
     assert ours.answer.keys() == theirs.answer.keys()
     check_agreement(case, {"loopgrad": ours, peer: theirs})
 
 
 @pytest.mark.parametrize("factor", [1.01, np.nan])
 def test_a_wrong_gradient_stops_the_run(factor):
-    timings = {who: Timing(1, 1, 1, {"w": np.ones(3) * f}) for who, f in (("a", 1), ("b", factor))}
+    timings = {who: Timing(1, {"w": np.ones(3) * f}) for who, f in (("a", 1), ("b", factor))}
     with pytest.raises(Disagreement, match="'w' from b"):
         check_agreement("case", timings)
 
 
 def test_a_missed_target_shows():
-    table = Table("name", "Title", [{"speed-up": 0.5}, {"speed-up": None}, {"speed-up": 4.0}])
+    table = Table("Title", [{"speed-up": 0.5}, {"speed-up": None}, {"speed-up": 4.0}])
     table.sum_up("worst", min, table.column("speed-up"), at_least=1.1)
     table.sum_up("best", max, table.column("speed-up"), at_most=5)
     assert [(f["measured"], f["met"]) for f in table.figures] == [(0.5, False), (4, True)]

@@ -25,7 +25,7 @@ def problem(name):
     """The loss, weights with no symmetry or zeros, and a short batch."""
     rng, cell = np.random.default_rng(1), module(name)
     p = {k: w + 0.05 * rng.standard_normal(w.shape, np.float32) for k, w in cell.weights(rng).items()}
-    return cell.loss, p, cell.batch(rng, T=150 if name == "runoff" else 12)
+    return cell.loss, p, cell.batch(rng, T={"runoff": 150, "holt_winters": 30}.get(name, 12))
 
 
 @EACH_CELL

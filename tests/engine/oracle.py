@@ -1,6 +1,5 @@
 """What the engine is held to: the plain Python loop, and finite differences."""
 
-import os
 from contextlib import contextmanager
 
 import numpy as np
@@ -112,7 +111,7 @@ def assert_slopes(f, x, gradients, tolerance=1e-6):
     v, structure = nests.flatten(direction(x))
     for k, (name, gradient) in enumerate(named_leaves(gradients).items()):
         alone = nests.unflatten(structure, [d * (j == k) for j, d in enumerate(v)])
-        margin = tolerance * (0.01 + np.linalg.norm(gradient))
+        margin = tolerance * (0.01 + float(np.linalg.norm(gradient)))
         assert np.sum(gradient * v[k]) == pytest.approx(slope(f, x, alone), abs=margin), name
 
 
@@ -133,11 +132,12 @@ def refused(pattern):
 
 @contextmanager
 def threads(n):
+    before = lg.get_threads()
     lg.set_threads(n)
     try:
         yield
     finally:
-        lg.set_threads(int(os.environ.get("LOOPGRAD_THREADS", os.cpu_count())))
+        lg.set_threads(before)
 
 
 def normal(*shape, seed=0, dtype=np.float64):

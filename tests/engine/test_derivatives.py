@@ -195,7 +195,8 @@ def test_flatten_serves_scipy():
         return np.sum((p["w"] - np.array([[1], [2]])) ** 2) + (p["b"][0] - 3) ** 2
 
     best = unflatten(minimize(lg.value_and_grad(f), vector, jac=True).x)
-    assert_same(best, {"w": np.array([[1.0], [2]]), "b": [3.0]}, 1e-6)
+    assert_same(best["w"], np.array([[1.0], [2]]), 1e-6)
+    assert best["b"] == [pytest.approx(3)]
 
 
 def test_values_are_concrete_outside_a_scan(capsys):

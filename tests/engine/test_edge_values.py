@@ -201,7 +201,7 @@ def test_a_hundred_thousand_operations():
 @SCANS
 def test_an_index_out_of_range(scan, look_up, bad):
     def loss(table, ids):
-        return np.sum(scan(lambda h, i: (h + look_up(table, h, i), None), np.zeros((2, 5)), ids)[0])
+        return np.sum(scan(lambda h, i: (h + look_up(table, h, i), None), np.ones((2, 5)), ids)[0])
 
     ids = np.array([[0, 4], [1, 2], [3, bad]])
     for f in (loss, lg.grad(loss)):
