@@ -25,6 +25,7 @@ from loopgrad.functions import (
     softplus,
     take,
 )
+from loopgrad.show.flow import gradient_flow
 from loopgrad.storage import flatten, load, save
 from loopgrad.threads import get_threads, set_threads
 
@@ -36,6 +37,7 @@ __all__ = [
     "flatten",
     "get_threads",
     "grad",
+    "gradient_flow",
     "hessian",
     "interpreted",
     "jacobian",

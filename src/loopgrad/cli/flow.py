@@ -1,0 +1,76 @@
+"""``loopgrad flow``."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from loopgrad.cli.common import (
+    CellOption,
+    DateFormatOption,
+    EncodingOption,
+    ModelArgument,
+    check_output,
+    fresh_path,
+    say,
+)
+from loopgrad.show.flow import Flow, gradient_flow, page, shading
+from loopgrad.tasks.model_file import load_model
+from loopgrad.tasks.source import Source
+
+MOST_ROWS = 24
+
+
+def flow(
+    path: ModelArgument,
+    given: Annotated[
+        str,
+        typer.Argument(metavar="TEXT_OR_FILE", help="A text, or a file of the kind that it was trained on."),
+    ],
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="The .html page, or .svg or .png picture, to write.")
+    ] = None,
+    cell: CellOption = None,
+    encoding: EncodingOption = None,
+    date_format: DateFormatOption = None,
+) -> None:
+    """Show how far back in time the gradient of a model's last prediction reaches."""
+    file = Path(given) if os.path.exists(given) else None
+    out = out or fresh_path(f"{path.stem}-flow", ".html")
+    page.check_suffix(out)
+    check_output(out, [path, file])
+    model = load_model(path, cell)
+    case = model.flow_case(given if file is None else Source(file, encoding, date_format))
+    if file is None and Path(given).suffix.lower() in (".txt", ".csv", ".tsv", ".md"):
+        say(f"there is no file {given}, so that name is taken as the text")
+    flows = gradient_flow(case.loss, *case.args)
+
+    print(f"The gradient of {shading.printable(case.description)}.")
+    labels = shading.checked_labels(flows, case.labels)
+    if labels:
+        Console(markup=False, highlight=False, emoji=False).print(_table(flows, labels))
+    for each in flows:
+        print(each)
+    page.save(out, flows, case.labels, case.description)
+    say(f"Wrote {out}")
+
+
+def _table(flows: Sequence[Flow], labels: Sequence[str]) -> Table:
+    """A row for each step, or for each of the last ones, shaded by the norm of its deltas."""
+    table = Table("step", "", box=None, caption_justify="left")
+    table.caption = f"The last {MOST_ROWS} of {len(labels):,} steps." if len(labels) > MOST_ROWS else None
+    columns = []
+    for each in flows:
+        table.add_column(each.title, justify="right")
+        shares = zip(shading.relative(each.norms), shading.colours(each.norms))
+        columns.append(
+            [Text(f"{100 * share:.3g}%".rjust(9), f"{ink} on {back}") for share, (back, ink) in shares]
+        )
+    for t in range(len(labels))[-MOST_ROWS:]:
+        table.add_row(str(t), Text(f" {labels[t]} ", columns[0][t].style), *[column[t] for column in columns])
+    return table
