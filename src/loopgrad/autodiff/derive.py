@@ -61,7 +61,14 @@ class Derivative:
         step = Graph(self._inputs, [*outputs[:split], *self._saved, *outputs[split:]])
         batch = tuple(loop.axes(loop.flat.inputs[loop.consts :]))
         self.forward = Loop(
-            step, loop.consts, loop.carries, loop.ys + len(self._saved), loop.reverse, loop.masked, batch
+            step,
+            loop.consts,
+            loop.carries,
+            loop.ys + len(self._saved),
+            loop.reverse,
+            loop.masked,
+            batch,
+            len(self._saved),
         )
         self.saved_bytes = sum(map(_bytes, self._saved))
         self._backward: dict[tuple[bool, ...], Backward] = {}

@@ -1,11 +1,5 @@
-"""From a loop's graph to machine code."""
+"""From a loop's graph to machine code. It knows no calculus, and no cell by name."""
 
-from loopgrad.graph.loop import Loop
-from loopgrad.graph.loop import evaluate as run
-
-
-def obstacle(loop: Loop) -> str | None:
-    return None
-
+from loopgrad.compiler.runtime import obstacle, run
 
 __all__ = ["obstacle", "run"]

@@ -32,6 +32,8 @@ class Loop:
     masked: bool = False
     batch: tuple[int | None, ...] | None = None
     """The batch axis of each carry and x, where it is known. Otherwise it is looked for."""
+    saved: int = 0
+    """How many of the last ys only a backward loop reads. Their padding may hold anything."""
     memo: dict[Any, Any] = field(default_factory=dict, repr=False)
     """What has been derived or compiled from this loop, which so lives as long as it does."""
 

@@ -148,7 +148,8 @@ class Axes:
                 if own is None and (arg in rows.axis or (node, i) in rows.used_as):
                     rows.sums.add(node)
         rows.after = reachable(rows.sums, users)
-        if not rows.after.isdisjoint(rows.axis):
+        fed = [arg for node in rows.sums for arg in node.args]
+        if not rows.after.isdisjoint([*rows.axis, *fed]):
             raise RowsInteract("a sum, mean or product over the batch axis flows back into the rows")
         return rows
 

@@ -1,0 +1,92 @@
+"""What a kernel is called with, and the address of any value from inside it."""
+
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import Any
+
+from loopgrad.compiler.instructions import Scratch, Value
+from loopgrad.compiler.ir import I8, I64, POINTER, Function, Register, Type
+from loopgrad.compiler.schedule import Schedule
+from loopgrad.compiler.split import Role
+
+
+class Slot(IntEnum):
+    """A kernel's one argument is a table of 64-bit words: these, and then the address of each operand."""
+
+    FAULT = 0  # written by the kernel: a Fault, and for a bad index its value and the axis's size
+    INDEX = 1
+    SIZE = 2
+    BATCH = 3  # B
+    ROWS = 4  # how many this thread runs
+    BLOCK = 5  # how many of them at a time
+    FIRST_ROW = 6
+    START = 7  # the steps to run
+    STOP = 8
+    SCRATCH = 9
+    ORDER = 10  # with lengths: this thread's rows, longest first, and their lengths
+    LENGTHS = 11
+    OPERANDS = 12
+
+
+class Fault(IntEnum):
+    NONE = 0
+    INDEX = 1
+    LABEL = 2
+    POWER = 3
+
+
+@dataclass
+class Step:
+    """Where the loops stand. Each field is a register or an int."""
+
+    t: Any
+    first: Any  # the block's first row, among the thread's
+    item: Any  # the step's first row, in the chunk
+    rows: Any  # how many of the block's rows run this step
+
+
+@dataclass
+class Frame:
+    """One function's view of the table."""
+
+    f: Function
+    table: Register
+    plan: Schedule
+    _words: dict[int, Register] = field(default_factory=dict)
+
+    def word(self, slot: int) -> Register:
+        if slot not in self._words:
+            with self.f.at_entry():
+                self._words[slot] = self.table.at(slot, I64).load(
+                    Type(POINTER if slot >= Slot.SCRATCH else I64)
+                )
+        return self._words[slot]
+
+    def start_of(self, value: Value) -> Register:
+        if isinstance(value.home, Scratch):
+            return self.word(Slot.SCRATCH).at(value.address, I8)
+        return self.word(Slot.OPERANDS + value.address)
+
+    def address(self, value: Value, step: Step, r: Any, row: Any = None) -> Register:
+        """Of the block's row ``r``. Users' arrays are indexed by ``row``, its place in the batch."""
+        home, start = value.home, self.start_of(value)
+        if home in (Role.SHARED, Scratch.ONE):
+            return start
+        if home is Role.BOTH:
+            start = start.at(step.t * self.batch() * value.stride, value.dtype)
+        before = {Scratch.CHUNK: step.item, Role.STATE: step.first, Role.STEP: step.t}.get(home, 0)  # type: ignore[arg-type]
+        index = row if home in (Role.ROW, Role.BOTH) else 0 if home is Role.STEP else r
+        return start.at(before * value.stride, value.dtype).at(index * value.stride, value.dtype)
+
+    def batch(self) -> Any:
+        return 1 if self.plan.program.one_row else self.word(Slot.BATCH)
+
+    def row(self, step: Step, r: Any, lanes: int = 1, mask: Register | None = None) -> Any:
+        """The place in the batch of the block's row ``r``. With lengths, a vector of such places."""
+        if self.plan.program.masked:
+            return self.word(Slot.ORDER).at(step.first + r, I64).load(Type(I64, lanes), mask)
+        return 0 if self.plan.program.one_row else self.word(Slot.FIRST_ROW) + step.first + r
+
+    def report(self, *words: Any) -> None:
+        for slot, word in enumerate(words):
+            self.table.at(slot, I64).store(word if isinstance(word, Register) else self.f.constant(word))

@@ -1,0 +1,117 @@
+"""The machine code of a whole kernel: for each block of rows, for each chunk of steps, each stage."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from loopgrad.compiler.frame import Frame, Slot, Step
+from loopgrad.compiler.instructions import Product, Scratch
+from loopgrad.compiler.ir import I32, I64, POINTER, Module, Register, Type, Variable
+from loopgrad.compiler.nests import emit_nest
+from loopgrad.compiler.products import emit_outer, emit_product
+from loopgrad.compiler.schedule import Nest, Schedule
+
+
+def emit_kernel(plan: Schedule) -> str:
+    """The LLVM text of ``void kernel(table)``."""
+    bits = 8 * plan.tuning.target.vector_bytes
+    module = Module(f'noinline nounwind "min-legal-vector-width"="{bits}" "prefer-vector-width"="{bits}"')
+    f = module.function("kernel", [POINTER])
+    frame = Frame(f, f.parameters[0], plan)
+    with _subnormals_flushed(frame):
+        if plan.program.one_row:
+            _block(frame, 0, 1)
+        else:
+            for first in f.loop(0, frame.word(Slot.ROWS), frame.word(Slot.BLOCK)):
+                _block(frame, first, (frame.word(Slot.ROWS) - first).at_most(frame.word(Slot.BLOCK)))
+    return str(module)
+
+
+@contextmanager
+def _subnormals_flushed(frame: Frame) -> Iterator[None]:
+    """Vanishing gradients end as subnormal numbers, on which many CPUs are a hundred times slower."""
+    f, target = frame.f, frame.plan.tuning.target
+    if target.is_x86:
+        word = Variable(f.constant(0, Type(I32)))
+        f.call(None, "llvm.x86.sse.stmxcsr", word.slot)
+        before = word.get()
+
+        def control(value: Register) -> None:
+            word.set(value)
+            f.call(None, "llvm.x86.sse.ldmxcsr", word.slot)
+
+        control(before | 0x8000)  # results only: a subnormal input still counts as itself
+        yield
+        control(before)
+    elif target.is_arm:
+        before = f.call(Type(I64), "llvm.aarch64.get.fpcr")
+        f.call(None, "llvm.aarch64.set.fpcr", before | 1 << 24)
+        yield
+        f.call(None, "llvm.aarch64.set.fpcr", before)
+    else:
+        yield
+
+
+def _block(frame: Frame, first: Any, rows: Any) -> None:
+    f, plan = frame.f, frame.plan
+    start, stop = frame.word(Slot.START), frame.word(Slot.STOP)
+    counts = frame.word(Slot.SCRATCH)
+    if plan.program.masked:
+        lengths = frame.word(Slot.LENGTHS).at(first, I64)
+        stop = stop.at_most(lengths.load(Type(I64)))
+    most = f.constant(plan.items).quotient(rows)
+    outline = (
+        sum(unit.cost if isinstance(unit, Nest) else 20 for unit in plan.units()) > plan.tuning.inline_cost
+    )
+
+    for done in f.loop(0, stop - start, most):
+        size = (stop - start - done).at_most(most)
+
+        def steps(done: Register = done, size: Register = size) -> Iterator[tuple[Register, Register]]:
+            for s in f.loop(0, size):
+                yield s, stop - 1 - done - s if plan.program.reverse else start + done + s
+
+        items = Variable(f.constant(0) if plan.program.masked else size * rows)
+        if plan.program.masked:  # rows are sorted by length, so those that run a step come first
+            for s, t in steps():
+                count = Variable(f.constant(0))
+                for r in f.loop(0, rows):
+                    count.set(count.get() + (t < lengths.at(r, I64).load(Type(I64))).astype(I64))
+                counts.at(s, I64).store(count.get())
+                items.set(items.get() + count.get())
+
+        for stage in plan.stages:
+            for product in stage.tall:
+                _unit(frame, product, Step(0, first, 0, items.get()), outline, tall=True)
+            if stage.stepped:
+                item = Variable(f.constant(0))
+                for s, t in steps():
+                    step = Step(
+                        t,
+                        first,
+                        item.get(),
+                        counts.at(s, I64).load(Type(I64)) if plan.program.masked else rows,
+                    )
+                    for unit in stage.stepped:
+                        _unit(frame, unit, step, outline)
+                    item.set(step.item + step.rows)
+        for nest in plan.flushes:
+            once = nest.body[0].args[0].base.home is Scratch.ONE
+            _unit(frame, nest, Step(0, first, 0, 1 if once else rows), outline)
+
+
+def _unit(frame: Frame, unit: Nest | Product, step: Step, outline: bool, tall: bool = False) -> None:
+    if outline:
+        given = [step.t, step.first, step.item, step.rows]
+        f = frame.f.module.function(f"part_{len(frame.f.module.functions)}", [POINTER] + [I64] * len(given))
+        frame.f.call(None, f.name, frame.table, *given)
+        frame = Frame(f, f.parameters[0], frame.plan)
+        step = Step(
+            *[x if isinstance(x, int) else parameter for x, parameter in zip(given, f.parameters[1:])]
+        )
+    if isinstance(unit, Nest):
+        emit_nest(frame, unit, step)
+    elif unit.outer:
+        emit_outer(frame, unit, step)
+    else:
+        emit_product(frame, unit, step, tall)

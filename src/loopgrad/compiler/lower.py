@@ -1,0 +1,302 @@
+"""From a program's graph to instructions on strided views. Rearranging an array costs nothing there."""
+
+import math
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from loopgrad.compiler.instructions import Compute, Instruction, Product, Scratch, Value, View, Write
+from loopgrad.compiler.simplify import simplify
+from loopgrad.compiler.split import Program, Role
+from loopgrad.compiler.tuning import Tuning
+from loopgrad.graph import numerics, ops
+from loopgrad.graph.core import CONSTANT, Node, Op, Shape
+
+REDUCTIONS = {ops.SUM: ops.ADD, ops.MAX: ops.MAXIMUM, ops.MIN: ops.MINIMUM}
+SMALL_TOTAL = 64  # a row's own total of up to this size is summed in two levels
+
+
+@dataclass
+class Packing:
+    """An operand that is input ``source`` as a matrix, cut into the panels of ``product``."""
+
+    source: int
+    axes: tuple[int, ...]
+    product: Product
+
+
+@dataclass
+class Code:
+    """A program as instructions, in an order in which they can run. Writes to states come last."""
+
+    instructions: list[Instruction] = field(default_factory=list)
+    flushes: list[Write] = field(default_factory=list)
+    """Run after each chunk: they move partial sums into the totals."""
+    inputs: list[Value] = field(default_factory=list)
+    outputs: list[View] = field(default_factory=list)
+    packings: list[Packing] = field(default_factory=list)
+
+
+def neutral(combine: Op, dtype: np.dtype) -> Any:
+    if combine is ops.ADD:
+        return dtype.type(0)
+    low, high = (-np.inf, np.inf) if dtype.kind == "f" else (0, 1) if dtype.kind == "b" else _int_range(dtype)
+    return dtype.type(low if combine is ops.MAXIMUM else high)
+
+
+def _int_range(dtype: np.dtype) -> tuple[int, int]:
+    return np.iinfo(dtype).min, np.iinfo(dtype).max
+
+
+def lower(program: Program, tuning: Tuning) -> Code:
+    return _Lowering(program, tuning).code
+
+
+def _literal(value: Any, shape: Shape = ()) -> View:
+    return View(Value(1, value.dtype, literal=value), shape, (0,) * len(shape))
+
+
+def _spread(view: View, own: str, labels: str, size: dict[str, int]) -> View:
+    """A view whose axes are named ``own``, over the axes named ``labels``."""
+    strides = dict(zip(own, view.strides))
+    return replace(
+        view, shape=tuple(size[c] for c in labels), strides=tuple(strides.get(c, 0) for c in labels)
+    )
+
+
+class _Lowering:
+    def __init__(self, program: Program, tuning: Tuning) -> None:
+        self.code, self.tuning = Code(), tuning
+        self.views: dict[Node, View] = {}
+        self._matrices: dict[View, View] = {}
+        graph = simplify(program.graph)
+        for node, role in zip(graph.inputs, program.inputs):
+            self.views[node] = self._new(node.shape, node.dtype, role)
+            self.code.inputs.append(self.views[node].base)
+        read = {arg for node in graph.nodes for arg in node.args}
+        read |= {y for y, role in zip(graph.outputs, program.outputs) if role in (Role.STATE, Role.BOTH)}
+        for node in graph.nodes:
+            if node in read:  # the others only feed sums, and are added straight into them
+                self.views[node] = self._value(node)
+        states = iter([self.views[x] for x, role in zip(graph.inputs, program.inputs) if role is Role.STATE])
+        updates = []
+        for node, role in zip(graph.outputs, program.outputs):
+            if role is Role.STATE:
+                target, new = next(states), self.views[node]
+                updates.append((target, self._copy(new) if new.base.home is Role.STATE else new))
+            elif role is Role.BOTH:
+                self._write(target := self._new(node.shape, node.dtype, role), self.views[node])
+            else:
+                target = self._total(node, role)
+            self.code.outputs.append(target)
+        for target, new in updates:
+            self._write(target, new)
+
+    def _new(self, shape: Shape, dtype: np.dtype, home: Role | Scratch | None = None) -> View:
+        return View.of(Value(math.prod(shape), dtype, home), shape)
+
+    def _add(self, instruction: Any) -> Any:
+        if 0 not in instruction.target.shape:
+            instruction.target.base.makers.append(instruction)
+            self.code.instructions.append(instruction)
+        return instruction
+
+    def _compute(
+        self, op: Op | None, args: list[View], shape: Shape, dtype: np.dtype, /, **params: Any
+    ) -> View:
+        out = self._new(shape, dtype)
+        self._add(Compute(out.squeezed(), [arg.broadcast(shape).squeezed() for arg in args], op, params))
+        return out
+
+    def _copy(self, view: View) -> View:
+        return self._compute(None, [view], view.shape, view.base.dtype)
+
+    def _write(self, target: View, *args: View, **options: Any) -> Write:
+        return self._add(
+            Write(target.broadcast(args[0].shape).squeezed(), [x.squeezed() for x in args], **options)
+        )
+
+    def _filled(self, shape: Shape, value: Any) -> tuple[View, Write]:
+        out = self._new(shape, value.dtype)
+        return out, self._write(out, _literal(value, shape))
+
+    def _value(self, node: Node) -> View:
+        op, params = node.op, node.params
+        if op is CONSTANT:
+            return _literal(node.value)
+        args = [self.views[arg] for arg in node.args]
+        if op.elementwise:
+            return self._compute(op, args, node.shape, node.dtype, **params)
+        if op is ops.RESHAPE:
+            return self._reshaped(args[0], node.shape)
+        if op is ops.TRANSPOSE:
+            return args[0].transposed(params["axes"])
+        if op is ops.BROADCAST:
+            return args[0].broadcast(node.shape)
+        if op is ops.SLICE:
+            return args[0].sliced(params["index"])
+        if op is ops.PLACE:
+            return self._place(node, args)
+        if op is ops.GATHER:
+            table, ids, jump = self._look_up(args[0], args[1], node.shape, params["batch"])
+            return self._compute(op, [table, ids], node.shape, node.dtype, **jump)
+        if op is ops.EINSUM and (product := self._product(node)):
+            return product
+        return self._reduced(node)
+
+    def _reshaped(self, view: View, shape: Shape) -> View:
+        return view.reshaped(shape) or View.of(self._copy(view).base, shape)
+
+    def _place(self, node: Node, pieces: list[View]) -> View:
+        covers = np.zeros(node.shape, np.int32)
+        for index in node.params["indices"]:
+            covers[numerics.as_slices(index)] += 1
+        if (covers == 1).all():
+            out, fill = self._new(node.shape, node.dtype), None
+        else:
+            out, fill = self._filled(node.shape, node.dtype.type(0))
+        for piece, index in zip(pieces, node.params["indices"]):
+            self._write(
+                out.sliced(index), piece, combine=ops.ADD if covers.max(initial=0) > 1 else None, after=fill
+            )
+        return out
+
+    @staticmethod
+    def _look_up(table: View, ids: View, shape: Shape, batch: int) -> tuple[View, View, dict[str, int]]:
+        """The table and the indices as views over what is looked up, and how an index moves in the table."""
+        strides = table.strides[:batch] + (0,) * (len(ids.shape) - batch) + table.strides[batch + 1 :]
+        rest = (0,) * (len(shape) - len(ids.shape))
+        jump = {"stride": table.strides[batch], "size": table.shape[batch]}
+        return (
+            replace(table, shape=shape, strides=strides),
+            replace(ids, shape=shape, strides=ids.strides + rest),
+            jump,
+        )
+
+    def _terms(self, node: Node, out: View) -> tuple[View, list[View], dict[str, int]]:
+        """``node`` as terms that are combined into ``out``: the target, the source, and any scatter's jump."""
+        if node.op is ops.SCATTER:
+            source, ids = (self.views[arg] for arg in node.args)
+            target, ids, jump = self._look_up(out, ids, source.shape, node.params["batch"])
+            return target, [source, ids], jump
+        if node.op is not ops.EINSUM:
+            return out, [self.views[node.args[0]]], {}
+        left, right, kept = numerics.labels(node.params["spec"])
+        a, b = (self.views[arg] for arg in node.args)
+        size = dict(zip(left + right, a.shape + b.shape))
+        larger = left + right if math.prod(a.shape) >= math.prod(b.shape) else right + left
+        summed = math.prod(size[c] for c in left if c not in kept)
+        order = "".join(dict.fromkeys(larger if summed != 1 else kept + larger))
+        factors = [_spread(a, left, order, size), _spread(b, right, order, size)]
+        terms = self._compute(ops.MULTIPLY, factors, factors[0].shape, node.dtype, fuse=True)
+        return _spread(out, kept, order, size), [terms], {}
+
+    def _reduced(self, node: Node) -> View:
+        combine = REDUCTIONS.get(node.op, ops.ADD)
+        out = self._new(node.shape, node.dtype)
+        target, args, jump = self._terms(node, out)
+        source = args[0]
+        if node.op is ops.EINSUM and source.squeezed() == replace(target.squeezed(), base=source.base):
+            return View.of(source.base, node.shape)  # nothing is summed
+        fresh = (
+            not jump and out.base.size == 1 and len(source.squeezed().shape) == 1 and 0 not in source.shape
+        )
+        fill = None if fresh else self._write(out, _literal(neutral(combine, node.dtype), node.shape))
+        self._write(target, *args, combine=combine, fresh=fresh, params=jump, after=fill)
+        return out
+
+    def _total(self, node: Node, role: Role) -> View:
+        """The operand in which ``node`` is summed over steps, rows or both."""
+        if role is Role.SHARED and node.op is ops.EINSUM and (outer := self._outer(node)):
+            return outer
+        total = out = self._new(node.shape, node.dtype, role)
+        if node.op is not ops.SCATTER and (
+            role is Role.SHARED or (role is Role.ROW and total.base.size <= SMALL_TOTAL)
+        ):
+            own = role is Role.ROW or total.base.size == 1  # single numbers are summed in vectors of rows
+            out = self._new(node.shape, node.dtype, Scratch.LOCAL if own else Scratch.ONE)
+            if out.base.size:
+                self.code.flushes.append(Write(total.squeezed(), [out.squeezed()], ops.ADD))
+                self.code.flushes.append(
+                    Write(out.squeezed(), [_literal(node.dtype.type(0), node.shape).squeezed()])
+                )
+        if node not in self.views and node.op in (ops.SUM, ops.EINSUM, ops.SCATTER):
+            target, args, jump = self._terms(node, out)
+            self._write(target, *args, combine=ops.ADD, params=jump)
+        else:
+            self._write(out, self.views.get(node) or self._value(node), combine=ops.ADD)
+        return total
+
+    # Matrix products
+
+    def _matrix(self, view: View, own: str, rows: str, columns: str) -> View:
+        """``view`` as a matrix in our own memory, whose rows go on evenly from one row of the batch to the next."""
+        view = view.transposed([own.index(c) for c in rows + columns])
+        shape = math.prod(view.shape[: len(rows)]), math.prod(view.shape[len(rows) :])
+        flat = view.reshaped(shape)
+        if flat and shape[0] == 1 and flat.strides[1] == 1 and view.base.is_private:
+            return flat
+        key = replace(view, shape=(*view.shape, len(rows)))
+        if key not in self._matrices:
+            self._matrices[key] = matrix = self._new_matrix(shape, shape[1], view.base.dtype)
+            self._write(self._reshaped(matrix, view.shape), view)
+        return self._matrices[key]
+
+    def _new_matrix(self, shape: Shape, room: int, dtype: np.dtype) -> View:
+        stride = self.tuning.padded(room, dtype)
+        size = shape[0] * stride if shape[0] > 1 else shape[1]
+        return View(Value(size, dtype, stride=shape[0] * stride), shape, (stride, 1))
+
+    def _product(self, node: Node) -> View | None:
+        """An einsum with shared weights as a tiled product, unless it is too thin to gain from one."""
+        left, right, kept = numerics.labels(node.params["spec"])
+        x, w = (self.views[arg] for arg in node.args)
+        if x.base.home is Role.SHARED:
+            x, w, left, right = w, x, right, left
+        rows, columns = ("".join(c for c in kept if c not in other) for other in (right, left))
+        inner = "".join(c for c in left if c not in kept)
+        size = dict(zip(left + right, x.shape + w.shape))
+        count, depth, width = (math.prod(size[c] for c in part) for part in (rows, inner, columns))
+        if w.base.home is not Role.SHARED or node.dtype.kind != "f" or len(rows + columns) < len(kept):
+            return None
+        if min(depth, width) < 2 or count == 0:
+            return None
+        source, axes = self.code.inputs.index(w.base), tuple(right.index(c) for c in inner + columns)
+        tiles = [self.tuning.tile(width, node.dtype, one_row) for one_row in (False, True)]  # chosen later
+        out = self._new_matrix((count, width), max(width + -width % tile.width for tile in tiles), node.dtype)
+        weights = View(Value(0, node.dtype, Role.SHARED), (depth, width), (0, 0))
+        product = self._add(Product(out, [self._matrix(x, left, rows, inner), weights]))
+        self.code.packings.append(Packing(source, axes, product))
+        named = self._reshaped(out, tuple(size[c] for c in rows + columns))
+        return named.transposed([(rows + columns).index(c) for c in kept])
+
+    def _outer(self, node: Node) -> View | None:
+        left, right, kept = numerics.labels(node.params["spec"])
+        a, b = (self.views[arg] for arg in node.args)
+        if kept and kept[-1] in left:
+            a, b, left, right = b, a, right, left
+        rows, columns = ("".join(c for c in kept if c not in other) for other in (right, left))
+        inner = "".join(c for c in left if c not in kept)
+        size = dict(zip(left + right, a.shape + b.shape))
+        height, depth, width = (math.prod(size[c] for c in part) for part in (rows, inner, columns))
+        if node.dtype.kind != "f" or len(rows + columns) < len(kept) or min(height, width) < 2 or depth == 0:
+            return None
+        tile = self.tuning.tile(width, node.dtype, one_row=False)
+        tile = replace(tile, rows=-(-height // -(-height // tile.rows)))
+        stride = self.tuning.padded(width + -width % tile.width, node.dtype)
+        total = View(
+            Value((height + -height % tile.rows) * stride, node.dtype, Role.SHARED),
+            (height, width),
+            (stride, 1),
+        )
+        self._add(
+            Product(
+                total,
+                [self._matrix(a, left, inner, rows), self._matrix(b, right, inner, columns)],
+                tile,
+                True,
+            )
+        )
+        named = self._reshaped(total, tuple(size[c] for c in rows + columns))
+        return named.transposed([(rows + columns).index(c) for c in kept])

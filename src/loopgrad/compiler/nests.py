@@ -1,0 +1,249 @@
+"""The machine code of a fused loop nest. Vectors run along one axis, or across rows if there is none."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from loopgrad.compiler import elementwise
+from loopgrad.compiler.frame import Fault, Frame, Step
+from loopgrad.compiler.instructions import Compute, Scratch, Value, View, Write
+from loopgrad.compiler.ir import BOOL, F32, F64, I32, I64, Register, Type, Variable
+from loopgrad.compiler.lower import neutral
+from loopgrad.compiler.schedule import Nest, in_register
+from loopgrad.compiler.split import Role
+from loopgrad.graph import ops
+
+SAME_FOR_ALL_ROWS = (Role.SHARED, Role.STEP, Scratch.ONE)
+PREFETCH_STEPS = 2
+
+
+def emit_nest(frame: Frame, nest: Nest, step: Step) -> None:
+    f, made = frame.f, [i.target.base.dtype for i in nest.body]
+    lanes = 1 if nest.serial else frame.plan.tuning.target.lanes(F64 if F64 in made else F32)
+    views = [view for i in nest.body for view in (i.target, *i.args)]
+    if not nest.shape and lanes > 1 and not isinstance(step.rows, int):
+        for r in f.loop(0, step.rows, lanes):
+            mask = f.vector(range(lanes), I32) < (step.rows - r).astype(I32)
+            _Body(
+                _Row(frame, step, r, frame.row(step, r, lanes, mask)), nest, [], lanes, mask, across_rows=True
+            ).emit()
+        return
+    axes = _loop_order(nest, views, lanes)
+    for r in f.loop(0, step.rows):
+        row = _Row(frame, step, r, frame.row(step, r))
+        for view in views:  # outside the inner loops
+            if view.base.home is not None:
+                row.address(view.base)
+        for index in _outer_loops(frame, axes[:-1]):
+            _inner_loop(row, nest, index, axes[-1] if axes else (None, 1), lanes)
+
+
+Axis = tuple[Any, int]  # which axis of the views, and its length
+
+
+def _loop_order(nest: Nest, views: list[View], lanes: int) -> list[Axis]:
+    """The loops, outermost first. Axes that every view walks as one are merged, and the best for vectors is last."""
+    axes: list[Axis] = []
+    for axis, n in enumerate(nest.shape):
+        if axes and all(view.strides[axis - 1] == view.strides[axis] * n for view in views):
+            n *= axes.pop()[1]
+        axes.append((axis, n))
+    if len(axes) < 2 or any(isinstance(i, Write) and len(i.args) > 1 for i in nest.body):
+        return axes
+
+    def cost(candidate: Axis) -> float:
+        axis, n = candidate
+        gathers = sum(view.strides[axis] not in (0, 1) for view in views if view.base.home is not None)
+        folds = sum(isinstance(i, Write) and i.target.strides[axis] == 0 for i in nest.body)
+        return (math.ceil(n / lanes) * (nest.cost + gathers * min(n, lanes) * 2) + folds * 10) / n
+
+    best = min(axes[::-1], key=cost)
+    return [axis for axis in axes if axis != best] + [best]
+
+
+def _outer_loops(frame: Frame, axes: list[Axis]) -> Iterator[list[tuple[int, Any]]]:
+    if not axes:
+        yield []
+        return
+    for i in frame.f.loop(0, axes[0][1]):
+        for inner in _outer_loops(frame, axes[1:]):
+            yield [(axes[0][0], i), *inner]
+
+
+def _inner_loop(row: "_Row", nest: Nest, outer: list[tuple[int, Any]], along: Axis, lanes: int) -> None:
+    """Whole vectors, then one narrower or masked vector for what is left. Reductions stay in registers."""
+    f, (axis, n) = row.frame.f, along
+    reductions = [
+        i
+        for i in nest.body
+        if isinstance(i, Write) and i.combine and lanes > 1 and n > 1 and i.target.strides[axis] == 0
+    ]
+    whole, left = n - n % lanes, n % lanes
+    totals: dict[Write, Register] = {}
+    for start, stop, width in ((0, whole, lanes), (whole, n, 1 << max(left - 1, 0).bit_length())):
+        if start == stop:
+            continue
+        mask = f.vector([lane < left for lane in range(width)], BOOL) if stop - start < width else None
+        sums = {
+            i: Variable(f.constant(neutral(i.combine, i.target.base.dtype), Type(i.target.base.dtype, width)))
+            for i in reductions
+        }  # type: ignore[arg-type]
+        for j in f.loop(start, stop, width):
+            _Body(row, nest, outer + [(axis, j)] * (axis is not None), width, mask, sums=sums).emit()
+        for write, variable in sums.items():
+            combine = partial(elementwise.combined, write.combine)
+            total = variable.get().fold(combine)
+            totals[write] = combine(totals[write], total) if write in totals else total
+    for write, total in totals.items():
+        _Body(row, nest, outer, 1, None).put(write, total)
+
+
+class _Row:
+    """The addresses of one row, or of a vector of rows."""
+
+    def __init__(self, frame: Frame, step: Step, r: Any, place: Any) -> None:
+        self.frame, self.step, self.r, self.place = frame, step, r, place
+        self._addresses: dict[Value, Register] = {}
+
+    def address(self, value: Value) -> Register:
+        if value not in self._addresses:
+            self._addresses[value] = self.frame.address(value, self.step, self.r, self.place)
+        return self._addresses[value]
+
+
+@dataclass
+class _Body:
+    """The nest's instructions at one index, on ``lanes`` entries. Every load comes before every write."""
+
+    row: _Row
+    nest: Nest
+    index: list[tuple[int, Any]]
+    lanes: int
+    mask: Register | None
+    across_rows: bool = False
+    sums: dict[Write, Variable] | None = None
+
+    def __post_init__(self) -> None:
+        self.frame, self.f = self.row.frame, self.row.frame.f
+        self.known: dict[View, Register] = {}
+
+    def emit(self) -> None:
+        writes = []
+        for instruction in self.nest.body:
+            if isinstance(instruction, Write):
+                writes.append((instruction, self.read(instruction.args[0])))
+                continue
+            result = self.known[instruction.target] = self.compute(instruction)
+            if instruction.target.base.home is not None:
+                self.store(instruction.target, result)
+        for write, value in writes:
+            self.write(write, value)
+
+    def compute(self, instruction: Compute) -> Register:
+        if instruction.op is ops.GATHER:
+            return self.load(instruction.args[0], self.jump(instruction))
+        args = [self.read(arg) for arg in instruction.args]
+        return (
+            args[0]
+            if instruction.op is None
+            else elementwise.emit(instruction.op, self, args, instruction.params)
+        )
+
+    def jump(self, instruction: Compute | Write) -> Register:
+        """How far a look-up moves in its table: one number if all lanes agree. It cannot leave the table."""
+        view = instruction.args[1]
+        if view.base.literal is not None:
+            ids = self.f.constant(view.base.literal)
+        elif self.lane_stride(view) == 0 and not (in_register(instruction, 1) and view in self.known):
+            ids = self.pointer(view).load(Type(I64))
+        else:
+            ids = self.read(view)
+        return ids.at_least(0).at_most(instruction.params["size"] - 1) * instruction.params["stride"]
+
+    def write(self, write: Write, value: Register) -> None:
+        in_sums = self.sums is not None and write in self.sums
+        if write.combine is None or not (
+            in_sums or (self.across_rows and self.lane_stride(write.target) == 0)
+        ):
+            self.put(write, value)
+            return
+        if self.mask is not None:
+            value = self.mask.choose(value, neutral(write.combine, value.dtype))
+        if self.sums:
+            self.sums[write].set(elementwise.combined(write.combine, self.sums[write].get(), value))
+        else:
+            total = value.fold(partial(elementwise.combined, write.combine))
+            _Body(self.row, self.nest, self.index, 1, None).put(write, total)
+
+    def put(self, write: Write, value: Register) -> None:
+        jump = self.jump(write) if len(write.args) > 1 else None
+        if write.combine is not None and not write.fresh:
+            value = elementwise.combined(write.combine, self.load(write.target, jump), value)
+        self.store(write.target, value, jump)
+
+    # Memory
+
+    def lane_stride(self, view: View) -> int:
+        if self.across_rows:
+            return 0 if view.base.home in SAME_FOR_ALL_ROWS else view.base.stride or 1
+        return view.strides[self.index[-1][0]] if self.lanes > 1 else 0
+
+    def pointer(self, view: View, jump: Register | None = None) -> Register:
+        """To the first lane if the lanes lie side by side or coincide, and else to each."""
+        dtype, stride = view.base.dtype, self.lane_stride(view)
+        pointer = self.row.address(view.base)
+        scattered = pointer.lanes > 1  # rows in the order of their lengths
+        for axis, i in self.index:
+            if view.strides[axis]:
+                pointer = pointer.at(i if view.strides[axis] == 1 else i * view.strides[axis], dtype)
+        pointer = pointer.at(view.offset, dtype)
+        if not scattered and (stride not in (0, 1) or (stride and jump is not None and jump.lanes > 1)):
+            kind = I32 if abs(stride) < 1 << 24 else I64
+            pointer = pointer.at(self.f.vector([lane * stride for lane in range(self.lanes)], kind), dtype)
+        if jump is not None:
+            return pointer.at(jump, dtype)
+        if (
+            view.base.home is Role.BOTH
+            and pointer.lanes == 1
+            and stride
+            and not self.frame.plan.program.one_row
+        ):
+            ahead = PREFETCH_STEPS * view.base.stride * (-1 if self.frame.plan.program.reverse else 1)
+            pointer.at(self.frame.batch() * ahead, dtype).prefetch(2)
+        return pointer
+
+    def read(self, view: View) -> Register:
+        if view not in self.known:
+            self.known[view] = self.load(view)
+        return self.known[view]
+
+    def load(self, view: View, jump: Register | None = None) -> Register:
+        kind = Type(view.base.dtype, self.lanes)
+        if view.base.literal is not None:
+            return self.f.constant(view.base.literal, kind)
+        pointer = self.pointer(view, jump)
+        if pointer.lanes == 1 and self.lane_stride(view) == 0:
+            return pointer.load(Type(kind.dtype)).spread(self.lanes)
+        return pointer.load(kind, None if pointer.lanes == 1 and view.base.is_private else self.mask)
+
+    def store(self, view: View, value: Register, jump: Register | None = None) -> None:
+        # Spare lanes may go into a row's padding. A masked store would stall the load that follows it.
+        spare = view.base.is_private and len(view.shape) == 1 and view.is_whole and jump is None
+        spare = spare and view.base.stride >= view.base.size + -view.base.size % self.lanes
+        self.pointer(view, jump).store(value, None if spare else self.mask)
+
+    # Faults
+
+    def bad_index(self, bad: Register, index: Register, size: int, wrap: bool) -> None:
+        bad = bad if self.mask is None else bad & self.mask
+        with self.f.when(bad.any()):
+            worst = bad.choose(index, np.iinfo(np.int64).min).fold(Register.at_least)
+            self.frame.report(Fault.INDEX if wrap else Fault.LABEL, worst, size)
+
+    def negative_power(self, bad: Register) -> None:
+        with self.f.when((bad if self.mask is None else bad & self.mask).any()):
+            self.frame.report(Fault.POWER)

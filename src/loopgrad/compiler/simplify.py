@@ -1,0 +1,115 @@
+"""Rewrites of a program's graph that leave fewer kinds of operation, and fewer passes over memory."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from loopgrad.compiler.split import made
+from loopgrad.graph import ops
+from loopgrad.graph.core import CONSTANT, Graph, Node, Op
+from loopgrad.graph.numerics import Index
+
+SMALLEST_SLICE = 4
+
+
+def simplify(graph: Graph) -> Graph:
+    return _push_slices(_rewritten(graph))
+
+
+def _rewritten(graph: Graph) -> Graph:
+    """Each value computed once, with joins and running sums in terms of ``place``."""
+    known: dict[Any, Node] = {}
+
+    def build(op: Op, *args: Node, **params: Any) -> Node:
+        key = (op, args, *params.items())
+        if key not in known:
+            known[key] = _simpler(build, op, args, params) or made(op, *args, **params)
+        return known[key]
+
+    new = {node: node for node in graph.inputs}
+    for node in graph.nodes:
+        if node.op is CONSTANT:
+            new[node] = known.setdefault((node.dtype, node.value.tobytes()), node)
+        else:
+            new[node] = build(node.op, *[new[arg] for arg in node.args], **node.params)
+    return Graph(graph.inputs, [new[node] for node in graph.outputs])
+
+
+def _simpler(
+    build: Callable[..., Node], op: Op, args: tuple[Node, ...], params: dict[str, Any]
+) -> Node | None:
+    x, rank = args[0], len(args[0].shape)
+    if op is ops.STOP_GRADIENT or (op is ops.WHOLE_POWER and params["n"] == 1):
+        return x
+    if op is ops.WHERE and args[1] is args[2] and made(op, *args).shape == args[1].shape:
+        return args[1]
+    if op is ops.SCALE and args[1].op is CONSTANT and math.isfinite(args[1].value):
+        return build(ops.MULTIPLY, *args)
+    if op in (ops.SUM, ops.MAX, ops.MIN) and all(x.shape[i] == 1 for i in params["axes"]):
+        return x
+    if op is ops.CONCATENATE:
+        axis, start, indices = params["axis"], 0, []
+        for part in args:
+            indices.append(ops.along(axis, rank, range(start, start := start + part.shape[axis])))
+        return build(ops.PLACE, *args, shape=made(op, *args, **params).shape, indices=tuple(indices))
+    if op is ops.CUMSUM:  # add the array to itself, shifted by 1, 2, 4, ...
+        axis, n = params["axis"], x.shape[params["axis"]]
+        for shift in (1 << i for i in range(max(n - 1, 0).bit_length())):
+            head = build(ops.SLICE, x, index=ops.along(axis, rank, range(n - shift)))
+            x = build(
+                ops.ADD,
+                x,
+                build(ops.PLACE, head, shape=x.shape, indices=(ops.along(axis, rank, range(shift, n)),)),
+            )
+        return x
+    return None
+
+
+def _push_slices(graph: Graph) -> Graph:
+    """Elementwise work that is only read in slices is done on each slice, in the loop that reads it.
+
+    So ``np.split(x @ w + h @ u + b, 4)`` never stores the sum.
+    """
+    wanted: dict[Node, dict[Index, None]] = {}  # the slices in which a node is read
+    whole = set(graph.outputs)
+    pushed = set()
+    for node in reversed(graph.nodes):
+        parts = wanted.get(node, {})
+        sizes = [math.prod(made(ops.SLICE, node, index=index).shape) for index in parts]
+        if (
+            node.op.elementwise
+            and node not in whole
+            and min(sizes) >= SMALLEST_SLICE
+            and sum(sizes) <= math.prod(node.shape)
+        ):
+            pushed.add(node)
+        for arg in node.args:
+            if node.op is ops.SLICE:
+                wanted.setdefault(arg, {})[node.params["index"]] = None
+            elif node in pushed and arg.shape == node.shape:
+                wanted.setdefault(arg, {}).update(parts)
+            else:
+                whole.add(arg)
+
+    new: dict[Any, Node] = {node: node for node in graph.inputs}
+
+    def sliced(node: Node, index: Index, full: tuple[int, ...]) -> Node:
+        if node in pushed:
+            return new[node, index]
+        skip = len(full) - len(node.shape)
+        index = tuple(part if n == m else None for part, n, m in zip(index[skip:], node.shape, full[skip:]))
+        return new[node] if all(part is None for part in index) else made(ops.SLICE, new[node], index=index)
+
+    for node in graph.nodes:
+        if node.op is CONSTANT:
+            new[node] = node
+        elif node in pushed:
+            for index in wanted[node]:
+                new[node, index] = made(
+                    node.op, *[sliced(arg, index, node.shape) for arg in node.args], **node.params
+                )
+        elif node.op is ops.SLICE:
+            new[node] = sliced(node.args[0], node.params["index"], node.args[0].shape)
+        else:
+            new[node] = made(node.op, *[new[arg] for arg in node.args], **node.params)
+    return Graph(graph.inputs, [new[node] for node in graph.outputs])
