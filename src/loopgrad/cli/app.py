@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from loopgrad.cli import evaluate, flow, predict, sample, train_data, train_text
+from loopgrad.cli import evaluate, export, flow, predict, sample, train_data, train_text
 
 app = typer.Typer(
     add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
@@ -22,6 +22,7 @@ app.command("sample")(sample.sample)
 app.command("evaluate")(evaluate.evaluate)
 app.command("predict")(predict.predict)
 app.command("flow")(flow.flow)
+app.command("export")(export.export)
 
 
 def _show_version(wanted: bool) -> None:

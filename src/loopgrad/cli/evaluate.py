@@ -22,7 +22,7 @@ from loopgrad.tasks.source import Source
 def evaluate(
     path: ModelArgument,
     file: Annotated[Path, typer.Argument(metavar="FILE", help="Data of the kind that it was trained on.")],
-    target: Annotated[Path | None, typer.Argument(metavar="[TARGET.wav]", help="For an audio model.")] = None,
+    target: Annotated[Path | None, typer.Argument(metavar="TARGET.wav", help="For an audio model.")] = None,
     last: Annotated[
         int | None,
         typer.Option(metavar="N", min=1, help="Score only a series' last N rows; the rest is history."),

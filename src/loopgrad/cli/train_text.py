@@ -18,7 +18,7 @@ _QUICK = {"epochs": 4}  # A first try should end within a minute on a laptop.
 def text(
     file: Annotated[
         Path | None,
-        typer.Argument(metavar="[FILE]", help="Plain text; without it, Python's own help topics."),
+        typer.Argument(metavar="FILE", help="Plain text; without it, Python's own help topics."),
     ] = None,
     encoding: EncodingOption = None,
     *,

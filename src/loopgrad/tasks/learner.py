@@ -10,6 +10,7 @@ from loopgrad import nests, optim, storage
 from loopgrad.autodiff import value_and_grad
 from loopgrad.nn.checks import under
 from loopgrad.parallel import World
+from loopgrad.show.nonfinite import find_origin
 from loopgrad.tasks.model import Weights
 from loopgrad.tasks.task import Batch, Task
 
@@ -50,7 +51,8 @@ class Learner:
         norm = optim.global_norm(grads)
         if not (math.isfinite(mean) and math.isfinite(norm)):
             sound = math.isfinite(value) and math.isfinite(optim.global_norm(own))
-            causes = self.world.gather("" if sound else self._cause(loss, rows))
+            origin = None if sound else find_origin(loss, self.weights, first_row=rows.start)
+            causes = self.world.gather(str(origin or ""))
             fault = (
                 "the gradient is not finite"
                 if math.isfinite(mean)
@@ -67,9 +69,6 @@ class Learner:
             share = max(1 - self.settings.average, 9 / (9 + self.optimizer.steps))
             self.average = nests.map_leaves(lambda a, w: a + share * (w - a), self.average, self.weights)
         return float(mean)
-
-    def _cause(self, loss: Any, rows: slice) -> str:
-        return ""
 
     def arrays(self) -> dict[str, np.ndarray]:
         """With the optimizer's count of steps, all that ``restore`` needs."""
