@@ -61,6 +61,15 @@ def test_own_cell_is_stacked_and_run_both_ways_on_each_row_alone(layer):
         assert not ys[length:, row].any()
 
 
+def test_stepping_all_layers_in_one_scan_equals_the_call(layer):
+    stack = lg.nn.Recurrent(Masked, 2, 4, num_layers=3)
+    states, ys = lg.scan(stack.step, stack.cell_states(3), XS)
+    np.testing.assert_allclose(ys, stack(XS)[0], atol=1e-5)
+    assert not stack.step(states, XS[0], masks=[1, 1, 0])[1].any()
+    with pytest.raises(ValueError, match="bidirectional"):
+        layer.step(layer.cell_states(3), XS[0])
+
+
 def test_own_cell_has_the_right_gradient():
     layer = lg.nn.Recurrent(Masked, 2, 3, dtype=np.float64)
     lg.check_grad(lambda layer: np.sum(layer(XS, lengths=LENGTHS)[0] ** 2), layer)

@@ -1,6 +1,6 @@
 """Stacking, directions, lengths and dropout, for any cell."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -80,7 +80,26 @@ class Recurrent(Layer):
 
     def initial_state(self, batch_size: int) -> Any:
         """The cell's nest, with leaves ``(num_layers * directions, batch_size, ...)``."""
-        return _cast(_stack([cell.initial_state(batch_size) for cell in self.cells]), self.dtype)
+        return _stack(self.cell_states(batch_size))
+
+    def cell_states(self, batch_size: int) -> list[Any]:
+        """Each cell's own first state, as ``step`` takes them."""
+        return _cast([cell.initial_state(batch_size) for cell in self.cells], self.dtype)
+
+    def step(self, states: Sequence[Any], x: Any, masks: Sequence[Any] = ()) -> tuple[list[Any], Any]:
+        """One time step of all the layers, for a ``scan`` of your own that does more in each step.
+
+        ``masks``, if given, multiply the layers' outputs, one for each layer: this is dropout.
+        """
+        if self.bidirectional:
+            raise ValueError("a bidirectional layer needs the whole sequence, so it cannot take one step")
+        after = []
+        for index, (cell, state) in enumerate(zip(self.cells, states, strict=True)):
+            state, y = cell.step(state, x)
+            self._check_output(cell, y, x)
+            x = y * masks[index] if len(masks) else y
+            after.append(state)
+        return after, x
 
     def __call__(
         self,
@@ -141,7 +160,7 @@ class Recurrent(Layer):
     def _first_states(self, state: Any, batch_size: int, batched: bool) -> list[Any]:
         """Each cell's own part of the caller's state."""
         if state is None:
-            return [cell.initial_state(batch_size) for cell in self.cells]
+            return self.cell_states(batch_size)
         owner, count = type(self).__name__, len(self.cells)
         models, structure = nests.flatten(self.cells[0].initial_state(batch_size))
         leaves, names = [as_array(leaf) for leaf in nests.leaves(state)], nests.leaf_names(structure, "state")
@@ -162,12 +181,12 @@ class Recurrent(Layer):
         ]
 
     def _check_output(self, cell: Cell, ys: Any, xs: Any) -> None:
-        shape, expected = getattr(ys, "shape", None), (*xs.shape[:2], self.hidden_size)
+        shape, expected = getattr(ys, "shape", None), (*xs.shape[:-1], self.hidden_size)
         if shape != expected:
-            came = type(ys).__name__ if shape is None else f"shape {shape[1:]}"
+            came = f"type {type(ys).__name__}" if shape is None else f"shape {shape[xs.ndim - 2 :]}"
             raise ValueError(
                 f"{type(cell).__name__}.step must return (state, y) with y shaped "
-                f"(B, hidden_size) = {expected[1:]}, but y has {came}"
+                f"(B, hidden_size) = {expected[-2:]}, but y has {came}"
             )
 
     def entry_name(self, path: str) -> str:

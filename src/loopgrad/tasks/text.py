@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from loopgrad import nn
+from loopgrad.autodiff import scan
 from loopgrad.functions import cross_entropy, softmax
 from loopgrad.parallel import World
 from loopgrad.tasks.loop import train
@@ -23,7 +24,7 @@ UNKNOWN = 0
 SHORTEST = 20
 EMBEDDING = 64
 # A text is scored as up to _STREAMS stretches side by side, each with _WARM_UP characters of context.
-_STREAMS, _STRETCH, _WARM_UP, _CHUNK = 48, 2000, 100, 64
+_STREAMS, _STRETCH, _WARM_UP, _CHUNK = 48, 2000, 100, 4096
 _FLOW_LENGTH = 300
 
 
@@ -75,13 +76,29 @@ class TextModel(Model):
         counts = np.array(self.meta["counts"], float)
         return np.log(counts / counts.sum())
 
-    def logits(
-        self, weights: Weights, ids: np.ndarray, state: Any = None, rng: np.random.Generator | None = None
+    def losses(
+        self,
+        weights: Weights,
+        inputs: Any,
+        targets: Any,
+        state: Any = None,
+        rng: np.random.Generator | None = None,
     ) -> tuple[Any, Any]:
-        """Scores ``(T, B, vocabulary)`` for what follows each of ``ids``, ``(T, B)``, and the state after."""
-        rate = self.settings.dropout
-        ys, state = weights["rnn"](nn.dropout(self.encode(weights, ids), rate, rng), state, rng=rng)
-        return weights["head"](nn.dropout(ys, rate, rng)), state
+        """Each target's loss, ``(T, B)``, and the state after. Given an ``rng``, rows get dropout masks.
+
+        All is one scan, so that the look-up, the read-out and the loss are compiled too.
+        """
+        rnn, rows, rate = weights["rnn"], inputs.shape[1], self.settings.dropout
+        sizes = [rnn.input_size] + [rnn.hidden_size] * rnn.num_layers if rate and rng is not None else []
+        masks = [nn.dropout(np.ones((rows, size), np.float32), rate, rng) for size in sizes]
+
+        def step(state: Any, ids: Any) -> tuple[Any, Any]:
+            x = weights["embedding"](ids[0])
+            state, y = rnn.step(state, x * masks[0] if masks else x, masks[1:])
+            return state, cross_entropy(weights["head"](y), ids[1])
+
+        state, losses = scan(step, rnn.cell_states(rows) if state is None else state, (inputs, targets))
+        return losses, state
 
     def evaluate(self, text: str) -> Score:
         """The mean loss of every character but the first."""
@@ -105,8 +122,8 @@ class TextModel(Model):
         total, state, steps = 0.0, None, int((ends - starts).max(initial=0))
         for step in range(0, steps, _CHUNK):
             places = starts + np.arange(step, min(step + _CHUNK, steps))[:, None]
-            logits, state = self.logits(weights, ids.take(places, mode="clip"), state)
-            losses = cross_entropy(logits, ids.take(places + 1, mode="clip"))
+            inputs, targets = ids.take([places, places + 1], mode="clip")
+            losses, state = self.losses(weights, inputs, targets, state)
             total += losses[(firsts <= places) & (places < ends)].sum(dtype=np.float64)
         counts = np.bincount(ids[1:], minlength=len(self.meta["vocabulary"]))
         unseen = int(counts[UNKNOWN])
@@ -140,11 +157,11 @@ class TextModel(Model):
     def _draw(
         self, ids: np.ndarray, length: int, temperature: float, rng: np.random.Generator
     ) -> Iterator[str]:
-        state = None
+        weights, state = self.weights, self.weights["rnn"].cell_states(1)
         for _ in range(length):
-            for start in range(0, len(ids), 1024):
-                logits, state = self.logits(self.weights, ids[start : start + 1024, None], state)
-            known = logits[-1, 0, 1:]
+            for read in ids[:, None]:
+                state, y = weights["rnn"].step(state, weights["embedding"](read))
+            known = weights["head"](y)[0, 1:]
             if not np.isfinite(known).all():
                 raise FloatingPointError("the model's scores became NaN or infinite while sampling")
             # The largest of scores plus Gumbel noise is a draw from their softmax, at any temperature.
@@ -158,8 +175,8 @@ class TextModel(Model):
             raise ValueError("gradient flow needs at least two characters: one to read and one to predict")
 
         def loss(weights: Weights, ids: np.ndarray) -> Any:
-            logits, _ = self.logits(weights, ids[:-1])
-            return np.sum(cross_entropy(logits[-1], ids[-1]))
+            ys, _ = weights["rnn"](self.encode(weights, ids[:-1]))
+            return np.sum(cross_entropy(weights["head"](ys[-1]), ids[-1]))
 
         description = f"the loss of predicting the last character, {text[-1]!r}, from those before it"
         return FlowCase(loss, (self.weights, self.ids(text)[:, None]), list(text[:-1]), description)
@@ -246,8 +263,8 @@ class TextTask(Task):
             )
 
     def loss(self, weights: Weights, batch: Batch, state: Any) -> tuple[Any, Any]:
-        logits, state = self.model.logits(weights, batch["inputs"], state, batch.rng)
-        return np.sum(cross_entropy(logits, batch["targets"])), state
+        losses, state = self.model.losses(weights, batch["inputs"], batch["targets"], state, batch.rng)
+        return np.sum(losses), state
 
     def validate(self, weights: Weights, world: World) -> Score:
         return self.model.score(weights, self.validation, world)
