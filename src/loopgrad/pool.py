@@ -5,9 +5,12 @@ import os
 import threading
 import weakref
 from collections import OrderedDict
+from ctypes import addressof, c_char
 from typing import Any
 
 import numpy as np
+
+from loopgrad import threads
 
 SMALLEST = 1 << 16  # bytes; malloc serves smaller arrays from memory that it already holds
 ALIGNMENT = 64
@@ -82,16 +85,29 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=POOL.unlock)
 
 
-def empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+def aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """An uninitialised array that starts on a cache line, however small it is."""
     size = math.prod(shape) * dtype.itemsize
-    if size < SMALLEST:
-        return np.empty(shape, dtype)
-    return POOL.lend(size)[:size].view(dtype).reshape(shape)
+    if size >= SMALLEST:
+        return np.ndarray(shape, dtype, POOL.lend(size))
+    raw = bytearray(size + 2 * ALIGNMENT)
+    return np.ndarray(shape, dtype, raw, -addressof(c_char.from_buffer(raw)) % ALIGNMENT)
+
+
+def empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    return np.empty(shape, dtype) if math.prod(shape) * dtype.itemsize < SMALLEST else aligned(shape, dtype)
+
+
+def assign(target: np.ndarray, source: Any) -> None:
+    if target.size > threads.SHARE:
+        threads.apply(lambda part, out: np.copyto(out, part), source, out=target)
+    else:
+        target[...] = source
 
 
 def zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     array = empty(shape, dtype)
-    array.fill(0)
+    assign(array, dtype.type(0))
     return array
 
 
@@ -100,5 +116,5 @@ def copy(array: Any) -> np.ndarray:
     if array.nbytes < SMALLEST:
         return np.array(array, order="C")
     result = empty(array.shape, array.dtype)
-    np.copyto(result, array)
+    assign(result, array)
     return result

@@ -4,7 +4,8 @@ import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache
+from contextvars import copy_context
+from functools import cache, partial
 from numbers import Integral
 from queue import SimpleQueue
 from typing import Any
@@ -12,6 +13,7 @@ from typing import Any
 from threadpoolctl import ThreadpoolController
 
 MOST_THREADS = 1024
+SHARE = 1 << 17  # the fewest array elements that are worth waking a thread for
 _chosen: int | None = None
 
 
@@ -64,6 +66,9 @@ def run_all(jobs: Sequence[Callable[[], Any]], cancel: Callable[[], None] = lamb
 
     Each job must itself keep alive the memory that it writes, since it may outlast an interrupted call.
     """
+    if len(jobs) == 1:
+        jobs[0]()
+        return
     done: SimpleQueue[BaseException | None] = SimpleQueue()
     try:
         for job in jobs[1:]:
@@ -71,7 +76,7 @@ def run_all(jobs: Sequence[Callable[[], Any]], cancel: Callable[[], None] = lamb
                 worker = _idle.pop()
             except IndexError:
                 worker = _Worker()
-            worker.jobs.put((job, done))
+            worker.jobs.put((partial(copy_context().run, job), done))  # which holds NumPy's error settings
         jobs[0]()
         for _ in jobs[1:]:
             if failure := done.get():
@@ -79,6 +84,19 @@ def run_all(jobs: Sequence[Callable[[], Any]], cancel: Callable[[], None] = lamb
     except BaseException:
         cancel()
         raise
+
+
+def shares(length: int, work: int) -> list[slice]:
+    """``range(length)`` cut evenly, in as many parts as there are threads and units of ``work``."""
+    count = max(1, min(get_threads(), work, length)) if work > 1 else 1
+    return [slice(length * i // count, length * (i + 1) // count) for i in range(count)]
+
+
+def apply(function: Callable[..., Any], *args: Any, out: Any) -> None:
+    """An elementwise ``function(*args, out=out)``, shared out if large: one core gets half of memory's speed."""
+    parts = shares(len(out), out.size // SHARE) if out.size > SHARE else [...]
+    cut = [len(parts) > 1 and x.ndim == out.ndim and len(x) > 1 for x in args]
+    run_all([partial(function, *[x[p] if c else x for x, c in zip(args, cut)], out=out[p]) for p in parts])
 
 
 @cache

@@ -6,7 +6,7 @@ import random
 import threading
 from collections import OrderedDict
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ import numpy as np
 from loopgrad import nests
 from loopgrad.autodiff.scan_args import Request, shape_of
 from loopgrad.graph import ops
-from loopgrad.graph.core import Graph, Node, Value, ancestors
+from loopgrad.graph.core import Graph, Node, Value, ancestors, fingerprint
 from loopgrad.graph.loop import Loop
 from loopgrad.graph.numpy_api.operands import cast, is_weak, operand
 from loopgrad.graph.source import refusal, user_line, warn
@@ -36,6 +36,7 @@ class TracedStep:
     y_structure: nests.Structure
     returned: list[StateType]
     """The types in which the step returns its state, which the loop's carries may be wider than."""
+    key: tuple[Any, ...]
 
 
 def _type_of(x: Any) -> StateType:
@@ -60,7 +61,14 @@ def _trace_once(request: Request, types: Sequence[StateType]) -> TracedStep:
     step = Graph([*trace.captured, *inputs], outputs)
     loop = Loop(step, len(trace.captured), len(state), len(ys), request.reverse, request.lengths is not None)
     init = [cast(leaf, dtype) for leaf, (dtype, _) in zip(request.init, types)]
-    return TracedStep(loop, list(trace.captured.values()), init, y_structure, returned)
+    key = (
+        fingerprint(step.inputs, trace.nodes, outputs),
+        loop.consts,
+        loop.carries,
+        loop.reverse,
+        loop.masked,
+    )
+    return TracedStep(loop, list(trace.captured.values()), init, y_structure, returned, key)
 
 
 def trace_step(request: Request, fresh: bool = False) -> TracedStep:
@@ -79,16 +87,17 @@ def trace_step(request: Request, fresh: bool = False) -> TracedStep:
             _warn_widening(request, types, widened[0])
             warned = True
         types = settled
-    known = _remembered(traced.loop)
+    known = _remembered(traced.key, traced.loop)
     checked = ("checked", getattr(request.step, "__code__", type(request.step)))
     if checked not in known.memo:
         _refuse_draws(request, types, traced)
         known.memo[checked] = True
-    return traced if fresh else replace(traced, loop=known)
+    if not fresh:
+        traced.loop = known
+    return traced
 
 
-def _remembered(loop: Loop) -> Loop:
-    key = (loop.step.key, loop.consts, loop.carries, loop.reverse, loop.masked)
+def _remembered(key: tuple[Any, ...], loop: Loop) -> Loop:
     known = _loops[key] = _loops.pop(
         key, loop
     )  # each call is atomic, and a race only costs a second derivation
@@ -116,7 +125,7 @@ def _refuse_draws(request: Request, types: Sequence[StateType], first: TracedSte
     with watch(lambda node: None):
         second = _trace_once(request, types)
     pairs = zip(map(concrete, first.consts), map(concrete, second.consts))
-    same = first.loop.step == second.loop.step and all(a is b or a.tobytes() == b.tobytes() for a, b in pairs)
+    same = first.key == second.key and all(a is b or a.tobytes() == b.tobytes() for a, b in pairs)
     if not same or before != _states(generators):
         raise refusal(
             "the step draws random numbers or changes something outside itself, but it is traced once and not "

@@ -74,8 +74,8 @@ class Frame:
             return start
         if home is Role.BOTH:
             start = start.at(step.t * self.batch() * value.stride, value.dtype)
-        before = {Scratch.CHUNK: step.item, Role.STATE: step.first, Role.STEP: step.t}.get(home, 0)  # type: ignore[arg-type]
-        index = row if home in (Role.ROW, Role.BOTH) else 0 if home is Role.STEP else r
+        before = step.item if home is Scratch.CHUNK else step.t if home is Role.STEP else 0
+        index = r if isinstance(home, Scratch) else 0 if home is Role.STEP else row
         return start.at(before * value.stride, value.dtype).at(index * value.stride, value.dtype)
 
     def batch(self) -> Any:

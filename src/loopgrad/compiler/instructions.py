@@ -17,6 +17,7 @@ class Scratch(Enum):
     """Where in its thread's own memory a value lives."""
 
     LOCAL = "each row of the current step"
+    STATE = "each row, from step to step"
     CHUNK = "each row of each step of the chunk"
     ONE = "one for the thread"
 
@@ -36,7 +37,7 @@ class Value:
     @property
     def is_private(self) -> bool:
         """Whether we lay it out, with room to read past the end of a row."""
-        return self.literal is None and (self.home is Role.STATE or not isinstance(self.home, Role))
+        return self.literal is None and not isinstance(self.home, Role)
 
 
 def dense(shape: Shape) -> Shape:

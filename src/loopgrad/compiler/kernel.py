@@ -6,7 +6,7 @@ from typing import Any
 
 from loopgrad.compiler.frame import Frame, Slot, Step
 from loopgrad.compiler.instructions import Product, Scratch
-from loopgrad.compiler.ir import I32, I64, POINTER, Module, Register, Type, Variable
+from loopgrad.compiler.ir import I8, I32, I64, POINTER, Module, Register, Type, Variable
 from loopgrad.compiler.nests import emit_nest
 from loopgrad.compiler.products import emit_outer, emit_product
 from loopgrad.compiler.schedule import Nest, Schedule
@@ -18,6 +18,8 @@ def emit_kernel(plan: Schedule) -> str:
     module = Module(f'noinline nounwind "min-legal-vector-width"="{bits}" "prefer-vector-width"="{bits}"')
     f = module.function("kernel", [POINTER])
     frame = Frame(f, f.parameters[0], plan)
+    for offset in f.loop(0, plan.scratch_bytes, 64):  # stale bits in spare lanes could be subnormal, and slow
+        frame.word(Slot.SCRATCH).at(offset, I8).store(f.constant(0, Type(I32, 16)))
     with _subnormals_flushed(frame):
         if plan.program.one_row:
             _block(frame, 0, 1)
@@ -64,6 +66,8 @@ def _block(frame: Frame, first: Any, rows: Any) -> None:
         sum(unit.cost if isinstance(unit, Nest) else 20 for unit in plan.units()) > plan.tuning.inline_cost
     )
 
+    for unit in plan.enter:
+        _unit(frame, unit, Step(0, first, 0, rows), outline)
     for done in f.loop(0, stop - start, most):
         size = (stop - start - done).at_most(most)
 
@@ -98,6 +102,8 @@ def _block(frame: Frame, first: Any, rows: Any) -> None:
         for nest in plan.flushes:
             once = nest.body[0].args[0].base.home is Scratch.ONE
             _unit(frame, nest, Step(0, first, 0, 1 if once else rows), outline)
+    for unit in plan.leave:
+        _unit(frame, unit, Step(0, first, 0, rows), outline)
 
 
 def _unit(frame: Frame, unit: Nest | Product, step: Step, outline: bool, tall: bool = False) -> None:

@@ -1,7 +1,7 @@
 """Calling one kernel: laying out its operands, dealing rows to threads, and gathering the results."""
 
-import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
+from ctypes import addressof, c_char, c_int64
 from functools import lru_cache, partial
 from typing import Any
 
@@ -9,12 +9,12 @@ import numpy as np
 
 from loopgrad import pool, threads
 from loopgrad.compiler.frame import Fault, Slot
-from loopgrad.compiler.instructions import Value, View
+from loopgrad.compiler.instructions import View
 from loopgrad.compiler.ir import I8, I64
 from loopgrad.compiler.jit import NativeFunction
 from loopgrad.compiler.kernel import emit_kernel
 from loopgrad.compiler.lower import Packing, lower
-from loopgrad.compiler.schedule import SLACK_BYTES, SLACK_ROWS, schedule
+from loopgrad.compiler.schedule import schedule
 from loopgrad.compiler.split import Program, Role
 from loopgrad.compiler.tuning import Tuning
 from loopgrad.graph.numerics import index_error
@@ -22,19 +22,14 @@ from loopgrad.graph.numerics import index_error
 MOST_KERNELS = 512
 
 
-def allocate(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    """Memory that a kernel will touch, on a cache line of its own. Tests put guard pages round it."""
-    size = math.prod(shape) * dtype.itemsize
-    if size >= pool.SMALLEST:
-        return pool.empty(shape, dtype)
-    raw = np.empty(size + 2 * pool.ALIGNMENT, I8)
-    return np.ndarray(shape, dtype, raw, -raw.ctypes.data % pool.ALIGNMENT)
+def allocate(shape: tuple[int, ...], dtype: np.dtype, aligned: bool = False) -> np.ndarray:
+    """Memory that a kernel will touch. Tests put guard pages round it."""
+    return pool.aligned(shape, dtype) if aligned else pool.empty(shape, dtype)
 
 
-def _zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    array = allocate(shape, dtype)
-    array.fill(0)
-    return array
+def _address(array: np.ndarray) -> int:
+    """``array.ctypes.data``, which for a small scan would be a tenth of the time."""
+    return addressof(c_char.from_buffer(array)) if array.flags.writeable and array.size else array.ctypes.data
 
 
 def as_operand(array: np.ndarray, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
@@ -43,6 +38,7 @@ def as_operand(array: np.ndarray, shape: tuple[int, ...], dtype: np.dtype) -> np
         raise ValueError(
             f"a kernel takes {dtype} of shape {shape}, but got {array.dtype} of shape {array.shape}"
         )
+    array = np.asarray(array)
     flags = array.flags
     return array if flags.c_contiguous and flags.aligned else pool.copy(array)
 
@@ -51,8 +47,8 @@ def _packed(weights: np.ndarray, packing: Packing) -> np.ndarray:
     """(K, N) weights as (panels, K, width), padded with zeros."""
     (depth, columns), width = packing.product.args[1].shape, packing.product.tile.width  # type: ignore[union-attr]
     matrix, whole = weights.transpose(packing.axes).reshape(depth, columns), columns // width
-    panels = allocate((-(-columns // width), depth, width), weights.dtype)
-    panels[:whole] = matrix[:, : whole * width].reshape(depth, whole, width).transpose(1, 0, 2)
+    panels = allocate((-(-columns // width), depth, width), weights.dtype, aligned=True)
+    pool.assign(panels[:whole], matrix[:, : whole * width].reshape(depth, whole, width).transpose(1, 0, 2))
     if whole < len(panels):
         panels[whole] = 0
         panels[whole, :, : columns % width] = matrix[:, whole * width :]
@@ -60,65 +56,82 @@ def _packed(weights: np.ndarray, packing: Packing) -> np.ndarray:
 
 
 class Kernel:
+    """A compiled program. Its operands and results have an axis for steps and then one for rows, as far as
+    their roles say; a one-row program has none for rows."""
+
     def __init__(self, program: Program, tuning: Tuning) -> None:
         self.program = program
-        self.plan = schedule(program, lower(program, tuning), tuning)
-        self.native = NativeFunction(emit_kernel(self.plan), tuning.target)
-        self._used = set(self.plan.operands)
+        self.plan = plan = schedule(program, lower(program, tuning), tuning)
+        self.native = NativeFunction(emit_kernel(plan), tuning.target)
+        slot = {value: Slot.OPERANDS + value.address for value in plan.operands}
+        code, inputs = plan.code, program.graph.inputs
+        self._inputs = [
+            (i, slot[value], *_axes(program.inputs[i]), inputs[i].shape, value.dtype)
+            for i, value in enumerate(code.inputs)
+            if value in slot and value.home is not Role.STATE
+        ]
+        self._packings = [
+            (slot[p.product.args[1].base], p) for p in code.packings if p.product.args[1].base in slot
+        ]
+        outputs = list(enumerate(zip(code.outputs, program.outputs)))
+        self._states = [
+            (i, slot[v.base], code.inputs.index(v.base), v) for i, (v, role) in outputs if role is Role.STATE
+        ]
+        self._by_row = [
+            (i, slot[v.base], role is Role.BOTH, v)
+            for i, (v, role) in outputs
+            if role in (Role.BOTH, Role.ROW)
+        ]
+        self._sums = [
+            (i, slot[v.base], role is Role.STEP, v)
+            for i, (v, role) in outputs
+            if role in (Role.STEP, Role.SHARED)
+        ]
 
     def __call__(
         self,
-        inputs: Sequence[np.ndarray],
+        inputs: Sequence[Any],
         steps: int,
         batch: int,
         lengths: np.ndarray | None,
-        visible: Sequence[bool],
+        hidden: Container[int],
     ) -> list[np.ndarray]:
-        """Operands and results have an axis for steps, then one for rows, as far as their roles say.
-
-        With ``lengths``, the results that are ``visible`` are 0 in the padding.
-        """
-        plan, program, code = self.plan, self.program, self.plan.code
-        lead = {Role.SHARED: (), Role.STEP: (steps,), Role.BOTH: (steps, batch)}
-        shared: dict[Value, np.ndarray] = {}
-        for array, node, value in zip(inputs, program.graph.inputs, code.inputs, strict=True):
-            if value in self._used:
-                shared[value] = as_operand(array, lead.get(value.home, (batch,)) + node.shape, node.dtype)  # type: ignore[arg-type]
-        for packing in code.packings:
-            if (value := packing.product.args[1].base) in self._used:
-                shared[value] = _packed(inputs[packing.source], packing)
-        results: list[Any] = [None] * len(code.outputs)
-        for i, (view, role) in enumerate(zip(code.outputs, program.outputs)):
-            if role in (Role.BOTH, Role.ROW, Role.STATE):
-                blank = role is Role.ROW or (role is Role.BOTH and lengths is not None and visible[i])
-                results[i] = (_zeros if blank else allocate)(
-                    lead.get(role, (batch,)) + view.shape, view.base.dtype
-                )
-                if role is not Role.STATE:
-                    shared[view.base] = results[i]
+        """With ``lengths``, results are 0 in the padding unless they are ``hidden``."""
+        plan, time, rows = self.plan, (steps,), () if self.program.one_row else (batch,)
+        operands: dict[int, np.ndarray] = {}
+        for i, slot, by_step, by_row, shape, dtype in self._inputs:
+            operands[slot] = as_operand(inputs[i], time * by_step + rows * by_row + shape, dtype)
+        for slot, packing in self._packings:
+            operands[slot] = _packed(inputs[packing.source], packing)
+        results: list[Any] = [None] * len(plan.code.outputs)
+        for i, slot, source, view in self._states:  # the kernel updates them in place
+            results[i] = operands[slot] = allocate(rows + view.shape, view.base.dtype)
+            results[i][...] = inputs[source]
+        for i, slot, by_step, view in self._by_row:
+            results[i] = operands[slot] = allocate(time * by_step + rows + view.shape, view.base.dtype)
+            if not by_step or (lengths is not None and i not in hidden):
+                pool.assign(results[i], view.base.dtype.type(0))
+        words = [0] * (Slot.OPERANDS + len(plan.operands))
+        words[Slot.BATCH] = batch
+        for slot, array in operands.items():
+            words[slot] = _address(array)
 
         stop = steps if lengths is None else int(lengths.max(initial=0))
         work = plan.cycles * (stop * batch if lengths is None else int(lengths.sum()))
-        count = max(1, min(threads.get_threads(), batch, int(work // plan.tuning.thread_cycles)))
+        count = min(batch, int(work // plan.tuning.thread_cycles))
+        count = min(count, threads.get_threads()) if count > 1 else 1
         span = max(1, int(plan.tuning.call_cycles * count / plan.cycles / batch))
-        spans = [(t, min(t + span, stop)) for t in range(0, stop, span)][:: -1 if program.reverse else 1]
-        addresses = {value: array.ctypes.data for value, array in shared.items()}
-        jobs = [
-            _Job(self, shared, addresses, steps, batch, rows, lengths)
-            for rows in _dealt(batch, count, lengths if program.masked else None)
-        ]
+        spans = [(t, min(t + span, stop)) for t in range(0, stop, span)][:: -1 if self.program.reverse else 1]
+        dealt = _dealt(batch, count, lengths if self.program.masked else None)
+        jobs = [_Job(self, operands, words.copy(), steps, part, lengths) for part in dealt]
         threads.run_all([partial(job.run, spans) for job in jobs], cancel=spans.clear)
-
-        for job in jobs:
-            job.raise_fault()
-        for i, (view, role) in enumerate(zip(code.outputs, program.outputs)):
-            parts = [job.own.get(view.base) for job in jobs]
-            if role is Role.STATE:
-                for job, part in zip(jobs, parts):
-                    results[i].reshape(batch, view.base.size)[job.rows] = part[: job.count, : view.base.size]  # type: ignore[index]
-            elif results[i] is None:
-                results[i] = _summed(parts, view, lead[role])  # type: ignore[arg-type]
+        for k, (i, _, by_step, view) in enumerate(self._sums):
+            results[i] = _summed([job.sums[k] for job in jobs], view, time * by_step)
         return results
+
+
+def _axes(role: Role) -> tuple[bool, bool]:
+    return role in (Role.STEP, Role.BOTH), role in (Role.ROW, Role.BOTH)
 
 
 def _dealt(batch: int, count: int, lengths: np.ndarray | None) -> list[Any]:
@@ -133,67 +146,52 @@ def _summed(parts: list[np.ndarray], view: View, lead: tuple[int, ...]) -> np.nd
     """The threads' sums, added in a fixed order."""
     total = parts[0]
     for part in parts[1:]:
-        total += part
+        threads.apply(np.add, total, part, out=total)
     strides = tuple(stride * total.itemsize for stride in view.strides)
     return np.ndarray(lead + view.shape, total.dtype, total, 0, total.strides[: len(lead)] + strides)
 
 
 class _Job:
-    """One thread's rows, with its own states, sums and scratch memory."""
+    """One thread's rows, with its own sums and scratch memory. It keeps alive all that the kernel touches."""
 
     def __init__(
         self,
         kernel: Kernel,
-        shared: dict[Value, np.ndarray],
-        addresses: dict[Value, int],
+        operands: Any,
+        words: list[int],
         steps: int,
-        batch: int,
         rows: Any,
         lengths: np.ndarray | None,
     ) -> None:
         plan = kernel.plan
-        self.kernel, self.shared, self.rows = kernel, shared, rows
-        self.count = len(rows) if plan.program.masked else rows.stop - rows.start
-        self.own: dict[Value, np.ndarray] = {}
-        for value in plan.operands:
-            if value.home is Role.STATE:
-                spare = SLACK_ROWS + SLACK_BYTES // (value.stride * value.dtype.itemsize)
-                self.own[value] = state = _zeros((self.count + spare, value.stride), value.dtype)
-                state[: self.count, : value.size] = shared[value].reshape(batch, value.size)[rows]
-            elif value not in shared:
-                self.own[value] = allocate(
-                    (steps, value.size) if value.home is Role.STEP else (value.size,), value.dtype
-                )
-        self.scratch = allocate((plan.scratch_bytes,), I8)
-        words = [0] * Slot.OPERANDS
-        words += [self.own[v].ctypes.data if v in self.own else addresses[v] for v in plan.operands]
-        words[Slot.BATCH], words[Slot.ROWS], words[Slot.SCRATCH] = batch, self.count, self.scratch.ctypes.data
-        even = -(-self.count // -(-self.count // plan.block))
-        words[Slot.BLOCK] = min(even + -even % 16, plan.block)
+        self.native, self.operands, self.words = kernel.native, operands, words
+        self.sums = []
+        for _, slot, by_step, view in kernel._sums:
+            self.sums.append(
+                allocate((steps,) * by_step + (view.base.size,), view.base.dtype, view.base.size > 256)
+            )
+            words[slot] = _address(self.sums[-1])
+        self.scratch = allocate((plan.scratch_bytes,), I8, aligned=True)
         if lengths is not None and plan.program.masked:
-            self.sorted = [as_operand(x.astype(I64), (self.count,), I64) for x in (rows, lengths[rows])]
-            words[Slot.ORDER], words[Slot.LENGTHS] = (x.ctypes.data for x in self.sorted)
+            count = len(rows)
+            self.sorted = [as_operand(x, (count,), I64) for x in (rows, lengths[rows])]
+            words[Slot.ORDER], words[Slot.LENGTHS] = map(_address, self.sorted)
         else:
-            words[Slot.FIRST_ROW] = rows.start
-        self.table = np.array(words, I64)
+            count, words[Slot.FIRST_ROW] = rows.stop - rows.start, rows.start
+        even = -(-count // -(-count // plan.block))
+        words[Slot.ROWS], words[Slot.BLOCK] = count, min(even + -even % 16, plan.block)
+        words[Slot.SCRATCH] = _address(self.scratch)
 
     def run(self, spans: list[tuple[int, int]]) -> None:
-        self.scratch.fill(0)  # stale bits in spare lanes could be subnormal, and slow
-        for value, array in self.own.items():
-            if value.home is not Role.STATE:
-                array.fill(0)
-        address = self.table.ctypes.data
-        for self.table[Slot.START], self.table[Slot.STOP] in spans:
-            self.kernel.native.call(address)
-            if self.table[Slot.FAULT]:
-                return
-
-    def raise_fault(self) -> None:
-        fault, index, size = self.table[: Slot.BATCH].tolist()
-        if fault == Fault.POWER:
-            raise ValueError("Integers to negative integer powers are not allowed.")
-        if fault:
-            raise index_error(index, size, wrap=fault == Fault.INDEX)
+        for total in self.sums:
+            total.fill(0)
+        table = (c_int64 * len(self.words))(*self.words)
+        for table[Slot.START], table[Slot.STOP] in spans:
+            self.native.call(table)
+            if table[Slot.FAULT] == Fault.POWER:
+                raise ValueError("Integers to negative integer powers are not allowed.")
+            if table[Slot.FAULT]:
+                raise index_error(table[Slot.INDEX], table[Slot.SIZE], wrap=table[Slot.FAULT] == Fault.INDEX)
 
 
 kernel_for = lru_cache(MOST_KERNELS)(Kernel)

@@ -31,6 +31,9 @@ class Code:
     """A program as instructions, in an order in which they can run. Writes to states come last."""
 
     instructions: list[Instruction] = field(default_factory=list)
+    enter: list[Write] = field(default_factory=list)
+    leave: list[Write] = field(default_factory=list)
+    """Run before and after a block of rows: they move states between their operands and scratch memory."""
     flushes: list[Write] = field(default_factory=list)
     """Run after each chunk: they move partial sums into the totals."""
     inputs: list[Value] = field(default_factory=list)
@@ -71,20 +74,26 @@ class _Lowering:
         self.views: dict[Node, View] = {}
         self._matrices: dict[View, View] = {}
         graph = simplify(program.graph)
+        states = []
         for node, role in zip(graph.inputs, program.inputs):
-            self.views[node] = self._new(node.shape, node.dtype, role)
-            self.code.inputs.append(self.views[node].base)
+            self.views[node] = operand = self._new(node.shape, node.dtype, role)
+            self.code.inputs.append(operand.base)
+            if role is Role.STATE:
+                self.views[node] = state = self._new(node.shape, node.dtype, Scratch.STATE)
+                states.append((operand, state))
+                if state.base.size:
+                    self.code.enter.append(Write(state.squeezed(), [operand.squeezed()]))
+                    self.code.leave.append(Write(operand.squeezed(), [state.squeezed()]))
         read = {arg for node in graph.nodes for arg in node.args}
         read |= {y for y, role in zip(graph.outputs, program.outputs) if role in (Role.STATE, Role.BOTH)}
         for node in graph.nodes:
             if node in read:  # the others only feed sums, and are added straight into them
                 self.views[node] = self._value(node)
-        states = iter([self.views[x] for x, role in zip(graph.inputs, program.inputs) if role is Role.STATE])
-        updates = []
+        updates: list[tuple[View, View]] = []
         for node, role in zip(graph.outputs, program.outputs):
             if role is Role.STATE:
-                target, new = next(states), self.views[node]
-                updates.append((target, self._copy(new) if new.base.home is Role.STATE else new))
+                (target, state), new = states[len(updates)], self.views[node]
+                updates.append((state, self._copy(new) if new.base.home is Scratch.STATE else new))
             elif role is Role.BOTH:
                 self._write(target := self._new(node.shape, node.dtype, role), self.views[node])
             else:

@@ -18,7 +18,6 @@ from loopgrad.compiler.split import Role
 from loopgrad.graph import ops
 
 SAME_FOR_ALL_ROWS = (Role.SHARED, Role.STEP, Scratch.ONE)
-PREFETCH_STEPS = 2
 
 
 def emit_nest(frame: Frame, nest: Nest, step: Step) -> None:
@@ -208,11 +207,12 @@ class _Body:
             return pointer.at(jump, dtype)
         if (
             view.base.home is Role.BOTH
+            and view.base.size * dtype.itemsize <= self.frame.plan.tuning.prefetch_bytes
             and pointer.lanes == 1
             and stride
             and not self.frame.plan.program.one_row
         ):
-            ahead = PREFETCH_STEPS * view.base.stride * (-1 if self.frame.plan.program.reverse else 1)
+            ahead = 2 * view.base.stride * (-1 if self.frame.plan.program.reverse else 1)
             pointer.at(self.frame.batch() * ahead, dtype).prefetch(2)
         return pointer
 

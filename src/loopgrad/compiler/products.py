@@ -12,7 +12,6 @@ from loopgrad.compiler.ir import I8, I64, POINTER, Function, Module, Register, T
 
 LINE = 64  # bytes in a cache line
 IN_FLIGHT = 8  # independent sums that keep the multipliers busy
-OUTER_DEPTH = 128  # rows summed in one pass of an outer product, so that their panel stays in the first cache
 
 
 @dataclass(frozen=True)
@@ -25,7 +24,7 @@ class TileCode:
     b_stride: int
     c_stride: int
     depth: int | None  # None: given at run time, and the result is added to c
-    streams: bool  # whether it prefetches a line of what comes next for each k
+    stream: int  # unless 0, a line of what comes next is prefetched for each k, this many bytes apart
 
     def call(
         self, f: Function, a: Register, b: Register, c: Register, coming: Register, depth: Any = 0
@@ -46,8 +45,8 @@ class TileCode:
 
         def add_terms(k: Any, count: int) -> None:
             column, row = a.at(k * self.a_strides[1], dtype), b.at(k * self.b_stride, dtype)
-            if self.streams:
-                coming.at(k * LINE, I8).prefetch(2)
+            if self.stream:
+                coming.at(k * self.stream, I8).prefetch(2)
             if self.depth is None:
                 column.at(8 * self.a_strides[1], dtype).prefetch(1)
             for way in range(count):
@@ -61,7 +60,7 @@ class TileCode:
                     for j, w in enumerate(weights):
                         sums[way][i, j].set(x.fma(w, sums[way][i, j].get()))
 
-        if self.depth is None:
+        if self.stream:
             for target in targets.values():
                 target.prefetch(2)
         left = (self.depth or 0) % ways
@@ -82,6 +81,12 @@ def _start(frame: Frame, view: View, step: Step) -> tuple[Register, int]:
     return frame.address(view.base, step, 0).at(view.offset, view.base.dtype), stride
 
 
+def _turn(i: Any, tile: Tile, dtype: np.dtype) -> Any:
+    """Which share of the next panel the tile at row ``i`` prefetches, of as many as a panel is lines wide."""
+    last = (tile.width * dtype.itemsize - 1) // LINE
+    return min(i // tile.rows, last) if isinstance(i, int) else i.quotient(tile.rows).at_most(last)
+
+
 def emit_product(frame: Frame, product: Product, step: Step, tall: bool) -> None:
     """Tiles may run past the last row and column, into room that is kept for them."""
     f, tile, dtype = frame.f, product.tile, product.target.base.dtype
@@ -91,13 +96,12 @@ def emit_product(frame: Frame, product: Product, step: Step, tall: bool) -> None
     )
     (depth, width), rows = product.args[1].shape, step.rows * product.target.shape[0]
     streams = depth * width * dtype.itemsize > frame.plan.tuning.large_weights
-    full = TileCode(tile, dtype, (x_stride, 1), tile.width, out_stride, depth, streams)
+    full = TileCode(tile, dtype, (x_stride, 1), tile.width, out_stride, depth, LINE * streams)
     # What is left after whole tiles gets the lowest of these that holds it.
     heights = sorted({tile.rows} if tall else {1, (tile.rows + 1) // 2, tile.rows})
     if isinstance(rows, int):
         heights = [tile.rows] if rows % tile.rows == 0 else [rows % tile.rows, tile.rows]
     below = heights[-2] if len(heights) > 1 else 0
-    lines = -(-tile.width * dtype.itemsize // LINE)
 
     for j in f.loop(0, width, tile.width):
         panel = frame.start_of(product.args[1].base).at(j * depth, dtype)
@@ -106,18 +110,13 @@ def emit_product(frame: Frame, product: Product, step: Step, tall: bool) -> None
         def run(
             height: int, i: Any, j: Any = j, panel: Register = panel, following: Register = following
         ) -> None:
-            turn = (
-                min(i // tile.rows, lines - 1)
-                if isinstance(i, int)
-                else i.quotient(tile.rows).at_most(lines - 1)
-            )
             code = replace(full, tile=replace(tile, rows=height))
             code.call(
                 f,
                 x.at(i * x_stride, dtype),
                 panel,
                 out.at(i * out_stride + j, dtype),
-                following.at(turn * depth * LINE, I8),
+                following.at(_turn(i, tile, dtype) * depth * LINE, I8),
             )
 
         for i in f.loop(0, rows - below, tile.rows):
@@ -138,12 +137,13 @@ def emit_outer(frame: Frame, product: Product, step: Step) -> None:
     (a, a_stride), (b, b_stride) = (_start(frame, view, step) for view in product.args)
     total, stride = frame.start_of(product.target.base), product.target.strides[0]
     (height, width), rows = product.target.shape, step.rows * product.args[0].shape[0]
-    code = TileCode(tile, dtype, (1, a_stride), b_stride, stride, None, streams=False)
-    for j in f.loop(0, width, tile.width):
-        for k in f.loop(0, rows, OUTER_DEPTH):
-            depth = (rows - k).at_most(OUTER_DEPTH)
+    code = TileCode(tile, dtype, (1, a_stride), b_stride, stride, None, b_stride * dtype.itemsize)
+    for k in f.loop(0, rows, frame.plan.tuning.outer_depth):
+        depth = (rows - k).at_most(frame.plan.tuning.outer_depth)
+        for j in f.loop(0, width, tile.width):
+            panel = b.at(k * b_stride + j, dtype)
             for i in f.loop(0, height, tile.rows):
-                panel = b.at(k * b_stride + j, dtype)
+                coming = panel.at(tile.width, dtype).at(_turn(i, tile, dtype) * LINE, I8)
                 code.call(
-                    f, a.at(k * a_stride + i, dtype), panel, total.at(i * stride + j, dtype), panel, depth
+                    f, a.at(k * a_stride + i, dtype), panel, total.at(i * stride + j, dtype), coming, depth
                 )

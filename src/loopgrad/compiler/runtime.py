@@ -37,53 +37,55 @@ def obstacle(loop: Loop) -> str | None:
 def run(loop: Loop, operands: Sequence[np.ndarray], steps: int) -> list[np.ndarray]:
     """What ``evaluate`` gives, to rounding."""
     if steps and not obstacle(loop):
-        return _run_kernels(loop, operands, steps)
+        if (key := tuning()) not in loop.memo:
+            loop.memo[key] = _Compiled(loop, key)
+        return loop.memo[key](operands, steps)
     with np.errstate(all="ignore"):
         return evaluate(loop, operands, steps)
 
 
-def _run_kernels(loop: Loop, operands: Sequence[np.ndarray], steps: int) -> list[np.ndarray]:
-    if (key := tuning()) not in loop.memo:
-        cut = split(loop)
-        loop.memo[key] = cut, [kernel_for(part.program, key) for part in cut.parts]
-    cut, kernels = loop.memo[key]
-    consts, _, _ = loop.split_inputs(operands)
-    with np.errstate(all="ignore"):
-        values = dict(zip(cut.prelude.outputs, cut.prelude(*consts)))
-    given = dict(zip(loop.flat.inputs, operands))
-    hidden = range(loop.carries + loop.ys - loop.saved, loop.carries + loop.ys)
-    results: list[Any] = [None] * len(loop.flat.outputs)
-    for part, kernel in zip(cut.parts, kernels):
-        batch = 1 if part.program.one_row else loop.rows.size  # type: ignore[union-attr]
-        lengths = operands[-1] if loop.masked else None
-        inputs = [
-            _rows_first(
-                given[port.node] if port.role is Role.STATE or port.node not in values else values[port.node],
-                port,
+class _Compiled:
+    """A loop's parts with their kernels, and where each operand and result of theirs belongs."""
+
+    def __init__(self, loop: Loop, tuning: Tuning) -> None:
+        self.split = split(loop)
+        self.inputs, self.consts, self.masked = loop.flat.inputs, loop.consts, loop.masked
+        self.results = len(loop.flat.outputs)
+        saved = range(loop.carries + loop.ys - loop.saved, loop.carries + loop.ys)
+        self.parts = [
+            (
+                part,
+                kernel_for(part.program, tuning),
+                1 if loop.rows is None or part.program.one_row else loop.rows.size,
+                {i for i, port in enumerate(part.outputs) if port.result in saved},
             )
-            for port in part.inputs
+            for part in self.split.parts
         ]
-        outputs = kernel(inputs, steps, batch, lengths, [port.result not in hidden for port in part.outputs])
-        for port, output in zip(part.outputs, outputs):
-            output = _rows_in_place(output, port)
-            if port.result is None:
-                values[port.node] = output
-            else:
-                results[port.result] = (
-                    cut.finish[port.result](output)[0] if port.result in cut.finish else output
-                )
-    return results
+
+    def __call__(self, operands: Sequence[np.ndarray], steps: int) -> list[np.ndarray]:
+        first = dict(zip(self.inputs, operands))
+        values = first.copy()  # what varies is here for every step at once
+        if self.split.prelude.nodes:
+            with np.errstate(all="ignore"):
+                values |= self.split.prelude.values(operands[: self.consts])
+        results: list[Any] = [None] * self.results
+        for part, kernel, batch, hidden in self.parts:
+            inputs = [(first if port.role is Role.STATE else values)[port.node] for port in part.inputs]
+            inputs = [_moved(x, port, False) if port.axis else x for x, port in zip(inputs, part.inputs)]
+            outputs = kernel(inputs, steps, batch, operands[-1] if self.masked else None, hidden)
+            for port, output in zip(part.outputs, outputs):
+                output = _moved(output, port, True) if port.axis else output
+                if port.result is None:
+                    values[port.node] = output
+                else:
+                    results[port.result] = output
+        for i, finish in self.split.finish.items():
+            (results[i],) = finish(results[i])
+        return results
 
 
-def _rows_first(array: Any, port: Port) -> np.ndarray:
-    array, first = np.asarray(array), int(port.role is Role.BOTH)
-    if port.role in (Role.SHARED, Role.STEP) or port.axis == 0:
-        return array
-    return np.expand_dims(array, first) if port.axis is None else np.moveaxis(array, first + port.axis, first)
-
-
-def _rows_in_place(array: np.ndarray, port: Port) -> np.ndarray:
+def _moved(array: np.ndarray, port: Port, back: bool) -> np.ndarray:
+    """With the batch axis where kernels have it, or back where the graph has."""
     first = int(port.role is Role.BOTH)
-    if port.role in (Role.SHARED, Role.STEP) or port.axis == 0:
-        return array
-    return array.squeeze(first) if port.axis is None else np.moveaxis(array, first, first + port.axis)
+    axes = first + (port.axis or 0), first
+    return np.moveaxis(array, *axes[:: -1 if back else 1])

@@ -46,6 +46,8 @@ class Schedule:
     code: Code
     tuning: Tuning
     stages: list[Stage]
+    enter: list[Nest | Product]
+    leave: list[Nest | Product]
     flushes: list[Nest]
     operands: list[Value] = field(default_factory=list)
     block: int = 1
@@ -86,7 +88,7 @@ def schedule(program: Program, code: Code, tuning: Tuning) -> Schedule:
     instructions = _copy_states(instructions, level, tall)
     stages = [Stage() for _ in range(max(level.values(), default=0) + 1)]
     fusers = [_Fuser(stage.stepped, tuning) for stage in stages]
-    for instruction in instructions:
+    for instruction in _in_waves(instructions, level):
         if isinstance(instruction, Product):
             lone = program.one_row and instruction not in tall and instruction.target.shape[0] == 1
             width, dtype = instruction.target.shape[1], instruction.target.base.dtype
@@ -98,9 +100,10 @@ def schedule(program: Program, code: Code, tuning: Tuning) -> Schedule:
     flushes = [
         Nest(add.target.shape, body=[add, clear]) for add, clear in zip(code.flushes[::2], code.flushes[1::2])
     ]
-    result = Schedule(program, code, tuning, stages, flushes)
-    _give_homes(result)
-    _lay_out(result)
+    result = Schedule(
+        program, code, tuning, stages, _fused(code.enter, tuning), _fused(code.leave, tuning), flushes
+    )
+    _lay_out(result, _give_homes(result))
     return result
 
 
@@ -147,7 +150,7 @@ def _copy_states(
     for instruction in instructions:
         for i, arg in enumerate(instruction.args):
             state = arg.base
-            if state.home is Role.STATE and state.makers and level[instruction] != level[state.makers[0]]:
+            if state.home is Scratch.STATE and state.makers and level[instruction] != level[state.makers[0]]:
                 if state not in copies:
                     copies[state] = Value(state.size, state.dtype)
                     whole = View.of(state, (state.size,)).squeezed()
@@ -156,6 +159,41 @@ def _copy_states(
                     level[copy] = level[state.makers[0]]
                 instruction.args[i] = replace(arg, base=copies[state])
     return first + instructions
+
+
+def _in_waves(instructions: list[Instruction], level: dict[Instruction, int]) -> list[Instruction]:
+    """An order in which what could share a loop is close together.
+
+    A wave ends where a result must go through memory. Work that starts from memory waits for the last wave
+    that it can, and work on what is in registers follows at once.
+    """
+    links = {
+        user: [
+            (maker, not in_register(user, i))
+            for i, arg in enumerate(user.args)
+            for maker in arg.base.makers
+            if arg.base.home is not Scratch.STATE and level[maker] == level[user]
+        ]
+        for user in instructions
+    }
+    for user in instructions:
+        if isinstance(user, Write) and user.after and level[user.after] == level[user]:
+            links[user].append((user.after, True))
+    wave = dict.fromkeys(instructions, 0)
+    for user in reversed(instructions):
+        for maker, gap in links[user]:
+            wave[maker] = min(wave[maker], wave[user] - gap)
+    for user in instructions:
+        if not all(gap for _, gap in links[user]):
+            wave[user] = max(wave[maker] + gap for maker, gap in links[user])
+    return sorted(instructions, key=lambda i: (i.target.base.home is Scratch.STATE, wave[i]))
+
+
+def _fused(writes: list[Write], tuning: Tuning) -> list[Nest | Product]:
+    fuser = _Fuser([], tuning)
+    for write in writes:
+        fuser.place(write)
+    return fuser.units
 
 
 def in_register(instruction: Instruction, i: int) -> bool:
@@ -210,12 +248,12 @@ class _Fuser:
             bounds += [
                 self.position[maker] + gap
                 for maker in arg.base.makers
-                if maker in self.position and arg.base.home is not Role.STATE
+                if maker in self.position and arg.base.home is not Scratch.STATE
             ]
         if isinstance(instruction, Write):
             if instruction.after in self.position:
                 bounds.append(self.position[instruction.after] + 1)
-            if instruction.target.base.home is Role.STATE:  # not before the old state has been read
+            if instruction.target.base.home is Scratch.STATE:  # not before the old state has been read
                 bounds += [
                     at + (view != instruction.target)
                     for at, view in self.readers.get(instruction.target.base, ())
@@ -236,7 +274,7 @@ class _Fuser:
         return latest
 
 
-def _give_homes(plan: Schedule) -> None:
+def _give_homes(plan: Schedule) -> list[Value]:
     """Scratch memory for each value that leaves its nest: for a whole chunk if it leaves its stage."""
     places: dict[Value, set[tuple[int, Any]]] = {}
     for number, stage in enumerate(plan.stages):
@@ -256,17 +294,17 @@ def _give_homes(plan: Schedule) -> None:
                 value.home = Scratch.CHUNK
             elif len(used) > 1 or next(iter(used))[1] is None:
                 value.home = Scratch.LOCAL
-    outputs = [view.base for view in plan.code.outputs]
-    values = list(dict.fromkeys([*places, *outputs, *[v for v in plan.code.inputs if v.home is Role.STATE]]))
+    others = [*plan.code.outputs, *[write.target for write in plan.code.enter + plan.code.flushes]]
+    values = list(dict.fromkeys([*places, *[view.base for view in others]]))
     for value in values:
         value.stride = value.stride or (
             plan.tuning.padded(value.size, value.dtype) if value.is_private else value.size
         )
-    plan.operands = [value for value in values if value.home is not None]
+    return [value for value in values if value.home is not None]
 
 
-def _lay_out(plan: Schedule) -> None:
-    tuning, values = plan.tuning, plan.operands
+def _lay_out(plan: Schedule, values: list[Value]) -> None:
+    tuning = plan.tuning
 
     def row_bytes(*homes: Any) -> int:
         return max(sum(v.stride * v.dtype.itemsize for v in values if v.home in homes), 1)
@@ -277,7 +315,7 @@ def _lay_out(plan: Schedule) -> None:
         sum(math.prod(s) * p.target.base.dtype.itemsize for s, p in zip(shapes, products))
         > tuning.large_weights
     )
-    step, chunk = row_bytes(Scratch.LOCAL, Role.STATE, Role.ROW), row_bytes(Scratch.CHUNK)
+    step, chunk = row_bytes(Scratch.LOCAL, Scratch.STATE, Role.ROW), row_bytes(Scratch.CHUNK)
     if not plan.program.one_row:
         fits = max(tuning.step_bytes // step, tuning.large_block if large else 16 if products else 4)
         plan.block = 1 << min(fits, tuning.most_rows, max((8 << 20) // (step + chunk), 1)).bit_length() - 1
@@ -288,7 +326,7 @@ def _lay_out(plan: Schedule) -> None:
     for number, value in enumerate(plan.operands):
         value.address = number
     plan.scratch_bytes = 8 * plan.items + -8 * plan.items % 64  # first, how many rows each step has
-    rows = {Scratch.ONE: 1, Scratch.LOCAL: plan.block, Scratch.CHUNK: plan.items}
+    rows = {Scratch.ONE: 1, Scratch.LOCAL: plan.block, Scratch.STATE: plan.block, Scratch.CHUNK: plan.items}
     multiplied = {
         view.base: view.strides[0] for p in products for view in (p.target, *p.args) if view.shape[0] > 1
     }

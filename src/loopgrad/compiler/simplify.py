@@ -7,7 +7,7 @@ from typing import Any
 from loopgrad.compiler.split import made
 from loopgrad.graph import ops
 from loopgrad.graph.core import CONSTANT, Graph, Node, Op
-from loopgrad.graph.numerics import Index
+from loopgrad.graph.numerics import Index, labels
 
 SMALLEST_SLICE = 4
 
@@ -46,6 +46,15 @@ def _simpler(
     if op is ops.SCALE and args[1].op is CONSTANT and math.isfinite(args[1].value):
         return build(ops.MULTIPLY, *args)
     if op in (ops.SUM, ops.MAX, ops.MIN) and all(x.shape[i] == 1 for i in params["axes"]):
+        return x
+    if op is ops.EINSUM and min(math.prod(arg.shape) for arg in args) == 1:  # one number times an array
+        *names, out = labels(params["spec"])
+        number, array = sorted(range(2), key=lambda i: math.prod(args[i].shape))
+        axes = sorted(range(len(names[array])), key=lambda i: out.find(names[array][i]))
+        factor = args[array] if axes == sorted(axes) else build(ops.TRANSPOSE, args[array], axes=tuple(axes))
+        factor = build(ops.RESHAPE, factor, shape=made(op, *args, **params).shape)
+        return build(ops.MULTIPLY, build(ops.RESHAPE, args[number], shape=()), factor)
+    if op is ops.RESHAPE and params["shape"] == x.shape:
         return x
     if op is ops.CONCATENATE:
         axis, start, indices = params["axis"], 0, []

@@ -88,7 +88,8 @@ def split(loop: Loop) -> Split:
             core = node
             while core.op in (ops.RESHAPE, ops.TRANSPOSE, ops.CAST) and _may_follow_sum(core, loop):
                 core = core.args[0]
-            result.finish[i] = Graph([core], [node])
+            if core is not node:
+                result.finish[i] = Graph([core], [node])
             wanted[group(core)].append(Port(core, Role.SHARED, None, i))
 
     for which in (AFTER, ROWS, BEFORE):

@@ -8,7 +8,7 @@ from loopgrad.compiler.instructions import Tile
 from loopgrad.compiler.target import Target
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Tuning:
     target: Target
     step_bytes: int = 48 << 10
@@ -18,10 +18,14 @@ class Tuning:
     large_weights: int = 192 << 10
     """Past these bytes, fetching weights is the cost: blocks and chunks grow, and weights are prefetched."""
     large_block: int = 64
-    large_chunk: int = 256
+    large_chunk: int = 192
     most_rows: int = 256
     most_items: int = 1024
     """Rows times steps in a chunk. Sums over time are also made in runs of this length, for accuracy."""
+    outer_depth: int = 192
+    """Rows summed in one pass of a weight's gradient, so that they stay in the nearer caches."""
+    prefetch_bytes: int = 256
+    """Rows of up to this size are fetched two steps ahead. The CPU streams longer ones by itself."""
     nest_cost: int = 400
     """Instructions in one loop body. LLVM's time grows faster than the size of a basic block."""
     inline_cost: int = 1500

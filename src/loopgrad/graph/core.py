@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -116,6 +117,18 @@ def ancestors(outputs: Iterable[Node], known: Iterable[Node] = ()) -> list[Node]
     return order
 
 
+def fingerprint(inputs: Sequence[Node], nodes: Sequence[Node], outputs: Sequence[Node]) -> tuple[Any, ...]:
+    """A hashable value that is equal for equal computations. ``nodes`` are in an order in which they can run."""
+    number = dict(zip([*inputs, *nodes], itertools.count())).__getitem__
+    parts: list[Any] = [(node.shape, node.dtype) for node in inputs]
+    for node in nodes:
+        if node.op is CONSTANT:
+            parts += node.op, node.shape, node.dtype, node.value.tobytes()
+        else:
+            parts += node.op, *map(number, node.args), *node.params.items()
+    return (*parts, None, *map(number, outputs))
+
+
 class Graph:
     """A function from ``inputs`` to ``outputs``. Any node may serve as an input: that cuts a graph there.
 
@@ -147,15 +160,7 @@ class Graph:
 
     @cached_property
     def key(self) -> tuple[Any, ...]:
-        number = {node: i for i, node in enumerate([*self.inputs, *self.nodes])}
-        parts: list[Any] = [[(node.shape, node.dtype) for node in self.inputs]]
-        for node in self.nodes:
-            if node.op is CONSTANT:
-                parts.append((node.shape, node.dtype, node.value.tobytes()))
-            else:
-                parts.append((node.op, *[number[arg] for arg in node.args], *node.params.items()))
-        parts.append([number[node] for node in self.outputs])
-        return tuple(map(tuple, parts))
+        return fingerprint(self.inputs, self.nodes, self.outputs)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Graph) and self.key == other.key

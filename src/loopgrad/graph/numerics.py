@@ -30,19 +30,33 @@ def snapshot(x: np.ndarray) -> np.ndarray:
     return pool.copy(x.T).T if x.flags.f_contiguous else pool.copy(x)
 
 
+def reduce(ufunc: np.ufunc, x: Any, *, axes: Shape) -> Any:
+    parts = threads.shares(len(x), x.size // threads.SHARE) if x.size > threads.SHARE else []
+    if len(parts) < 2:
+        return ufunc.reduce(x, axes, x.dtype, keepdims=True)
+    found: list[Any] = [None] * len(parts)
+
+    def job(i: int) -> None:
+        found[i] = ufunc.reduce(x[parts[i]], axes, x.dtype, keepdims=True)
+
+    threads.run_all([partial(job, i) for i in range(len(parts))])
+    return ufunc.reduce(found, 0, x.dtype) if 0 in axes else np.concatenate(found)
+
+
 def pooled(ufunc: np.ufunc, dtype: Any = None) -> Callable[..., Any]:
     def run(*args: Any) -> Any:
         if args[0].size < LARGE and args[-1].size < LARGE:
             return ufunc(*args)
         parts = [compact(arg) for arg in args]
-        out = ufunc(*parts, out=pool.empty(np.broadcast(*parts).shape, np.dtype(dtype or args[0].dtype)))
+        out = pool.empty(np.broadcast(*parts).shape, np.dtype(dtype or args[0].dtype))
+        threads.apply(ufunc, *parts, out=out)
         shape = np.broadcast(*args).shape
         return out if out.shape == shape else np.broadcast_to(out, shape)
 
     return run
 
 
-multiply = pooled(np.multiply)
+multiply, _square = pooled(np.multiply), pooled(np.square)
 
 
 def scale(g: Any, slope: Any) -> Any:
@@ -60,7 +74,7 @@ def sigmoid(x: Any) -> Any:
 
 
 def whole_power(x: Any, *, n: int) -> Any:
-    return multiply(x, x) if n == 2 else x**n
+    return _square(x) if n == 2 else x**n
 
 
 def checked_index(ids: Any, *, size: int, wrap: bool) -> Any:
@@ -154,9 +168,8 @@ def _matmul(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     out = pool.empty((*a.shape[:-1], b.shape[-1]), a.dtype)
     if a.shape[-1] == 1:
         return np.multiply(a, b, out=out)
-    count = max(1, min(threads.get_threads(), work >> 22, len(out)))
-    parts = [slice(len(out) * i // count, len(out) * (i + 1) // count) for i in range(count)]
+    parts = threads.shares(len(out), work >> 22)
     jobs = [partial(np.matmul, a[part], b[part] if b.ndim > 2 else b, out=out[part]) for part in parts]
     with threads.serial_blas():
-        threads.run_all([np.errstate(all="ignore")(job) for job in jobs])
+        threads.run_all(jobs)
     return out

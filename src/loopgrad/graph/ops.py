@@ -71,7 +71,7 @@ MULTIPLY = _elementwise(
     "multiply", np.multiply, lambda g, y, a, b: scale(g, b), lambda g, y, a, b: scale(g, a)
 )
 DIVIDE = _elementwise(
-    "divide", np.divide, lambda g, y, a, b: scale(g, 1 / b), lambda g, y, a, b: scale(g, -y / b)
+    "divide", np.divide, lambda g, y, a, b: scale(g, 1 / b), lambda g, y, a, b: scale(g, y * (-1 / b))
 )
 SCALE: Op = _elementwise(
     "scale",
@@ -184,7 +184,7 @@ CAST: Op = Op(
 def _reduction(name: str, ufunc: np.ufunc, rule: Callable[..., Value]) -> Op:
     return Op(
         name,
-        lambda x, *, axes: ufunc.reduce(x, axes, x.dtype, keepdims=True),
+        partial(numerics.reduce, ufunc),
         lambda x, *, axes: (tuple(1 if i in axes else n for i, n in enumerate(x.shape)), x.dtype),
         _each(rule),
         dear=True,
@@ -212,8 +212,7 @@ CUMSUM: Op = Op(
 
 def _infer_einsum(a: Any, b: Any, *, spec: str) -> tuple[Shape, np.dtype]:
     left, right, out = labels(spec)
-    size = dict(zip(left + right, a.shape + b.shape))
-    return tuple(size[c] for c in out), a.dtype
+    return tuple(map(dict(zip(left + right, a.shape + b.shape)).__getitem__, out)), a.dtype
 
 
 EINSUM: Op = Op(
@@ -296,7 +295,7 @@ PLACE = Op(  # zeros, with each argument added into its own slice
 
 
 def along(axis: int, ndim: int, part: range) -> Index:
-    return tuple(part if i == axis else None for i in range(ndim))
+    return (None,) * axis + (part,) + (None,) * (ndim - axis - 1)
 
 
 def _pull_concatenate(i: int, g: Value, y: Value, *parts: Value, axis: int) -> Value:

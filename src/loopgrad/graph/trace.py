@@ -46,7 +46,7 @@ class Trace(Recorder):
         self.fixed = fixed
         self.keeps_loops = keeps_loops
         self.captured: dict[Node, Value] = {}
-        self.operations = 0
+        self.nodes: list[Node] = []
         self._known: dict[Any, Node] = {}
         self._snapshots = Snapshots()
 
@@ -74,8 +74,7 @@ class Trace(Recorder):
     def apply(self, op: Op, args: tuple[Any, ...], params: dict[str, Any]) -> Any:
         if not self.open:
             self.refuse()
-        self.operations += 1
-        if self.operations > MOST_OPERATIONS and not self.fixed:
+        if len(self.nodes) >= MOST_OPERATIONS and not self.fixed:
             raise refusal(f"a step may have at most {MOST_OPERATIONS:,} operations; work on whole arrays")
         if op.stage is not None:
             args, params = op.stage(args, params)
@@ -87,6 +86,7 @@ class Trace(Recorder):
         return [self._made(Node(ITEM, (node,), {"index": i}, *kind)) for i, kind in enumerate(kinds)]
 
     def _made(self, node: Node) -> Traced:
+        self.nodes.append(node)
         if self.watcher is not None:
             self.watcher(node)
         return Traced(self, node)
