@@ -86,7 +86,7 @@ class Record(Tape):
     def _several(
         self, op: Op, args: Sequence[Value], params: dict[str, Any], results: Cotangents
     ) -> tuple[Node, list[Any]]:
-        nodes = tuple(x.node if self.owns(x) else constant(self._snapshots.of(x)) for x in args)
+        nodes = tuple(x.node if self.owns(x) else constant(self._snapshot(x)) for x in args)
         parent = Node(op, nodes, params, (len(results),), None)
         self._keep(parent)
         items = [
