@@ -106,7 +106,9 @@ def assign(target: np.ndarray, source: Any) -> None:
 
 
 def zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    array = empty(shape, dtype)
+    if math.prod(shape) * dtype.itemsize < SMALLEST:
+        return np.zeros(shape, dtype)
+    array = aligned(shape, dtype)
     assign(array, dtype.type(0))
     return array
 

@@ -88,13 +88,18 @@ def run_all(jobs: Sequence[Callable[[], Any]], cancel: Callable[[], None] = lamb
 
 def shares(length: int, work: int) -> list[slice]:
     """``range(length)`` cut evenly, in as many parts as there are threads and units of ``work``."""
-    count = max(1, min(get_threads(), work, length)) if work > 1 else 1
+    if work < 2:
+        return [slice(0, length)]
+    count = max(1, min(get_threads(), work, length))
     return [slice(length * i // count, length * (i + 1) // count) for i in range(count)]
 
 
 def apply(function: Callable[..., Any], *args: Any, out: Any) -> None:
     """An elementwise ``function(*args, out=out)``, shared out if large: one core gets half of memory's speed."""
-    parts = shares(len(out), out.size // SHARE) if out.size > SHARE else [...]
+    if out.size < 2 * SHARE:
+        function(*args, out=out)
+        return
+    parts = shares(len(out), out.size // SHARE)
     cut = [len(parts) > 1 and x.ndim == out.ndim and len(x) > 1 for x in args]
     run_all([partial(function, *[x[p] if c else x for x, c in zip(args, cut)], out=out[p]) for p in parts])
 

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from loopgrad.graph import ops
+from loopgrad.graph import numerics, ops
 from loopgrad.graph.core import CONSTANT, INPUT, ITEM, Node, Op, Value, constant
 from loopgrad.graph.numpy_api.operands import reshaped
 from loopgrad.graph.source import refusal
-from loopgrad.graph.trace import Snapshots
+from loopgrad.graph.trace import unchanged
 from loopgrad.graph.traced import Recorder, Traced
 
 
@@ -23,10 +23,23 @@ class Tape(Recorder):
     def __init__(self) -> None:
         super().__init__()
         self.nodes: list[Node] = []
-        self._snapshots = Snapshots()
+        self._copies: dict[Any, np.ndarray] = {}
+
+    def _snapshot(self, x: Value) -> Value:
+        """``x`` as it is now, whatever is done to it later. An array used many times unchanged is copied once."""
+        if type(x) is Traced:
+            return Traced(x.recorder, x.node)
+        if not isinstance(x, np.ndarray):
+            return x
+        if x.size < 1024:
+            return x.copy("K")
+        key = (id(x if x.base is None else x.base), x.shape, x.strides)
+        if key not in self._copies or not unchanged(x, self._copies[key]):
+            self._copies[key] = numerics.snapshot(x)
+        return self._copies[key]
 
     def input(self, value: Value, weak: bool = False) -> Traced:
-        return Traced(self, Node(INPUT, (), {}, value.shape, value.dtype, self._snapshots.of(value)), weak)
+        return Traced(self, Node(INPUT, (), {}, value.shape, value.dtype, self._snapshot(value)), weak)
 
     def owns(self, x: Any) -> bool:
         return type(x) is Traced and x.recorder is self
@@ -36,7 +49,12 @@ class Tape(Recorder):
             self.refuse()
         if op.pull is None and op.linearize is None:
             return op(*[x.node.value if self.owns(x) else x for x in args], **params)
-        nodes = tuple([x.node if self.owns(x) else constant(self._snapshots.of(x)) for x in args])
+        nodes = tuple(
+            [
+                x.node if type(x) is Traced and x.recorder is self else constant(self._snapshot(x))
+                for x in args
+            ]
+        )
         values = [node.value for node in nodes]
         if op.linearize is None:
             return self._record(op, nodes, params, op(*values, **params))

@@ -1,8 +1,11 @@
 """What a kernel is called with, and the address of any value from inside it."""
 
+import ctypes
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any
+
+import numpy as np
 
 from loopgrad.compiler.instructions import Scratch, Value
 from loopgrad.compiler.ir import I8, I64, POINTER, Function, Register, Type
@@ -10,8 +13,16 @@ from loopgrad.compiler.schedule import Schedule
 from loopgrad.compiler.split import Role
 
 
+# NumPy's C interface fixes that an array's data pointer follows the object's header. Reading it there is free,
+# where asking for each address in Python would be a tenth of a small scan.
+DATA = object.__basicsize__
+_probe = np.empty(1)
+if ctypes.c_void_p.from_address(id(_probe) + DATA).value != _probe.ctypes.data:
+    raise ImportError("loopgrad needs CPython, with NumPy's usual layout of arrays")
+
+
 class Slot(IntEnum):
-    """A kernel's one argument is a table of 64-bit words: these, and then the address of each operand."""
+    """A kernel's one argument is a table of 64-bit words: these, and then each operand."""
 
     FAULT = 0  # written by the kernel: a Fault, and for a bad index its value and the axis's size
     INDEX = 1
@@ -22,7 +33,7 @@ class Slot(IntEnum):
     FIRST_ROW = 6
     START = 7  # the steps to run
     STOP = 8
-    SCRATCH = 9
+    SCRATCH = 9  # from here on, each word is the id() of a NumPy array
     ORDER = 10  # with lengths: this thread's rows, longest first, and their lengths
     LENGTHS = 11
     OPERANDS = 12
@@ -57,9 +68,8 @@ class Frame:
     def word(self, slot: int) -> Register:
         if slot not in self._words:
             with self.f.at_entry():
-                self._words[slot] = self.table.at(slot, I64).load(
-                    Type(POINTER if slot >= Slot.SCRATCH else I64)
-                )
+                word = self.table.at(slot, I64).load(Type(POINTER if slot >= Slot.SCRATCH else I64))
+                self._words[slot] = word.at(DATA, I8).load(Type(POINTER)) if slot >= Slot.SCRATCH else word
         return self._words[slot]
 
     def start_of(self, value: Value) -> Register:

@@ -139,7 +139,7 @@ class Product:
 
     target: View
     args: list[View]
-    tile: Tile | None = None
+    tile: Tile
     outer: bool = False
 
 

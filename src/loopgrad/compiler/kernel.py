@@ -20,6 +20,8 @@ def emit_kernel(plan: Schedule) -> str:
     frame = Frame(f, f.parameters[0], plan)
     for offset in f.loop(0, plan.scratch_bytes, 64):  # stale bits in spare lanes could be subnormal, and slow
         frame.word(Slot.SCRATCH).at(offset, I8).store(f.constant(0, Type(I32, 16)))
+    for nest in plan.setup:
+        emit_nest(frame, nest, Step(0, 0, 0, 1))
     with _subnormals_flushed(frame):
         if plan.program.one_row:
             _block(frame, 0, 1)

@@ -22,6 +22,7 @@ class Packing:
     """An operand that is input ``source`` as a matrix, cut into the panels of ``product``."""
 
     source: int
+    view: View
     axes: tuple[int, ...]
     product: Product
 
@@ -272,11 +273,13 @@ class _Lowering:
         if min(depth, width) < 2 or count == 0:
             return None
         source, axes = self.code.inputs.index(w.base), tuple(right.index(c) for c in inner + columns)
-        tiles = [self.tuning.tile(width, node.dtype, one_row) for one_row in (False, True)]  # chosen later
+        tiles = [
+            self.tuning.tile(width, node.dtype, one_row) for one_row in (False, True)
+        ]  # the schedule may take either
         out = self._new_matrix((count, width), max(width + -width % tile.width for tile in tiles), node.dtype)
         weights = View(Value(0, node.dtype, Role.SHARED), (depth, width), (0, 0))
-        product = self._add(Product(out, [self._matrix(x, left, rows, inner), weights]))
-        self.code.packings.append(Packing(source, axes, product))
+        product = self._add(Product(out, [self._matrix(x, left, rows, inner), weights], tiles[0]))
+        self.code.packings.append(Packing(source, w.transposed(axes), axes, product))
         named = self._reshaped(out, tuple(size[c] for c in rows + columns))
         return named.transposed([(rows + columns).index(c) for c in kept])
 

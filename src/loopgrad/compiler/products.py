@@ -90,7 +90,6 @@ def _turn(i: Any, tile: Tile, dtype: np.dtype) -> Any:
 def emit_product(frame: Frame, product: Product, step: Step, tall: bool) -> None:
     """Tiles may run past the last row and column, into room that is kept for them."""
     f, tile, dtype = frame.f, product.tile, product.target.base.dtype
-    assert tile is not None
     (x, x_stride), (out, out_stride) = (
         _start(frame, view, step) for view in (product.args[0], product.target)
     )
@@ -133,7 +132,6 @@ def emit_product(frame: Frame, product: Product, step: Step, tall: bool) -> None
 
 def emit_outer(frame: Frame, product: Product, step: Step) -> None:
     f, tile, dtype = frame.f, product.tile, product.target.base.dtype
-    assert tile is not None
     (a, a_stride), (b, b_stride) = (_start(frame, view, step) for view in product.args)
     total, stride = frame.start_of(product.target.base), product.target.strides[0]
     (height, width), rows = product.target.shape, step.rows * product.args[0].shape[0]

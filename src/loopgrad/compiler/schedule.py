@@ -11,7 +11,7 @@ from typing import Any
 
 from loopgrad.compiler.elementwise import cost_of
 from loopgrad.compiler.instructions import Compute, Instruction, Product, Scratch, Value, View, Write
-from loopgrad.compiler.lower import Code
+from loopgrad.compiler.lower import Code, Packing
 from loopgrad.compiler.split import Program, Role
 from loopgrad.compiler.tuning import Tuning
 from loopgrad.graph import ops
@@ -46,8 +46,10 @@ class Schedule:
     code: Code
     tuning: Tuning
     stages: list[Stage]
-    enter: list[Nest | Product]
-    leave: list[Nest | Product]
+    setup: list[Nest]
+    """Run once in each call."""
+    enter: list[Nest]
+    leave: list[Nest]
     flushes: list[Nest]
     operands: list[Value] = field(default_factory=list)
     block: int = 1
@@ -89,10 +91,15 @@ def schedule(program: Program, code: Code, tuning: Tuning) -> Schedule:
     stages = [Stage() for _ in range(max(level.values(), default=0) + 1)]
     fusers = [_Fuser(stage.stepped, tuning) for stage in stages]
     for instruction in _in_waves(instructions, level):
-        if isinstance(instruction, Product):
-            lone = program.one_row and instruction not in tall and instruction.target.shape[0] == 1
-            width, dtype = instruction.target.shape[1], instruction.target.base.dtype
-            instruction.tile = instruction.tile or tuning.tile(width, dtype, lone)
+        if (
+            isinstance(instruction, Product)
+            and program.one_row
+            and instruction not in tall
+            and instruction.target.shape[0] == 1
+        ):
+            instruction.tile = tuning.tile(
+                instruction.target.shape[1], instruction.target.base.dtype, one_row=True
+            )
         if instruction in tall:
             stages[level[instruction]].tall.append(instruction)  # type: ignore[arg-type]
         else:
@@ -100,9 +107,11 @@ def schedule(program: Program, code: Code, tuning: Tuning) -> Schedule:
     flushes = [
         Nest(add.target.shape, body=[add, clear]) for add, clear in zip(code.flushes[::2], code.flushes[1::2])
     ]
-    result = Schedule(
-        program, code, tuning, stages, _fused(code.enter, tuning), _fused(code.leave, tuning), flushes
-    )
+    packs = [
+        write for packing in code.packings if packing.product in level for write in _packs(packing, tuning)
+    ]
+    setup, enter, leave = (_fused(writes, tuning) for writes in (packs, code.enter, code.leave))
+    result = Schedule(program, code, tuning, stages, setup, enter, leave, flushes)
     _lay_out(result, _give_homes(result))
     return result
 
@@ -189,11 +198,30 @@ def _in_waves(instructions: list[Instruction], level: dict[Instruction, int]) ->
     return sorted(instructions, key=lambda i: (i.target.base.home is Scratch.STATE, wave[i]))
 
 
-def _fused(writes: list[Write], tuning: Tuning) -> list[Nest | Product]:
+def _packs(packing: Packing, tuning: Tuning) -> list[Write]:
+    """Small weights are cut into panels by each thread, which costs less than a call to NumPy."""
+    panels, width = packing.product.args[1].base, packing.product.tile.width
+    depth, columns = packing.product.args[1].shape
+    matrix = packing.view.reshaped((depth, columns))
+    if matrix is None or depth * columns * panels.dtype.itemsize > tuning.small_weights:
+        return []
+    panels.home, panels.size = Scratch.ONE, depth * (columns + -columns % width)
+    (down, across), (whole, left) = matrix.strides, divmod(columns, width)
+    writes = []
+    for first, shape in ((0, (whole, depth, width)), (whole, (1, depth, left))):
+        target = View(panels, shape, (depth * width, width, 1), first * depth * width)
+        source = View(
+            matrix.base, shape, (width * across, down, across), matrix.offset + first * width * across
+        )
+        writes += [Write(target.squeezed(), [source.squeezed()])] * (0 not in shape)
+    return writes
+
+
+def _fused(writes: list[Write], tuning: Tuning) -> list[Nest]:
     fuser = _Fuser([], tuning)
     for write in writes:
         fuser.place(write)
-    return fuser.units
+    return [unit for unit in fuser.units if isinstance(unit, Nest)]
 
 
 def in_register(instruction: Instruction, i: int) -> bool:
@@ -294,7 +322,8 @@ def _give_homes(plan: Schedule) -> list[Value]:
                 value.home = Scratch.CHUNK
             elif len(used) > 1 or next(iter(used))[1] is None:
                 value.home = Scratch.LOCAL
-    others = [*plan.code.outputs, *[write.target for write in plan.code.enter + plan.code.flushes]]
+    apart = [i for nest in (*plan.setup, *plan.enter, *plan.flushes) for i in nest.body]
+    others = [*plan.code.outputs, *[view for i in apart for view in (i.target, *i.args)]]
     values = list(dict.fromkeys([*places, *[view.base for view in others]]))
     for value in values:
         value.stride = value.stride or (
@@ -327,13 +356,12 @@ def _lay_out(plan: Schedule, values: list[Value]) -> None:
         value.address = number
     plan.scratch_bytes = 8 * plan.items + -8 * plan.items % 64  # first, how many rows each step has
     rows = {Scratch.ONE: 1, Scratch.LOCAL: plan.block, Scratch.STATE: plan.block, Scratch.CHUNK: plan.items}
-    multiplied = {
-        view.base: view.strides[0] for p in products for view in (p.target, *p.args) if view.shape[0] > 1
-    }
+    matrices = [view for p in products for view in (p.target, *p.args) if view.base.home is not Scratch.ONE]
+    multiplied = {view.base: view.strides[0] if view.shape[0] > 1 else view.base.stride for view in matrices}
     for value in values:
         if isinstance(value.home, Scratch):
             value.address = plan.scratch_bytes
-            size = rows[value.home] * value.stride + SLACK_ROWS * multiplied.get(value, value.stride)
+            size = rows[value.home] * value.stride + SLACK_ROWS * multiplied.get(value, 0)
             plan.scratch_bytes += -(-(size * value.dtype.itemsize + SLACK_BYTES) // 64) * 64 + 64
 
     lanes = tuning.target.vector_bytes // 4

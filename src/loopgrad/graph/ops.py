@@ -4,7 +4,7 @@ The rest of NumPy is composed from these in ``numpy_api``.
 """
 
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,15 +30,18 @@ def zeros(shape: Shape, dtype: np.dtype) -> np.ndarray:
 
 def scale(g: Value, slope: Any) -> Value:
     """``g * slope``, except 0 where ``g`` is 0 and the slope is not finite."""
-    return SCALE(g, g.dtype.type(slope) if isinstance(slope, int | float) else slope)
+    return SCALE(g, g.dtype.type(slope) if type(slope) in (int, float) else slope)
 
 
-def _broadcast_shape(*args: Any) -> Shape:
+def _broadcast(*args: Any, **params: Any) -> tuple[Shape, np.dtype]:
     shape = args[0].shape
-    for arg in args[1:]:
-        if arg.shape != shape and arg.shape != shape[len(shape) - len(arg.shape) :]:
-            shape = np.broadcast_shapes(shape, arg.shape) if shape else arg.shape
-    return shape
+    for arg in args:
+        if arg.shape != shape:
+            shape = _common_shape(shape, arg.shape)
+    return shape, arg.dtype
+
+
+_common_shape = lru_cache(1024)(np.broadcast_shapes)
 
 
 def _each(*rules: Callable[..., Any] | None) -> Callable[..., Any]:
@@ -50,7 +53,7 @@ def _elementwise(name: str, run: Any, *rules: Any, dtype: Any = None, dear: bool
     return Op(
         name,
         pooled(run, dtype) if isinstance(run, np.ufunc) else run,
-        lambda *args, **params: (_broadcast_shape(*args), args[-1].dtype if dtype is None else dtype),
+        _broadcast if dtype is None else lambda *args: (_broadcast(*args)[0], dtype),
         _each(*rules) if rules else None,
         elementwise=True,
         dear=dear,
@@ -156,7 +159,11 @@ MINIMUM = _elementwise(
     lambda g, y, a, b: _share(g, a < b, a == b),
 )
 WHERE = _elementwise(
-    "where", np.where, None, lambda g, y, c, a, b: np.where(c, g, 0), lambda g, y, c, a, b: np.where(c, 0, g)
+    "where",
+    numerics.where,
+    None,
+    lambda g, y, c, a, b: np.where(c, g, 0),
+    lambda g, y, c, a, b: np.where(c, 0, g),
 )
 LESS = _elementwise("less", np.less, dtype=BOOL)
 LESS_EQUAL = _elementwise("less_equal", np.less_equal, dtype=BOOL)
@@ -271,7 +278,9 @@ RESHAPE: Op = Op(
     _each(lambda g, y, x, *, shape: RESHAPE(g, shape=x.shape)),
     view=True,
 )
-BROADCAST: Op = Op("broadcast", np.broadcast_to, _given_shape, _each(lambda g, y, x, *, shape: g), view=True)
+BROADCAST: Op = Op(
+    "broadcast", numerics.broadcast, _given_shape, _each(lambda g, y, x, *, shape: g), view=True
+)
 TRANSPOSE: Op = Op(
     "transpose",
     lambda x, *, axes: x.transpose(axes),

@@ -6,32 +6,16 @@ from typing import Any
 import numpy as np
 
 from loopgrad.graph import numerics, ops
-from loopgrad.graph.core import ITEM, Graph, Node, Op, Shape, Value, constant, placeholder
+from loopgrad.graph.core import INPUT, ITEM, Graph, Node, Op, Shape, Value, constant, placeholder
 from loopgrad.graph.source import refusal
 from loopgrad.graph.traced import Recorder, Traced
 
 MOST_OPERATIONS = 20_000
 
 
-class Snapshots:
-    """Private copies of users' arrays. An array used many times unchanged is copied once."""
-
-    def __init__(self) -> None:
-        self._copies: dict[Any, np.ndarray] = {}
-
-    def of(self, x: Value) -> Value:
-        if type(x) is Traced:  # a later x += y must not reach what was recorded
-            return Traced(x.recorder, x.node)
-        if not isinstance(x, np.ndarray):
-            return x
-        if x.size < 64:
-            return x.copy()
-        key = (x.ctypes.data, x.shape, x.strides, x.dtype)
-        known = self._copies.get(key)
-        bits = f"u{x.itemsize}" if x.itemsize <= 8 else x.dtype
-        if known is None or not np.array_equal(known.view(bits), x.view(bits)):
-            known = self._copies[key] = numerics.snapshot(x)
-        return known
+def unchanged(x: np.ndarray, snapshot: np.ndarray) -> bool:
+    bits = f"u{x.itemsize}" if x.itemsize <= 8 else x.dtype
+    return x.dtype == snapshot.dtype and np.array_equal(x.view(bits), snapshot.view(bits))
 
 
 class Trace(Recorder):
@@ -48,7 +32,7 @@ class Trace(Recorder):
         self.captured: dict[Node, Value] = {}
         self.nodes: list[Node] = []
         self._known: dict[Any, Node] = {}
-        self._snapshots = Snapshots()
+        self._arrays: list[np.ndarray] = []  # kept alive, so that no id is used twice
 
     def input(self, shape: Shape, dtype: np.dtype, weak: bool = False) -> Traced:
         return Traced(self, placeholder(shape, dtype), weak)
@@ -63,13 +47,16 @@ class Trace(Recorder):
             if x.size > 1 and not any(x.strides):  # keep the size, which may be B, out of the constant
                 return Node(ops.BROADCAST, (constant(x.flat[0]),), {"shape": x.shape}, x.shape, x.dtype)
             return constant(x)
-        x = self._snapshots.of(x)
         # Equal numbers stay apart, so that a coincidence does not make another graph.
-        key = x.node if type(x) is Traced else id(x) if isinstance(x, np.ndarray) else object()
-        if key not in self._known:
-            self._known[key] = placeholder(x.shape, x.dtype)
-            self.captured[self._known[key]] = x
-        return self._known[key]
+        key = x.node if type(x) is Traced else id(x) if isinstance(x, np.ndarray) else None
+        node = self._known.get(key)
+        if node is None or key is None or (type(key) is int and not unchanged(x, self.captured[node])):
+            node = self._known[key] = Node(INPUT, (), {}, x.shape, x.dtype)
+            if type(key) is int:
+                self._arrays.append(x)
+                x = numerics.snapshot(x)
+            self.captured[node] = Traced(x.recorder, x.node) if type(x) is Traced else x
+        return node
 
     def apply(self, op: Op, args: tuple[Any, ...], params: dict[str, Any]) -> Any:
         if not self.open:
@@ -78,7 +65,7 @@ class Trace(Recorder):
             raise refusal(f"a step may have at most {MOST_OPERATIONS:,} operations; work on whole arrays")
         if op.stage is not None:
             args, params = op.stage(args, params)
-        nodes = tuple([self.node(arg) for arg in args])
+        nodes = tuple([x.node if type(x) is Traced and x.recorder is self else self.node(x) for x in args])
         if op.linearize is None:
             return self._made(Node(op, nodes, params, *op.infer(*nodes, **params)))
         node = self._made(Node(op, nodes, params, (), None)).node

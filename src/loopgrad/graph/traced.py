@@ -146,7 +146,7 @@ class Traced:
 
     def viewed_as(self, view: Traced) -> Traced:
         """Note that ``view`` would share memory with this array in NumPy."""
-        if view is not self:
+        if view is not self and view.shape:
             view.aliases = self.aliases = self.aliases or [weakref.ref(self)]
             view.aliases.append(weakref.ref(view))
         return view
@@ -243,11 +243,6 @@ class Traced:
     def __iter__(self) -> Iterator[Any]:
         return (self[i] for i in range(len(self)))
 
-    def __getattr__(self, name: str) -> NoReturn:
-        if not name.startswith("_") and hasattr(np.ndarray, name):
-            raise AttributeError(str(_unsupported(f"the array method or attribute .{name}")))
-        raise AttributeError(name)
-
     def __copy__(self) -> Any:
         return self.copy()
 
@@ -317,3 +312,16 @@ class Traced:
 
 def _unsupported(name: str) -> Exception:
     return refusal(f"{name} does not take traced values; docs/derivatives.md lists the functions that do")
+
+
+def _absent(name: str) -> property:
+    def refuse(self: Traced) -> NoReturn:
+        raise AttributeError(str(_unsupported(f"the array method or attribute .{name}")))
+
+    return property(refuse)
+
+
+# A __getattr__ would do the same, but slow down every attribute that does exist.
+for _name in dir(np.ndarray):
+    if not _name.startswith("_") and not hasattr(Traced, _name):
+        setattr(Traced, _name, _absent(_name))

@@ -28,7 +28,23 @@ def _typed(ufunc: np.ufunc, compute: Callable[..., Value]) -> Callable[..., Valu
         operands = [weak_operand(x) for x in args]
         return compute(*map(cast, operands, resolve(*map(promotion_type, operands))))
 
-    return handler
+    def unary(x: Traced) -> Value:
+        return compute(x) if x.dtype.kind == "f" else handler(x)
+
+    def binary(a: Any, b: Any) -> Value:
+        """Most calls need no promotion, and tracing is much of a small scan's time."""
+        x, other = (a, b) if type(a) is Traced else (b, a)
+        if x.dtype.kind == "f" and not x.weak:
+            kind = type(other)
+            if kind is float or kind is int:
+                return compute(a, x.dtype.type(b)) if x is a else compute(x.dtype.type(a), b)
+            if (kind is Traced or kind is np.ndarray or kind is x.dtype.type) and other.dtype is x.dtype:
+                return compute(a, b)
+        return handler(a, b)
+
+    if "f" * ufunc.nin not in [types[: ufunc.nin] for types in ufunc.types]:
+        return handler
+    return unary if ufunc.nin == 1 else binary
 
 
 def _multiply(a: Value, b: Value) -> Value:

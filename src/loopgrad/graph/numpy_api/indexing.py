@@ -69,6 +69,12 @@ def _is_mask(item: Any) -> bool:
 
 @handles(np.ndarray.__getitem__)
 def getitem(x: Value, index: Any) -> Value:
+    if (
+        type(index) is int and x.shape and 0 <= index < x.shape[0]
+    ):  # quickly, since loops and unpacking do this
+        return ops.RESHAPE(
+            ops.SLICE(x, index=ops.along(0, x.ndim, range(index, index + 1))), shape=x.shape[1:]
+        )
     items = [_entry(item) for item in (index if type(index) is tuple else (index,))]
     used = sum(item.ndim if _is_mask(item) else item is not None and item is not ... for item in items)
     ellipses = sum(item is ... for item in items)

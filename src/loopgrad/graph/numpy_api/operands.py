@@ -10,6 +10,7 @@ from loopgrad.graph.core import Shape, Value
 from loopgrad.graph.source import refusal
 from loopgrad.graph.traced import HANDLERS, Traced
 
+_USUAL = frozenset(map(np.dtype, (np.float32, np.float64, np.int64, bool)))
 F = TypeVar("F", bound=Callable[..., Any])
 
 
@@ -23,7 +24,7 @@ def handles(*functions: Any) -> Callable[[F], F]:
 
 def operand(x: Any) -> Value:
     """``x`` as a traced or a plain array of real numbers."""
-    if type(x) is Traced:
+    if type(x) is Traced or (type(x) is np.ndarray and x.dtype in _USUAL):
         return x
     if isinstance(x, list | tuple) and _holds_traced(x):
         return HANDLERS[np.stack](x)

@@ -16,6 +16,8 @@ from loopgrad.graph.traced import HANDLERS, concrete
 
 
 def _axes(a: Value, axis: Any) -> Shape:
+    if type(axis) is int:
+        return (normalize_axis_index(axis, len(a.shape)),)
     return tuple(range(a.ndim)) if axis is None else tuple(sorted(normalize_axis_tuple(axis, a.ndim)))
 
 
