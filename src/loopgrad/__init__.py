@@ -1,6 +1,6 @@
 """Backpropagation through time for plain NumPy: compiled, and shown."""
 
-from loopgrad import nn, optim, parallel
+from loopgrad import export, nn, optim, parallel
 from loopgrad.autodiff import (
     check_grad,
     custom_vjp,
@@ -25,6 +25,7 @@ from loopgrad.functions import (
     softplus,
     take,
 )
+from loopgrad.show.explaining import explain
 from loopgrad.show.flow import gradient_flow
 from loopgrad.storage import flatten, load, save
 from loopgrad.threads import get_threads, set_threads
@@ -34,6 +35,8 @@ __all__ = [
     "check_grad",
     "cross_entropy",
     "custom_vjp",
+    "export",
+    "explain",
     "flatten",
     "get_threads",
     "grad",

@@ -93,7 +93,7 @@ def test_lstm_agrees_with_pytorch(lengths, reverse, truncate):
     assert_allclose(
         flow.values["o"] * np.tanh(flow.values["c"]), flow.states[0] * real[..., None], atol=1e-12
     )
-    assert sorted(flow.gates) == ["f", "g", "i", "o"]
+    assert flow.gates == ["i", "f", "g", "o"]
     grads = lg.grad(loss)(cell)
     for name in ("weight_ih", "weight_hh", "bias_hh"):
         terms = flow.terms(f"cell.{name}")

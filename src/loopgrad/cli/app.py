@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from loopgrad.cli import evaluate, export, flow, predict, sample, train_data, train_text
+from loopgrad.cli import evaluate, explain, export, flow, predict, sample, train_data, train_text
 
 app = typer.Typer(
     add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
@@ -21,6 +21,7 @@ train.command("audio")(train_data.audio)
 app.command("sample")(sample.sample)
 app.command("evaluate")(evaluate.evaluate)
 app.command("predict")(predict.predict)
+app.command("explain")(explain.explain)
 app.command("flow")(flow.flow)
 app.command("export")(export.export)
 

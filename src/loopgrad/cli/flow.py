@@ -53,6 +53,8 @@ def flow(
     print(f"The gradient of {shading.printable(case.description)}.")
     labels = shading.checked_labels(flows, case.labels)
     if labels:
+        which = f"each of the last {MOST_ROWS} steps" if len(labels) > MOST_ROWS else "each step"
+        print(f"Its norm at {which}, as a share of the largest:")
         Console(markup=False, highlight=False, emoji=False).print(_table(flows, labels))
     for each in flows:
         print(each)
@@ -62,8 +64,7 @@ def flow(
 
 def _table(flows: Sequence[Flow], labels: Sequence[str]) -> Table:
     """A row for each step, or for each of the last ones, shaded by the norm of its deltas."""
-    table = Table("step", "", box=None, caption_justify="left")
-    table.caption = f"The last {MOST_ROWS} of {len(labels):,} steps." if len(labels) > MOST_ROWS else None
+    table = Table("step", "", box=None)
     columns = []
     for each in flows:
         table.add_column(each.title, justify="right")

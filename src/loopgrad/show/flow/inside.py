@@ -14,7 +14,7 @@ from loopgrad.graph import ops
 from loopgrad.graph.core import Graph, Node, Value, ancestors, placeholder
 from loopgrad.graph.trace import to_graph
 from loopgrad.graph.traced import Traced
-from loopgrad.show.flow.probes import Arrays, Compiled, floats, known_loop
+from loopgrad.show.flow.probes import Arrays, Compiled, changing, floats, known_loop
 from loopgrad.show.flow.steps import norms
 from loopgrad.show.names import Names
 
@@ -100,14 +100,12 @@ class Inside:
 
 def _named_values(scan: Compiled, names: Names) -> dict[str, Node]:
     """The step's variables that change with time. A name that is used again keeps its last value."""
-    loop = scan.loop
-    varying = set(loop.step.inputs[loop.consts :])
+    varying = changing(scan.loop)
     found = {}
-    for old, node in scan.became.items():
-        if node.args and not varying.isdisjoint(node.args):
-            varying.add(node)
-            name = names.get(old)
-            is_part = name is not None and not name.isidentifier() and node.op.view  # such as a[0]
-            if name and node.dtype is not None and not is_part:
+    for old in names.lines:  # in the order of the source
+        node = scan.became.get(old)
+        if node is not None and node in varying and node.args and (name := names.get(old)):
+            is_part = not name.isidentifier() and node.op.view  # such as a[0]
+            if node.dtype is not None and not is_part:
                 found[name] = node
     return found

@@ -18,6 +18,7 @@ _STYLE = """
 .lg-flow svg { max-width: 100%; height: auto } .lg-flow p { overflow-wrap: anywhere }
 .lg-flow .shaded { font-size: 1.3em; line-height: 1.9; white-space: break-spaces }
 .lg-flow .shaded span { padding: .12em .06em } .lg-flow .note { color: #555; font-size: .875em }
+.lg-flow .few { font-size: 2em; margin: .3em 0 } .lg-flow .few span { padding: .12em .2em }
 .lg-flow .words { font-size: .75em } .lg-flow .words span { display: inline-block; padding: 0 .4em }
 .lg-flow summary { cursor: pointer; font-weight: 600; margin: .6em 0 }
 """
@@ -82,4 +83,5 @@ def _shaded(flow: Flow, labels: Sequence[str]) -> str:
         f'<span style="background:{back};color:{ink}" title="step {t}: {norm:.3g}">{escape(label)}</span>'
         for t, (label, (back, ink), norm) in list(enumerate(cells))[-MOST_LABELS:]
     ]
-    return f'<p class="shaded{" words" * (max(map(len, labels)) > 1)}">{"".join(spans)}</p>'
+    kind = "words" if max(map(len, labels)) > 1 else "few" if len(labels) <= 40 else "many"
+    return f'<p class="shaded {kind}">{"".join(spans)}</p>'

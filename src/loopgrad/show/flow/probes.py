@@ -36,6 +36,15 @@ def floats(values: Sequence[Any]) -> list[int]:
     return [i for i, x in enumerate(values) if x.dtype.kind == "f"]
 
 
+def changing(loop: Loop) -> set[Node]:
+    """The nodes of ``loop.step`` that depend on the state or on x."""
+    varying = set(loop.step.inputs[loop.consts :])
+    for node in loop.step.nodes:
+        if not varying.isdisjoint(node.args):
+            varying.add(node)
+    return varying
+
+
 class Probed(ABC):
     """One scan, run on a tape. Cotangents are kept for the floating-point states and ys only."""
 
@@ -125,10 +134,7 @@ def _with_probes(loop: Loop, cut_shape: tuple[int, ...]) -> Loop:
     is made, one where it leaves the step, and whether the gradient is cut on entering the step."""
     step, size = loop.step, len(loop.step.inputs)
     leaves = floats(step.outputs[: loop.carries])
-    varying = set(step.inputs[loop.consts :])
-    for node in step.nodes:
-        if not varying.isdisjoint(node.args):
-            varying.add(node)
+    varying = changing(loop)
 
     def probed(*args: Value) -> list[Value]:
         consts, state, xs = loop.split_inputs(args)

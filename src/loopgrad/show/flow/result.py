@@ -103,7 +103,7 @@ class Flow:
         total = judge(self.by_distance, truncate=self._scan.truncate)
         if total.trend in ("vanishes", "not finite") or self.echo is self.by_distance or not len(self.echo):
             return total
-        subject = "Many steps receive a gradient of their own. That of the last one"
+        subject = "The gradient that enters at the last step"
         return judge(self.echo, subject, self._scan.truncate)
 
     @property

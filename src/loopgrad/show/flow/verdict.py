@@ -63,10 +63,11 @@ def judge(curve: np.ndarray, subject: str = "The gradient", truncate: int | None
         return Verdict("vanishes", reach, words + (ending or " Further back it is 0." * (last < finite)))
     if reach == 0:
         return Verdict("holds", 0, f"{subject} has no earlier step to reach.{ending}")
-    words = f"{subject} holds: it reaches {_steps(reach)} back{', to the start' * (not cut)}, "
+    verb = "shrinks" if ratio[reach] < 0.5 else "grows" if ratio[reach] > 2 else "holds"
+    words = f"{subject} {verb}: it reaches {_steps(reach)} back{', to the start' * (not cut)}, "
     words += f"where it is {ratio[reach]:.3g} times its first size."
-    if not 0.5 < ratio[reach] < 2:
+    if verb != "holds":
         fate = "vanish" if ratio[reach] < 1 else "explode"
         within = math.ceil(abs(math.log(FADED) / math.log(_factor(curve, reach))))
-        words += f" But {_rate(curve, reach)}; at that rate it would {fate} within {_steps(within)}."
+        words += f" So far {_rate(curve, reach)}; at that rate it would {fate} within {_steps(within)}."
     return Verdict("holds", reach, words + ending)

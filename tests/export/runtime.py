@@ -1,0 +1,28 @@
+import numpy as np
+import onnxruntime
+
+from loopgrad import nests
+
+
+def session(model):
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    return onnxruntime.InferenceSession(model.SerializeToString(), options)
+
+
+def run(model, *inputs):
+    """Feeds the leaves of ``inputs`` in order."""
+    names = [value.name for value in model.graph.input]
+    return session(model).run(None, dict(zip(names, map(np.asarray, nests.leaves(inputs)), strict=True)))
+
+
+def assert_matches(actual, expected, tolerance=1e-5, least=0):
+    """Relative to each array's largest entry, or to ``least``."""
+    for a, e in zip(nests.leaves(actual), nests.leaves(expected), strict=True):
+        assert (a.shape, a.dtype) == (e.shape, e.dtype)
+        size = np.max(np.abs(e), where=np.isfinite(e), initial=least)
+        np.testing.assert_allclose(a, e, rtol=0, atol=tolerance * size)
+
+
+def operators(model):
+    return [node.op_type for node in model.graph.node]

@@ -1,0 +1,145 @@
+"""``loopgrad export`` on each kind of model."""
+
+import dataclasses
+import json
+
+import numpy as np
+import onnx
+import pytest
+import torch
+
+from loopgrad import nests
+from loopgrad.export import plug_ins, to_guitarml
+from loopgrad.tasks.model_file import load_model
+from tests.export.models import OWN_CELL
+from tests.export.runtime import assert_matches, operators, run
+
+
+def stirred(model, **settings):
+    """The model with random weights, since training starts some at zero, where they would hide a fault."""
+    model = dataclasses.replace(model, settings=dataclasses.replace(model.settings, **settings))
+    return dataclasses.replace(model, weights=model.fresh_weights(np.random.default_rng(1)))
+
+
+def inputs_for(model, *lead):
+    rng, example = np.random.default_rng(0), model.example_input()
+    if example.dtype.kind == "i":
+        return rng.integers(len(model.meta["vocabulary"]), size=lead)
+    x = rng.normal(size=(*lead, example.shape[-1]))
+    if model.kind == "series":
+        grouped = model.meta["group"] is not None
+        x[..., : -1 if grouped else None] = (
+            model.meta["center"][0] + x[..., grouped:] * model.meta["scale"][0]
+        )
+        x[..., -1] = x[..., -1] > 0 if grouped else x[..., -1]
+    else:
+        x = model.meta["mean"] + x / model.meta["gain"]
+    x[rng.random(x.shape) < (model.kind != "audio") * 0.1 * (np.arange(x.shape[-1]) == 0)] = np.nan
+    return x.astype(np.float32)
+
+
+@pytest.fixture
+def exported(trained, command):
+    def export(name, *options):
+        cell = ["--cell", OWN_CELL] * (name == "own cell")
+        model = stirred(load_model(trained(name), *cell[1:]))
+        model.save("m")
+        result = command("export m m.onnx", *cell, *options)
+        assert result.status == 0, result.err
+        return model, onnx.load("m.onnx")
+
+    return export
+
+
+@pytest.mark.parametrize("name", ["text", "own cell", "series", "grouped series", "audio"])
+def test_models_that_stream(name, exported):
+    model, file = exported(name)
+    assert ("Scan" if name == "own cell" else model.settings.cell.upper()) in operators(file)
+    xs = inputs_for(model, 40, 5)
+    expected = model.forward(model.weights, xs)
+    early, *state = run(file, xs[:1], nests.map_leaves(np.zeros_like, expected[1]))
+    late, *state = run(file, xs[1:], state)
+    assert_matches((np.concatenate([early, late]), state), expected)
+
+
+@pytest.mark.parametrize("name", ["text", "series"])
+def test_lengths_on_request(name, exported):
+    model, file = exported(name, "--lengths")
+    xs, lengths = inputs_for(model, 8, 3), np.array([8, 0, 3])
+    state = model.forward(model.weights, xs)[1]
+    assert_matches(run(file, xs, state, lengths), model.forward(model.weights, xs, state, lengths))
+
+
+@pytest.mark.parametrize("name", ["texts", "signals"])
+def test_sequences(name, exported):
+    model, file = exported(name)
+    for lengths in ([1], [12, 1, 5, 7]):
+        xs, lengths = inputs_for(model, lengths[0], len(lengths)), np.array(lengths)
+        assert_matches(run(file, xs, lengths), model.forward(model.weights, xs, None, lengths)[0])
+
+
+@pytest.mark.parametrize("rows", [1, 30])
+def test_table(rows, exported):
+    model, file = exported("table")
+    x = inputs_for(model, rows)
+    assert_matches(run(file, x), model.forward(model.weights, x)[0])
+    metadata = {entry.key: entry.value for entry in file.metadata_props}
+    assert sorted(json.loads(metadata["labels"])) == ["small", "큰"]
+    assert len(json.loads(metadata["inputs"])) == x.shape[1]
+
+
+@pytest.mark.parametrize("name", ["text", "texts"])
+def test_vocabulary_lists_characters_by_id(name, exported):
+    model, file = exported(name)
+    vocabulary = json.loads(next(entry.value for entry in file.metadata_props if entry.key == "vocabulary"))
+    ids = model.ids("나는 cat") if name == "text" else model.arrays(["나는 cat"])[0]
+    assert "".join(vocabulary[i] for i in ids) == "나는 cat"
+
+
+@pytest.mark.parametrize("cell", ["lstm", "gru"])
+def test_guitarml_rebuilt_in_pytorch(cell, trained, command, tmp_path):
+    model = stirred(load_model(trained("audio")), cell=cell, hidden=40)
+    model.save("m")
+    assert ("Proteus takes" in command("export m m.json").err) == (cell == "lstm")
+    file = json.loads((tmp_path / "m.json").read_text())
+    sizes = file["model_data"]
+    assert (sizes["model"], sizes["skip"], sizes["bias_fl"]) == ("SimpleRNN", 1, True)
+    rec = getattr(torch.nn, sizes["unit_type"])(
+        sizes["input_size"], sizes["hidden_size"], sizes["num_layers"]
+    )
+    net = torch.nn.ModuleDict(
+        {"rec": rec, "lin": torch.nn.Linear(sizes["hidden_size"], sizes["output_size"])}
+    )
+    net.load_state_dict({name: torch.tensor(x) for name, x in file["state_dict"].items()}, strict=True)
+    x = inputs_for(model, 300)
+    with torch.no_grad():
+        assert_matches(net.lin(net.rec(torch.tensor(x))[0]).numpy() + x[:, :1], model.predict(x))
+
+
+def test_guitarml_refusals_and_advice(trained):
+    model = load_model(trained("audio"))
+    stereo = dataclasses.replace(model, meta=model.meta | {"outputs": 2})
+    for unfit, cause in (
+        (stirred(model, layers=2), "one recurrent layer"),
+        (stirred(model, cell="rnn"), "cell is rnn"),
+        (stirred(model, cell=OWN_CELL), "MinimalGatedUnit"),
+        (stereo, "one output channel"),
+        (load_model(trained("table")), "table model"),
+    ):
+        with pytest.raises(ValueError, match=cause):
+            to_guitarml(unfit)
+    assert "NeuralPi takes" in plug_ins(stirred(model, hidden=20))
+    assert "--hidden 40" in plug_ins(model)
+    faster = dataclasses.replace(stirred(model, hidden=40), meta=model.meta | {"rate": 48_000})
+    assert "48,000 Hz" in plug_ins(faster)
+
+
+def test_nothing_is_written_over(trained, command, tmp_path):
+    load_model(trained("table")).save("m.onnx")
+    (tmp_path / "old.onnx").write_text("mine")
+    assert "is an input" in command("export m.onnx m.onnx --force").err
+    assert "--force" in command("export m.onnx old.onnx").err
+    assert (tmp_path / "old.onnx").read_text() == "mine"
+    assert command("export m.onnx old.onnx --force").status == 0
+    assert ".onnx or .json" in command("export m.onnx out.pt").err
+    assert "--cell" in command("export", trained("own cell"), "own.onnx").err

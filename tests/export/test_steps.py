@@ -1,0 +1,217 @@
+"""Layers, steps and functions in ONNX Runtime, at other sizes than the export saw."""
+
+import json
+from functools import partial
+
+import numpy as np
+import onnx
+import pytest
+
+import loopgrad as lg
+from examples.own_cell import MinimalGatedUnit
+from loopgrad import nests
+from loopgrad.export import function_to_onnx, step_to_onnx, to_onnx
+from tests.engine.numpy_calls import EXEMPT, MIXING, ROWWISE, function
+from tests.engine.random_steps import generate
+from tests.export.runtime import assert_matches, operators, run
+
+LAYERS = {
+    "RNN": lg.nn.RNN,
+    "RNN relu": partial(lg.nn.RNN, nonlinearity="relu"),
+    "GRU": lg.nn.GRU,
+    "GRU without bias": partial(lg.nn.GRU, bias=False),
+    "LSTM": lg.nn.LSTM,
+    "LSTM batch first": partial(lg.nn.LSTM, batch_first=True),
+    "Scan of own cell": partial(lg.nn.Recurrent, MinimalGatedUnit),
+    "Scan in float64": partial(lg.nn.LSTM, dtype=np.float64),
+}
+
+
+def normal(*shape, dtype=np.float32):
+    return np.random.default_rng(sum(shape)).normal(size=shape).astype(dtype)
+
+
+@pytest.mark.parametrize("both_ways", [False, True])
+@pytest.mark.parametrize("name", LAYERS)
+def test_layers(name, both_ways):
+    layer = LAYERS[name](3, 5, num_layers=2, bidirectional=both_ways)
+    plain, ragged = to_onnx(layer), to_onnx(layer, lengths=True)
+    kind = name.split()[0]
+    assert operators(plain).count(kind) == len(layer.cells)
+    assert kind == "Scan" or "Scan" not in operators(plain)
+    for T, lengths in ((1, [1]), (20, [20, 0, 7, 1, 19])):
+        B, axes = len(lengths), (1, 0, 2) if layer.batch_first else (0, 1, 2)
+        xs = normal(T, B, 3, dtype=layer.dtype)
+        state = nests.map_leaves(lambda x: normal(*x.shape, dtype=x.dtype), layer.initial_state(B))
+        assert_matches(run(plain, xs.transpose(axes), state), layer(xs.transpose(axes), state))
+        xs[~lg.mask(lengths, T)] = np.nan
+        args = xs.transpose(axes), state, np.array(lengths)
+        assert_matches(run(ragged, *args), layer(*args))
+
+
+@pytest.mark.parametrize("name", ["LSTM", "Scan of own cell"])
+def test_streaming_step_by_step(name, tmp_path):
+    layer, xs = LAYERS[name](3, 5), normal(6, 2, 3)
+    to_onnx(layer, tmp_path / "m.onnx")
+    model, state, ys = onnx.load(tmp_path / "m.onnx"), layer.initial_state(2), []
+    for x in xs:
+        y, *state = run(model, x[None], state)
+        ys.append(y)
+    assert_matches((np.concatenate(ys), state), layer(xs))
+    assert [axis.dim_param for axis in model.graph.output[0].type.tensor_type.shape.dim] == [
+        "time",
+        "batch",
+        "",
+    ]
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("family", [*ROWWISE, *MIXING])
+def test_every_numpy_call_in_a_step(family, dtype):
+    batched = family in ROWWISE
+    calls = [function(call, np.dtype(dtype)) for call in (ROWWISE | MIXING)[family]]
+
+    def step(h, x):
+        return h, [call(*x) for call in calls]
+
+    def arrays(T, *rows):
+        return np.zeros(rows, dtype), tuple(
+            np.random.default_rng(0).uniform(0.5, 1.5, (2, T, *rows, 3, 4)).astype(dtype)
+        )
+
+    model = step_to_onnx(step, *arrays(2, *[4] * batched), batched=batched)
+    h, xs = arrays(5, *[1] * batched)
+    expected = [np.stack(ys) for ys in zip(*[step(h, x)[1] for x in zip(*xs)])]
+    for call, a, e in zip((ROWWISE | MIXING)[family], run(model, xs, h), expected):
+        print(call)
+        assert_matches(a, e)
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lg.sigmoid,
+        lg.softplus,
+        np.expm1,
+        np.sinh,
+        np.tanh,
+        lambda x: np.log1p(abs(x)),
+        lambda x: np.logaddexp(x, -np.inf),
+    ],
+)
+def test_small_values_keep_their_relative_precision(f):
+    x = np.float32([0, 1e-20, 1e-8, 1e-4, 0.5, 3, 20, 80, np.inf, np.nan])
+    x = np.concatenate([x, -x])
+    with np.errstate(all="ignore"):
+        np.testing.assert_allclose(run(function_to_onnx(f, {"x": x}, axes={}), x)[0], f(x), rtol=1e-5)
+
+
+def random_step(seed):
+    """A random trial, its step and that step's arguments."""
+    trial, scope = generate(seed), {"np": np, "lg": lg, "float32": np.float32, "float64": np.float64}
+    exec(trial.code, scope)
+    w, r, h, x = (dict(sorted((trial.weights[kind] | trial.fixed[kind]).items())) for kind in "wrhx")
+    return trial, scope["step"], w, r, h, x
+
+
+@pytest.mark.parametrize("seed", [1, 2, 3, 9, 15])
+def test_random_steps(seed):
+    trial, step, w, r, h, x = random_step(seed)
+    options = {key: value for key, value in trial.options.items() if key in ("lengths", "reverse")}
+    if not len(nests.leaves(x)[0]):
+        x = nests.map_leaves(lambda a: np.ones((1, *a.shape[1:]), a.dtype), x)
+    leaves, structure = nests.flatten(
+        (r, h, x, np.array(options.pop("lengths")) if "lengths" in options else None)
+    )
+
+    def f(*leaves):
+        r, h, x, lengths = structure.unflatten(leaves)
+        return lg.scan(partial(step, w, r), h, x, lengths=lengths, **options)
+
+    model = function_to_onnx(f, {f"v{i}": leaf for i, leaf in enumerate(leaves)}, axes={})
+    with np.errstate(all="ignore"):
+        assert_matches(run(model, leaves), f(*leaves), 1e-4, least=0.1)
+
+
+def test_step_with_look_ups_a_custom_rule_and_a_gradient():
+    table, w = normal(6, 4), normal(4, 4)
+
+    @lg.custom_vjp
+    def rounded(x):
+        return np.floor(x + 0.5)
+
+    rounded.defvjp(lambda x: (rounded(x), None), lambda _, g: (g,))
+
+    def step(state, i):
+        force = lg.grad(lambda h: np.sum(np.cos(h[:, 1:3]) + h[:, np.array([0, 0])] ** 2))(state["h"])
+        h = np.tanh(lg.take(table, i) + rounded(state["h"]) @ w + force) + np.zeros((len(i), 4), np.float32)
+        return {"h": h, "n": state["n"] + 1}, h
+
+    def first(B):
+        return {"h": np.ones((B, 4), np.float32), "n": np.zeros(B, np.int64)}
+
+    model = step_to_onnx(step, first(2), np.zeros((3, 2), np.int64), lengths=True, reverse=True)
+    assert [value.name for value in model.graph.input] == ["inputs", "state_h", "state_n", "lengths"]
+    assert json.loads(model.metadata_props[0].value) == {"state_h": [[1, 1, 1, 1]]}
+    ids, lengths = np.array([[0, -1, 99], [5, 2, 99], [3, 99, 99], [1, 99, 99]]), np.array([4, 2, 0])
+    assert_matches(
+        run(model, ids, first(3), lengths), lg.scan(step, first(3), ids, lengths=lengths, reverse=True)[::-1]
+    )
+    for bad in (6, -7):
+        with pytest.raises(Exception, match="out of data bounds"):
+            run(model, np.full((1, 3), bad), first(3), np.ones(3, int))
+
+
+def test_sizes_inside_a_function_stay_free():
+    def f(x, lengths):
+        T, B, _ = x.shape
+        kept = np.where(lg.mask(lengths, T)[..., None], x, 0)
+        return x.mean(0), x.var(), x[::-1][1:], x[-1], x[::2], x.reshape(T * B, 3), kept, x.argmax(0)
+
+    inputs, axes = (
+        {"x": normal(4, 2, 3), "lengths": np.ones(2, int)},
+        {"x": ("time", "batch"), "lengths": ("batch",)},
+    )
+    model = function_to_onnx(f, inputs, axes=axes)
+    for args in ((normal(2, 1, 3), np.array([1])), (normal(50, 3, 3), np.array([3, 50, 0]))):
+        assert_matches(run(model, *args), f(*args))
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x: x / np.sqrt(len(x)),
+        lambda x: sum(x),
+        lambda x: x[-50:].mean(0),
+        lambda x: x.T * np.sin(np.arange(len(x))),
+    ],
+)
+def test_size_that_cannot_stay_free_is_refused(f):
+    with pytest.raises(ValueError, match="cannot be left free"):
+        function_to_onnx(f, {"x": normal(4, 3)}, axes={"x": ("time",)})
+
+
+@pytest.mark.parametrize(
+    ("call", "name"),
+    [
+        *zip(EXEMPT["linear algebra"], ["solve", "solve", "inv", "slogdet", "slogdet"]),
+        ("np.sum(a[b > 1])", "boolean indexing"),
+        ("a.astype(np.float16)", "float16"),
+    ],
+)
+def test_what_onnx_lacks_is_refused_by_name(call, name, tmp_path):
+    f = function(call, np.dtype(np.float32))
+    with pytest.raises(ValueError, match=f"cannot export.*{name}"):
+        step_to_onnx(lambda h, x: (h, f(x, x)), normal(2), normal(3, 2, 3, 4), tmp_path / "m.onnx")
+    assert not list(tmp_path.iterdir())
+
+
+def test_mistakes():
+    with pytest.raises(ValueError, match="sum over the rows"):
+        step_to_onnx(lambda h, x: (h, x.sum()), normal(2, 3), normal(4, 2, 3), lengths=True)
+    with pytest.raises(ValueError, match="batched=False"):
+        step_to_onnx(lambda h, x: (h, x), normal(5), normal(4, 3))
+    with pytest.raises(ValueError, match="must work for any number"):
+        step_to_onnx(lambda h, x: (h * normal(4, 3), x), normal(4, 3), normal(2, 4, 3))
+    with pytest.raises(TypeError, match="function_to_onnx"):
+        to_onnx(lg.nn.Linear(2, 2))
