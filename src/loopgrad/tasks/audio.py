@@ -25,7 +25,7 @@ SILENCE = 1e-10  # a mean square of -100 dB, added to the signal's so that the r
 WARM_UP = 512  # samples that settle a fresh state before its errors count
 CHUNK = 2**17  # samples run at once, which bounds the memory of a long recording
 SHORTEST = 2048
-UPDATES = 8000
+UPDATES = 3500
 
 
 class AudioModel(Model):
@@ -75,7 +75,7 @@ class AudioModel(Model):
         sound = read_wav(source.path)
         if sound.rate != self.meta["rate"]:
             raise ValueError(
-                f"{source.path} is sampled at {sound.rate} Hz, but the model learned at {self.meta['rate']} Hz; "
+                f"{source.path} is sampled at {sound.rate} Hz, but the model at {self.meta['rate']} Hz; "
                 "resample it"
             )
         return sound
@@ -125,7 +125,7 @@ class AudioTask(Task):
             "gain": reciprocal(spread).tolist(),
             "output_scale": float(max(math.sqrt(self.power), spread[0])),
         }
-        recipe: dict[str, Any] = {"cell": "lstm", "hidden": 40, "batch": 16, "window": 256, "lr": 0.01}
+        recipe: dict[str, Any] = {"cell": "lstm", "hidden": 40, "batch": 8, "window": 512, "lr": 0.01}
         settings = Settings(**recipe | choices)
         # Each row follows its own stretch of the recording, a window at a time.
         self.warm_up = min(WARM_UP, cut // 8)
@@ -145,6 +145,20 @@ class AudioTask(Task):
         ]
         if self.power < 2 * SILENCE:
             self.notes.append("the target is silent, so the score compares the error with a level of -100 dB")
+
+    def first_weights(self, rng: np.random.Generator) -> Weights:
+        """An LSTM starts as averages over 2 to 30 samples. Its usual start forgets in one or two, and can
+        sit for long before it finds an effect's slower parts."""
+        weights = self.model.fresh_weights(rng)
+        if self.model.settings.cell != "lstm":
+            return weights
+        cells = []
+        for cell in weights["rnn"].cells:
+            bias = cell.bias_ih.reshape(4, -1).copy()  # input, forget, candidate, output
+            bias[1] = rng.uniform(0, math.log(30), bias.shape[1])
+            bias[0] = -bias[1]
+            cells.append(cell.replace(bias_ih=bias.ravel()))
+        return weights | {"rnn": weights["rnn"].replace(cells=tuple(cells))}
 
     def batches(self, rng: np.random.Generator) -> Iterator[Batch]:
         rows = self.model.settings.batch

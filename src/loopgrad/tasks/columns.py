@@ -168,7 +168,7 @@ def feature_matrix(table: Table, features: Sequence[Feature], noting_unseen: boo
         if len(unseen) and noting_unseen:
             table.note(
                 f"column {column.name!r}: a category unseen in training is taken as missing in "
-                f"{counted(len(unseen), 'row')} (first {column.cell(unseen[0])!r} on {table.place(unseen[0])})"
+                f"{counted(len(unseen), 'row')} ({column.cell(unseen[0])!r} on {table.place(unseen[0])})"
             )
     return np.concatenate(blocks, axis=1)
 

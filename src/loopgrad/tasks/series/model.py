@@ -20,6 +20,7 @@ from loopgrad.tasks.source import Source
 from loopgrad.tasks.task import Score
 
 LIMIT = 8.0  # standard deviations, for what the net and the linear path read beside the target's changes
+FADE = 1 / 32  # the share of the newest step in the running size of the changes
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ class SeriesModel(Model):
     kind = "series"
 
     def fresh_weights(self, rng: np.random.Generator) -> Weights:
-        rnn = self.settings.recurrent(len(self.meta["shown"]) + 1, rng)
+        rnn = self.settings.recurrent(len(self.meta["shown"]) + 2, rng)
         return {"rnn": rnn, "head": nn.Linear(self.settings.hidden, self.meta["horizon"], rng=rng)}
 
     @cached_property
@@ -53,9 +54,9 @@ class SeriesModel(Model):
         return {name: np.array(self.meta[name], np.float32) for name in names}
 
     def initial_state(self, batch_size: int) -> Any:
-        """Zeros: the latest known values, whether each has been known, and the target's recent changes."""
+        """Zeros: the latest values, whether each has been known, the target's changes and its unrest."""
         measured, lags = len(self.meta["change_gain"]), len(self.meta["linear"]) - len(self.meta["shown"]) - 1
-        memory = tuple(np.zeros((batch_size, size), np.float32) for size in (measured, measured, lags))
+        memory = tuple(np.zeros((batch_size, size), np.float32) for size in (measured, measured, lags, 1))
         return memory, self.weights["rnn"].initial_state(batch_size) if self.weights else None
 
     def follow(self, scaled: Any, memory: Any = None, lengths: Any = None) -> tuple[Any, Any]:
@@ -66,7 +67,7 @@ class SeriesModel(Model):
         calendar = len(shown) > 2 * measured + 1
 
         def step(memory: Any, x: Any) -> tuple[Any, Any]:
-            latest, seen, changes = memory
+            latest, seen, changes, unrest = memory
             missing = np.isnan(x[:, :measured]).astype(np.float32)
             level = np.where(missing > 0, latest, x[:, :measured])
             change = (level - latest) * seen * gain
@@ -74,13 +75,20 @@ class SeriesModel(Model):
             parts = [level, change, missing[:, :1], *([x[:, measured:]] if calendar else [])]
             features = np.clip(np.concatenate(parts, axis=1), -LIMIT, LIMIT) * shown
             ahead = bias + features @ on_features + changes @ on_changes
+            # A running mean square of the changes, less the 1 that it has over all of training.
+            unrest = unrest + FADE * (1 - missing[:, :1]) * (change[:, :1] ** 2 - 1 - unrest)
             # The net is also told what the linear path expects, which brings it the seasons.
-            features = np.concatenate([features, np.clip(ahead[:, :1] * gain[0], -LIMIT, LIMIT)], axis=1)
+            told = np.concatenate([ahead[:, :1] * gain[0], np.sqrt(np.maximum(1 + unrest, 0))], axis=1)
+            features = np.concatenate([features, np.clip(told, -LIMIT, LIMIT)], axis=1)
             outputs = features, level[:, :1], change[:, :1], level[:, :1] + ahead
-            return (level, np.maximum(seen, 1 - missing), changes), outputs
+            return (level, np.maximum(seen, 1 - missing), changes, unrest), outputs
 
         memory = self.initial_state(scaled.shape[1])[0] if memory is None else memory
         return lg.scan(step, memory, scaled, lengths=lengths)
+
+    def correct(self, weights: Weights, features: Any, ys: Any) -> Any:
+        """The net's correction, in step with the size of recent changes: a calm spell gets a small one."""
+        return weights["head"](ys) * features[..., -1:]
 
     def transformed(self, inputs: Any) -> Any:
         """With the target's logarithm, if that is what the model forecasts."""
@@ -108,7 +116,8 @@ class SeriesModel(Model):
 
     def decode(self, weights: Weights, inputs: Any, ys: Any, lengths: Any) -> Any:
         scaled, center, scale = self._scaled(inputs)
-        return self.in_units(self.follow(scaled)[1][3], weights["head"](ys), center, scale)
+        features, _, _, linear = self.follow(scaled)[1]
+        return self.in_units(linear, self.correct(weights, features, ys), center, scale)
 
     def forward(
         self, weights: Weights, inputs: Any, state: Any = None, lengths: Any = None
@@ -118,7 +127,7 @@ class SeriesModel(Model):
         scaled, center, scale = self._scaled(inputs)
         memory, (features, _, _, linear) = self.follow(scaled, memory, lengths)
         ys, hidden = weights["rnn"](features, hidden, lengths)
-        return self.in_units(linear, weights["head"](ys), center, scale), (memory, hidden)
+        return self.in_units(linear, self.correct(weights, features, ys), center, scale), (memory, hidden)
 
     def example_input(self) -> np.ndarray:
         return np.zeros((3, 2, len(self.meta["inputs"])), np.float32)
@@ -159,7 +168,7 @@ class SeriesModel(Model):
         """(steps, horizon) in the table's units; outside the spans, from the linear path alone."""
 
         def corrections(xs: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray]:
-            return (weights["head"](weights["rnn"](xs, None, lengths)[0]),)
+            return (self.correct(weights, xs, weights["rnn"](xs, None, lengths)[0]),)
 
         (correction,) = ragged.along(spans, followed.features, corrections)
         return self.in_units(followed.linear, correction, followed.center, followed.scale)
@@ -227,7 +236,7 @@ class SeriesModel(Model):
         span = slice(max(span.start, span.stop - 2 * self.settings.window), span.stop)
 
         def correction(weights: Weights, features: np.ndarray) -> Any:
-            return np.sum(weights["head"](weights["rnn"](features)[0][-1]))
+            return np.sum(self.correct(weights, features, weights["rnn"](features)[0])[-1])
 
         labels = [timeline.clock.label(time) for time in timeline.times[span]]
         description = f"the net's part of the forecast after {labels[-1]} {timeline.names[longest]}".strip()

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from loopgrad import nn
 from loopgrad.readers import Table, as_table
 from loopgrad.readers.table import counted
 from loopgrad.tasks import columns
@@ -129,7 +130,7 @@ class SeriesTask(Task):
     def _fit_linear(
         self, settings: Settings, meta: dict[str, Any]
     ) -> tuple[float, SeriesModel, Followed, np.ndarray]:
-        """Completes the meta. Gives the validation error, the model, its inputs and the net's targets."""
+        """Completes the meta. Gives a measure of error, the model, its inputs and the net's targets."""
         timeline, training, horizon = self.timeline, self.training, self.horizon
         values = SeriesModel(settings, meta).transformed(self.inputs)
         spans = [(name, span) for name, span in zip(timeline.names, timeline.spans) if training[span].any()]
@@ -172,7 +173,12 @@ class SeriesTask(Task):
             residuals[steps - h - 1, h] = scaled[steps] - followed.linear[steps - h - 1, h]
         spread = np.maximum(columns.moments(residuals)[1], 1e-6)
         model = SeriesModel(settings, meta | {"residual": spread.tolist()})
-        error = self.scorer.rmse(model.in_units(followed.linear, 0, followed.center, followed.scale))
+        forecasts = model.in_units(followed.linear, 0, followed.center, followed.scale)
+        # As in choosing the lags, a short validation part is not trusted alone.
+        settled = training & (timeline.age >= timeline.age[training].max() // 3)
+        error = self.scorer.rmse(forecasts) * Scorer(timeline, self.inputs[:, 0], settled, horizon).rmse(
+            forecasts
+        )
         return error, model, followed, (residuals / spread).astype(np.float32)
 
     def _describe(self) -> list[str]:
@@ -212,9 +218,11 @@ class SeriesTask(Task):
             yield Batch({"x": self.followed.features[steps], "y": targets}, {}, known)
 
     def loss(self, weights: Weights, batch: Batch, state: Any) -> tuple[Any, Any]:
-        ys, _ = weights["rnn"](batch["x"], rng=batch.rng)
+        # With every column and the calendar in view, a net could learn each moment by heart.
+        features = nn.dropout(batch["x"], self.model.settings.dropout, batch.rng)
+        ys, _ = weights["rnn"](features, rng=batch.rng)
         known = ~np.isnan(batch["y"])
-        errors = weights["head"](ys) - np.where(known, batch["y"], 0)
+        errors = self.model.correct(weights, batch["x"], ys) - np.where(known, batch["y"], 0)
         return np.sum(np.where(known, errors**2, 0)), None
 
     def _forecasts(self, weights: Weights) -> np.ndarray:
@@ -299,7 +307,7 @@ def _steps_per_epoch(steps: int, settings: Settings) -> int:
 def _recipe(steps: int, choices: dict[str, Any]) -> Settings:
     recipe: dict[str, Any] = {"hidden": 48, "batch": 16, "window": 64, "lr": 0.004, "weight_decay": 0.05}
     epochs = int(np.clip(UPDATES // _steps_per_epoch(steps, Settings(**recipe | choices)), 10, 80))
-    recipe |= {"epochs": epochs, "patience": max(4, epochs // 4), "average": 0.95}
+    recipe |= {"epochs": epochs, "patience": max(4, epochs // 4), "average": 0.95, "dropout": 0.1}
     return Settings(**recipe | choices)
 
 

@@ -9,7 +9,7 @@ from loopgrad.readers import Column, Table
 from loopgrad.readers.table import counted
 from loopgrad.tasks.levels import find_levels, level_codes
 from loopgrad.tasks.series.clock import Clock
-from loopgrad.tasks.series.time_columns import read_times
+from loopgrad.tasks.series.time_columns import DAY, read_times
 
 GAP_LIMITS = (1000, 100, 10, 1)  # the first that keeps gaps to twice the rows is taken
 
@@ -114,7 +114,7 @@ def _refuse_repeats(
         fix = "if the table holds several series, name the column that tells them apart with --group"
         if group:
             fix = f"each {group.name} can have only one row for a time"
-        time = f"{clock.label(times[i])} ({', '.join(clock.roles.values())})"
+        time = f"{replace(clock, step=DAY).label(times[i])} ({', '.join(clock.roles.values())})"
         raise ValueError(
             f"{table.origin}: the time {time} is repeated, on "
             f"{table.place(rows[i])} and {table.place(rows[i + 1])}; {fix}"

@@ -1,0 +1,34 @@
+import json
+import re
+
+import numpy as np
+import pytest
+
+from benchmarks import accuracy
+from examples import chorales
+
+
+@pytest.mark.parametrize("page", ["data-files.md", "tasks.md"])
+def test_the_examples_on_a_page_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    blocks = re.findall(r"```python\n(.*?)```", (accuracy.ROOT / "docs" / page).read_text("utf-8"), re.DOTALL)
+    assert blocks
+    exec("\n".join(blocks), {})
+
+
+def test_the_chorales_loss_counts_only_real_steps():
+    rolls, lengths = chorales.piano_rolls([[[21], [], [60, 108]], [[60], [64]]])
+    assert np.argwhere(rolls[:, 0]).tolist() == [[0, 0], [2, 39], [2, 87]]
+    assert chorales.nats_per_step(np.zeros((2, 2, 88)), rolls, lengths) == pytest.approx(88 * np.log(2))
+
+
+def test_the_chorales_are_learned(data, capsys):
+    chorales.main([str(data("music/jsb-chorales-quarter.json")), "--epochs", "5"])
+    result = json.loads(capsys.readouterr().out)
+    assert result["value"] < 10 and result["baseline"] == pytest.approx(11.09, abs=0.01)
+
+
+def test_the_accuracy_table_prints_a_row(data, capsys):
+    assert accuracy.main(["airline", "--seeds", "1", "--data", str(data("series").parent)]) == 0
+    row = capsys.readouterr().out.splitlines()[2].split(" | ")
+    assert (row[0], row[1], row[6]) == ("| airline", "rmse", "52.5")

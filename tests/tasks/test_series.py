@@ -1,0 +1,194 @@
+import numpy as np
+import pytest
+
+from loopgrad import nests
+from loopgrad.readers import as_table
+from loopgrad.tasks.series import SeriesTask, train_series
+
+QUICK = {"hidden": 8, "epochs": 2}
+TRAIN = "train series a.csv --out m --hidden 8 --epochs 2 --json"
+
+
+def noise(n, seed=0):
+    return np.random.default_rng(seed).standard_normal(n)
+
+
+def monthly(t):
+    return 100 + 2 * t + 20 * np.sin(2 * np.pi * t / 12)
+
+
+def months(n):
+    return np.datetime64("2000-01") + np.arange(n)
+
+
+def task(data, horizon=1, group=None):
+    return SeriesTask(as_table(data), None, horizon, group, None, (), QUICK)
+
+
+def test_a_trend_and_a_season_are_continued_in_the_files_units(command, write, predict):
+    values = monthly(np.arange(120)) + 0.3 * noise(120)
+    order = np.random.default_rng(0).permutation(120)
+    write("a.csv", {"month": months(120)[order], "sales": values[order]})
+    trained = command(TRAIN, "--horizon", 6).json
+    assert trained["value"] < 2 and trained["season"] == 12
+    assert trained["seasonal_baseline"] == pytest.approx(24, abs=1)
+    columns = predict("a.csv")
+    assert columns["month"] == [f"2010-0{m}" for m in range(1, 7)]
+    np.testing.assert_allclose(np.array(columns["prediction"], float), monthly(np.arange(120, 126)), atol=2)
+
+
+def test_the_score_is_that_of_the_predictions_and_skips_missing_targets():
+    values = np.cumsum(noise(80))
+    values[[0, 1, 40, 76]] = np.nan
+    model = train_series(values, **QUICK).model
+    score = model.evaluate(values, last=5)
+    rows = [75, 77, 78, 79]
+    errors = [model.predict(values[:t])[0] - values[t] for t in rows]
+    assert score.count == 4
+    assert score.value == pytest.approx(np.sqrt(np.mean(np.square(errors))), rel=1e-4)
+    assert score.baseline == pytest.approx(np.sqrt(np.mean((values[rows] - values[[74, 75, 77, 78]]) ** 2)))
+
+
+def test_another_columns_past_is_used_but_not_its_present():
+    cause = noise(400)
+    late = train_series({"cause": cause, "y": np.roll(cause, 1)}, **QUICK).score
+    at_once = train_series({"cause": cause, "y": cause}, **QUICK).score
+    assert late.value < 0.1 and at_once.value > 0.8
+
+
+def test_the_net_learns_what_the_linear_path_cannot():
+    values = [0.3]
+    for shock in noise(1200):
+        values.append(1 - 1.8 * abs(values[-1]) + 0.01 * shock)
+    run = train_series(np.array(values), hidden=8, epochs=30, window=8, lr=0.03)
+    assert run.score.value < 0.4 * run.history[0].score.value
+
+
+def test_the_validation_part_reaches_neither_scales_nor_training_batches():
+    data = {"x": noise(200, 1), "kind": np.array(["a", "b"] * 100), "y": np.cumsum(noise(200))}
+    data["y"][165:170] = np.nan
+    first = task(data)
+    later = ~first.training
+    second = task(
+        {"x": data["x"] + 50 * later, "kind": np.where(later, "c", data["kind"]), "y": data["y"] - 99 * later}
+    )
+    for name in ("center", "scale", "change_gain", "shown", "features"):
+        assert first.model.meta[name] == second.model.meta[name]
+    np.testing.assert_array_equal(first.followed.level[~later], second.followed.level[~later])
+    assert np.isnan(first.residuals[later.argmax() - 1 :]).all()
+
+
+def test_forward_streams_and_agrees_with_the_tables_path():
+    data = {
+        "day": np.datetime64("2020-01-01") + np.arange(90),
+        "x": noise(90),
+        "y": np.exp(np.arange(90) / 20),
+    }
+    data["y"] *= 1 + 0.02 * noise(90, 1)
+    data["y"][50] = np.nan
+    model = train_series(data, horizon=3, **QUICK).model
+    model.weights = nests.map_leaves(lambda w: w + 0.1, model.weights)
+    assert model.meta["log_floor"] is not None
+    inputs = model.lay_out(data)[2][:, None].astype(np.float32)
+    _, state = model.forward(model.weights, inputs[:51], model.initial_state(1))
+    streamed, _ = model.forward(model.weights, inputs[51:], state)
+    np.testing.assert_allclose(streamed[-1, 0], model.predict(data), rtol=1e-4)
+
+
+def stores(sizes):
+    days = np.datetime64("2024-01-01") + np.arange(70)
+    week = 1 + 0.3 * (np.arange(70) % 7 == 1)
+    return {
+        "date": np.repeat(days, len(sizes)),
+        "store": list(sizes) * 70,
+        "sales": (np.outer(week, list(sizes.values()))).ravel() * (1 + 0.005 * noise(70 * len(sizes))),
+    }
+
+
+def test_groups_are_scaled_and_forecast_apart(command, write, predict):
+    write("a.csv", stores({"big": 1e6, "small": 1}))
+    refused = command(TRAIN)
+    assert refused.status == 1
+    assert "2024-01-01 (date) is repeated, on line 2 and line 3" in refused.err and "--group" in refused.err
+    assert command(TRAIN, "--group", "store", "--horizon", 2).json["beats_baseline"]
+    write("b.csv", stores({"big": 1e6, "new": 500, "small": 1}))
+    columns = predict("b.csv")
+    assert columns["store"] == ["big", "big", "new", "new", "small", "small"]
+    assert columns["date"] == ["2024-03-11", "2024-03-12"] * 3
+    expected = [1e6, 1.3e6, 500, 650, 1, 1.3]
+    np.testing.assert_allclose(np.array(columns["prediction"], float), expected, rtol=0.03)
+    assert command("evaluate m b.csv --last 7 --json").json["count"] == 21
+
+
+DAYS = np.datetime64("2023-12-01") + np.arange(60)
+HOURS = [moment.tolist() for moment in np.datetime64("2023-12-29T12") + np.arange(60)]
+
+
+@pytest.mark.parametrize(
+    ("times", "following"),
+    [
+        ({"d": [f"{day.tolist():%d/%m/%Y}" for day in DAYS]}, {"d": "30/01/2024"}),
+        ({"d": np.busday_offset("2024-01-01", np.arange(60))}, {"d": "2024-03-25"}),
+        ({"d": (months(49) + 1).astype("datetime64[D]") - 1}, {"d": "2004-02-29"}),
+        ({"d": [f"{2000 + i // 4}Q{i % 4 + 1}" for i in range(42)]}, {"d": "2010Q3"}),
+        ({"date": [f"{day.tolist():%Y%m%d}" for day in DAYS]}, {"date": "20240130"}),
+        ({"date": np.arange(45_261, 45_321)}, {"date": "2024-01-30"}),
+        ({"t": HOURS}, {"t": "2024-01-01 00:00:00"}),
+        (
+            {"d": [t.date() for t in HOURS], "t": [t.time() for t in HOURS]},
+            {"d": "2024-01-01", "t": "00:00:00"},
+        ),
+        (
+            {part: [getattr(t, part) for t in HOURS] for part in ("year", "month", "day", "hour")},
+            {"year": "2024", "month": "1", "day": "1", "hour": "0"},
+        ),
+        ({"year": np.arange(1960, 2020)}, {"year": "2020"}),
+        ({"time": np.round(np.arange(60) * 0.1, 1)}, {"time": "6"}),
+        ({}, {"row": "61"}),
+    ],
+)
+def test_times_are_continued_as_they_were_written(command, write, predict, times, following):
+    write("a.csv", times | {"y": noise(len(next(iter(times.values()), DAYS)))})
+    assert command(TRAIN).status == 0
+    assert {name: cells[0] for name, cells in predict("a.csv").items() if name != "prediction"} == following
+
+
+def test_an_absent_date_is_a_missing_value():
+    values = noise(60)
+    absent = task({"d": np.delete(DAYS, [10, 11]), "y": np.delete(values, [10, 11])})
+    values[[10, 11]] = np.nan
+    np.testing.assert_array_equal(absent.inputs, task({"d": DAYS, "y": values}).inputs)
+
+
+def test_a_mistyped_year_does_not_fill_the_memory():
+    assert len(task({"t": [HOURS[0].replace(year=1023), *HOURS[1:]], "y": noise(60)}).inputs) <= 180
+
+
+@pytest.mark.parametrize(
+    "values", [np.full(40, 5.0), np.zeros(40), np.arange(40.0), 1e9 + np.arange(40.0) % 2]
+)
+def test_exact_series_are_continued(values):
+    assert train_series(values[:-1], **QUICK).model.predict(values[:-1])[0] == pytest.approx(
+        values[-1], abs=0.02
+    )
+
+
+@pytest.mark.parametrize(
+    ("data", "options", "message"),
+    [
+        (noise(6), {}, "too short"),
+        (noise(30), {"horizon": 25}, "too short"),
+        (noise(30), {"horizon": 0}, "horizon must be"),
+        ({"y": noise(60), "d": DAYS}, {}, "no numbers to forecast"),
+        ({"date": ["the first"] * 60, "y": noise(60)}, {}, "--date-format"),
+    ],
+)
+def test_mistakes_name_the_cause(data, options, message):
+    with pytest.raises(ValueError, match=message):
+        train_series(data, **options)
+
+
+def test_another_step_is_refused():
+    model = train_series({"d": DAYS, "y": noise(60)}, **QUICK).model
+    with pytest.raises(ValueError, match="steps of 1 hour, but the model learned steps of 1 day"):
+        model.predict({"d": HOURS, "y": noise(60)})
