@@ -5,10 +5,13 @@ from typing import Any
 import numpy as np
 
 from loopgrad.autodiff.scan_args import checked_lengths
+from loopgrad.autodiff.scanning import fused
 from loopgrad.graph import ops
 from loopgrad.graph.core import Value
 from loopgrad.graph.numpy_api import indexing
 from loopgrad.graph.numpy_api.operands import floating, operand
+
+FUSED_SIZE = 4096  # from so many logits on, the cross-entropy is one kernel and not a dozen passes
 
 
 def sigmoid(x: Any) -> Value:
@@ -74,6 +77,14 @@ def cross_entropy(logits: Any, labels: Any) -> Value:
             f"for logits of shape {logits.shape}, labels must be integers of shape {logits.shape[:-1]} or float "
             f"distributions of shape {logits.shape}, not {labels.dtype} of shape {labels.shape}"
         )
+    if logits.size < FUSED_SIZE or logits.ndim < 2:
+        return _label_loss(logits, labels)
+    if logits.ndim == 2:
+        return fused(_label_loss, logits[None], labels[None])[0]
+    return fused(_label_loss, logits, labels)
+
+
+def _label_loss(logits: Value, labels: Value) -> Value:
     ids = indexing.checked(labels, logits.shape[-1], wrap=False)
     shifted = ops.SUBTRACT(logits, _peak(logits, -1))
     return _log_total(shifted, -1)[..., 0] - ops.GATHER(shifted, ids, batch=ids.ndim)

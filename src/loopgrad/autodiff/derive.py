@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from loopgrad.autodiff.tape import Tape, sweep
@@ -21,7 +21,7 @@ class Backward:
     consts: list[int]  # its consts are these inputs of the forward step, then the cotangents of `totals`
     totals: list[int]
     carries: list[int]  # it carries the cotangents of these outputs
-    ys: list[int]  # its xs are the cotangents of these outputs, then `xs` of the inputs, then `saved`
+    ys: list[int]  # its xs are the cotangents of these outputs, then `xs` of the inputs, then results `saved`
     xs: list[int]
     saved: list[int]
     targets: list[int]  # for each result, the forward input to whose cotangent it adds
@@ -58,19 +58,16 @@ class Derivative:
         _, cotangents = self._sweep(list(self._taped_results))
         self._saved = _worth_saving(loop, self._inputs, list(cotangents.values()), outputs)
         split = loop.carries + loop.ys
-        step = Graph(self._inputs, [*outputs[:split], *self._saved, *outputs[split:]])
+        # An output that the backward loop needs is not saved again. Only floats are out of the user's reach.
+        stacked = {y: i for i, y in enumerate(outputs) if loop.carries <= i < split and y.dtype.kind == "f"}
+        extra = [node for node in self._saved if node not in stacked]
+        self._result_of = stacked | {node: split + k for k, node in enumerate(extra)}
+        step = Graph(self._inputs, [*outputs[:split], *extra, *outputs[split:]])
         batch = tuple(loop.axes(loop.flat.inputs[loop.consts :]))
-        self.forward = Loop(
-            step,
-            loop.consts,
-            loop.carries,
-            loop.ys + len(self._saved),
-            loop.reverse,
-            loop.masked,
-            batch,
-            len(self._saved),
+        self.forward = replace(
+            loop, step=step, ys=loop.ys + len(extra), batch=batch, saved=len(extra), memo={}
         )
-        self.saved_bytes = sum(map(_bytes, self._saved))
+        self.saved_bytes = sum(map(_bytes, extra))
         self._backward: dict[tuple[bool, ...], Backward] = {}
 
     def _sweep(self, given: list[int]) -> tuple[dict[int, Node], dict[int, Node]]:
@@ -115,9 +112,9 @@ class Derivative:
         needed = ancestors(outputs, self._saved)
         used = {*outputs, *needed, *[arg for node in needed for arg in node.args]}
         consts, xs = ([i for i in slots if inputs[i] in used] for slots in (const_slots, x_slots))
-        saved = [k for k, node in enumerate(self._saved) if node in used]
+        saved = [node for node in self._saved if node in used]
         cut = [inputs[i] for i in consts] + [gs[i] for i in totals + carries + ys] + [inputs[i] for i in xs]
-        cut += [self._saved[k] for k in saved]
+        cut += saved
         step, _ = to_graph(Graph(cut, outputs), cut, fixed=True)
 
         axes_in, axes_out = (
@@ -125,7 +122,8 @@ class Derivative:
             self.forward.axes(self.forward.flat.outputs),
         )
         batch = [axes_out[i] for i in carries + ys] + [axes_in[i] for i in xs]
-        batch += [axes_out[loop.carries + loop.ys + k] for k in saved]
+        kept = [self._result_of[node] for node in saved]
+        batch += [axes_out[i] for i in kept]
         back = Loop(
             step, len(consts + totals), len(carries), stacked, not loop.reverse, loop.masked, tuple(batch)
         )
@@ -135,7 +133,7 @@ class Derivative:
             raise ValueError(
                 f"with lengths, rows may not interact, but in a custom derivative {error}"
             ) from None
-        return Backward(back, consts, totals, carries, ys, xs, saved, [i for i, _ in results])
+        return Backward(back, consts, totals, carries, ys, xs, kept, [i for i, _ in results])
 
     def _zeros(self, like: Node) -> Node:
         return self._trace.node(ops.zeros(like.shape, like.dtype))

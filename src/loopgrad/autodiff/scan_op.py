@@ -28,7 +28,6 @@ def _linearize(wanted: Sequence[bool], *operands: Value, loop: Loop, steps: int,
         return _in_stretches(derived, operands, steps, memory)
     results = SCAN(*operands, loop=derived.forward, steps=steps, memory=memory)
     start, stop = loop.carries + loop.ys, loop.carries + derived.forward.ys
-    saved = results[start:stop]
 
     def pullback(gs: Cotangents) -> Cotangents:
         back = derived.backward(tuple(g is not None for g in gs))
@@ -40,7 +39,7 @@ def _linearize(wanted: Sequence[bool], *operands: Value, loop: Loop, steps: int,
         like = loop.step.outputs
         args = [operands[i] for i in back.consts] + [gs[i] for i in back.totals]
         args += [ops.zeros(like[i].shape, like[i].dtype) if gs[i] is None else gs[i] for i in back.carries]
-        args += [gs[i] for i in back.ys] + [operands[i] for i in back.xs] + [saved[k] for k in back.saved]
+        args += [gs[i] for i in back.ys] + [operands[i] for i in back.xs] + [results[i] for i in back.saved]
         args += operands[len(loop.step.inputs) :]
         for i, g in zip(back.targets, SCAN(*args, loop=back.loop, steps=steps, memory=memory)):
             found[i] = _add(found[i], g)

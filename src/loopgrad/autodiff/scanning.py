@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import lru_cache
 from typing import Any
 
 from loopgrad import compiler
@@ -11,13 +12,13 @@ from loopgrad.autodiff.plain_loop import plain_loop
 from loopgrad.autodiff.scan_args import Request, cut_gradient
 from loopgrad.autodiff.scan_op import SCAN, warn_not_compiled
 from loopgrad.autodiff.step_tracing import TracedStep, trace_step
-from loopgrad.graph.core import Value, placeholder
+from loopgrad.graph.core import Shape, Value, placeholder
 from loopgrad.graph.loop import Loop
 from loopgrad.graph.numpy_api.operands import cast
 from loopgrad.graph.rows import RowsInteract
 from loopgrad.graph.source import NeedsValues, TracingError, refusal
 from loopgrad.graph.trace import innermost_trace, to_graph
-from loopgrad.graph.traced import Traced
+from loopgrad.graph.traced import Traced, is_watched
 
 MOST_UNROLLED = 5000  # operations that a scan inside a step may add to that step
 
@@ -61,6 +62,25 @@ def intercept(runner: Runner | None) -> Iterator[None]:
 def interpreted() -> Any:
     """A context in which every scan runs as the plain Python loop, for ``print`` and debuggers."""
     return intercept(_interpret)
+
+
+def fused(f: Callable[..., Value], *args: Value) -> Value:
+    """``f(*args)`` in one pass of machine code, as a scan with no state over the first axis of each argument.
+
+    ``f`` is one of our own functions, which closes over nothing and so need be traced only once.
+    """
+    if _runner.get() is not None or is_watched() or innermost_trace(args) is not None:
+        return f(*args)
+    loop = _stateless(f, *[(x.shape[1:], x.dtype) for x in args])
+    if compiler.obstacle(loop):
+        return f(*args)
+    return SCAN(*args, loop=loop, steps=len(args[0]), memory=scan_args.DEFAULT_MEMORY)[0]
+
+
+@lru_cache(64)
+def _stateless(f: Callable[..., Value], *kinds: tuple[Shape, Any]) -> Loop:
+    step, _ = to_graph(lambda *xs: [f(*xs)], [placeholder(*kind) for kind in kinds], fixed=True)
+    return Loop(step, consts=0, carries=0, ys=1)
 
 
 def _interpret(request: Request) -> tuple[Any, Any]:

@@ -99,13 +99,29 @@ def contributions(node: Node, g: Any) -> Iterator[tuple[Node, Any]]:
     if node.op.pull is None:
         yield from ((arg, part) for arg, part in zip(node.args, node.value(g)) if part is not None)
         return
-    values = [arg.value for arg in node.args]
+    values = [g, node.value, *[arg.value for arg in node.args]]
+    pooled = node.op.dear and node.op.elementwise and type(g) is np.ndarray and g.size >= numerics.LARGE
+    if pooled := pooled and Traced not in map(type, values):
+        values = [Traced(_POOLED, constant(x)) for x in values]
     for i, arg in enumerate(node.args):
-        if (
-            arg.op is not CONSTANT
-            and (part := node.op.pull(i, g, node.value, *values, **node.params)) is not None
-        ):
-            yield arg, part if type(part) is ops.Piece else unbroadcast(part, arg.shape)
+        if arg.op is not CONSTANT and (part := node.op.pull(i, *values, **node.params)) is not None:
+            part = part.node.value if pooled else part
+            yield (
+                arg,
+                part if type(part) is ops.Piece or part.shape == arg.shape else unbroadcast(part, arg.shape),
+            )
+
+
+class _Pooled(Recorder):
+    """Records nothing. It sends a rule's arithmetic on large arrays through the primitives, which reuse memory."""
+
+    def apply(self, op: Op, args: tuple[Any, ...], params: dict[str, Any]) -> Any:
+        return Traced(
+            self, constant(op.run(*[x.node.value if type(x) is Traced else x for x in args], **params))
+        )
+
+
+_POOLED = _Pooled()
 
 
 class Cotangents:

@@ -3,8 +3,9 @@
 import ctypes
 import hashlib
 import os
-import threading
+from collections.abc import Callable
 from functools import cache
+from pathlib import Path
 
 import llvmlite
 import llvmlite.binding as llvm
@@ -12,8 +13,8 @@ import llvmlite.binding as llvm
 from loopgrad.compiler import disk
 from loopgrad.compiler.target import Target
 
-# Held round all use of LLVM. A fork waits for it, so that no child inherits LLVM in the middle of a call.
-_lock = threading.RLock()
+# llvmlite holds this lock in each call. A fork waits for it, so that no child inherits LLVM in mid-call.
+_lock = llvm.ffi.lib._lock._lock
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
@@ -43,26 +44,35 @@ def _optimized(text: str, machine: llvm.TargetMachine) -> llvm.ModuleRef:
 
 def machine_code(text: str, target: Target, assembly: bool = False) -> bytes:
     """An object file for any target, or its assembly text."""
-    with _lock:
-        machine = _machine(target)
-        module = _optimized(text, machine)
-        return machine.emit_assembly(module).encode() if assembly else machine.emit_object(module)
+    machine = _machine(target)
+    module = _optimized(text, machine)
+    return machine.emit_assembly(module).encode() if assembly else machine.emit_object(module)
+
+
+@cache
+def _versions() -> bytes:
+    """A digest of all that turns a program into machine code: LLVM, and this package's own source."""
+    sources = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
+    return hashlib.sha256(
+        repr((llvmlite.__version__, llvm.llvm_version_info)).encode() + b"".join(sources)
+    ).digest()
 
 
 class NativeFunction:
-    """``kernel`` of this text, compiled or read from the disk cache. Its code is freed with it."""
+    """``kernel`` of the text that ``emit`` gives, or from the disk cache. Its code is freed with it.
 
-    def __init__(self, text: str, target: Target) -> None:
-        versions = (llvmlite.__version__, llvm.llvm_version_info)
-        key = hashlib.sha256(f"{target}{versions}{text}".encode()).hexdigest()
+    ``identity`` must determine the text.
+    """
+
+    def __init__(self, identity: str, emit: Callable[[], str], target: Target) -> None:
+        key = hashlib.sha256(_versions() + f"{target}{identity}".encode()).hexdigest()
         code = disk.read(key)
         if code is None:
-            code = machine_code(text, target)
+            code = machine_code(emit(), target)
             disk.write(key, code)
-        with _lock:
-            self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(target))
-            self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
-            self._engine.finalize_object()
-            address = self._engine.get_function_address("kernel")
+        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(target))
+        self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+        self._engine.finalize_object()
+        address = self._engine.get_function_address("kernel")
         assert address
         self.call = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(address)

@@ -2,7 +2,7 @@
 
 import array
 import threading
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterator, Sequence
 from functools import lru_cache, partial
 from typing import Any
 
@@ -55,6 +55,23 @@ def _packed(weights: np.ndarray, packing: Packing) -> np.ndarray:
     return panels
 
 
+class _Spans:
+    """The stretches of time for successive native calls. Between two of them Python sees Ctrl-C."""
+
+    def __init__(self, steps: int, length: int, reverse: bool) -> None:
+        self.starts, self.cancelled = range(0, steps, length)[:: -1 if reverse else 1], False
+        self.steps, self.length = steps, length
+
+    def cancel(self) -> None:
+        self.cancelled = True
+
+    def __iter__(self) -> Iterator[tuple[int, int]]:
+        for start in self.starts:
+            if self.cancelled:
+                return
+            yield start, min(start + self.length, self.steps)
+
+
 class Kernel:
     """A compiled program. Its operands and results have an axis for steps and then one for rows, as far as
     their roles say; a one-row program has none for rows."""
@@ -62,8 +79,9 @@ class Kernel:
     def __init__(self, program: Program, tuning: Tuning) -> None:
         self.program = program
         self.plan = plan = schedule(program, lower(program, tuning), tuning)
-        self.native = NativeFunction(emit_kernel(plan), tuning.target)
         code, used = plan.code, set(plan.operands)
+        identity = f"{program}{tuning}{plan}{code.inputs}{code.outputs}"
+        self.native = NativeFunction(identity, partial(emit_kernel, plan), tuning.target)
         # All that does not change from call to call is worked out here, since small scans are made of it.
         self._inputs = [
             (
@@ -118,7 +136,7 @@ class Kernel:
         work = plan.cycles * (stop * batch if lengths is None else int(lengths.sum()))
         shares = threads.shares(batch, int(work // plan.tuning.thread_cycles))
         span = max(1, int(plan.tuning.call_cycles * len(shares) / plan.cycles / batch))
-        spans = [(t, min(t + span, stop)) for t in range(0, stop, span)][:: -1 if self.program.reverse else 1]
+        spans = _Spans(stop, span, self.program.reverse)
         jobs, sums = [], []
         for share in _dealt(lengths, len(shares)) if lengths is not None and self.program.masked else shares:
             own = operands.copy()
@@ -126,7 +144,7 @@ class Kernel:
                 own[view.base.address] = pool.zeros(time * by_step + (view.base.size,), view.base.dtype)
             jobs.append(partial(self._run, own, batch, share, spans))
             sums.append(own)
-        threads.run_all(jobs, cancel=spans.clear)
+        threads.run_all(jobs, cancel=spans.cancel)
         for i, view, _ in self._sums:
             total = sums[0][view.base.address]
             for own in sums[1:]:  # in a fixed order, so that the same threads give the same bits
@@ -135,7 +153,7 @@ class Kernel:
             results[i] = np.ndarray(total.shape[:-1] + view.shape, total.dtype, total, 0, strides)
         return results
 
-    def _run(self, operands: list[np.ndarray], batch: int, share: Any, spans: list[tuple[int, int]]) -> None:
+    def _run(self, operands: list[np.ndarray], batch: int, share: Any, spans: _Spans) -> None:
         """One thread's rows: a slice, or their numbers and lengths. Its arguments keep all memory alive."""
         if type(share) is slice:
             first, count, order, lengths = share.start, share.stop - share.start, None, None

@@ -51,6 +51,8 @@ class Schedule:
     enter: list[Nest]
     leave: list[Nest]
     flushes: list[Nest]
+    values: list[Value] = field(default_factory=list)
+    """All that is in memory."""
     operands: list[Value] = field(default_factory=list)
     block: int = 1
     """The most rows that go through time together."""
@@ -112,7 +114,8 @@ def schedule(program: Program, code: Code, tuning: Tuning) -> Schedule:
     ]
     setup, enter, leave = (_fused(writes, tuning) for writes in (packs, code.enter, code.leave))
     result = Schedule(program, code, tuning, stages, setup, enter, leave, flushes)
-    _lay_out(result, _give_homes(result))
+    _give_homes(result)
+    _lay_out(result)
     return result
 
 
@@ -302,7 +305,7 @@ class _Fuser:
         return latest
 
 
-def _give_homes(plan: Schedule) -> list[Value]:
+def _give_homes(plan: Schedule) -> None:
     """Scratch memory for each value that leaves its nest: for a whole chunk if it leaves its stage."""
     places: dict[Value, set[tuple[int, Any]]] = {}
     for number, stage in enumerate(plan.stages):
@@ -329,11 +332,11 @@ def _give_homes(plan: Schedule) -> list[Value]:
         value.stride = value.stride or (
             plan.tuning.padded(value.size, value.dtype) if value.is_private else value.size
         )
-    return [value for value in values if value.home is not None]
+    plan.values = [value for value in values if value.home is not None]
 
 
-def _lay_out(plan: Schedule, values: list[Value]) -> None:
-    tuning = plan.tuning
+def _lay_out(plan: Schedule) -> None:
+    tuning, values = plan.tuning, plan.values
 
     def row_bytes(*homes: Any) -> int:
         return max(sum(v.stride * v.dtype.itemsize for v in values if v.home in homes), 1)

@@ -43,5 +43,8 @@ def _vector_bytes(target: Target) -> int:
 
 @cache
 def host() -> Target:
-    features = sorted(llvm.get_host_cpu_features().flatten().split(","))
+    try:
+        features = sorted(llvm.get_host_cpu_features().flatten().split(","))
+    except RuntimeError:  # LLVM cannot list them on every system; the CPU's name implies the basic ones
+        features = []
     return Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), ",".join(features))

@@ -5,13 +5,13 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
 from loopgrad.graph.traced import Traced
 
+Result = TypeVar("Result")
 Shape = tuple[int, ...]
 Value = Any  # a NumPy array, a NumPy scalar or a Traced: anything with a shape and a dtype
 
@@ -129,6 +129,18 @@ def fingerprint(inputs: Sequence[Node], nodes: Sequence[Node], outputs: Sequence
     return (*parts, None, *map(number, outputs))
 
 
+class once(Generic[Result]):
+    """``functools.cached_property`` without its lock, which in Python 3.11 a forked child can inherit held."""
+
+    def __init__(self, method: Callable[[Any], Result]) -> None:
+        self.method, self.__doc__ = method, method.__doc__
+
+    def __get__(self, instance: Any, owner: Any = None) -> Result:
+        if instance is None:
+            return self  # type: ignore[return-value]
+        return instance.__dict__.setdefault(self.method.__name__, self.method(instance))
+
+
 class Graph:
     """A function from ``inputs`` to ``outputs``. Any node may serve as an input: that cuts a graph there.
 
@@ -139,7 +151,7 @@ class Graph:
         self.inputs = list(inputs)
         self.outputs = list(outputs)
 
-    @cached_property
+    @once
     def nodes(self) -> list[Node]:
         """What lies between the inputs and the outputs, in an order in which it can run."""
         return ancestors(self.outputs, self.inputs)
@@ -158,7 +170,7 @@ class Graph:
         env = self.values(args)
         return [env[node] for node in self.outputs]
 
-    @cached_property
+    @once
     def key(self) -> tuple[Any, ...]:
         return fingerprint(self.inputs, self.nodes, self.outputs)
 

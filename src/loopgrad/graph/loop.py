@@ -3,13 +3,12 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
 
 from loopgrad.graph import ops
-from loopgrad.graph.core import CONSTANT, ITEM, Graph, Node, Shape, Value
+from loopgrad.graph.core import CONSTANT, ITEM, Graph, Node, Shape, Value, once
 from loopgrad.graph.rows import Axes, Rows, RowsInteract
 from loopgrad.graph.trace import to_graph
 
@@ -49,7 +48,7 @@ class Loop:
         stacked = range(self.carries, self.carries + self.ys)
         return [((steps,) * (i in stacked) + y.shape, y.dtype) for i, y in enumerate(self.step.outputs)]
 
-    @cached_property
+    @once
     def flat(self) -> Graph:
         """The step with custom derivatives left out, and with every output a value that varies."""
         step = self.step
@@ -61,12 +60,12 @@ class Loop:
         ]
         return Graph(step.inputs, outputs)
 
-    @cached_property
+    @once
     def varying(self) -> set[Node]:
         """The nodes of ``flat`` that may differ from step to step."""
         return _varying(self.flat, self.consts) | set(self.flat.outputs)
 
-    @cached_property
+    @once
     def rows(self) -> Rows | None:
         """The independent rows of ``flat``. None if there is one, or if they interact and so run as one."""
         _, carries, xs = self.split_inputs(self.flat.inputs)

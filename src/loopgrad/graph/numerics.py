@@ -87,7 +87,7 @@ def where(condition: Any, a: Any, b: Any) -> Any:
 
 def sigmoid(x: Any) -> Any:
     small = np.exp(-np.abs(x))
-    return np.where(x < 0, small, 1) / (1 + small)
+    return np.maximum(small, x >= 0) / (1 + small)
 
 
 def whole_power(x: Any, *, n: int) -> Any:
@@ -95,10 +95,12 @@ def whole_power(x: Any, *, n: int) -> Any:
 
 
 def checked_index(ids: Any, *, size: int, wrap: bool) -> Any:
-    bad = (ids < (-size if wrap else 0)) | (ids >= size)
-    if bad.any():
-        raise index_error(np.asarray(ids)[bad].flat[0], size, wrap)
-    return np.where(ids < 0, ids + size, ids)
+    if not ids.size:
+        return ids.copy()
+    low, high = np.minimum.reduce(ids, None), np.maximum.reduce(ids, None)
+    if low < (-size if wrap else 0) or high >= size:
+        raise index_error(high if high >= size else low, size, wrap)
+    return ids % size if low < 0 else ids.copy()
 
 
 def index_error(value: int, size: int, wrap: bool) -> IndexError:

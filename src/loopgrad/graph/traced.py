@@ -34,6 +34,10 @@ def watch(callback: Callable[[Node], None]) -> Iterator[None]:
         _watcher.reset(token)
 
 
+def is_watched() -> bool:
+    return _watcher.get() is not None
+
+
 class Recorder:
     """Records operations while it is entered. Where several meet, the one made last takes the call."""
 

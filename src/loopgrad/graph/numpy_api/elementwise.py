@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from functools import cache
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,7 @@ from loopgrad.graph.traced import HANDLERS, Traced
 def _typed(ufunc: np.ufunc, compute: Callable[..., Value]) -> Callable[..., Value]:
     """``compute`` on arguments cast to the types in which ``ufunc`` would work."""
 
-    @cache
+    @lru_cache(None, typed=True)  # since np.dtype(float) == float
     def resolve(*kinds: Any) -> tuple[np.dtype, ...]:
         types = ufunc.resolve_dtypes((*kinds, None))[:-1]
         if any(dtype.kind == "O" for dtype in types):  # NumPy compares two Python integers as objects

@@ -33,7 +33,7 @@ def take(a: Any, indices: Any, axis: int | None = None) -> Value:
         a, axis = np.ravel(a), 0
     axis = normalize_axis_index(axis, a.ndim)
     ids = checked(indices, a.shape[axis])
-    found = ops.GATHER(np.moveaxis(a, axis, 0), ids, batch=0)
+    found = ops.GATHER(np.moveaxis(a, axis, 0) if axis else a, ids, batch=0)
     k = ids.ndim
     return transposed(found, [*range(k, k + axis), *range(k), *range(k + axis, found.ndim)])
 

@@ -1,6 +1,7 @@
 """From what users pass to NumPy to the operands of a primitive: NumPy's promotion, made explicit."""
 
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any, TypeVar
 
 import numpy as np
@@ -66,10 +67,14 @@ def cast(x: Any, dtype: np.dtype) -> Value:
     return x if x.dtype == dtype else ops.CAST(x, dtype=dtype)
 
 
+@lru_cache(256, typed=True)  # since np.dtype(float) == float
+def _result_type(*kinds: Any) -> np.dtype:
+    return np.result_type(*[kind() if isinstance(kind, type) else kind for kind in kinds])
+
+
 def promoted(values: Sequence[Any]) -> list[Value]:
     values = [weak_operand(x) for x in values]
-    kinds = map(promotion_type, values)
-    dtype = np.result_type(*[kind() if isinstance(kind, type) else kind for kind in kinds])
+    dtype = _result_type(*map(promotion_type, values))
     return [cast(x, dtype) for x in values]
 
 

@@ -1,13 +1,14 @@
 """Matrix products, ``einsum`` and linear algebra."""
 
 from collections import Counter, namedtuple
+from functools import lru_cache
 from string import ascii_letters
 from typing import Any
 
 import numpy as np
 
 from loopgrad.graph import ops
-from loopgrad.graph.core import Value
+from loopgrad.graph.core import Shape, Value
 from loopgrad.graph.numpy_api.operands import (
     broadcast,
     cast,
@@ -31,7 +32,20 @@ def _only(term: Term, wanted: str) -> Term:
     return (np.sum(x, axes, x.dtype), "".join(c for c in labels if c in wanted)) if axes else term
 
 
+@lru_cache(1024)
+def _is_primitive(left: str, right: str, out: str, a: Shape, b: Shape) -> bool:
+    sizes = set(zip(left + right, a + b))
+    twice = all(sum(c in part for part in (left, right, out)) > 1 for c in left + right)
+    return (
+        twice and len(sizes) == len(set(left + right)) and all(len(set(x)) == len(x) for x in (left, right))
+    )
+
+
 def _contract(terms: list[Term], out: str) -> Value:
+    if len(terms) == 2:
+        (a, left), (b, right) = terms
+        if a.dtype == b.dtype != bool and _is_primitive(left, right, out, a.shape, b.shape):
+            return ops.EINSUM(a, b, spec=f"{left},{right}->{out}")
     terms = list(zip(promoted([x for x, _ in terms]), [labels for _, labels in terms]))
     if terms[0][0].dtype == bool:
         return _contract([(cast(x, ops.INT), labels) for x, labels in terms], out) > 0
@@ -67,15 +81,23 @@ def einsum(subscripts: Any, *operands: Any, optimize: Any = False) -> Value:
     if not isinstance(subscripts, str):
         raise refusal("np.einsum takes traced values only with a string of subscripts, such as 'ij,jk->ik'")
     arrays = [operand(x) for x in operands]
-    np.einsum(subscripts, *[np.ones((1,) * x.ndim) for x in arrays])  # for NumPy's own errors
+    specs, out = _parsed(subscripts, *[x.ndim for x in arrays])
+    return _contract(list(zip(arrays, specs)), out)
+
+
+@lru_cache(1024)
+def _parsed(subscripts: str, *ranks: int) -> tuple[list[str], str]:
+    """The labels of each operand and of the result, with letters in place of the ellipsis."""
+    np.einsum(subscripts, *[np.ones((1,) * rank) for rank in ranks])  # for NumPy's own errors
     inputs, arrow, out = subscripts.replace(" ", "").partition("->")
     specs = inputs.split(",")
-    hidden = [x.ndim - len(spec) + 3 if "..." in spec else 0 for x, spec in zip(arrays, specs)]
+    hidden = [rank - len(spec) + 3 if "..." in spec else 0 for rank, spec in zip(ranks, specs)]
     spare = "".join(c for c in ascii_letters if c not in subscripts)[: max(hidden)]
     if not arrow:
         out = "..." + "".join(sorted(c for c, n in Counter(inputs).items() if n == 1 and c.isalpha()))
-    specs = [spec.replace("...", spare[len(spare) - n :]) for spec, n in zip(specs, hidden)]
-    return _contract(list(zip(arrays, specs)), out.replace("...", spare))
+    return [spec.replace("...", spare[len(spare) - n :]) for spec, n in zip(specs, hidden)], out.replace(
+        "...", spare
+    )
 
 
 def _factors(name: str, a: Any, b: Any) -> list[Value]:
