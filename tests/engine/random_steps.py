@@ -154,7 +154,7 @@ def check(trial):
     return sharp
 
 
-def main():
+def main(check_seed=lambda seed: check(generate(seed))):
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--seeds", nargs=2, type=int, default=(0, 200), metavar=("FIRST", "END"))
     parser.add_argument("--show", action="store_true", help="print each step before running it")
@@ -169,7 +169,7 @@ def main():
         if options.show:
             print(f"\n# seed {seed}\n{trial}", flush=True)
         try:
-            if not check(trial):
+            if not check_seed(seed):
                 blunt.append(seed)
         except Exception:
             failed.append(seed)

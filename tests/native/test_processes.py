@@ -1,0 +1,74 @@
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pytest
+
+import loopgrad as lg
+from loopgrad.graph import trace
+
+SETUP = """
+import os, sys, threading, numpy as np, loopgrad as lg
+lg.set_threads(2)
+def run(steps, f=np.tanh, H=64):
+    w = np.eye(H, dtype="f4")
+    return lg.scan(lambda h, _: (f(h @ w) + 1, None), np.ones((16, H), "f4"), steps=steps)[0]
+right = run(2000)
+"""
+posix = pytest.mark.skipif(os.name != "posix", reason="needs fork and signals")
+
+
+@posix
+def test_a_child_forked_while_another_thread_compiles_can_scan():
+    code = """
+busy = threading.Thread(target=lambda: [run(5, H=H) for H in range(20, 26)])
+busy.start()
+for _ in range(3):
+    if (pid := os.fork()) == 0:
+        os._exit(not (np.array_equal(run(2000), right) and np.isfinite(run(2000, np.sin)).all()))
+    assert os.waitpid(pid, 0)[1] == 0
+"""
+    subprocess.run([sys.executable, "-c", SETUP + code], check=True, timeout=120)
+
+
+@posix
+def test_ctrl_c_ends_a_scan_that_would_take_days():
+    code = """
+import signal, time
+signal.signal(signal.SIGINT, signal.default_int_handler)
+try:
+    print("running", flush=True)
+    run(10**12)
+except KeyboardInterrupt:
+    assert np.array_equal(run(2000), right)
+    while len(lg.threads._idle) < threading.active_count() - 1:  # every worker has stopped too
+        time.sleep(0.01)
+    print("stopped")
+"""
+    with subprocess.Popen([sys.executable, "-c", SETUP + code], stdout=subprocess.PIPE, text=True) as process:
+        try:
+            assert process.stdout.readline() == "running\n"
+            time.sleep(0.5)
+            process.send_signal(signal.SIGINT)
+            assert process.communicate(timeout=120)[0] == "stopped\n"
+        finally:
+            process.kill()
+
+
+def test_kernels_flush_subnormals_and_leave_the_caller_as_it_was():
+    final, _ = lg.scan(lambda h, _: (h / 2, None), np.ones(3, np.float32), steps=135)
+    assert not final.any()
+    assert np.float32(1e-30) * np.float32(1e-10) > 0
+
+
+def test_a_step_past_the_limit_is_refused():
+    def step(h, _):
+        for _ in range(trace.MOST_OPERATIONS + 1):
+            h = -h
+        return h, None
+
+    with pytest.raises(TypeError, match="at most 20,000 operations"):
+        lg.scan(step, np.ones(3), steps=2)

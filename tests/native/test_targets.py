@@ -1,0 +1,65 @@
+import re
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import loopgrad as lg
+from loopgrad.compiler import jit, launch
+from tests.native import harness
+
+
+@pytest.mark.parametrize("name", harness.X86)
+@pytest.mark.parametrize("seed", range(6))
+def test_random_steps_run_with_guards(name, seed):
+    if name not in harness.runnable():
+        pytest.skip(f"this CPU has no {name}")
+    harness.check(100 * len(name) + seed, harness.runnable()[name])
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="the guards need mprotect")
+def test_the_guards_stop_a_stray_read():
+    code = (
+        "import ctypes, numpy as np; from tests.native.harness import fenced;"
+        "x = fenced((3,), np.dtype('f4'), True); print(ctypes.string_at(x.ctypes.data, 12), flush=True);"
+        "ctypes.string_at(x.ctypes.data, 13)"
+    )
+    root = str(harness.__file__).rpartition("tests")[0]
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, cwd=root)
+    assert result.stdout and result.returncode < 0
+
+
+def busy_loss(p, xs, ids):
+    """A step with every kind of code in it."""
+
+    def step(h, x):
+        x, i = x
+        a = lg.take(p["table"], i) + h @ p["w"] + x
+        parts = [np.sin(a), np.tan(a), np.floor(a), a % 0.7, abs(a) ** 1.3, np.sqrt(np.cosh(a)), np.arctan(a)]
+        h = np.tanh(sum(parts)) * lg.softmax(a)
+        return h, lg.cross_entropy(h, i) + (i // 2) ** i + np.log1p(np.argmax(a, -1))
+
+    return lg.scan(step, np.zeros_like(xs[0]), (xs, ids), lengths=[3, 1, 2])[1].sum()
+
+
+@pytest.mark.parametrize("name", harness.TARGETS)
+def test_code_for_every_target_verifies_and_calls_nothing_outside(name, monkeypatch):
+    listings = []
+
+    class Listed:
+        def __init__(self, identity, emit, target):
+            listings.append(jit.machine_code(emit(), target, assembly=True).decode())
+            self.call = lambda table: None
+
+    monkeypatch.setattr(launch, "NativeFunction", Listed)
+    p = {"table": np.ones((5, 21), np.float32), "w": np.ones((21, 21), np.float32)}
+    with harness.using(harness.Tuning(harness.TARGETS[name])), np.errstate(all="ignore"):
+        lg.grad(busy_loss)(p, np.ones((3, 3, 21), np.float32), np.ones((3, 3), int))
+    assert len(listings) == 2
+    for text in listings:
+        assert {"sse2": "mulps", "avx2": "ymm", "avx512": "zmm", "aarch64": "fmla"}[name] in text
+        assert not re.search({"sse2": "ymm|vmul", "avx2": "zmm"}.get(name, "(?!)"), text)
+        # Calls go by absolute address, so every symbol whose address is taken must be defined here.
+        named = re.findall(r"(?:movabsq\s+\$|:abs_g0_nc:|\bcallq\s+|\tbl\t|:got:)([A-Za-z_]\w*)", text)
+        assert named and set(named) <= set(re.findall(r"^(\w+):", text, re.MULTILINE))
