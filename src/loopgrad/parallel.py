@@ -88,7 +88,8 @@ class World:
             while not (together := arrived.Test()) and time.monotonic() < deadline:
                 time.sleep(0.01)
         if not together:
-            print(f"rank {self.rank} of {self.size} failed. {message}", file=sys.stderr, flush=True)
+            what = f"failed. {message}" if message else "stopped."
+            print(f"rank {self.rank} of {self.size} {what}", file=sys.stderr, flush=True)
             time.sleep(0.2)  # The launcher drops output that it has not yet passed on.
             self._comm.Abort(status)
         elif self.rank == 0 and message:

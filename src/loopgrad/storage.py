@@ -18,6 +18,7 @@ import safetensors
 import safetensors.numpy
 
 from loopgrad import nests
+from loopgrad.nn.checks import key_faults
 from loopgrad.nn.layer import Layer
 
 PathLike = str | os.PathLike[str]
@@ -105,14 +106,8 @@ def fill(like: Any, arrays: Mapping[str, np.ndarray], constants: Mapping[str, An
     """``like``, with the values that are stored under its names."""
     entries = _entries(like)
     wanted = [name for name, (_, is_array) in entries.items() if is_array]
-    missing, unused = [name for name in wanted if name not in arrays], sorted(set(arrays) - set(wanted))
-    if missing or unused:
-        faults = [
-            f"{label} {', '.join(names)}"
-            for label, names in [("lacks", missing), ("has no use for", unused)]
-            if names
-        ]
-        raise ValueError(f"it {' and '.join(faults)}")
+    if faults := key_faults(wanted, arrays):
+        raise ValueError(faults)
     leaves = []
     for name, (leaf, is_array) in entries.items():
         if is_array and arrays[name].shape != np.shape(leaf):

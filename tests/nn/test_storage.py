@@ -71,7 +71,10 @@ def test_a_fixed_function_comes_from_like(tmp_path):
 
 @pytest.mark.parametrize(
     ("like", "message"),
-    [({"w": np.ones(3)}, r"w has shape \(2,\).*\(3,\)"), ({"v": np.ones(2)}, "lacks v and has no use for w")],
+    [
+        ({"w": np.ones(3)}, r"w has shape \(2,\).*\(3,\)"),
+        ({"v": np.ones(2)}, "missing keys: v; unused keys: w"),
+    ],
 )
 def test_a_file_that_does_not_fit_is_refused(tmp_path, like, message):
     lg.save(tmp_path / "file", {"w": np.ones(2)})

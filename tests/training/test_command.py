@@ -94,6 +94,7 @@ def test_bad_text(command, content, cause):
     [
         ("--hidden 0", "hidden"),
         ("--hidden 99999999", "16384"),
+        ("--hidden 4097 --layers 2", "at most 33,554,432"),
         ("--epochs 0", "epochs"),
         ("--lr nan", "lr"),
         ("--seed -1", "seed"),
@@ -202,13 +203,13 @@ def test_a_nan_is_traced_to_its_line(command, new, words):
 def test_a_run_that_diverges_keeps_the_last_good_model(command):
     command(f"{TRAIN} --out m")
     before = Path("m").read_bytes()
-    refused(command(f"{TRAIN} --out m --resume --epochs 2 --lr 1e38"), "epoch 2", "--lr")
+    refused(command(f"{TRAIN} --out m --resume --epochs 2 --lr 1e38"), "epoch 2", "--lr", "from epoch 1")
     assert Path("m").read_bytes() == before
 
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
 def test_ctrl_c_or_a_kill_leaves_a_model_that_resumes(command, how):
-    line = f"-m loopgrad {TRAIN} --epochs 100000 --batch 1 --out m"
+    line = f"-m loopgrad {TRAIN} --epochs 100000 --batch 2 --out m"
     with subprocess.Popen(
         [sys.executable, *line.split()],
         stderr=subprocess.PIPE,

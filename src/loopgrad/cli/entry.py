@@ -32,7 +32,7 @@ def main(args: Sequence[str] | None = None) -> None:
             app(args, prog_name="loopgrad")
     except SystemExit as stop:
         if stop.code:
-            world.fail("")
+            world.fail("", stop.code if isinstance(stop.code, int) else 1)
         raise
     except Exception as error:
         message = None if args[:1] == ["--traceback"] else describe(error)

@@ -1,5 +1,6 @@
 """A training run's progress: a bar on a terminal, and a line now and then in a log."""
 
+import math
 import time
 from datetime import timedelta
 from pathlib import Path
@@ -19,7 +20,7 @@ _EPOCH_LINES = 40  # A run of more epochs than this reports only some of them.
 class ProgressWatcher(Watcher):
     def __init__(self, path: Path | None, ranks: int) -> None:
         self.path, self.ranks = path, ranks
-        self.saved: Epoch | None = None
+        self.saved: int | None = None  # the last epoch that the file holds
         self.bar = Progress(
             TextColumn("{task.description}"),
             BarColumn(),
@@ -33,8 +34,9 @@ class ProgressWatcher(Watcher):
     def start(self, task: Task, epochs_done: int) -> None:
         settings = task.model.settings
         self.task, self.epochs, self.current = task, settings.epochs, epochs_done + 1
+        self.saved = epochs_done or None
         self.total = (settings.epochs - epochs_done) * task.steps_per_epoch
-        self.steps, self.items, self.loss = 0, 0.0, float("nan")
+        self.steps, self.items, self.loss = 0, 0.0, math.nan
         self.began = self.logged = time.perf_counter()
         for note in task.notes:
             say(note)
@@ -52,7 +54,7 @@ class ProgressWatcher(Watcher):
         now = time.perf_counter()
         self.steps += 1
         if loss is not None:
-            self.loss = 0.9 * self.loss + 0.1 * loss if self.loss == self.loss else loss
+            self.loss = loss if math.isnan(self.loss) else 0.9 * self.loss + 0.1 * loss
         if self.steps == 1:  # Its time is mostly compilation, which would spoil the forecast.
             self.began = now
             return
@@ -71,7 +73,7 @@ class ProgressWatcher(Watcher):
             say(f"{self._title()}  {status}")
 
     def epoch(self, epoch: Epoch, is_best: bool, path: Path | None) -> None:
-        self.saved, self.path, self.current = epoch, path, epoch.number + 1
+        self.saved, self.path, self.current = epoch.number, path, epoch.number + 1
         if epoch.number % -(-self.epochs // _EPOCH_LINES) and epoch.number not in (1, self.epochs):
             return
         self.logged = time.perf_counter()

@@ -117,7 +117,7 @@ def _what_is_left(watcher: ProgressWatcher) -> str:
     if watcher.saved is None:
         return "No epoch was finished, so nothing was written."
     return (
-        f"{watcher.path} holds the last good model, from epoch {watcher.saved.number}; "
+        f"{watcher.path} holds the last good model, from epoch {watcher.saved}; "
         f"go on with --out {watcher.path} --resume"
     )
 

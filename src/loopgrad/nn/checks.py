@@ -1,6 +1,6 @@
 """Checks of layers' arguments, with errors that say what was expected."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from numbers import Integral
 from typing import Any
 
@@ -42,21 +42,18 @@ def under(prefix: str, arrays: Mapping[str, Any]) -> dict[str, Any]:
     return {name.removeprefix(prefix): array for name, array in arrays.items() if name.startswith(prefix)}
 
 
+def key_faults(wanted: Collection[str], given: Collection[str]) -> str:
+    """The keys that are missing and those that are unused, in words; "" if there are none."""
+    faults = {"missing": set(wanted) - set(given), "unused": set(given) - set(wanted)}
+    return "; ".join(f"{label} keys: {', '.join(sorted(keys))}" for label, keys in faults.items() if keys)
+
+
 def checked_weights(
     owner: type, arrays: Mapping[str, Any], shapes: Mapping[str, tuple[int, ...]]
 ) -> dict[str, Any]:
     """Copies of exactly these entries: in float64 if any is, else in float32."""
-    missing, unused = (
-        [key for key in shapes if key not in arrays],
-        [key for key in arrays if key not in shapes],
-    )
-    if missing or unused:
-        faults = [
-            f"{label} keys: {', '.join(keys)}"
-            for label, keys in [("missing", missing), ("unused", unused)]
-            if keys
-        ]
-        raise ValueError(f"these are not the weights of one {owner.__name__}; {'; '.join(faults)}")
+    if faults := key_faults(shapes, arrays):
+        raise ValueError(f"these are not the weights of one {owner.__name__}; {faults}")
     weights = {key: as_array(arrays[key]) for key in shapes}
     for key, weight in weights.items():
         if weight.shape != shapes[key]:

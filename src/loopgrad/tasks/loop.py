@@ -81,7 +81,7 @@ def train(
         is_best = best_of(history) is history[-1]
         best = dataclasses.replace(task.model, weights=learner.result if is_best else best.weights)
         if path is not None and world.rank == 0:
-            if not ours and path.exists():
+            if not ours and path.is_file():
                 taken, path = path, fresh_path(path.with_suffix(""), path.suffix)
                 watcher.note(f"something else has written {taken} meanwhile, so this model goes to {path}")
             model_file.write(

@@ -14,6 +14,7 @@ BUILT_IN: dict[str, Any] = {"rnn": nn.RNN, "gru": nn.GRU, "lstm": nn.LSTM}
 SIZES = ("hidden", "layers", "batch", "window", "seed")
 """The settings that, with the cell, must stay as they were when a run is resumed."""
 
+_LARGEST = 2**25
 _WHOLE_NUMBERS = {
     "hidden": (0, 16_384),
     "layers": (1, 64),
@@ -73,6 +74,11 @@ class Settings:
     def recurrent(
         self, input_size: int, rng: np.random.Generator, bidirectional: bool = False
     ) -> nn.Recurrent:
+        if self.layers * self.hidden**2 > _LARGEST:
+            raise ValueError(
+                f"{self.layers} layer(s) of {self.hidden} units would take many gigabytes to train; "
+                f"layers × hidden² may be at most {_LARGEST:,}, as with 2 layers of 4096"
+            )
         sizes = (input_size, self.hidden, self.layers, bidirectional, self.dropout)
         if isinstance(self.cell, str) and self.cell in BUILT_IN:
             return BUILT_IN[self.cell](*sizes, rng=rng)

@@ -159,9 +159,10 @@ class TextModel(Model):
     ) -> Iterator[str]:
         weights, state = self.weights, self.weights["rnn"].cell_states(1)
         for _ in range(length):
-            for read in ids[:, None]:
-                state, y = weights["rnn"].step(state, weights["embedding"](read))
-            known = weights["head"](y)[0, 1:]
+            with np.errstate(all="ignore"):
+                for read in ids[:, None]:
+                    state, y = weights["rnn"].step(state, weights["embedding"](read))
+                known = weights["head"](y)[0, 1:]
             if not np.isfinite(known).all():
                 raise FloatingPointError("the model's scores became NaN or infinite while sampling")
             # The largest of scores plus Gumbel noise is a draw from their softmax, at any temperature.
@@ -191,15 +192,16 @@ def read_text(source: Source) -> str:
 
 def recipe(characters: int) -> dict[str, Any]:
     """Default settings by the text's length: a short one gets more passes, smaller batches and dropout."""
+    short = characters < 50_000
     return {
         "cell": "lstm",
         "hidden": 128,
-        "layers": 2,
-        "epochs": min(max(round(5e6 / characters), 2), 30),
-        "batch": min(max(characters // 5000, 4), 50),
+        "layers": 1 if short else 2,
+        "epochs": min(max(round(5e6 / characters), 2), 15 if characters > 10_000 else 40),
+        "batch": min(max(characters // 5000, 8), 50),
         "window": 50,
         "lr": 0.008,
-        "dropout": 0.0 if characters > 500_000 else 0.2,
+        "dropout": 0.3 if short else 0.2 if characters < 500_000 else 0.0,
         "patience": 5,
     }
 
