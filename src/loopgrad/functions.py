@@ -1,4 +1,4 @@
-"""Activations, losses and look-ups. They take plain and traced arrays alike, and are stable at any magnitude."""
+"""Activations, losses and look-ups, for plain and traced arrays alike, stable at any magnitude."""
 
 from typing import Any
 
@@ -74,7 +74,8 @@ def cross_entropy(logits: Any, labels: Any) -> Value:
         return -np.sum(labels * np.where((labels == 0) & (log_q == -np.inf), 0, log_q), -1)
     if labels.dtype.kind not in "iu" or labels.shape != logits.shape[:-1] or not logits.shape:
         raise ValueError(
-            f"for logits of shape {logits.shape}, labels must be integers of shape {logits.shape[:-1]} or float "
+            f"for logits of shape {logits.shape}, labels must be integers of shape "
+            f"{logits.shape[:-1]} or float "
             f"distributions of shape {logits.shape}, not {labels.dtype} of shape {labels.shape}"
         )
     if logits.size < FUSED_SIZE or logits.ndim < 2:

@@ -5,7 +5,9 @@ import os
 import threading
 import weakref
 from collections import OrderedDict
+from contextlib import suppress
 from ctypes import addressof, c_char
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,10 +19,13 @@ ALIGNMENT = 64
 
 
 def machine_memory() -> int:
-    """Bytes of physical memory, or 8 GiB where the system does not say."""
+    """Bytes of physical memory, or a container's limit, or 8 GiB where the system does not say."""
     if not hasattr(os, "sysconf"):
         return 8 << 30
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    with suppress(OSError, ValueError):  # with no limit, the file is absent or says "max"
+        return min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return total
 
 
 class Pool:

@@ -95,7 +95,7 @@ def shares(length: int, work: int) -> list[slice]:
 
 
 def apply(function: Callable[..., Any], *args: Any, out: Any) -> None:
-    """An elementwise ``function(*args, out=out)``, shared out if large: one core gets half of memory's speed."""
+    """An elementwise ``function(*args, out=out)``, over several threads if it is large."""
     if out.size < 2 * SHARE:
         function(*args, out=out)
         return

@@ -41,7 +41,7 @@ class custom_vjp:
         self.rules: tuple[Callable[..., Any], Callable[..., Any]] | None = None
 
     def defvjp(self, fwd: Callable[..., Any], bwd: Callable[..., Any]) -> None:
-        """``fwd(*args)`` gives ``(value, saved)``; ``bwd(saved, g)`` gives a tuple, one gradient an argument."""
+        """``fwd(*args)`` gives ``(value, saved)``; ``bwd(saved, g)`` gives a tuple of gradients."""
         self.rules = fwd, bwd
 
     def __call__(self, *args: Any) -> Any:
@@ -137,7 +137,7 @@ def _or_zeros(gs: Sequence[Value | None], like: Sequence[Any]) -> list[Value]:
 
 @dataclass(frozen=True)
 class _Staged:
-    """A custom function inside a step. Its operands are what f closes over, what the rules do, then its own."""
+    """A custom function inside a step. What it and its rules close over are its first operands."""
 
     primal: Graph
     backward: Graph | None  # from the operands and the results' cotangents to the own operands' cotangents

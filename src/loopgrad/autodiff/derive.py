@@ -71,7 +71,7 @@ class Derivative:
         self._backward: dict[tuple[bool, ...], Backward] = {}
 
     def _sweep(self, given: list[int]) -> tuple[dict[int, Node], dict[int, Node]]:
-        """Placeholders for the cotangents of these outputs, and the cotangents of the inputs that they reach."""
+        """Placeholders for the cotangents of these outputs, and those of the inputs that they reach."""
         gs = {
             i: self._trace.input(self.loop.step.outputs[i].shape, self.loop.step.outputs[i].dtype)
             for i in given
@@ -161,7 +161,8 @@ def _sources(loop: Loop) -> dict[Node, list[Node]]:
 
 
 def _terms(total: Node) -> list[Node]:
-    terms, stack = [], [total]
+    terms: list[Node] = []
+    stack = [total]
     while stack:
         node = stack.pop()
         if (
@@ -205,13 +206,14 @@ def _worth_saving(loop: Loop, inputs: list[Node], cotangents: list[Node], output
     for node in needed:
         if node in free:
             continue
-        seen, stack, sources = {node}, [node], []
+        seen, stack = {node}, [node]
+        sources: list[Node] = []
         while stack and len(seen) < 32:
             for arg in stack.pop().args:
                 if arg not in seen and arg not in free:
                     seen.add(arg)
                     (sources if is_source(arg) else stack).append(arg)
-        if stack or sum(map(_bytes, sources)) >= _bytes(node):
+        if stack or sum(_bytes(source) for source in sources) >= _bytes(node):
             saved.append(node)
             free.add(node)
         else:

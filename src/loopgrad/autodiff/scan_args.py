@@ -63,7 +63,8 @@ class Request:
 
     def cuts(self) -> Value:
         """Booleans shaped (T,) or (T, B): where the gradient of the state is cut on entering a step."""
-        t = np.arange(self.steps)
+        assert self.truncate
+        t: Value = np.arange(self.steps)
         if self.reverse:
             t = self.steps - 1 - t if self.lengths is None else self.lengths - 1 - t[:, None]
         elif self.lengths is not None:
@@ -97,7 +98,8 @@ def request(
 ) -> Request:
     if isinstance(xs, list):
         raise TypeError(
-            "xs is a list, which could mean steps or a nest; write np.stack(xs) for steps, or tuple(xs) for a nest"
+            "xs is a list, which could mean steps or a nest; write np.stack(xs) for "
+            "steps, or tuple(xs) for a nest"
         )
     state, state_structure = nests.flatten(init)
     inputs, x_structure = nests.flatten(xs)
@@ -122,7 +124,8 @@ def request(
             for i, leaf in enumerate(leaves):
                 if shape_of(leaf)[axis : axis + 1] != lengths.shape:
                     raise ValueError(
-                        f"lengths has {len(lengths)} rows, so axis {axis} of {nests.leaf_names(structure, root)[i]} "
+                        f"lengths has {len(lengths)} rows, so axis {axis} of "
+                        f"{nests.leaf_names(structure, root)[i]} "
                         f"must have that size, but its shape is {shape_of(leaf)}"
                     )
     if memory is not None and not (isinstance(memory, Real) and memory >= 0):  # type: ignore[operator]

@@ -55,7 +55,7 @@ def _add(a: Value | None, b: Value | None) -> Value | None:
 def _in_stretches(derived: Derivative, operands: Sequence[Value], steps: int, memory: int) -> Linearized:
     """Keep only the state at the start of each stretch, and run the stretch again when its turn comes.
 
-    Those states get half of the memory and one stretch the other half. A stretch too long for it is cut again.
+    Those states get half of the memory and one stretch the rest. A stretch too long for it is cut again.
     """
     loop = derived.loop
     consts, state, xs = loop.split_inputs(operands)

@@ -143,7 +143,8 @@ def _refuse_interaction(loop: Loop) -> None:
         _ = loop.rows
     except RowsInteract as error:
         raise ValueError(
-            f"with lengths each row must give what it would give alone, but the rows of this step interact: {error}"
+            "with lengths each row must give what it would give alone, but the rows "
+            f"of this step interact: {error}"
         ) from None
 
 

@@ -1,4 +1,4 @@
-"""From a user's step to a loop: tracing it until its types settle, and refusing steps that draw random numbers."""
+"""From a user's step to a loop: tracing it until its types settle, and refusing random draws."""
 
 import gc
 import inspect
@@ -37,6 +37,8 @@ class TracedStep:
     returned: list[StateType]
     """The types in which the step returns its state, which the loop's carries may be wider than."""
     key: tuple[Any, ...]
+    made: list[int]
+    """Hashes of the plain values that the step may have drawn."""
 
 
 def _type_of(x: Any) -> StateType:
@@ -68,11 +70,12 @@ def _trace_once(request: Request, types: Sequence[StateType]) -> TracedStep:
         loop.reverse,
         loop.masked,
     )
-    return TracedStep(loop, list(trace.captured.values()), init, y_structure, returned, key)
+    made = [hash((x if x.size <= 256 else x.flat[:256]).tobytes()) for x in trace.temporaries()]
+    return TracedStep(loop, list(trace.captured.values()), init, y_structure, returned, key, made)
 
 
 def trace_step(request: Request, fresh: bool = False) -> TracedStep:
-    """Unless ``fresh``, the loop may be an equal one from an earlier call, with its derivatives and kernels."""
+    """Unless ``fresh``, the loop may be an equal one from an earlier call, with its kernels."""
     types = [_type_of(leaf) for leaf in request.init]
     warned = False
     while True:
@@ -89,9 +92,9 @@ def trace_step(request: Request, fresh: bool = False) -> TracedStep:
         types = settled
     known = _remembered(traced.key, traced.loop)
     checked = ("checked", getattr(request.step, "__code__", type(request.step)))
-    if checked not in known.memo:
+    if known.memo.get(checked) != traced.made:
         _refuse_draws(request, types, traced)
-        known.memo[checked] = True
+        known.memo[checked] = traced.made
     if not fresh:
         traced.loop = known
     return traced
@@ -128,7 +131,8 @@ def _refuse_draws(request: Request, types: Sequence[StateType], first: TracedSte
     same = first.key == second.key and all(a is b or a.tobytes() == b.tobytes() for a, b in pairs)
     if not same or before != _states(generators):
         raise refusal(
-            "the step draws random numbers or changes something outside itself, but it is traced once and not "
+            "the step draws random numbers or changes something outside itself, but "
+            "it is traced once and not "
             "run at every step; draw the noise beforehand and pass it in xs, and keep counters in the state"
         )
 
@@ -158,12 +162,12 @@ def _references(x: Any) -> list[Any]:
 def _states(generators: list[Any]) -> list[Any]:
     # Another thread may be using the global generators. Then comparing the constants has to do alone.
     alone = all(thread.daemon or thread is threading.current_thread() for thread in threading.enumerate())
-    states = []
+    states: list[Any] = []
     for generator in [*generators, *[np.random, random] * alone]:
         if isinstance(generator, np.random.Generator):
             states.append(repr(generator.bit_generator.state))
         elif hasattr(generator, "get_state"):
-            states.append(repr([np.asarray(part).tobytes() for part in generator.get_state()]))
+            states.append([np.asarray(part).tobytes() for part in generator.get_state()])
         elif not isinstance(generator, random.SystemRandom):
-            states.append(repr(generator.getstate()))
+            states.append(generator.getstate())
     return states

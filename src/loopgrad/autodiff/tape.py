@@ -26,7 +26,7 @@ class Tape(Recorder):
         self._copies: dict[Any, np.ndarray] = {}
 
     def _snapshot(self, x: Value) -> Value:
-        """``x`` as it is now, whatever is done to it later. An array used many times unchanged is copied once."""
+        """``x`` as it is now, for good. An array that is used many times unchanged is copied once."""
         if type(x) is Traced:
             return Traced(x.recorder, x.node)
         if not isinstance(x, np.ndarray):
@@ -113,7 +113,7 @@ def contributions(node: Node, g: Any) -> Iterator[tuple[Node, Any]]:
 
 
 class _Pooled(Recorder):
-    """Records nothing. It sends a rule's arithmetic on large arrays through the primitives, which reuse memory."""
+    """Records nothing. It sends a rule's arithmetic through the primitives, which reuse memory."""
 
     def apply(self, op: Op, args: tuple[Any, ...], params: dict[str, Any]) -> Any:
         return Traced(
@@ -155,7 +155,7 @@ def sweep(
     inputs: Sequence[Node],
     keep: dict[Node, Any] | None = None,
 ) -> list[Value | None]:
-    """The cotangents of ``inputs``, given those of some results. ``keep`` is filled with every other node's."""
+    """The cotangents of ``inputs``, given those of some results. ``keep`` gets every other node's."""
     sums = Cotangents()
     with np.errstate(all="ignore"):  # slopes may be infinite where no cotangent meets them
         for node, g in seeds:

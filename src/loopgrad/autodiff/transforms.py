@@ -34,7 +34,8 @@ def weights(nest: Any) -> tuple[list[Any], nests.Structure]:
             name = nests.leaf_names(structure, "argument")[i]
             what = f"an array of {leaf.dtype}" if isinstance(leaf, np.ndarray) else f"a {type(leaf).__name__}"
             raise TypeError(
-                f"everything in a differentiated argument is a weight, but {name} is {what}; a boolean mask or "
+                f"everything in a differentiated argument is a weight, but {name} is "
+                f"{what}; a boolean mask or "
                 "a setting is closed over, passed apart, or kept in a layer's lg.nn.fixed() field"
             )
     return leaves, structure
@@ -112,7 +113,8 @@ def value_and_grad(f: Callable[..., Any], argnums: Argnums = 0, has_aux: bool = 
         loss, _ = _with_aux(recording.result, has_aux)
         if not isinstance(loss, _NUMBERS) or np.shape(loss) != ():
             raise TypeError(
-                f"a gradient needs a function that returns one number (a scalar), but this returned {_what(loss)}; "
+                "a gradient needs a function that returns one number (a scalar), but "
+                f"this returned {_what(loss)}; "
                 "sum it, use lg.jacobian, or pass has_aux=True if it returns (loss, more)"
             )
         grads = recording.pull([loss], [operand(loss).dtype.type(1)])
@@ -134,7 +136,7 @@ def grad(f: Callable[..., Any], argnums: Argnums = 0, has_aux: bool = False) -> 
 
 
 def vjp(f: Callable[..., Any], *args: Any, has_aux: bool = False) -> tuple[Any, ...]:
-    """``(f(*args), pullback)``. The pullback maps a cotangent of the value to a gradient for each argument."""
+    """``(f(*args), pullback)``. The pullback maps the value's cotangent to each argument's gradient."""
     recording = Recording(f, args, {}, range(len(args)))
     result, aux = _with_aux(recording.result, has_aux)
     outputs, structure = nests.flatten(result)

@@ -178,7 +178,7 @@ def floor(x: Register) -> Register:
 
 
 def _positive_power(a: Register, b: Register) -> Register:
-    """exp would magnify the rounding of ``b * log(a)``, so that is formed in more bits than the result has."""
+    """exp would magnify the rounding of ``b * log(a)``, so that is formed with extra bits."""
     if a.dtype == F32:
         return _exp_times(b.astype(F64) * log(a.astype(F64), 32), 1, 32).astype(F32)
     head, rest = _log_parts(a)

@@ -9,12 +9,11 @@ import numpy as np
 
 from loopgrad.compiler.instructions import Scratch, Value
 from loopgrad.compiler.ir import I8, I64, POINTER, Function, Register, Type
-from loopgrad.compiler.schedule import Schedule
+from loopgrad.compiler.plan import Schedule
 from loopgrad.compiler.split import Role
 
-
-# NumPy's C interface fixes that an array's data pointer follows the object's header. Reading it there is free,
-# where asking for each address in Python would be a tenth of a small scan.
+# NumPy's C interface fixes that an array's data pointer follows the object's header. Reading it there
+# is free, where asking for each address in Python would be a tenth of a small scan.
 DATA = object.__basicsize__
 _probe = np.empty(1)
 if ctypes.c_void_p.from_address(id(_probe) + DATA).value != _probe.ctypes.data:

@@ -1,4 +1,4 @@
-"""A small builder of LLVM text. ``llvmlite.ir`` would take longer to build a kernel than LLVM to compile it."""
+"""A small builder of LLVM text. It has only what kernels need, so that building them is quick."""
 
 import struct
 from collections.abc import Callable, Iterator, Sequence
@@ -199,7 +199,8 @@ class Register:
         if mask is None and self.lanes == 1:
             f.statement(f"store {value}, {self}, align {size}")
         else:
-            name = f"llvm.masked.{'store' if self.lanes == 1 else 'scatter'}.{value.type.suffix}.{self.type.suffix}"
+            verb = "store" if self.lanes == 1 else "scatter"
+            name = f"llvm.masked.{verb}.{value.type.suffix}.{self.type.suffix}"
             f.call(None, name, value, self, f.constant(size, Type(I32)), self._or_all(mask))
 
     def _or_all(self, mask: "Register | None") -> "Register":

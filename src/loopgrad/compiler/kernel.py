@@ -8,8 +8,8 @@ from loopgrad.compiler.frame import Frame, Slot, Step
 from loopgrad.compiler.instructions import Product, Scratch
 from loopgrad.compiler.ir import I8, I32, I64, POINTER, Module, Register, Type, Variable
 from loopgrad.compiler.nests import emit_nest
+from loopgrad.compiler.plan import Nest, Schedule
 from loopgrad.compiler.products import emit_outer, emit_product
-from loopgrad.compiler.schedule import Nest, Schedule
 
 
 def emit_kernel(plan: Schedule) -> str:
@@ -68,8 +68,8 @@ def _block(frame: Frame, first: Any, rows: Any) -> None:
         sum(unit.cost if isinstance(unit, Nest) else 20 for unit in plan.units()) > plan.tuning.inline_cost
     )
 
-    for unit in plan.enter:
-        _unit(frame, unit, Step(0, first, 0, rows), outline)
+    for nest in plan.enter:
+        _unit(frame, nest, Step(0, first, 0, rows), outline)
     for done in f.loop(0, stop - start, most):
         size = (stop - start - done).at_most(most)
 
@@ -104,8 +104,8 @@ def _block(frame: Frame, first: Any, rows: Any) -> None:
         for nest in plan.flushes:
             once = nest.body[0].args[0].base.home is Scratch.ONE
             _unit(frame, nest, Step(0, first, 0, 1 if once else rows), outline)
-    for unit in plan.leave:
-        _unit(frame, unit, Step(0, first, 0, rows), outline)
+    for nest in plan.leave:
+        _unit(frame, nest, Step(0, first, 0, rows), outline)
 
 
 def _unit(frame: Frame, unit: Nest | Product, step: Step, outline: bool, tall: bool = False) -> None:

@@ -172,7 +172,7 @@ class Kernel:
 
 
 def _dealt(lengths: np.ndarray, count: int) -> list[tuple[np.ndarray, ...]]:
-    """Each thread's rows and their lengths. They are dealt longest first, back and forth, to even out the work."""
+    """Each thread's rows and their lengths. Dealing them longest first, back and forth, is fair."""
     order, turn = np.argsort(-lengths, kind="stable"), np.arange(len(lengths)) % (2 * count)
     hands = [order[np.minimum(turn, 2 * count - 1 - turn) == i] for i in range(count)]
     return [tuple(as_operand(x, rows.shape, I64) for x in (rows, lengths[rows])) for rows in hands]

@@ -22,7 +22,7 @@ class Packing:
     """An operand that is input ``source`` as a matrix, cut into the panels of ``product``."""
 
     source: int
-    view: View
+    view: View  # of that input, with its axes in the order of the matrix
     axes: tuple[int, ...]
     product: Product
 
@@ -35,8 +35,8 @@ class Code:
     enter: list[Write] = field(default_factory=list)
     leave: list[Write] = field(default_factory=list)
     """Run before and after a block of rows: they move states between their operands and scratch memory."""
-    flushes: list[Write] = field(default_factory=list)
-    """Run after each chunk: they move partial sums into the totals."""
+    flushes: list[tuple[Write, Write]] = field(default_factory=list)
+    """Run after each chunk: each adds a partial sum to its total, and clears it."""
     inputs: list[Value] = field(default_factory=list)
     outputs: list[View] = field(default_factory=list)
     packings: list[Packing] = field(default_factory=list)
@@ -185,7 +185,7 @@ class _Lowering:
         )
 
     def _terms(self, node: Node, out: View) -> tuple[View, list[View], dict[str, int]]:
-        """``node`` as terms that are combined into ``out``: the target, the source, and any scatter's jump."""
+        """``node`` as terms to combine into ``out``: the target, the source, and any scatter's jump."""
         if node.op is ops.SCATTER:
             source, ids = (self.views[arg] for arg in node.args)
             target, ids, jump = self._look_up(out, ids, source.shape, node.params["batch"])
@@ -227,9 +227,9 @@ class _Lowering:
             own = role is Role.ROW or total.base.size == 1  # single numbers are summed in vectors of rows
             out = self._new(node.shape, node.dtype, Scratch.LOCAL if own else Scratch.ONE)
             if out.base.size:
-                self.code.flushes.append(Write(total.squeezed(), [out.squeezed()], ops.ADD))
+                partial, zero = out.squeezed(), _literal(node.dtype.type(0), node.shape).squeezed()
                 self.code.flushes.append(
-                    Write(out.squeezed(), [_literal(node.dtype.type(0), node.shape).squeezed()])
+                    (Write(total.squeezed(), [partial], ops.ADD), Write(partial, [zero]))
                 )
         if node not in self.views and node.op in (ops.SUM, ops.EINSUM, ops.SCATTER):
             target, args, jump = self._terms(node, out)
@@ -241,7 +241,7 @@ class _Lowering:
     # Matrix products
 
     def _matrix(self, view: View, own: str, rows: str, columns: str) -> View:
-        """``view`` as a matrix in our own memory, whose rows go on evenly from one row of the batch to the next."""
+        """``view`` as a matrix in our own memory, whose rows go on evenly through the batch."""
         view = view.transposed([own.index(c) for c in rows + columns])
         shape = math.prod(view.shape[: len(rows)]), math.prod(view.shape[len(rows) :])
         flat = view.reshaped(shape)

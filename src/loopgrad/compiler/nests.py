@@ -10,10 +10,11 @@ import numpy as np
 
 from loopgrad.compiler import elementwise
 from loopgrad.compiler.frame import Fault, Frame, Step
+from loopgrad.compiler.fusion import in_register
 from loopgrad.compiler.instructions import Compute, Scratch, Value, View, Write
 from loopgrad.compiler.ir import BOOL, F32, F64, I32, I64, Register, Type, Variable
 from loopgrad.compiler.lower import neutral
-from loopgrad.compiler.schedule import Nest, in_register
+from loopgrad.compiler.plan import Nest
 from loopgrad.compiler.split import Role
 from loopgrad.graph import ops
 
@@ -45,7 +46,7 @@ Axis = tuple[Any, int]  # which axis of the views, and its length
 
 
 def _loop_order(nest: Nest, views: list[View], lanes: int) -> list[Axis]:
-    """The loops, outermost first. Axes that every view walks as one are merged, and the best for vectors is last."""
+    """The loops, with the best one for vectors last. Axes that every view walks as one are merged."""
     axes: list[Axis] = []
     for axis, n in enumerate(nest.shape):
         if axes and all(view.strides[axis - 1] == view.strides[axis] * n for view in views):
@@ -76,25 +77,25 @@ def _outer_loops(frame: Frame, axes: list[Axis]) -> Iterator[list[tuple[int, Any
 def _inner_loop(row: "_Row", nest: Nest, outer: list[tuple[int, Any]], along: Axis, lanes: int) -> None:
     """Whole vectors, then one narrower or masked vector for what is left. Reductions stay in registers."""
     f, (axis, n) = row.frame.f, along
-    reductions = [
-        i
+    reductions = {
+        i: i.combine
         for i in nest.body
         if isinstance(i, Write) and i.combine and lanes > 1 and n > 1 and i.target.strides[axis] == 0
-    ]
+    }
     whole, left = n - n % lanes, n % lanes
     totals: dict[Write, Register] = {}
     for start, stop, width in ((0, whole, lanes), (whole, n, 1 << max(left - 1, 0).bit_length())):
         if start == stop:
             continue
         mask = f.vector([lane < left for lane in range(width)], BOOL) if stop - start < width else None
-        sums = {
-            i: Variable(f.constant(neutral(i.combine, i.target.base.dtype), Type(i.target.base.dtype, width)))
-            for i in reductions
-        }  # type: ignore[arg-type]
+        sums = {}
+        for write, op in reductions.items():
+            dtype = write.target.base.dtype
+            sums[write] = Variable(f.constant(neutral(op, dtype), Type(dtype, width)))
         for j in f.loop(start, stop, width):
             _Body(row, nest, outer + [(axis, j)] * (axis is not None), width, mask, sums=sums).emit()
         for write, variable in sums.items():
-            combine = partial(elementwise.combined, write.combine)
+            combine = partial(elementwise.combined, reductions[write])
             total = variable.get().fold(combine)
             totals[write] = combine(totals[write], total) if write in totals else total
     for write, total in totals.items():

@@ -22,6 +22,7 @@ class Tuning:
     large_block: int = 64
     large_chunk: int = 192
     most_rows: int = 256
+    most_block_bytes: int = 8 << 20
     most_items: int = 1024
     """Rows times steps in a chunk. Sums over time are also made in runs of this length, for accuracy."""
     outer_depth: int = 192
@@ -38,7 +39,7 @@ class Tuning:
     """The most work in one native call, after which Ctrl-C is seen."""
 
     def tile(self, columns: int, dtype: np.dtype, one_row: bool) -> Tile:
-        """The widest tile that wastes few columns. One row needs many vectors to hide the latency of adding."""
+        """The widest tile that wastes few columns. One row needs many vectors, to hide latency."""
         lanes = self.target.lanes(dtype)
         lanes = min(lanes, max(1 << (columns - 1).bit_length(), 16 // dtype.itemsize))
         needed = -(-columns // lanes)
@@ -48,7 +49,7 @@ class Tuning:
         return Tile(1 if one_row else rows, vectors, lanes)
 
     def padded(self, size: int, dtype: np.dtype) -> int:
-        """The stride for rows of this size: whole vectors, and no multiple of 512 bytes, which caches alias."""
+        """A stride for such rows: whole vectors, and no multiple of 512 bytes, which caches alias."""
         lanes = self.target.lanes(dtype)
         if size < lanes:
             return 1 << max(size - 1, 0).bit_length()

@@ -118,7 +118,7 @@ def ancestors(outputs: Iterable[Node], known: Iterable[Node] = ()) -> list[Node]
 
 
 def fingerprint(inputs: Sequence[Node], nodes: Sequence[Node], outputs: Sequence[Node]) -> tuple[Any, ...]:
-    """A hashable value that is equal for equal computations. ``nodes`` are in an order in which they can run."""
+    """A hashable value that is equal for equal computations. ``nodes`` are in running order."""
     number = dict(zip([*inputs, *nodes], itertools.count())).__getitem__
     parts: list[Any] = [(node.shape, node.dtype) for node in inputs]
     for node in nodes:
@@ -130,7 +130,7 @@ def fingerprint(inputs: Sequence[Node], nodes: Sequence[Node], outputs: Sequence
 
 
 class once(Generic[Result]):
-    """``functools.cached_property`` without its lock, which in Python 3.11 a forked child can inherit held."""
+    """``functools.cached_property`` without its lock, which a forked child can inherit held."""
 
     def __init__(self, method: Callable[[Any], Result]) -> None:
         self.method, self.__doc__ = method, method.__doc__

@@ -46,7 +46,7 @@ _common_shape = lru_cache(1024)(np.broadcast_shapes)
 
 def _each(*rules: Callable[..., Any] | None) -> Callable[..., Any]:
     """A derivative from one rule for each argument: ``rule(g, out, *args, **params)``."""
-    return lambda i, *args, **params: rules[i] and rules[i](*args, **params)  # type: ignore[misc]
+    return lambda i, *args, **params: rules[i] and rules[i](*args, **params)
 
 
 def _elementwise(name: str, run: Any, *rules: Any, dtype: Any = None, dear: bool = False) -> Op:
@@ -61,7 +61,7 @@ def _elementwise(name: str, run: Any, *rules: Any, dtype: Any = None, dear: bool
 
 
 def _smooth(name: str, run: Any, slope: Callable[[Value, Value], Value]) -> Op:
-    """A function of one number, with ``slope(x, y)`` its derivative at ``x``, where it has the value ``y``."""
+    """A function of one number, with ``slope(x, y)`` its derivative at ``x``, where its value is ``y``."""
     return _elementwise(name, run, lambda g, y, x: scale(g, slope(x, y)), dear=True)
 
 
@@ -319,7 +319,8 @@ def _infer_concatenate(*parts: Any, axis: int) -> tuple[Shape, np.dtype]:
 
 CONCATENATE = Op("concatenate", numerics.concatenate, _infer_concatenate, _pull_concatenate)
 
-# Look-ups: out[b..., k..., r...] = x[b..., ids[b..., k...], r...], with `batch` axes b. CHECK_INDEX makes the ids.
+# Look-ups: out[b..., k..., r...] = x[b..., ids[b..., k...], r...], with `batch` axes b.
+# The ids come from CHECK_INDEX.
 
 GATHER: Op = Op(
     "gather",

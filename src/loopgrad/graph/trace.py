@@ -1,5 +1,6 @@
 """Tracing with shapes and no values, which turns a Python function into a graph."""
 
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -32,7 +33,7 @@ class Trace(Recorder):
         self.captured: dict[Node, Value] = {}
         self.nodes: list[Node] = []
         self._known: dict[Any, Node] = {}
-        self._arrays: list[np.ndarray] = []  # kept alive, so that no id is used twice
+        self._arrays: list[tuple[np.ndarray, np.ndarray]] = []  # kept alive, so that no id is used twice
 
     def input(self, shape: Shape, dtype: np.dtype, weak: bool = False) -> Traced:
         return Traced(self, placeholder(shape, dtype), weak)
@@ -53,8 +54,8 @@ class Trace(Recorder):
         if node is None or key is None or (type(key) is int and not unchanged(x, self.captured[node])):
             node = self._known[key] = Node(INPUT, (), {}, x.shape, x.dtype)
             if type(key) is int:
-                self._arrays.append(x)
-                x = numerics.snapshot(x)
+                self._arrays.append((x, numerics.snapshot(x)))
+                x = self._arrays[-1][1]
             self.captured[node] = Traced(x.recorder, x.node) if type(x) is Traced else x
         return node
 
@@ -71,6 +72,15 @@ class Trace(Recorder):
         node = self._made(Node(op, nodes, params, (), None)).node
         kinds = op.infer(*nodes, **params)
         return [self._made(Node(ITEM, (node,), {"index": i}, *kind)) for i, kind in enumerate(kinds)]
+
+    def temporaries(self) -> list[Value]:
+        """Once the function has returned: the numbers that it used, and the arrays that it made."""
+        watched = [
+            (weakref.ref(x.base if isinstance(x.base, np.ndarray) else x), copy) for x, copy in self._arrays
+        ]
+        self._arrays.clear()
+        numbers = [x for x in self.captured.values() if isinstance(x, np.generic)]
+        return numbers + [copy for original, copy in watched if original() is None]
 
     def _made(self, node: Node) -> Traced:
         self.nodes.append(node)

@@ -236,7 +236,8 @@ class Traced:
 
     def __setitem__(self, index: Any, value: Any) -> NoReturn:
         raise refusal(
-            "a traced array cannot be assigned into; build the new one with np.where, np.stack or np.concatenate"
+            "a traced array cannot be assigned into; build the new one with np.where, "
+            "np.stack or np.concatenate"
         )
 
     def __len__(self) -> int:

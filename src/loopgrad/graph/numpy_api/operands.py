@@ -96,5 +96,5 @@ def transposed(x: Value, axes: Sequence[int]) -> Value:
 
 
 def probe(x: Value) -> np.ndarray:
-    """An array shaped like ``x`` that costs nothing, on which NumPy works out shapes and raises its errors."""
+    """A free array shaped like ``x``, on which NumPy works out shapes and raises its errors."""
     return ops.zeros(x.shape, ops.BOOL)

@@ -31,8 +31,6 @@ HANDLERS[np.result_type] = lambda *args: np.result_type(*[x.dtype if type(x) is 
 HANDLERS[np.squeeze] = lambda a, axis=None: reshaped(a, probe(a).squeeze(axis).shape)
 HANDLERS[np.expand_dims] = lambda a, axis: reshaped(a, np.expand_dims(probe(a), axis).shape)
 HANDLERS[np.broadcast_to] = lambda array, shape: broadcast(array, np.broadcast_to(probe(array), shape).shape)
-HANDLERS[np.zeros_like] = lambda a, dtype=None, *, shape=None: full_like(a, 0, dtype, shape=shape)
-HANDLERS[np.ones_like] = lambda a, dtype=None, *, shape=None: full_like(a, 1, dtype, shape=shape)
 
 
 @handles(np.full_like)
@@ -41,6 +39,10 @@ def full_like(a: Value, fill_value: Any, dtype: Any = None, *, shape: Any = None
     if type(fill_value) is Traced:
         return np.broadcast_to(cast(fill_value, dtype), shape).copy()
     return np.full(shape, fill_value, dtype)
+
+
+HANDLERS[np.zeros_like] = lambda a, dtype=None, *, shape=None: full_like(a, 0, dtype, shape=shape)
+HANDLERS[np.ones_like] = lambda a, dtype=None, *, shape=None: full_like(a, 1, dtype, shape=shape)
 
 
 @handles(np.reshape)

@@ -1,0 +1,76 @@
+"""A kernel as data, ready to be emitted. Printing it shows its loops."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from loopgrad.compiler.instructions import Compute, Product, Value, Write
+from loopgrad.compiler.lower import Code
+from loopgrad.compiler.split import Program
+from loopgrad.compiler.tuning import Tuning
+from loopgrad.graph.core import Shape
+
+
+@dataclass(eq=False)
+class Nest:
+    """Instructions that run in one loop over ``shape``, for each row. A ``serial`` one uses no vectors."""
+
+    shape: Shape
+    serial: bool = False
+    body: list[Compute | Write] = field(default_factory=list)
+    cost: int = 0
+
+
+@dataclass
+class Stage:
+    tall: list[Product] = field(default_factory=list)
+    """Run first, for the whole chunk."""
+    stepped: list[Nest | Product] = field(default_factory=list)
+    """Run next, once for each step of the chunk."""
+
+
+@dataclass
+class Schedule:
+    program: Program
+    code: Code
+    tuning: Tuning
+    stages: list[Stage]
+    setup: list[Nest]
+    """Run once in each call."""
+    enter: list[Nest]
+    leave: list[Nest]
+    flushes: list[Nest]
+    values: list[Value] = field(default_factory=list)
+    """All that is in memory."""
+    operands: list[Value] = field(default_factory=list)
+    block: int = 1
+    """The most rows that go through time together."""
+    items: int = 1
+    """The most rows times steps in a chunk."""
+    scratch_bytes: int = 0
+    cycles: float = 0
+    """A rough count for one step of one row."""
+
+    def units(self) -> Iterator[Nest | Product]:
+        for stage in self.stages:
+            yield from (*stage.tall, *stage.stepped)
+
+    def __str__(self) -> str:
+        lines = [
+            f"blocks of {self.block} rows, chunks of {self.items}, {self.scratch_bytes} bytes of scratch"
+        ]
+        for number, stage in enumerate(self.stages):
+            lines += [f"stage {number}, for a chunk: {_describe(unit)}" for unit in stage.tall]
+            lines += [f"stage {number}, each step: {_describe(unit)}" for unit in stage.stepped]
+        return "\n".join(lines)
+
+
+def _describe(unit: Nest | Product) -> str:
+    if isinstance(unit, Product):
+        return f"{'outer ' * unit.outer}product {unit.args[0].shape} by {unit.args[1].shape} in {unit.tile}"
+    return f"loop over {unit.shape}: {', '.join(map(_name, unit.body))}"
+
+
+def _name(instruction: Compute | Write) -> str:
+    if isinstance(instruction, Write):
+        return f"write {instruction.target.base.home}"
+    return instruction.op.name if instruction.op else "copy"
