@@ -309,6 +309,26 @@ def test_random_draws_are_refused_when_an_equal_step_was_compiled_before():
         lg.scan(lambda h, x: (h * x - rng.normal(size=(B, H)), None), h0, xs)
 
 
+def test_draws_are_refused_when_the_same_step_drew_nothing_before():
+    rng = np.random.default_rng(0)
+
+    def run(training):
+        def step(h, x):
+            keep = rng.random(3) if training else np.ones(3)
+            return h * keep + x, None
+
+        return lg.scan(step, np.zeros(3), np.ones((4, 3)))[0]
+
+    assert run(training=False).tolist() == [4, 4, 4]
+    with pytest.raises(TypeError, match="draws random numbers"):
+        run(training=True)
+
+
+def test_equal_arrays_made_in_a_step_are_no_draws():
+    final, _ = lg.scan(lambda h, _: (h * np.full(200, 2.0) + np.full(200, 2.0), None), np.ones(200), steps=2)
+    assert (final == 10).all()
+
+
 def test_a_traced_value_that_escapes_raises_when_used():
     kept = []
     lg.scan(lambda h, x: (kept.append(h + x) or h, None), h0, xs)

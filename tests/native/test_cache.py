@@ -11,7 +11,7 @@ from loopgrad.compiler import disk
 
 PROGRAM = """
 import numpy as np, loopgrad as lg
-from loopgrad.compiler import jit, runtime, target, tuning
+from loopgrad.compiler import jit, runtime, target
 compiled, real = [], jit.machine_code
 jit.machine_code = lambda *args: compiled.append(1) or real(*args)
 {setup}
@@ -46,7 +46,7 @@ def test_processes_share_the_cache_and_survive_damage(tmp_path):
     second.write_bytes(b"")
     assert compilations(start(folder)) == 2
     assert compilations(start(folder)) == 0
-    other_cpu = "t = target.host(); t = tuning.Tuning(target.Target(t.triple, 'generic', '')); runtime.tuning = lambda: t"
+    other_cpu = "runtime.host = lambda: target.Target(target.host().triple, 'generic', '')"
     assert compilations(start(folder, other_cpu)) == 2
 
 

@@ -30,7 +30,7 @@ def compiled(f, *args):
 
 
 def ulps(found, exact):
-    """Subnormal results, which kernels flush, count as right when they come out no larger than the least normal."""
+    """Kernels flush subnormal results, so there any result that is as small counts as right."""
     info, rounded = np.finfo(found.dtype), exact.astype(found.dtype)
     same = (found == rounded) | (np.isnan(found) & np.isnan(exact))
     flushed = (abs(exact) < 1.001 * info.tiny) & (abs(found) < 1.001 * info.tiny)
