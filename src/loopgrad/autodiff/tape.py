@@ -99,7 +99,9 @@ def contributions(node: Node, g: Any) -> Iterator[tuple[Node, Any]]:
     if node.op.pull is None:
         yield from ((arg, part) for arg, part in zip(node.args, node.value(g)) if part is not None)
         return
-    values = [g, node.value, *[arg.value for arg in node.args]]
+    values = [g, node.value]
+    if node.op is not ops.PLACE:  # whose rule needs none of its arguments, which may be very many
+        values += [arg.value for arg in node.args]
     pooled = node.op.dear and node.op.elementwise and type(g) is np.ndarray and g.size >= numerics.LARGE
     if pooled := pooled and Traced not in map(type, values):
         values = [Traced(_POOLED, constant(x)) for x in values]

@@ -24,6 +24,8 @@ from loopgrad.graph.numpy_api.operands import (
 from loopgrad.graph.source import refusal
 from loopgrad.graph.traced import HANDLERS, Traced
 
+MOST_PARTS = 128  # joined at once; the derivative for each part looks at all of them
+
 HANDLERS[np.shape] = lambda a: a.shape
 HANDLERS[np.ndim] = lambda a: a.ndim
 HANDLERS[np.size] = lambda a, axis=None: np.size(probe(a), axis)
@@ -89,6 +91,10 @@ def concatenate(arrays: Sequence[Any], axis: int | None = 0, *, dtype: Any = Non
     if len({(part.ndim, part.shape[:axis], part.shape[axis + 1 :]) for part in parts}) > 1:
         shapes = ", ".join(str(shape) for shape in dict.fromkeys(part.shape for part in parts))
         raise ValueError(f"arrays joined along axis {axis} must match on every other axis, but are {shapes}")
+    while len(parts) > MOST_PARTS:
+        parts = [
+            ops.CONCATENATE(*parts[i : i + MOST_PARTS], axis=axis) for i in range(0, len(parts), MOST_PARTS)
+        ]
     joined = ops.CONCATENATE(*parts, axis=axis)
     return joined if dtype is None else cast(joined, np.dtype(dtype))
 
