@@ -332,3 +332,12 @@ def test_changing_arguments_and_results_changes_no_pullback(scan, B):
     for array in (w, h, xs, gain, *results):
         array[...] = 7
     assert_same(pullback(g), before, 0)
+
+
+def test_thousands_of_stacked_values_and_their_second_derivative():
+    def f(w):
+        return np.sum(np.stack([w[i] ** 2 * i for i in range(len(w))]) * w)
+
+    w, i = np.linspace(1, 2, 3000), np.arange(3000)
+    np.testing.assert_allclose(lg.grad(f)(w), 3 * i * w**2)
+    np.testing.assert_allclose(lg.grad(lambda w: lg.grad(f)(w).sum())(w), 6 * i * w)
