@@ -1,11 +1,13 @@
 """The user's own name and line for each node, read from the frames that are running as it is recorded."""
 
+import bisect
 import dis
 import functools
 import linecache
 import os
+import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from types import CodeType, FrameType
@@ -16,6 +18,7 @@ import optree
 
 from loopgrad import functions, nests
 from loopgrad.graph.core import CONSTANT, INPUT, Node
+from loopgrad.graph.ops import SLICE
 from loopgrad.graph.traced import Traced, watch
 from loopgrad.nn import cells
 from loopgrad.nn.layer import Layer
@@ -23,6 +26,9 @@ from loopgrad.nn.layer import Layer
 MOST_LEAVES = 500  # of a nest whose leaves are to be named
 _LIBRARIES = tuple(os.path.dirname(str(module.__file__)) + os.sep for module in (functions, np, optree))
 _NESTS = (dict, list, tuple, Layer)
+_PLAIN = (np.ndarray, np.generic, float, int)
+_READS = re.compile("LOAD_(FAST|DEREF|GLOBAL|NAME)")
+_COMPUTES = re.compile("BINARY_|UNARY_|CALL|COMPARE_|LOAD_ATTR|LOAD_METHOD")
 
 
 class Line(NamedTuple):
@@ -67,11 +73,16 @@ class Names:
         self.calls: dict[Node, Call] = {}
         self.bindings: list[tuple[str, int, Node]] = []
         """Each name that a node has had, with the depth of its function, in order."""
+        self.operands: dict[Node, list[tuple[str, Any]]] = {}
+        """The plain values in the expression that made a node, by name. A literal's name is empty."""
+        self.plain: dict[str, Any] = {}
+        """The variables of the outermost function that end up holding plain numbers or arrays."""
         self._best: dict[Node, tuple[tuple[int, bool], str]] = {}
         self._order: dict[Node, int] = {}
         self._visits: dict[FrameType, _Visit] = {}
         self._call: tuple[FrameType, Call] | None = None
         self._base: FrameType | None = None
+        self._stand_in: tuple[Line, list[tuple[str, Any]]] = Line("<unknown>", 0), []
 
     def get(self, node: Node) -> str | None:
         """A variable's name, a path such as ``p['w']`` or ``a[0]``, or None. Names repeat: ``h = f(h)``."""
@@ -96,6 +107,8 @@ class Names:
         """Take in what was assigned since the last operation. Only needed while still watching."""
         for frame, visit in self._visits.items():
             self._read(frame, visit, again=True)
+            if visit.depth == 0:
+                self.plain = {name: x for name, x in frame.f_locals.items() if isinstance(x, _PLAIN)}
 
     def note(self, node: Node) -> None:
         """The watcher. Call it from your own if you have one."""
@@ -114,7 +127,7 @@ class Names:
             frame = frame.f_back
         if line is None and stack:
             line = Line(stack[0].f_code.co_filename, stack[0].f_lineno)
-        self.lines[node] = line or Line("<unknown>", 0)
+        self.lines[node] = line or self._stand_in[0]
 
         for frame in [frame for frame in self._visits if frame not in stack]:
             self._read(frame, self._visits.pop(frame), again=True)  # a finished frame keeps its variables
@@ -130,9 +143,44 @@ class Names:
                 given = {name: ours.f_locals[name] for name in code.co_varnames[: code.co_argcount]}
                 self._call = ours, Call(code.co_name, given)
             self.calls[node] = self._call[1]
-        for arg in node.args:
-            if arg.op is CONSTANT and stack:
-                self._name_constant(arg, stack[0], len(stack) - 1)
+        if stack and (node.op is SLICE or any(self._is_plain(arg) for arg in node.args)):
+            self._note_operands(node, stack[0], len(stack) - 1)
+        elif not stack and (node.op is SLICE or ours is not None):
+            self.operands[node] = self._stand_in[1]
+
+    def stand_in(self, line: Line, variables: dict[str, Any]) -> None:
+        """For code that is not Python's: the line that runs from now on, and the variables that it reads."""
+        self._stand_in = line, [(name, x) for name, x in variables.items() if isinstance(x, _PLAIN)]
+
+    def assign(self, name: str, value: Any) -> None:
+        """Name a value that no Python variable holds."""
+        self._bind(name, value, _Visit(0, 0), False)
+        if isinstance(value, _PLAIN):
+            self.plain[name] = value
+
+    def operand(self, user: Node, value: Any, besides: Container[str] = ()) -> str | None:
+        """The variable from which ``user`` took this plain value. Graphs keep copies: values decide."""
+        for name, known in self.operands.get(user, ()):
+            if name not in besides and _same(known, value):
+                return name or None
+        return None
+
+    def _is_plain(self, arg: Node) -> bool:
+        return arg.op is CONSTANT or (arg.op is INPUT and arg not in self._best)
+
+    def _note_operands(self, node: Node, frame: FrameType, depth: int) -> None:
+        literals, direct, nested = _operands_at(frame.f_code, frame.f_lasti)
+        found = [
+            (name, value)
+            for name in direct + nested
+            if isinstance(value := frame.f_locals.get(name, frame.f_globals.get(name)), _PLAIN)
+            and (name in direct or np.size(value) > 1)  # two numbers are too often equal by chance
+        ]
+        if found:
+            self.operands[node] = [("", literal) for literal in literals] + found
+            for arg in node.args:
+                if arg.op is CONSTANT and (name := self.operand(node, arg.value)):
+                    self._best[arg] = (depth, False), name
 
     def _read(self, frame: FrameType, visit: _Visit, again: bool = False) -> None:
         for name, value in frame.f_locals.items():
@@ -155,11 +203,6 @@ class Names:
                 if node not in self._best or (visit.depth, path) < self._best[node][0]:
                     self._best[node] = (visit.depth, path), name
 
-    def _name_constant(self, node: Node, frame: FrameType, depth: int) -> None:
-        """A tape keeps a copy of a plain array, so it is known by its value, among the names in use."""
-        if node.value is not None and (name := name_of_value(node.value, frame)):
-            self._best[node] = (depth, False), name
-
 
 def _paths(root: str, nest: Any) -> list[tuple[str, Traced]]:
     try:
@@ -171,38 +214,47 @@ def _paths(root: str, nest: Any) -> list[tuple[str, Traced]]:
     return [pair for pair in zip(nests.leaf_names(structure, root), leaves) if type(pair[1]) is Traced]
 
 
-def name_of_value(value: Any, frame: FrameType) -> str | None:
-    """The variable that holds this plain value, of those in the expression that ``frame`` is working out."""
-    for name in _names_at(frame.f_code, frame.f_lasti):
-        known = frame.f_locals.get(name, frame.f_globals.get(name))
-        if (
-            isinstance(known, np.ndarray | np.generic | float | int)
-            and type(value) is not Traced
-            and np.shape(known) == value.shape
-            and np.array_equal(np.asarray(known).astype(value.dtype), value, equal_nan=True)
-        ):
-            return name
-    return None
+def _same(known: Any, value: Any) -> bool:
+    if not isinstance(value, _PLAIN) or np.size(known) != np.size(value):
+        return False
+    known, value = np.squeeze(known), np.squeeze(value)
+    if known.dtype.kind == value.dtype.kind == "f":
+        known = known.astype(value.dtype)
+    return known.dtype.kind in "fiub" and np.array_equal(known, value, equal_nan=True)
 
 
 @functools.lru_cache(maxsize=4096)
-def _names_at(code: CodeType, offset: int) -> list[str]:
-    """The variables read within the source span of the instruction at ``offset``."""
-    spans = _spans(code)
-    start, end = next((span for at, span, _ in reversed(spans) if at <= offset), ((0, 0), (0, 0)))
-    return [name for _, (a, b), names in spans if start <= a <= end for name in names]
+def _operands_at(code: CodeType, offset: int) -> tuple[list[float], list[str], list[str]]:
+    """The numbers and variables that the instruction at ``offset`` takes itself, and those deeper within."""
+    steps = _instructions(code)
+    last = bisect.bisect_right(steps, offset, key=lambda step: step[0].offset) - 1
+    literals: list[float] = []
+    direct: list[str] = []
+    nested: list[str] = []
+    inner = None
+    for step, span in (steps[i] for i in range(last, -1, -1)):
+        if not _within(span, steps[last][1]):
+            break
+        deep = inner is not None and _within(span, inner)
+        if _READS.search(step.opname):
+            names = step.argval if isinstance(step.argval, tuple) else (step.argval,)
+            (nested if deep else direct)[:0] = names
+        elif step.opname in ("LOAD_CONST", "LOAD_SMALL_INT"):
+            literals += [step.argval] * (not deep and type(step.argval) in (int, float))
+        elif not deep and span != steps[last][1] and _COMPUTES.match(step.opname):
+            inner = span
+    return literals, direct, nested
+
+
+def _within(span: Any, outer: Any) -> bool:
+    return outer[0] <= span[0] and span[1] <= outer[1]
 
 
 @functools.lru_cache(maxsize=256)
-def _spans(code: CodeType) -> list[tuple[int, Any, tuple[str, ...]]]:
-    found = []
-    for step in dis.get_instructions(code):
-        at = step.positions
-        if at and at.lineno is not None and at.col_offset is not None:
-            reads = any(
-                kind in step.opname for kind in ("LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL", "LOAD_NAME")
-            )
-            names = step.argval if isinstance(step.argval, tuple) else (step.argval,)
-            span = (at.lineno, at.col_offset), (at.end_lineno, at.end_col_offset)
-            found.append((step.offset, span, names if reads else ()))
-    return found
+def _instructions(code: CodeType) -> list[tuple[dis.Instruction, Any]]:
+    """Each instruction, with the span of source that it stands for."""
+    return [
+        (step, ((at.lineno, at.col_offset), (at.end_lineno, at.end_col_offset)))
+        for step in dis.get_instructions(code)
+        if (at := step.positions) and None not in at
+    ]

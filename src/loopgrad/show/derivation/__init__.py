@@ -1,0 +1,1 @@
+"""The chain rule written out, in symbols and then in numbers."""

@@ -1,0 +1,1 @@
+"""Formulas in index notation: read from gates, differentiated, simplified and printed."""

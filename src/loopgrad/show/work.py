@@ -1,0 +1,220 @@
+"""``explain``: a function's values and gradients by name, with its circuit and its derivation."""
+
+import difflib
+import shutil
+import textwrap
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from inspect import Parameter, Signature
+from keyword import iskeyword
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from loopgrad import nests
+from loopgrad.graph.core import CONSTANT
+from loopgrad.show import latex, page
+from loopgrad.show.circuit import running
+from loopgrad.show.circuit.gates import Gate
+from loopgrad.show.circuit.variables import Circuit
+from loopgrad.show.circuit.wiring import Wiring
+from loopgrad.show.derivation.writing import Derivation
+from loopgrad.show.formulas.styles import MARKED, PLAIN, Style
+from loopgrad.show.names import Names
+from loopgrad.show.nonfinite import find_origin
+from loopgrad.show.pictures.circuits import draw
+from loopgrad.show.pictures.dot import dot
+from loopgrad.show.pictures.drawing import Block, Drawing
+from loopgrad.show.pictures.neurons import draw_neurons
+from loopgrad.show.pictures.svg import svg
+from loopgrad.show.table import table
+from loopgrad.storage import PathLike, write_atomically
+
+SUFFIXES = (".svg", ".html", ".tex", ".dot", ".txt")
+
+
+@dataclass(frozen=True, eq=False)
+class Quantity:
+    """A variable's value, and the gradient of the function for it: None if it is not differentiated."""
+
+    value: Any
+    grad: Any
+
+
+class Work(Mapping[str, Quantity]):
+    """Maps the names of the function's arguments and variables to their values and gradients.
+
+    A name means the argument, or else the last value that it held. A variable of a scan's step has time as
+    its first axis.
+    """
+
+    def __init__(self, f: running.Function, arguments: dict[str, Any], title: str) -> None:
+        self.title = title
+        self._run = running.run(f, arguments)
+        self._wiring = Wiring(self._run)
+        self.value = _owned(self._run.output.value)
+        self.origin: str | None = None
+        """Where a NaN or an infinity began, in words; None if the value and the gradients are finite."""
+        results = [self.value, *[gate.grad for gate in self._wiring.inputs if gate.grad is not None]]
+        if not all(np.isfinite(x).all() for x in results):
+            self.origin = self._find_origin(f)
+
+    def _find_origin(self, f: running.Function) -> str | None:
+        arguments = self._run.arguments
+
+        def loss(*weights: Any) -> Any:
+            given = {x.name: x.with_weights(nest) for x, nest in zip(arguments, weights)}
+            return running.loss_of(f(given, Names()))
+
+        names = [
+            x.name if x.name.isidentifier() and not iskeyword(x.name) else f"_{i}"
+            for i, x in enumerate(arguments)
+        ]
+        loss.__signature__ = Signature([Parameter(name, Parameter.POSITIONAL_ONLY) for name in names])  # type: ignore[attr-defined]
+        origin = find_origin(loss, *[x.weights for x in arguments], argnums=range(len(arguments)))
+        if origin is None or origin.step is None:
+            return str(origin) if origin else None
+        return f"{origin} Counted from 1, as the steps are shown, that is step {origin.step + 1}."
+
+    # By name
+
+    @property
+    def output(self) -> str:
+        """The name of the result: the function's own variable, or the letter that the derivation gives it."""
+        output = self._circuit.output
+        return output.gate.name if output.gate.name and output.gate.name.isidentifier() else output.name
+
+    @cached_property
+    def _named(self) -> dict[str, list[Gate]]:
+        """The gates that each name has held, in the outermost function that uses it."""
+        found: dict[str, tuple[int, dict[Gate, None]]] = {}
+        for name, depth, node in self._run.names.bindings:
+            if gate := self._wiring.of.get(node):
+                if name not in found or depth < found[name][0]:
+                    found[name] = depth, {}
+                if depth == found[name][0]:
+                    found[name][1][gate] = None
+        return {name: list(gates) for name, (_, gates) in found.items()}
+
+    def __iter__(self) -> Iterator[str]:
+        arguments = [argument.name for argument in self._run.arguments]
+        return iter(
+            dict.fromkeys([*arguments, *filter(str.isidentifier, self._named), *self._run.names.plain])
+        )
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def __getitem__(self, name: str) -> Quantity:
+        for argument in self._run.arguments:
+            if argument.name == name:
+                grads = [node and self._quantity(self._wiring.of[node]).grad for node in argument.nodes]
+                values = nests.unflatten(argument.structure, map(_owned, argument.leaves))
+                return Quantity(
+                    values, nests.unflatten(argument.structure, grads) if any(argument.nodes) else None
+                )
+        if name in self._run.names.plain:
+            return Quantity(_owned(self._run.names.plain[name]), None)
+        return self._quantity(self._gates(name)[-1])
+
+    def history(self, name: str) -> list[Quantity]:
+        """Every value that a variable held, in order, as in a Python loop."""
+        return list(map(self._quantity, self._gates(name)))
+
+    def _gates(self, name: str) -> list[Gate]:
+        if name in self._named:
+            return self._named[name]
+        if shown := [x.gate for x in self._circuit.variables if name in (x.name, f"{x.name}#{x.version}")]:
+            return shown
+        near = difflib.get_close_matches(str(name), list(self), 1)
+        hint = f"did you mean {near[0]}?" if near else f"it has {', '.join(list(self)[:20])}"
+        raise KeyError(f"the function has no variable {name}; {hint}")
+
+    def _quantity(self, gate: Gate) -> Quantity:
+        value, grad = gate.cell.history.whole(gate) if gate.cell else (gate.value, gate.grad)
+        if not gate.is_float or gate.op is CONSTANT:
+            return Quantity(_owned(value), None)
+        return Quantity(_owned(value), _owned(np.zeros(gate.shape, gate.dtype) if grad is None else grad))
+
+    __eq__, __hash__ = object.__eq__, object.__hash__
+
+    # Shown
+
+    @cached_property
+    def _circuit(self) -> Circuit:
+        return Circuit(self._wiring)
+
+    @cached_property
+    def _derivation(self) -> Derivation:
+        return Derivation(self._circuit)
+
+    @property
+    def _warnings(self) -> list[str]:
+        return [self.origin] if self.origin else []
+
+    def __str__(self) -> str:
+        return "\n".join(
+            [table(self._circuit, max(shutil.get_terminal_size((130, 0)).columns, 100)), *self._warnings]
+        )
+
+    __repr__ = __str__
+
+    def text(self, sections: Collection[str] = ("Given", "Forward", "Backward")) -> str:
+        """The derivation in plain text."""
+        return self._derivation.text(sections)
+
+    def latex(self, document: bool = True) -> str:
+        """The derivation as a LaTeX document, or only its body, which needs amsmath."""
+        body = latex.body(self._derivation, self._warnings + self._circuit.notes)
+        return latex.document(body) if document else body
+
+    def svg(self, *, unroll: bool = False, neurons: bool = False, step: int | None = None) -> str:
+        """The circuit. A cell is drawn once, with the numbers of ``step`` (from 1), or unrolled."""
+        return svg(self._drawing(unroll, neurons, step, MARKED))
+
+    def dot(self, *, unroll: bool = False, neurons: bool = False, step: int | None = None) -> str:
+        """The circuit for Graphviz, with the options of ``svg``."""
+        return dot(self._drawing(unroll, neurons, step, PLAIN))
+
+    def html(self, *, unroll: bool = False, neurons: bool = False, step: int | None = None) -> str:
+        """A page that steps through both passes. The options of ``svg`` say what it shows first."""
+        view = "unrolled" if unroll else "neurons" if neurons else "circuit"
+        notes = self._warnings + self._circuit.notes
+        return page.page(self._circuit, self._derivation, self.title, notes, view, step)
+
+    def _drawing(self, unroll: bool, neurons: bool, step: int | None, style: Style) -> Drawing:
+        if neurons and (unroll or step is not None):
+            raise ValueError("neurons=True draws layers outside a scan, and takes neither unroll nor step")
+        drawing = draw_neurons(self._circuit, style) if neurons else draw(self._circuit, unroll, step, style)
+        drawing.captions += [
+            Block("note", [[line]]) for x in self._warnings for line in textwrap.wrap(x, 110)
+        ]
+        return drawing
+
+    def save(self, path: PathLike, **options: Any) -> None:
+        """Write a picture (.svg, .dot), the page (.html) or the derivation (.tex, .txt)."""
+        writers = dict(zip(SUFFIXES, (self.svg, self.html, self.latex, self.dot, self.text)))
+        write: Any = writers[checked_suffix(path)]
+        write_atomically(path, write(**options).encode())
+
+    def _repr_svg_(self) -> str:
+        return self.svg()
+
+    def _repr_html_(self) -> str:
+        picture = self.svg().replace("<svg ", '<svg style="max-width:100%;height:auto" ', 1)
+        mathematics = page.mathematics(self._derivation)
+        return f"{picture}<details><summary>The derivation</summary>{mathematics}</details>"
+
+
+def checked_suffix(path: PathLike) -> str:
+    if (suffix := Path(path).suffix.lower()) not in SUFFIXES:
+        raise ValueError(
+            f"cannot tell what to write to {path}; end its name with one of {', '.join(SUFFIXES)}"
+        )
+    return suffix
+
+
+def _owned(x: Any) -> Any:
+    return np.array(x)[()] if isinstance(x, np.ndarray | np.generic) else x
