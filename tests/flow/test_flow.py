@@ -185,11 +185,28 @@ def test_verdicts():
     assert decay(1, 0).trend == "none"
 
 
+def test_a_small_part_that_is_carried_all_the_way_has_not_vanished():
+    def loss(weight):
+        last, _ = lg.scan(lambda h, _: (np.array([0.1, 1]) * h, None), np.ones(2), steps=30)
+        return last[0] + weight * last[1]
+
+    (flow,) = lg.gradient_flow(loss, 1e-3)
+    assert (flow.trend, flow.reach) == ("holds", 29) and "but then holds" in flow.verdict
+    assert "vanish" not in lg.gradient_flow(loss, 0.2)[0].verdict
+    assert lg.gradient_flow(loss, 1e-9)[0].trend == "vanishes"
+
+
 def test_loss_at_every_step_hides_no_vanishing_and_feigns_no_explosion():
     flow = decay(0.5, 50, every=True)
     assert flow.norms.min() >= 2
     assert (flow.trend, flow.reach) == ("vanishes", 6)
     assert decay(1, 500, every=True).trend == "holds"
+
+    def after_warm_up(h):
+        return np.sum(lg.scan(lambda h, _: (0.5 * h,) * 2, h, steps=100)[1][30:])
+
+    (flow,) = lg.gradient_flow(after_warm_up, 1.0)
+    assert flow.reach == 6 and "the total reaches 76 back" in flow.verdict
 
 
 @pytest.mark.parametrize("reverse", [False, True])

@@ -32,7 +32,7 @@ def test_labels_stay_text(tmp_path):
     flow, labels = shrinking(0.5, 4), ["<script>", "$x^$", "나\x00", "&amp;"]
     for name in ("f.html", "f.svg", "f.PNG"):
         flow.save(tmp_path / name, labels)
-    assert {"<script>", "$x^$", "나�", "&amp;", "step: gate, row 0"} <= set(texts(tmp_path / "f.svg"))
+    assert {"<script>", "$x^$", "나�", "&amp;", "scan of step: gate, row 0"} <= set(texts(tmp_path / "f.svg"))
     html = (tmp_path / "f.html").read_text(encoding="utf-8")
     assert "<script" not in html and "&lt;script&gt;" in html and flow.verdict in html
     assert not re.search(r'(src|href)="(?!#|data:)', html)
@@ -47,7 +47,7 @@ def test_labels_stay_text(tmp_path):
 @pytest.mark.parametrize(("rate", "steps"), [(0.5, 0), (0.0, 1), (np.nan, 3), (2.0, 1100), (0.999, 100_000)])
 def test_extreme_flows_give_a_picture_of_bounded_size(rate, steps, tmp_path):
     shrinking(rate, steps).save(tmp_path / "f.svg")
-    assert "steps back" in texts(tmp_path / "f.svg")
+    assert any(text.startswith("steps back") for text in texts(tmp_path / "f.svg"))
     assert (tmp_path / "f.svg").stat().st_size < 300_000
 
 

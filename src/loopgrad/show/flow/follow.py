@@ -83,8 +83,11 @@ def _first_parameter(f: Callable[..., Any]) -> str:
 
 def _title(request: Request) -> str:
     owner = getattr(request.step, "__self__", None)
-    name = type(owner).__name__ if isinstance(owner, nn.Cell) else getattr(request.step, "__name__", "")
-    return (name if name.isidentifier() else "scan") + ", reverse" * request.reverse
+    step = getattr(request.step, "__name__", "")
+    name = (
+        type(owner).__name__ if isinstance(owner, nn.Cell) else "scan" + f" of {step}" * step.isidentifier()
+    )
+    return name + ", reverse" * request.reverse
 
 
 def _numbered(titles: list[str]) -> list[str]:

@@ -30,9 +30,14 @@ def check_suffix(path: Path) -> None:
 
 
 def save(
-    path: str | os.PathLike[str], flows: Sequence[Flow], labels: Labels = None, description: str = ""
+    path: str | os.PathLike[str],
+    flows: Sequence[Flow],
+    labels: Labels = None,
+    description: str = "",
+    *,
+    details: bool = True,
 ) -> None:
-    """``description`` says which loss this is."""
+    """``description`` says which loss this is. Without ``details`` the inside of each flow is not shown."""
     path = Path(path)
     check_suffix(path)
     about = f"The gradient of {description}." * bool(description)
@@ -41,15 +46,16 @@ def save(
             '<!doctype html>\n<html lang="en"><meta charset="utf-8"><title>Gradient flow</title>\n'
             '<meta name="viewport" content="width=device-width, initial-scale=1">\n<body>'
             f'<div class="lg-flow"><h1>Gradient flow</h1><p>{escape(shading.printable(about))}</p></div>\n'
-            f"{fragment(flows, labels, unfolded=True)}</body></html>\n"
+            f"{fragment(flows, labels, unfolded=details)}</body></html>\n"
         ).encode()
     else:
         labels, drawn = shading.checked_labels(flows, labels), flows[: picture.MOST_FLOWS]
         texts = [about, *[f"{flow.title}: {flow.verdict}" for flow in drawn], _folded(flows)]
         stack = [panels.words(text) for text in texts if text]
-        stack += [*panels.letters(drawn, labels), panels.distance(drawn)]
-        stack += [part for flow in drawn for part in panels.parts(flow, labels)]
-        stack += panels.heat_maps(flows[0], labels) if len(flows) == 1 else []
+        stack += [*panels.shaded(drawn, labels), panels.distance(drawn)]
+        if details:
+            stack += [part for flow in drawn for part in panels.parts(flow, labels)]
+            stack += panels.heat_maps(flows[0], labels) if len(flows) == 1 else []
         content = picture.drawn(stack, path.suffix.lower()[1:])
     write_atomically(path, content)
 

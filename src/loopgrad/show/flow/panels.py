@@ -2,6 +2,7 @@
 
 import math
 import textwrap
+import unicodedata
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -13,7 +14,7 @@ from loopgrad.show.flow import shading
 from loopgrad.show.flow.result import Flow
 from loopgrad.show.flow.steps import norms
 
-MOST_POINTS, MOST_MAPS, MOST_WEIGHTS, MOST_LETTERS = 1000, 8, 8, 60
+MOST_POINTS, MOST_MAPS, MOST_WEIGHTS, MOST_LINES = 1000, 8, 8, 8
 Labels = Sequence[str] | None
 
 
@@ -58,13 +59,18 @@ def _short(text: str, most: int) -> str:
     return text if len(text) <= most else "…" + text[1 - most :]
 
 
+def _width(labels: Sequence[str]) -> int:
+    """Of the widest, in Latin letters."""
+    return max(sum(1 + (unicodedata.east_asian_width(c) in "WF") for c in label) for label in labels)
+
+
 def _time_axis(axes: Any, count: int, labels: Labels) -> None:
     axes.set_xlim(-0.5, max(count, 1) - 0.5)
     if not labels:
         axes.locator_params(axis="x", integer=True)
         axes.set_xlabel("time step")
         return
-    width = max(len(label) + sum(ord(c) > 0x10FF for c in label) for label in labels)
+    width = _width(labels)
     if width <= 2 and count > 45:  # single letters say little unless all are there
         return _time_axis(axes, count, None)
     every = 1 if width <= 2 else math.ceil(count * (min(width, 20) + 3) / 80)
@@ -82,23 +88,27 @@ def words(text: str) -> Panel:
     return Panel(0.18 * len(lines) + 0.1, draw)
 
 
-def letters(flows: Sequence[Flow], labels: Labels) -> list[Panel]:
-    if not labels or len(labels) > MOST_LETTERS or max(map(len, labels)) > 1:
+def shaded(flows: Sequence[Flow], labels: Labels) -> list[Panel]:
+    """The labels on their shades, if a few lines can hold them."""
+    if not labels:
         return []
+    lines = math.ceil(len(labels) / max(1, 115 // (_width(labels) + 1)))
+    across = math.ceil(len(labels) / lines)
 
     def draw(axes: Any) -> None:
-        for row, flow in enumerate(flows):
+        for i, flow in enumerate(flows):
+            top = i * (lines + 0.3)
             for t, (back, ink) in enumerate(shading.colours(flow.norms)):
-                axes.barh(row, 1, 0.9, left=t - 0.5, color=back)
-                axes.text(
-                    t, row, labels[t], color=ink, ha="center", va="center", size=min(13, 480 / len(labels))
-                )
-            axes.text(len(labels) - 0.5, row, f"  {_short(flow.title, 24)}", va="center")
-        axes.set(xlim=(-0.5, len(labels) - 0.5), ylim=(len(flows) - 0.5, -0.5))
+                x, y = t % across, top + t // across
+                axes.barh(y, 1, 0.95, left=x - 0.5, color=back)
+                size = 12 if across * _width(labels) < 50 else 9
+                axes.text(x, y, labels[t], color=ink, ha="center", va="center", size=size)
+            axes.text(across - 0.5, top, f"  {_short(flow.title, 24)}", va="center")
+        axes.set(xlim=(-0.5, across - 0.5), ylim=(len(flows) * (lines + 0.3) - 0.8, -0.5))
         axes.set_title("How much gradient reaches each step (darker is more)", loc="left")
         axes.axis("off")
 
-    return [Panel(0.35 + 0.35 * len(flows), draw)]
+    return [Panel(0.35 + 0.32 * len(flows) * (lines + 0.3), draw)] if lines <= MOST_LINES else []
 
 
 def distance(flows: Sequence[Flow]) -> Panel:
@@ -110,7 +120,8 @@ def distance(flows: Sequence[Flow]) -> Panel:
                 _curve(
                     axes, flow.echo, color=f"C{i}", linestyle="--", label=f"{title}:\nthe last step's alone"
                 )
-        axes.set_xlabel("steps back")
+        longest = max((len(flow.by_distance) for flow in flows), default=0)
+        axes.set_xlabel("steps back" + " (each point is the peak of a stretch)" * (longest > MOST_POINTS))
         _finish_curves(axes, "The gradient at the state, by distance", "norm of delta")
 
     return Panel(max(3.0, 0.6 + 0.55 * len(flows)), draw)

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -99,21 +100,22 @@ class Flow:
 
     @cached_property
     def _judged(self) -> Verdict:
-        # Where every step has a loss, the total is topped up all the way, and hides how fast each part fades.
+        # Where many steps have a loss, the total is topped up on the way, which hides how each part fades.
         total = judge(self.by_distance, truncate=self._scan.truncate)
-        if total.trend in ("vanishes", "not finite") or self.echo is self.by_distance or not len(self.echo):
+        if self.echo is self.by_distance or not len(self.echo) or not np.isfinite(self.by_distance).all():
             return total
-        subject = "The gradient that enters at the last step"
-        return judge(self.echo, subject, self._scan.truncate)
+        last = judge(self.echo, "The gradient that enters at the last step", self._scan.truncate)
+        more = f" With what enters at earlier steps, the total reaches {total.reach:,} back."
+        return replace(last, words=last.words + more * (total.reach != last.reach))
 
     @property
     def trend(self) -> str:
-        """ "vanishes", "explodes", "holds", "not finite" or "none"."""
+        """One of "vanishes", "explodes", "holds", "not finite" or "none"."""
         return self._judged.trend
 
     @property
     def reach(self) -> int:
-        """The most steps back at which the gradient still has 1% of its size."""
+        """The most steps back at which the gradient still has 1% of its size, or has levelled off."""
         return self._judged.reach
 
     @property

@@ -54,16 +54,25 @@ def judge(curve: np.ndarray, subject: str = "The gradient", truncate: int | None
         return Verdict("explodes", reach, words + ending)
     if broken:
         return Verdict("not finite", reach, f"{subject} reaches {_steps(reach)} back.{ending}")
+    if reach < last // 2 and last == finite and ratio[last] > max(FADED**2, ratio[last // 2] / 2):
+        # Most of a gated cell's units forget at once, while a few carry what matters all the way.
+        words = f"{subject} drops under {FADED:.0%} of its size in {_steps(reach + 1)}, but then holds: it "
+        words += (
+            f"reaches {_steps(last)} back, to the start, where it is {ratio[last]:.3g} times its first size."
+        )
+        return Verdict("holds", last, words)
     if reach < (last if cut else finite):
         words = f"{subject} vanishes: it reaches {_steps(reach)} back, and beyond that stays under "
         words += f"{FADED:.0%} of its size."
         if last:
             size = f"from {curve[0]:.3g} to {curve[last]:.3g}"
             words += f" Over {_steps(last)}, {_rate(curve, last)}, {size}."
-        return Verdict("vanishes", reach, words + (ending or " Further back it is 0." * (last < finite)))
+        beyond = f" Further back it is {'too small for float64' if curve[last] < 1e-280 else 0}."
+        return Verdict("vanishes", reach, words + (ending or beyond * (last < finite)))
     if reach == 0:
         return Verdict("holds", 0, f"{subject} has no earlier step to reach.{ending}")
-    verb = "shrinks" if ratio[reach] < 0.5 else "grows" if ratio[reach] > 2 else "holds"
+    level = 0.5 <= ratio[reach] <= 2 or 0.8 * ratio[reach // 2] < ratio[reach] < 1.25 * ratio[reach // 2]
+    verb = "holds" if level else "shrinks" if ratio[reach] < 1 else "grows"
     words = f"{subject} {verb}: it reaches {_steps(reach)} back{', to the start' * (not cut)}, "
     words += f"where it is {ratio[reach]:.3g} times its first size."
     if verb != "holds":

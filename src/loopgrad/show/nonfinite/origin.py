@@ -1,6 +1,7 @@
 """``find_origin``, and its answer in words."""
 
 import inspect
+import textwrap
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -166,5 +167,6 @@ class _Teller:
             what = f"The {kind} {verb} in {part}{operation}{self._operands(site)}"
             places = places or [f"index {list(site.index)}"] * bool(site.index)
         line = self._line(site)
-        source = "" if line is None else f", at {line}" + f" (`{line.text}`)" * bool(line.text)
+        text = textwrap.shorten(line.text if line else "", 120, placeholder=" ...")
+        source = f", at {line}" * (line is not None) + f" (`{text}`)" * bool(text)
         return f"{what}{source}{', at ' * bool(places)}{', '.join(places)}."
