@@ -20,6 +20,7 @@ from loopgrad.tasks.source import Source
 from loopgrad.tasks.text import TextTask, read_text
 
 SETTINGS = {"cell": "lstm", "layers": 2, "hidden": 128, "batch": 50, "window": 50}
+TURNS = 10  # in each epoch, so that a busy spell on a shared machine slows both alike
 
 
 class Ours:
@@ -74,13 +75,22 @@ def set_up(contender, path, epochs):
     trainer = contender(task, task.first_weights(np.random.default_rng(0)))
 
 
-def run_epoch(number):
+def run_turn(number, turn):
+    """Seconds for one of an epoch's turns."""
+    global batches
     steps, settings = task.steps_per_epoch, task.model.settings
     schedule = optim.CosineSchedule(settings.lr, settings.epochs * steps)
+    time.sleep(0.1)  # the other contender's threads spin for a while
     start = time.perf_counter()
-    for index, batch in enumerate(task.batches(np.random.default_rng(number))):
-        trainer.step(batch, schedule(number * steps + index))
-    return time.perf_counter() - start, task.validate(trainer.weights(), World()).value
+    if turn == 0:
+        batches = task.batches(np.random.default_rng(number))
+    for index in range(turn * steps // TURNS, (turn + 1) * steps // TURNS):
+        trainer.step(next(batches), schedule(number * steps + index))
+    return time.perf_counter() - start
+
+
+def validate():
+    return task.validate(trainer.weights(), World()).value
 
 
 def main():
@@ -99,10 +109,15 @@ def main():
             + "|"
         )
         ratios = []
+        for process in (ours, theirs):  # neither is timed while the other is starting
+            process.submit(int).result()
         for number in range(options.epochs):
-            (seconds, loss), (their_seconds, their_loss) = (
-                process.submit(run_epoch, number).result() for process in (ours, theirs)
-            )
+            turns = [
+                [process.submit(run_turn, number, turn).result() for process in (ours, theirs)]
+                for turn in range(TURNS)
+            ]
+            seconds, their_seconds = np.sum(turns, axis=0)
+            loss, their_loss = (process.submit(validate).result() for process in (ours, theirs))
             ratios.append(their_seconds / seconds)
             print(
                 f"| {number + 1} | {seconds:.1f} | {their_seconds:.1f} | {loss:.3f} | {their_loss:.3f} |",

@@ -207,7 +207,7 @@ class CosineSchedule:
 
 def global_norm(nest: Any) -> float:
     """The Euclidean norm of all the leaves together. It overflows only if the result itself must."""
-    return math.hypot(*(_norm(np.asarray(leaf).ravel(order="K")) for leaf in nests.leaves(nest)))
+    return math.hypot(*(_norm(_as_floats(leaf).ravel(order="K")) for leaf in nests.leaves(nest)))
 
 
 def clip_by_global_norm(grads: Any, limit: float) -> Any:
@@ -221,10 +221,13 @@ def clip_by_global_norm(grads: Any, limit: float) -> Any:
 
 
 def _norm(vector: np.ndarray) -> float:
-    # einsum, not dot: BLAS would wake threads that then spin against the next kernel.
-    total = float(np.einsum("i,i->", vector, vector, dtype=np.float64))
-    if total == math.inf and math.isfinite(largest := float(np.abs(vector).max())):
-        return largest * _norm(vector / largest)
+    vector = vector.astype(np.promote_types(vector.dtype, np.float32), copy=False)
+    # Short blocks keep the sum accurate, and BLAS from waking threads that would slow the next kernel.
+    blocks = (vector[start : start + 8192] for start in range(0, len(vector), 8192))
+    with np.errstate(over="ignore", under="ignore"):
+        total = sum(float(block @ block) for block in blocks)
+    if not 1e-20 < total < math.inf and 0 < (largest := float(np.abs(vector).max(initial=0))) < math.inf:
+        return largest * _norm(vector / largest)  # The squares have left the type's range.
     return math.sqrt(total)
 
 

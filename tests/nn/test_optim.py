@@ -105,3 +105,8 @@ def test_clipping_at_any_magnitude(scale, dtype):
 def test_clipping_leaves_small_gradients_and_nans():
     assert lg.optim.clip_by_global_norm([3.0, 4.0], 6) == [3.0, 4.0]
     assert math.isnan(lg.optim.clip_by_global_norm([math.nan, 4.0], 1)[0])
+
+
+@pytest.mark.parametrize("scale", [0, 1e-30, 1, 1e30])
+def test_the_norm_of_many_float32s_is_accurate(scale):
+    assert lg.optim.global_norm(np.full(10**6, scale, np.float32)) == pytest.approx(1000 * scale, 1e-5, 0)
