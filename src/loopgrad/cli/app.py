@@ -21,7 +21,7 @@ train.command("audio")(train_data.audio)
 app.command("sample")(sample.sample)
 app.command("evaluate")(evaluate.evaluate)
 app.command("predict")(predict.predict)
-app.command("explain")(explain.explain)
+app.command("explain", context_settings={"ignore_unknown_options": True})(explain.explain)  # as in "-x^2"
 app.command("flow")(flow.flow)
 app.command("export")(export.export)
 
