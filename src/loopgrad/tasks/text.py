@@ -2,6 +2,7 @@
 
 import functools
 import math
+import re
 import unicodedata
 from collections.abc import Iterator
 from typing import Any
@@ -34,10 +35,11 @@ def train_text(text: str, **options: Any) -> Run:
 
 
 def built_in_text() -> str:
-    """The language reference that every Python carries for ``help()``."""
+    """The language reference that every Python carries for ``help()``, without its drawn tables."""
     from pydoc_data.topics import topics
 
-    return "\n".join(dict.fromkeys(topics.values()))  # Some topics repeat others.
+    text = "\n".join(dict.fromkeys(topics.values()))  # Some topics repeat others.
+    return re.sub(r"(?m)^ *(\||\+[-=]).*\n", "", text)
 
 
 def _code_points(text: str) -> np.ndarray:
