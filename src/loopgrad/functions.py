@@ -9,7 +9,7 @@ from loopgrad.autodiff.scanning import fused
 from loopgrad.graph import ops
 from loopgrad.graph.core import Value
 from loopgrad.graph.numpy_api import indexing
-from loopgrad.graph.numpy_api.operands import floating, operand
+from loopgrad.graph.numpy_api.operands import floating, operand, promoted
 
 FUSED_SIZE = 4096  # from so many logits on, the cross-entropy is one kernel and not a dozen passes
 
@@ -99,7 +99,8 @@ def binary_cross_entropy(logits: Any, targets: Any) -> Value:
     if targets.dtype.kind != "f" or not targets.shape:
         targets = targets.astype(logits.dtype)
     # Written so that nothing large cancels: each term is small where the prediction is right.
-    return (1 - targets) * softplus(logits) + targets * softplus(-logits)
+    logits, targets = promoted([logits, targets])
+    return ops.SCALE(1 - targets, softplus(logits)) + ops.SCALE(targets, softplus(-logits))
 
 
 def take(table: Any, ids: Any, axis: int = 0) -> Value:

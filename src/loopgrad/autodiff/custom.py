@@ -1,6 +1,7 @@
 """Derivatives that the user sets: ``stop_gradient`` and ``custom_vjp``."""
 
 import functools
+import inspect
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from loopgrad import nests
 from loopgrad.autodiff.tape import closes_over_weights
 from loopgrad.graph import ops
 from loopgrad.graph.core import Graph, Op, Value, placeholder
-from loopgrad.graph.numpy_api.operands import cast, operand
+from loopgrad.graph.numpy_api.operands import cast, is_weak, operand
 from loopgrad.graph.source import call_user
 from loopgrad.graph.trace import to_graph
 from loopgrad.graph.traced import Traced
@@ -21,15 +22,14 @@ from loopgrad.graph.traced import Traced
 def stop_gradient(x: Any) -> Any:
     """``x``, a nest, as a constant. Outside a step its leaves are plain arrays."""
 
-    def stop(leaf: Any) -> Any:
-        if type(leaf) is not Traced:
-            return leaf
-        result = ops.STOP_GRADIENT(leaf)
-        if type(result) is Traced:
-            result.weak = leaf.weak
-        return result.item() if leaf.weak and type(result) is not Traced else result
+    return nests.map_leaves(lambda a: _like(a, ops.STOP_GRADIENT(a)) if type(a) is Traced else a, x)
 
-    return nests.map_leaves(stop, x)
+
+def _like(original: Any, x: Value) -> Any:
+    """``x`` as a Python number, or the stand-in for one, if ``original`` is such a stand-in."""
+    if not is_weak(original):
+        return x
+    return Traced(x.recorder, x.node, weak=True) if type(x) is Traced else x.item()
 
 
 class custom_vjp:
@@ -44,7 +44,15 @@ class custom_vjp:
         """``fwd(*args)`` gives ``(value, saved)``; ``bwd(saved, g)`` gives a tuple of gradients."""
         self.rules = fwd, bwd
 
-    def __call__(self, *args: Any) -> Any:
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if kwargs or getattr(self.f, "__defaults__", None):  # the rules take every argument, by position
+            bound = inspect.signature(self.f).bind(*args, **kwargs)
+            bound.apply_defaults()
+            if bound.kwargs:
+                raise TypeError(
+                    f"a custom_vjp function cannot take keyword-only arguments: {', '.join(bound.kwargs)}"
+                )
+            args = bound.args
         call = _Call(self, args)
         # fwd usually calls the function itself, so tracing must end somewhere: past the second derivative.
         if not any(type(x) is Traced for x in call.operands) or _staging.get().count(self) >= 2:
@@ -72,12 +80,10 @@ class _Call:
         self.operands = [self.leaves[i] for i in self.slots]
 
     def _run(self, f: Callable[..., Any], operands: Sequence[Value]) -> Any:
-        given = dict(zip(self.slots, operands))  # as copies, which the user's code is free to change
-        args = list(
-            self.structure.unflatten(
-                [given[i].copy() if i in given else x for i, x in enumerate(self.leaves)]
-            )
-        )
+        leaves = self.leaves.copy()
+        for i, x in zip(self.slots, operands):  # as copies, which the user's code is free to change
+            leaves[i] = _like(leaves[i], x.copy())
+        args = list(self.structure.unflatten(leaves))
         for i, setting in zip(self.function.nondiff_argnums, self.settings):
             args.insert(i, setting)
         return call_user(f, *args)

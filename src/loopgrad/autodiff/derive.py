@@ -5,12 +5,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from loopgrad.autodiff.tape import Tape, sweep
 from loopgrad.graph import ops
-from loopgrad.graph.core import CONSTANT, ITEM, Graph, Node, ancestors
+from loopgrad.graph.core import CONSTANT, ITEM, Graph, Node, Op, Value, ancestors
 from loopgrad.graph.loop import Loop
-from loopgrad.graph.rows import RowsInteract, reachable
+from loopgrad.graph.rows import Rows, RowsInteract, reachable
 from loopgrad.graph.trace import Trace, to_graph
+from loopgrad.graph.traced import Traced
+
+_MARK = Op("mark", NotImplemented, NotImplemented, lambda i, g, y, x, *, marker: np.where(marker, g, 0))
 
 
 @dataclass
@@ -24,6 +29,7 @@ class Backward:
     ys: list[int]  # its xs are the cotangents of these outputs, then `xs` of the inputs, then results `saved`
     xs: list[int]
     saved: list[int]
+    marked: bool  # whether a last x follows, which is true for each step and row
     targets: list[int]  # for each result, the forward input to whose cotangent it adds
 
 
@@ -47,10 +53,11 @@ class Derivative:
         self._trace.watcher = None
         args = [self._trace.input(x.shape, x.dtype) for x in loop.step.inputs]
         self._inputs = [x.node for x in args]
+        self._marker = self._trace.input((loop.rows.size if loop.rows else 1,), ops.BOOL)
         with Tape() as self._tape:
             self._tape.watcher = None
             args = [self._tape.input(x) if want else x for x, want in zip(args, self.wanted)]
-            results = loop.step(*args)
+            results = self._replay(args)
         self._taped_inputs = {i: x.node for i, x in enumerate(args) if self.wanted[i]}
         self._taped_results = {i: y.node for i, y in enumerate(results) if self._tape.owns(y)}
         outputs = [self._trace.node(y.node.value if self._tape.owns(y) else y) for y in results]
@@ -63,12 +70,46 @@ class Derivative:
         extra = [node for node in self._saved if node not in stacked]
         self._result_of = stacked | {node: split + k for k, node in enumerate(extra)}
         step = Graph(self._inputs, [*outputs[:split], *extra, *outputs[split:]])
-        batch = tuple(loop.axes(loop.flat.inputs[loop.consts :]))
+        axes = loop.axes(loop.flat.outputs)
+        batch = (
+            *loop.axes(loop.flat.inputs[loop.consts :]),
+            *axes[:split],
+            *[None] * len(extra),
+            *axes[split:],
+        )
         self.forward = replace(
             loop, step=step, ys=loop.ys + len(extra), batch=batch, saved=len(extra), memo={}
         )
         self.saved_bytes = sum(map(_bytes, extra))
         self._backward: dict[tuple[bool, ...], Backward] = {}
+
+    def _replay(self, args: list[Value]) -> list[Value]:
+        """The step on the tape, with a mark wherever a per-row value leaves the rows.
+
+        The cotangent of a sum over rows or steps is the same for all, and would come back with nothing
+        to show that it has a batch axis. Rows past their length would then count.
+        """
+        loop, rows, env = self.loop, self.loop.rows or Rows(1), dict(zip(self.loop.step.inputs, args))
+        for node in loop.step.nodes:
+            values = [env[arg] for arg in node.args]
+            if (flat := loop.inlined[1].get(node, node)) in rows.sums and node.op is not ITEM:
+                axes = [rows.axis.get(arg, rows.used_as.get((flat, i))) for i, arg in enumerate(flat.args)]
+                values = list(map(self._marked, values, axes))
+            env[node] = node.value if node.op is CONSTANT else node.op(*values, **node.params)
+        carries, ys, totals = loop.split_outputs([env[y] for y in loop.step.outputs])
+        return [
+            *carries,
+            *ys,
+            *map(self._marked, totals, loop.split_outputs(loop.axes(loop.flat.outputs))[2]),
+        ]
+
+    def _marked(self, x: Value, axis: int | None) -> Value:
+        if axis is None or not self._tape.owns(x):
+            return x
+        marker = self._marker.reshape(-1, *[1] * (x.ndim - axis - 1))
+        node = Node(_MARK, (x.node,), {"marker": marker}, x.shape, x.dtype, x.node.value)
+        self._tape.nodes.append(node)
+        return Traced(self._tape, node)
 
     def _sweep(self, given: list[int]) -> tuple[dict[int, Node], dict[int, Node]]:
         """Placeholders for the cotangents of these outputs, and those of the inputs that they reach."""
@@ -114,7 +155,8 @@ class Derivative:
         consts, xs = ([i for i in slots if inputs[i] in used] for slots in (const_slots, x_slots))
         saved = [node for node in self._saved if node in used]
         cut = [inputs[i] for i in consts] + [gs[i] for i in totals + carries + ys] + [inputs[i] for i in xs]
-        cut += saved
+        marked = self._marker.node in used
+        cut += saved + [self._marker.node] * marked
         step, _ = to_graph(Graph(cut, outputs), cut, fixed=True)
 
         axes_in, axes_out = (
@@ -123,9 +165,16 @@ class Derivative:
         )
         batch = [axes_out[i] for i in carries + ys] + [axes_in[i] for i in xs]
         kept = [self._result_of[node] for node in saved]
-        batch += [axes_out[i] for i in kept]
+        batch += [axes_out[i] for i in kept] + [0] * marked
         back = Loop(
-            step, len(consts + totals), len(carries), stacked, not loop.reverse, loop.masked, tuple(batch)
+            step,
+            len(consts + totals),
+            len(carries),
+            stacked,
+            not loop.reverse,
+            loop.masked,
+            tuple(batch),
+            interpreted=loop.interpreted,
         )
         try:
             _ = back.rows
@@ -133,7 +182,7 @@ class Derivative:
             raise ValueError(
                 f"with lengths, rows may not interact, but in a custom derivative {error}"
             ) from None
-        return Backward(back, consts, totals, carries, ys, xs, kept, [i for i, _ in results])
+        return Backward(back, consts, totals, carries, ys, xs, kept, marked, [i for i, _ in results])
 
     def _zeros(self, like: Node) -> Node:
         return self._trace.node(ops.zeros(like.shape, like.dtype))

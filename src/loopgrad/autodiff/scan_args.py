@@ -61,6 +61,9 @@ class Request:
     def state_name(self, i: int) -> str:
         return nests.leaf_names(self.state_structure, "state")[i]
 
+    def times(self) -> range:
+        return range(self.steps)[:: -1 if self.reverse else 1]
+
     def cuts(self) -> Value:
         """Booleans shaped (T,) or (T, B): where the gradient of the state is cut on entering a step."""
         assert self.truncate

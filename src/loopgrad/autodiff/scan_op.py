@@ -40,6 +40,8 @@ def _linearize(wanted: Sequence[bool], *operands: Value, loop: Loop, steps: int,
         args = [operands[i] for i in back.consts] + [gs[i] for i in back.totals]
         args += [ops.zeros(like[i].shape, like[i].dtype) if gs[i] is None else gs[i] for i in back.carries]
         args += [gs[i] for i in back.ys] + [operands[i] for i in back.xs] + [results[i] for i in back.saved]
+        if back.marked:
+            args.append(np.ones((steps, *back.loop.step.inputs[-1].shape), bool))
         args += operands[len(loop.step.inputs) :]
         for i, g in zip(back.targets, SCAN(*args, loop=back.loop, steps=steps, memory=memory)):
             found[i] = _add(found[i], g)

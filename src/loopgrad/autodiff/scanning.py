@@ -11,12 +11,12 @@ from loopgrad.autodiff import scan_args
 from loopgrad.autodiff.plain_loop import plain_loop
 from loopgrad.autodiff.scan_args import Request, cut_gradient
 from loopgrad.autodiff.scan_op import SCAN, warn_not_compiled
-from loopgrad.autodiff.step_tracing import TracedStep, trace_step
+from loopgrad.autodiff.step_tracing import TracedStep, refuse_interaction, trace_step
+from loopgrad.autodiff.stepwise import uncompiled
 from loopgrad.graph.core import Shape, Value, placeholder
 from loopgrad.graph.loop import Loop
 from loopgrad.graph.numpy_api.operands import cast
-from loopgrad.graph.rows import RowsInteract
-from loopgrad.graph.source import NeedsValues, TracingError, refusal
+from loopgrad.graph.source import NeedsValues, refusal
 from loopgrad.graph.trace import innermost_trace, to_graph
 from loopgrad.graph.traced import Traced, is_watched
 
@@ -84,17 +84,7 @@ def _stateless(f: Callable[..., Value], *kinds: tuple[Shape, Any]) -> Loop:
 
 
 def _interpret(request: Request) -> tuple[Any, Any]:
-    if request.steps == 0:
-        return compiled(request)
-    if request.lengths is not None:  # only the graph shows whether rows interact, or what an output sums
-        try:
-            traced = trace_step(request)
-        except TracingError:
-            return plain_loop(request)
-        _refuse_interaction(traced.loop)
-        if traced.loop.rows and any(axis != 0 for axis in traced.loop.axes(traced.loop.flat.outputs)):
-            return run(request, traced)
-    return plain_loop(request)
+    return uncompiled(request) if request.steps else compiled(request)
 
 
 def compiled(request: Request) -> tuple[Any, Any]:
@@ -106,7 +96,7 @@ def compiled(request: Request) -> tuple[Any, Any]:
         reason = str(obstacle)
     else:
         return run(request, traced)
-    result = plain_loop(request)
+    result = uncompiled(request)
     warn_not_compiled(reason)
     return result
 
@@ -115,7 +105,7 @@ def run(request: Request, traced: TracedStep) -> tuple[Any, Any]:
     """Finish a scan whose step has been traced."""
     loop, operands = traced.loop, [*traced.consts, *traced.init, *request.xs]
     lengths = [] if request.lengths is None else [request.lengths]
-    _refuse_interaction(loop)
+    refuse_interaction(loop)
     outer = innermost_trace(operands + lengths)
     if outer is not None and not outer.keeps_loops and request.steps:
         if request.steps * len(loop.step.nodes) > MOST_UNROLLED:
@@ -136,16 +126,6 @@ def run(request: Request, traced: TracedStep) -> tuple[Any, Any]:
     final = [x if weak else cast(x, dtype) for x, (dtype, weak) in zip(final, traced.returned)]
     final = [x if x.shape or type(x) is Traced else x[()] for x in final]
     return request.state_structure.unflatten(final), traced.y_structure.unflatten(ys)
-
-
-def _refuse_interaction(loop: Loop) -> None:
-    try:
-        _ = loop.rows
-    except RowsInteract as error:
-        raise ValueError(
-            "with lengths each row must give what it would give alone, but the rows "
-            f"of this step interact: {error}"
-        ) from None
 
 
 def _truncated(loop: Loop, cuts: Value) -> Loop:

@@ -36,7 +36,7 @@ def obstacle(loop: Loop) -> str | None:
 
 def run(loop: Loop, operands: Sequence[np.ndarray], steps: int) -> list[np.ndarray]:
     """What ``evaluate`` gives, to rounding."""
-    if steps and not obstacle(loop):
+    if steps and not loop.interpreted and not obstacle(loop):
         if (key := tuning()) not in loop.memo:
             loop.memo[key] = _Compiled(loop, key)
         return loop.memo[key](operands, steps)

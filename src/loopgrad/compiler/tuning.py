@@ -15,7 +15,7 @@ class Tuning:
     """What one step of a block of rows should touch, so that it stays in the first-level cache."""
     chunk_bytes: int = 128 << 10
     """What a chunk of steps should hold, while the weights are small."""
-    small_weights: int = 256 << 10
+    small_weights: int = 64 << 10
     """Up to these bytes, each thread packs a matrix for itself."""
     large_weights: int = 192 << 10
     """Past these bytes, fetching weights is the cost: blocks and chunks grow, and weights are prefetched."""

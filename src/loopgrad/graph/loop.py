@@ -10,7 +10,7 @@ import numpy as np
 from loopgrad.graph import ops
 from loopgrad.graph.core import CONSTANT, ITEM, Graph, Node, Shape, Value, once
 from loopgrad.graph.rows import Axes, Rows, RowsInteract
-from loopgrad.graph.trace import to_graph
+from loopgrad.graph.trace import Trace
 
 Item = TypeVar("Item")
 
@@ -30,9 +30,11 @@ class Loop:
     reverse: bool = False
     masked: bool = False
     batch: tuple[int | None, ...] | None = None
-    """The batch axis of each carry and x, where it is known. Otherwise it is looked for."""
+    """The batch axis of each carry and x, and then of any outputs. If this is None, it is looked for."""
     saved: int = 0
     """How many of the last ys only a backward loop reads. Their padding may hold anything."""
+    interpreted: bool = False
+    """Whether it, and what is derived from it, is to be run by NumPy."""
     memo: dict[Any, Any] = field(default_factory=dict, repr=False)
     """What has been derived or compiled from this loop, which so lives as long as it does."""
 
@@ -49,11 +51,19 @@ class Loop:
         return [((steps,) * (i in stacked) + y.shape, y.dtype) for i, y in enumerate(self.step.outputs)]
 
     @once
+    def inlined(self) -> tuple[Graph, dict[Node, Node]]:
+        """The step with custom derivatives left out, and the nodes there that stand for other ones here."""
+        if not any(node.op.stage for node in self.step.nodes):
+            return self.step, {}
+        with Trace(fixed=True) as trace:
+            env = _inlined(self.step, [trace.input(x.shape, x.dtype) for x in self.step.inputs])
+            new = {node: trace.node(value) for node, value in env.items() if not node.op.linearize}
+        return Graph([new[x] for x in self.step.inputs], [new[y] for y in self.step.outputs]), new
+
+    @once
     def flat(self) -> Graph:
-        """The step with custom derivatives left out, and with every output a value that varies."""
-        step = self.step
-        if any(node.op.stage for node in step.nodes):
-            step, _ = to_graph(lambda *args: _inlined(self.step, args), step.inputs, fixed=True)
+        """The inlined step, with every output a value that varies."""
+        step, _ = self.inlined
         varying = _varying(step, self.consts)
         outputs = [
             y if y in varying else Node(ops.STOP_GRADIENT, (y,), {}, y.shape, y.dtype) for y in step.outputs
@@ -69,24 +79,26 @@ class Loop:
     def rows(self) -> Rows | None:
         """The independent rows of ``flat``. None if there is one, or if they interact and so run as one."""
         _, carries, xs = self.split_inputs(self.flat.inputs)
-        if self.batch is None:
-            leading = [(node, 0) for node in carries + xs if node.shape]
-            size = next((node.shape[0] for node, _ in leading), 1)
-            seeds = [(node, 0) for node, _ in leading if node.shape[0] == size]
-        else:
-            seeds = [(node, axis) for node, axis in zip(carries + xs, self.batch) if axis is not None]
-            size = seeds[0][0].shape[seeds[0][1]] if seeds else 1
-        if size < 2:
-            return None
         axes = Axes(self.flat, self.varying, dict(zip(carries, self.flat.outputs)))
-        rows = axes.rows(seeds) if self.masked else _guess(axes, seeds)
-        if rows is None:
-            return None
-        loose = [y for y in self.flat.outputs if y not in rows.axis and y not in rows.after]
-        if more := [(y, 0) for y in loose if y.shape[:1] == (size,)]:  # such as y = np.zeros((B, H))
-            with suppress(RowsInteract):
-                rows = axes.rows(seeds + more)
-        return rows
+        if self.batch is not None:
+            known = zip(carries + xs + self.flat.outputs, self.batch)
+            seeds = [(node, axis) for node, axis in known if axis is not None]
+            try:
+                return axes.rows(seeds) if seeds else None
+            except RowsInteract:
+                if self.masked:
+                    raise
+                return None
+        leading = sorted((x for x in xs + carries if x.shape and x.shape[0] > 1), key=lambda x: -len(x.shape))
+        for size in dict.fromkeys(x.shape[0] for x in leading):
+            seeds = [(x, 0) for x in leading if x.shape[0] == size]
+            if rows := axes.rows(seeds) if self.masked else _guess(axes, seeds):
+                loose = [y for y in self.flat.outputs if y not in rows.axis and y not in rows.after]
+                if more := [(y, 0) for y in loose if y.shape[:1] == (size,)]:  # such as np.zeros((B, H))
+                    with suppress(RowsInteract):
+                        return axes.rows([*rows.axis.items(), *more])
+                return rows
+        return None
 
     def axes(self, nodes: Sequence[Node]) -> list[int | None]:
         """The batch axis of each of these nodes of ``flat``."""
@@ -113,15 +125,17 @@ def _varying(step: Graph, consts: int) -> set[Node]:
     return varying
 
 
-def _inlined(graph: Graph, args: Sequence[Value]) -> list[Value]:
+def _inlined(graph: Graph, args: Sequence[Value]) -> dict[Node, Any]:
     env: dict[Node, Any] = dict(zip(graph.inputs, args))
     for node in graph.nodes:
         values = [env[arg] for arg in node.args]
         if node.op.stage:
-            env[node] = _inlined(node.params["rule"].primal, values)
+            primal = node.params["rule"].primal
+            inner = _inlined(primal, values)
+            env[node] = [inner[y] for y in primal.outputs]
         else:
             env[node] = node.value if node.op is CONSTANT else node.op(*values, **node.params)
-    return [env[node] for node in graph.outputs]
+    return env
 
 
 def evaluate(loop: Loop, operands: Sequence[np.ndarray], steps: int) -> list[np.ndarray]:

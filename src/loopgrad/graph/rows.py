@@ -126,7 +126,8 @@ class Axes:
         batch = {self._find(seed) for seed in seeds}
         for axis, node in self._mixed:
             if self._find(axis) in batch:
-                raise RowsInteract(f"{node.op.name} works across the batch axis")
+                hint = "; keep that axis apart, as in reshape(B, heads, -1)" * (node.op is ops.RESHAPE)
+                raise RowsInteract(f"{node.op.name} works across the batch axis{hint}")
 
         def batch_axis(owner: Hashable, node: Node) -> int | None:
             found = [i for i in range(len(node.shape)) if self._find((owner, i)) in batch]

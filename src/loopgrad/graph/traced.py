@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import numpy as np
@@ -92,12 +93,27 @@ def concrete(x: Any) -> Any:
 
 def _operator(ufunc: np.ufunc, swap: bool = False) -> Callable[..., Any]:
     def method(self: Traced, *other: Any) -> Any:
-        result = HANDLERS[ufunc](*other, self) if swap else HANDLERS[ufunc](self, *other)
-        if self.weak and type(result) is Traced:  # arithmetic on Python numbers gives a Python number
-            result.weak = all(type(x) in (int, float) or getattr(x, "weak", False) for x in other)
-        return result
+        if self.weak and all(type(x) in (bool, int, float) or getattr(x, "weak", False) for x in other):
+            return _as_python(ufunc, *((*other, self) if swap else (self, *other)))
+        return HANDLERS[ufunc](*other, self) if swap else HANDLERS[ufunc](self, *other)
 
     return method
+
+
+def _as_python(ufunc: np.ufunc, *args: Any) -> Any:
+    """An operator on stand-ins for Python numbers, by Python's rules: it gives a Python number again."""
+    kinds = [x.dtype.kind if type(x) is Traced else np.dtype(type(x)).kind for x in args]
+    if ufunc not in (np.bitwise_and, np.bitwise_or, np.bitwise_xor, np.invert):  # True + True is 2
+        args = tuple(
+            x if kind != "b" else int(x) if type(x) is bool else x.astype(int) for x, kind in zip(args, kinds)
+        )
+    if ufunc is np.power and "f" not in kinds and (type(args[1]) is Traced or args[1] < 0):  # 2**-1 is 0.5
+        args = (args[0] * 1.0, args[1])
+    result = HANDLERS[ufunc](*args)
+    if type(result) is not Traced:
+        return result.item()
+    result.weak = True
+    return result
 
 
 def _in_place(ufunc: np.ufunc) -> Callable[..., Any]:
@@ -138,12 +154,11 @@ def _method(function: Any) -> Callable[..., Any]:
 class Traced:
     """Stands in for an array under ``grad``, or inside a step. ``weak`` marks a Python number's stand-in."""
 
-    __slots__ = ("__weakref__", "aliases", "dtype", "node", "recorder", "shape", "weak")
+    __slots__ = ("__weakref__", "aliases", "dtype", "node", "recorder", "weak")
 
     def __init__(self, recorder: Recorder, node: Node, weak: bool = False) -> None:
         self.recorder = recorder
         self.node = node
-        self.shape = node.shape
         self.dtype: np.dtype = node.dtype
         self.weak = weak
         self.aliases: list[weakref.ref[Traced]] | None = None
@@ -154,6 +169,8 @@ class Traced:
             view.aliases = self.aliases = self.aliases or [weakref.ref(self)]
             view.aliases.append(weakref.ref(view))
         return view
+
+    shape: Any = property(attrgetter("node.shape"))  # read-only, since assigning to it reshapes in NumPy
 
     @property
     def ndim(self) -> int:
@@ -176,10 +193,8 @@ class Traced:
         if handler is not None and method == "__call__" and not kwargs:
             return handler(*args)
         if "out" in kwargs:
-            raise refusal(
-                f"np.{ufunc.__name__} cannot write a traced value into an existing array; "
-                "write total = total + x in place of total += x or out="
-            )
+            what = f"writing np.{ufunc.__name__} into a plain array, by += or out=,"
+            raise _needs_plain(self, what, "write total = total + x")
         name = f"np.{ufunc.__name__}" + ("" if method == "__call__" else f".{method}")
         raise _unsupported(f"{name} with {', '.join(kwargs)}=" if kwargs and handler else name)
 
@@ -219,11 +234,14 @@ class Traced:
         _method, (np.ravel, np.squeeze, np.swapaxes, np.repeat, np.take)
     )
 
-    def astype(self, dtype: Any, copy: bool = True) -> Any:
+    def astype(self, dtype: Any, order: str = "K", casting: Any = "unsafe", copy: bool = True) -> Any:
+        np.empty(0, self.dtype).astype(dtype, casting=casting)  # for NumPy's own errors
         return HANDLERS[np.astype](self, dtype)
 
-    def flatten(self) -> Any:
-        return HANDLERS[np.ravel](self.copy())
+    def flatten(self, order: str = "C") -> Any:
+        return HANDLERS[np.ravel](self.copy(), order)
+
+    round = __round__ = _method(np.round)
 
     def reshape(self, *shape: Any, **kwargs: Any) -> Any:
         return np.reshape(self, shape[0] if len(shape) == 1 else shape, **kwargs)
@@ -266,43 +284,44 @@ class Traced:
             )
         return bool(value)
 
-    def _plain(self, what: str, instead: str) -> NoReturn:
-        if concrete(self) is None and self.dtype.kind != "f":
-            raise refusal(
-                "it uses a traced index or mask as a plain value, as in plain_array[traced_ids]; "
-                "write lg.take(plain_array, traced_ids)",
-                NeedsValues,
-            )
-        raise refusal(
-            f"{what} would drop the gradient of a traced value; {instead}, "
-            "or call lg.stop_gradient(x) first, outside a step, to drop it on purpose"
+    def _plain(self, what: str, instead: str) -> Any:
+        """The plain value of integers or booleans, where there is one. Floats would lose their gradient."""
+        value = concrete(self)
+        if self.dtype.kind != "f":
+            if value is not None:
+                return value
+            what, instead = "plain_array[traced_ids], or the like,", "write lg.take(plain_array, traced_ids)"
+        raise _needs_plain(
+            self,
+            what,
+            f"{instead}, or drop it on purpose with lg.stop_gradient(x)" if value is not None else instead,
         )
 
-    def __float__(self) -> NoReturn:
-        self._plain(
-            "float(x), math.exp(x) and its kin, or buffer[i] = x",
-            "keep x as it is, write np.exp(x), or collect values in a list for np.stack",
+    def __float__(self) -> float:
+        what = "float(x), math.exp(x) and its kin, or buffer[i] = x"
+        return float(
+            self._plain(what, "keep x as it is, write np.exp(x), or collect values in a list for np.stack")
         )
 
-    def __array__(self, dtype: Any = None, copy: Any = None) -> NoReturn:
-        self._plain(
-            "np.asarray(x), np.array([x, y]) or buffer[i] = x",
-            "use x as it is, or join values with np.stack([x, y]) or np.concatenate",
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        what = "np.asarray(x), np.array([x, y]), buffer[i] = x or plain_array.dot(x)"
+        instead = (
+            "use x as it is, join values with np.stack([x, y]) or np.concatenate, or write plain_array @ x"
         )
+        return np.array(self._plain(what, instead), dtype)
 
-    def item(self) -> NoReturn:
-        self._plain("x.item() or x.tolist()", "keep x as it is")
+    def item(self) -> Any:
+        return self._plain("x.item()", "keep x as it is").item()
 
-    tolist = item
+    def tolist(self) -> Any:
+        return self._plain("x.tolist()", "write list(x)").tolist()
 
     def __int__(self) -> int:
         value = concrete(self)
-        if value is None:
-            self._plain("int(x)", "write x.astype(int)")
-        return int(value)
+        return int(self._plain("int(x)", "write x.astype(int)") if value is None else value)
 
-    def __index__(self) -> NoReturn:
-        self._plain("a float used as an index", "write x.astype(int)")
+    def __index__(self) -> int:
+        return self._plain("a float used as an index", "write x.astype(int)").__index__()
 
     def __repr__(self) -> str:
         value = concrete(self) if self.recorder.open else None
@@ -313,6 +332,13 @@ class Traced:
     def __format__(self, spec: str) -> str:
         value = concrete(self)
         return repr(self) if value is None else format(value, spec)
+
+
+def _needs_plain(x: Traced, what: str, instead: str) -> Exception:
+    """A step may still run as the plain loop, where ``x`` is plain unless it carries a gradient."""
+    if concrete(x) is None:
+        return refusal(f"{what} needs a plain value, which a traced step lacks; {instead}", NeedsValues)
+    return refusal(f"{what} would drop the gradient of a traced value; {instead}")
 
 
 def _unsupported(name: str) -> Exception:

@@ -13,6 +13,8 @@ from loopgrad.graph.numpy_api.operands import cast, handles, operand, promoted, 
 from loopgrad.graph.source import refusal
 from loopgrad.graph.traced import HANDLERS, Traced
 
+_COMPARISONS = (np.less, np.less_equal, np.greater, np.greater_equal, np.equal, np.not_equal)
+
 
 def _typed(ufunc: np.ufunc, compute: Callable[..., Value]) -> Callable[..., Value]:
     """``compute`` on arguments cast to the types in which ``ufunc`` would work."""
@@ -22,6 +24,8 @@ def _typed(ufunc: np.ufunc, compute: Callable[..., Value]) -> Callable[..., Valu
         types = ufunc.resolve_dtypes((*kinds, None))[:-1]
         if any(dtype.kind == "O" for dtype in types):  # NumPy compares two Python integers as objects
             return (ops.INT,) * len(types)
+        if types[0].kind in "iu" and types[0].itemsize < 8 and ufunc in _COMPARISONS:
+            return (ops.INT,) * len(types)  # a Python integer need not fit the array's type
         return (np.result_type(*types),) * len(types)
 
     def handler(*args: Any) -> Value:
@@ -60,13 +64,20 @@ def _power(a: Value, b: Value) -> Value:
     return ops.POWER(a, b)
 
 
+def _rint(x: Value) -> Value:
+    """To the nearest whole number, and at a tie to the even one."""
+    low = ops.FLOOR(x)
+    odd = ops.FLOOR(low / 2) * 2 != low
+    return np.where((x > low + 0.5) | ((x == low + 0.5) & (x != low) & odd), low + 1, low)
+
+
 def _truth(x: Value) -> Value:
     return cast(x, ops.BOOL)
 
 
 def duplicate(x: Value) -> Value:
     """The same value under a name of its own, which ``+=`` on the original leaves alone."""
-    return Traced(x.recorder, x.node) if type(x) is Traced else x.copy()
+    return Traced(x.recorder, x.node, x.weak) if type(x) is Traced else x.copy()
 
 
 _UFUNCS: dict[np.ufunc, Callable[..., Value]] = {
@@ -94,6 +105,7 @@ _UFUNCS: dict[np.ufunc, Callable[..., Value]] = {
     np.sign: ops.SIGN,
     np.floor: ops.FLOOR,
     np.ceil: lambda x: -ops.FLOOR(-x),
+    np.rint: _rint,
     np.sin: ops.SIN,
     np.cos: ops.COS,
     np.tan: ops.TAN,
@@ -137,12 +149,19 @@ def clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: 
     return a if high is None else np.minimum(a, high)
 
 
+@handles(np.round, np.around)
+def round(a: Value, decimals: int = 0) -> Value:
+    if a.dtype.kind != "f" and decimals >= 0:
+        return duplicate(a)
+    return cast(np.rint(a * 10.0**decimals) / 10.0**decimals, a.dtype) if decimals else np.rint(a)
+
+
 @handles(np.astype)
 def astype(x: Value, dtype: Any, *, copy: bool = True) -> Value:
     dtype = np.dtype(dtype)
     if dtype.kind not in "fiub":
         raise refusal(f"a traced value cannot become {dtype}")
-    return duplicate(x) if x.dtype == dtype else cast(x, dtype)
+    return Traced(x.recorder, x.node) if x.dtype == dtype else cast(x, dtype)
 
 
 @handles(np.copy)

@@ -11,7 +11,7 @@ from loopgrad.graph import ops
 from loopgrad.graph.core import Value
 from loopgrad.graph.numpy_api.operands import broadcast, cast, handles, operand, reshaped, transposed
 from loopgrad.graph.source import NeedsValues, refusal
-from loopgrad.graph.traced import Traced
+from loopgrad.graph.traced import Traced, concrete
 
 
 def checked(ids: Any, size: int, wrap: bool = True) -> Value:
@@ -56,7 +56,7 @@ def _entry(item: Any) -> Any:
     if item is None or item is ... or type(item) in (slice, int):
         return item
     item = operand(item)
-    if item.dtype == bool and type(item) is Traced:
+    if item.dtype == bool and (item := concrete(item)) is None:
         raise refusal("it uses boolean indexing, whose shape depends on values; write np.where", NeedsValues)
     if item.dtype == bool and not item.ndim:
         raise refusal("a single boolean cannot index a traced array; write x[None] or np.where")
