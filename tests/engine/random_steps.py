@@ -25,6 +25,17 @@ SIZES = [(0, 3), (1, 1), (1, 5), (2, 2), (3, 3), (4, 4), (5, 1), (5, 7), (7, 8),
 SIZES += [(0, None), (1, None), (6, None), (70, None), (2, 130), (20, 13), (40, 70), (270, 1), (130, 3)]
 
 
+def tied(result):
+    """Each output made to depend on the state, since a sum of closed-over values alone is a constant."""
+    state, ys = result
+    never = np.isnan(state["h0"].reshape(len(state["h0"]), -1)[:, 0])
+    return state, map_leaves(lambda y: y + never.reshape(-1, *[1] * (y.ndim - 1)), ys)
+
+
+def sum_outputs(result, axis):
+    return result[0], map_leaves(lambda y: y.sum(axis), result[1])
+
+
 @dataclass
 class Trial:
     source: str
@@ -34,11 +45,13 @@ class Trial:
     threads: int
     tolerance: float
     second_order: bool
+    summed: bool = False  # with lengths: the step adds up its outputs over the rows
 
     def __str__(self):
         names = " ".join(name for arrays in self.weights.values() for name in arrays)
         T = len(next(iter((self.weights["x"] | self.fixed["x"]).values())))
-        return f"{self.source}\n# T = {T}, {self.options}, {self.threads} threads; gradients for {names}"
+        options = self.options | {"summed": self.summed}
+        return f"{self.source}\n# T = {T}, {options}, {self.threads} threads; gradients for {names}"
 
     @cached_property
     def code(self):
@@ -50,13 +63,16 @@ class Trial:
         fixed = self.fixed if float32 is np.float32 else oracle.cast(self.fixed, float32)
         w, r, h, x = (dict(sorted((weights[kind] | fixed[kind]).items())) for kind in "wrhx")
         step, options = partial(scope["step"], w), dict(self.options)
+        if compiled and self.summed:
+            return lg.scan(lambda h, x: sum_outputs(tied(step(r, h, x)), 0), h, x, **options)
         if compiled:
             return lg.scan(partial(step, r), h, x, **options)
         if (lengths := options.pop("lengths", None)) is None:
             return oracle.loop(partial(step, r), h, x, **options)
-        return oracle.loop_by_rows(
+        result = oracle.loop_by_rows(
             lambda rows: partial(step, {k: r[k][rows] for k in r}), h, x, lengths, **options
         )
+        return sum_outputs(result, 1) if self.summed else result
 
     def outcome(self, weights, *, compiled):
         run = partial(self.run, compiled=compiled)
@@ -93,7 +109,10 @@ def generate(seed):
             wanted = name == "h0" or (a.dtype.kind == "f" and writer.chance(share))
             (weights if wanted else fixed)[kind][name] = a
     tolerance = 1e-4 if np.float32 in dtypes else 1e-11
-    return Trial(source, weights, fixed, options, writer.choose([1, 2, 3, 8]), tolerance, writer.chance(0.1))
+    threads, second_order = writer.choose([1, 2, 3, 8]), writer.chance(0.1)
+    return Trial(
+        source, weights, fixed, options, threads, tolerance, second_order, apart and writer.chance(0.4)
+    )
 
 
 def distance(a, b):
