@@ -17,7 +17,7 @@ def _needs(instruction: Instruction) -> list[Instruction]:
 
 
 def live(instructions: list[Instruction]) -> list[Instruction]:
-    needs: dict[Any, Any] = {i: _needs(i) for i in instructions}
+    needs = {i: _needs(i) for i in instructions}
     needed = reachable([i for i in instructions if i.target.base.home is not None], needs)
     return [i for i in instructions if i in needed]
 

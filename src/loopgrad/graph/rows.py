@@ -3,11 +3,13 @@
 import math
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 from loopgrad.graph import ops
 from loopgrad.graph.core import Graph, Node
 from loopgrad.graph.numerics import labels
 
+Item = TypeVar("Item")
 Axis = tuple[Node, int]
 Labels = Sequence[Hashable]
 
@@ -155,7 +157,7 @@ class Axes:
         return rows
 
 
-def reachable(start: Iterable[Node], edges: dict[Node, list[Node]]) -> set[Node]:
+def reachable(start: Iterable[Item], edges: dict[Item, list[Item]]) -> set[Item]:
     found = set(start)
     stack = list(found)
     while stack:
