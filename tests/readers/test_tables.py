@@ -237,6 +237,14 @@ def test_day_or_month_first_is_asked_about(read):
     assert table.dates(table.column(1)).values[1] == np.datetime64("2024-03-01")
 
 
+def test_spellings_may_be_mixed_but_not_the_order_of_day_and_month(read):
+    table = read("when,v\n2024-03-24,1\n2024-03-25,2\n26 Mar 2024,3\n")
+    assert table.dates(table.column(1)).values[2] == np.datetime64("2024-03-26")
+    table = read("when,v\n24/03/2024,1\n25/03/2024,2\n01/02/2024,3\n03/26/2024,4\n")
+    with pytest.raises(ValueError, match="some the month, such as '03/26/2024'"):
+        table.dates(table.column(1))
+
+
 def test_an_unknown_column_lists_the_known(read):
     with pytest.raises(ValueError, match="no column 'age'; it has name, size, kind"):
         read(CLEAN).column("age")

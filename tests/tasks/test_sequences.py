@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from loopgrad.readers import as_table
-from loopgrad.tasks.sequences import Examples, train_sequences
+from loopgrad.tasks.sequences import Examples, SequencesTask, train_sequences
 
 SMALL = "--out m --hidden 8 --lr 0.03 --json"
 
@@ -58,6 +58,15 @@ def test_a_case_gets_the_same_answer_alone_and_among_longer_ones():
     model = train_sequences(cases, labels, hidden=8, epochs=1).model
     alone = [model.forward(model.weights, case[:, None].astype(np.float32))[0][0] for case in cases[:4]]
     np.testing.assert_allclose(model.probabilities(cases)[:4], alone, atol=1e-6)
+
+
+def test_one_long_text_pads_no_other():
+    texts, labels = reviews(100)
+    examples = Examples([*texts, "a" * 50_000], as_table([*labels, 0]), {})
+    task = SequencesTask(examples, {"batch": 32})
+    batches = list(task.batches(np.random.default_rng(0)))
+    assert len(batches) == task.steps_per_epoch
+    assert 50_000 < sum(batch["x"].size for batch in batches) < 52_000
 
 
 def test_two_text_columns_need_a_choice():

@@ -188,6 +188,13 @@ def test_mistakes_name_the_cause(data, options, message):
         train_series(data, **options)
 
 
+def test_a_comma_that_training_never_saw_is_not_guessed_at(command, write, tmp_path):
+    write("a.csv", {"d": DAYS, "y": np.round(5 + noise(60), 3)})
+    (tmp_path / "b.csv").write_text("d;y\n" + "".join(f"{day};5,125\n" for day in DAYS))
+    command(TRAIN)
+    assert "may mark decimals or thousands" in command("predict m b.csv").err
+
+
 def test_another_step_is_refused():
     model = train_series({"d": DAYS, "y": noise(60)}, **QUICK).model
     with pytest.raises(ValueError, match="steps of 1 hour, but the model learned steps of 1 day"):

@@ -92,6 +92,13 @@ def test_a_hidden_layer_learns_what_a_line_cannot():
     assert model.predict([[2, 2], [2, -2]]).tolist() == [7, 0]
 
 
+@pytest.mark.parametrize("pair", [(0, 1), (False, True), (0.5, 2.0), ("0", "1")])
+def test_labels_come_back_as_they_were_given(pair):
+    assert train_table([[0], [1]] * 10, list(pair) * 10, epochs=5).model.predict([[0], [1]]).tolist() == list(
+        pair
+    )
+
+
 def test_unlabelled_rows_are_noted_and_unknown_labels_count_as_wrong(fruit):
     model = train_table(fruit, epochs=20).model
     score = model.evaluate(fruit | {"fruit": ["", "fig", *fruit["fruit"][2:]]})

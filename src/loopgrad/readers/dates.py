@@ -1,4 +1,4 @@
-"""Dates and times as people write them. One spelling of the date must fit a whole column."""
+"""Dates and times as people write them. A whole column settles which number is the day."""
 
 import re
 import unicodedata
@@ -77,7 +77,18 @@ def parse_dates(
     known = dict(zip(days, readings[best]))
     moments = [midnight + clock if (midnight := known[day]) else None for day, clock, _ in parts]
     zoned = "%z" in best or any(zoned for _, _, zoned in parts)
-    return Dates(np.array(moments, "datetime64[us]"), best, zoned)
+    values = np.array(moments, "datetime64[us]")
+    # Rows that were added later are often spelled another way.
+    rest = [i for i in np.flatnonzero(np.isnat(values)).tolist() if _HAS_A_DATE.search(cells[i])]
+    if rest and not given:
+        others = parse_dates([cells[i] for i in rest], name=name)
+        values[rest], swapped = others.values, {best[:5], others.format[:5]}
+        if swapped in ({"%d/%m", "%m/%d"}, {"%d-%m", "%m-%d"}):
+            raise ValueError(
+                f"{name}: some dates have the day first and some the month, such as {cells[rest[0]]!r}; "
+                "spell them alike, or name the right form with --date-format"
+            )
+    return Dates(values, best, zoned)
 
 
 def write_dates(values: np.ndarray, spelling: str, with_clock: bool, zoned: bool = False) -> list[str]:

@@ -7,6 +7,7 @@ import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -128,12 +129,16 @@ class Table:
 
     def find(self, name: str) -> Column | None:
         """The column of that name, whatever its case, spacing and punctuation."""
-        name = unicodedata.normalize("NFC", name)
-        for same in (lambda other: other == name, lambda other: name_key(other) == name_key(name)):
-            found = [column for column in self.columns if same(column.name)]
-            if len(found) == 1:
-                return found[0]
-        return None
+        exact, alike = self._by_name
+        return exact.get(unicodedata.normalize("NFC", name), alike.get(name_key(name)))
+
+    @cached_property
+    def _by_name(self) -> tuple[dict[str, Column], dict[str, Column | None]]:
+        alike: dict[str, Column | None] = {}
+        for column in self.columns:
+            key = name_key(column.name)
+            alike[key] = None if key in alike else column
+        return {column.name: column for column in self.columns}, alike
 
     def column(self, wanted: str | int | None = None) -> Column:
         """A column by its name or its position from 1; by default the last."""
@@ -170,9 +175,16 @@ class Table:
         for row in np.flatnonzero(column.where(lambda cell: "," in cell and is_number(cell)))[:1]:
             raise ValueError(
                 f"{self.origin}, {self.place(row)}: the comma in {column.cell(row)!r} (column "
-                f"{column.name!r}) may mark decimals or thousands; pass --decimal , or --decimal ."
+                f"{column.name!r}) may mark decimals or thousands; train with --decimal , or "
+                "--decimal . or save the file with decimal points"
             )
         return "."
+
+    def decimal_to_keep(self, column: Column) -> str | None:
+        """The column's mark, if it shows what a comma means there."""
+        mark = self.decimal_of(column)
+        has_commas = column.floats is None and any("," in cell for cell in column.distinct)
+        return mark if mark == "," or has_commas else None
 
     @cached_property
     def _common_decimal(self) -> str | None:
@@ -225,8 +237,10 @@ def as_column(name: str, values: Any) -> Column:
     array = np.array(values, object) if isinstance(values, list | tuple) else np.asarray(values)
     if array.ndim != 1:
         raise ValueError(f"{name!r} needs one value for each row, but has the shape {array.shape}")
-    if array.dtype.kind in "iuf":
-        return NumberColumn(name, array)
+    if array.dtype == object and all(isinstance(value, Real | np.bool_) for value in array):
+        array = np.array(array.tolist())
+    if array.dtype.kind in "biuf":
+        return NumberColumn(name, array.astype(int) if array.dtype == bool else array)
     cells = ("" if v is None or (isinstance(v, float) and math.isnan(v)) else str(v) for v in array)
     return Column(name, (unicodedata.normalize("NFC", cell).strip() for cell in cells))
 
@@ -236,7 +250,7 @@ def counted(count: int | np.integer, noun: str) -> str:
 
 
 def listed(items: Sequence[Any], most: int = 6) -> str:
-    shown = ", ".join(str(item)[:40] for item in items[:most])
+    shown = ", ".join(text if len(text := str(item)) <= 44 else text[:40] + "..." for item in items[:most])
     return shown + (f" and {len(items) - most:,} more" if len(items) > most else "")
 
 

@@ -95,10 +95,11 @@ class AudioModel(Model):
             raise ValueError(f"an audio model follows a WAV file, and there is no file {source!r}")
         return self.flow_at_peak(self.read(source).samples)
 
-    def flow_at_peak(self, samples: np.ndarray) -> FlowCase:
-        """The gradient of the output at the loudest sample, back through two training windows."""
+    def flow_at_peak(self, samples: np.ndarray, start: int = 0) -> FlowCase:
+        """The gradient of the output at the loudest sample from ``start`` on, over two windows."""
         steps = min(2 * self.settings.window, len(samples))
-        end = steps + int(np.abs(samples[steps - 1 :, 0]).argmax())
+        start = max(start, steps - 1)
+        end = start + 1 + int(np.abs(samples[start:, 0]).argmax())
         self.predict(samples[:1])  # checks the channels
 
         def output(weights: Weights, inputs: np.ndarray) -> Any:
@@ -197,7 +198,7 @@ class AudioTask(Task):
         ]
 
     def flow_example(self, model: AudioModel) -> FlowCase:
-        return model.flow_at_peak(self.inputs[self.cut :])
+        return model.flow_at_peak(self.inputs, self.cut)
 
 
 def _channels(samples: Any) -> np.ndarray:

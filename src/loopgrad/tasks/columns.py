@@ -94,7 +94,7 @@ def _feature(table: Table, column: Column, training: np.ndarray) -> Feature | st
         return Feature(name=column.name, kind="date", spelling=table.dates(column).format, levels=[])
     words = [] if column.floats is not None else _words_among_numbers(table, column)
     if column.holds == "numbers" and not words:
-        return Feature(name=column.name, kind="number", spelling=table.decimal_of(column), levels=[])
+        return Feature(name=column.name, kind="number", spelling=table.decimal_to_keep(column), levels=[])
     levels = find_levels(table, column, training)
     codes = level_codes(column, levels)[training]
     counts = np.bincount(codes[codes >= 0], minlength=len(levels))

@@ -50,8 +50,8 @@ def write_report(path: str | Path, run: Run, task: Task) -> None:
 def _score(run: Run) -> str:
     score = run.score
     return (
-        f'<p class="score">Validation {_MEASURES.get(score.metric, score.metric)} <b>{score.value:.4g}</b> '
-        f"on {score.count:,} items; {escape(score.baseline_name)} gives <b>{score.baseline:.4g}</b>.</p>"
+        f'<p class="score">Validation {_MEASURES.get(score.metric, score.metric)} <b>{score.value:#.4g}</b> '
+        f"on {score.count:,} items; {escape(score.baseline_name)} gives <b>{score.baseline:#.4g}</b>.</p>"
         + (
             ""
             if score.beats_baseline
@@ -87,7 +87,7 @@ def _learning_curve(run: Run) -> str:
         )
         left.set(xlabel="epoch", ylabel="training loss")
         right.set(xlabel="epoch", ylabel=f"validation {_MEASURES.get(run.score.metric, run.score.metric)}")
-        left.xaxis.get_major_locator().set_params(integer=True)
+        left.xaxis.get_major_locator().set_params(integer=True, min_n_ticks=1)
         right.legend(frameon=False)
 
     return _svg(draw)

@@ -116,8 +116,9 @@ class Clock:
         return cells
 
     def label(self, time: float) -> str:
-        cells = [str(cells[0]) for cells in self.written(np.array([time])).values()]
-        return ("-" if "year" in self.roles else " ").join(cells) if self.roles else f"row {cells[0]}"
+        whole = replace(self, roles={"date": ""}) if self.spelling else self
+        (cells,) = whole.written(np.array([time])).values()
+        return cells[0] if self.roles else f"row {cells[0]}"
 
 
 def _usual(steps: np.ndarray) -> float:

@@ -235,11 +235,17 @@ class SeriesModel(Model):
         span = timeline.spans[longest]
         span = slice(max(span.start, span.stop - 2 * self.settings.window), span.stop)
 
+        in_use = self.weights["head"].weight.any()
+
         def correction(weights: Weights, features: np.ndarray) -> Any:
-            return np.sum(self.correct(weights, features, weights["rnn"](features)[0])[-1])
+            ys, _ = weights["rnn"](features)
+            return np.sum((self.correct(weights, features, ys) if in_use else ys)[-1])
 
         labels = [timeline.clock.label(time) for time in timeline.times[span]]
-        description = f"the net's part of the forecast after {labels[-1]} {timeline.names[longest]}".strip()
+        end = f"{labels[-1]} {timeline.names[longest]}".strip()
+        description = f"the net's part of the forecast after {end}"
+        if not in_use:
+            description = f"the untrained net's state at {end}, since the linear path alone forecast best"
         return FlowCase(correction, (self.weights, followed.features[span, None]), labels, description)
 
 

@@ -97,7 +97,9 @@ class SeriesTask(Task):
         features, ids, readings = columns.choose_features(
             table, [c for c in others if c.holds != "dates"], rows
         )
-        own = columns.Feature(name=column.name, kind="number", spelling=table.decimal_of(column), levels=[])
+        own = columns.Feature(
+            name=column.name, kind="number", spelling=table.decimal_to_keep(column), levels=[]
+        )
         features, waves = [own, *features], timeline.clock.calendar_names()
         meta = {
             "layout": columns.layout_of(table, column, ids + ignored),

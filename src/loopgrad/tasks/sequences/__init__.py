@@ -1,0 +1,7 @@
+"""One label for each sequence, of numbers or of characters."""
+
+from loopgrad.tasks.sequences.examples import Examples, is_ts
+from loopgrad.tasks.sequences.model import SequencesModel
+from loopgrad.tasks.sequences.task import SequencesTask, train_sequences
+
+__all__ = ["Examples", "SequencesModel", "SequencesTask", "is_ts", "train_sequences"]

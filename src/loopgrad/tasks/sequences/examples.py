@@ -1,0 +1,91 @@
+"""Labelled sequences from a ``.ts`` file, a table of texts, or Python lists."""
+
+import unicodedata
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from loopgrad.readers import Table, read_ts
+from loopgrad.readers.table import as_column
+from loopgrad.tasks import columns
+from loopgrad.tasks.source import Source
+
+
+@dataclass(frozen=True)
+class Examples:
+    """Sequences, the table whose last column has their labels, and what a model keeps of their file."""
+
+    sequences: Any
+    table: Table
+    meta: dict[str, Any]
+    notes: Sequence[str] = ()
+
+    @classmethod
+    def from_ts(cls, source: Source) -> "Examples":
+        return cls(*read_cases(source), {})
+
+    @classmethod
+    def from_table(
+        cls,
+        table: Table,
+        target: str | int | None = None,
+        text: str | int | None = None,
+        ignore: Iterable[str] = (),
+    ) -> "Examples":
+        """The text is the one column of free text. The labels are in the last of the others."""
+        named = [table.column(wanted) for wanted in (text, target) if wanted is not None]
+        others, ignored = columns.other_columns(table, named, ignore)
+        if text is None:
+            worded = [c for c in others if c.holds == "words" and not columns.has_id_name(c.name)]
+            varied = [c for c in worded if len(c.distinct) > len(c) / 4]
+            texts = [c for c in varied if not columns.id_kind(table, c)] or varied or worded
+            if len(texts) != 1:
+                choice = f"which of {', '.join(c.name for c in texts)}" if texts else "which column"
+                raise ValueError(f"{table.origin}: say {choice} holds the texts with --text COLUMN")
+        column = texts[0] if text is None else named[0]
+        others = [c for c in others if c is not column]
+        ids = [c.name for c in others if columns.id_kind(table, c)]
+        labels = named[-1:] if target is not None else [c for c in others if c.name not in ids]
+        if not labels or labels[-1] is column:
+            raise ValueError(f"{table.origin} needs a column of labels beside the texts in {column.name!r}")
+        notes = [f"{column.name}: the text, read by character"]
+        notes += [f"{c.name}: left out{' (an id)' * (c.name in ids)}" for c in others if c is not labels[-1]]
+        notes += [f"{name}: ignored" for name in ignored]
+        meta = {"layout": columns.layout_of(table, labels[-1], ids + ignored), "text": column.name}
+        return cls(
+            column.cells(), Table(labels[-1:], table.lines, table.origin, notes=table.notes), meta, notes
+        )
+
+
+def is_ts(path: Path) -> bool:
+    return path.suffix.lower() == ".ts"
+
+
+def read_cases(source: Source) -> tuple[list[np.ndarray], Table]:
+    cases = read_ts(source.path, source.encoding)
+    labels = as_column("class", cases.labels or [""] * len(cases.sequences))
+    return cases.sequences, Table([labels], origin=str(source.path))
+
+
+def checked(sequences: Any) -> list[Any]:
+    """Texts in NFC, or float32 arrays (T, channels)."""
+    items = [] if isinstance(sequences, str) else list(sequences)
+    if not items:
+        raise ValueError(
+            "give a list of texts, or of arrays (steps,) or (steps, channels), with at least one"
+        )
+    if any(isinstance(item, str) for item in items):
+        return [unicodedata.normalize("NFC", item) if isinstance(item, str) else "" for item in items]
+    arrays = [np.asarray(item, np.float32) for item in items]
+    for number, array in enumerate(arrays):
+        if array.ndim not in (1, 2) or not array.size or array.shape[1:] != arrays[0].shape[1:]:
+            raise ValueError(
+                f"sequence {number} has the shape {array.shape}; each must be (steps,) or (steps, channels), "
+                "with at least one step and the same channels"
+            )
+        if np.isinf(array).any():
+            raise ValueError(f"sequence {number} has an infinite value; use NaN for a missing one")
+    return [array.reshape(len(array), -1) for array in arrays]
