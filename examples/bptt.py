@@ -3,6 +3,7 @@
 python examples/bptt.py [FOLDER]    also writes its pictures, its page and its derivation there
 """
 
+# ruff: noqa: E741
 import sys
 from pathlib import Path
 
@@ -19,11 +20,11 @@ def rnn(w_x, w_H, b1, w2, b2):
     def step(H, x):
         a = w_x * x + w_H * H + b1
         H = np.tanh(a)
-        O = w2 * H + b2  # noqa: E741
+        O = w2 * H + b2
         return H, O
 
-    _, O = lg.scan(step, 0.0, X)  # noqa: E741
-    l = (O - Y) ** 2 / 2  # noqa: E741
+    _, O = lg.scan(step, 0.0, X)
+    l = (O - Y) ** 2 / 2
     L = np.sum(l)
     return L
 

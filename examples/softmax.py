@@ -13,6 +13,7 @@ import loopgrad as lg
 W = np.array([[0.1, 0.2, -0.1], [0.3, -0.2, 0.4]])
 b = np.array([0.0, 0.1, -0.1])
 x, y = np.array([1.0, 2.0]), 1
+X, Y = np.array([[1.0, 2.0], [-1.0, 0.5], [0.0, 1.0], [2.0, -1.0]]), np.array([1, 0, 2, 1])
 
 
 def classifier(W, b, x, y):
@@ -53,6 +54,8 @@ def main(folder=None):
 
     folded = lg.explain(classifier, np.vstack([W, b]), 0.0, np.append(x, 1), y)
     print("With b as a last row of W, that row's gradient is", folded["W"].grad[-1].round(6))
+
+    print("For a batch of four rows, dL/dW is", lg.explain(batch, W, b, X, Y)["W"].grad.round(6), sep="\n")
 
     lg.check_grad(classifier, W, b, x, y, claimed=by_hand(-1))
     print("The slip:", slip())

@@ -39,7 +39,12 @@ def _rows(derivation: Derivation, equation: Equation) -> list[str]:
 
 def document(text: str) -> str:
     lines = [r"\documentclass[fleqn]{article}", r"\usepackage[margin=2cm]{geometry}", r"\usepackage{amsmath}"]
-    lines += [r"\allowdisplaybreaks", r"\setlength{\parindent}{0pt}", *_other_scripts(text)]
+    lines += [
+        r"\allowdisplaybreaks",
+        r"\setlength{\jot}{6pt}",
+        r"\setlength{\parindent}{0pt}",
+        *_other_scripts(text),
+    ]
     return "\n".join([*lines, r"\begin{document}", "", text, r"\end{document}", ""])
 
 

@@ -144,6 +144,8 @@ class _Statement:
         except TracingError:
             self.fail(node, "an index, an axis or a class must be a whole number")
         except (ValueError, TypeError, IndexError, OverflowError) as error:
+            if isinstance(error, ValueError) and isinstance(node, ast.BinOp | ast.Compare):
+                self.fail(node, f"the shapes {np.shape(args[0])} and {np.shape(args[1])} do not fit")
             self.fail(node, str(error).partition("\n")[0])
 
     def _meaning(
@@ -222,7 +224,7 @@ def parse(formula: str, assignments: Sequence[str]) -> tuple[Callable[..., Any],
         if statement.name in given:
             raise FormulaError(f"{statement.name} is given twice")
         given[statement.name] = _constant(statement)
-    statements = [_Statement(text.rstrip()) for text in _STATEMENT.findall(formula) if text[0] != "#"]
+    statements = [_Statement(text.rstrip()) for text in _STATEMENT.findall(re.sub("#.*", "", formula))]
     if not statements:
         raise FormulaError('the formula is empty; try "p = x + y; f = p * z" x=3 y=-1 z=3')
     used: set[str] = set()

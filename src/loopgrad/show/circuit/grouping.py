@@ -28,7 +28,7 @@ _VIEWS = {
     kinds.PICK,
     kinds.SAME,
 }
-_OPAQUE = {ITEM, ops.SOLVE, ops.INV, ops.LOGDET, ops.DET_SIGN, ops.PLACE, ops.SCATTER}
+OPAQUE = {ITEM, ops.SOLVE, ops.INV, ops.LOGDET, ops.DET_SIGN, ops.PLACE, ops.SCATTER}
 _ALONE = {ops.CONCATENATE, ops.RESHAPE, ops.MAX, ops.MIN, kinds.SOFTMAX, kinds.START}
 _ON_VARIABLES = {ops.GATHER, ops.MAX, ops.MIN, kinds.CURRENT, kinds.SOFTMAX, kinds.LOG_SOFTMAX}
 _ON_VARIABLES |= {kinds.LOGSUMEXP, kinds.CROSS_ENTROPY}
@@ -74,7 +74,7 @@ def is_opaque(gate: Gate) -> bool:
     """Whether ``gate`` has no formula in index notation."""
     if gate.op is ops.RESHAPE and not is_view(gate):
         return refinement(gate.shape, gate.args[0].shape) is None
-    return gate.op in _OPAQUE or len(gate.args) > MOST_PIECES or gate.dtype is None
+    return gate.op in OPAQUE or len(gate.args) > MOST_PIECES or gate.dtype is None
 
 
 def _is_named(gate: Gate) -> bool:

@@ -9,9 +9,11 @@ import numpy as np
 
 from loopgrad.graph import ops
 from loopgrad.graph.core import CONSTANT, ITEM, Node
+from loopgrad.graph.loop import Loop
 from loopgrad.graph.traced import Traced
 from loopgrad.show.circuit import gates as kinds
 from loopgrad.show.circuit.gates import Cell, Gate, same
+from loopgrad.show.circuit.grouping import squeezed
 from loopgrad.show.circuit.history import History
 from loopgrad.show.circuit.running import Run
 
@@ -40,7 +42,7 @@ class Wiring:
                     self._given[self._content(leaf)] = path
         self.inputs = list(self.gates)
 
-        fitting = [node for node, (request, _) in run.scans.items() if len(request.init) <= MOST_STATES]
+        fitting = [node for node, (_, traced) in run.scans.items() if _can_open(traced.loop)]
         opened = {*fitting[: MOST_CELLS // 2], *fitting[-MOST_CELLS // 2 :]}
         results: dict[Node, list[Gate]] = {}
         for node in run.nodes:
@@ -81,6 +83,8 @@ class Wiring:
             op, args, params = kinds.PICK, [*args, *named.values()], params | {"axes": tuple(named)}
         gate = self._add(node, args, cell)
         gate.op, gate.params = op, params
+        if gate.name and (source := _under_squeezes(gate)).op is kinds.STACKED and not source.name:
+            source.name, gate.name = gate.name, None  # a layer's outputs, less a batch axis of size 1
 
     def _argument(self, node: Node, user: Node) -> Gate:
         gate = self.of.get(node)
@@ -197,6 +201,25 @@ class Wiring:
     def _port(self, op: Any, node: Node, source: Gate, cell: Cell, **params: int) -> Gate:
         self.of[node] = Gate(op, (source,), params, node.shape, node.dtype, self.names.get(node), cell=cell)
         return self._keep(self.of[node])
+
+
+def _can_open(loop: Loop) -> bool:
+    """With lengths, ended rows can be blanked only where every value has its rows first."""
+    if loop.carries > MOST_STATES:
+        return False
+    if not loop.masked:
+        return True
+    if loop.rows is None:
+        return all(y.shape[:1] == (1,) for y in loop.step.outputs)
+    return all(axis == 0 for axis in loop.axes(list(loop.varying)))
+
+
+def _under_squeezes(gate: Gate) -> Gate:
+    while gate.op in (ops.RESHAPE, ops.SLICE) and squeezed(gate.shape) == squeezed(gate.args[0].shape):
+        if any(part and len(part) > 1 for part in gate.params.get("index", ())):
+            break
+        gate = gate.args[0]
+    return gate
 
 
 def _unnamed(node: Node) -> Gate:

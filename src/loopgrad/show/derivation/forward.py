@@ -4,7 +4,7 @@ from loopgrad.show.circuit.gates import Cell
 from loopgrad.show.circuit.variables import Circuit, Variable
 from loopgrad.show.derivation import numbers
 from loopgrad.show.derivation.entries import Entry, Equation, Words
-from loopgrad.show.formulas.expressions import Opaque, Ref
+from loopgrad.show.formulas.expressions import Opaque, Ref, Symbol
 
 
 def given(circuit: Circuit) -> list[Equation]:
@@ -38,7 +38,7 @@ def forward(circuit: Circuit) -> list[Entry]:
             entries.append(entry := Entry(variable))
             if variable.cell is not cell:
                 entry.parts.append(
-                    ["Outside the scan:"] if variable.cell is None else _opening(variable.cell)
+                    ["Outside the scan:"] if variable.cell is None else _opening(circuit, variable.cell)
                 )
                 cell = variable.cell
             if (fold := circuit.grouping.folded.get(variable.gate)) and fold not in folds:
@@ -51,9 +51,10 @@ def forward(circuit: Circuit) -> list[Entry]:
     return entries
 
 
-def _opening(cell: Cell) -> Words:
+def _opening(circuit: Circuit, cell: Cell) -> Words:
     order = "from the last to the first" if cell.reverse else "in turn"
-    words = f"At each of the {cell.steps:,} steps {order}, with the same weights every time"
+    words = f" steps {order}, with the same weights every time"
     if cell.lengths is not None:
         words += " (each row runs for its own length; beyond it, its outputs and gradients are 0)"
-    return [words + ":"]
+    horizon: Words = [Ref(Symbol("T", ())), " = "] if circuit.notation.has_horizon else []
+    return ["At each of the ", *horizon, f"{cell.steps:,}{words}:"]

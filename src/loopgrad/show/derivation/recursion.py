@@ -96,7 +96,7 @@ def _introduction(cell: Cell, is_carried: bool, uncut: Expr | None) -> Words:
     if not is_carried:
         return ["No later step passes a gradient to this state, so"]
     last = "At the step that runs last" if cell.reverse else "At the last step"
-    words: Words = [f"This gives a recursion, which runs against the scan. {last} nothing is carried back"]
+    words: Words = [f"This gives a recursion that runs backward. {last} nothing is carried back"]
     return words + (
         [", and ", uncut, " is 0 where truncation cuts the gradient and 1 elsewhere:"] if uncut else [":"]
     )
@@ -122,7 +122,7 @@ def _reach(side: Ref, between: list[Link]) -> list[Words]:
             words = ". It vanishes if these factors stay below 1 in size, and explodes if they stay above."
             return [
                 [
-                    "Along this path, with each step back the gradient is multiplied by one more ",
+                    "Along this path, each step back multiplies the gradient by one more ",
                     link.partial,
                     words,
                 ]

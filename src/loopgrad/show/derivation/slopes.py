@@ -15,7 +15,7 @@ def slope_lines(circuit: Circuit, links: list[Link]) -> list[Words | Equation]:
     words: Words = [
         f"The local slope{'s' * (len(equations) > 1)} of ",
         *users,
-        " for ",
+        " with respect to ",
         Ref(bottom.symbol, bottom.indices[: bottom.symbol.is_state]),
     ]
     return [[*words, f"{rule(links)}:"], *equations, *remarks(links)]

@@ -70,7 +70,7 @@ class Derivation:
         rows: list[str] = []
         room = 0.0
         for form in equation.forms[1:]:
-            lengths = [_length(text, style) for text in ruler.terms(form)]
+            lengths = [_length(text, style) + 2 for text in ruler.terms(form)]
             if sum(lengths) > room or (isinstance(form, Array) and form.value.size > 1):
                 rows.append("")
                 room = width
@@ -79,7 +79,7 @@ class Derivation:
                     rows.append(r"\quad{}" if style is LATEX else "  ")
                     room = width
                 rows[-1] += f" {term}" if i else f" = {term}"
-                room -= length + 2
+                room -= length
         remark = "; ".join(filter(None, [equation.remark, *printer.ranges(equation.forms)]))
         return printer(equation.forms[0]), rows or [""], remark
 

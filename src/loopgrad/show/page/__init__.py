@@ -18,10 +18,12 @@ from loopgrad.show.pictures.svg import svg
 WIDTH = 52  # characters of a row of mathematics
 PANE = (720, 860)
 _SIGN = re.compile("((?:&#x00028;|&#x0003D;)</mo>)<mo>&#x02212;</mo>")  # a minus after ( or =
+_BRACE = re.compile("<mo[^>]*>&#x0?23DF;</mo>")
 _STILL_STYLE = """<style>
 .loopgrad .equation { display: grid; grid-template-columns: max-content auto; align-items: baseline;
   gap: .4em 0; margin: .6em 1em; }
 .loopgrad .equation > div { grid-column: 2; }
+.loopgrad munder:has(> .brace) { padding-bottom: 4px; border-bottom: 1.5px solid; }
 </style>"""
 
 
@@ -30,12 +32,14 @@ def _file(name: str) -> bytes:
 
 
 def _math(latex: str, display: bool = False) -> str:
-    """MathML. Browsers ignore its bold, and take a sign in the middle of a row for a subtraction."""
+    """MathML, less what browsers get wrong: bold, a sign in the middle of a row, and long braces."""
     latex = latex.replace(r"\mathbf{1}", "\\text{\N{MATHEMATICAL BOLD DIGIT ONE}}").replace(
         r"\mathrm{d}", r"\text{d}"
     )
     math = require("latex2mathml.converter", "explain").convert(latex, display="block")
     math = _SIGN.sub(r'\1<mo form="prefix">&#x02212;</mo>', math)
+    math = math.replace("<mo>&#x0003D;", '<mo lspace="0.28em" rspace="0.28em">&#x0003D;')
+    math = _BRACE.sub('<mspace class="brace"/>', math)
     return math.replace('display="block"', f'displaystyle="{str(display).lower()}"', 1)
 
 

@@ -91,7 +91,7 @@ showView();
 const picture = all("[data-view]:not([hidden]) svg")[0];
 const room = byId("picture");
 byId("zoom").checked =
-  Math.min(room.clientWidth / picture.width.baseVal.value, room.clientHeight / picture.height.baseVal.value) < 0.5;
+  Math.min(room.clientWidth / picture.width.baseVal.value, room.clientHeight / picture.height.baseVal.value) < 0.6;
 showView();
 showStep();
 go(0);

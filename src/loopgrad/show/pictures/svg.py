@@ -78,7 +78,7 @@ def _body(drawing: Drawing, every_step: bool, screen: Size) -> tuple[str, Size]:
     for arrow, route, label, data in zip(drawing.arrows, layout.routes, labels, ends):
         if route.label and label.size[0]:
             written = text(label, route.label, drawing.boxes[arrow.target].group)
-            parts.append(f'<g class="label" {data} {_HALO}>{written}</g>')
+            parts.append(f'<g class="label" {data}>{written}</g>')
     for key, (_, _, middle) in layout.groups.items():
         parts.append(f"<g {_HALO}>{text(titles[key], middle, key)}</g>")
     for key, box in drawing.boxes.items():

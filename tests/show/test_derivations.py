@@ -1,0 +1,183 @@
+"""Every printed equation is worked out from its LaTeX, and compared with the engine's numbers."""
+
+import shutil
+import subprocess
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import loopgrad as lg
+from loopgrad.graph import ops
+from loopgrad.graph.core import Op
+from loopgrad.show.circuit import grouping
+from loopgrad.show.formulas import lifting
+from tests.engine.numpy_calls import FAMILIES, function
+from tests.show.functions import CASES, XS, layer, normal, squares
+from tests.show.reader import check
+
+CALLS = [call for calls in FAMILIES.values() for call in calls]
+NO_FORMULA = (
+    "linalg.solve",
+    "linalg.inv",
+    "slogdet(a[..., :3] - 5 * eye)",
+    "np.diag(a.ravel",
+    "2, 6)",
+    "(2, -1)",
+)
+
+
+def text(f, *args):
+    return " ".join(lg.explain(f, *args).text().split())
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_every_equation_holds(name):
+    true, unstated = check(lg.explain(*CASES[name]))
+    assert true > 10
+    assert unstated == 0
+
+
+@pytest.mark.parametrize("call", CALLS)
+def test_every_numpy_call(call):
+    g = function(call, np.float64)
+
+    def f(a, b):
+        z = g(a, b)
+        return np.sum(np.sin(z * 1.0)) + np.sum(a)
+
+    true, unstated = check(lg.explain(f, *np.random.default_rng(0).uniform(0.5, 1.5, (2, 3, 4))))
+    assert true > 4
+    assert unstated == 0 or any(part in call for part in NO_FORMULA)
+
+
+@pytest.mark.parametrize("call", CALLS[::16])
+def test_numpy_calls_in_a_step(call):
+    g = function(call, np.float64)
+
+    def f(h0, xs):
+        def step(h, x):
+            z = g(h, x)
+            return 1 + np.sin(h + np.mean(z * 1.0)) / 3, z * 1.0
+
+        h, zs = lg.scan(step, h0, xs)
+        return np.sum(np.sin(zs)) + np.sum(h)
+
+    h0, *xs = np.random.default_rng(0).uniform(0.5, 1.5, (3, 3, 4))
+    true, unstated = check(lg.explain(f, h0, np.array(xs)))
+    assert true > 10
+    assert unstated == 0 or any(part in call for part in NO_FORMULA)
+
+
+FORMS = (
+    "{} + {}|{} - {}|{} * {}|{} / (2 + np.cos({}))|np.tanh({}) * {}|np.exp(-({})**2) - {}|np.maximum({}, {})"
+)
+FORMULAS = st.recursive(
+    st.sampled_from(["a", "b", "0.5", "3"]),
+    lambda part: st.builds(
+        lambda form, x, y: f"({form.format(x, y)})", st.sampled_from(FORMS.split("|")), part, part
+    ),
+    max_leaves=8,
+)
+
+
+@given(FORMULAS, FORMULAS, st.sampled_from([(), (3,)]))
+def test_random_formulas(first, second, shape):
+    scope = {"np": np}
+    exec(f"def f(a, b):\n a = np.sin(a * {first})\n return np.sum(b * {second})", scope)
+    assert check(lg.explain(scope["f"], normal(*shape) + 0.1, 0.7), rounded=3e-3)[1] == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "right", "wrong"),
+    [
+        ("softmax_built_in", r"q_{k} - \mathbf{1}", r"q_{k} + \mathbf{1}"),
+        ("softmax_of_a_batch", r"s_{n,l} - s_{n,j}", r"s_{n,l} + s_{n,j}"),
+        ("lstm", r"\cdot f_{t+1,n,k}", r"\cdot f_{t,n,k}"),
+        ("gru", r"_{j+2,k}", r"_{j+4,k}"),
+        ("두번", "12.909297", "12.919297"),
+    ],
+)
+def test_a_planted_slip_is_found(name, right, wrong):
+    work = lg.explain(*CASES[name])
+    assert right in work.latex()
+    with pytest.raises(AssertionError, match="is not"):
+        check(work, work.latex().replace(right, wrong))
+
+
+def test_every_operation_is_written_or_known_to_have_no_formula():
+    known = {*lifting.ELEMENTWISE, *lifting.STRUCTURED, *grouping.OPAQUE, ops.CONCATENATE}
+    assert [op for op in vars(ops).values() if isinstance(op, Op) and op not in known] == []
+
+
+@pytest.mark.parametrize(
+    ("name", "form"),
+    [
+        ("softmax_of_a_batch", "∂q[n,j]/∂s[n,k] = (δ[j,k] Σ_l s[n,l] - s[n,j]) / (Σ_l s[n,l])²"),
+        ("softmax_of_a_batch", "= (1/4) Σ_n (q[n,k] - 1(y[n] = k)) x[n,i]"),
+        ("softmax_less_its_maximum", "= q[n,k] - 1(y[n] = k)"),
+        ("softmax_built_in", "= q[k] - 1(y = k)"),
+        ("softmax_against_a_distribution", "= q[k] Σ_j p[j] - p[k]"),
+        ("characters", "= (1/6) Σ_t Σ_n (q[t,n,k] - 1(y[t,n] = k)) h[t,n,i]"),
+        ("lstm", "= δ_h[t,n,k] · o[t,n,k] (1 - tanh(c[t,n,k])²) + δ_c[t+1,n,k] · f[t+1,n,k]"),
+        ("lstm", "each step only multiplies the gradient by f[t+1]"),
+        ("own_lstm", "∂c[t+1,k]/∂c[t,k] = f#2[t+1,k]"),
+        ("vector_of_weights", "dL/dp[2] ="),
+    ],
+)
+def test_it_reads_as_a_textbook(name, form):
+    assert form in text(*CASES[name])
+
+
+def test_another_function_gives_another_derivation():
+    def tempered(f, tau, y):
+        s = np.exp(f / tau)
+        q = s / np.sum(s)
+        return -np.log(q[y])
+
+    def rnn(w):
+        def step(h, x):
+            h = np.sin(w * h + x)
+            return h, None
+
+        return lg.scan(step, 0.1, np.arange(3.0))[0]
+
+    assert "= (q[k] - 1(y = k)) / tau" in text(tempered, normal(3), 2.0, 1)
+    assert "∂h[t+1]/∂h[t] = cos(w h[t] + x[t+1]) w" in text(rnn, 0.5)
+
+
+def test_rows_of_their_own_length():
+    work = lg.explain(lambda net: squares(net, lengths=[4, 2]), layer(lg.nn.RNN))
+    assert "its own length" in work.latex()
+    backward = work.latex().partition("Backward")[2]  # the forward formulas stop at each row's length
+    assert check(work, backward)[0] > 10
+
+
+def test_what_has_no_formula_says_so():
+    work = lg.explain(lambda A: np.sum(np.linalg.inv(A) ** 2), normal(2, 2))
+    assert "The slope of u is not written out" in work.text()
+    assert check(work)[0] > 4
+
+
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex on PATH")
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        CASES["softmax_less_its_maximum"],
+        CASES["두번"],
+        CASES["ties_and_branches"],
+        CASES["stacked_both_ways"],
+        (squares, lg.nn.GRU(XS.shape[-1], 40)),
+        (
+            lambda p: np.log(-sum(p.values())),
+            {r"\input{x}$%&#^~": 1e-30, "é_β": 2.0, "漢字": 3.0, "α": 4, "9": 5},
+        ),
+    ],
+    ids=["softmax", "korean", "ties", "stacked", "large", "odd names and a NaN"],
+)
+def test_the_latex_compiles(arguments, tmp_path):
+    lg.explain(*arguments).save(tmp_path / "work.tex")
+    command = ["pdflatex", "-halt-on-error", "-interaction=nonstopmode", "-no-shell-escape", "work.tex"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, errors="replace")
+    assert done.returncode == 0, done.stdout[-1000:]
