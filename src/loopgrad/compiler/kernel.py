@@ -68,6 +68,11 @@ def _block(frame: Frame, first: Any, rows: Any) -> None:
         sum(unit.cost if isinstance(unit, Nest) else 20 for unit in plan.units()) > plan.tuning.inline_cost
     )
 
+    if plan.blanks:
+        for t in f.loop(start, frame.word(Slot.STOP)):
+            count = _running(frame, lengths, rows, t)
+            for nest in plan.blanks:
+                _unit(frame, nest, Step(t, first + count, 0, rows - count), outline)
     for nest in plan.enter:
         _unit(frame, nest, Step(0, first, 0, rows), outline)
     for done in f.loop(0, stop - start, most):
@@ -78,13 +83,11 @@ def _block(frame: Frame, first: Any, rows: Any) -> None:
                 yield s, stop - 1 - done - s if plan.program.reverse else start + done + s
 
         items = Variable(f.constant(0) if plan.program.masked else size * rows)
-        if plan.program.masked:  # rows are sorted by length, so those that run a step come first
+        if plan.program.masked:
             for s, t in steps():
-                count = Variable(f.constant(0))
-                for r in f.loop(0, rows):
-                    count.set(count.get() + (t < lengths.at(r, I64).load(Type(I64))).astype(I64))
-                counts.at(s, I64).store(count.get())
-                items.set(items.get() + count.get())
+                count = _running(frame, lengths, rows, t)
+                counts.at(s, I64).store(count)
+                items.set(items.get() + count)
 
         for stage in plan.stages:
             for product in stage.tall:
@@ -106,6 +109,14 @@ def _block(frame: Frame, first: Any, rows: Any) -> None:
             _unit(frame, nest, Step(0, first, 0, 1 if once else rows), outline)
     for nest in plan.leave:
         _unit(frame, nest, Step(0, first, 0, rows), outline)
+
+
+def _running(frame: Frame, lengths: Register, rows: Register, t: Register) -> Register:
+    """How many of a block's rows run step ``t``. They are sorted by length, so those come first."""
+    count = Variable(frame.f.constant(0))
+    for r in frame.f.loop(0, rows):
+        count.set(count.get() + (t < lengths.at(r, I64).load(Type(I64))).astype(I64))
+    return count.get()
 
 
 def _unit(frame: Frame, unit: Nest | Product, step: Step, outline: bool, tall: bool = False) -> None:

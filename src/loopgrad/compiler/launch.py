@@ -2,7 +2,7 @@
 
 import array
 import threading
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache, partial
 from typing import Any
 
@@ -108,14 +108,8 @@ class Kernel:
         self._sums = outputs(Role.STEP, Role.SHARED)
 
     def __call__(
-        self,
-        inputs: Sequence[Any],
-        steps: int,
-        batch: int,
-        lengths: np.ndarray | None,
-        hidden: Container[int],
+        self, inputs: Sequence[Any], steps: int, batch: int, lengths: np.ndarray | None
     ) -> list[np.ndarray]:
-        """With ``lengths``, results are 0 in the padding unless they are ``hidden``."""
         plan, time, rows = self.plan, (steps,), () if self.program.one_row else (batch,)
         operands: list[Any] = [None] * len(plan.operands)
         for i, slot, by_step, by_row, shape, dtype in self._inputs:
@@ -127,12 +121,16 @@ class Kernel:
             results[i] = operands[view.base.address] = pool.empty(rows + view.shape, view.base.dtype)
             results[i][...] = inputs[source]
         for i, view, by_step in self._by_row:
-            allocate = pool.empty if by_step and (lengths is None or i in hidden) else pool.zeros
+            allocate = (
+                pool.zeros
+                if not by_step or (self.program.one_row and i in self.program.blanked)
+                else pool.empty
+            )
             results[i] = operands[view.base.address] = allocate(
                 time * by_step + rows + view.shape, view.base.dtype
             )
 
-        stop = steps if lengths is None else int(lengths.max(initial=0))
+        stop = steps if lengths is None or self.program.masked else int(lengths.max(initial=0))
         work = plan.cycles * (stop * batch if lengths is None else int(lengths.sum()))
         shares = threads.shares(batch, int(work // plan.tuning.thread_cycles))
         span = max(1, int(plan.tuning.call_cycles * len(shares) / plan.cycles / batch))
@@ -173,9 +171,15 @@ class Kernel:
 
 def _dealt(lengths: np.ndarray, count: int) -> list[tuple[np.ndarray, ...]]:
     """Each thread's rows and their lengths. Dealing them longest first, back and forth, is fair."""
-    order, turn = np.argsort(-lengths, kind="stable"), np.arange(len(lengths)) % (2 * count)
-    hands = [order[np.minimum(turn, 2 * count - 1 - turn) == i] for i in range(count)]
-    return [tuple(as_operand(x, rows.shape, I64) for x in (rows, lengths[rows])) for rows in hands]
+    order = (-lengths).argsort(kind="stable")
+    hands = [order[places] for places in _turns(len(lengths), count)]
+    return [(as_operand(rows, rows.shape, I64), as_operand(lengths[rows], rows.shape, I64)) for rows in hands]
+
+
+@lru_cache(16)
+def _turns(rows: int, count: int) -> list[np.ndarray]:
+    turn = np.arange(rows) % (2 * count)
+    return [np.flatnonzero(np.minimum(turn, 2 * count - 1 - turn) == i) for i in range(count)]
 
 
 kernel_for = lru_cache(MOST_KERNELS)(Kernel)

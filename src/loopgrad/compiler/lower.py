@@ -37,6 +37,8 @@ class Code:
     """Run before and after a block of rows: they move states between their operands and scratch memory."""
     flushes: list[tuple[Write, Write]] = field(default_factory=list)
     """Run after each chunk: each adds a partial sum to its total, and clears it."""
+    blanks: list[Write] = field(default_factory=list)
+    """Run for each step past a row's length."""
     inputs: list[Value] = field(default_factory=list)
     outputs: list[View] = field(default_factory=list)
     packings: list[Packing] = field(default_factory=list)
@@ -100,6 +102,9 @@ class _Lowering:
             else:
                 target = self._total(node, role)
             self.code.outputs.append(target)
+        for view in [self.code.outputs[i].squeezed() for i in program.blanked if program.masked]:
+            if view.base.size:
+                self.code.blanks.append(Write(view, [_literal(view.base.dtype.type(0), view.shape)]))
         for target, new in updates:
             self._write(target, new)
 

@@ -38,6 +38,7 @@ class Schedule:
     """Run once in each call."""
     enter: list[Nest]
     leave: list[Nest]
+    blanks: list[Nest]
     flushes: list[Nest]
     values: list[Value] = field(default_factory=list)
     """All that is in memory."""

@@ -51,16 +51,8 @@ class _Compiled:
         self.split = split(loop)
         self.inputs, self.consts, self.masked = loop.flat.inputs, loop.consts, loop.masked
         self.results = len(loop.flat.outputs)
-        saved = range(loop.carries + loop.ys - loop.saved, loop.carries + loop.ys)
-        self.parts = [
-            (
-                part,
-                kernel_for(part.program, tuning),
-                1 if loop.rows is None or part.program.one_row else loop.rows.size,
-                {i for i, port in enumerate(part.outputs) if port.result in saved},
-            )
-            for part in self.split.parts
-        ]
+        self.rows = loop.rows.size if loop.rows else 1
+        self.kernels = [kernel_for(part.program, tuning) for part in self.split.parts]
 
     def __call__(self, operands: Sequence[np.ndarray], steps: int) -> list[np.ndarray]:
         first = dict(zip(self.inputs, operands))
@@ -69,10 +61,12 @@ class _Compiled:
             with np.errstate(all="ignore"):
                 values |= self.split.prelude.values(operands[: self.consts])
         results: list[Any] = [None] * self.results
-        for part, kernel, batch, hidden in self.parts:
+        for part, kernel in zip(self.split.parts, self.kernels):
             inputs = [(first if port.role is Role.STATE else values)[port.node] for port in part.inputs]
             inputs = [_moved(x, port, False) if port.axis else x for x, port in zip(inputs, part.inputs)]
-            outputs = kernel(inputs, steps, batch, operands[-1] if self.masked else None, hidden)
+            outputs = kernel(
+                inputs, steps, 1 if part.program.one_row else self.rows, operands[-1] if self.masked else None
+            )
             for port, output in zip(part.outputs, outputs):
                 output = _moved(output, port, True) if port.axis else output
                 if port.result is None:

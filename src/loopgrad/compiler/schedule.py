@@ -29,9 +29,11 @@ def schedule(program: Program, code: Code, tuning: Tuning) -> Schedule:
     packs = [
         write for packing in code.packings if packing.product in level for write in _packs(packing, tuning)
     ]
-    setup, enter, leave = (fused(writes, tuning) for writes in (packs, code.enter, code.leave))
+    setup, enter, leave, blanks = (
+        fused(writes, tuning) for writes in (packs, code.enter, code.leave, code.blanks)
+    )
     flushes = [Nest(add.target.shape, body=[add, clear]) for add, clear in code.flushes]
-    plan = Schedule(program, code, tuning, cut, setup, enter, leave, flushes)
+    plan = Schedule(program, code, tuning, cut, setup, enter, leave, blanks, flushes)
     layout.lay_out(plan)
     plan.cycles = 1 + sum(_cycles(unit, plan) for unit in plan.units())
     return plan

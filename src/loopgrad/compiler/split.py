@@ -35,6 +35,8 @@ class Program:
     reverse: bool
     masked: bool
     one_row: bool
+    blanked: tuple[int, ...]
+    """The outputs that must be 0 past a row's length. Only a backward loop reads the other stacked ones."""
 
 
 @dataclass(frozen=True)
@@ -152,8 +154,11 @@ class _Projection:
         results = [self._value(port.node, port.axis) for port in outputs]
         takes, gives = (tuple(port.role for port in ports) for ports in (self.ports, outputs))
         graph = Graph(list(self.ports.values()), results)
+        loop, stop = self.loop, self.loop.carries + self.loop.ys
+        stacked = [i for i, port in enumerate(outputs) if port.role is Role.BOTH and loop.masked]
+        blanked = tuple(i for i in stacked if outputs[i].result not in range(stop - loop.saved, stop))
         program = Program(
-            graph, takes, gives, self.loop.reverse, self.loop.masked and not self.one_row, self.one_row
+            graph, takes, gives, loop.reverse, loop.masked and not self.one_row, self.one_row, blanked
         )
         return Part(program, list(self.ports), outputs)
 
