@@ -69,6 +69,23 @@ def softmax_built_in(f, y):
     return -np.log(q[y])
 
 
+@case(normal(3))
+def softmax_of_a_fixed_class(f):
+    s = np.exp(f)
+    q = s / s.sum()
+    return -np.log(q[1])
+
+
+@case(0.5)
+def time_in_the_names(w):
+    def step(H_prev, X_t):
+        H_new = np.tanh(w * H_prev + X_t)
+        O_t = 2 * H_new
+        return H_new, O_t
+
+    return np.sum(lg.scan(step, 0.0, np.arange(3.0))[1] ** 2)
+
+
 @case(normal(3), np.array([0.0, 1, 0]))
 def softmax_against_a_distribution(f, p):
     s = np.exp(f)

@@ -123,6 +123,9 @@ def test_every_operation_is_written_or_known_to_have_no_formula():
         ("lstm", "= δ_h[t,n,k] · o[t,n,k] (1 - tanh(c[t,n,k])²) + δ_c[t+1,n,k] · f[t+1,n,k]"),
         ("lstm", "each step only multiplies the gradient by f[t+1]"),
         ("own_lstm", "∂c[t+1,k]/∂c[t,k] = f#2[t+1,k]"),
+        ("softmax_of_a_fixed_class", "= q[k] - 1(k = 1)"),
+        ("time_in_the_names", "H[t] = tanh(w H[t-1] + X[t])"),
+        ("time_in_the_names", "O[t] = 2 H[t]"),
         ("vector_of_weights", "dL/dp[2] ="),
     ],
 )

@@ -11,7 +11,7 @@ from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from types import CodeType, FrameType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 import optree
@@ -173,7 +173,7 @@ class Names:
         found = [
             (name, value)
             for name in direct + nested
-            if isinstance(value := frame.f_locals.get(name, frame.f_globals.get(name)), _PLAIN)
+            if _is_numbers(value := frame.f_locals.get(name, frame.f_globals.get(name)))
             and (name in direct or np.size(value) > 1)  # two numbers are too often equal by chance
         ]
         if found:
@@ -212,6 +212,12 @@ def _paths(root: str, nest: Any) -> list[tuple[str, Traced]]:
     if len(leaves) > MOST_LEAVES or Traced not in map(type, leaves):
         return []
     return [pair for pair in zip(nests.leaf_names(structure, root), leaves) if type(pair[1]) is Traced]
+
+
+def _is_numbers(x: Any) -> TypeGuard[Any]:
+    if type(x) in (list, tuple):
+        return len(x) <= MOST_LEAVES and all(type(item) in (int, float) for item in x)
+    return isinstance(x, _PLAIN)
 
 
 def _same(known: Any, value: Any) -> bool:

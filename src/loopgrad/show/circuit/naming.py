@@ -29,6 +29,12 @@ def short_name(name: str | None) -> str:
     return f"p{name}" if name[:1].isdigit() else name
 
 
+def state_name(new: str, old: str) -> str:
+    """One name for a state at all steps: h, of h_new and h_prev."""
+    names = [re.sub("^(new|next|prev|old)_|_(new|next|prev|old)$", "", name) for name in (new, old) if name]
+    return min(filter(lambda name: name[:1].isalpha(), names), key=len, default="")
+
+
 def name_the_rest(groups: Iterable[tuple[str, Sequence[Symbol]]], symbols: Sequence[Symbol]) -> None:
     """Give each group of nameless symbols the first of its letters that is free, numbered if need be."""
     for letters, nameless in groups:

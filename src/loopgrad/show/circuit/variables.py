@@ -236,7 +236,7 @@ class Circuit:
                     source.name = _plain_name(port) or source.name
             for start, *roles in zip(cell.starts, cell.states, cell.previous, cell.finals):
                 if state := self.of.get(roles[0]):
-                    state.name = min(filter(None, map(_plain_name, roles[:2])), key=len, default="")
+                    state.name = naming.state_name(*map(_plain_name, roles[:2]))
                     state.name = state.name or _plain_name(roles[2])
                     before = Index((), cell.first - cell.direction, "T + 1" if cell.reverse else "")
                     starts.append(self.of[start])
@@ -263,7 +263,8 @@ def _is_pre_activation(variable: Variable) -> bool:
 
 def _plain_name(gate: Gate) -> str:
     """The gate's name, unless it is only a place in a list."""
-    return "" if re.search(r"\[\d+\]$", gate.name or "") else naming.short_name(gate.name)
+    name = "" if re.search(r"\[\d+\]$", gate.name or "") else naming.short_name(gate.name)
+    return name.removesuffix("_t") if gate.cell else name  # the step is written as an index anyway
 
 
 def _varies(value: Any) -> bool:

@@ -96,8 +96,9 @@ def blocks(variable: Variable) -> list[tuple[Index, ...]]:
         looked_up = any(isinstance(term, Lookup) for ref in refs for term, _ in ref.indices[axis].terms)
         if 0 < len(parts) <= MOST_BLOCKS and not looked_up and at[axis].pattern not in parts:
             found = [_renewed(part) for part in sorted(parts.values(), key=lambda part: part.offset)]
-            is_reversal = len(found) == 1 and found[0].pattern[1:] == ((variable.shape[axis], -1),)
-            if not is_reversal and all(delta(a, b) == ZERO for i, a in enumerate(found) for b in found[:i]):
+            # One entry, as in q[1], reads better with an indicator, and a reversal is no part at all.
+            is_no_block = len(found) == 1 and found[0].pattern[1:] in ((), ((variable.shape[axis], -1),))
+            if not is_no_block and all(delta(a, b) == ZERO for i, a in enumerate(found) for b in found[:i]):
                 return [(*at[:axis], part, *at[axis + 1 :]) for part in found]
     return [at]
 
