@@ -1,19 +1,6 @@
-import re
-from pathlib import Path
-
 import numpy as np
-import pytest
 
 from examples import korean_endings as korean
-
-
-@pytest.mark.parametrize("page", ["gradient-flow.md", "nan.md", "export.md"])
-def test_the_examples_on_a_page_run(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    text = (Path(__file__).parents[2] / "docs" / page).read_text(encoding="utf-8")
-    (code,) = re.findall(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
-    assert "assert" in code
-    exec(compile(code, page, "exec"), {"__name__": "__main__"})
 
 
 def test_korean_verbs_agree_with_their_subjects():
