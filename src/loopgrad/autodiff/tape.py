@@ -127,11 +127,12 @@ _POOLED = _Pooled()
 
 
 class Cotangents:
-    """Sums of contributions. Pieces wait, so that ``n`` slices of an array cost one array and not ``n``."""
+    """Sums of contributions. Slices and look-ups wait, so that ``n`` of them cost one array and not ``n``."""
 
     def __init__(self) -> None:
         self._whole: dict[Node, Any] = {}
         self._pieces: dict[Node, list[ops.Piece]] = {}
+        self._look_ups: dict[Node, list[tuple[np.ndarray, np.ndarray]]] = {}
 
     def add(self, node: Node, g: Any) -> None:
         if type(g) is ops.Piece:
@@ -143,12 +144,27 @@ class Cotangents:
         (parent,) = item.args
         self._whole.setdefault(parent, [None] * parent.shape[0])[item.params["index"]] = g
 
+    def add_look_up(self, gather: Node, g: np.ndarray) -> None:
+        table, ids = gather.args
+        self._look_ups.setdefault(table, []).append(
+            (ids.value.ravel(), g.reshape(ids.value.size, *table.shape[1:]))
+        )
+
     def pop(self, node: Node) -> Any:
         """The whole cotangent of ``node``, or None if nothing reached it."""
         if pieces := self._pieces.pop(node, None):
             indices, parts = zip(*pieces)
             self.add(node, ops.PLACE(*parts, shape=node.shape, indices=indices))
+        if look_ups := self._look_ups.pop(node, None):
+            ids, rows = (np.concatenate(parts) for parts in zip(*look_ups))
+            self.add(node, ops.SCATTER(rows, ids, batch=0, shape=node.shape))
         return self._whole.pop(node, None)
+
+
+def _is_small_look_up(node: Node, g: Any) -> bool:
+    if node.op is not ops.GATHER or node.params["batch"] or Traced in (type(g), type(node.args[1].value)):
+        return False
+    return node.args[1].value.size < node.args[0].shape[0]
 
 
 def sweep(
@@ -169,6 +185,9 @@ def sweep(
                 keep[node] = g
             if node.op is ITEM:
                 sums.add_item(node, g)
+                continue
+            if _is_small_look_up(node, g):
+                sums.add_look_up(node, g)
                 continue
             for arg, part in contributions(node, g):
                 if arg.op is not CONSTANT:
