@@ -224,3 +224,13 @@ def test_an_unbatched_first_leaf_does_not_hide_the_batch():
     before = kernel_for.cache_info().misses
     run(5)
     assert kernel_for.cache_info().misses == before
+
+
+def test_many_small_look_ups_add_up_beside_other_uses():
+    def f(table):
+        return sum((i * table[np.array([i % 7, 3])]).sum() for i in range(20)) + table[1].sum() + table.sum()
+
+    right = np.ones((9, 2))
+    np.add.at(right, np.arange(20) % 7, np.arange(20)[:, None])
+    right[[3, 1]] += [[190], [1]]
+    assert (lg.grad(f)(np.ones((9, 2))) == right).all()
