@@ -281,3 +281,12 @@ def test_written_texts_stay_text():
 def test_public_files(data, name, rows, width, header):
     table = read_table(data(name))
     assert (len(table), len(table.columns), table.has_header) == (rows, width, header)
+
+
+@pytest.mark.parametrize(
+    "first, last", [(1949, 1960), (1960, 1968), (1960, 1980), (1930, 2005), (2024, 2024)]
+)
+def test_two_digit_years_run_on_without_a_jump_of_a_century(read, first, last):
+    years = range(first, last + 1)
+    table = read("day,x\n" + "".join(f"25/03/{year % 100:02},1\n" for year in years))
+    assert [day.year for day in table.dates(table.column("day")).values.tolist()] == list(years)

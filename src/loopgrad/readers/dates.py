@@ -74,7 +74,7 @@ def parse_dates(
                 f"{name}: {cell!r} could have the day or the month first; "
                 f"say which with --date-format '{best}' or --date-format '{rival}'"
             )
-    known = dict(zip(days, readings[best]))
+    known = dict(zip(days, _in_one_run(readings[best]) if "%y" in best else readings[best]))
     moments = [midnight + clock if (midnight := known[day]) else None for day, clock, _ in parts]
     zoned = "%z" in best or any(zoned for _, _, zoned in parts)
     values = np.array(moments, "datetime64[us]")
@@ -101,6 +101,14 @@ def write_dates(values: np.ndarray, spelling: str, with_clock: bool, zoned: bool
             text += " " + moment.timetz().isoformat()
         written.append(text)
     return written
+
+
+def _in_one_run(days: list[datetime | None]) -> list[datetime | None]:
+    """Gives two-digit years the centuries that keep them closest together, the last from 1950 to 2049."""
+    years = sorted({day.year % 100 for day in days if day})
+    _, last = max(((after - year) % 100, year) for year, after in zip(years, years[1:] + years[:1]))
+    last += 2000 if last < 50 else 1900
+    return [day and day.replace(year=last - (last - day.year) % 100) for day in days]
 
 
 def _split(cell: str) -> tuple[str, timedelta, bool]:
