@@ -199,3 +199,11 @@ def test_another_step_is_refused():
     model = train_series({"d": DAYS, "y": noise(60)}, **QUICK).model
     with pytest.raises(ValueError, match="steps of 1 hour, but the model learned steps of 1 day"):
         model.predict({"d": HOURS, "y": noise(60)})
+
+
+@pytest.mark.parametrize("spelling", ["%d/%m/%Y %H:%M", "%Y%m%d_%Hh"])
+def test_a_date_format_with_hours_is_remembered(command, write, predict, spelling):
+    *times, after = [t.strftime(spelling) for t in (np.datetime64("2020-01-01T00") + np.arange(61)).tolist()]
+    write("a.csv", {"when": times, "y": noise(60)})
+    assert command(TRAIN, "--date-format", spelling).status == 0
+    assert predict("a.csv")["when"] == [after]

@@ -56,6 +56,10 @@ def parse_dates(
 
     Where day and month could be either way round, ``usual`` settles it, or it is an error.
     """
+    if not given and usual and re.search("%[HI]", usual):
+        if any(_day(cell, usual) for cell in cells[:12]):
+            return _with_others(parse_dates(cells, usual), cells, name)
+        usual = re.split("[ T,]*%[HI]", usual)[0]
     parts = [_split(cell) for cell in cells]
     if given and re.search("%[HI]", given):
         parts = [(cell, timedelta(), False) for cell in cells]
@@ -77,18 +81,22 @@ def parse_dates(
     known = dict(zip(days, _in_one_run(readings[best]) if "%y" in best else readings[best]))
     moments = [midnight + clock if (midnight := known[day]) else None for day, clock, _ in parts]
     zoned = "%z" in best or any(zoned for _, _, zoned in parts)
-    values = np.array(moments, "datetime64[us]")
-    # Rows that were added later are often spelled another way.
-    rest = [i for i in np.flatnonzero(np.isnat(values)).tolist() if _HAS_A_DATE.search(cells[i])]
-    if rest and not given:
+    dates = Dates(np.array(moments, "datetime64[us]"), best, zoned)
+    return dates if given else _with_others(dates, cells, name)
+
+
+def _with_others(dates: Dates, cells: Sequence[str], name: str) -> Dates:
+    """Rows that were added later are often spelled another way."""
+    rest = [i for i in np.flatnonzero(np.isnat(dates.values)).tolist() if _HAS_A_DATE.search(cells[i])]
+    if rest:
         others = parse_dates([cells[i] for i in rest], name=name)
-        values[rest], swapped = others.values, {best[:5], others.format[:5]}
+        dates.values[rest], swapped = others.values, {dates.format[:5], others.format[:5]}
         if swapped in ({"%d/%m", "%m/%d"}, {"%d-%m", "%m-%d"}):
             raise ValueError(
                 f"{name}: some dates have the day first and some the month, such as {cells[rest[0]]!r}; "
                 "spell them alike, or name the right form with --date-format"
             )
-    return Dates(values, best, zoned)
+    return dates
 
 
 def write_dates(values: np.ndarray, spelling: str, with_clock: bool, zoned: bool = False) -> list[str]:
