@@ -290,3 +290,10 @@ def test_two_digit_years_run_on_without_a_jump_of_a_century(read, first, last):
     years = range(first, last + 1)
     table = read("day,x\n" + "".join(f"25/03/{year % 100:02},1\n" for year in years))
     assert [day.year for day in table.dates(table.column("day")).values.tolist()] == list(years)
+
+
+@pytest.mark.parametrize("cell", ["Mon, 25 Mar 2024", "Monday, March 25, 2024", "Mon Mar 25 2024"])
+def test_a_date_may_begin_with_its_weekday(read, cell):
+    table = read(f"day;x\n{cell};1\n")
+    assert table.column("day").holds == "dates"
+    assert table.dates(table.column("day")).values[0] == np.datetime64("2024-03-25")

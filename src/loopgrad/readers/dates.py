@@ -22,6 +22,8 @@ FORMATS = [
     *_NAMED,
     *[named.replace("%b", "%B") for named in _NAMED],
     *QUARTERS,
+    *["%a, %d %b %Y", "%a %d %b %Y", "%a, %b %d, %Y", "%a %b %d %Y"],
+    *["%A, %d %B %Y", "%A %d %B %Y", "%A, %B %d, %Y"],
 ]
 _CLOCK = re.compile(
     r"(?:^|T|,? +)(?P<before>오전|오후)? ?(?P<hour>\d{1,2})(?P<rest>:\d\d(?::\d\d(?:[.,]\d+)?)?)"
@@ -44,7 +46,7 @@ def time_of_day(cell: str) -> timedelta | None:
 
 
 def is_date(cell: str) -> bool:
-    if len(cell) > 48 or not _HAS_A_DATE.search(cell):
+    if len(cell) > 56 or not _HAS_A_DATE.search(cell):
         return False
     return any(_day(_split(cell)[0], spelling) for spelling in FORMATS)
 
