@@ -207,3 +207,29 @@ def test_a_date_format_with_hours_is_remembered(command, write, predict, spellin
     write("a.csv", {"when": times, "y": noise(60)})
     assert command(TRAIN, "--date-format", spelling).status == 0
     assert predict("a.csv")["when"] == [after]
+
+
+@pytest.mark.parametrize(
+    "name, spelling, unit, option",
+    [
+        ("month", "%Y.%m", "M", ""),
+        ("OrderDate", "%Y%m", "M", ""),
+        ("observed", "%Y%m%d", "D", ""),
+        ("observed", "%Y%m", "M", "--time observed"),
+    ],
+)
+def test_dates_that_look_like_numbers_are_ordered_and_continued(
+    command, write, predict, name, spelling, unit, option
+):
+    days = np.datetime64("2020-01", unit) + np.arange(61)
+    *times, after = [day.strftime(spelling) for day in days.tolist()]
+    write("a.csv", {name: times[::-1], "y": np.arange(60)[::-1]})
+    assert command(f"{TRAIN} {option}").status == 0
+    forecast = predict("a.csv")
+    assert forecast[name] == [after]
+    assert float(forecast["prediction"][0]) == pytest.approx(60, abs=0.1)
+
+
+def test_a_date_format_that_fits_no_column_is_refused(command, write):
+    write("a.csv", {"when": [f"week {i}" for i in range(60)], "y": noise(60)})
+    assert "no column of times fits --date-format" in command(f"{TRAIN} --date-format %d/%m/%Y").err

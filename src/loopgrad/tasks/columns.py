@@ -81,8 +81,12 @@ def id_kind(table: Table, column: Column) -> str | None:
     return "a row counter" if shuffled or counting or named else None
 
 
+def name_words(name: str) -> list[str]:
+    return re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
+
+
 def has_id_name(name: str) -> bool:
-    words = re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
+    words = name_words(name)
     return bool(words) and (words[0] in _ID_WORDS or words[-1] in _ID_WORDS)
 
 

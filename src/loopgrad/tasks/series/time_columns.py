@@ -1,6 +1,7 @@
 """Finds the columns of a table that tell the time, and reads them."""
 
 import calendar
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -8,8 +9,9 @@ import numpy as np
 
 from loopgrad.readers import Column, Table
 from loopgrad.readers.dates import parse_dates, time_of_day
+from loopgrad.readers.numbers import is_number
 from loopgrad.readers.table import name_key
-from loopgrad.tasks.columns import fits_date_format, needed
+from loopgrad.tasks.columns import fits_date_format, name_words, needed
 
 DAY = 86_400.0
 _PARTS = {
@@ -23,6 +25,9 @@ _PARTS = {
 _DATE_NAMES = {"date", "datetime", "timestamp", "ds", "datum", "날짜", "일자", "일시"}
 _CLOCK_NAMES = _DATE_NAMES | {"time", "times", "t", "step", "timestep", "timeidx", "period", "week", "시간"}
 _CLOCK_NAMES |= {"year", "month", "day", "hour", "연도"}
+_STAMP_NAMES = {"yearmonth", "yyyymm", "ym", "period", "년월", "연월", "시점", "기간"}
+_COMPACT = {"0" * 6: "%Y%m", "0" * 8: "%Y%m%d", "0" * 10: "%Y%m%d%H", "0" * 12: "%Y%m%d%H%M"}
+_COMPACT |= {"0" * 14: "%Y%m%d%H%M%S", "0000.00": "%Y.%m"}
 _MONTHS = {
     name.lower(): i for names in (calendar.month_name, calendar.month_abbr) for i, name in enumerate(names)
 }
@@ -58,36 +63,49 @@ def find_time_columns(table: Table, columns: Sequence[Column], given: Column | N
     counting = [c for c in columns if name_key(c.name) in _CLOCK_NAMES and c.holds == "numbers"]
     clocks = [c for c in columns if c.holds == "words" and time_of_day(c.cell(0)) is not None]
     column = given or max(counting + clocks, key=lambda c: len(c.distinct), default=None)
+    if given is None:
+        stamps = [c for c in columns if c.holds == "numbers" and _number_role(table, c) != "number"]
+        column = max([*filter(None, [column]), *stamps], key=lambda c: len(c.distinct), default=None)
     if column is None:
+        if table.date_format:
+            raise ValueError(f"{table.origin}: no column of times fits --date-format '{table.date_format}'")
         for column in (c for c in columns if name_key(c.name) in _DATE_NAMES and c.holds == "words"):
             raise ValueError(
                 f"{table.origin}: cannot read {column.cell(0)!r} in column {column.name!r} as a date; "
                 "give its form with --date-format (such as '%d/%m/%Y'), or --ignore the column"
             )
         return {}
-    return {"clock" if column in clocks else _number_role(table, column): column.name}
+    return {"clock" if column in clocks else _number_role(table, column, given is not None): column.name}
 
 
-def _number_role(table: Table, column: Column) -> str:
-    values = table.numbers(column)
-    if name_key(column.name) in _DATE_NAMES | {"time", "month", "day"}:
-        if _compact_format(column):
-            return "date"
+def _number_role(table: Table, column: Column, is_given: bool = False) -> str:
+    """Whether numbers are dates. The less their name says so, the more their form must."""
+    name = name_key(column.name)
+    named = name in _DATE_NAMES | {"time", "month", "day"}
+    dated = is_given or bool(_DATE_NAMES.intersection(name_words(column.name)))
+    hinted = named or dated or name in _STAMP_NAMES
+    if not hinted and (column.floats is not None or len(column.distinct) < 8):
+        return "number"
+    if (spelling := _compact_format(column)) and (hinted or "%d" in spelling):
+        return "date"
+    if named:
+        values = table.numbers(column)
         for role, (least, most, _, unit) in _COUNTS.items():
-            plausible = unit != DAY or name_key(column.name) in _DATE_NAMES
+            plausible = unit != DAY or name in _DATE_NAMES
             if plausible and least <= np.nanmin(values) and np.nanmax(values) <= most:
                 return role
     return "number"
 
 
 def _compact_format(column: Column) -> str | None:
-    """The format of dates written as digits alone, such as 20240131."""
-    cells = [cell for cell in column.distinct[:200] if cell.isdecimal()]
-    spelling = (
-        {6: "%Y%m", 8: "%Y%m%d", 10: "%Y%m%d%H", 12: "%Y%m%d%H%M"}.get(len(cells[0])) if cells else None
-    )
-    fits = spelling and cells[0][:2] in ("17", "18", "19", "20") and parse_dates(cells, spelling)
-    return spelling if fits and not np.isnat(fits.values).any() else None
+    """The format of dates written as digits alone, such as 20240131, or as a year and month: 2024.01."""
+    cells = [cell for cell in column.distinct[:200] if is_number(cell)]
+    if not cells or not all(cell.startswith(("17", "18", "19", "20")) for cell in cells):
+        return None
+    spelling = _COMPACT.get(re.sub(r"\d", "0", cells[0]))
+    if spelling is None or any(len(cell) != len(cells[0]) for cell in cells):
+        return None
+    return None if np.isnat(parse_dates(cells, spelling).values).any() else spelling
 
 
 def read_times(
