@@ -233,3 +233,14 @@ def test_dates_that_look_like_numbers_are_ordered_and_continued(
 def test_a_date_format_that_fits_no_column_is_refused(command, write):
     write("a.csv", {"when": [f"week {i}" for i in range(60)], "y": noise(60)})
     assert "no column of times fits --date-format" in command(f"{TRAIN} --date-format %d/%m/%Y").err
+
+
+@pytest.mark.parametrize("day", [28, 30, 31])
+def test_monthly_dates_keep_their_day_after_february(command, write, predict, day):
+    each = months(64)
+    dates = np.minimum(each.astype("datetime64[D]") + day - 1, (each + 1).astype("datetime64[D]") - 1).astype(
+        str
+    )
+    write("a.csv", {"date": dates[:-2], "y": noise(62)})
+    assert command(f"{TRAIN} --horizon 2").status == 0
+    assert predict("a.csv")["date"] == list(dates[-2:])

@@ -53,15 +53,18 @@ class Clock:
             return np.busday_count(np.datetime64(0, "D"), _days(times)).astype(float)
         return times
 
-    def after(self, times: np.ndarray, steps: np.ndarray) -> np.ndarray:
-        """Each time moved on by its number of steps."""
+    def after(self, times: np.ndarray, steps: np.ndarray, among: np.ndarray) -> np.ndarray:
+        """Each time moved on by its number of steps. Months keep the day of the times they are ``among``."""
         if self.unit == "plain":
             return times + steps * self.step
         units = (steps * self.step).astype(int)
         if self.unit == "weekday":
             return seconds(np.busday_offset(_days(times), units, roll="backward")) + times % DAY
         month = as_dates(times).astype("datetime64[M]")
-        day = np.where(_ends_month(times), 31, (times - seconds(month)) // DAY)
+        # The 28th of February may stand for any day from the 28th on.
+        latest = ((among - seconds(as_dates(among).astype("datetime64[M]"))) // DAY).max()
+        end = 31 if _ends_month(among).all() else latest
+        day = np.where(_ends_month(times), end, (times - seconds(month)) // DAY)
         last_day = seconds(month + units + 1) - DAY
         return np.minimum(seconds(month + units) + day * DAY, last_day) + times % DAY
 

@@ -219,7 +219,7 @@ class SeriesModel(Model):
         table, timeline, forecasts = self._ahead(columns.read_like(source, self.meta["layout"]))
         horizon, clock = self.meta["horizon"], timeline.clock
         ends = np.repeat(timeline.times[timeline.starts[1:] - 1], horizon)
-        times = clock.after(ends, np.tile(np.arange(1, horizon + 1), len(forecasts)))
+        times = clock.after(ends, np.tile(np.arange(1, horizon + 1), len(forecasts)), timeline.times)
         groups = {self.meta["group"]: np.repeat(timeline.names, horizon)} if self.meta["group"] else {}
         return groups | clock.written(times) | {"prediction": forecasts.ravel()}, table.notes
 

@@ -254,7 +254,9 @@ class SeriesTask(Task):
                 )
             if self.horizon > 1:
                 ahead = clock.after(
-                    np.full(self.horizon, timeline.times[steps[-1]]), 1 + np.arange(self.horizon)
+                    np.full(self.horizon, timeline.times[steps[-1]]),
+                    1 + np.arange(self.horizon),
+                    timeline.times,
                 )
                 lines["forecast from the end"] = axis(ahead), forecasts[steps[-1]]
             title = "Forecasts on the validation part" + (

@@ -84,7 +84,7 @@ def lay_out(table: Table, clock: Clock, group: Column | None, fit: bool) -> Time
     at = np.r_[0, np.cumsum(steps)]
     source = np.repeat(np.arange(len(rows)), steps)
     late = np.arange(at[-1]) - at[source]
-    moments = np.where(late == 0, times[source], clock.after(times[source], late))
+    moments = np.where(late == 0, times[source], clock.after(times[source], late, times))
     starts = np.r_[at[firsts], at[-1]]
     return Timeline(
         clock, [names[i] for i in present], starts, moments, np.where(late == 0, rows[source], -1)
