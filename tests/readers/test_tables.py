@@ -297,3 +297,20 @@ def test_a_date_may_begin_with_its_weekday(read, cell):
     table = read(f"day;x\n{cell};1\n")
     assert table.column("day").holds == "dates"
     assert table.dates(table.column("day")).values[0] == np.datetime64("2024-03-25")
+
+
+@pytest.mark.parametrize("separator", [",", ";", "|", "\t", " "])
+def test_a_lone_column_that_the_model_names_is_not_split(read, separator):
+    texts = [f"{i}{separator}{i + 1}" for i in range(3)]
+    table = read("\n".join(["Text", *texts]), expected=["text", "label"])
+    assert table.column("text").cells() == texts
+
+
+def test_a_title_may_be_the_name_of_a_column(read):
+    table = read("Sales\nday,sales\n1,5\n2,7\n", expected=["day", "sales"])
+    assert cells(table) == [["1", "5"], ["2", "7"]]
+
+
+def test_a_model_of_one_column_reads_its_commas_as_decimals(read):
+    table = read("1,5\n2,25\n", expected=["column 1"])
+    assert table.numbers(table.column(1)).tolist() == [1.5, 2.25]

@@ -40,7 +40,7 @@ def read_table(
     if "\0" in lines[0].rstrip("\0\n")[:4]:
         raise ValueError(f"{path} is not plain text; if it is UTF-16, pass --encoding utf-16-le or utf-16-be")
     separator, width = find_separator(lines)
-    if separator == "," and _is_one_column(lines, expected, decimal):
+    if _is_one_column(lines, separator, expected, decimal):
         separator, width = ONE_COLUMN, 1
     # In a table of one column, "" stands for a missing value, where a blank line stands for nothing.
     records = [
@@ -187,13 +187,19 @@ def _filled(row: list[str]) -> int:
     return sum(map(bool, row))
 
 
-def _is_one_column(lines: list[str], expected: Sequence[str], decimal: str | None) -> bool:
-    """Whether the commas are inside the cells of a lone column: decimal commas, or a text's own."""
+def _is_one_column(lines: list[str], separator: str, expected: Sequence[str], decimal: str | None) -> bool:
+    """Whether the separators are inside the cells of a lone column: decimal commas, or a text's own."""
     first, *rest = [line.strip() for line in lines[:SAMPLE] if line.strip()]
-    if "," not in first and name_key(first) in map(name_key, expected):
+    is_name = first in expected or (separator not in first and name_key(first) in map(name_key, expected))
+    if is_name and not any(_names_two(line, separator, expected) for line in rest[:20]):
         return True
     decimals = all(re.fullmatch(r"-?\d+(,\d+)?", line) or is_no_number(line) for line in rest)
-    return decimals and ("," not in first or decimal == ",")
+    return separator == "," and decimals and ("," not in first or decimal == "," or len(expected) == 1)
+
+
+def _names_two(line: str, separator: str, expected: Sequence[str]) -> bool:
+    """Whether this is a header, so that a lone name above it was a title."""
+    return len({name_key(cell) for cell in line.split(separator)} & set(map(name_key, expected))) > 1
 
 
 def _footer(rows: list[Record], width: int) -> str | None:
