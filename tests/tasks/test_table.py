@@ -136,3 +136,13 @@ def test_spellings_of_a_level_are_one_but_short_codes_keep_their_case():
     assert [find_levels(table, column) for column in table.columns] == [["5", "Male"], ["AA", "Aa", "aa"]]
     features = choose_features(table, table.columns[:1], np.arange(6))[0]
     assert feature_matrix(table, features).argmax(axis=1).tolist() == [1, 1, 1, 1, 0, 0]
+
+
+def test_an_id_is_not_read_as_a_feature_of_a_model_without_names(command, write, predict):
+    x = np.random.default_rng(0).standard_normal(40)
+    write("a.csv", {"x": x, "z": -x, "y": (x > 0).astype(int)}, header=False)
+    assert command("train table a.csv --out m --epochs 2").status == 0
+    write("b.csv", {"id": range(40), "x": x, "z": -x})
+    assert "the id 'id' would be read as its column 1" in command("predict m b.csv").err
+    write("c.csv", {"x": x, "z": -x})
+    assert predict("c.csv") == predict("a.csv")

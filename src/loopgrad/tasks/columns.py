@@ -233,6 +233,14 @@ def named_like(table: Table, layout: Layout) -> Table:
             f"{table.origin} has {counted(len(table.columns), 'column')} that cannot be matched by name; the "
             f"model needs the {len(layout['names'])} that it was trained on, in order, or all but the target"
         )
+    if table.has_header:
+        for column, name in zip(table.columns, names):
+            if has_id_name(column.name) and name not in layout["ids"]:
+                raise ValueError(
+                    f"{table.origin}: the model was trained without a header, so columns match by position, "
+                    f"and the id {column.name!r} would be read as its {name}; remove that column"
+                )
+        table.note("the model was trained without a header, so columns are matched by position")
     return replace(table, columns=[column.named(name) for column, name in zip(table.columns, names)])
 
 
