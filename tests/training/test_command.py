@@ -222,3 +222,14 @@ def test_ctrl_c_or_a_kill_leaves_a_model_that_resumes(command, how):
     if how == signal.SIGINT:
         assert process.returncode == 130 and "--resume" in said and "Traceback" not in said
     assert command("train text in.txt --out m --resume --epochs 2 --json").json["epochs"] >= 2
+
+
+def test_no_page_is_written_over_a_model(command, text_file, tmp_path):
+    quick = "train text in.txt --hidden 4 --epochs 1"
+    assert command(f"{quick} --out m.html").status == 0
+    model = (tmp_path / "m.html").read_bytes()
+    (tmp_path / "other").write_bytes(model)
+    for line in ("explain x*2 x=1 --out", "flow other cat --out", f"{quick} --report"):
+        assert "m.html holds a model" in command(f"{line} m.html").err
+    assert (tmp_path / "m.html").read_bytes() == model
+    assert [command("explain x*2 x=1 --out page.html").status for _ in range(2)] == [0, 0]

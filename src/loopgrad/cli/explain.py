@@ -5,7 +5,8 @@ from typing import Annotated
 
 import typer
 
-from loopgrad.cli.common import JsonOption, check_output, print_json, say
+from loopgrad.cli.common import JsonOption, print_json, say
+from loopgrad.tasks.paths import check_picture
 
 
 def explain(
@@ -25,7 +26,7 @@ def explain(
 
     if out is not None:
         checked_suffix(out)
-        check_output(out)
+        check_picture(out)
     if neurons and (out is None or checked_suffix(out) in (".tex", ".txt")):
         raise ValueError("--neurons is for a picture; add --out FILE.svg, .html or .dot")
     work = Work(*parse(formula, values or []), title=formula)

@@ -15,12 +15,12 @@ from loopgrad.cli.common import (
     DateFormatOption,
     EncodingOption,
     ModelArgument,
-    check_output,
     fresh_path,
     say,
 )
 from loopgrad.show.flow import Flow, gradient_flow, page, shading
 from loopgrad.tasks.model_file import load_model
+from loopgrad.tasks.paths import check_picture
 from loopgrad.tasks.source import Source
 
 MOST_ROWS = 24
@@ -43,7 +43,7 @@ def flow(
     file = Path(given) if os.path.exists(given) else None
     out = out or fresh_path(f"{path.stem}-flow", ".html")
     page.check_suffix(out)
-    check_output(out, [path, file])
+    check_picture(out, [path, file])
     model = load_model(path, cell)
     case = model.flow_case(given if file is None else Source(file, encoding, date_format))
     if file is None and Path(given).suffix.lower() in (".txt", ".csv", ".tsv", ".md"):

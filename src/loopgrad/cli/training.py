@@ -17,6 +17,7 @@ from loopgrad.cli.common import JsonOption, check_output, fresh_path, print_json
 from loopgrad.cli.progress import ProgressWatcher
 from loopgrad.extras import require
 from loopgrad.tasks.loop import train
+from loopgrad.tasks.paths import check_picture
 from loopgrad.tasks.run import Run
 from loopgrad.tasks.task import Task
 
@@ -100,7 +101,7 @@ class TrainingOptions:
                 )
             if out is not None and self.report.resolve() == out.resolve():
                 raise ValueError("--report and --out name the same file")
-            check_output(self.report, [*inputs, cell_file])
+            check_picture(self.report, [*inputs, cell_file])
 
     def _announce(self, run: Run) -> None:
         say(f"{run.path} holds the weights of epoch {run.best_epoch}, the best on validation")

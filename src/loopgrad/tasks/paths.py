@@ -1,15 +1,26 @@
 """Where results may be written."""
 
+import contextlib
 import itertools
 import os
 from collections.abc import Iterable
 from pathlib import Path
+
+import safetensors
 
 
 def fresh_path(stem: str | Path, suffix: str) -> Path:
     """The first of ``stem.suffix``, ``stem-2.suffix``, ... that does not exist."""
     names = (f"{stem}{f'-{n}' if n > 1 else ''}{suffix}" for n in itertools.count(1))
     return Path(next(name for name in names if not os.path.lexists(name)))
+
+
+def check_picture(path: Path, inputs: Iterable[Path | None] = ()) -> None:
+    """A page or picture may replace an earlier one, but no model, whatever that was named."""
+    check_output(path, inputs)
+    if path.is_file():
+        with contextlib.suppress(safetensors.SafetensorError), safetensors.safe_open(path, framework="np"):
+            raise ValueError(f"{path} holds a model; choose another name")
 
 
 def check_output(path: Path, inputs: Iterable[Path | None] = (), force: bool = True) -> None:
