@@ -244,3 +244,9 @@ def test_monthly_dates_keep_their_day_after_february(command, write, predict, da
     write("a.csv", {"date": dates[:-2], "y": noise(62)})
     assert command(f"{TRAIN} --horizon 2").status == 0
     assert predict("a.csv")["date"] == list(dates[-2:])
+
+
+def test_an_hour_of_the_day_that_is_taken_for_the_time_says_what_to_do(command, write):
+    write("a.csv", {"hour": np.arange(60) % 24, "y": noise(60)})
+    assert "if hour is not the time, --ignore it" in command(TRAIN).err
+    assert command(f"{TRAIN} --ignore hour").status == 0

@@ -114,6 +114,8 @@ def _refuse_repeats(
         fix = "if the table holds several series, name the column that tells them apart with --group"
         if group:
             fix = f"each {group.name} can have only one row for a time"
+        if "number" in clock.roles:
+            fix += f"; if {clock.roles['number']} is not the time, --ignore it or name the time with --time"
         time = f"{replace(clock, step=DAY).label(times[i])} ({', '.join(clock.roles.values())})"
         raise ValueError(
             f"{table.origin}: the time {time} is repeated, on "
