@@ -146,3 +146,10 @@ def test_an_id_is_not_read_as_a_feature_of_a_model_without_names(command, write,
     assert "the id 'id' would be read as its column 1" in command("predict m b.csv").err
     write("c.csv", {"x": x, "z": -x})
     assert predict("c.csv") == predict("a.csv")
+
+
+def test_a_column_too_fine_for_float32_is_named(command, write):
+    x = np.random.default_rng(0).standard_normal(40)
+    write("a.csv", {"fine": 1.7e9 + x, "coarse": 1e4 + x, "y": (x > 0).astype(int)})
+    said = command("train table a.csv --out m --epochs 1").err
+    assert "'fine' varies only past" in said and "'coarse' varies" not in said

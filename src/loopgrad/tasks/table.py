@@ -102,7 +102,14 @@ class TableTask(Task):
                 f"{table.origin} has no column to learn from. {'; '.join(readings)}"
                 + (". For texts, use 'train sequences'" if any("free text" in r for r in readings) else "")
             )
-        self.inputs = columns.feature_matrix(table, features, noting_unseen=False).astype(np.float32)
+        exact = columns.feature_matrix(table, features, noting_unseen=False)
+        self.inputs = exact.astype(np.float32)
+        varying, lost = columns.moments(exact)[1], columns.moments(exact - self.inputs)[1]
+        for name in np.array(columns.input_names(features))[(varying > 0) & (lost > 0.1 * varying)]:
+            table.note(
+                f"column {str(name)!r} varies only past its seventh digit, which the model's float32 input "
+                "does not keep; subtract a constant from it"
+            )
         mean, spread = columns.moments(self.inputs[labelled.training])
         # Scaling a rare level's 0/1 input would make it the loudest.
         gain = np.where(columns.number_inputs(features), columns.reciprocal(spread), 1)
