@@ -1,5 +1,6 @@
 """``explain``: values and gradients by name, large functions, and files."""
 
+import math
 import subprocess
 import sys
 from xml.etree import ElementTree
@@ -77,6 +78,29 @@ def test_whole_numbers_are_differentiated_unless_they_count_or_index():
     assert_allclose(work["x"].grad, [8, 0, 0])
     assert [work[name].grad for name in ("n", "ids", "mask", "label")] == [None] * 4
     assert [x.value[0] for x in work.history("x")] == [1, 2, 4]
+
+
+@pytest.mark.parametrize(
+    ("f", "x", "cause"),
+    [
+        (lambda x, y: math.exp(x + y), 3, "math.exp"),
+        (lambda x, y: x * math.exp(y), 3.0, "math.exp"),
+        (lambda x, y: np.sum(np.array([x, y]) ** 2), 3, "np.stack"),
+        (lambda x, y: np.arcsinh(x) * y, 3, "arcsinh"),
+        (lambda x, y: np.sort(x)[0] * y, np.array([2, 1]), "sort"),
+    ],
+)
+def test_whole_numbers_do_not_hide_a_call_that_drops_the_gradient(f, x, cause):
+    with pytest.raises(TypeError, match=cause):
+        lg.explain(f, x, 4)
+
+
+def test_labels_and_counts_may_go_through_plain_numpy():
+    def f(w, labels, k, mode):
+        return np.sum(w * (np.asarray(labels) == np.arange(2)) * np.eye(2)[k]) * {1: 5}[mode]
+
+    work = lg.explain(f, 2, np.array([0, 1]), 1, 1)
+    assert [work[name].grad for name in ("w", "labels", "k", "mode")] == [5, None, None, None]
 
 
 def test_names_come_from_helpers_and_closures():

@@ -16,12 +16,13 @@ from loopgrad.autodiff.tape import Tape, sweep
 from loopgrad.graph import ops
 from loopgrad.graph.core import Node, Op, constant
 from loopgrad.graph.numpy_api.operands import floating, is_weak, operand
-from loopgrad.graph.source import NeedsValues, call_user
+from loopgrad.graph.source import NeedsValues, TracingError, call_user
 from loopgrad.graph.traced import Traced
 from loopgrad.show.names import Names
 
 MOST_TRIALS = 8  # whole numbers that are tried one by one, to see whether they can be differentiated
 _COMPARISONS = (ops.LESS, ops.LESS_EQUAL, ops.EQUAL, ops.NOT_EQUAL)
+_REFUSED = (TypeError, IndexError, KeyError, ValueError)
 _NUMBERS = (np.ndarray, np.generic, float, int)
 
 
@@ -114,21 +115,38 @@ def run(f: Function, given: dict[str, Any]) -> Run:
     """Every number in ``given`` is differentiated, but for whole numbers that ``f`` needs as such."""
     leaves = {(name, i): leaf for name, x in given.items() for i, leaf in enumerate(nests.leaves(x))}
     whole = [key for key, leaf in leaves.items() if _kind(leaf) in "iu"]
-    refused = (TypeError, IndexError, KeyError, ValueError)
     try:
         return _run(f, given, ())
-    except refused:
+    except _REFUSED as error:
         if not whole:
             raise
+        first = error
     found, fixed = _run(f, given, whole), set(whole)
     for key in whole[:MOST_TRIALS]:
+        refusal = first
         if len(fixed) > 1:
             try:
                 found = _run(f, given, fixed - {key})
                 fixed.remove(key)
-            except refused:
-                pass
+                continue
+            except _REFUSED as error:
+                refusal = error
+        is_data = np.ndim(leaves[key]) > 0 and key[0] != next(iter(given))  # such as labels
+        if isinstance(refusal, TracingError) and not is_data and _takes_a_float(f, given, key):
+            raise refusal  # as for math.exp(x): x need not be whole, and would lose its gradient
     return found
+
+
+def _takes_a_float(f: Function, given: dict[str, Any], key: tuple[str, int]) -> bool:
+    name, i = key
+    leaves, structure = nests.flatten(given[name])
+    leaves[i] = floating(leaves[i])
+    try:
+        with np.errstate(all="ignore"):
+            f(given | {name: structure.unflatten(leaves)}, Names())
+    except _REFUSED:
+        return False
+    return True
 
 
 def _run(f: Function, given: dict[str, Any], fixed: Collection[tuple[str, int]]) -> Run:
