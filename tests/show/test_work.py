@@ -103,6 +103,22 @@ def test_labels_and_counts_may_go_through_plain_numpy():
     assert [work[name].grad for name in ("w", "labels", "k", "mode")] == [5, None, None, None]
 
 
+def test_a_name_gives_the_last_value_that_it_held():
+    def sevenfold(v):
+        return 7 * v
+
+    def f(x, n):
+        a, b, z = 2 * x, 3 * x, sevenfold(sevenfold(x))
+        for y in [a, b, a][:n]:
+            z = z * y
+        return z
+
+    work = lg.explain(f, 1.0, 3)
+    assert (work["y"].value, work["v"].value) == (2, 7)
+    assert [x.value for x in work.history("y")] == [2, 3, 2]
+    assert [x.value for x in work.history("n")] == [3]
+
+
 def test_names_come_from_helpers_and_closures():
     rate = 0.3
 

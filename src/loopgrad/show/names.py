@@ -57,6 +57,8 @@ class _Visit:
 
     depth: int
     start: int
+    named: set[str] = field(default_factory=set)
+    """The variables that have named a node, in any call of this function."""
     seen: dict[str, Any] = field(default_factory=dict)
 
 
@@ -80,6 +82,7 @@ class Names:
         self._best: dict[Node, tuple[tuple[int, bool], str]] = {}
         self._order: dict[Node, int] = {}
         self._visits: dict[FrameType, _Visit] = {}
+        self._named: dict[CodeType, set[str]] = {}
         self._call: tuple[FrameType, Call] | None = None
         self._base: FrameType | None = None
         self._stand_in: tuple[Line, list[tuple[str, Any]]] = Line("<unknown>", 0), []
@@ -133,7 +136,8 @@ class Names:
             self._read(frame, self._visits.pop(frame), again=True)  # a finished frame keeps its variables
         for depth, frame in enumerate(reversed(stack)):
             if frame not in self._visits:
-                self._visits[frame] = _Visit(depth, len(self._order))
+                named = self._named.setdefault(frame.f_code, set())
+                self._visits[frame] = _Visit(depth, len(self._order), named)
             self._read(frame, self._visits[frame])
         self._order[node] = len(self._order)
 
@@ -198,10 +202,12 @@ class Names:
             return
         while type(value) is Traced:  # under a gradient of a gradient, one value stands for several nodes
             node, value = value.node, value.node.value
-            if node.op is INPUT or self._order.get(node, -1) >= visit.start:
+            is_own = node.op is INPUT or self._order.get(node, -1) >= visit.start
+            if is_own or name in visit.named:
                 self.bindings.append((name, visit.depth, node))
-                if node not in self._best or (visit.depth, path) < self._best[node][0]:
-                    self._best[node] = (visit.depth, path), name
+                visit.named.add(name)
+            if is_own and (node not in self._best or (visit.depth, path) < self._best[node][0]):
+                self._best[node] = (visit.depth, path), name
 
 
 def _paths(root: str, nest: Any) -> list[tuple[str, Traced]]:

@@ -89,14 +89,14 @@ class Work(Mapping[str, Quantity]):
     @cached_property
     def _named(self) -> dict[str, list[Gate]]:
         """The gates that each name has held, in the outermost function that uses it."""
-        found: dict[str, tuple[int, dict[Gate, None]]] = {}
+        found: dict[str, tuple[int, list[Gate]]] = {}
         for name, depth, node in self._run.names.bindings:
             if gate := self._wiring.of.get(node):
                 if name not in found or depth < found[name][0]:
-                    found[name] = depth, {}
-                if depth == found[name][0]:
-                    found[name][1][gate] = None
-        return {name: list(gates) for name, (_, gates) in found.items()}
+                    found[name] = depth, [gate]
+                elif depth == found[name][0] and gate is not found[name][1][-1]:
+                    found[name][1].append(gate)
+        return {name: gates for name, (_, gates) in found.items()}
 
     def __iter__(self) -> Iterator[str]:
         arguments = [argument.name for argument in self._run.arguments]
@@ -121,6 +121,8 @@ class Work(Mapping[str, Quantity]):
 
     def history(self, name: str) -> list[Quantity]:
         """Every value that a variable held, in order, as in a Python loop."""
+        if name not in self._named and name in list(self):
+            return [self[name]]
         return list(map(self._quantity, self._gates(name)))
 
     def _gates(self, name: str) -> list[Gate]:
