@@ -119,6 +119,20 @@ def test_a_name_gives_the_last_value_that_it_held():
     assert [x.value for x in work.history("n")] == [3]
 
 
+def test_a_variable_that_holds_a_nest():
+    def f(x):
+        hs = [2 * x, 3 * x]
+        state, _ = lg.scan(lambda s, _: ({"h": s["h"] * x}, None), {"h": 1.0}, steps=2)
+        notes = ["text"]
+        notes.append(notes)
+        return hs[0] * hs[1] + 5 * state["h"]
+
+    work = lg.explain(f, 2.0)
+    assert (work["hs"].value, work["hs"].grad) == ([4, 6], [6, 4])
+    assert (work["state"].value, work["state"].grad) == ({"h": 4}, {"h": 5})
+    assert set(work) == {"x", "hs", "state"}
+
+
 def test_names_come_from_helpers_and_closures():
     rate = 0.3
 

@@ -79,6 +79,8 @@ class Names:
         """The plain values in the expression that made a node, by name. A literal's name is empty."""
         self.plain: dict[str, Any] = {}
         """The variables of the outermost function that end up holding plain numbers or arrays."""
+        self.nests: dict[str, Any] = {}
+        """Those that end up holding lists, tuples, dicts or layers."""
         self._best: dict[Node, tuple[tuple[int, bool], str]] = {}
         self._order: dict[Node, int] = {}
         self._visits: dict[FrameType, _Visit] = {}
@@ -112,6 +114,7 @@ class Names:
             self._read(frame, visit, again=True)
             if visit.depth == 0:
                 self.plain = {name: x for name, x in frame.f_locals.items() if isinstance(x, _PLAIN)}
+                self.nests = {name: x for name, x in frame.f_locals.items() if isinstance(x, _NESTS)}
 
     def note(self, node: Node) -> None:
         """The watcher. Call it from your own if you have one."""

@@ -4,6 +4,7 @@ import difflib
 import shutil
 import textwrap
 from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from inspect import Parameter, Signature
@@ -15,6 +16,7 @@ import numpy as np
 
 from loopgrad import nests
 from loopgrad.graph.core import CONSTANT
+from loopgrad.graph.traced import Traced
 from loopgrad.show import latex, page
 from loopgrad.show.circuit import running
 from loopgrad.show.circuit.gates import Gate
@@ -98,11 +100,22 @@ class Work(Mapping[str, Quantity]):
                     found[name][1].append(gate)
         return {name: gates for name, (_, gates) in found.items()}
 
+    @cached_property
+    def _nests(self) -> dict[str, tuple[list[Any], nests.Structure]]:
+        """The function's variables that hold several computed values, such as a state ``(h, c)``."""
+        found = {}
+        for name, nest in self._run.names.nests.items():
+            with suppress(RecursionError):  # a list that holds itself
+                leaves, structure = nests.flatten(nest)
+                nodes = [x.node for x in leaves if type(x) is Traced]
+                if name != "_" and nodes and all(node in self._wiring.of for node in nodes):
+                    found[name] = leaves, structure
+        return found
+
     def __iter__(self) -> Iterator[str]:
         arguments = [argument.name for argument in self._run.arguments]
-        return iter(
-            dict.fromkeys([*arguments, *filter(str.isidentifier, self._named), *self._run.names.plain])
-        )
+        variables = [*filter(str.isidentifier, self._named), *self._nests, *self._run.names.plain]
+        return iter(dict.fromkeys(arguments + variables))
 
     def __len__(self) -> int:
         return sum(1 for _ in self)
@@ -117,6 +130,15 @@ class Work(Mapping[str, Quantity]):
                 )
         if name in self._run.names.plain:
             return Quantity(_owned(self._run.names.plain[name]), None)
+        if name in self._nests:
+            leaves, structure = self._nests[name]
+            parts = [
+                self._quantity(self._wiring.of[x.node]) if type(x) is Traced else Quantity(_owned(x), None)
+                for x in leaves
+            ]
+            return Quantity(
+                structure.unflatten([x.value for x in parts]), structure.unflatten([x.grad for x in parts])
+            )
         return self._quantity(self._gates(name)[-1])
 
     def history(self, name: str) -> list[Quantity]:
