@@ -41,6 +41,11 @@ def test_worked_example():
     assert_allclose(np.tanh(flow.values["a"]), flow.states)
 
 
+def test_weights_may_be_passed_by_name():
+    (flow,) = lg.gradient_flow(worked, Y=np.array([1, 0, 0.5]), X=np.array([1.0, 0, -1]), p=WORKED)
+    assert_allclose(flow.terms("p['wh']").sum(), -0.550972, atol=1e-6)
+
+
 def torch_lstm(cell, xs, targets, reverse, truncate):
     """One row's states and their gradients, in input order, from a loop with ``retain_grad``."""
     wi, wh, bi, bh = (torch.tensor(x, dtype=torch.float64, requires_grad=True) for x in nests.leaves(cell))

@@ -28,6 +28,9 @@ def gradient_flow(loss: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tup
 
     ``loss`` returns one number, or a pair ``(number, anything)``. Its first argument holds the weights.
     """
+    if not args and kwargs:
+        bound = inspect.signature(loss).bind(**kwargs)
+        args, kwargs = bound.args, bound.kwargs
     names, scans, titles = Names(), [], []  # type: Names, list[Probed], list[str]
 
     def runner(request: Request) -> tuple[Any, Any]:
