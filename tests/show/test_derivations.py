@@ -157,6 +157,15 @@ def test_rows_of_their_own_length():
     assert check(work, backward)[0] > 10
 
 
+def test_truncation_is_written_with_the_rows_letter():
+    def f(w):
+        return np.sum(
+            lg.scan(lambda h, _: (w * h, h), np.ones((2, 3)), steps=4, lengths=[4, 3], truncate=2)[1]
+        )
+
+    assert "kept[t+1,n] is 0 where truncation" in text(f, 0.5)
+
+
 def test_what_has_no_formula_says_so():
     work = lg.explain(lambda A: np.sum(np.linalg.inv(A) ** 2), normal(2, 2))
     assert "The slope of u is not written out" in work.text()

@@ -56,7 +56,7 @@ def recursion(circuit: Circuit, entry: Entry, upstream: Callable[[Link], Expr]) 
     entry.parts += [
         Equation([x.partial]).also(x.slope) for x in direct if between and not short and x.user not in ends
     ]
-    uncut = _uncut(cell, at)
+    uncut = _uncut(cell, at, state.letters)
 
     def carried(links: list[Link], slope: Callable[[Link], Expr]) -> Expr:
         terms = joined([link.term(link.upstream, slope(link)) for link in links])
@@ -82,14 +82,14 @@ def _feeds_state(links: list[Link]) -> bool:
     return any(link.user.is_state for link in links)
 
 
-def _uncut(cell: Cell, at: tuple[Index, ...]) -> Expr | None:
+def _uncut(cell: Cell, at: tuple[Index, ...], letters: dict[int, str]) -> Expr | None:
     """The factor by which ``truncate`` cuts the carried gradient."""
     if cell.cuts is None:
         return None
     kept = (~cell.cuts).astype(np.int64)
     gate = Gate(CONSTANT, (), {}, kept.shape, kept.dtype, value=kept)
     indices = (at[0] + cell.direction, *at[1 : kept.ndim])
-    return Ref(Variable("kept", kept.shape, times={0}, gate=gate), indices)
+    return Ref(Variable("kept", kept.shape, times={0}, letters=letters, gate=gate), indices)
 
 
 def _introduction(cell: Cell, is_carried: bool, uncut: Expr | None) -> Words:
