@@ -233,3 +233,10 @@ def test_no_page_is_written_over_a_model(command, text_file, tmp_path):
         assert "m.html holds a model" in command(f"{line} m.html").err
     assert (tmp_path / "m.html").read_bytes() == model
     assert [command("explain x*2 x=1 --out page.html").status for _ in range(2)] == [0, 0]
+
+
+def test_a_model_whose_floats_are_marked_as_integers_is_damaged(command, text_file, tmp_path):
+    assert command("train text in.txt --hidden 4 --epochs 1 --out m").status == 0
+    (tmp_path / "m").write_bytes((tmp_path / "m").read_bytes().replace(b'"F32"', b'"I32"', 1))
+    result = command("sample m")
+    assert result.status == 1 and "m is damaged" in result.err

@@ -78,6 +78,7 @@ def read(path: PathLike, cell: CellChoice = None) -> tuple[Model, Checkpoint | N
     model = kind(_with_cell(path, saved, cell), meta)
     template = model.fresh_weights(np.random.default_rng(0))
     try:
+        _check_types(arrays, storage.named_arrays(template))
         model.weights = storage.fill(template, under("weights.", arrays))
     except ValueError as error:
         cause = (
@@ -85,6 +86,14 @@ def read(path: PathLike, cell: CellChoice = None) -> tuple[Model, Checkpoint | N
         )
         raise ValueError(f"{path} {cause}: {error}") from None
     return model, checkpoint
+
+
+def _check_types(arrays: dict[str, np.ndarray], expected: dict[str, np.ndarray]) -> None:
+    """The checksum covers the arrays' bytes, but not the types that the header gives them."""
+    whole = tuple(f".{name}" for name, array in expected.items() if array.dtype.kind != "f")
+    for name, array in arrays.items():
+        if array.dtype.kind != "f" and not name.endswith(whole):
+            raise ValueError(f"{name} is {array.dtype}, where floats are expected")
 
 
 def _with_cell(path: PathLike, saved: Settings, cell: CellChoice) -> Settings:
