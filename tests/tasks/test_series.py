@@ -250,3 +250,11 @@ def test_an_hour_of_the_day_that_is_taken_for_the_time_says_what_to_do(command, 
     write("a.csv", {"hour": np.arange(60) % 24, "y": noise(60)})
     assert "if hour is not the time, --ignore it" in command(TRAIN).err
     assert command(f"{TRAIN} --ignore hour").status == 0
+
+
+def test_dates_are_not_continued_past_the_year_9999(command, write):
+    dates = list((np.datetime64("2020-01-01") + np.arange(60)).astype(str))
+    write("a.csv", {"date": dates, "y": noise(60)})
+    write("b.csv", {"date": [*dates[1:], "9999-12-31"], "y": noise(60)})
+    assert command(TRAIN).status == 0
+    assert "past the year 9999" in command("predict m b.csv").err

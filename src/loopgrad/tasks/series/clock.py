@@ -105,6 +105,8 @@ class Clock:
                 return {self.roles["clock"]: [str(timedelta(seconds=time % DAY)) for time in times]}
             return {self.roles.get("number", "row"): [f"{time + (not self.roles):.15g}" for time in times]}
         dates = as_dates(times)
+        if dates.max() >= np.datetime64("10000-01-01"):
+            raise ValueError("the dates run past the year 9999; leave a date empty where it is not known")
         with_clock = len(self.roles) == 1 and bool(self.seconds < DAY or (times % DAY).any())
         cells: dict[str, Any] = {}
         for role, name in self.roles.items():
