@@ -234,3 +234,7 @@ def test_many_small_look_ups_add_up_beside_other_uses():
     np.add.at(right, np.arange(20) % 7, np.arange(20)[:, None])
     right[[3, 1]] += [[190], [1]]
     assert (lg.grad(f)(np.ones((9, 2))) == right).all()
+
+
+def test_a_keyword_argument_may_be_called_f():
+    assert lg.grad(lambda x, f: x * f)(1.0, f=2.0) == 2

@@ -44,7 +44,7 @@ def refusal(message: str, kind: type[TracingError] = TracingError) -> TracingErr
     return kind(f"{message} (at {user_line()})")
 
 
-def call_user(f: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def call_user(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call ``f``, and bring out a refusal that NumPy has wrapped, as it does for ``buffer[i] = x``."""
     try:
         return f(*args, **kwargs)
