@@ -65,9 +65,8 @@ def _in_stretches(derived: Derivative, operands: Sequence[Value], steps: int, me
     state_bytes = sum(math.prod(x.shape) * x.dtype.itemsize for x in state)
     count = min(math.ceil(steps / max(half // derived.saved_bytes, 1)), max(half // max(state_bytes, 1), 2))
     order = -1 if loop.reverse else 1
-    spans = [slice(*pair) for pair in itertools.pairwise(steps * i // count for i in range(count + 1))][
-        ::order
-    ]
+    edges = [steps * i // count for i in range(count + 1)]
+    spans = [slice(*pair) for pair in itertools.pairwise(edges)][::order]
 
     def stretch(span: slice, state: list[Value]) -> list[Value]:
         lengths = [
@@ -86,24 +85,23 @@ def _in_stretches(derived: Derivative, operands: Sequence[Value], steps: int, me
         all_ys.append(ys)
         all_totals.append(totals)
 
+    def pull_stretch(span: slice, start: list[Value], gs: Cotangents) -> Cotangents:
+        """What the stretch saves is freed on return, before the next one runs."""
+        operands, length = stretch(span, start), span.stop - span.start
+        _, pull = _linearize(derived.wanted, *operands, loop=loop, steps=length, memory=half)
+        return pull(gs)
+
     def pullback(gs: Cotangents) -> Cotangents:
         g_state, g_ys, g_totals = loop.split_outputs(gs)
+        _, _, wanted_xs = loop.split_inputs(derived.wanted)
         g_consts: list[Value | None] = [None] * loop.consts
         g_xs = []
         for span, start in zip(spans[::-1], starts[::-1]):
             given = [*g_state, *[None if g is None else g[span] for g in g_ys], *g_totals]
-            length = span.stop - span.start
-            found = _linearize(derived.wanted, *stretch(span, start), loop=loop, steps=length, memory=half)[
-                1
-            ](given)
-            more, g_state, part = loop.split_inputs(found)
+            more, g_state, part = loop.split_inputs(pull_stretch(span, start, given))
             g_consts = list(map(_add, g_consts, more))
-            g_xs.append(
-                [
-                    ops.zeros((length, *x.shape[1:]), x.dtype) if g is None and want else g
-                    for g, x, want in zip(part, xs, loop.split_inputs(derived.wanted)[2])
-                ]
-            )
+            zeros = [ops.zeros((span.stop - span.start, *x.shape[1:]), x.dtype) for x in xs]
+            g_xs.append([zero if g is None and want else g for g, zero, want in zip(part, zeros, wanted_xs)])
         return [*g_consts, *g_state, *[joined(parts, -order) for parts in zip(*g_xs)], *[None] * loop.masked]
 
     ys = [joined(parts, order) for parts in zip(*all_ys)]

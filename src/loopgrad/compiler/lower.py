@@ -71,6 +71,31 @@ def _spread(view: View, own: str, labels: str, size: dict[str, int]) -> View:
     )
 
 
+class _AsMatrices:
+    """An einsum as (height, depth) times (depth, width): the labels that make up each of the three."""
+
+    def __init__(self, node: Node, swap: bool) -> None:
+        *names, self.kept = numerics.labels(node.params["spec"])
+        self.size = dict(zip("".join(names), node.args[0].shape + node.args[1].shape))
+        self.left, self.right = names[::-1] if swap else names
+        self.args = node.args[::-1] if swap else node.args
+        self.rows = "".join(c for c in self.kept if c not in self.right)
+        self.inner = "".join(c for c in self.left if c not in self.kept)
+        self.columns = "".join(c for c in self.kept if c not in self.left)
+        self.height, self.depth, self.width = (
+            math.prod(self.size[c] for c in part) for part in (self.rows, self.inner, self.columns)
+        )
+        # A label in both operands and the result would make it a stack of products.
+        self.fits = node.dtype.kind == "f" and len(self.rows + self.columns) == len(self.kept)
+
+    def result(self, matrix: View) -> View:
+        """The einsum's own axes, on the (height, width) product."""
+        labels = self.rows + self.columns
+        named = matrix.reshaped(tuple(self.size[c] for c in labels))
+        assert named is not None  # splitting an axis takes no copy
+        return named.transposed([labels.index(c) for c in self.kept])
+
+
 class _Lowering:
     def __init__(self, program: Program, tuning: Tuning) -> None:
         self.code, self.tuning = Code(), tuning
@@ -132,9 +157,8 @@ class _Lowering:
             Write(target.broadcast(args[0].shape).squeezed(), [x.squeezed() for x in args], **options)
         )
 
-    def _filled(self, shape: Shape, value: Any) -> tuple[View, Write]:
-        out = self._new(shape, value.dtype)
-        return out, self._write(out, _literal(value, shape))
+    def _fill(self, out: View, value: Any) -> Write:
+        return self._write(out, _literal(value, out.shape))
 
     def _value(self, node: Node) -> View:
         op, params = node.op, node.params
@@ -167,14 +191,11 @@ class _Lowering:
         covers = np.zeros(node.shape, np.int32)
         for index in node.params["indices"]:
             covers[numerics.as_slices(index)] += 1
-        if (covers == 1).all():
-            out, fill = self._new(node.shape, node.dtype), None
-        else:
-            out, fill = self._filled(node.shape, node.dtype.type(0))
+        out = self._new(node.shape, node.dtype)
+        fill = None if (covers == 1).all() else self._fill(out, node.dtype.type(0))
+        combine = ops.ADD if covers.max(initial=0) > 1 else None
         for piece, index in zip(pieces, node.params["indices"]):
-            self._write(
-                out.sliced(index), piece, combine=ops.ADD if covers.max(initial=0) > 1 else None, after=fill
-            )
+            self._write(out.sliced(index), piece, combine=combine, after=fill)
         return out
 
     @staticmethod
@@ -217,7 +238,7 @@ class _Lowering:
         fresh = (
             not jump and out.base.size == 1 and len(source.squeezed().shape) == 1 and 0 not in source.shape
         )
-        fill = None if fresh else self._write(out, _literal(neutral(combine, node.dtype), node.shape))
+        fill = None if fresh else self._fill(out, neutral(combine, node.dtype))
         self._write(target, *args, combine=combine, fresh=fresh, params=jump, after=fill)
         return out
 
@@ -265,55 +286,31 @@ class _Lowering:
 
     def _product(self, node: Node) -> View | None:
         """An einsum with shared weights as a tiled product, unless it is too thin to gain from one."""
-        left, right, kept = numerics.labels(node.params["spec"])
-        x, w = (self.views[arg] for arg in node.args)
-        if x.base.home is Role.SHARED:
-            x, w, left, right = w, x, right, left
-        rows, columns = ("".join(c for c in kept if c not in other) for other in (right, left))
-        inner = "".join(c for c in left if c not in kept)
-        size = dict(zip(left + right, x.shape + w.shape))
-        count, depth, width = (math.prod(size[c] for c in part) for part in (rows, inner, columns))
-        if w.base.home is not Role.SHARED or node.dtype.kind != "f" or len(rows + columns) < len(kept):
+        m = _AsMatrices(node, swap=self.views[node.args[0]].base.home is Role.SHARED)
+        x, w = (self.views[arg] for arg in m.args)
+        if w.base.home is not Role.SHARED or not m.fits or min(m.depth, m.width) < 2 or m.height == 0:
             return None
-        if min(depth, width) < 2 or count == 0:
-            return None
-        source, axes = self.code.inputs.index(w.base), tuple(right.index(c) for c in inner + columns)
-        tiles = [
-            self.tuning.tile(width, node.dtype, one_row) for one_row in (False, True)
-        ]  # the schedule may take either
-        out = self._new_matrix((count, width), max(width + -width % tile.width for tile in tiles), node.dtype)
-        weights = View(Value(0, node.dtype, Role.SHARED), (depth, width), (0, 0))
-        product = self._add(Product(out, [self._matrix(x, left, rows, inner), weights], tiles[0]))
+        source, axes = self.code.inputs.index(w.base), tuple(m.right.index(c) for c in m.inner + m.columns)
+        # The schedule may take either tile, so there is room for both.
+        tiles = [self.tuning.tile(m.width, node.dtype, one_row) for one_row in (False, True)]
+        room = max(m.width + -m.width % tile.width for tile in tiles)
+        out = self._new_matrix((m.height, m.width), room, node.dtype)
+        weights = View(Value(0, node.dtype, Role.SHARED), (m.depth, m.width), (0, 0))
+        product = self._add(Product(out, [self._matrix(x, m.left, m.rows, m.inner), weights], tiles[0]))
         self.code.packings.append(Packing(source, w.transposed(axes), axes, product))
-        named = self._reshaped(out, tuple(size[c] for c in rows + columns))
-        return named.transposed([(rows + columns).index(c) for c in kept])
+        return m.result(out)
 
     def _outer(self, node: Node) -> View | None:
-        left, right, kept = numerics.labels(node.params["spec"])
-        a, b = (self.views[arg] for arg in node.args)
-        if kept and kept[-1] in left:
-            a, b, left, right = b, a, right, left
-        rows, columns = ("".join(c for c in kept if c not in other) for other in (right, left))
-        inner = "".join(c for c in left if c not in kept)
-        size = dict(zip(left + right, a.shape + b.shape))
-        height, depth, width = (math.prod(size[c] for c in part) for part in (rows, inner, columns))
-        if node.dtype.kind != "f" or len(rows + columns) < len(kept) or min(height, width) < 2 or depth == 0:
+        left, _, kept = numerics.labels(node.params["spec"])
+        m = _AsMatrices(node, swap=bool(kept) and kept[-1] in left)
+        if not m.fits or min(m.height, m.width) < 2 or m.depth == 0:
             return None
-        tile = self.tuning.tile(width, node.dtype, one_row=False)
-        tile = replace(tile, rows=-(-height // -(-height // tile.rows)))
-        stride = self.tuning.padded(width + -width % tile.width, node.dtype)
-        total = View(
-            Value((height + -height % tile.rows) * stride, node.dtype, Role.SHARED),
-            (height, width),
-            (stride, 1),
-        )
-        self._add(
-            Product(
-                total,
-                [self._matrix(a, left, inner, rows), self._matrix(b, right, inner, columns)],
-                tile,
-                True,
-            )
-        )
-        named = self._reshaped(total, tuple(size[c] for c in rows + columns))
-        return named.transposed([(rows + columns).index(c) for c in kept])
+        tile = self.tuning.tile(m.width, node.dtype, one_row=False)
+        tile = replace(tile, rows=-(-m.height // -(-m.height // tile.rows)))
+        stride = self.tuning.padded(m.width + -m.width % tile.width, node.dtype)
+        padded = Value((m.height + -m.height % tile.rows) * stride, node.dtype, Role.SHARED)
+        total = View(padded, (m.height, m.width), (stride, 1))
+        a, b = (self.views[arg] for arg in m.args)
+        factors = [self._matrix(a, m.left, m.inner, m.rows), self._matrix(b, m.right, m.inner, m.columns)]
+        self._add(Product(total, factors, tile, outer=True))
+        return m.result(total)
