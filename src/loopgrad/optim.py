@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from loopgrad import nests
+from loopgrad import pytree
 
 Rate = float | Callable[[int], float]
 """A learning rate, or a function of the number of steps taken so far."""
@@ -28,7 +28,7 @@ class Optimizer(ABC):
 
     def step(self, params: Any, grads: Any) -> Any:
         """New parameters, in the same nest and float types."""
-        leaves, structure = nests.flatten(params)
+        leaves, structure = pytree.flatten(params)
         weights = [_as_floats(leaf) for leaf in leaves]
         gradients = _matching(grads, structure, weights)
         self._prepare(weights)
@@ -43,11 +43,11 @@ class Optimizer(ABC):
             results.append(result if isinstance(leaf, np.ndarray) else _like_number(leaf, result))
         if self.steps % _FLUSH_EVERY == 0:
             self._flush()
-        return nests.unflatten(structure, results)
+        return pytree.unflatten(structure, results)
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of the state, as a nest that ``save`` can write."""
-        return {"steps": self.steps} | nests.map_leaves(np.copy, self._slots)
+        return {"steps": self.steps} | pytree.map_leaves(np.copy, self._slots)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if set(state) != {"steps", *self._slots}:
@@ -76,7 +76,7 @@ class Optimizer(ABC):
 
     def _flush(self) -> None:
         # Where the gradient stays 0, as for a rare word, averages decay into slow subnormal numbers and stay.
-        for array in nests.leaves(self._slots):
+        for array in pytree.leaves(self._slots):
             if array.dtype == np.float32:
                 array[np.abs(array) < _FLUSH_BELOW] = 0
 
@@ -207,7 +207,7 @@ class CosineSchedule:
 
 def global_norm(nest: Any) -> float:
     """The Euclidean norm of all the leaves together. It overflows only if the result itself must."""
-    return math.hypot(*(_norm(_as_floats(leaf).ravel(order="K")) for leaf in nests.leaves(nest)))
+    return math.hypot(*(_norm(_as_floats(leaf).ravel(order="K")) for leaf in pytree.leaves(nest)))
 
 
 def clip_by_global_norm(grads: Any, limit: float) -> Any:
@@ -217,7 +217,7 @@ def clip_by_global_norm(grads: Any, limit: float) -> Any:
     norm = global_norm(grads)
     if not norm > limit:
         return grads
-    return nests.map_leaves(lambda leaf: leaf * (float(limit) / norm), grads)
+    return pytree.map_leaves(lambda leaf: leaf * (float(limit) / norm), grads)
 
 
 def _norm(vector: np.ndarray) -> float:
@@ -251,16 +251,16 @@ def _like_number(leaf: Any, result: np.ndarray) -> Any:
     return result[()] if isinstance(leaf, np.generic) or result.ndim else result.item()
 
 
-def _matching(grads: Any, structure: nests.Structure, weights: list[np.ndarray]) -> list[np.ndarray]:
-    leaves, own = nests.flatten(grads)
+def _matching(grads: Any, structure: pytree.Structure, weights: list[np.ndarray]) -> list[np.ndarray]:
+    leaves, own = pytree.flatten(grads)
     if own != structure:
-        names, given = nests.leaf_names(structure, "params"), nests.leaf_names(own, "grads")
+        names, given = pytree.leaf_names(structure, "params"), pytree.leaf_names(own, "grads")
         raise ValueError(
             f"grads must be nested as params are, with the same fixed fields: {names}, but {given} came"
         )
     for index, (weight, leaf) in enumerate(zip(weights, leaves)):
         if np.shape(leaf) != weight.shape:
-            name = nests.leaf_names(structure, "params")[index]
+            name = pytree.leaf_names(structure, "params")[index]
             raise ValueError(f"{name} has shape {weight.shape}, but its gradient has shape {np.shape(leaf)}")
     return [np.asarray(leaf, weight.dtype) for weight, leaf in zip(weights, leaves)]
 

@@ -19,7 +19,7 @@ from typing import Any, Self
 import numpy as np
 import threadpoolctl
 
-from loopgrad import nests
+from loopgrad import pytree
 from loopgrad.extras import require
 from loopgrad.threads import set_threads
 
@@ -50,7 +50,7 @@ class World:
         """The sum over ranks of a nest of floats, by one all-reduce in the widest of their types."""
         if self.size == 1:
             return nest
-        leaves, structure = nests.flatten(nest)
+        leaves, structure = pytree.flatten(nest)
         arrays = [np.asarray(leaf) for leaf in leaves]
         total = np.concatenate([array.ravel() for array in arrays])
         self._comm.Allreduce(require("mpi4py.MPI", "mpi").IN_PLACE, total)
@@ -58,7 +58,7 @@ class World:
         sums = [
             part.reshape(like.shape).astype(like.dtype, copy=False)[()] for part, like in zip(parts, arrays)
         ]
-        return nests.unflatten(structure, sums)
+        return pytree.unflatten(structure, sums)
 
     def average(self, nest: Any, count: float) -> Any:
         """The mean over all items, from each rank's mean over its own ``count`` real items.
@@ -67,10 +67,10 @@ class World:
         """
         if self.size == 1:
             return nest
-        weighted = nests.map_leaves(lambda leaf: leaf * float(count) if count else np.zeros_like(leaf), nest)
-        dtype = np.result_type(np.float32, *nests.leaves(weighted))
+        weighted = pytree.map_leaves(lambda leaf: leaf * float(count) if count else np.zeros_like(leaf), nest)
+        dtype = np.result_type(np.float32, *pytree.leaves(weighted))
         sums, total = self.sum((weighted, dtype.type(count)))
-        return nests.map_leaves(lambda leaf: leaf / (float(total) or 1.0), sums)
+        return pytree.map_leaves(lambda leaf: leaf / (float(total) or 1.0), sums)
 
     def broadcast(self, value: Any) -> Any:
         """Rank 0's value."""

@@ -17,7 +17,7 @@ import optree
 import safetensors
 import safetensors.numpy
 
-from loopgrad import nests
+from loopgrad import pytree
 from loopgrad.nn.checks import key_faults
 from loopgrad.nn.layer import Layer
 
@@ -65,9 +65,9 @@ def load(path: PathLike, like: Any = None) -> Any:
 
 def flatten(nest: Any) -> tuple[np.ndarray, Callable[[Any], Any]]:
     """``(vector, unflatten)``. The vector is float64, as SciPy wants; leaves get their own type back."""
-    leaves, structure = nests.flatten(nest)
+    leaves, structure = pytree.flatten(nest)
     arrays = [np.asarray(leaf) for leaf in leaves]
-    for name, array in zip(nests.leaf_names(structure, "nest"), arrays):
+    for name, array in zip(pytree.leaf_names(structure, "nest"), arrays):
         if array.dtype.kind not in "fiu":
             raise TypeError(f"{name} is {array.dtype}, so it is no weight; keep it out of the nest")
     forms = [(array.shape, array.dtype if array.dtype.kind == "f" else np.dtype(float)) for array in arrays]
@@ -84,7 +84,7 @@ def flatten(nest: Any) -> tuple[np.ndarray, Callable[[Any], Any]]:
         ]
         if isinstance(vector, np.ndarray):  # Python's numbers stay weakly typed
             parts = [part.item() if number else part for part, number in zip(parts, numbers)]
-        return nests.unflatten(structure, parts)
+        return pytree.unflatten(structure, parts)
 
     return np.concatenate([np.empty(0), *(array.ravel() for array in arrays)], dtype=np.float64), unflatten
 

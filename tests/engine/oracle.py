@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 
 import loopgrad as lg
-from loopgrad import nests
-from loopgrad.nests import map_leaves
+from loopgrad import pytree
+from loopgrad.pytree import map_leaves
 
 
 def loop(step, init, xs=None, *, steps=None, reverse=False, truncate=None, memory=None):
     """``lg.scan`` as the manual defines it. Gradients of this come from the eager engine alone."""
-    T = steps if xs is None else len(nests.leaves(xs)[0])
+    T = steps if xs is None else len(pytree.leaves(xs)[0])
     if T == 0:
         _, y = step(init, map_leaves(lambda x: np.zeros(x.shape[1:], x.dtype), xs))
         return init, map_leaves(lambda y: np.zeros((0, *y.shape), y.dtype), y)
@@ -26,7 +26,7 @@ def loop(step, init, xs=None, *, steps=None, reverse=False, truncate=None, memor
 
 def loop_by_rows(step_for, init, xs, lengths, **options):
     """Each row alone, for its own length. ``step_for(rows)`` is the step for a slice of the rows."""
-    T = len(nests.leaves(xs)[0])
+    T = len(pytree.leaves(xs)[0])
 
     def alone(b, length):
         row = slice(b, b + 1)
@@ -44,7 +44,7 @@ def loop_by_rows(step_for, init, xs, lengths, **options):
 def score(nest):
     """A number in which every entry counts differently, and which has curvature."""
     total = 0.0
-    for k, y in enumerate(nests.leaves(nest)):
+    for k, y in enumerate(pytree.leaves(nest)):
         if y.dtype.kind == "f":
             w = np.cos(k + 1.7 * np.arange(y.size)).reshape(y.shape).astype(y.dtype)
             total = total + np.sum(w * y * (1 + 0.25 * y))
@@ -63,7 +63,7 @@ def results_and_gradients(f, x):
 
 
 def dot(a, b):
-    return sum(np.sum(x * y) for x, y in zip(nests.leaves(a), nests.leaves(b), strict=True))
+    return sum(np.sum(x * y) for x, y in zip(pytree.leaves(a), pytree.leaves(b), strict=True))
 
 
 def direction(x, seed=0):
@@ -87,14 +87,14 @@ def slope(f, x, v, h=1e-6):
 
 
 def named_leaves(nest):
-    leaves, structure = nests.flatten(nest)
-    return dict(zip(nests.leaf_names(structure, "result"), leaves))
+    leaves, structure = pytree.flatten(nest)
+    return dict(zip(pytree.leaf_names(structure, "result"), leaves))
 
 
 def assert_same(actual, expected, tolerance=1e-10):
     """The same nest, shapes and types, and the same values to a share of each leaf's size."""
-    assert nests.flatten(actual)[1] == nests.flatten(expected)[1]
-    for (name, a), e in zip(named_leaves(actual).items(), nests.leaves(expected)):
+    assert pytree.flatten(actual)[1] == pytree.flatten(expected)[1]
+    for (name, a), e in zip(named_leaves(actual).items(), pytree.leaves(expected)):
         assert isinstance(a, np.ndarray | np.generic), f"{name} is a {type(a)}"
         e = np.asarray(e)
         assert (a.shape, a.dtype) == (e.shape, e.dtype), f"{name}: {a.dtype}{a.shape}, not {e.dtype}{e.shape}"
@@ -108,9 +108,9 @@ def assert_same(actual, expected, tolerance=1e-10):
 def assert_slopes(f, x, gradients, tolerance=1e-6):
     """Each leaf's gradient against a float64 central difference of f, along a random direction."""
     x = cast(x, np.float64)
-    v, structure = nests.flatten(direction(x))
+    v, structure = pytree.flatten(direction(x))
     for k, (name, gradient) in enumerate(named_leaves(gradients).items()):
-        alone = nests.unflatten(structure, [d * (j == k) for j, d in enumerate(v)])
+        alone = pytree.unflatten(structure, [d * (j == k) for j, d in enumerate(v)])
         margin = tolerance * (0.01 + float(np.linalg.norm(gradient)))
         assert np.sum(gradient * v[k]) == pytest.approx(slope(f, x, alone), abs=margin), name
 

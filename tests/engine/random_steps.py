@@ -16,7 +16,7 @@ from functools import cached_property, partial
 import numpy as np
 
 import loopgrad as lg
-from loopgrad.nests import map_leaves
+from loopgrad.pytree import map_leaves
 from tests.engine import oracle
 from tests.engine.step_writer import StepWriter
 

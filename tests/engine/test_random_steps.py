@@ -4,7 +4,7 @@ from hypothesis import Phase, given, note, settings
 from hypothesis import strategies as st
 
 import loopgrad as lg
-from loopgrad.nests import map_leaves
+from loopgrad.pytree import map_leaves
 from tests.engine import oracle
 from tests.engine.random_steps import check, generate
 

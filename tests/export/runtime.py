@@ -1,7 +1,7 @@
 import numpy as np
 import onnxruntime
 
-from loopgrad import nests
+from loopgrad import pytree
 
 
 def session(model):
@@ -13,12 +13,12 @@ def session(model):
 def run(model, *inputs):
     """Feeds the leaves of ``inputs`` in order."""
     names = [value.name for value in model.graph.input]
-    return session(model).run(None, dict(zip(names, map(np.asarray, nests.leaves(inputs)), strict=True)))
+    return session(model).run(None, dict(zip(names, map(np.asarray, pytree.leaves(inputs)), strict=True)))
 
 
 def assert_matches(actual, expected, tolerance=1e-5, least=0):
     """Relative to each array's largest entry, or to ``least``."""
-    for a, e in zip(nests.leaves(actual), nests.leaves(expected), strict=True):
+    for a, e in zip(pytree.leaves(actual), pytree.leaves(expected), strict=True):
         assert (a.shape, a.dtype) == (e.shape, e.dtype)
         size = np.max(np.abs(e), where=np.isfinite(e), initial=least)
         np.testing.assert_allclose(a, e, rtol=0, atol=tolerance * size)

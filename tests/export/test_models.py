@@ -8,7 +8,7 @@ import onnx
 import pytest
 import torch
 
-from loopgrad import nests
+from loopgrad import pytree
 from loopgrad.export import plug_ins, to_guitarml
 from loopgrad.tasks.model_file import load_model
 from tests.export.models import OWN_CELL
@@ -57,7 +57,7 @@ def test_models_that_stream(name, exported):
     assert ("Scan" if name == "own cell" else model.settings.cell.upper()) in operators(file)
     xs = inputs_for(model, 40, 5)
     expected = model.forward(model.weights, xs)
-    early, *state = run(file, xs[:1], nests.map_leaves(np.zeros_like, expected[1]))
+    early, *state = run(file, xs[:1], pytree.map_leaves(np.zeros_like, expected[1]))
     late, *state = run(file, xs[1:], state)
     assert_matches((np.concatenate([early, late]), state), expected)
 

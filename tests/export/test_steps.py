@@ -9,7 +9,7 @@ import pytest
 
 import loopgrad as lg
 from examples.own_cell import MinimalGatedUnit
-from loopgrad import nests
+from loopgrad import pytree
 from loopgrad.export import function_to_onnx, step_to_onnx, to_onnx
 from tests.engine.numpy_calls import EXEMPT, MIXING, ROWWISE, function
 from tests.engine.random_steps import generate
@@ -42,7 +42,7 @@ def test_layers(name, both_ways):
     for T, lengths in ((1, [1]), (20, [20, 0, 7, 1, 19])):
         B, axes = len(lengths), (1, 0, 2) if layer.batch_first else (0, 1, 2)
         xs = normal(T, B, 3, dtype=layer.dtype)
-        state = nests.map_leaves(lambda x: normal(*x.shape, dtype=x.dtype), layer.initial_state(B))
+        state = pytree.map_leaves(lambda x: normal(*x.shape, dtype=x.dtype), layer.initial_state(B))
         assert_matches(run(plain, xs.transpose(axes), state), layer(xs.transpose(axes), state))
         xs[~lg.mask(lengths, T)] = np.nan
         args = xs.transpose(axes), state, np.array(lengths)
@@ -118,9 +118,9 @@ def random_step(seed):
 def test_random_steps(seed):
     trial, step, w, r, h, x = random_step(seed)
     options = {key: value for key, value in trial.options.items() if key in ("lengths", "reverse")}
-    if not len(nests.leaves(x)[0]):
-        x = nests.map_leaves(lambda a: np.ones((1, *a.shape[1:]), a.dtype), x)
-    leaves, structure = nests.flatten(
+    if not len(pytree.leaves(x)[0]):
+        x = pytree.map_leaves(lambda a: np.ones((1, *a.shape[1:]), a.dtype), x)
+    leaves, structure = pytree.flatten(
         (r, h, x, np.array(options.pop("lengths")) if "lengths" in options else None)
     )
 

@@ -4,7 +4,7 @@ import torch
 from numpy.testing import assert_allclose
 
 import loopgrad as lg
-from loopgrad import nests
+from loopgrad import pytree
 
 WORKED = {"wx": 0.5, "wh": 0.8, "b1": 0.1, "w2": 1.5, "b2": -0.2}
 
@@ -48,7 +48,7 @@ def test_weights_may_be_passed_by_name():
 
 def torch_lstm(cell, xs, targets, reverse, truncate):
     """One row's states and their gradients, in input order, from a loop with ``retain_grad``."""
-    wi, wh, bi, bh = (torch.tensor(x, dtype=torch.float64, requires_grad=True) for x in nests.leaves(cell))
+    wi, wh, bi, bh = (torch.tensor(x, dtype=torch.float64, requires_grad=True) for x in pytree.leaves(cell))
     h = c = torch.zeros(wh.shape[1], dtype=torch.float64)
     kept, loss = {}, 0
     for k, t in enumerate(range(len(xs))[:: -1 if reverse else 1]):

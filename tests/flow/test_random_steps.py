@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import loopgrad as lg
-from loopgrad import nests
+from loopgrad import pytree
 from loopgrad.show.nonfinite import find_origin
 from tests.engine import oracle
 from tests.engine.random_steps import generate
@@ -23,7 +23,7 @@ def test_parts_add_up(seed):
         return oracle.score(trial.run(p, compiled=True, float32=np.float64))
 
     (flow,), grads = lg.gradient_flow(loss, weights), lg.grad(loss)(weights)
-    for delta, own, carried in zip(*map(nests.leaves, (flow.deltas, flow.own, flow.carried))):
+    for delta, own, carried in zip(*map(pytree.leaves, (flow.deltas, flow.own, flow.carried))):
         assert_allclose(own + carried, delta, atol=1e-9 * np.abs(delta).max(initial=1))
     for kind in "wr":
         for name, g in grads[kind].items():
@@ -46,6 +46,6 @@ def test_a_planted_nan_is_found_if_and_only_if_it_matters(seed):
         return oracle.score(trial.run(p, compiled=True))
 
     origin = find_origin(loss, trial.weights)
-    finite = all(np.isfinite(leaf).all() for leaf in nests.leaves(lg.value_and_grad(loss)(trial.weights)))
+    finite = all(np.isfinite(leaf).all() for leaf in pytree.leaves(lg.value_and_grad(loss)(trial.weights)))
     assert (origin is None) == finite
     assert finite or (origin.step == index[0] and "already in" in str(origin)), str(origin)

@@ -89,7 +89,7 @@ def guarded(at_end):
                 x[changed] = copy[changed]
         if spans.starts:
             memory = scratches[launch.threading.get_ident()]
-            starts = sorted(v.address for v in kernel.plan.values if isinstance(v.home, Scratch))
+            starts = sorted(v.address for v in kernel.plan.values if isinstance(v.memory_space, Scratch))
             for _, end in pairwise([*starts, len(memory)]):
                 assert not memory[end - 64 : end].any(), "a kernel wrote past a value in scratch memory"
 

@@ -11,9 +11,9 @@ from loopgrad.compiler import disk
 
 PROGRAM = """
 import numpy as np, loopgrad as lg
-from loopgrad.compiler import jit, runtime, target
-compiled, real = [], jit.machine_code
-jit.machine_code = lambda *args: compiled.append(1) or real(*args)
+from loopgrad.compiler import native, runtime, target
+compiled, real = [], native.machine_code
+native.machine_code = lambda *args: compiled.append(1) or real(*args)
 {setup}
 def loss(w):
     return lg.scan(lambda h, x: (np.tanh(h @ w + x), None), np.zeros((2, 3)), np.ones((4, 2, 3)))[0].sum()

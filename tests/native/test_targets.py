@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import loopgrad as lg
-from loopgrad.compiler import jit, launch
+from loopgrad.compiler import launch, native
 from tests.native import harness
 
 
@@ -49,7 +49,7 @@ def test_code_for_every_target_verifies_and_calls_nothing_outside(name, monkeypa
 
     class Listed:
         def __init__(self, identity, emit, target):
-            listings.append(jit.machine_code(emit(), target, assembly=True).decode())
+            listings.append(native.machine_code(emit(), target, assembly=True).decode())
             self.call = lambda table: None
 
     monkeypatch.setattr(launch, "NativeFunction", Listed)

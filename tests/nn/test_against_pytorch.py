@@ -7,7 +7,7 @@ import torch
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import loopgrad as lg
-from loopgrad import nests
+from loopgrad import pytree
 
 T, B, INPUTS, H = 7, 4, 3, 5
 LENGTHS = np.array([3, 7, 1, 5])
@@ -28,7 +28,7 @@ def seeded():
 
 
 def assert_close(ours, theirs, tolerance=2e-5):
-    for mine, other in zip(nests.leaves(ours), nests.leaves(theirs), strict=True):
+    for mine, other in zip(pytree.leaves(ours), pytree.leaves(theirs), strict=True):
         other = other.detach().numpy()
         assert (mine.shape, mine.dtype) == (other.shape, other.dtype)
         np.testing.assert_allclose(mine, other, rtol=tolerance, atol=tolerance)
@@ -45,10 +45,12 @@ def test_outputs_and_every_gradient(kind, options, deep):
     theirs = getattr(torch.nn, kind)(INPUTS, H, num_layers=1 + deep, bidirectional=deep, **options)
     layer = getattr(lg.nn, kind).from_state_dict(theirs.state_dict(), **unknowable(options))
     xs = torch.randn(T, B, INPUTS, requires_grad=True)
-    first = nests.map_leaves(lambda leaf: torch.randn(leaf.shape, requires_grad=True), layer.initial_state(B))
+    first = pytree.map_leaves(
+        lambda leaf: torch.randn(leaf.shape, requires_grad=True), layer.initial_state(B)
+    )
 
     def total(ys, state):
-        return (ys * ys).sum() + sum((k + 1) * (leaf**3).sum() for k, leaf in enumerate(nests.leaves(state)))
+        return (ys * ys).sum() + sum((k + 1) * (leaf**3).sum() for k, leaf in enumerate(pytree.leaves(state)))
 
     packed = pack_padded_sequence(xs, LENGTHS, enforce_sorted=False) if deep else xs
     ys, state = theirs(packed, first)
@@ -59,10 +61,10 @@ def test_outputs_and_every_gradient(kind, options, deep):
         outputs = layer(xs, first, LENGTHS if deep else None)
         return total(*outputs), outputs
 
-    arguments = nests.map_leaves(lambda tensor: tensor.detach().numpy(), (xs, first))
+    arguments = pytree.map_leaves(lambda tensor: tensor.detach().numpy(), (xs, first))
     (layer_grads, *other_grads), outputs = lg.grad(loss, (0, 1, 2), has_aux=True)(layer, *arguments)
     assert_close(outputs, (ys, state))
-    assert_close(other_grads, nests.map_leaves(lambda tensor: tensor.grad, (xs, first)))
+    assert_close(other_grads, pytree.map_leaves(lambda tensor: tensor.grad, (xs, first)))
     assert type(layer_grads) is type(layer)
     assert_close(layer_grads.state_dict(), {name: weight.grad for name, weight in theirs.named_parameters()})
 

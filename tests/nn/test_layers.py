@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import loopgrad as lg
-from loopgrad import nests
+from loopgrad import pytree
 
 
 class Masked(lg.nn.Cell):
@@ -104,19 +104,19 @@ def through_a_file(layer, folder, **options):
 )
 def test_copies_have_the_same_structure_masks_included(layer, duplicate, tmp_path):
     twin = duplicate(layer, tmp_path)
-    assert nests.flatten(twin)[1] == nests.flatten(layer)[1]
-    assert hash(nests.flatten(twin)[1]) == hash(nests.flatten(layer)[1])
-    assert all(nests.leaves(nests.map_leaves(np.array_equal, twin, layer)))
+    assert pytree.flatten(twin)[1] == pytree.flatten(layer)[1]
+    assert hash(pytree.flatten(twin)[1]) == hash(pytree.flatten(layer)[1])
+    assert all(pytree.leaves(pytree.map_leaves(np.array_equal, twin, layer)))
 
 
 def test_another_mask_is_another_structure(layer):
     cell = layer.cells[0]
-    assert nests.flatten(cell.replace(mask=~cell.mask))[1] != nests.flatten(cell)[1]
+    assert pytree.flatten(cell.replace(mask=~cell.mask))[1] != pytree.flatten(cell)[1]
 
 
 def test_names(layer):
     assert {"w_l0", "mask_l1_reverse", "norm.bias_l1"} < set(layer.state_dict())
-    assert nests.leaf_names(nests.flatten(layer)[1], "p")[0] == "p.cells[0].w_in"
+    assert pytree.leaf_names(pytree.flatten(layer)[1], "p")[0] == "p.cells[0].w_in"
 
 
 def test_dropout_acts_between_layers_and_only_with_an_rng():

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import loopgrad as lg
-from loopgrad import nests
+from loopgrad import pytree
 
 CASES = [
     ("SGD", {"lr": 0.1}),
@@ -35,7 +35,7 @@ def test_steps_follow_pytorch(name, options):
     theirs = getattr(torch.optim, name)(tensors, **options)
     for seed in range(1, 6):
         grads, before = draw(seed), params
-        kept = nests.map_leaves(np.copy, (params, grads))
+        kept = pytree.map_leaves(np.copy, (params, grads))
         params = ours.step(params, grads)
         np.testing.assert_equal((before, grads), kept)
         for tensor, grad in zip(tensors, grads.values()):

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
 import loopgrad as lg
-from loopgrad import nests
+from loopgrad import pytree
 
 Pair = collections.namedtuple("Pair", "left right")
 
@@ -110,7 +110,7 @@ def test_flatten_gives_back_the_types():
     back = unflatten(vector)
     assert vector.dtype == np.float64 and vector.shape == (16,)
     assert back["layer"].weight.dtype == np.float32 and type(back["k"]) is float
-    np.testing.assert_equal(nests.leaves(back), nests.leaves(nest))
+    np.testing.assert_equal(pytree.leaves(back), pytree.leaves(nest))
     with pytest.raises(ValueError, match=r"\(16,\)"):
         unflatten(vector[1:])
 

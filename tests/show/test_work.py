@@ -10,7 +10,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import loopgrad as lg
-from loopgrad import nests
+from loopgrad import pytree
 from tests.show.functions import CASES, XS, layer, normal, squares
 
 
@@ -41,7 +41,7 @@ def test_gradients_are_the_engines(name):
     work = lg.explain(f, first, *rest)
     value, grads = lg.value_and_grad(f)(first, *rest)
     assert work.value == value
-    for ours, expected in zip(nests.leaves(work[next(iter(work))].grad), nests.leaves(grads), strict=True):
+    for ours, expected in zip(pytree.leaves(work[next(iter(work))].grad), pytree.leaves(grads), strict=True):
         assert_allclose(ours, expected, rtol=1e-12)
 
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from loopgrad import nests
+from loopgrad import pytree
 from loopgrad.readers import as_table
 from loopgrad.tasks.series import SeriesTask, train_series
 
@@ -87,7 +87,7 @@ def test_forward_streams_and_agrees_with_the_tables_path():
     data["y"] *= 1 + 0.02 * noise(90, 1)
     data["y"][50] = np.nan
     model = train_series(data, horizon=3, **QUICK).model
-    model.weights = nests.map_leaves(lambda w: w + 0.1, model.weights)
+    model.weights = pytree.map_leaves(lambda w: w + 0.1, model.weights)
     assert model.meta["log_floor"] is not None
     inputs = model.lay_out(data)[2][:, None].astype(np.float32)
     _, state = model.forward(model.weights, inputs[:51], model.initial_state(1))

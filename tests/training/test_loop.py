@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from loopgrad import nests, storage
+from loopgrad import pytree, storage
 from loopgrad.tasks.loop import train
 from loopgrad.tasks.model_file import load_model
 from loopgrad.tasks.run import Watcher
@@ -16,7 +16,7 @@ SMALL = {"cell": "gru", "hidden": 16, "layers": 1, "batch": 32, "window": 16}
 
 
 def assert_same(a, b):
-    np.testing.assert_equal(nests.leaves(a.weights), nests.leaves(b.weights))
+    np.testing.assert_equal(pytree.leaves(a.weights), pytree.leaves(b.weights))
 
 
 class After(Watcher):

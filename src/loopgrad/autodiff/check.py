@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from loopgrad import nests
+from loopgrad import pytree
 from loopgrad.autodiff.transforms import grad, weights
 
 STEPS = (1e-5, 1e-7, 1e-3, 1e-9)  # times an entry's size; a kink or a steep place nearby spoils only some
@@ -26,7 +26,7 @@ def check_grad(
     """
     leaves, structure = weights(args[0])
     point = [np.array(leaf, np.float64) for leaf in leaves]
-    rest = nests.map_leaves(_widened, args[1:])
+    rest = pytree.map_leaves(_widened, args[1:])
 
     def at(function: Callable[..., Any], k: int = -1, shift: Any = 0.0) -> Any:
         return function(
@@ -35,7 +35,7 @@ def check_grad(
 
     found = structure.flatten_up_to(at(claimed or grad(f)))
     rng = np.random.default_rng(0)
-    for k, (name, x) in enumerate(zip(nests.leaf_names(structure, _first_parameter(f)), point)):
+    for k, (name, x) in enumerate(zip(pytree.leaf_names(structure, _first_parameter(f)), point)):
         slopes = np.asarray(found[k], np.float64)
         if slopes.shape != x.shape:
             raise AssertionError(f"the gradient for {name} has the shape {slopes.shape}, not {x.shape}")

@@ -9,27 +9,27 @@ from typing import Any
 
 import numpy as np
 
-from loopgrad import nests
+from loopgrad import pytree
 from loopgrad.autodiff.tape import closes_over_weights
 from loopgrad.graph import ops
 from loopgrad.graph.core import Graph, Op, Value, placeholder
 from loopgrad.graph.numpy_api.operands import cast, is_weak, operand
 from loopgrad.graph.source import call_user
 from loopgrad.graph.trace import to_graph
-from loopgrad.graph.traced import Traced
+from loopgrad.graph.tracer import Tracer
 
 
 def stop_gradient(x: Any) -> Any:
     """``x``, a nest, as a constant. Outside a step its leaves are plain arrays."""
 
-    return nests.map_leaves(lambda a: _like(a, ops.STOP_GRADIENT(a)) if type(a) is Traced else a, x)
+    return pytree.map_leaves(lambda a: _like(a, ops.STOP_GRADIENT(a)) if type(a) is Tracer else a, x)
 
 
 def _like(original: Any, x: Value) -> Any:
     """``x`` as a Python number, or the stand-in for one, if ``original`` is such a stand-in."""
     if not is_weak(original):
         return x
-    return Traced(x.recorder, x.node, weak=True) if type(x) is Traced else x.item()
+    return Tracer(x.interpreter, x.node, weak=True) if type(x) is Tracer else x.item()
 
 
 class custom_vjp:
@@ -55,7 +55,7 @@ class custom_vjp:
             args = bound.args
         call = _Call(self, args)
         # fwd usually calls the function itself, so tracing must end somewhere: past the second derivative.
-        if not any(type(x) is Traced for x in call.operands) or _staging.get().count(self) >= 2:
+        if not any(type(x) is Tracer for x in call.operands) or _staging.get().count(self) >= 2:
             return self.f(*args)
         results = CUSTOM(*call.operands, rule=call)
         return call.out_structure.unflatten(results)
@@ -67,16 +67,16 @@ _staging: ContextVar[tuple[custom_vjp, ...]] = ContextVar("staging", default=())
 class _Call:
     """One call of a custom function, seen as a function of flat arrays."""
 
-    out_structure: nests.Structure
+    out_structure: pytree.Structure
 
     def __init__(self, function: custom_vjp, args: Sequence[Any]) -> None:
         self.function = function
         self.name = getattr(function, "__name__", "the function")
         self.settings = [args[i] for i in function.nondiff_argnums]
-        self.leaves, self.structure = nests.flatten(
+        self.leaves, self.structure = pytree.flatten(
             tuple(x for i, x in enumerate(args) if i not in function.nondiff_argnums)
         )
-        self.slots = [i for i, leaf in enumerate(self.leaves) if isinstance(leaf, Traced | np.ndarray)]
+        self.slots = [i for i, leaf in enumerate(self.leaves) if isinstance(leaf, Tracer | np.ndarray)]
         self.operands = [self.leaves[i] for i in self.slots]
 
     def _run(self, f: Callable[..., Any], operands: Sequence[Value]) -> Any:
@@ -89,7 +89,7 @@ class _Call:
         return call_user(f, *args)
 
     def _flat(self, value: Any) -> list[Value]:
-        leaves, self.out_structure = nests.flatten(value)
+        leaves, self.out_structure = pytree.flatten(value)
         return [operand(leaf).copy() for leaf in leaves]
 
     def primal(self, *operands: Value) -> list[Value]:
@@ -134,7 +134,7 @@ class _Call:
 
 
 def _copies(nest: Any) -> Any:
-    return nests.map_leaves(lambda x: x.copy() if isinstance(x, np.ndarray | Traced) else x, nest)
+    return pytree.map_leaves(lambda x: x.copy() if isinstance(x, np.ndarray | Tracer) else x, nest)
 
 
 def _or_zeros(gs: Sequence[Value | None], like: Sequence[Any]) -> list[Value]:

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from loopgrad.autodiff.tape import Tape, sweep
+from loopgrad.autodiff.tape import Tape, backward_pass
 from loopgrad.graph import ops
 from loopgrad.graph.core import CONSTANT, ITEM, Graph, Node, Op, Value, ancestors
 from loopgrad.graph.loop import Loop
 from loopgrad.graph.rows import Rows, RowsInteract, reachable
 from loopgrad.graph.trace import Trace, to_graph
-from loopgrad.graph.traced import Traced
+from loopgrad.graph.tracer import Tracer
 
 _MARK = Op("mark", NotImplemented, NotImplemented, lambda i, g, y, x, *, marker: np.where(marker, g, 0))
 
@@ -62,12 +62,12 @@ class Derivative:
         self._taped_results = {i: y.node for i, y in enumerate(results) if self._tape.owns(y)}
         outputs = [self._trace.node(y.node.value if self._tape.owns(y) else y) for y in results]
 
-        _, cotangents = self._sweep(list(self._taped_results))
-        self._saved = _worth_saving(loop, self._inputs, list(cotangents.values()), outputs)
+        _, cotangents = self._backward_pass(list(self._taped_results))
+        self._residuals = _worth_saving(loop, self._inputs, list(cotangents.values()), outputs)
         split = loop.carries + loop.ys
         # An output that the backward loop needs is not saved again. Only floats are out of the user's reach.
         stacked = {y: i for i, y in enumerate(outputs) if loop.carries <= i < split and y.dtype.kind == "f"}
-        extra = [node for node in self._saved if node not in stacked]
+        extra = [node for node in self._residuals if node not in stacked]
         self._result_of = stacked | {node: split + k for k, node in enumerate(extra)}
         step = Graph(self._inputs, [*outputs[:split], *extra, *outputs[split:]])
         axes = loop.axes(loop.flat.outputs)
@@ -109,16 +109,16 @@ class Derivative:
         marker = self._marker.reshape(-1, *[1] * (x.ndim - axis - 1))
         node = Node(_MARK, (x.node,), {"marker": marker}, x.shape, x.dtype, x.node.value)
         self._tape.nodes.append(node)
-        return Traced(self._tape, node)
+        return Tracer(self._tape, node)
 
-    def _sweep(self, given: list[int]) -> tuple[dict[int, Node], dict[int, Node]]:
+    def _backward_pass(self, given: list[int]) -> tuple[dict[int, Node], dict[int, Node]]:
         """Placeholders for the cotangents of these outputs, and those of the inputs that they reach."""
         gs = {
             i: self._trace.input(self.loop.step.outputs[i].shape, self.loop.step.outputs[i].dtype)
             for i in given
         }
         seeds = [(self._taped_results[i], g) for i, g in gs.items() if i in self._taped_results]
-        found = sweep(self._tape.nodes, seeds, list(self._taped_inputs.values()))
+        found = backward_pass(self._tape.nodes, seeds, list(self._taped_inputs.values()))
         cotangents = {i: self._trace.node(g) for i, g in zip(self._taped_inputs, found) if g is not None}
         return {i: g.node for i, g in gs.items()}, cotangents
 
@@ -139,7 +139,7 @@ class Derivative:
         ]
         _, ys, totals = loop.split_outputs(range(len(present)))
         ys, totals = ([i for i in part if present[i] and i in self._taped_results] for part in (ys, totals))
-        gs, cotangents = self._sweep(carries + ys + totals)
+        gs, cotangents = self._backward_pass(carries + ys + totals)
 
         results = [
             (i, cotangents.get(i) or self._zeros(inputs[i])) for i in (carry_slots[k] for k in carries)
@@ -150,10 +150,10 @@ class Derivative:
         results += [(i, term) for i in const_slots if i in cotangents for term in _terms(cotangents[i])]
         outputs = [node for _, node in results]
 
-        needed = ancestors(outputs, self._saved)
+        needed = ancestors(outputs, self._residuals)
         used = {*outputs, *needed, *[arg for node in needed for arg in node.args]}
         consts, xs = ([i for i in slots if inputs[i] in used] for slots in (const_slots, x_slots))
-        saved = [node for node in self._saved if node in used]
+        saved = [node for node in self._residuals if node in used]
         cut = [inputs[i] for i in consts] + [gs[i] for i in totals + carries + ys] + [inputs[i] for i in xs]
         marked = self._marker.node in used
         cut += saved + [self._marker.node] * marked
@@ -201,7 +201,7 @@ def _sources(loop: Loop) -> dict[Node, list[Node]]:
     sources = {
         node: [arg for arg in node.args if arg.dtype is None or arg.dtype.kind == "f"]
         for node in loop.step.nodes
-        if node.op.linearize or ((node.op.pull or node.op is ITEM) and node.dtype.kind == "f")
+        if node.op.linearize or ((node.op.vjp or node.op is ITEM) and node.dtype.kind == "f")
     }
     _, carries, _ = loop.split_inputs(loop.step.inputs)
     return sources | {
@@ -229,10 +229,10 @@ def _bytes(node: Any) -> int:
     return math.prod(node.shape) * node.dtype.itemsize
 
 
-def _is_dear(node: Node) -> bool:
+def _is_expensive(node: Node) -> bool:
     if node.op is ops.EINSUM:  # an outer product is no dearer than a multiplication
         return math.prod(node.args[0].shape) * math.prod(node.args[1].shape) > math.prod(node.shape)
-    return node.op.dear or node.op is ITEM
+    return node.op.save_for_backward or node.op is ITEM
 
 
 def _worth_saving(loop: Loop, inputs: list[Node], cotangents: list[Node], outputs: list[Node]) -> list[Node]:
@@ -248,7 +248,7 @@ def _worth_saving(loop: Loop, inputs: list[Node], cotangents: list[Node], output
     needed = [node for node in (*carries, *forward) if node in read and node not in free]
 
     def is_source(node: Node) -> bool:
-        return not node.args or _is_dear(node)
+        return not node.args or _is_expensive(node)
 
     saved = [node for node in needed if node.op is not CONSTANT and is_source(node)]
     free.update(saved)

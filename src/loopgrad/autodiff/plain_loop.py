@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from loopgrad import nests
+from loopgrad import pytree
 from loopgrad.autodiff.scan_args import Request, by_row, cut_gradient, shape_of
 from loopgrad.graph import ops
 from loopgrad.graph.core import Value
 from loopgrad.graph.numpy_api.operands import operand
-from loopgrad.graph.traced import Traced
+from loopgrad.graph.tracer import Tracer
 
 
 def plain_loop(request: Request) -> tuple[Any, Any]:
@@ -38,11 +38,11 @@ def plain_loop(request: Request) -> tuple[Any, Any]:
 
 
 def gathered(
-    request: Request, state: list[Any], outputs: list[list[Value]], structure: nests.Structure
+    request: Request, state: list[Any], outputs: list[list[Value]], structure: pytree.Structure
 ) -> tuple[Any, Any]:
     """``(final, ys)``, from the outputs of the steps in the order in which they ran."""
     stacked = [np.stack(parts[:: -1 if request.reverse else 1]) for parts in zip(*outputs, strict=True)]
-    final = [x if type(x) is Traced else operand(x).copy()[()] for x in state]
+    final = [x if type(x) is Tracer else operand(x).copy()[()] for x in state]
     return request.state_structure.unflatten(final), structure.unflatten(stacked)
 
 
@@ -51,7 +51,7 @@ def _first_step(request: Request, lengths: Value) -> list[Value]:
     t = np.maximum(lengths - 1, 0) * request.reverse
     firsts = [*request.init, *[np.take_along_axis(x, by_row(t[None], x), 0)[0] for x in request.xs]]
     firsts = [ops.STOP_GRADIENT(x) for x in firsts]
-    if type(lengths) is Traced or not lengths.any():
+    if type(lengths) is Tracer or not lengths.any():
         return [np.where(by_row(lengths > 0, x), x, x.dtype.type(0)) for x in firsts]
     return (
         firsts

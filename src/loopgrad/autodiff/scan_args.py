@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from loopgrad import nests, pool
+from loopgrad import pool, pytree
 from loopgrad.graph import ops
 from loopgrad.graph.core import Value
 from loopgrad.graph.numpy_api.operands import cast, operand, weak_operand
 from loopgrad.graph.source import call_user
-from loopgrad.graph.traced import Traced
+from loopgrad.graph.tracer import Tracer
 
 DEFAULT_MEMORY = pool.machine_memory() // 4
 
@@ -24,9 +24,9 @@ class Request:
 
     step: Callable[[Any, Any], Any]
     init: list[Any]
-    state_structure: nests.Structure
+    state_structure: pytree.Structure
     xs: list[Value]
-    x_structure: nests.Structure
+    x_structure: pytree.Structure
     steps: int
     lengths: Value | None
     reverse: bool
@@ -35,14 +35,14 @@ class Request:
 
     def call(
         self, state: Sequence[Any], x: Sequence[Value]
-    ) -> tuple[list[Any], list[Value], nests.Structure]:
+    ) -> tuple[list[Any], list[Value], pytree.Structure]:
         """One step on flat leaves: the new state, the outputs and their structure."""
         result = call_user(self.step, self.state_structure.unflatten(state), self.x_structure.unflatten(x))
         if not isinstance(result, tuple | list) or len(result) != 2:
             raise TypeError(
                 f"a step must return a pair (state, y), not a {type(result).__name__}; y may be None"
             )
-        new, structure = nests.flatten(result[0])
+        new, structure = pytree.flatten(result[0])
         if structure != self.state_structure:
             raise TypeError(
                 f"a step must return a state with the structure that it was given, {self.state_structure}, "
@@ -55,11 +55,11 @@ class Request:
                     f"the shape of {self.state_name(i)} changes in a step, from {shape_of(before)} to "
                     f"{shape_of(after)}; give it its full shape in init"
                 )
-        ys, y_structure = nests.flatten(result[1])
+        ys, y_structure = pytree.flatten(result[1])
         return new, [operand(y) for y in ys], y_structure
 
     def state_name(self, i: int) -> str:
-        return nests.leaf_names(self.state_structure, "state")[i]
+        return pytree.leaf_names(self.state_structure, "state")[i]
 
     def times(self) -> range:
         return range(self.steps)[:: -1 if self.reverse else 1]
@@ -85,7 +85,7 @@ def by_row(flags: Value, like: Value) -> Value:
 
 
 def cut_gradient(cut: Value, state: Value) -> Value:
-    if type(state) is not Traced or state.dtype.kind != "f":
+    if type(state) is not Tracer or state.dtype.kind != "f":
         return state
     return np.where(by_row(cut, state), ops.STOP_GRADIENT(state), state)
 
@@ -104,8 +104,8 @@ def request(
             "xs is a list, which could mean steps or a nest; write np.stack(xs) for "
             "steps, or tuple(xs) for a nest"
         )
-    state, state_structure = nests.flatten(init)
-    inputs, x_structure = nests.flatten(xs)
+    state, state_structure = pytree.flatten(init)
+    inputs, x_structure = pytree.flatten(xs)
     state, inputs = [weak_operand(leaf) for leaf in state], [operand(leaf) for leaf in inputs]
     if steps is None and not inputs:
         raise ValueError("scan needs xs, or steps= to say how many steps to run")
@@ -113,7 +113,7 @@ def request(
     steps = None if steps is None else _whole("steps", steps, 0)
     for i, x in enumerate(inputs):
         if not x.shape or (steps is not None and x.shape[0] != steps):
-            names = nests.leaf_names(x_structure, "xs")
+            names = pytree.leaf_names(x_structure, "xs")
             if not x.shape:
                 raise ValueError(f"{names[i]} is a single number, with no time axis; close over it instead")
             raise ValueError(f"{names[i]} has {x.shape[0]} steps, but {source or names[0]} has {steps}")
@@ -128,7 +128,7 @@ def request(
                 if shape_of(leaf)[axis : axis + 1] != lengths.shape:
                     raise ValueError(
                         f"lengths has {len(lengths)} rows, so axis {axis} of "
-                        f"{nests.leaf_names(structure, root)[i]} "
+                        f"{pytree.leaf_names(structure, root)[i]} "
                         f"must have that size, but its shape is {shape_of(leaf)}"
                     )
     if memory is not None and not (isinstance(memory, Real) and memory >= 0):  # type: ignore[operator]
@@ -146,7 +146,7 @@ def checked_lengths(lengths: Any, steps: int) -> Value:
         raise ValueError(
             f"lengths must be integers of shape (B,), not {lengths.dtype} of shape {lengths.shape}"
         )
-    if type(lengths) is not Traced and (bad := np.flatnonzero((lengths < 0) | (lengths > steps))).size:
+    if type(lengths) is not Tracer and (bad := np.flatnonzero((lengths < 0) | (lengths > steps))).size:
         raise ValueError(
             f"lengths[{bad[0]}] is {lengths[bad[0]]}, but lengths must lie between 0 and T = {steps}"
         )

@@ -34,7 +34,7 @@ def _linearize(wanted: Sequence[bool], *operands: Value, loop: Loop, steps: int,
         found: list[Value | None] = [None] * len(operands)
         if not back.targets:
             return found
-        if (reason := compiler.obstacle(back.loop)) and not compiler.obstacle(loop):
+        if (reason := compiler.unsupported_reason(back.loop)) and not compiler.unsupported_reason(loop):
             warn_not_compiled(f"in its derivative {reason}")
         like = loop.step.outputs
         args = [operands[i] for i in back.consts] + [gs[i] for i in back.totals]

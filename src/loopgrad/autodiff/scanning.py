@@ -16,9 +16,9 @@ from loopgrad.autodiff.stepwise import uncompiled
 from loopgrad.graph.core import Shape, Value, placeholder
 from loopgrad.graph.loop import Loop
 from loopgrad.graph.numpy_api.operands import cast
-from loopgrad.graph.source import NeedsValues, refusal
+from loopgrad.graph.source import NeedsValues, tracing_error
 from loopgrad.graph.trace import innermost_trace, to_graph
-from loopgrad.graph.traced import Traced, is_watched
+from loopgrad.graph.tracer import Tracer, is_watched
 
 MOST_UNROLLED = 5000  # operations that a scan inside a step may add to that step
 
@@ -72,7 +72,7 @@ def fused(f: Callable[..., Value], *args: Value) -> Value:
     if _runner.get() is not None or is_watched() or innermost_trace(args) is not None:
         return f(*args)
     loop = _stateless(f, *[(x.shape[1:], x.dtype) for x in args])
-    if compiler.obstacle(loop):
+    if compiler.unsupported_reason(loop):
         return f(*args)
     return SCAN(*args, loop=loop, steps=len(args[0]), memory=scan_args.DEFAULT_MEMORY)[0]
 
@@ -90,10 +90,10 @@ def _interpret(request: Request) -> tuple[Any, Any]:
 def compiled(request: Request) -> tuple[Any, Any]:
     try:
         traced = trace_step(request)
-    except NeedsValues as obstacle:
+    except NeedsValues as error:
         if request.steps == 0:
             raise
-        reason = str(obstacle)
+        reason = str(error)
     else:
         return run(request, traced)
     result = uncompiled(request)
@@ -109,22 +109,24 @@ def run(request: Request, traced: TracedStep) -> tuple[Any, Any]:
     outer = innermost_trace(operands + lengths)
     if outer is not None and not outer.keeps_loops and request.steps:
         if request.steps * len(loop.step.nodes) > MOST_UNROLLED:
-            raise refusal(f"it holds another scan of {request.steps} steps, too long to unroll", NeedsValues)
+            raise tracing_error(
+                f"it holds another scan of {request.steps} steps, too long to unroll", NeedsValues
+            )
         return plain_loop(request)
-    if reason := compiler.obstacle(loop):
+    if reason := compiler.unsupported_reason(loop):
         warn_not_compiled(reason)
     if (
         request.truncate
         and request.truncate < request.steps
         and outer is None
-        and Traced in map(type, operands)
+        and Tracer in map(type, operands)
     ):
         operands.append(request.cuts())
         loop = _truncated(loop, operands[-1])
     results = SCAN(*operands, *lengths, loop=loop, steps=request.steps, memory=request.memory)
     final, ys, _ = loop.split_outputs(results)
     final = [x if weak else cast(x, dtype) for x, (dtype, weak) in zip(final, traced.returned)]
-    final = [x if x.shape or type(x) is Traced else x[()] for x in final]
+    final = [x if x.shape or type(x) is Tracer else x[()] for x in final]
     return request.state_structure.unflatten(final), traced.y_structure.unflatten(ys)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from loopgrad import nests
+from loopgrad import pytree
 from loopgrad.autodiff import draws
 from loopgrad.autodiff.scan_args import Request, shape_of
 from loopgrad.graph import ops
@@ -15,9 +15,9 @@ from loopgrad.graph.core import Graph, Node, Value, ancestors, fingerprint
 from loopgrad.graph.loop import Loop
 from loopgrad.graph.numpy_api.operands import cast, is_weak, operand
 from loopgrad.graph.rows import RowsInteract
-from loopgrad.graph.source import refusal, user_line, warn
+from loopgrad.graph.source import tracing_error, user_line, warn
 from loopgrad.graph.trace import Trace
-from loopgrad.graph.traced import concrete, watch
+from loopgrad.graph.tracer import concrete, watch
 
 MOST_LOOPS = 256
 StateType = tuple[np.dtype, bool]  # and whether it is a Python number
@@ -31,7 +31,7 @@ class TracedStep:
     loop: Loop
     consts: list[Value]
     init: list[Value]
-    y_structure: nests.Structure
+    y_structure: pytree.Structure
     returned: list[StateType]
     """The types in which the step returns its state, which the loop's carries may be wider than."""
     key: tuple[Any, ...]
@@ -132,7 +132,7 @@ def _refuse_draws(
     pairs = zip(map(concrete, first.consts), map(concrete, second.consts))
     same = first.key == second.key and all(a is b or a.tobytes() == b.tobytes() for a, b in pairs)
     if not same or before != draws.states(generators):
-        raise refusal(
+        raise tracing_error(
             "the step draws random numbers or changes something outside itself, but it is traced once "
             "and not run at every step; draw the noise beforehand and pass it in xs, and keep counters in "
             "the state"

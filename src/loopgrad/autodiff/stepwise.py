@@ -15,7 +15,7 @@ from loopgrad.autodiff.step_tracing import refuse_interaction, remembered, trace
 from loopgrad.graph import ops
 from loopgrad.graph.core import Node, Shape, Value
 from loopgrad.graph.trace import Trace, innermost_trace
-from loopgrad.graph.traced import Traced, concrete
+from loopgrad.graph.tracer import Tracer, concrete
 
 
 class _Valued(Trace):
@@ -25,13 +25,13 @@ class _Valued(Trace):
         super().__init__()
         self._examples, self._inputs = iter(examples), list[Node]()
 
-    def input(self, shape: Shape, dtype: np.dtype, weak: bool = False) -> Traced:
+    def input(self, shape: Shape, dtype: np.dtype, weak: bool = False) -> Tracer:
         x = super().input(shape, dtype, weak)
         x.node.value = next(self._examples)
         self._inputs.append(x.node)
         return x
 
-    def _made(self, node: Node) -> Traced:
+    def _made(self, node: Node) -> Tracer:
         values = [concrete(self.captured[arg]) if arg in self.captured else arg.value for arg in node.args]
         if not any(value is None for value in values):
             with np.errstate(all="ignore"):

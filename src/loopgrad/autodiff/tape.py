@@ -8,12 +8,12 @@ import numpy as np
 from loopgrad.graph import numerics, ops
 from loopgrad.graph.core import CONSTANT, INPUT, ITEM, Node, Op, Value, constant
 from loopgrad.graph.numpy_api.operands import reshaped
-from loopgrad.graph.source import refusal
+from loopgrad.graph.source import tracing_error
 from loopgrad.graph.trace import unchanged
-from loopgrad.graph.traced import Recorder, Traced
+from loopgrad.graph.tracer import Interpreter, Tracer
 
 
-class Tape(Recorder):
+class Tape(Interpreter):
     """Computes each operation at once and keeps it, with its value, in ``nodes``.
 
     The values are themselves traced when a tape runs under another or inside a step. That is all there is
@@ -27,8 +27,8 @@ class Tape(Recorder):
 
     def _snapshot(self, x: Value) -> Value:
         """``x`` as it is now, for good. An array that is used many times unchanged is copied once."""
-        if type(x) is Traced:
-            return Traced(x.recorder, x.node)
+        if type(x) is Tracer:
+            return Tracer(x.interpreter, x.node)
         if not isinstance(x, np.ndarray):
             return x
         if x.size < 1024:
@@ -38,20 +38,20 @@ class Tape(Recorder):
             self._copies[key] = numerics.snapshot(x)
         return self._copies[key]
 
-    def input(self, value: Value, weak: bool = False) -> Traced:
-        return Traced(self, Node(INPUT, (), {}, value.shape, value.dtype, self._snapshot(value)), weak)
+    def input(self, value: Value, weak: bool = False) -> Tracer:
+        return Tracer(self, Node(INPUT, (), {}, value.shape, value.dtype, self._snapshot(value)), weak)
 
     def owns(self, x: Any) -> bool:
-        return type(x) is Traced and x.recorder is self
+        return type(x) is Tracer and x.interpreter is self
 
     def apply(self, op: Op, args: tuple[Any, ...], params: dict[str, Any]) -> Any:
         if not self.open:
             self.refuse()
-        if op.pull is None and op.linearize is None:
+        if op.vjp is None and op.linearize is None:
             return op(*[x.node.value if self.owns(x) else x for x in args], **params)
         nodes = tuple(
             [
-                x.node if type(x) is Traced and x.recorder is self else constant(self._snapshot(x))
+                x.node if type(x) is Tracer and x.interpreter is self else constant(self._snapshot(x))
                 for x in args
             ]
         )
@@ -59,7 +59,7 @@ class Tape(Recorder):
         if op.linearize is None:
             return self._record(op, nodes, params, op(*values, **params))
         results, pullback = op.linearize([node.op is not CONSTANT for node in nodes], *values, **params)
-        if any(type(y) is Traced and y.recorder.level >= self.level for y in results):
+        if any(type(y) is Tracer and y.interpreter.level >= self.level for y in results):
             raise closes_over_weights()
         parent = Node(op, nodes, params, (len(results),), None, pullback)
         self._keep(parent)
@@ -70,7 +70,7 @@ class Tape(Recorder):
             return value
         node = Node(op, args, params, value.shape, value.dtype, value)
         self._keep(node)
-        return Traced(self, node)
+        return Tracer(self, node)
 
     def _keep(self, node: Node) -> None:
         self.nodes.append(node)
@@ -79,7 +79,7 @@ class Tape(Recorder):
 
 
 def closes_over_weights() -> Exception:
-    return refusal(
+    return tracing_error(
         "a custom_vjp function closes over a value that is being differentiated, so its rule cannot give "
         "that gradient; pass the value as an argument"
     )
@@ -96,17 +96,22 @@ def unbroadcast(g: Value, shape: tuple[int, ...]) -> Value:
 
 def contributions(node: Node, g: Any) -> Iterator[tuple[Node, Any]]:
     """What the cotangent of ``node`` adds to that of each argument: an array, or an ``ops.Piece``."""
-    if node.op.pull is None:
+    if node.op.vjp is None:
         yield from ((arg, part) for arg, part in zip(node.args, node.value(g)) if part is not None)
         return
     values = [g, node.value]
     if node.op is not ops.PLACE:  # whose rule needs none of its arguments, which may be very many
         values += [arg.value for arg in node.args]
-    pooled = node.op.dear and node.op.elementwise and type(g) is np.ndarray and g.size >= numerics.LARGE
-    if pooled := pooled and Traced not in map(type, values):
-        values = [Traced(_POOLED, constant(x)) for x in values]
+    pooled = (
+        node.op.save_for_backward
+        and node.op.elementwise
+        and type(g) is np.ndarray
+        and g.size >= numerics.LARGE
+    )
+    if pooled := pooled and Tracer not in map(type, values):
+        values = [Tracer(_POOLED, constant(x)) for x in values]
     for i, arg in enumerate(node.args):
-        if arg.op is not CONSTANT and (part := node.op.pull(i, *values, **node.params)) is not None:
+        if arg.op is not CONSTANT and (part := node.op.vjp(i, *values, **node.params)) is not None:
             part = part.node.value if pooled else part
             yield (
                 arg,
@@ -114,12 +119,12 @@ def contributions(node: Node, g: Any) -> Iterator[tuple[Node, Any]]:
             )
 
 
-class _Pooled(Recorder):
+class _Pooled(Interpreter):
     """Records nothing. It sends a rule's arithmetic through the primitives, which reuse memory."""
 
     def apply(self, op: Op, args: tuple[Any, ...], params: dict[str, Any]) -> Any:
-        return Traced(
-            self, constant(op.run(*[x.node.value if type(x) is Traced else x for x in args], **params))
+        return Tracer(
+            self, constant(op.run(*[x.node.value if type(x) is Tracer else x for x in args], **params))
         )
 
 
@@ -162,12 +167,12 @@ class Cotangents:
 
 
 def _is_small_look_up(node: Node, g: Any) -> bool:
-    if node.op is not ops.GATHER or node.params["batch"] or Traced in (type(g), type(node.args[1].value)):
+    if node.op is not ops.GATHER or node.params["batch"] or Tracer in (type(g), type(node.args[1].value)):
         return False
     return node.args[1].value.size < node.args[0].shape[0]
 
 
-def sweep(
+def backward_pass(
     nodes: Sequence[Node],
     seeds: Iterable[tuple[Node, Value]],
     inputs: Sequence[Node],

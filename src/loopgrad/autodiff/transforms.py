@@ -6,32 +6,32 @@ from typing import Any
 
 import numpy as np
 
-from loopgrad import nests, pool
-from loopgrad.autodiff.tape import Tape, sweep
+from loopgrad import pool, pytree
+from loopgrad.autodiff.tape import Tape, backward_pass
 from loopgrad.graph import ops
 from loopgrad.graph.core import Node, Value
 from loopgrad.graph.numpy_api.operands import cast, floating, is_weak, operand
 from loopgrad.graph.source import call_user
-from loopgrad.graph.traced import Traced
+from loopgrad.graph.tracer import Tracer
 
 Argnums = int | Sequence[int]
-_NUMBERS = (Traced, np.ndarray, np.generic, float, int)
+_NUMBERS = (Tracer, np.ndarray, np.generic, float, int)
 
 
 def released(x: Value) -> Value:
     """``x`` for the caller to own: a copy, or a NumPy scalar."""
-    if type(x) is Traced:
-        return Traced(x.recorder, x.node)
+    if type(x) is Tracer:
+        return Tracer(x.interpreter, x.node)
     return pool.copy(x) if x.shape else x[()]
 
 
-def weights(nest: Any) -> tuple[list[Any], nests.Structure]:
+def weights(nest: Any) -> tuple[list[Any], pytree.Structure]:
     """The leaves of an argument that is to be differentiated."""
-    leaves, structure = nests.flatten(nest)
+    leaves, structure = pytree.flatten(nest)
     for i, leaf in enumerate(leaves):
         kind = getattr(leaf, "dtype", np.dtype(type(leaf))).kind if isinstance(leaf, _NUMBERS) else "O"
         if kind not in "fiu":
-            name = nests.leaf_names(structure, "argument")[i]
+            name = pytree.leaf_names(structure, "argument")[i]
             what = f"an array of {leaf.dtype}" if isinstance(leaf, np.ndarray) else f"a {type(leaf).__name__}"
             raise TypeError(
                 f"everything in a differentiated argument is a weight, but {name} is "
@@ -55,7 +55,7 @@ class Recording:
             raise ValueError(f"argnums={argnums} names an argument twice")
         args = list(args)
         self.inputs: list[Node] = []
-        self.structures: list[nests.Structure] = []
+        self.structures: list[pytree.Structure] = []
         self._boxed: list[bool] = []
         with Tape() as self.tape:
             for i in chosen:
@@ -66,16 +66,16 @@ class Recording:
                 self.inputs += [x.node for x in traced]
                 self._boxed += [isinstance(leaf, np.ndarray) for leaf in leaves]
             self.result = call_user(f, *args, **kwargs)
-            for leaf in nests.leaves(self.result):
-                if type(leaf) is Traced and not leaf.recorder.open:
-                    leaf.recorder.refuse()
+            for leaf in pytree.leaves(self.result):
+                if type(leaf) is Tracer and not leaf.interpreter.open:
+                    leaf.interpreter.refuse()
 
     def value(self, nest: Any) -> Any:
-        return nests.map_leaves(lambda x: released(x.node.value) if self.tape.owns(x) else x, nest)
+        return pytree.map_leaves(lambda x: released(x.node.value) if self.tape.owns(x) else x, nest)
 
     def pull(self, outputs: Sequence[Any], cotangents: Sequence[Value]) -> list[Value]:
         seeds = [(y.node, g) for y, g in zip(outputs, cotangents) if self.tape.owns(y)]
-        found = sweep(self.tape.nodes, seeds, self.inputs)
+        found = backward_pass(self.tape.nodes, seeds, self.inputs)
         grads = [
             np.zeros(x.shape, x.dtype)[()] if g is None else released(g) for x, g in zip(self.inputs, found)
         ]
@@ -139,12 +139,12 @@ def vjp(f: Callable[..., Any], *args: Any, has_aux: bool = False) -> tuple[Any, 
     """``(f(*args), pullback)``. The pullback maps the value's cotangent to each argument's gradient."""
     recording = Recording(f, args, {}, range(len(args)))
     result, aux = _with_aux(recording.result, has_aux)
-    outputs, structure = nests.flatten(result)
+    outputs, structure = pytree.flatten(result)
 
     def pullback(cotangent: Any) -> tuple[Any, ...]:
         given = []
         for name, y, g in zip(
-            nests.leaf_names(structure, "value"), outputs, structure.flatten_up_to(cotangent)
+            pytree.leaf_names(structure, "value"), outputs, structure.flatten_up_to(cotangent)
         ):
             if recording.tape.owns(y):
                 g = ops.zeros(y.shape, y.dtype) if g is None else cast(operand(g), y.dtype)
@@ -176,7 +176,7 @@ def jacobian(f: Callable[..., Any], argnums: Argnums = 0) -> Callable[..., Any]:
     @functools.wraps(f, updated=())
     def derivatives(*args: Any, **kwargs: Any) -> Any:
         recording = Recording(f, args, kwargs, argnums)
-        return nests.map_leaves(lambda y: rows(recording, operand(y)), recording.result)
+        return pytree.map_leaves(lambda y: rows(recording, operand(y)), recording.result)
 
     return derivatives
 

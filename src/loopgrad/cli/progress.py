@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from rich.progress import BarColumn, Progress, TextColumn
 
-from loopgrad import nests
+from loopgrad import pytree
 from loopgrad.cli.common import console, figure, measure, say
 from loopgrad.tasks.run import Epoch, Watcher
 from loopgrad.tasks.task import Task
@@ -44,7 +44,7 @@ class ProgressWatcher(Watcher):
         net = f"{settings.cell_name}, {settings.layers} × {settings.hidden}, " if "rnn" in weights else ""
         ranks = f" on {self.ranks} ranks" if self.ranks > 1 else ""
         verb = f"Resuming after epoch {epochs_done}" if epochs_done else "Training"
-        size = sum(map(np.size, nests.leaves(weights)))
+        size = sum(map(np.size, pytree.leaves(weights)))
         say(f"{verb}{ranks}: {net}{size:,} weights; the model goes to {self.path}")
         self.row = self.bar.add_task(self._title(), total=self.total, status="compiling")
         if console.is_terminal:

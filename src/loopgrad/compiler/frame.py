@@ -72,19 +72,19 @@ class Frame:
         return self._words[slot]
 
     def start_of(self, value: Value) -> Register:
-        if isinstance(value.home, Scratch):
+        if isinstance(value.memory_space, Scratch):
             return self.word(Slot.SCRATCH).at(value.address, I8)
         return self.word(Slot.OPERANDS + value.address)
 
     def address(self, value: Value, step: Step, r: Any, row: Any = None) -> Register:
         """Of the block's row ``r``. Users' arrays are indexed by ``row``, its place in the batch."""
-        home, start = value.home, self.start_of(value)
-        if home in (Role.SHARED, Scratch.ONE):
+        memory_space, start = value.memory_space, self.start_of(value)
+        if memory_space in (Role.SHARED, Scratch.ONE):
             return start
-        if home is Role.BOTH:
+        if memory_space is Role.BOTH:
             start = start.at(step.t * self.batch() * value.stride, value.dtype)
-        before = step.item if home is Scratch.CHUNK else step.t if home is Role.STEP else 0
-        index = r if isinstance(home, Scratch) else 0 if home is Role.STEP else row
+        before = step.item if memory_space is Scratch.CHUNK else step.t if memory_space is Role.STEP else 0
+        index = r if isinstance(memory_space, Scratch) else 0 if memory_space is Role.STEP else row
         return start.at(before * value.stride, value.dtype).at(index * value.stride, value.dtype)
 
     def batch(self) -> Any:

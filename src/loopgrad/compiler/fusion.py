@@ -33,7 +33,7 @@ def in_waves(instructions: list[Instruction], level: dict[Instruction, int]) -> 
             (maker, not in_register(user, i))
             for i, arg in enumerate(user.args)
             for maker in arg.base.makers
-            if arg.base.home is not Scratch.STATE and level[maker] == level[user]
+            if arg.base.memory_space is not Scratch.STATE and level[maker] == level[user]
         ]
         for user in instructions
     }
@@ -47,7 +47,7 @@ def in_waves(instructions: list[Instruction], level: dict[Instruction, int]) -> 
     for user in instructions:
         if not all(gap for _, gap in links[user]):
             wave[user] = max(wave[maker] + gap for maker, gap in links[user])
-    return sorted(instructions, key=lambda i: (i.target.base.home is Scratch.STATE, wave[i]))
+    return sorted(instructions, key=lambda i: (i.target.base.memory_space is Scratch.STATE, wave[i]))
 
 
 class Fuser:
@@ -88,12 +88,14 @@ class Fuser:
             bounds += [
                 self.position[maker] + gap
                 for maker in arg.base.makers
-                if maker in self.position and arg.base.home is not Scratch.STATE
+                if maker in self.position and arg.base.memory_space is not Scratch.STATE
             ]
         if isinstance(instruction, Write):
             if instruction.after in self.position:
                 bounds.append(self.position[instruction.after] + 1)
-            if instruction.target.base.home is Scratch.STATE:  # not before the old state has been read
+            if (
+                instruction.target.base.memory_space is Scratch.STATE
+            ):  # not before the old state has been read
                 bounds += [
                     at + (view != instruction.target)
                     for at, view in self.readers.get(instruction.target.base, ())

@@ -28,7 +28,7 @@ class Value:
 
     size: int
     dtype: np.dtype
-    home: Role | Scratch | None = None
+    memory_space: Role | Scratch | None = None
     stride: int = 0  # from one row to the next, in elements
     address: int = 0  # the operand's number, or the offset in scratch memory in bytes
     literal: Any = None
@@ -37,7 +37,7 @@ class Value:
     @property
     def is_private(self) -> bool:
         """Whether we lay it out, with room to read past the end of a row."""
-        return self.literal is None and not isinstance(self.home, Role)
+        return self.literal is None and not isinstance(self.memory_space, Role)
 
 
 def dense(shape: Shape) -> Shape:

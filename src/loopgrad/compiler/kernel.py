@@ -7,7 +7,7 @@ from typing import Any
 from loopgrad.compiler.frame import Frame, Slot, Step
 from loopgrad.compiler.instructions import Product, Scratch
 from loopgrad.compiler.ir import I8, I32, I64, POINTER, Module, Register, Type, Variable
-from loopgrad.compiler.nests import emit_nest
+from loopgrad.compiler.loop_nests import emit_nest
 from loopgrad.compiler.plan import Nest, Schedule
 from loopgrad.compiler.products import emit_outer, emit_product
 
@@ -90,8 +90,8 @@ def _block(frame: Frame, first: Any, rows: Any) -> None:
                 items.set(items.get() + count)
 
         for stage in plan.stages:
-            for product in stage.tall:
-                _unit(frame, product, Step(0, first, 0, items.get()), outline, tall=True)
+            for product in stage.hoisted:
+                _unit(frame, product, Step(0, first, 0, items.get()), outline, hoisted=True)
             if stage.stepped:
                 item = Variable(f.constant(0))
                 for s, t in steps():
@@ -105,7 +105,7 @@ def _block(frame: Frame, first: Any, rows: Any) -> None:
                         _unit(frame, unit, step, outline)
                     item.set(step.item + step.rows)
         for nest in plan.flushes:
-            once = nest.body[0].args[0].base.home is Scratch.ONE
+            once = nest.body[0].args[0].base.memory_space is Scratch.ONE
             _unit(frame, nest, Step(0, first, 0, 1 if once else rows), outline)
     for nest in plan.leave:
         _unit(frame, nest, Step(0, first, 0, rows), outline)
@@ -119,7 +119,7 @@ def _running(frame: Frame, lengths: Register, rows: Register, t: Register) -> Re
     return count.get()
 
 
-def _unit(frame: Frame, unit: Nest | Product, step: Step, outline: bool, tall: bool = False) -> None:
+def _unit(frame: Frame, unit: Nest | Product, step: Step, outline: bool, hoisted: bool = False) -> None:
     if outline:
         given = [step.t, step.first, step.item, step.rows]
         f = frame.f.module.function(f"part_{len(frame.f.module.functions)}", [POINTER] + [I64] * len(given))
@@ -133,4 +133,4 @@ def _unit(frame: Frame, unit: Nest | Product, step: Step, outline: bool, tall: b
     elif unit.outer:
         emit_outer(frame, unit, step)
     else:
-        emit_product(frame, unit, step, tall)
+        emit_product(frame, unit, step, hoisted)

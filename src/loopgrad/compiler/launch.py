@@ -12,9 +12,9 @@ from loopgrad import pool, threads
 from loopgrad.compiler.frame import Fault, Slot
 from loopgrad.compiler.instructions import View
 from loopgrad.compiler.ir import I8, I64
-from loopgrad.compiler.jit import NativeFunction
 from loopgrad.compiler.kernel import emit_kernel
 from loopgrad.compiler.lower import Packing, lower
+from loopgrad.compiler.native import NativeFunction
 from loopgrad.compiler.schedule import schedule
 from loopgrad.compiler.split import Program, Role
 from loopgrad.compiler.tuning import Tuning

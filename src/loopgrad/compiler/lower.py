@@ -121,7 +121,7 @@ class _Lowering:
         for node, role in zip(graph.outputs, program.outputs):
             if role is Role.STATE:
                 (target, state), new = states[len(updates)], self.views[node]
-                updates.append((state, self._copy(new) if new.base.home is Scratch.STATE else new))
+                updates.append((state, self._copy(new) if new.base.memory_space is Scratch.STATE else new))
             elif role is Role.BOTH:
                 self._write(target := self._new(node.shape, node.dtype, role), self.views[node])
             else:
@@ -133,8 +133,8 @@ class _Lowering:
         for target, new in updates:
             self._write(target, new)
 
-    def _new(self, shape: Shape, dtype: np.dtype, home: Role | Scratch | None = None) -> View:
-        return View.of(Value(math.prod(shape), dtype, home), shape)
+    def _new(self, shape: Shape, dtype: np.dtype, memory_space: Role | Scratch | None = None) -> View:
+        return View.of(Value(math.prod(shape), dtype, memory_space), shape)
 
     def _add(self, instruction: Any) -> Any:
         if 0 not in instruction.target.shape:
@@ -286,9 +286,9 @@ class _Lowering:
 
     def _product(self, node: Node) -> View | None:
         """An einsum with shared weights as a tiled product, unless it is too thin to gain from one."""
-        m = _AsMatrices(node, swap=self.views[node.args[0]].base.home is Role.SHARED)
+        m = _AsMatrices(node, swap=self.views[node.args[0]].base.memory_space is Role.SHARED)
         x, w = (self.views[arg] for arg in m.args)
-        if w.base.home is not Role.SHARED or not m.fits or min(m.depth, m.width) < 2 or m.height == 0:
+        if w.base.memory_space is not Role.SHARED or not m.fits or min(m.depth, m.width) < 2 or m.height == 0:
             return None
         source, axes = self.code.inputs.index(w.base), tuple(m.right.index(c) for c in m.inner + m.columns)
         # The schedule may take either tile, so there is room for both.

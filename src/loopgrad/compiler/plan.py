@@ -22,7 +22,7 @@ class Nest:
 
 @dataclass
 class Stage:
-    tall: list[Product] = field(default_factory=list)
+    hoisted: list[Product] = field(default_factory=list)
     """Run first, for the whole chunk."""
     stepped: list[Nest | Product] = field(default_factory=list)
     """Run next, once for each step of the chunk."""
@@ -53,14 +53,14 @@ class Schedule:
 
     def units(self) -> Iterator[Nest | Product]:
         for stage in self.stages:
-            yield from (*stage.tall, *stage.stepped)
+            yield from (*stage.hoisted, *stage.stepped)
 
     def __str__(self) -> str:
         lines = [
             f"blocks of {self.block} rows, chunks of {self.items}, {self.scratch_bytes} bytes of scratch"
         ]
         for number, stage in enumerate(self.stages):
-            lines += [f"stage {number}, for a chunk: {_describe(unit)}" for unit in stage.tall]
+            lines += [f"stage {number}, for a chunk: {_describe(unit)}" for unit in stage.hoisted]
             lines += [f"stage {number}, each step: {_describe(unit)}" for unit in stage.stepped]
         return "\n".join(lines)
 
@@ -73,5 +73,5 @@ def _describe(unit: Nest | Product) -> str:
 
 def _name(instruction: Compute | Write) -> str:
     if isinstance(instruction, Write):
-        return f"write {instruction.target.base.home}"
+        return f"write {instruction.target.base.memory_space}"
     return instruction.op.name if instruction.op else "copy"

@@ -87,7 +87,7 @@ def _turn(i: Any, tile: Tile, dtype: np.dtype) -> Any:
     return min(i // tile.rows, last) if isinstance(i, int) else i.quotient(tile.rows).at_most(last)
 
 
-def emit_product(frame: Frame, product: Product, step: Step, tall: bool) -> None:
+def emit_product(frame: Frame, product: Product, step: Step, hoisted: bool) -> None:
     """Tiles may run past the last row and column, into room that is kept for them."""
     f, tile, dtype = frame.f, product.tile, product.target.base.dtype
     (x, x_stride), (out, out_stride) = (
@@ -97,8 +97,8 @@ def emit_product(frame: Frame, product: Product, step: Step, tall: bool) -> None
     streams = depth * width * dtype.itemsize > frame.plan.tuning.large_weights
     full = TileCode(tile, dtype, (x_stride, 1), tile.width, out_stride, depth, LINE * streams)
     # What is left after whole tiles gets the lowest of these that holds it.
-    heights = sorted({tile.rows} if tall else {1, (tile.rows + 1) // 2, tile.rows})
-    if frame.plan.program.masked and not tall:  # every count of rows comes up
+    heights = sorted({tile.rows} if hoisted else {1, (tile.rows + 1) // 2, tile.rows})
+    if frame.plan.program.masked and not hoisted:  # every count of rows comes up
         heights = sorted({*heights, *range(2, tile.rows, 2)})
     if isinstance(rows, int):
         heights = [tile.rows] if rows % tile.rows == 0 else [rows % tile.rows, tile.rows]

@@ -21,22 +21,22 @@ def tuning() -> Tuning:
     return Tuning(host())
 
 
-def obstacle(loop: Loop) -> str | None:
+def unsupported_reason(loop: Loop) -> str | None:
     """Why the loop cannot be compiled, if it cannot."""
-    if obstacle not in loop.memo:
+    if unsupported_reason not in loop.memo:
         reasons = []
         for node in (*loop.flat.inputs, *loop.flat.nodes):
             if node.op.linearize or (node.op in NOT_COMPILED and node in loop.varying):
                 reasons.append(f"{node.op.name} has no machine code yet")
             elif node.dtype.kind == "f" and node.dtype not in (np.float32, np.float64):
                 reasons.append(f"{node.dtype} has no machine code")
-        loop.memo[obstacle] = reasons[0] if reasons else None
-    return loop.memo[obstacle]
+        loop.memo[unsupported_reason] = reasons[0] if reasons else None
+    return loop.memo[unsupported_reason]
 
 
 def run(loop: Loop, operands: Sequence[np.ndarray], steps: int) -> list[np.ndarray]:
     """What ``evaluate`` gives, to rounding."""
-    if steps and not loop.interpreted and not obstacle(loop):
+    if steps and not loop.interpreted and not unsupported_reason(loop):
         if (key := tuning()) not in loop.memo:
             loop.memo[key] = _Compiled(loop, key)
         return loop.memo[key](operands, steps)

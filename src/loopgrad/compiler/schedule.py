@@ -13,14 +13,14 @@ from loopgrad.compiler.tuning import Tuning
 
 def schedule(program: Program, code: Code, tuning: Tuning) -> Schedule:
     instructions = stages.live(code.instructions)
-    level, tall = stages.levels(instructions)
+    level, hoisted = stages.levels(instructions)
     instructions = stages.copy_states(instructions, level)
     cut = [Stage() for _ in range(max(level.values(), default=0) + 1)]
     fusers = [Fuser(stage.stepped, tuning) for stage in cut]
     for instruction in in_waves(instructions, level):
         if isinstance(instruction, Product):
-            if instruction in tall:
-                cut[level[instruction]].tall.append(instruction)
+            if instruction in hoisted:
+                cut[level[instruction]].hoisted.append(instruction)
                 continue
             rows, columns = instruction.target.shape
             if program.one_row and rows == 1:
@@ -54,7 +54,7 @@ def _packs(packing: Packing, tuning: Tuning) -> list[Write]:
     matrix = packing.view.reshaped((depth, columns))
     if matrix is None or depth * columns * panels.dtype.itemsize > tuning.small_weights:
         return []
-    panels.home, panels.size = Scratch.ONE, depth * (columns + -columns % width)
+    panels.memory_space, panels.size = Scratch.ONE, depth * (columns + -columns % width)
     (down, across), (whole, left) = matrix.strides, divmod(columns, width)
     writes = []
     for first, shape in ((0, (whole, depth, width)), (whole, (1, depth, left))):

@@ -18,7 +18,7 @@ def _needs(instruction: Instruction) -> list[Instruction]:
 
 def live(instructions: list[Instruction]) -> list[Instruction]:
     needs = {i: _needs(i) for i in instructions}
-    needed = reachable([i for i in instructions if i.target.base.home is not None], needs)
+    needed = reachable([i for i in instructions if i.target.base.memory_space is not None], needs)
     return [i for i in instructions if i in needed]
 
 
@@ -28,7 +28,7 @@ def levels(instructions: list[Instruction]) -> tuple[dict[Instruction, int], set
     for instruction in instructions:
         for need in _needs(instruction):
             users[need].append(instruction)
-    tall: set[Instruction] = {
+    hoisted: set[Instruction] = {
         i for i in instructions if isinstance(i, Product) and i not in reachable(users[i], users)
     }
     level = dict.fromkeys(instructions, 0)
@@ -36,13 +36,13 @@ def levels(instructions: list[Instruction]) -> tuple[dict[Instruction, int], set
     while pending:  # as early as possible
         instruction = pending.pop()
         for user in users[instruction]:
-            if level[user] < level[instruction] + (user in tall):
-                level[user] = level[instruction] + (user in tall)
+            if level[user] < level[instruction] + (user in hoisted):
+                level[user] = level[instruction] + (user in hoisted)
                 pending.append(user)
     for instruction in reversed(instructions):  # then as late as possible, so that less waits in memory
-        if instruction not in tall and instruction.target.base.home is None:
-            level[instruction] = min(level[user] - (user in tall) for user in users[instruction])
-    return level, tall
+        if instruction not in hoisted and instruction.target.base.memory_space is None:
+            level[instruction] = min(level[user] - (user in hoisted) for user in users[instruction])
+    return level, hoisted
 
 
 def copy_states(instructions: list[Instruction], level: dict[Instruction, int]) -> list[Instruction]:
@@ -52,7 +52,11 @@ def copy_states(instructions: list[Instruction], level: dict[Instruction, int]) 
     for instruction in instructions:
         for i, arg in enumerate(instruction.args):
             state = arg.base
-            if state.home is Scratch.STATE and state.makers and level[instruction] != level[state.makers[0]]:
+            if (
+                state.memory_space is Scratch.STATE
+                and state.makers
+                and level[instruction] != level[state.makers[0]]
+            ):
                 if state not in copies:
                     copies[state] = Value(state.size, state.dtype)
                     whole = View.of(state, (state.size,)).squeezed()

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from loopgrad import nests, nn
+from loopgrad import nn, pytree
 from loopgrad.autodiff import scan
 from loopgrad.export.lowering import lowered
 from loopgrad.export.sizes import TRIALS, merged
@@ -77,23 +77,23 @@ def step_to_onnx(
 
     Leaves of ``init`` are ``(B, ...)`` and of ``xs`` ``(T, B, ...)``; unless ``batched``, they have no B.
     """
-    init, xs = nests.map_leaves(operand, init), nests.map_leaves(operand, xs)
-    rows = {x.shape[:1] for x in nests.leaves(init)} | {x.shape[1:2] for x in nests.leaves(xs)}
+    init, xs = pytree.map_leaves(operand, init), pytree.map_leaves(operand, xs)
+    rows = {x.shape[:1] for x in pytree.leaves(init)} | {x.shape[1:2] for x in pytree.leaves(xs)}
     if batched and (len(rows) > 1 or rows & {(), (0,)}):
         raise ValueError("init and xs have no batch axis in common; pass batched=False if there is none")
-    if not nests.leaves(xs) or (lengths and not batched):
+    if not pytree.leaves(xs) or (lengths and not batched):
         raise ValueError("an exported step needs xs, to say how many steps to run, and lengths need a batch")
 
     def forward(xs: Any, state: Any, lengths: Any) -> tuple[Any, Any]:
         return scan(step, state, xs, lengths=lengths, reverse=reverse)[::-1]
 
     def inputs(T: int, B: int) -> Any:
-        return nests.map_leaves(
+        return pytree.map_leaves(
             lambda x: ops.zeros((T, B)[: 1 + batched] + x.shape[1 + batched :], x.dtype), xs
         )
 
     def first(B: int) -> Any:
-        return nests.map_leaves(lambda x: np.broadcast_to(x[:1], (B, *x.shape[1:])) if batched else x, init)
+        return pytree.map_leaves(lambda x: np.broadcast_to(x[:1], (B, *x.shape[1:])) if batched else x, init)
 
     return _streaming(forward, inputs, first, lengths, path)
 
@@ -128,8 +128,8 @@ def function_to_onnx(
 
 def _named(root: str, nest: Any) -> dict[str, Any]:
     """Each leaf under a name such as ``state_0`` or ``state_h``."""
-    leaves, structure = nests.flatten(nest)
-    names = [re.sub(r"\W+", "_", name).strip("_") for name in nests.leaf_names(structure, root)]
+    leaves, structure = pytree.flatten(nest)
+    names = [re.sub(r"\W+", "_", name).strip("_") for name in pytree.leaf_names(structure, root)]
     if len(set(names)) < len(names):
         names = [f"{root}_{i}" for i in range(len(names))]
     return dict(zip(names, leaves))
@@ -143,7 +143,7 @@ def _streaming(
     path: PathLike | None,
     metadata: Mapping[str, str] = {},
 ) -> Any:
-    structure = nests.flatten((inputs(1, 1), first(1)))[1]
+    structure = pytree.flatten((inputs(1, 1), first(1)))[1]
 
     def examples(T: int, B: int) -> dict[str, Any]:
         named = _named("inputs", inputs(T, B)) | _named("state", first(B))

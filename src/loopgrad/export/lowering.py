@@ -17,7 +17,7 @@ from loopgrad.graph.loop import Loop
 from loopgrad.graph.numpy_api.operands import cast, operand
 from loopgrad.graph.source import NeedsValues, call_user
 from loopgrad.graph.trace import Trace
-from loopgrad.graph.traced import Traced
+from loopgrad.graph.tracer import Tracer
 from loopgrad.nn.cells import GRUCell, LSTMCell, RNNCell
 
 # ONNX's operator, and for each of its gates the place of that gate in PyTorch's order, which is ours.
@@ -62,8 +62,8 @@ def lowered(f: Callable[..., Sequence[Value]], like: Sequence[Any]) -> Graph:
         inputs = [x.node for x in args]
         try:
             return Graph(inputs, [trace.node(operand(y)) for y in call_user(f, *args)])
-        except NeedsValues as obstacle:
-            raise refused(str(obstacle)) from None
+        except NeedsValues as error:
+            raise refused(str(error)) from None
 
 
 def _scan(request: Request) -> tuple[Any, Any]:
@@ -72,7 +72,7 @@ def _scan(request: Request) -> tuple[Any, Any]:
     if (
         type(cell) in _BUILT_IN
         and request.step == cell.step
-        and Traced in map(type, arrays)
+        and Tracer in map(type, arrays)
         and [np.ndim(x) for x in arrays] == [2] * len(request.init) + [3]
         # Run-times have these operators in float32 only.
         and all(x.dtype == np.float32 for x in (*arrays, cell.weight_ih, cell.weight_hh))
@@ -118,7 +118,7 @@ def _plain_scan(args: Sequence[Value], loop: Loop, steps: int) -> tuple[tuple[Va
         raise refused(
             "with lengths, an output of the step that has no batch axis, such as a sum over the rows"
         )
-    passed = [i for i, x in enumerate(consts) if type(x) is Traced]
+    passed = [i for i, x in enumerate(consts) if type(x) is Tracer]
     clock = [np.arange(steps)[:, None] < args[-1]] if loop.masked else [] if xs else [np.arange(steps)]
 
     def step(*values: Value) -> list[Value]:

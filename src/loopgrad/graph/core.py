@@ -9,11 +9,11 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from loopgrad.graph.traced import Traced
+from loopgrad.graph.tracer import Tracer
 
 Result = TypeVar("Result")
 Shape = tuple[int, ...]
-Value = Any  # a NumPy array, a NumPy scalar or a Traced: anything with a shape and a dtype
+Value = Any  # a NumPy array, a NumPy scalar or a Tracer: anything with a shape and a dtype
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -28,16 +28,16 @@ class Op:
     """The NumPy meaning: ``run(*arrays, **params)``."""
     infer: Callable[..., Any]
     """``infer(*args, **params)`` gives ``(shape, dtype)`` from the arguments' shapes and dtypes."""
-    pull: Callable[..., Any] | None = None
-    """``pull(i, g, out, *args, **params)`` is the cotangent of argument ``i``, or None for zero. It is
+    vjp: Callable[..., Any] | None = None
+    """``vjp(i, g, out, *args, **params)`` is the cotangent of argument ``i``, or None for zero. It is
     written in traced operations and may leave broadcasting in. Without it the result is a constant."""
     elementwise: bool = False
     view: bool = False
     """Whether the result only rearranges the first argument, with no copy."""
-    dear: bool = False
+    save_for_backward: bool = False
     """Whether a backward scan should save the result rather than compute it again."""
     linearize: Callable[..., Any] | None = None
-    """In place of ``pull`` for an operation with a list of results, which ``ITEM`` nodes pick from:
+    """In place of ``vjp`` for an operation with a list of results, which ``ITEM`` nodes pick from:
     ``linearize(wanted, *args, **params)`` gives ``(results, pullback)``."""
     stage: Callable[..., Any] | None = None
     """Turns Python functions among the parameters into graphs: ``stage(args, params)`` gives both anew."""
@@ -45,8 +45,8 @@ class Op:
     def __call__(self, *args: Value, **params: Any) -> Any:
         top = None
         for arg in args:
-            if type(arg) is Traced and (top is None or arg.recorder.level > top.level):
-                top = arg.recorder
+            if type(arg) is Tracer and (top is None or arg.interpreter.level > top.level):
+                top = arg.interpreter
         if top is None:
             return self.run(*args, **params)
         result = top.apply(self, args, params)
@@ -157,7 +157,7 @@ class Graph:
         return ancestors(self.outputs, self.inputs)
 
     def values(self, args: Sequence[Value]) -> dict[Node, Any]:
-        """The value of every node. Traced arguments give traced values."""
+        """The value of every node. Tracer arguments give traced values."""
         env = dict(zip(self.inputs, args, strict=True))
         for node in self.nodes:
             if node.op is CONSTANT:

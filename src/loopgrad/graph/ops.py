@@ -49,20 +49,20 @@ def _each(*rules: Callable[..., Any] | None) -> Callable[..., Any]:
     return lambda i, *args, **params: rules[i] and rules[i](*args, **params)
 
 
-def _elementwise(name: str, run: Any, *rules: Any, dtype: Any = None, dear: bool = False) -> Op:
+def _elementwise(name: str, run: Any, *rules: Any, dtype: Any = None, save_for_backward: bool = False) -> Op:
     return Op(
         name,
         pooled(run, dtype) if isinstance(run, np.ufunc) else run,
         _broadcast if dtype is None else lambda *args: (_broadcast(*args)[0], dtype),
         _each(*rules) if rules else None,
         elementwise=True,
-        dear=dear,
+        save_for_backward=save_for_backward,
     )
 
 
 def _smooth(name: str, run: Any, slope: Callable[[Value, Value], Value]) -> Op:
     """A function of one number, with ``slope(x, y)`` its derivative at ``x``, where its value is ``y``."""
-    return _elementwise(name, run, lambda g, y, x: scale(g, slope(x, y)), dear=True)
+    return _elementwise(name, run, lambda g, y, x: scale(g, slope(x, y)), save_for_backward=True)
 
 
 # Arithmetic
@@ -91,17 +91,17 @@ POWER = _elementwise(
     np.power,
     lambda g, y, a, b: scale(g, b * a ** np.where((a == 0) & (b == 0), 1, b - 1)),
     lambda g, y, a, b: scale(g, y * np.log(np.where(a == 0, 1, a))),
-    dear=True,
+    save_for_backward=True,
 )
 
 
-def _pull_whole_power(g: Value, y: Value, x: Value, *, n: int) -> Value:
+def _vjp_whole_power(g: Value, y: Value, x: Value, *, n: int) -> Value:
     if n in (0, 1):
         return g if n else None
     return scale(g, -(y * y)) if n == -1 else scale(scale(g, n), x if n == 2 else x * x)
 
 
-WHOLE_POWER = _elementwise("whole_power", numerics.whole_power, _pull_whole_power)  # n from -1 to 3
+WHOLE_POWER = _elementwise("whole_power", numerics.whole_power, _vjp_whole_power)  # n from -1 to 3
 
 # Functions of one number
 
@@ -127,16 +127,16 @@ SIGN = _elementwise("sign", np.sign, None)
 FLOOR = _elementwise("floor", np.floor, None)
 
 
-def _pull_logaddexp(g: Value, a: Value, b: Value) -> Value:
+def _vjp_logaddexp(g: Value, a: Value, b: Value) -> Value:
     return np.where(a == -np.inf, 0, scale(g, SIGMOID(a - b)))
 
 
 LOGADDEXP = _elementwise(
     "logaddexp",
     np.logaddexp,
-    lambda g, y, a, b: _pull_logaddexp(g, a, b),
-    lambda g, y, a, b: _pull_logaddexp(g, b, a),
-    dear=True,
+    lambda g, y, a, b: _vjp_logaddexp(g, a, b),
+    lambda g, y, a, b: _vjp_logaddexp(g, b, a),
+    save_for_backward=True,
 )
 
 # Choices and logic
@@ -194,24 +194,24 @@ def _reduction(name: str, ufunc: np.ufunc, rule: Callable[..., Value]) -> Op:
         partial(numerics.reduce, ufunc),
         lambda x, *, axes: (tuple(1 if i in axes else n for i, n in enumerate(x.shape)), x.dtype),
         _each(rule),
-        dear=True,
+        save_for_backward=True,
     )
 
 
-def _pull_extreme(g: Value, y: Value, x: Value, *, axes: Shape) -> Value:
+def _vjp_extreme(g: Value, y: Value, x: Value, *, axes: Shape) -> Value:
     wins = (x == y) | (x != x)
     return np.where(wins, g / SUM(wins.astype(x.dtype), axes=axes), 0)
 
 
 SUM: Op = _reduction("sum", np.add, lambda g, y, x, *, axes: BROADCAST(g, shape=x.shape))
-MAX = _reduction("max", np.maximum, _pull_extreme)
-MIN = _reduction("min", np.minimum, _pull_extreme)
+MAX = _reduction("max", np.maximum, _vjp_extreme)
+MIN = _reduction("min", np.minimum, _vjp_extreme)
 CUMSUM: Op = Op(
     "cumsum",
     lambda x, *, axis: np.cumsum(x, axis, x.dtype),
     lambda x, *, axis: (x.shape, x.dtype),
     _each(lambda g, y, x, *, axis: np.flip(CUMSUM(np.flip(g, axis), axis=axis), axis)),
-    dear=True,
+    save_for_backward=True,
 )
 
 # Products. No label repeats within an operand, and each is in at least two of the operands and the result.
@@ -230,7 +230,7 @@ EINSUM: Op = Op(
         lambda g, y, a, b, *, spec: EINSUM(g, b, spec="{2},{1}->{0}".format(*labels(spec))),
         lambda g, y, a, b, *, spec: EINSUM(a, g, spec="{0},{2}->{1}".format(*labels(spec))),
     ),
-    dear=True,
+    save_for_backward=True,
 )
 
 # Linear algebra, on stacks of matrices with equal leading shapes
@@ -244,24 +244,27 @@ SOLVE: Op = Op(
         lambda g, y, a, b: -SOLVE(_transposed(a), g) @ _transposed(y),
         lambda g, y, a, b: SOLVE(_transposed(a), g),
     ),
-    dear=True,
+    save_for_backward=True,
 )
 INV = Op(
     "linalg.inv",
     np.linalg.inv,
     lambda a: (a.shape, a.dtype),
     _each(lambda g, y, a: -_transposed(y) @ g @ _transposed(y)),
-    dear=True,
+    save_for_backward=True,
 )
 LOGDET = Op(
     "linalg.slogdet",
     lambda a: np.linalg.slogdet(a)[1],
     lambda a: (a.shape[:-2], a.dtype),
     _each(lambda g, y, a: g[..., None, None] * _transposed(INV(a))),
-    dear=True,
+    save_for_backward=True,
 )
 DET_SIGN = Op(
-    "linalg.slogdet", lambda a: np.linalg.slogdet(a)[0], lambda a: (a.shape[:-2], a.dtype), dear=True
+    "linalg.slogdet",
+    lambda a: np.linalg.slogdet(a)[0],
+    lambda a: (a.shape[:-2], a.dtype),
+    save_for_backward=True,
 )
 
 # Rearrangements
@@ -307,7 +310,7 @@ def along(axis: int, ndim: int, part: range) -> Index:
     return (None,) * axis + (part,) + (None,) * (ndim - axis - 1)
 
 
-def _pull_concatenate(i: int, g: Value, y: Value, *parts: Value, axis: int) -> Value:
+def _vjp_concatenate(i: int, g: Value, y: Value, *parts: Value, axis: int) -> Value:
     start = sum(part.shape[axis] for part in parts[:i])
     return SLICE(g, index=along(axis, len(g.shape), range(start, start + parts[i].shape[axis])))
 
@@ -317,7 +320,7 @@ def _infer_concatenate(*parts: Any, axis: int) -> tuple[Shape, np.dtype]:
     return (*shape[:axis], sum(part.shape[axis] for part in parts), *shape[axis + 1 :]), parts[0].dtype
 
 
-CONCATENATE = Op("concatenate", numerics.concatenate, _infer_concatenate, _pull_concatenate)
+CONCATENATE = Op("concatenate", numerics.concatenate, _infer_concatenate, _vjp_concatenate)
 
 # Look-ups: out[b..., k..., r...] = x[b..., ids[b..., k...], r...], with `batch` axes b.
 # The ids come from CHECK_INDEX.

@@ -40,7 +40,7 @@ class NeedsValues(TracingError):
     """A step does something whose shape or meaning depends on values, so only the plain loop can run it."""
 
 
-def refusal(message: str, kind: type[TracingError] = TracingError) -> TracingError:
+def tracing_error(message: str, kind: type[TracingError] = TracingError) -> TracingError:
     return kind(f"{message} (at {user_line()})")
 
 

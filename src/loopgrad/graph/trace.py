@@ -8,8 +8,8 @@ import numpy as np
 
 from loopgrad.graph import numerics, ops
 from loopgrad.graph.core import INPUT, ITEM, Graph, Node, Op, Shape, Value, constant, placeholder
-from loopgrad.graph.source import refusal
-from loopgrad.graph.traced import Recorder, Traced
+from loopgrad.graph.source import tracing_error
+from loopgrad.graph.tracer import Interpreter, Tracer
 
 MOST_OPERATIONS = 20_000
 
@@ -19,7 +19,7 @@ def unchanged(x: np.ndarray, snapshot: np.ndarray) -> bool:
     return x.dtype == snapshot.dtype and np.array_equal(x.view(bits), snapshot.view(bits))
 
 
-class Trace(Recorder):
+class Trace(Interpreter):
     """Builds nodes without values. What the function closes over becomes further inputs, ``captured``.
 
     With ``fixed``, plain values become constants of the graph instead. With ``keeps_loops``, a scan stays
@@ -35,38 +35,40 @@ class Trace(Recorder):
         self._known: dict[Any, Node] = {}
         self._arrays: list[tuple[np.ndarray, np.ndarray]] = []  # kept alive, so that no id is used twice
 
-    def input(self, shape: Shape, dtype: np.dtype, weak: bool = False) -> Traced:
-        return Traced(self, placeholder(shape, dtype), weak)
+    def input(self, shape: Shape, dtype: np.dtype, weak: bool = False) -> Tracer:
+        return Tracer(self, placeholder(shape, dtype), weak)
 
     def node(self, x: Value) -> Node:
-        if type(x) is Traced:
-            if x.recorder is self:
+        if type(x) is Tracer:
+            if x.interpreter is self:
                 return x.node
-            if not x.recorder.open:
-                x.recorder.refuse()
+            if not x.interpreter.open:
+                x.interpreter.refuse()
         elif self.fixed:
             if x.size > 1 and not any(x.strides):  # keep the size, which may be B, out of the constant
                 return Node(ops.BROADCAST, (constant(x.flat[0]),), {"shape": x.shape}, x.shape, x.dtype)
             return constant(x)
         # Equal numbers stay apart, so that a coincidence does not make another graph.
-        key = x.node if type(x) is Traced else id(x) if isinstance(x, np.ndarray) else None
+        key = x.node if type(x) is Tracer else id(x) if isinstance(x, np.ndarray) else None
         node = self._known.get(key)
         if node is None or key is None or (type(key) is int and not unchanged(x, self.captured[node])):
             node = self._known[key] = Node(INPUT, (), {}, x.shape, x.dtype)
             if type(key) is int:
                 self._arrays.append((x, numerics.snapshot(x)))
                 x = self._arrays[-1][1]
-            self.captured[node] = Traced(x.recorder, x.node) if type(x) is Traced else x
+            self.captured[node] = Tracer(x.interpreter, x.node) if type(x) is Tracer else x
         return node
 
     def apply(self, op: Op, args: tuple[Any, ...], params: dict[str, Any]) -> Any:
         if not self.open:
             self.refuse()
         if len(self.nodes) >= MOST_OPERATIONS and not self.fixed:
-            raise refusal(f"a step may have at most {MOST_OPERATIONS:,} operations; work on whole arrays")
+            raise tracing_error(
+                f"a step may have at most {MOST_OPERATIONS:,} operations; work on whole arrays"
+            )
         if op.stage is not None:
             args, params = op.stage(args, params)
-        nodes = tuple([x.node if type(x) is Traced and x.recorder is self else self.node(x) for x in args])
+        nodes = tuple([x.node if type(x) is Tracer and x.interpreter is self else self.node(x) for x in args])
         if op.linearize is None:
             return self._made(Node(op, nodes, params, *op.infer(*nodes, **params)))
         node = self._made(Node(op, nodes, params, (), None)).node
@@ -82,11 +84,11 @@ class Trace(Recorder):
         numbers = [x for x in self.captured.values() if isinstance(x, np.generic)]
         return numbers + [copy for original, copy in watched if original() is None]
 
-    def _made(self, node: Node) -> Traced:
+    def _made(self, node: Node) -> Tracer:
         self.nodes.append(node)
         if self.watcher is not None:
             self.watcher(node)
-        return Traced(self, node)
+        return Tracer(self, node)
 
 
 def to_graph(
@@ -104,8 +106,8 @@ def innermost_trace(values: Sequence[Value]) -> Trace | None:
     """The trace that keeps one of ``values`` from being concrete."""
     found = None
     for x in values:
-        while type(x) is Traced:
-            if isinstance(x.recorder, Trace) and (found is None or x.recorder.level > found.level):
-                found = x.recorder
+        while type(x) is Tracer:
+            if isinstance(x.interpreter, Trace) and (found is None or x.interpreter.level > found.level):
+                found = x.interpreter
             x = x.node.value
     return found

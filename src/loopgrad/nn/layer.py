@@ -9,7 +9,7 @@ import numpy as np
 import optree
 from numpy.typing import DTypeLike
 
-from loopgrad import nests
+from loopgrad import pytree
 
 _BUILDING = "__building__"
 
@@ -44,7 +44,7 @@ class Layer:
             _flatten,  # type: ignore[arg-type]
             _unflatten,  # type: ignore[arg-type]
             path_entry_type=optree.GetAttrEntry,
-            namespace=nests.NAMESPACE,
+            namespace=pytree.NAMESPACE,
         )
         Layer.classes[cls.full_name()] = cls
 
@@ -134,9 +134,9 @@ def _freeze(layer: Layer) -> None:
             raise TypeError(f"{owner}.__init__ did not set the field {name!r}")
         fields[name] = getattr(layer, name)
     for name in layer.fixed_fields:
-        fields[name] = nests.map_leaves(_read_only, fields[name])
+        fields[name] = pytree.map_leaves(_read_only, fields[name])
     for name in layer.weight_fields:
-        for leaf in nests.leaves(fields[name]):
+        for leaf in pytree.leaves(fields[name]):
             dtype = getattr(leaf, "dtype", None)
             if not isinstance(leaf, float) and getattr(dtype, "kind", None) != "f":
                 raise TypeError(
@@ -166,8 +166,8 @@ class _Frame:
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, _Frame) or self.cls is not other.cls:
             return False
-        mine, my_structure = nests.flatten(self.values)
-        theirs, their_structure = nests.flatten(other.values)
+        mine, my_structure = pytree.flatten(self.values)
+        theirs, their_structure = pytree.flatten(other.values)
         return my_structure == their_structure and all(map(_same, mine, theirs))
 
     def __repr__(self) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from loopgrad import nests
+from loopgrad import pytree
 from loopgrad.autodiff import scan
 from loopgrad.nn.basic import Seed, check_rate, dropout
 from loopgrad.nn.cells import Cell
@@ -154,7 +154,7 @@ class Recurrent(Layer):
 
         state = _stack(finals)
         if not batched:
-            return ys[:, 0], nests.map_leaves(lambda leaf: leaf[:, 0], state)
+            return ys[:, 0], pytree.map_leaves(lambda leaf: leaf[:, 0], state)
         return np.swapaxes(ys, 0, 1) if self.batch_first else ys, state
 
     def _first_states(self, state: Any, batch_size: int, batched: bool) -> list[Any]:
@@ -162,8 +162,11 @@ class Recurrent(Layer):
         if state is None:
             return self.cell_states(batch_size)
         owner, count = type(self).__name__, len(self.cells)
-        models, structure = nests.flatten(self.cells[0].initial_state(batch_size))
-        leaves, names = [as_array(leaf) for leaf in nests.leaves(state)], nests.leaf_names(structure, "state")
+        models, structure = pytree.flatten(self.cells[0].initial_state(batch_size))
+        leaves, names = (
+            [as_array(leaf) for leaf in pytree.leaves(state)],
+            pytree.leaf_names(structure, "state"),
+        )
         if len(leaves) != len(models):
             raise ValueError(
                 f"the state of {owner} is made of {' and '.join(names)}, but {len(leaves)} array(s) came"
@@ -176,7 +179,7 @@ class Recurrent(Layer):
                     f"with layers * directions first, but has shape {leaf.shape}"
                 )
         return [
-            nests.unflatten(structure, [leaf[index] if batched else leaf[index][None] for leaf in leaves])
+            pytree.unflatten(structure, [leaf[index] if batched else leaf[index][None] for leaf in leaves])
             for index in range(count)
         ]
 
@@ -206,14 +209,14 @@ def _is_float(leaf: Any) -> bool:
 
 
 def _float_types(nest: Any) -> list[np.dtype]:
-    return [leaf.dtype for leaf in nests.leaves(nest) if _is_float(leaf)]
+    return [leaf.dtype for leaf in pytree.leaves(nest) if _is_float(leaf)]
 
 
 def _cast(state: Any, dtype: np.dtype) -> Any:
-    return nests.map_leaves(
+    return pytree.map_leaves(
         lambda leaf: leaf.astype(dtype) if _is_float(leaf) and leaf.dtype != dtype else leaf, state
     )
 
 
 def _stack(states: list[Any]) -> Any:
-    return nests.map_leaves(lambda *leaves: np.stack(leaves), *states)
+    return pytree.map_leaves(lambda *leaves: np.stack(leaves), *states)

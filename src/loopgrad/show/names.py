@@ -16,10 +16,10 @@ from typing import Any, NamedTuple, TypeGuard
 import numpy as np
 import optree
 
-from loopgrad import functions, nests
+from loopgrad import functions, pytree
 from loopgrad.graph.core import CONSTANT, INPUT, Node
 from loopgrad.graph.ops import SLICE
-from loopgrad.graph.traced import Traced, watch
+from loopgrad.graph.tracer import Tracer, watch
 from loopgrad.nn import cells
 from loopgrad.nn.layer import Layer
 
@@ -194,7 +194,7 @@ class Names:
             if name == "_" or (visit.seen.get(name) is value and not (again and isinstance(value, _NESTS))):
                 continue
             visit.seen[name] = value
-            if type(value) is Traced:
+            if type(value) is Tracer:
                 self._bind(name, value, visit, False)
             elif isinstance(value, _NESTS) and (isinstance(value, Layer) or len(value) <= MOST_LEAVES):
                 for path, leaf in _paths(name, value):
@@ -203,7 +203,7 @@ class Names:
     def _bind(self, name: str, value: Any, visit: _Visit, path: bool) -> None:
         if not name[0].isidentifier():
             return
-        while type(value) is Traced:  # under a gradient of a gradient, one value stands for several nodes
+        while type(value) is Tracer:  # under a gradient of a gradient, one value stands for several nodes
             node, value = value.node, value.node.value
             is_own = node.op is INPUT or self._order.get(node, -1) >= visit.start
             if is_own or name in visit.named:
@@ -213,14 +213,14 @@ class Names:
                 self._best[node] = (visit.depth, path), name
 
 
-def _paths(root: str, nest: Any) -> list[tuple[str, Traced]]:
+def _paths(root: str, nest: Any) -> list[tuple[str, Tracer]]:
     try:
-        leaves, structure = nests.flatten(nest)
+        leaves, structure = pytree.flatten(nest)
     except (AttributeError, RecursionError):  # a layer under construction, or a list that holds itself
         return []
-    if len(leaves) > MOST_LEAVES or Traced not in map(type, leaves):
+    if len(leaves) > MOST_LEAVES or Tracer not in map(type, leaves):
         return []
-    return [pair for pair in zip(nests.leaf_names(structure, root), leaves) if type(pair[1]) is Traced]
+    return [pair for pair in zip(pytree.leaf_names(structure, root), leaves) if type(pair[1]) is Tracer]
 
 
 def _is_numbers(x: Any) -> TypeGuard[Any]:

@@ -14,9 +14,9 @@ from typing import Any
 
 import numpy as np
 
-from loopgrad import nests
+from loopgrad import pytree
 from loopgrad.graph.core import CONSTANT
-from loopgrad.graph.traced import Traced
+from loopgrad.graph.tracer import Tracer
 from loopgrad.show import latex, page
 from loopgrad.show.circuit import running
 from loopgrad.show.circuit.gates import Gate
@@ -101,13 +101,13 @@ class Work(Mapping[str, Quantity]):
         return {name: gates for name, (_, gates) in found.items()}
 
     @cached_property
-    def _nests(self) -> dict[str, tuple[list[Any], nests.Structure]]:
+    def _nests(self) -> dict[str, tuple[list[Any], pytree.Structure]]:
         """The function's variables that hold several computed values, such as a state ``(h, c)``."""
         found = {}
         for name, nest in self._run.names.nests.items():
             with suppress(RecursionError):  # a list that holds itself
-                leaves, structure = nests.flatten(nest)
-                nodes = [x.node for x in leaves if type(x) is Traced]
+                leaves, structure = pytree.flatten(nest)
+                nodes = [x.node for x in leaves if type(x) is Tracer]
                 if name != "_" and nodes and all(node in self._wiring.of for node in nodes):
                     found[name] = leaves, structure
         return found
@@ -124,16 +124,16 @@ class Work(Mapping[str, Quantity]):
         for argument in self._run.arguments:
             if argument.name == name:
                 grads = [node and self._quantity(self._wiring.of[node]).grad for node in argument.nodes]
-                values = nests.unflatten(argument.structure, map(_owned, argument.leaves))
+                values = pytree.unflatten(argument.structure, map(_owned, argument.leaves))
                 return Quantity(
-                    values, nests.unflatten(argument.structure, grads) if any(argument.nodes) else None
+                    values, pytree.unflatten(argument.structure, grads) if any(argument.nodes) else None
                 )
         if name in self._run.names.plain:
             return Quantity(_owned(self._run.names.plain[name]), None)
         if name in self._nests:
             leaves, structure = self._nests[name]
             parts = [
-                self._quantity(self._wiring.of[x.node]) if type(x) is Traced else Quantity(_owned(x), None)
+                self._quantity(self._wiring.of[x.node]) if type(x) is Tracer else Quantity(_owned(x), None)
                 for x in leaves
             ]
             return Quantity(

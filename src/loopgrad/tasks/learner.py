@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from loopgrad import nests, optim, storage
+from loopgrad import optim, pytree, storage
 from loopgrad.autodiff import value_and_grad
 from loopgrad.nn.checks import under
 from loopgrad.parallel import World
@@ -44,7 +44,7 @@ class Learner:
             self.state = None if idle else loss(self.weights)[1]
             return None
         if idle:
-            value, own = 0.0, nests.map_leaves(np.zeros_like, self.weights)
+            value, own = 0.0, pytree.map_leaves(np.zeros_like, self.weights)
         else:
             (value, self.state), own = value_and_grad(loss, has_aux=True)(self.weights)
         mean, grads = self.world.sum((np.float32(value), own))
@@ -61,13 +61,13 @@ class Learner:
             raise FloatingPointError(f"{fault}. {next(filter(None, causes), '')}".strip())
 
         if norm > self.settings.clip:
-            grads = nests.map_leaves(lambda g: g * (self.settings.clip / norm), grads)
+            grads = pytree.map_leaves(lambda g: g * (self.settings.clip / norm), grads)
         self.optimizer.lr = lr
         self.weights = self.optimizer.step(self.weights, grads)
         if self.average is not None:
             # A short memory at first, so that the untrained weights are soon forgotten.
             share = max(1 - self.settings.average, 9 / (9 + self.optimizer.steps))
-            self.average = nests.map_leaves(lambda a, w: a + share * (w - a), self.average, self.weights)
+            self.average = pytree.map_leaves(lambda a, w: a + share * (w - a), self.average, self.weights)
         return float(mean)
 
     def arrays(self) -> dict[str, np.ndarray]:
@@ -81,7 +81,7 @@ class Learner:
         if self.average is not None:
             saved = under("average.", arrays)
             self.average = storage.fill(self.weights, saved) if saved else self.weights
-        template = nests.leaves(self.weights) if steps else []
+        template = pytree.leaves(self.weights) if steps else []
         slots = {
             name: storage.fill(template, under(f"{name}.", arrays)) for name in ("exp_avg", "exp_avg_sq")
         }

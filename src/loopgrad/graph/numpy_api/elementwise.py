@@ -10,8 +10,8 @@ import numpy as np
 from loopgrad.graph import ops
 from loopgrad.graph.core import Value
 from loopgrad.graph.numpy_api.operands import cast, handles, operand, promoted, promotion_type, weak_operand
-from loopgrad.graph.source import refusal
-from loopgrad.graph.traced import HANDLERS, Traced
+from loopgrad.graph.source import tracing_error
+from loopgrad.graph.tracer import HANDLERS, Tracer
 
 _COMPARISONS = (np.less, np.less_equal, np.greater, np.greater_equal, np.equal, np.not_equal)
 
@@ -32,17 +32,17 @@ def _typed(ufunc: np.ufunc, compute: Callable[..., Value]) -> Callable[..., Valu
         operands = [weak_operand(x) for x in args]
         return compute(*map(cast, operands, resolve(*map(promotion_type, operands))))
 
-    def unary(x: Traced) -> Value:
+    def unary(x: Tracer) -> Value:
         return compute(x) if x.dtype.kind == "f" else handler(x)
 
     def binary(a: Any, b: Any) -> Value:
         """Most calls need no promotion, and tracing is much of a small scan's time."""
-        x, other = (a, b) if type(a) is Traced else (b, a)
+        x, other = (a, b) if type(a) is Tracer else (b, a)
         if x.dtype.kind == "f" and not x.weak:
             kind = type(other)
             if kind is float or kind is int:
                 return compute(a, x.dtype.type(b)) if x is a else compute(x.dtype.type(a), b)
-            if (kind is Traced or kind is np.ndarray or kind is x.dtype.type) and other.dtype is x.dtype:
+            if (kind is Tracer or kind is np.ndarray or kind is x.dtype.type) and other.dtype is x.dtype:
                 return compute(a, b)
         return handler(a, b)
 
@@ -56,7 +56,7 @@ def _multiply(a: Value, b: Value) -> Value:
 
 
 def _power(a: Value, b: Value) -> Value:
-    if type(b) is not Traced and not b.shape:
+    if type(b) is not Tracer and not b.shape:
         if b in (0, 1, 2, 3) or (b == -1 and a.dtype.kind == "f"):
             return ops.WHOLE_POWER(a, n=int(b))
         if b == 0.5:
@@ -77,7 +77,7 @@ def _truth(x: Value) -> Value:
 
 def duplicate(x: Value) -> Value:
     """The same value under a name of its own, which ``+=`` on the original leaves alone."""
-    return Traced(x.recorder, x.node, x.weak) if type(x) is Traced else x.copy()
+    return Tracer(x.interpreter, x.node, x.weak) if type(x) is Tracer else x.copy()
 
 
 _UFUNCS: dict[np.ufunc, Callable[..., Value]] = {
@@ -160,8 +160,8 @@ def round(a: Value, decimals: int = 0) -> Value:
 def astype(x: Value, dtype: Any, *, copy: bool = True) -> Value:
     dtype = np.dtype(dtype)
     if dtype.kind not in "fiub":
-        raise refusal(f"a traced value cannot become {dtype}")
-    return Traced(x.recorder, x.node) if x.dtype == dtype else cast(x, dtype)
+        raise tracing_error(f"a traced value cannot become {dtype}")
+    return Tracer(x.interpreter, x.node) if x.dtype == dtype else cast(x, dtype)
 
 
 @handles(np.copy)

@@ -10,8 +10,8 @@ from numpy.lib.array_utils import normalize_axis_index
 from loopgrad.graph import ops
 from loopgrad.graph.core import Value
 from loopgrad.graph.numpy_api.operands import broadcast, cast, handles, operand, reshaped, transposed
-from loopgrad.graph.source import NeedsValues, refusal
-from loopgrad.graph.traced import Traced, concrete
+from loopgrad.graph.source import NeedsValues, tracing_error
+from loopgrad.graph.tracer import Tracer, concrete
 
 
 def checked(ids: Any, size: int, wrap: bool = True) -> Value:
@@ -57,10 +57,12 @@ def _entry(item: Any) -> Any:
         return item
     item = operand(item)
     if item.dtype == bool and (item := concrete(item)) is None:
-        raise refusal("it uses boolean indexing, whose shape depends on values; write np.where", NeedsValues)
+        raise tracing_error(
+            "it uses boolean indexing, whose shape depends on values; write np.where", NeedsValues
+        )
     if item.dtype == bool and not item.ndim:
-        raise refusal("a single boolean cannot index a traced array; write x[None] or np.where")
-    return operator.index(item) if type(item) is not Traced and not item.ndim else item
+        raise tracing_error("a single boolean cannot index a traced array; write x[None] or np.where")
+    return operator.index(item) if type(item) is not Tracer and not item.ndim else item
 
 
 def _is_mask(item: Any) -> bool:
@@ -151,6 +153,6 @@ def _look_up(x: Value, arrays: dict[int, Value]) -> tuple[Value, int]:
 
 
 def _counts_rows(ids: Value, size: int, shape: tuple[int, ...]) -> bool:
-    if type(ids) is Traced or shape[:1] != (size,) or ids.shape != (size,) + (1,) * (len(shape) - 1):
+    if type(ids) is Tracer or shape[:1] != (size,) or ids.shape != (size,) + (1,) * (len(shape) - 1):
         return False
     return ids.dtype.kind in "iu" and np.array_equal(ids.ravel(), np.arange(size))

@@ -8,8 +8,8 @@ import numpy as np
 
 from loopgrad.graph import ops
 from loopgrad.graph.core import Shape, Value
-from loopgrad.graph.source import refusal
-from loopgrad.graph.traced import HANDLERS, Traced
+from loopgrad.graph.source import tracing_error
+from loopgrad.graph.tracer import HANDLERS, Tracer
 
 _USUAL = frozenset(map(np.dtype, (np.float32, np.float64, np.int64, bool)))
 F = TypeVar("F", bound=Callable[..., Any])
@@ -25,38 +25,38 @@ def handles(*functions: Any) -> Callable[[F], F]:
 
 def operand(x: Any) -> Value:
     """``x`` as a traced or a plain array of real numbers."""
-    if type(x) is Traced or (type(x) is np.ndarray and x.dtype in _USUAL):
+    if type(x) is Tracer or (type(x) is np.ndarray and x.dtype in _USUAL):
         return x
     if isinstance(x, list | tuple) and _holds_traced(x):
         return HANDLERS[np.stack](x)
     if isinstance(x, np.ma.MaskedArray | np.matrix):
-        raise refusal(
+        raise tracing_error(
             f"a {type(x).__name__} has arithmetic of its own; pass a plain array, and mask with np.where"
         )
     array = x if isinstance(x, np.generic) else np.asarray(x)
     if array.dtype.kind not in "fiub":
-        raise refusal(
+        raise tracing_error(
             f"only real numbers, integers and booleans can be traced, not {array.dtype} ({x!r:.40})"
         )
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
 
 def _holds_traced(x: Any) -> bool:
-    return type(x) is Traced or (isinstance(x, list | tuple) and any(map(_holds_traced, x)))
+    return type(x) is Tracer or (isinstance(x, list | tuple) and any(map(_holds_traced, x)))
 
 
 def weak_operand(x: Any) -> Any:
     """As ``operand``, but a Python number stays one."""
-    return x if type(x) in (Traced, float, int) else operand(x)
+    return x if type(x) in (Tracer, float, int) else operand(x)
 
 
 def is_weak(x: Any) -> bool:
-    return x.weak if type(x) is Traced else type(x) in (float, int)
+    return x.weak if type(x) is Tracer else type(x) in (float, int)
 
 
 def promotion_type(x: Any) -> Any:
     """A dtype, or ``float`` or ``int`` for a Python number, which adapts to the arrays that it meets."""
-    if type(x) is Traced:
+    if type(x) is Tracer:
         return (float if x.dtype.kind == "f" else int) if x.weak and x.dtype.kind != "b" else x.dtype
     return type(x) if type(x) in (float, int) else x.dtype
 

@@ -19,7 +19,7 @@ from loopgrad.graph.numpy_api.operands import (
     reshaped,
     transposed,
 )
-from loopgrad.graph.source import refusal
+from loopgrad.graph.source import tracing_error
 
 Term = tuple[Value, str]  # an operand and its labels
 SlogdetResult = namedtuple("SlogdetResult", ["sign", "logabsdet"])
@@ -79,7 +79,9 @@ def _contract(terms: list[Term], out: str) -> Value:
 @handles(np.einsum)
 def einsum(subscripts: Any, *operands: Any, optimize: Any = False) -> Value:
     if not isinstance(subscripts, str):
-        raise refusal("np.einsum takes traced values only with a string of subscripts, such as 'ij,jk->ik'")
+        raise tracing_error(
+            "np.einsum takes traced values only with a string of subscripts, such as 'ij,jk->ik'"
+        )
     arrays = [operand(x) for x in operands]
     specs, out = _parsed(subscripts, *[x.ndim for x in arrays])
     return _contract(list(zip(arrays, specs)), out)

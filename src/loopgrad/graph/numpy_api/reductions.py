@@ -11,8 +11,8 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from loopgrad.graph import ops
 from loopgrad.graph.core import Op, Shape, Value
 from loopgrad.graph.numpy_api.operands import cast, floating, handles, operand, reshaped, transposed
-from loopgrad.graph.source import refusal
-from loopgrad.graph.traced import HANDLERS, concrete
+from loopgrad.graph.source import tracing_error
+from loopgrad.graph.tracer import HANDLERS, concrete
 
 
 def _axes(a: Value, axis: Any) -> Shape:
@@ -161,7 +161,9 @@ def norm(x: Value, ord: Any = None, axis: Any = None, keepdims: bool = False) ->
         sums = sum(abs(x), rows if abs(ord) == 1 else columns, keepdims=True)
         return _reduce(ops.MAX if ord > 0 else ops.MIN, sums, axes, keepdims=keepdims)
     if len(axes) != 1 or isinstance(ord, str):
-        raise refusal(f"np.linalg.norm with ord={ord!r} over {len(axes)} axes does not take traced values")
+        raise tracing_error(
+            f"np.linalg.norm with ord={ord!r} over {len(axes)} axes does not take traced values"
+        )
     if abs(ord) == np.inf:
         return _reduce(ops.MAX if ord > 0 else ops.MIN, abs(x), axis, keepdims=keepdims)
     if ord == 0:

@@ -21,15 +21,15 @@ from loopgrad.graph.numpy_api.operands import (
     reshaped,
     transposed,
 )
-from loopgrad.graph.source import refusal
-from loopgrad.graph.traced import HANDLERS, Traced
+from loopgrad.graph.source import tracing_error
+from loopgrad.graph.tracer import HANDLERS, Tracer
 
 MOST_PARTS = 128  # joined at once; the derivative for each part looks at all of them
 
 HANDLERS[np.shape] = lambda a: a.shape
 HANDLERS[np.ndim] = lambda a: a.ndim
 HANDLERS[np.size] = lambda a, axis=None: np.size(probe(a), axis)
-HANDLERS[np.result_type] = lambda *args: np.result_type(*[x.dtype if type(x) is Traced else x for x in args])
+HANDLERS[np.result_type] = lambda *args: np.result_type(*[x.dtype if type(x) is Tracer else x for x in args])
 HANDLERS[np.squeeze] = lambda a, axis=None: reshaped(a, probe(a).squeeze(axis).shape)
 HANDLERS[np.expand_dims] = lambda a, axis: reshaped(a, np.expand_dims(probe(a), axis).shape)
 HANDLERS[np.broadcast_to] = lambda array, shape: broadcast(array, np.broadcast_to(probe(array), shape).shape)
@@ -38,7 +38,7 @@ HANDLERS[np.broadcast_to] = lambda array, shape: broadcast(array, np.broadcast_t
 @handles(np.full_like)
 def full_like(a: Value, fill_value: Any, dtype: Any = None, *, shape: Any = None) -> Value:
     shape, dtype = a.shape if shape is None else shape, np.dtype(dtype or a.dtype)
-    if type(fill_value) is Traced:
+    if type(fill_value) is Tracer:
         return np.broadcast_to(cast(fill_value, dtype), shape).copy()
     return np.full(shape, fill_value, dtype)
 
@@ -51,7 +51,7 @@ HANDLERS[np.ones_like] = lambda a, dtype=None, *, shape=None: full_like(a, 1, dt
 def reshape(a: Value, shape: Any, order: str = "C") -> Value:
     shape = probe(a).reshape(shape).shape
     if order not in ("C", "F"):
-        raise refusal(f"a traced array has no memory layout for order={order!r}; write 'C' or 'F'")
+        raise tracing_error(f"a traced array has no memory layout for order={order!r}; write 'C' or 'F'")
     return reshaped(a, shape) if order == "C" else reshaped(a.T, shape[::-1]).T
 
 
@@ -190,7 +190,7 @@ def flip(m: Value, axis: Any = None) -> Value:
 @handles(np.pad)
 def pad(array: Value, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0) -> Value:
     if mode not in ("constant", "edge", "reflect", "symmetric", "wrap"):
-        raise refusal(f"np.pad with mode={mode!r} does not take traced values")
+        raise tracing_error(f"np.pad with mode={mode!r} does not take traced values")
     widths = np.broadcast_to(pad_width, (array.ndim, 2))
     if widths.dtype.kind not in "iu" or widths.min(initial=0) < 0:
         raise ValueError(f"pad_width must be whole numbers from 0, not {pad_width!r}")

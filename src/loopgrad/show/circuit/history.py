@@ -10,7 +10,7 @@ import numpy as np
 from loopgrad.autodiff import interpreted, scan, vjp
 from loopgrad.autodiff.scan_args import by_row, cut_gradient
 from loopgrad.autodiff.scanning import intercept
-from loopgrad.autodiff.tape import Tape, sweep
+from loopgrad.autodiff.tape import Tape, backward_pass
 from loopgrad.graph import ops
 from loopgrad.graph.core import Node
 from loopgrad.show.circuit.gates import Cell, Gate, replay
@@ -106,7 +106,7 @@ class History:
         seeds += [(y.args[0], self.live(t, y.grad[t])) for y in cell.stacked if y.grad is not None]
         found: dict[Any, Any] = {}
         taped = [(env[gate].node, g) for gate, g in seeds if tape.owns(env[gate])]
-        found.update(zip(inputs, sweep(tape.nodes, taped, inputs, found)))
+        found.update(zip(inputs, backward_pass(tape.nodes, taped, inputs, found)))
         moment = Moment({}, {})
         for gate, x in (env | entering).items():
             if gate.dtype is not None:

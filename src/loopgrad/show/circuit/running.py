@@ -7,17 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from loopgrad import nests
+from loopgrad import pytree
 from loopgrad.autodiff.scan_args import Request
 from loopgrad.autodiff.scan_op import SCAN
 from loopgrad.autodiff.scanning import compiled, intercept
 from loopgrad.autodiff.step_tracing import TracedStep, trace_step
-from loopgrad.autodiff.tape import Tape, sweep
+from loopgrad.autodiff.tape import Tape, backward_pass
 from loopgrad.graph import ops
 from loopgrad.graph.core import Node, Op, constant
 from loopgrad.graph.numpy_api.operands import floating, is_weak, operand
 from loopgrad.graph.source import NeedsValues, TracingError, call_user
-from loopgrad.graph.traced import Traced
+from loopgrad.graph.tracer import Tracer
 from loopgrad.show.names import Names
 
 MOST_TRIALS = 8  # whole numbers that are tried one by one, to see whether they can be differentiated
@@ -36,7 +36,7 @@ class _Tape(Tape):
 
     def apply(self, op: Op, args: tuple[Any, ...], params: dict[str, Any]) -> Any:
         result = super().apply(op, args, params)
-        if op in _COMPARISONS and type(result) is not Traced:
+        if op in _COMPARISONS and type(result) is not Tracer:
             result = np.asarray(result)  # True is one object, and so could not be told from another True
             sides = tuple(x.node if self.owns(x) else constant(np.array(x)) for x in args)
             self._compared[id(result)] = result, Node(op, sides, {}, result.shape, ops.BOOL, result.copy())
@@ -52,13 +52,13 @@ class Argument:
     """One argument of the function. A leaf that is not differentiated has no node."""
 
     name: str
-    structure: nests.Structure
+    structure: pytree.Structure
     leaves: list[Any]
     nodes: list[Node | None] = field(default_factory=list)
 
     @property
     def leaf_names(self) -> list[str]:
-        return nests.leaf_names(self.structure, self.name)
+        return pytree.leaf_names(self.structure, self.name)
 
     @property
     def weights(self) -> Any:
@@ -66,7 +66,7 @@ class Argument:
         return self.structure.unflatten([x if node else None for x, node in zip(self.leaves, self.nodes)])
 
     def with_weights(self, weights: Any) -> Any:
-        found = iter(nests.leaves(weights))
+        found = iter(pytree.leaves(weights))
         return self.structure.unflatten(
             [next(found) if node else x for x, node in zip(self.leaves, self.nodes)]
         )
@@ -113,7 +113,7 @@ def _kind(leaf: Any) -> str:
 
 def run(f: Function, given: dict[str, Any]) -> Run:
     """Every number in ``given`` is differentiated, but for whole numbers that ``f`` needs as such."""
-    leaves = {(name, i): leaf for name, x in given.items() for i, leaf in enumerate(nests.leaves(x))}
+    leaves = {(name, i): leaf for name, x in given.items() for i, leaf in enumerate(pytree.leaves(x))}
     whole = [key for key, leaf in leaves.items() if _kind(leaf) in "iu"]
     try:
         return _run(f, given, ())
@@ -139,7 +139,7 @@ def run(f: Function, given: dict[str, Any]) -> Run:
 
 def _takes_a_float(f: Function, given: dict[str, Any], key: tuple[str, int]) -> bool:
     name, i = key
-    leaves, structure = nests.flatten(given[name])
+    leaves, structure = pytree.flatten(given[name])
     leaves[i] = floating(leaves[i])
     try:
         with np.errstate(all="ignore"):
@@ -162,14 +162,14 @@ def _run(f: Function, given: dict[str, Any], fixed: Collection[tuple[str, int]])
             start = len(tape.nodes)
             result = compiled(request)
         operands = [*traced.consts, *traced.init, *request.xs]
-        if request.steps and all(tape.owns(x) or type(x) is not Traced for x in operands):
+        if request.steps and all(tape.owns(x) or type(x) is not Tracer for x in operands):
             scans.update({node: (request, traced) for node in tape.nodes[start:] if node.op is SCAN})
         return result
 
     with Names().watching() as names, _Tape() as tape, intercept(scan), np.errstate(all="ignore"):
         for name, nest in given.items():
-            leaves, structure = nests.flatten(nest)
-            if any(type(leaf) is Traced for leaf in leaves):
+            leaves, structure = pytree.flatten(nest)
+            if any(type(leaf) is Tracer for leaf in leaves):
                 raise TypeError(f"{name} is being differentiated already; call explain outside grad and scan")
             traced = [
                 tape.input(floating(x), is_weak(x)) if _kind(x) in "fiu" and (name, i) not in fixed else x
@@ -185,13 +185,13 @@ def _run(f: Function, given: dict[str, Any], fixed: Collection[tuple[str, int]])
     output = loss.node if tape.owns(loss) else constant(operand(loss))
     grads: dict[Node, Any] = {}
     seeds = [(output, np.ones(output.shape, output.dtype)[()])] if tape.owns(loss) else []
-    grads.update(zip(inputs, sweep(tape.nodes, seeds, inputs, grads)))
+    grads.update(zip(inputs, backward_pass(tape.nodes, seeds, inputs, grads)))
     return Run(arguments, names, tape.nodes, output, grads, tape.conditions, scans)
 
 
 def loss_of(result: Any) -> Any:
     loss = result[0] if isinstance(result, tuple) and len(result) == 2 else result
-    if not isinstance(loss, (Traced, *_NUMBERS)) or np.size(loss) != 1:
+    if not isinstance(loss, (Tracer, *_NUMBERS)) or np.size(loss) != 1:
         what = f"an array of shape {loss.shape}" if hasattr(loss, "shape") else f"a {type(loss).__name__}"
         raise TypeError(
             f"a gradient needs a function that returns one number, but this returned {what}; sum it"

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from loopgrad.autodiff.scan_op import SCAN
-from loopgrad.autodiff.tape import Tape, sweep
+from loopgrad.autodiff.tape import Tape, backward_pass
 from loopgrad.graph import ops
 from loopgrad.graph.core import CONSTANT, ITEM
 from loopgrad.show.circuit import gates as kinds
@@ -122,7 +122,7 @@ class Circuit:
             nodes = [x.node for x in traced.values()]
             env = {x: self.value(x, t) for x in stops} | traced
             replay(inner, env)
-        found = sweep(tape.nodes, [(env[gate].node, seed)] if tape.owns(env[gate]) else [], nodes)
+        found = backward_pass(tape.nodes, [(env[gate].node, seed)] if tape.owns(env[gate]) else [], nodes)
         return {x: np.zeros(x.shape, x.dtype) if g is None else g for x, g in zip(traced, found)}
 
     def refer(self, gate: Gate, at: Indices, now: Index) -> Expr | None:

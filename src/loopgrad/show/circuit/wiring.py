@@ -10,7 +10,7 @@ import numpy as np
 from loopgrad.graph import ops
 from loopgrad.graph.core import CONSTANT, ITEM, Node
 from loopgrad.graph.loop import Loop
-from loopgrad.graph.traced import Traced
+from loopgrad.graph.tracer import Tracer
 from loopgrad.show.circuit import gates as kinds
 from loopgrad.show.circuit.gates import Cell, Gate, same
 from loopgrad.show.circuit.grouping import squeezed
@@ -146,7 +146,7 @@ class Wiring:
             return None
         params, args = dict(call.arguments), []
         for x in [params.pop(key) for key in ("x", "logits", "labels") if key in params]:
-            if type(x) is not Traced:
+            if type(x) is not Tracer:
                 users = [user for user, other in self.names.calls.items() if other is call]
                 name = next(filter(None, (self.names.operand(user, x) for user in users)), None)
                 args.append(self._constant(np.array(x), name))

@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from loopgrad import nests, nn
+from loopgrad import nn, pytree
 from loopgrad.autodiff.scan_args import Request
 from loopgrad.autodiff.scan_op import warn_not_compiled
 from loopgrad.autodiff.scanning import compiled, intercept
 from loopgrad.autodiff.step_tracing import trace_step
-from loopgrad.autodiff.tape import Tape, sweep
+from loopgrad.autodiff.tape import Tape, backward_pass
 from loopgrad.graph.rows import RowsInteract
 from loopgrad.graph.source import NeedsValues, call_user
-from loopgrad.graph.traced import Traced
+from loopgrad.graph.tracer import Tracer
 from loopgrad.show.flow.inside import Inside
 from loopgrad.show.flow.probes import Compiled, Probed, Unrolled, filled
 from loopgrad.show.flow.result import Flow
@@ -40,13 +40,13 @@ def gradient_flow(loss: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tup
         return scans[-1].result
 
     with names.watching(), intercept(runner), WideTape() as tape:
-        leaves, structure = nests.flatten(args[:1])
+        leaves, structure = pytree.flatten(args[:1])
         leaves = [tape.input(wide(x)) if _is_weight(x) else x for x in leaves]
-        paths = nests.leaf_names(nests.flatten(args[0])[1], _first_parameter(loss)) if args else []
+        paths = pytree.leaf_names(pytree.flatten(args[0])[1], _first_parameter(loss)) if args else []
         weights = {x.node: path for x, path in zip(leaves, paths) if tape.owns(x)}
         result = call_user(loss, *structure.unflatten(leaves), *args[1:], **kwargs)
     value = result[0] if isinstance(result, tuple | list) and len(result) == 2 else result
-    if not isinstance(value, Traced | np.ndarray | np.generic | float | int) or np.shape(value):
+    if not isinstance(value, Tracer | np.ndarray | np.generic | float | int) or np.shape(value):
         came = f"an array of shape {value.shape}" if hasattr(value, "shape") else f"a {type(value).__name__}"
         raise TypeError(
             f"gradient_flow needs a loss that returns one number, but this returned {came}; sum it"
@@ -54,8 +54,8 @@ def gradient_flow(loss: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tup
 
     insides = [Inside(scan, names, weights) if isinstance(scan, Compiled) else None for scan in scans]
     probes = [probe for scan in scans for probe in scan.probes]
-    seeds = [(value.node, np.float64(1))] if type(value) is Traced and tape.owns(value) else []
-    cotangents = iter(filled(probes, sweep(tape.nodes, seeds, probes)))
+    seeds = [(value.node, np.float64(1))] if type(value) is Tracer and tape.owns(value) else []
+    cotangents = iter(filled(probes, backward_pass(tape.nodes, seeds, probes)))
     for scan in scans:
         scan.read(cotangents)
     return tuple(map(Flow, scans, insides, _numbered(titles)))
@@ -68,10 +68,10 @@ def _probed(request: Request, tape: Tape) -> Probed:
     except RowsInteract:
         compiled(request)  # which refuses it in the usual words
         raise
-    except NeedsValues as obstacle:
+    except NeedsValues as error:
         if request.steps == 0:
             raise
-        reason = str(obstacle)
+        reason = str(error)
     warn_not_compiled(reason)
     return Unrolled(request, tape)
 

@@ -9,11 +9,11 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from loopgrad.autodiff.scan_op import SCAN
-from loopgrad.autodiff.tape import Tape, sweep
+from loopgrad.autodiff.tape import Tape, backward_pass
 from loopgrad.graph import ops
 from loopgrad.graph.core import Graph, Node, Value, ancestors, placeholder
 from loopgrad.graph.trace import to_graph
-from loopgrad.graph.traced import Traced
+from loopgrad.graph.tracer import Tracer
 from loopgrad.show.flow.probes import Arrays, Compiled, changing, floats, known_loop
 from loopgrad.show.flow.steps import norms
 from loopgrad.show.names import Names
@@ -29,7 +29,7 @@ class Inside:
         consts, _, _ = scan.loop.split_inputs(scan.operands)
         self._slots, used = [], set()
         for i, const in enumerate(consts):
-            nodes = ancestors([const.node]) if type(const) is Traced else []
+            nodes = ancestors([const.node]) if type(const) is Tracer else []
             if not any(node.op.linearize for node in nodes) and (found := weights.keys() & set(nodes)):
                 self._slots.append(i)
                 used |= found
@@ -82,7 +82,7 @@ class Inside:
                 results = loop.step(*[prepared.get(i, x) for i, x in enumerate(consts)], *xs)
             seeds = [(results[i].node, g) for i, g in zip(outputs, gs) if tape.owns(results[i])]
             wanted = [weights[name].node for name in names]
-            found = sweep(tape.nodes, seeds, wanted)
+            found = backward_pass(tape.nodes, seeds, wanted)
             return [ops.zeros(x.shape, x.dtype) if g is None else g for x, g in zip(wanted, found)]
 
         axes = loop.axes([loop.flat.outputs[i] for i in outputs])

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from loopgrad import nests
+from loopgrad import pytree
 from loopgrad.show.flow import shading
 from loopgrad.show.flow.result import Flow
 from loopgrad.show.flow.steps import norms
@@ -130,7 +130,7 @@ def distance(flows: Sequence[Flow]) -> Panel:
 def _split(flow: Flow, labels: Labels, axes: Any) -> None:
     _curve(axes, flow.norms, color="0.8", linewidth=4.5, markersize=7, label="delta")
     for name, part, colour in (("own loss", flow.own, "C1"), ("carried back", flow.carried, "C0")):
-        _curve(axes, norms(nests.leaves(part), flow.norms.shape), color=colour, linewidth=1.3, label=name)
+        _curve(axes, norms(pytree.leaves(part), flow.norms.shape), color=colour, linewidth=1.3, label=name)
     _finish_curves(axes, f"{flow.title}: each delta, and its two parts", "norm")
     _time_axis(axes, len(flow.norms), labels)
 

@@ -8,18 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from loopgrad import compiler, nests
+from loopgrad import compiler, pytree
 from loopgrad.autodiff.plain_loop import plain_loop
 from loopgrad.autodiff.scan_args import Request, cut_gradient, shape_of
 from loopgrad.autodiff.scan_op import SCAN, warn_not_compiled
 from loopgrad.autodiff.step_tracing import TracedStep
-from loopgrad.autodiff.tape import Tape, sweep
+from loopgrad.autodiff.tape import Tape, backward_pass
 from loopgrad.graph import ops
 from loopgrad.graph.core import CONSTANT, Graph, Node, Value, placeholder
 from loopgrad.graph.loop import Loop
 from loopgrad.graph.numpy_api.operands import operand
 from loopgrad.graph.trace import to_graph
-from loopgrad.graph.traced import Traced, concrete
+from loopgrad.graph.tracer import Tracer, concrete
 from loopgrad.show.flow.steps import Steps
 from loopgrad.show.flow.wide import WIDE, wide, widened
 
@@ -65,7 +65,7 @@ class Probed(ABC):
         self.probes: list[Node] = []
         self._tape = tape
 
-    def _probe(self, shape: tuple[int, ...]) -> Traced:
+    def _probe(self, shape: tuple[int, ...]) -> Tracer:
         zero = self._tape.input(ops.zeros(shape, WIDE))
         self.probes.append(zero.node)
         return zero
@@ -91,7 +91,7 @@ class Compiled(Probed):
         self.operands = [wide(x) for x in (*traced.consts, *traced.init, *request.xs)]
         self.lengths = [] if request.lengths is None else [request.lengths]
         self.probed = _with_probes(loop, (len(request.lengths),) if self.lengths else ())  # type: ignore[arg-type]
-        if reason := compiler.obstacle(loop):
+        if reason := compiler.unsupported_reason(loop):
             warn_not_compiled(reason)
         cuts = request.cuts() if request.truncate else np.False_
         self._cuts = np.broadcast_to(cuts, (request.steps, *self.probed.step.inputs[-1].shape))
@@ -100,20 +100,20 @@ class Compiled(Probed):
 
         probes = [self._probe(shape) for shape in self._shapes * 2]
         final, ys, states = self._run(self.operands, probes, self._cuts)
-        final = [x if x.shape or type(x) is Traced else x[()] for x in final]
+        final = [x if x.shape or type(x) is Tracer else x[()] for x in final]
         self.result = self.structure.unflatten(final), traced.y_structure.unflatten(self._marked(ys))
         self.first, self.states = [concrete(x) for x in init], [concrete(x) for x in states]
         _, axes, _ = loop.split_outputs(loop.axes(loop.flat.outputs))
         self.y_axes = [None if (axis := axes[i]) is None else axis + 1 for i in floats(ys)]
 
-    def _run(self, operands: list[Value], probes: list[Traced], cuts: np.ndarray) -> tuple[list[Value], ...]:
+    def _run(self, operands: list[Value], probes: list[Tracer], cuts: np.ndarray) -> tuple[list[Value], ...]:
         options = {"loop": self.probed, "steps": self.steps.count, "memory": self.memory}
         return self.loop.split_outputs(SCAN(*operands, *probes, cuts, *self.lengths, **options))
 
     def read(self, cotangents: Iterator[np.ndarray]) -> None:
         self.deltas, self.g_exits = ([next(cotangents) for _ in self._shapes] for _ in range(2))
         self.g_ys = [next(cotangents) for _ in self.y_axes]
-        self.operands = [x.node.value if type(x) is Traced else x for x in self.operands]
+        self.operands = [x.node.value if type(x) is Tracer else x for x in self.operands]
 
     def pull(self, g_ys: Arrays, g_exits: Arrays, alone: bool) -> Arrays:
         with Tape() as tape:
@@ -122,7 +122,7 @@ class Compiled(Probed):
         outputs = [(*ys, *states)[i] for i in floats((*ys, *states))]
         seeds = [(y.node, g) for y, g in zip(outputs, g_ys + g_exits, strict=True) if tape.owns(y)]
         made = [x.node for x in probes[: len(self._shapes)]]
-        return filled(made, sweep(tape.nodes, seeds, made))
+        return filled(made, backward_pass(tape.nodes, seeds, made))
 
 
 def filled(nodes: Sequence[Node], cotangents: Sequence[Value | None]) -> Arrays:
@@ -172,7 +172,7 @@ class Unrolled(Probed):
 
         def step(state: Any, x: Any) -> tuple[Any, Any]:
             start = len(tape.nodes)
-            new, ys, structure = request.call(nests.leaves(state), nests.leaves(x))
+            new, ys, structure = request.call(pytree.leaves(state), pytree.leaves(x))
             new = [self._owned(wide(operand(leaf))) for leaf in new]
             self._spans.append(slice(start, len(tape.nodes)))
             self._made.append(new)
@@ -187,7 +187,7 @@ class Unrolled(Probed):
         self.y_axes = [1] * len(self._ys[0])
 
     def _owned(self, x: Value) -> Value:
-        return self._tape.input(x) if x.dtype.kind == "f" and type(x) is not Traced else x
+        return self._tape.input(x) if x.dtype.kind == "f" and type(x) is not Tracer else x
 
     def _stacked(self, steps: list[Arrays]) -> Arrays:
         return [np.stack(parts[:: self._order]) for parts in zip(*steps)]
@@ -210,7 +210,7 @@ class Unrolled(Probed):
             nodes = self._tape.nodes[self._spans[group[0]].start : self._spans[group[-1]].stop]
             wanted = list(dict.fromkeys(x.node for k in group for x in made[k]))
             kept: dict[Node, Any] = {}
-            found = sweep(nodes, [seed for k in group for seed in seeds[k]], wanted, kept)
+            found = backward_pass(nodes, [seed for k in group for seed in seeds[k]], wanted, kept)
             kept = dict(zip(wanted, filled(wanted, found))) | kept
             deltas += [[kept[x.node] for x in made[k]] for k in group]
         return self._stacked(deltas)

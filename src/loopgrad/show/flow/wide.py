@@ -8,7 +8,7 @@ import numpy as np
 from loopgrad.autodiff.tape import Tape
 from loopgrad.graph import ops
 from loopgrad.graph.core import CONSTANT, Graph, Node, Op, constant, placeholder
-from loopgrad.graph.traced import Traced
+from loopgrad.graph.tracer import Tracer
 
 WIDE = np.dtype(np.float64)
 
@@ -29,7 +29,7 @@ class WideTape(Tape):
 
     def apply(self, op: Op, args: tuple[Any, ...], params: dict[str, Any]) -> Any:
         if op is ops.CAST and params["dtype"].kind == "f" and self.open:
-            return Traced(self, args[0].node)
+            return Tracer(self, args[0].node)
         return super().apply(op, tuple(map(wide, args)), params)
 
 

@@ -64,8 +64,8 @@ def _read(node: Node, i: int, mask: np.ndarray, out: Any, args: Sequence[Any]) -
         return np.True_
     g = np.asarray(mask, out.dtype if node.op in _CHOICES else np.float32)
     if node.op in _CHOICES or not node.op.elementwise:
-        assert node.op.pull is not None
-        g = node.op.pull(i, g, out, *(args if node.op in _CHOICES else _stand_ins(args, 1)), **node.params)
+        assert node.op.vjp is not None
+        g = node.op.vjp(i, g, out, *(args if node.op in _CHOICES else _stand_ins(args, 1)), **node.params)
     if type(g) is ops.Piece:
         g = ops.PLACE(g.g, shape=args[i].shape, indices=(g.where,))
     return unbroadcast(g, args[i].shape) > 0

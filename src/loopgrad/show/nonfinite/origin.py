@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from loopgrad import nests
+from loopgrad import pytree
 from loopgrad.autodiff.scanning import intercept
 from loopgrad.autodiff.transforms import weights
 from loopgrad.graph import ops
 from loopgrad.graph.core import INPUT, ITEM, Node
 from loopgrad.graph.numpy_api.operands import floating, is_weak
 from loopgrad.graph.source import call_user
-from loopgrad.graph.traced import Traced
+from loopgrad.graph.tracer import Tracer
 from loopgrad.show.names import Line, Names
 from loopgrad.show.nonfinite.blame import Blame, Index, Site
 from loopgrad.show.nonfinite.record import Record
@@ -55,7 +55,7 @@ def find_origin(
             leaves, structure = weights(args[i])
             leaves = [record.input(floating(leaf), is_weak(leaf)) for leaf in leaves]
             given[i], root = structure.unflatten(leaves), "".join(parameters[i:][:1]) or "argument"
-            paths |= dict(zip([x.node for x in leaves], nests.leaf_names(structure, root)))
+            paths |= dict(zip([x.node for x in leaves], pytree.leaf_names(structure, root)))
         result = call_user(f, *given)
         loss = result[0] if isinstance(result, tuple | list) else result
         if not record.owns(loss):
@@ -64,7 +64,7 @@ def find_origin(
         names.settle()
         sound = bool(np.isfinite(loss.node.value).all())
         outputs = record.backward(loss, list(paths)) if sound and not loss.shape else [loss]
-    start = {y.node: ~np.isfinite(y.node.value) for y in outputs if type(y) is Traced}
+    start = {y.node: ~np.isfinite(y.node.value) for y in outputs if type(y) is Tracer}
     start = {node: mask for node, mask in start.items() if mask.any()}
     return (
         _Teller(record, names, paths, first_row).origin(Blame(record, start), start, sound) if start else None

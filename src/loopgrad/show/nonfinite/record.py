@@ -8,21 +8,21 @@ from typing import Any
 
 import numpy as np
 
-from loopgrad import nests
+from loopgrad import pytree
 from loopgrad.autodiff.derive import derivative
 from loopgrad.autodiff.plain_loop import plain_loop
 from loopgrad.autodiff.scan_args import Request, cut_gradient
 from loopgrad.autodiff.scan_op import SCAN
 from loopgrad.autodiff.scanning import intercept, run
 from loopgrad.autodiff.step_tracing import trace_step
-from loopgrad.autodiff.tape import Tape, sweep
+from loopgrad.autodiff.tape import Tape, backward_pass
 from loopgrad.graph import ops
 from loopgrad.graph.core import ITEM, Graph, Node, Op, Value, constant
 from loopgrad.graph.loop import Loop
 from loopgrad.graph.rows import RowsInteract
 from loopgrad.graph.source import NeedsValues
 from loopgrad.graph.trace import Trace
-from loopgrad.graph.traced import Recorder, Traced
+from loopgrad.graph.tracer import Interpreter, Tracer
 
 Cotangents = Sequence[Value | None]
 Pullback = Callable[[Cotangents], Cotangents]
@@ -42,7 +42,7 @@ class Ran:
 
     @property
     def entering(self) -> list[np.ndarray]:
-        return [x.node.value if type(x) is Traced else x for x in self.before]
+        return [x.node.value if type(x) is Tracer else x for x in self.before]
 
 
 class Record(Tape):
@@ -94,37 +94,37 @@ class Record(Tape):
         ]
         return parent, items
 
-    def backward(self, loss: Traced, inputs: Sequence[Node]) -> Cotangents:
+    def backward(self, loss: Tracer, inputs: Sequence[Node]) -> Cotangents:
         """Records the gradient of ``loss``."""
         seeds = [(loss.node, self.input(loss.dtype.type(1)))]
         return self._swept(self, self.nodes, seeds, inputs, self._pullback)
 
     def _swept(
         self,
-        recorder: Recorder,
+        interpreter: Interpreter,
         nodes: Sequence[Node],
         seeds: Sequence[tuple[Node, Value]],
         inputs: Sequence[Node],
         pullback: Callable[[Node, list[bool]], Pullback],
     ) -> Cotangents:
         """The usual sweep, over stand-ins whose values are the nodes themselves, so that it is recorded."""
-        stand_ins = {x: Node(x.op, (), {}, x.shape, x.dtype, Traced(recorder, x)) for x in inputs}
+        stand_ins = {x: Node(x.op, (), {}, x.shape, x.dtype, Tracer(interpreter, x)) for x in inputs}
         pairs = []
         for node in nodes:
             wanted = [arg in stand_ins for arg in node.args]
-            passes = node.op.linearize or ((node.op.pull or node.op is ITEM) and node.dtype.kind == "f")
+            passes = node.op.linearize or ((node.op.vjp or node.op is ITEM) and node.dtype.kind == "f")
             if passes and any(wanted):
-                args = tuple(stand_ins.get(arg) or constant(Traced(recorder, arg)) for arg in node.args)
-                value = pullback(node, wanted) if node.op.linearize else Traced(recorder, node)
+                args = tuple(stand_ins.get(arg) or constant(Tracer(interpreter, arg)) for arg in node.args)
+                value = pullback(node, wanted) if node.op.linearize else Tracer(interpreter, node)
                 shape = node.shape
                 if node.op.linearize and not shape:  # a sweep takes the count of results from here
                     shape = (len(node.op.infer(*node.args, **node.params)),)
                 stand_ins[node] = Node(node.op, args, node.params, shape, node.dtype, value)
                 pairs.append((node, stand_ins[node]))
         order = _Order(pairs)
-        recorder.watcher = lambda node: self.pulls.update({node: order.current} if order.current else {})
+        interpreter.watcher = lambda node: self.pulls.update({node: order.current} if order.current else {})
         seeds = [(stand_ins[y], g) for y, g in seeds if y in stand_ins]
-        return sweep(order, seeds, [stand_ins[x] for x in inputs])  # type: ignore[arg-type]
+        return backward_pass(order, seeds, [stand_ins[x] for x in inputs])  # type: ignore[arg-type]
 
     def _pullback(self, node: Node, wanted: list[bool]) -> Pullback:
         if node.op is SCAN:
@@ -133,12 +133,12 @@ class Record(Tape):
 
     def _opaque(self, node: Node, pullback: Pullback, gs: Cotangents) -> Cotangents:
         """A rule of the user's own may need plain arrays, so only its results are recorded."""
-        found = pullback([g.node.value if type(g) is Traced else g for g in gs])
+        found = pullback([g.node.value if type(g) is Tracer else g for g in gs])
         return self._several(_OPAQUE, [g for g in gs if g is not None], {}, found)[1]
 
     def _scan_back(self, node: Node, wanted: list[bool], gs: Cotangents) -> Cotangents:
         """The backward scan, which computes each forward step again from the state that entered it."""
-        ran, operands = self.scans[node], [Traced(self, arg) for arg in node.args]
+        ran, operands = self.scans[node], [Tracer(self, arg) for arg in node.args]
         loop, step = ran.loop, ran.loop.step
         gs = gs[: len(step.outputs)]
         plan = derivative(loop, wanted).backward(tuple(g is not None for g in gs))
@@ -156,7 +156,7 @@ class Record(Tape):
         }
 
         def custom(node: Node, wanted: list[bool]) -> Pullback:
-            args = [Traced(trace, arg) for arg in node.args]
+            args = [Tracer(trace, arg) for arg in node.args]
             return node.op.linearize(wanted, *args, **node.params)[1]  # type: ignore[misc]
 
         inputs = [step.inputs[i] for i in targets]
@@ -208,9 +208,9 @@ def _with_cuts(request: Request) -> Request:
         return request
 
     def step(state: Any, x: Any) -> Any:
-        return request.step(nests.map_leaves(partial(cut_gradient, x[1]), state), x[0])
+        return request.step(pytree.map_leaves(partial(cut_gradient, x[1]), state), x[0])
 
-    xs, structure = nests.flatten((request.x_structure.unflatten(request.xs), request.cuts()))
+    xs, structure = pytree.flatten((request.x_structure.unflatten(request.xs), request.cuts()))
     return replace(request, step=step, xs=xs, x_structure=structure, truncate=None)
 
 
@@ -220,7 +220,7 @@ def _spied(loop: Loop) -> Loop:
     new, ys, totals = loop.split_outputs(loop.step.outputs)
     with Trace(fixed=True) as trace:
         trace.watcher = None
-        flags = [trace.node(np.sum(Traced(trace, term) * 0)) for term in totals]
+        flags = [trace.node(np.sum(Tracer(trace, term) * 0)) for term in totals]
     step = Graph(loop.step.inputs, [*itertools.chain(new, ys, carries, flags, totals)])
     batch = tuple(loop.axes(loop.flat.inputs[loop.consts :]))
     return Loop(step, loop.consts, loop.carries, len(ys + carries + flags), loop.reverse, loop.masked, batch)

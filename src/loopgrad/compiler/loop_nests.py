@@ -36,7 +36,7 @@ def emit_nest(frame: Frame, nest: Nest, step: Step) -> None:
     for r in f.loop(0, step.rows):
         row = _Row(frame, step, r, frame.row(step, r))
         for view in views:  # outside the inner loops
-            if view.base.home is not None:
+            if view.base.memory_space is not None:
                 row.address(view.base)
         for index in _outer_loops(frame, axes[:-1]):
             _inner_loop(row, nest, index, axes[-1] if axes else (None, 1), lanes)
@@ -57,7 +57,9 @@ def _loop_order(nest: Nest, views: list[View], lanes: int) -> list[Axis]:
 
     def cost(candidate: Axis) -> float:
         axis, n = candidate
-        gathers = sum(view.strides[axis] not in (0, 1) for view in views if view.base.home is not None)
+        gathers = sum(
+            view.strides[axis] not in (0, 1) for view in views if view.base.memory_space is not None
+        )
         folds = sum(isinstance(i, Write) and i.target.strides[axis] == 0 for i in nest.body)
         return (math.ceil(n / lanes) * (nest.cost + gathers * min(n, lanes) * 2) + folds * 10) / n
 
@@ -138,7 +140,7 @@ class _Body:
                 writes.append((instruction, self.read(instruction.args[0])))
                 continue
             result = self.known[instruction.target] = self.compute(instruction)
-            if instruction.target.base.home is not None:
+            if instruction.target.base.memory_space is not None:
                 self.store(instruction.target, result)
         for write, value in writes:
             self.write(write, value)
@@ -189,7 +191,7 @@ class _Body:
 
     def lane_stride(self, view: View) -> int:
         if self.across_rows:
-            return 0 if view.base.home in SAME_FOR_ALL_ROWS else view.base.stride or 1
+            return 0 if view.base.memory_space in SAME_FOR_ALL_ROWS else view.base.stride or 1
         return view.strides[self.index[-1][0]] if self.lanes > 1 else 0
 
     def pointer(self, view: View, jump: Register | None = None) -> Register:
@@ -207,7 +209,7 @@ class _Body:
         if jump is not None:
             return pointer.at(jump, dtype)
         if (
-            view.base.home is Role.BOTH
+            view.base.memory_space is Role.BOTH
             and view.base.size * dtype.itemsize <= self.frame.plan.tuning.prefetch_bytes
             and pointer.lanes == 1
             and stride

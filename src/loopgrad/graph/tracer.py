@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import numpy as np
 
-from loopgrad.graph.source import NeedsValues, refusal
+from loopgrad.graph.source import NeedsValues, tracing_error
 
 if TYPE_CHECKING:
     from loopgrad.graph.core import Node, Op
@@ -39,7 +39,7 @@ def is_watched() -> bool:
     return _watcher.get() is not None
 
 
-class Recorder:
+class Interpreter:
     """Records operations while it is entered. Where several meet, the one made last takes the call."""
 
     def __init__(self) -> None:
@@ -57,13 +57,13 @@ class Recorder:
         raise NotImplementedError
 
     def refuse(self) -> NoReturn:
-        raise refusal(
+        raise tracing_error(
             "a traced value escaped from the step or the differentiated function that made it; "
             "return it instead, among the step's outputs or with has_aux=True"
         )
 
 
-class _Overwritten(Recorder):
+class _Overwritten(Interpreter):
     """Stands behind other names for an array after ``x += y``, which NumPy would have changed too."""
 
     def __init__(self) -> None:
@@ -73,7 +73,7 @@ class _Overwritten(Recorder):
         self.refuse()
 
     def refuse(self) -> NoReturn:
-        raise refusal(
+        raise tracing_error(
             "this array was changed in place under another name, which cannot be traced; "
             "write x = x + y in place of x += y"
         )
@@ -84,15 +84,15 @@ _OVERWRITTEN = _Overwritten()
 
 def concrete(x: Any) -> Any:
     """The NumPy value behind ``x``, or None inside a step, where there is none."""
-    while type(x) is Traced:
-        if not x.recorder.open:
-            x.recorder.refuse()
+    while type(x) is Tracer:
+        if not x.interpreter.open:
+            x.interpreter.refuse()
         x = x.node.value
     return x
 
 
 def _operator(ufunc: np.ufunc, swap: bool = False) -> Callable[..., Any]:
-    def method(self: Traced, *other: Any) -> Any:
+    def method(self: Tracer, *other: Any) -> Any:
         if self.weak and all(type(x) in (bool, int, float) or getattr(x, "weak", False) for x in other):
             return _as_python(ufunc, *((*other, self) if swap else (self, *other)))
         return HANDLERS[ufunc](*other, self) if swap else HANDLERS[ufunc](self, *other)
@@ -102,15 +102,15 @@ def _operator(ufunc: np.ufunc, swap: bool = False) -> Callable[..., Any]:
 
 def _as_python(ufunc: np.ufunc, *args: Any) -> Any:
     """An operator on stand-ins for Python numbers, by Python's rules: it gives a Python number again."""
-    kinds = [x.dtype.kind if type(x) is Traced else np.dtype(type(x)).kind for x in args]
+    kinds = [x.dtype.kind if type(x) is Tracer else np.dtype(type(x)).kind for x in args]
     if ufunc not in (np.bitwise_and, np.bitwise_or, np.bitwise_xor, np.invert):  # True + True is 2
         args = tuple(
             x if kind != "b" else int(x) if type(x) is bool else x.astype(int) for x, kind in zip(args, kinds)
         )
-    if ufunc is np.power and "f" not in kinds and (type(args[1]) is Traced or args[1] < 0):  # 2**-1 is 0.5
+    if ufunc is np.power and "f" not in kinds and (type(args[1]) is Tracer or args[1] < 0):  # 2**-1 is 0.5
         args = (args[0] * 1.0, args[1])
     result = HANDLERS[ufunc](*args)
-    if type(result) is not Traced:
+    if type(result) is not Tracer:
         return result.item()
     result.weak = True
     return result
@@ -119,18 +119,18 @@ def _as_python(ufunc: np.ufunc, *args: Any) -> Any:
 def _in_place(ufunc: np.ufunc) -> Callable[..., Any]:
     plain = _operator(ufunc)
 
-    def method(self: Traced, other: Any) -> Any:
+    def method(self: Tracer, other: Any) -> Any:
         result = plain(self, other)
         if not self.shape:
             return result
         if result.shape != self.shape or not np.can_cast(result.dtype, self.dtype, "same_kind"):
             raise ValueError(f"{self!r} cannot hold {result!r}; write x = x + y in place of x += y")
         result = result.astype(self.dtype)
-        self.recorder = _OVERWRITTEN
+        self.interpreter = _OVERWRITTEN
         for reference in self.aliases or ():
             alias = reference()
             if alias is not None and not _apart(alias.node, self.node):
-                alias.recorder = _OVERWRITTEN
+                alias.interpreter = _OVERWRITTEN
         return result
 
     return method
@@ -151,19 +151,19 @@ def _method(function: Any) -> Callable[..., Any]:
     return lambda self, *args, **kwargs: self.__array_function__(function, (), (self, *args), kwargs)
 
 
-class Traced:
+class Tracer:
     """Stands in for an array under ``grad``, or inside a step. ``weak`` marks a Python number's stand-in."""
 
-    __slots__ = ("__weakref__", "aliases", "dtype", "node", "recorder", "weak")
+    __slots__ = ("__weakref__", "aliases", "dtype", "interpreter", "node", "weak")
 
-    def __init__(self, recorder: Recorder, node: Node, weak: bool = False) -> None:
-        self.recorder = recorder
+    def __init__(self, interpreter: Interpreter, node: Node, weak: bool = False) -> None:
+        self.interpreter = interpreter
         self.node = node
         self.dtype: np.dtype = node.dtype
         self.weak = weak
-        self.aliases: list[weakref.ref[Traced]] | None = None
+        self.aliases: list[weakref.ref[Tracer]] | None = None
 
-    def viewed_as(self, view: Traced) -> Traced:
+    def viewed_as(self, view: Tracer) -> Tracer:
         """Note that ``view`` would share memory with this array in NumPy."""
         if view is not self and view.shape:
             view.aliases = self.aliases = self.aliases or [weakref.ref(self)]
@@ -253,7 +253,7 @@ class Traced:
         return HANDLERS[np.ndarray.__getitem__](self, index)
 
     def __setitem__(self, index: Any, value: Any) -> NoReturn:
-        raise refusal(
+        raise tracing_error(
             "a traced array cannot be assigned into; build the new one with np.where, "
             "np.stack or np.concatenate"
         )
@@ -273,12 +273,12 @@ class Traced:
         return self.copy()
 
     def __reduce__(self) -> NoReturn:
-        raise refusal("a traced value cannot be pickled; return it, or use lg.stop_gradient(x)")
+        raise tracing_error("a traced value cannot be pickled; return it, or use lg.stop_gradient(x)")
 
     def __bool__(self) -> bool:
         value = concrete(self)
         if value is None:
-            raise refusal(
+            raise tracing_error(
                 "a step is traced once, so it cannot branch on a value with if, while, and, or, min or max; "
                 "write np.where(condition, a, b), np.minimum or np.maximum"
             )
@@ -324,29 +324,31 @@ class Traced:
         return self._plain("a float used as an index", "write x.astype(int)").__index__()
 
     def __repr__(self) -> str:
-        value = concrete(self) if self.recorder.open else None
+        value = concrete(self) if self.interpreter.open else None
         if value is None:
-            return f"Traced({self.dtype}[{', '.join(map(str, self.shape))}])"
-        return f"Traced({value})"
+            return f"Tracer({self.dtype}[{', '.join(map(str, self.shape))}])"
+        return f"Tracer({value})"
 
     def __format__(self, spec: str) -> str:
         value = concrete(self)
         return repr(self) if value is None else format(value, spec)
 
 
-def _needs_plain(x: Traced, what: str, instead: str) -> Exception:
+def _needs_plain(x: Tracer, what: str, instead: str) -> Exception:
     """A step may still run as the plain loop, where ``x`` is plain unless it carries a gradient."""
     if concrete(x) is None:
-        return refusal(f"{what} needs a plain value, which a traced step lacks; {instead}", NeedsValues)
-    return refusal(f"{what} would drop the gradient of a traced value; {instead}")
+        return tracing_error(f"{what} needs a plain value, which a traced step lacks; {instead}", NeedsValues)
+    return tracing_error(f"{what} would drop the gradient of a traced value; {instead}")
 
 
 def _unsupported(name: str) -> Exception:
-    return refusal(f"{name} does not take traced values; docs/derivatives.md lists the functions that do")
+    return tracing_error(
+        f"{name} does not take traced values; docs/derivatives.md lists the functions that do"
+    )
 
 
 def _absent(name: str) -> property:
-    def refuse(self: Traced) -> NoReturn:
+    def refuse(self: Tracer) -> NoReturn:
         raise AttributeError(str(_unsupported(f"the array method or attribute .{name}")))
 
     return property(refuse)
@@ -354,5 +356,5 @@ def _absent(name: str) -> property:
 
 # A __getattr__ would do the same, but slow down every attribute that does exist.
 for _name in dir(np.ndarray):
-    if not _name.startswith("_") and not hasattr(Traced, _name):
-        setattr(Traced, _name, _absent(_name))
+    if not _name.startswith("_") and not hasattr(Tracer, _name):
+        setattr(Tracer, _name, _absent(_name))
