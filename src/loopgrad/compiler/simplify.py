@@ -4,9 +4,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from loopgrad.compiler.split import made
 from loopgrad.graph import ops
-from loopgrad.graph.core import CONSTANT, Graph, Node, Op
+from loopgrad.graph.core import CONSTANT, Graph, Node, Op, made
 from loopgrad.graph.numerics import Index, labels
 
 SMALLEST_SLICE = 4

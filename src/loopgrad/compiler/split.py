@@ -9,7 +9,7 @@ from enum import Enum
 from typing import Any
 
 from loopgrad.graph import ops
-from loopgrad.graph.core import CONSTANT, Graph, Node, ancestors, placeholder
+from loopgrad.graph.core import CONSTANT, Graph, Node, ancestors, made, placeholder
 from loopgrad.graph.loop import Loop
 from loopgrad.graph.numerics import labels
 from loopgrad.graph.rows import Rows
@@ -118,10 +118,6 @@ def _may_follow_sum(node: Node, loop: Loop) -> bool:
 
 def _dropped(items: Any, axis: int | None) -> Any:
     return items if axis is None else items[:axis] + items[axis + 1 :]
-
-
-def made(op: Any, *args: Node, **params: Any) -> Node:
-    return Node(op, args, params, *op.infer(*args, **params))
 
 
 class _Projection:

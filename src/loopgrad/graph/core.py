@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -13,6 +13,7 @@ from loopgrad.graph.tracer import Tracer
 
 Result = TypeVar("Result")
 Shape = tuple[int, ...]
+Labels = Sequence[Hashable]
 Value = Any  # a NumPy array, a NumPy scalar or a Tracer: anything with a shape and a dtype
 
 
@@ -41,6 +42,12 @@ class Op:
     ``linearize(wanted, *args, **params)`` gives ``(results, pullback)``."""
     stage: Callable[..., Any] | None = None
     """Turns Python functions among the parameters into graphs: ``stage(args, params)`` gives both anew."""
+    axes: Callable[..., tuple[list[Labels], Labels]] | None = None
+    """``axes(out, *args, **params)`` labels the axes of each argument and of the result: see ``axis_labels``.
+    An elementwise operation needs none."""
+    decompose: Callable[..., Any] | None = None
+    """``decompose(*args, **params)`` is the result in other traced operations, for back ends that lack this
+    one. It is never differentiated."""
 
     def __call__(self, *args: Value, **params: Any) -> Any:
         top = None
@@ -102,6 +109,26 @@ def describe(x: Any) -> str:
     return f"{x.dtype}[{', '.join(map(str, x.shape))}]"
 
 
+def made(op: Op, *args: Node, **params: Any) -> Node:
+    return Node(op, args, params, *op.infer(*args, **params))
+
+
+def broadcast_labels(out: Any, *args: Any, **params: Any) -> tuple[list[Labels], Labels]:
+    plain = range(len(out.shape))
+    tails = [zip(plain[len(plain) - len(arg.shape) :], arg.shape) for arg in args]
+    return [[i if n == out.shape[i] else None for i, n in tail] for tail in tails], plain
+
+
+def axis_labels(node: Node) -> tuple[list[Labels], Labels]:
+    """Labels for the axes of each argument and of the result. Axes with one label run side by side.
+
+    A label that the result lacks is summed over. None marks an axis whose entries are mixed or moved.
+    """
+    if rule := broadcast_labels if node.op.elementwise else node.op.axes:
+        return rule(node, *node.args, **node.params)
+    return [[None] * len(arg.shape) for arg in node.args], [None] * len(node.shape)
+
+
 def ancestors(outputs: Iterable[Node], known: Iterable[Node] = ()) -> list[Node]:
     """Every node that ``outputs`` need, short of ``known``, with arguments before their users."""
     seen, order = set(known), []
@@ -141,6 +168,15 @@ class once(Generic[Result]):
         return instance.__dict__.setdefault(self.method.__name__, self.method(instance))
 
 
+Rule = Callable[[Node, list[Any]], Any]
+"""Gives a node's value from those of its arguments."""
+
+
+def evaluate(node: Node, args: list[Any]) -> Any:
+    """The rule that says what a graph means."""
+    return node.value if node.op is CONSTANT else node.op(*args, **node.params)
+
+
 class Graph:
     """A function from ``inputs`` to ``outputs``. Any node may serve as an input: that cuts a graph there.
 
@@ -156,14 +192,11 @@ class Graph:
         """What lies between the inputs and the outputs, in an order in which it can run."""
         return ancestors(self.outputs, self.inputs)
 
-    def values(self, args: Sequence[Value]) -> dict[Node, Any]:
-        """The value of every node. Tracer arguments give traced values."""
+    def values(self, args: Sequence[Value], rule: Rule = evaluate) -> dict[Node, Any]:
+        """The value of every node, as ``rule`` gives it. Traced arguments give traced values."""
         env = dict(zip(self.inputs, args, strict=True))
         for node in self.nodes:
-            if node.op is CONSTANT:
-                env[node] = node.value
-            else:
-                env[node] = node.op(*[env[arg] for arg in node.args], **node.params)
+            env[node] = rule(node, [env[arg] for arg in node.args])
         return env
 
     def __call__(self, *args: Value) -> list[Any]:

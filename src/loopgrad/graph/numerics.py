@@ -103,6 +103,12 @@ def checked_index(ids: Any, *, size: int, wrap: bool) -> Any:
     return ids % size if low < 0 else ids.copy()
 
 
+def check(ok: Any, x: Any, *, error: tuple[type[Exception], str]) -> Any:
+    if not ok.all():
+        raise error[0](error[1])
+    return np.array(np.broadcast_to(x, np.broadcast_shapes(ok.shape, x.shape)))
+
+
 def index_error(value: int, size: int, wrap: bool) -> IndexError:
     if wrap:
         return IndexError(f"index {value} is out of bounds for an axis of size {size}")

@@ -3,14 +3,15 @@
 The rest of NumPy is composed from these in ``numpy_api``.
 """
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterable
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from loopgrad.graph import numerics
-from loopgrad.graph.core import Op, Shape, Value
+from loopgrad.graph.core import Labels, Op, Shape, Value, broadcast_labels
 from loopgrad.graph.numerics import Index, labels, pooled
 
 BOOL, INT = np.dtype(bool), np.dtype(np.int64)
@@ -47,6 +48,25 @@ _common_shape = lru_cache(1024)(np.broadcast_shapes)
 def _each(*rules: Callable[..., Any] | None) -> Callable[..., Any]:
     """A derivative from one rule for each argument: ``rule(g, out, *args, **params)``."""
     return lambda i, *args, **params: rules[i] and rules[i](*args, **params)
+
+
+def _without(x: Any, axes: Iterable[int]) -> Labels:
+    gone = set(axes)
+    return [None if i in gone else i for i in range(len(x.shape))]
+
+
+def _mixes(which: Callable[..., Iterable[int]]) -> Callable[..., Any]:
+    """The axis labels of an operation that leaves alone all axes but ``which(**params)``."""
+
+    def axes(out: Any, *args: Any, **params: Any) -> tuple[list[Labels], Labels]:
+        kept = _without(out, which(**params))
+        return [kept] * len(args), kept
+
+    return axes
+
+
+def _cut_axes(*indices: Index) -> list[int]:
+    return [i for index in indices for i, part in enumerate(index) if part is not None]
 
 
 def _elementwise(name: str, run: Any, *rules: Any, dtype: Any = None, save_for_backward: bool = False) -> Op:
@@ -177,6 +197,13 @@ STOP_GRADIENT = _elementwise("stop_gradient", lambda x: x.copy())
 CHECK_INDEX = _elementwise(
     "check_index", numerics.checked_index
 )  # gives indices from 0 to size - 1, or raises
+CHECK = Op(  # x, if all of `ok` (shaped like x) is true; `error` is an exception's class and message
+    "check",
+    numerics.check,
+    lambda ok, x, *, error: _broadcast(ok, x),
+    _each(None, lambda g, *_, error: g),
+    True,
+)
 CAST: Op = Op(
     "cast",
     lambda x, *, dtype: x.astype(dtype),
@@ -189,12 +216,16 @@ CAST: Op = Op(
 
 
 def _reduction(name: str, ufunc: np.ufunc, rule: Callable[..., Value]) -> Op:
+    def labelled(out: Any, x: Any, *, axes: Shape) -> tuple[list[Labels], Labels]:
+        return [_without(x, () if ufunc is np.add else axes)], _without(out, axes)
+
     return Op(
         name,
         partial(numerics.reduce, ufunc),
         lambda x, *, axes: (tuple(1 if i in axes else n for i, n in enumerate(x.shape)), x.dtype),
         _each(rule),
         save_for_backward=True,
+        axes=labelled,
     )
 
 
@@ -212,6 +243,7 @@ CUMSUM: Op = Op(
     lambda x, *, axis: (x.shape, x.dtype),
     _each(lambda g, y, x, *, axis: np.flip(CUMSUM(np.flip(g, axis), axis=axis), axis)),
     save_for_backward=True,
+    axes=_mixes(lambda axis: [axis]),
 )
 
 # Products. No label repeats within an operand, and each is in at least two of the operands and the result.
@@ -231,11 +263,19 @@ EINSUM: Op = Op(
         lambda g, y, a, b, *, spec: EINSUM(a, g, spec="{0},{2}->{1}".format(*labels(spec))),
     ),
     save_for_backward=True,
+    axes=lambda out, a, b, *, spec: (list(labels(spec)[:2]), labels(spec)[2]),
 )
 
 # Linear algebra, on stacks of matrices with equal leading shapes
 
 _transposed = partial(np.swapaxes, axis1=-1, axis2=-2)
+
+
+def _stack_axes(out: Any, *args: Any) -> tuple[list[Labels], Labels]:
+    stack = len(args[0].shape) - 2
+    return [[*range(stack), None, None]] * len(args), _without(out, range(stack, stack + 2))
+
+
 SOLVE: Op = Op(
     "linalg.solve",
     np.linalg.solve,
@@ -245,6 +285,7 @@ SOLVE: Op = Op(
         lambda g, y, a, b: SOLVE(_transposed(a), g),
     ),
     save_for_backward=True,
+    axes=_stack_axes,
 )
 INV = Op(
     "linalg.inv",
@@ -252,6 +293,7 @@ INV = Op(
     lambda a: (a.shape, a.dtype),
     _each(lambda g, y, a: -_transposed(y) @ g @ _transposed(y)),
     save_for_backward=True,
+    axes=_stack_axes,
 )
 LOGDET = Op(
     "linalg.slogdet",
@@ -259,12 +301,14 @@ LOGDET = Op(
     lambda a: (a.shape[:-2], a.dtype),
     _each(lambda g, y, a: g[..., None, None] * _transposed(INV(a))),
     save_for_backward=True,
+    axes=_stack_axes,
 )
 DET_SIGN = Op(
     "linalg.slogdet",
     lambda a: np.linalg.slogdet(a)[0],
     lambda a: (a.shape[:-2], a.dtype),
     save_for_backward=True,
+    axes=_stack_axes,
 )
 
 # Rearrangements
@@ -274,15 +318,26 @@ def _given_shape(x: Any, *others: Any, shape: Shape, **params: Any) -> tuple[Sha
     return shape, x.dtype
 
 
+def _reshape_axes(out: Any, x: Any, *, shape: Shape) -> tuple[list[Labels], Labels]:
+    old, new = ([(math.prod(s[:i]), n) for i, n in enumerate(s)] for s in (x.shape, shape))
+    return [[key if key in new else None for key in old]], [key if key in old else None for key in new]
+
+
 RESHAPE: Op = Op(
     "reshape",
     lambda x, *, shape: x.reshape(shape),
     _given_shape,
     _each(lambda g, y, x, *, shape: RESHAPE(g, shape=x.shape)),
     view=True,
+    axes=_reshape_axes,
 )
 BROADCAST: Op = Op(
-    "broadcast", numerics.broadcast, _given_shape, _each(lambda g, y, x, *, shape: g), view=True
+    "broadcast",
+    numerics.broadcast,
+    _given_shape,
+    _each(lambda g, y, x, *, shape: g),
+    view=True,
+    axes=broadcast_labels,
 )
 TRANSPOSE: Op = Op(
     "transpose",
@@ -290,6 +345,7 @@ TRANSPOSE: Op = Op(
     lambda x, *, axes: (tuple(x.shape[i] for i in axes), x.dtype),
     _each(lambda g, y, x, *, axes: TRANSPOSE(g, axes=tuple(map(axes.index, range(len(axes)))))),
     view=True,
+    axes=lambda out, x, *, axes: ([range(len(axes))], axes),
 )
 SLICE = Op(
     "slice",
@@ -297,12 +353,14 @@ SLICE = Op(
     lambda x, *, index: (tuple(n if r is None else len(r) for n, r in zip(x.shape, index)), x.dtype),
     _each(lambda g, y, x, *, index: Piece(index, g)),
     view=True,
+    axes=_mixes(lambda index: _cut_axes(index)),
 )
 PLACE = Op(  # zeros, with each argument added into its own slice
     "place",
     numerics.place,
     _given_shape,
     lambda i, g, y, *pieces, shape, indices: SLICE(g, index=indices[i]),
+    axes=_mixes(lambda shape, indices: _cut_axes(*indices)),
 )
 
 
@@ -320,20 +378,39 @@ def _infer_concatenate(*parts: Any, axis: int) -> tuple[Shape, np.dtype]:
     return (*shape[:axis], sum(part.shape[axis] for part in parts), *shape[axis + 1 :]), parts[0].dtype
 
 
-CONCATENATE = Op("concatenate", numerics.concatenate, _infer_concatenate, _vjp_concatenate)
+CONCATENATE = Op(
+    "concatenate",
+    numerics.concatenate,
+    _infer_concatenate,
+    _vjp_concatenate,
+    axes=_mixes(lambda axis: [axis]),
+)
 
 # Look-ups: out[b..., k..., r...] = x[b..., ids[b..., k...], r...], with `batch` axes b.
 # The ids come from CHECK_INDEX.
+
+
+def _gather_axes(found: Any, table: Any, ids: Any, *, batch: int) -> tuple[list[Labels], Labels]:
+    plain, k = range(len(found.shape)), len(ids.shape)
+    return [[*plain[:batch], None, *plain[k:]], plain[:k]], plain
+
+
+def _scatter_axes(table: Any, x: Any, ids: Any, *, batch: int, shape: Shape) -> tuple[list[Labels], Labels]:
+    (in_table, in_ids), in_x = _gather_axes(x, table, ids, batch=batch)
+    return [in_x, in_ids], in_table
+
 
 GATHER: Op = Op(
     "gather",
     numerics.gather,
     lambda x, ids, *, batch: (ids.shape + x.shape[batch + 1 :], x.dtype),
     _each(lambda g, y, x, ids, *, batch: SCATTER(g, ids, batch=batch, shape=x.shape), None),
+    axes=_gather_axes,
 )
 SCATTER: Op = Op(
     "scatter",
     numerics.scatter,
     _given_shape,
     _each(lambda g, y, x, ids, *, batch, shape: GATHER(g, ids, batch=batch), None),
+    axes=_scatter_axes,
 )

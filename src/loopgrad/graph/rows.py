@@ -1,17 +1,14 @@
 """Finding the batch axis of a step, by following axes through its graph and never by their size."""
 
-import math
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
 from loopgrad.graph import ops
-from loopgrad.graph.core import Graph, Node
-from loopgrad.graph.numerics import labels
+from loopgrad.graph.core import Graph, Node, axis_labels
 
 Item = TypeVar("Item")
 Axis = tuple[Node, int]
-Labels = Sequence[Hashable]
 
 
 @dataclass
@@ -31,51 +28,6 @@ class Rows:
 
 class RowsInteract(Exception):
     """The message names the operation through which rows meet."""
-
-
-def axis_labels(node: Node) -> tuple[list[Labels], Labels]:
-    """Labels for the axes of each argument and of the result. Axes with one label run side by side.
-
-    A label that the result lacks is summed over. None marks an axis whose entries are mixed or moved.
-    """
-    op, params, shape = node.op, node.params, node.shape
-    plain = range(len(shape))
-
-    def without(axes: Iterable[int]) -> Labels:
-        gone = set(axes)
-        return [None if i in gone else i for i in plain]
-
-    if op.elementwise or op is ops.BROADCAST:
-        tails = [zip(plain[len(shape) - len(arg.shape) :], arg.shape) for arg in node.args]
-        return [[i if n == shape[i] else None for i, n in tail] for tail in tails], plain
-    if op is ops.SUM:
-        return [plain], without(params["axes"])
-    if op is ops.EINSUM:
-        a, b, out = labels(params["spec"])
-        return [a, b], out
-    if op is ops.TRANSPOSE:
-        return [plain], params["axes"]
-    if op is ops.RESHAPE:
-        old, new = ([(math.prod(s[:i]), n) for i, n in enumerate(s)] for s in (node.args[0].shape, shape))
-        return [[key if key in new else None for key in old]], [key if key in old else None for key in new]
-    if op in (ops.GATHER, ops.SCATTER):
-        ids = range(len(node.args[1].shape))
-        found = range(len((node if op is ops.GATHER else node.args[0]).shape))
-        table = [*ids[: params["batch"]], None, *found[len(ids) :]]
-        return ([table, ids], found) if op is ops.GATHER else ([found, ids], table)
-    if op in (ops.SOLVE, ops.INV, ops.LOGDET, ops.DET_SIGN):
-        stack = len(node.args[0].shape) - 2
-        return [[*range(stack), None, None]] * len(node.args), without(plain[stack:])
-    if op in (ops.MAX, ops.MIN):
-        kept = without(params["axes"])
-    elif op in (ops.CUMSUM, ops.CONCATENATE):
-        kept = without([params["axis"]])
-    elif op in (ops.SLICE, ops.PLACE):
-        indices = [params["index"]] if op is ops.SLICE else params["indices"]
-        kept = without(i for index in indices for i, part in enumerate(index) if part is not None)
-    else:
-        return [[None] * len(arg.shape) for arg in node.args], without(plain)
-    return [kept] * len(node.args), kept
 
 
 class Axes:
