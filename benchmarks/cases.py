@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from . import cells, large_steps
+from . import cells, synthetic
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,7 @@ class Standard:
     T: int
     inputs: int
     H: int
+    family, lr, clip = "standard", 1e-3, None
 
     @property
     def size(self):
@@ -45,7 +46,7 @@ class Example:
     """A module of ``examples/cells``, at the sizes that it trains with."""
 
     cell: str
-    size = ""
+    family, size, lr, clip = "example", "", 1e-3, 1.0
 
     @property
     def module(self):
@@ -62,8 +63,7 @@ class Model(Standard):
 
     layers: int = 1
     symbols: int = 65
-    lr = 1e-3
-    clip = 1.0
+    family, clip = "model", 1.0
 
     def problem(self):
         """The weights of the three parts, in PyTorch's names and layout, then the symbols in and out."""
@@ -85,19 +85,34 @@ class Model(Standard):
 
 @dataclass(frozen=True)
 class Synthetic:
-    """A step made to a given size, for timing the compiler: see ``large_steps``."""
+    """A problem made to a given size: see ``synthetic``."""
 
     cell: str
     count: int
+    family = "synthetic"
 
     @property
     def size(self):
         return str(self.count)
 
     def problem(self):
-        return getattr(large_steps, self.cell)(self.count)
+        return getattr(synthetic, self.cell)(self.count)
 
 
+SIZES = [(1, 1000, 8, 32), (32, 1000, 1, 32), (32, 100, 16, 64), (64, 100, 64, 256), (64, 100, 128, 512)]
+MAIN = [Standard(cell, *size) for size in SIZES for cell in cells.GATES]
+# Sizes that fit no tile, as a Latin square: each cell meets each B and each H once.
+ODD = [
+    Standard(list(cells.GATES)[(i + j) % 4], B, 100, 7, H)
+    for i, H in enumerate((5, 20, 100, 127))
+    for j, B in enumerate((1, 3, 50, 1000))
+]
+MODELS = [
+    Model("gru", 8, 50, 16, 32),
+    Model("gru", 32, 100, 16, 64),
+    Model("lstm", 50, 50, 64, 128, layers=2),
+    Model("lstm", 32, 64, 64, 256, symbols=1700),
+]
 EXAMPLES = [
     Example(name)
     for name in (

@@ -1,50 +1,48 @@
-"""The README's chart. ``python -m benchmarks.chart RESULTS.json OUT.svg`` draws it from a saved run."""
-
-import json
-import sys
-from pathlib import Path
+"""The README's chart: each whole training step's speed-up over the fastest peer."""
 
 import matplotlib
 from matplotlib.figure import Figure
+from matplotlib.patches import Patch
 
-from .report import geomean
-from .suites.speed import SIZE
+from .report import SIZE, geomean
 
-CELLS = {
-    "rnn": ("RNN", "#9ecae1"),
-    "gru": ("GRU", "#4292c6"),
-    "lstm": ("LSTM", "#08519c"),
-    "ln_lstm": ("layer-norm LSTM", "#e6862e"),
+FAMILIES = {
+    "model": ("whole models", "#08519c"),
+    "example": ("example cells", "#e6862e"),
+    "standard": ("sizes that fit no tile", "#6baed6"),
 }
+CELLS = {"rnn": "RNN", "gru": "GRU", "lstm": "LSTM", "ln_lstm": "layer-norm LSTM"}
+
+
+def label(row):
+    if not row[SIZE]:
+        return row["cell"]
+    B, _, _, H = row[SIZE].split(",")
+    layers = f"{row['layers']} × " if (row["layers"] or 1) > 1 else ""
+    return f"{CELLS[row['cell']]} of {layers}{H}, B = {B}"
 
 
 def draw(results, path):
-    rows = results["tables"]["main"]["rows"]
-    sizes = list(dict.fromkeys(row[SIZE] for row in rows))
+    rows = results["tables"]["training"]["rows"]
     speed_ups = [row["speed-up"] for row in rows]
-    figure = Figure(figsize=(9, 4), layout="constrained")
-    axes = figure.subplots()
-    for k, (cell, (label, colour)) in enumerate(CELLS.items()):
-        if own := [row for row in rows if row["cell"] == cell]:
-            places = [sizes.index(row[SIZE]) + (k - 1.5) * 0.21 for row in own]
-            bars = axes.bar(places, [row["speed-up"] for row in own], 0.2, color=colour, label=label)
-            backing = {"facecolor": "white", "edgecolor": "none", "pad": 0.5}
-            axes.bar_label(bars, fmt="%.1f×", fontsize=8, padding=2, bbox=backing)
-    axes.axhline(1, color="black", linewidth=0.8, linestyle="--", label="the faster of PyTorch and JAX")
-    labels = ["H = {3}\nB = {0}, T = {1}".format(*size.split(",")) for size in sizes]
-    axes.set_xticks(range(len(sizes)), labels)
-    axes.set_ylim(0, 1.12 * max(1, *speed_ups))
-    axes.set_ylabel("times as fast")
-    axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(loc="outside lower center", ncols=5, frameon=False)
-    figure.suptitle(f"One training gradient: {geomean(speed_ups):.1f} times as fast, in the geometric mean")
-    axes.set_title(
-        "float32, {cores} cores of {processor}".format(**results["machine"]), fontsize=9, color="#555"
+    halves = [[row for row in rows if (row["family"] == "standard") == right] for right in (False, True)]
+    figure = Figure(figsize=(9, 4.8), layout="constrained")
+    for axes, half in zip(figure.subplots(1, 2, sharex=True), halves):
+        colours = [FAMILIES[row["family"]][1] for row in half]
+        bars = axes.barh(range(len(half)), [row["speed-up"] for row in half], 0.75, color=colours)
+        backing = {"facecolor": "white", "edgecolor": "none", "pad": 0.5}
+        axes.bar_label(bars, fmt="%.1f×", fontsize=8, padding=3, bbox=backing)
+        axes.set_yticks(range(len(half)), list(map(label, half)), fontsize=9)
+        axes.set(xlim=(0, 1.14 * max(1, *speed_ups)), ylim=(max(map(len, halves)) - 0.4, -0.6))
+        axes.spines[["top", "right"]].set_visible(False)
+        peer = axes.axvline(1, color="black", linewidth=0.8, linestyle="--")
+    peer.set_label("the fastest of PyTorch, JAX and JAX 0.4.31")
+    keys = [Patch(color=colour, label=name) for name, colour in FAMILIES.values()]
+    figure.legend(handles=[*keys, peer], loc="outside lower center", ncols=4, frameon=False, fontsize=9)
+    figure.suptitle(
+        f"One whole training step: {geomean(speed_ups):.1f} times as fast, in the geometric mean\n"
+        + "float32, {cores} cores of {processor}".format(**results["machine"]),
+        fontsize=11,
     )
     with matplotlib.rc_context({"svg.hashsalt": "loopgrad"}):  # the same results give the same file
         figure.savefig(path, dpi=150, metadata={"Date": None})
-
-
-if __name__ == "__main__":
-    source, target = sys.argv[1:]
-    draw(json.loads(Path(source).read_text()), target)

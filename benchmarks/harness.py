@@ -1,29 +1,46 @@
 """Gives each contender its own process, has them take turns, and checks that they agree."""
 
-import multiprocessing
 import os
+import pickle
 import statistics
+import subprocess
 import sys
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
-from .timing import forget, peak_memory, prepare, sample
+from .environments import python_for
 
-# Each contender's module, and the forms in which it is tried; the fastest one counts.
+ROOT = Path(__file__).parent.parent
+
+
+class Contender(NamedTuple):
+    title: str
+    library: str  # a module of ``contenders``
+    forms: tuple = ({},)  # it is tried in each, and the fastest counts
+
+
+JAX_FORMS = {"hoist": False}, {"hoist": True}
 CONTENDERS = {
-    "loopgrad": ("ours", [{}]),
-    "pytorch": ("pytorch", [{}]),
-    "jax": ("jax_scan", [{"hoist": False}, {"hoist": True}]),
-    "onnxruntime": ("onnx_runtime", [{"threads": 1}, {"threads": 0}]),
-    "numpy": ("blas", [{}]),
+    "loopgrad": Contender("loopgrad", "ours"),
+    "eager": Contender("eager", "ours", ({"jit": False},)),
+    "pytorch": Contender("PyTorch", "pytorch"),
+    "jax": Contender("JAX", "jax_scan", JAX_FORMS),
+    "jax-0.4.31": Contender("JAX 0.4.31", "jax_scan", JAX_FORMS),
+    "onnxruntime": Contender("ONNX Runtime", "onnx_runtime", ({"threads": 1}, {"threads": 0})),
+    "numpy": Contender("NumPy", "blas"),
 }
 TOLERANCE = 1e-3  # of each array's norm: float32 sums over 100,000 terms, in different orders
+# Adam's first step is the gradient's sign, which rounding decides where the gradient is nearly 0.
+TOLERANCES = {"change of the weights": 0.03}
 ROUNDS = 3  # contenders take turns, so that a slow spell of the machine falls on all of them
+BEHIND = 1.5  # a form that takes this many times as long as its contender's best gets no further turn
 
 
 @dataclass(frozen=True)
@@ -40,8 +57,8 @@ class Entry:
         return " ".join([self.who, self.job, self.case.cell, self.case.size, *options])
 
     def prepare(self, process):
-        library, _ = CONTENDERS[self.who]
-        return process.submit(prepare, str(self), library, self.job, self.case, self.options).result()
+        library = CONTENDERS[self.who].library
+        return Timing(*process.call("prepare", str(self), library, self.job, self.case, self.options))
 
 
 @dataclass
@@ -65,36 +82,54 @@ def check_agreement(case, timings):
     answers = {who: timing.answer for who, timing in timings.items()}
     first = next(iter(answers), None)
     for who, answer in answers.items():
+        if answer.keys() != answers[first].keys():
+            raise Disagreement(f"{case}: {who} gives {sorted(answer)}, but {first} {sorted(answers[first])}")
         for name, value in answer.items():
             expected = answers[first][name].astype(np.float64)
             error, norm = np.linalg.norm(value - expected), np.linalg.norm(expected)
-            if not error <= TOLERANCE * norm:  # written so that a NaN fails
+            if not error <= TOLERANCES.get(name, TOLERANCE) * norm:  # written so that a NaN fails
                 raise Disagreement(
                     f"{case}: {name!r} from {who} is {error:.3g} away from {first}'s, of norm {norm:.3g}"
                 )
 
 
-def use_cache(folder):
-    os.environ["LOOPGRAD_CACHE"] = folder
+class Process(subprocess.Popen):
+    """A contender's ``worker``, with ``cache`` as its folder of machine code."""
+
+    def __init__(self, who, cache):
+        command = [python_for(who), "-m", "benchmarks.worker", CONTENDERS[who].library]
+        environment = os.environ | {"LOOPGRAD_CACHE": cache}
+        super().__init__(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, cwd=ROOT, env=environment)
+        self.who = who
+
+    def call(self, name, *arguments):
+        pickle.dump((name, arguments), self.stdin, protocol=4)
+        self.stdin.flush()
+        if not self.stdout.peek(1):
+            raise RuntimeError(f"{self.who}'s process ended with status {self.wait()}")
+        failure, result = pickle.load(self.stdout)
+        if failure:
+            raise RuntimeError(f"{self.who} failed:\n{failure}")
+        return result
 
 
 class Bench(ExitStack):
-    """One run: its filters, its time for each measurement, and the processes that it has started."""
+    """One suite's run: the command's options, and the processes that it has started."""
 
-    def __init__(self, only=(), cells=(), sizes=(), seconds=0.4):
+    def __init__(self, options):
         super().__init__()
-        self.only, self.cells, self.sizes, self.seconds = only, cells, sizes, seconds
-        self.processes = {}
+        self.options, self.processes = options, {}
 
     def select(self, cases):
+        wanted = {part: getattr(self.options, part) for part in ("family", "cell", "size")}
         return [
             case
             for case in cases
-            if (not self.cells or case.cell in self.cells) and (not self.sizes or case.size in self.sizes)
+            if all(not values or getattr(case, part) in values for part, values in wanted.items())
         ]
 
     def wants(self, who):
-        return not self.only or who in self.only
+        return not self.options.only or who in self.options.only
 
     def select_ours(self, cases):
         """For the suites that have no peers."""
@@ -103,43 +138,58 @@ class Bench(ExitStack):
     def empty_cache(self):
         return self.enter_context(tempfile.TemporaryDirectory(prefix="loopgrad-benchmark-"))
 
-    def new_process(self, cache=None):
-        context = multiprocessing.get_context("spawn")
-        return ProcessPoolExecutor(1, context, use_cache, (cache or self.empty_cache(),))
+    def forms(self, who):
+        _, library, forms = CONTENDERS[who]
+        unrolls = self.options.unroll if library == "jax_scan" else []
+        return [*forms, *(form | {"unroll": unroll} for form in forms for unroll in unrolls)]
 
-    def process(self, who):
-        if who not in self.processes:
-            self.processes[who] = self.enter_context(self.new_process())
-        return self.processes[who]
+    def time(self, *entries, rivals=False):
+        """A timing for each entry, from its contender's standing process.
 
-    def time(self, *entries):
-        """A timing for each entry, from its contender's standing process."""
-        timings = [Timing(*entry.prepare(self.process(entry.who))) for entry in entries]
+        With ``rivals``, a contender's entries are forms of one job, of which only the fastest matters.
+        """
+        own = {entry.who: [other for other in entries if other.who == entry.who] for entry in entries}
+        for who in own.keys() - self.processes.keys():
+            self.processes[who] = self.enter_context(Process(who, self.empty_cache()))
+
+        def prepare(who):
+            return {str(entry): entry.prepare(self.processes[who]) for entry in own[who]}
+
+        with ThreadPoolExecutor() as pool:  # compilation is not timed here, so all do it at once
+            timings = {name: timing for some in pool.map(prepare, own) for name, timing in some.items()}
+        turns = {who: list(map(str, some)) for who, some in own.items()}
         for _ in range(ROUNDS):
-            for entry, timing in zip(entries, timings):
-                time.sleep(self.seconds / 5)  # the last contender's threads spin for a while
-                turn = self.process(entry.who).submit(sample, str(entry), self.seconds / ROUNDS)
-                timing.times += turn.result()
-        for entry, timing in zip(entries, timings):
-            self.process(entry.who).submit(forget).result()
-            print(f"  {entry}: {timing.median * 1e3:.2f} ms", file=sys.stderr)
-        return timings
+            for who, names in turns.items():
+                time.sleep(self.options.seconds / 5)  # the last contender's threads spin for a while
+                for name in names:
+                    timings[name].times += self.processes[who].call(
+                        "sample", name, self.options.seconds / ROUNDS
+                    )
+                if rivals:
+                    best = min(timings[name].median for name in names)
+                    names[:] = [name for name in names if timings[name].median <= BEHIND * best]
+        for who in own:
+            self.processes[who].call("forget")
+        for name, timing in timings.items():
+            print(f"  {name}: {timing.median * 1e3:.3f} ms", file=sys.stderr)
+        return [timings[str(entry)] for entry in entries]
 
-    def time_afresh(self, entry, *, cache=None, again=False):
-        """The first call, and with ``again`` the second, in a process that has done nothing else."""
-        with self.new_process(cache) as process:
-            timing = Timing(*entry.prepare(process))
-            if again:
-                timing.times = process.submit(sample, str(entry), 0).result()
-            timing.peak = process.submit(peak_memory).result()
+    def time_afresh(self, entry, *, cache=None, again=0):
+        """The first call, and ``again`` more, in a process that has done nothing else."""
+        with Process(entry.who, cache or self.empty_cache()) as process:
+            timing = entry.prepare(process)
+            for _ in range(again):
+                timing.times += process.call("sample", str(entry), 0)
+            timing.peak = process.call("peak_memory")
         print(f"  {entry}: first call {timing.first * 1e3:.0f} ms", file=sys.stderr)
         return timing
 
     def race(self, job, case, contenders):
         """Each wanted contender's timing in its fastest form. Every form must give the same answer."""
-        wanted = filter(self.wants, contenders)
-        entries = [Entry(who, job, case, form) for who in wanted for form in CONTENDERS[who][1]]
-        timings = self.time(*entries)
+        entries = [
+            Entry(who, job, case, form) for who in contenders if self.wants(who) for form in self.forms(who)
+        ]
+        timings = self.time(*entries, rivals=True)
         check_agreement(case, {f"{e.who} {e.options or ''}": timing for e, timing in zip(entries, timings)})
         slowest_first = sorted(zip(entries, timings), key=lambda pair: -pair[1].median)
         return {entry.who: timing for entry, timing in slowest_first}

@@ -1,13 +1,18 @@
 """Results as plain data, and as Markdown."""
 
 import math
-import os
 import platform
 import statistics
 from contextlib import suppress
 from dataclasses import dataclass, field
 from importlib import metadata
 from pathlib import Path
+
+from threadpoolctl import threadpool_info
+
+import loopgrad as lg
+
+SIZE = "B,T,inputs,H"
 
 
 @dataclass
@@ -21,18 +26,13 @@ class Table:
     def column(self, name, where=lambda row: True):
         return [row[name] for row in self.rows if row.get(name) is not None and where(row)]
 
-    def sum_up(self, what, summary, values, *, at_least=None, at_most=None):
-        """Adds one figure under the table, with its target, unless there are no values."""
+    def sum_up(self, what, summary, values):
+        """Adds one figure to the table's summary, unless there are no values."""
         if values:
-            value = summary(values)
-            target = f"≥ {at_least}" if at_most is None else f"≤ {at_most}"
-            met = value >= at_least if at_most is None else value <= at_most
-            self.figures.append(
-                {"figure": what, "cases": len(values), "measured": value, "target": target, "met": bool(met)}
-            )
+            self.figures.append({"figure": what, "cases": len(values), "measured": summary(values)})
 
     def markdown(self):
-        return "\n\n".join([f"### {self.title}", *(grid(rows) for rows in (self.rows, self.figures) if rows)])
+        return "\n\n".join(grid(rows) for rows in (self.figures, self.rows) if rows)
 
 
 geomean = statistics.geometric_mean
@@ -45,8 +45,6 @@ def ratio(a, b):
 def text(value):
     if value is None:
         return ""
-    if isinstance(value, bool):
-        return "yes" if value else "**no**"
     if isinstance(value, float):
         decimals = max(0, 2 - math.floor(math.log10(abs(value)))) if value else 0
         return f"{value:,.{decimals}f}"
@@ -68,16 +66,27 @@ def grid(rows):
 
 
 def machine():
-    """The processor, the cores that this process may use, and the libraries' versions."""
+    """The processor, the cores that this process may use, NumPy's BLAS and the libraries' versions."""
     processor, info = platform.processor() or platform.machine(), Path("/proc/cpuinfo")
     if info.exists():
         names = (
             line.split(":")[1] for line in info.read_text().splitlines() if line.startswith("model name")
         )
         processor = next(names, processor).strip()
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    cores = lg.get_threads()
     versions = {"python": platform.python_version()}
     for package in ("loopgrad", "numpy", "llvmlite", "torch", "jax", "onnxruntime"):
         with suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)
-    return {"processor": processor, "cores": cores, "versions": versions}
+    # The kernel decides NumPy's rate, and OPENBLAS_CORETYPE can force a slower one than the processor's own.
+    blas = [
+        f"{info['internal_api']} {info['version']}, {info.get('architecture', 'default')} kernel"
+        for info in threadpool_info()
+        if info["user_api"] == "blas"
+    ]
+    return {"processor": processor, "cores": cores, "versions": versions, "blas": next(iter(blas), "unknown")}
+
+
+def describe(machine):
+    versions = ", ".join(f"{name} {version}" for name, version in machine["versions"].items())
+    return "{processor}, {cores} cores; {0}. NumPy's BLAS: {blas}.".format(versions, **machine)

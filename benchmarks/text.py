@@ -1,15 +1,13 @@
-"""An epoch of the text task against the same model in PyTorch: python -m benchmarks.text FILE
+"""An epoch of the text task against the same model in PyTorch.
 
 Both start from the same weights and take the same batches, in turns, each in its own process with all cores.
 An epoch is the training steps (gradient, clipping, Adam); the first one includes our compilation.
 """
 
-import argparse
 import multiprocessing
-import statistics
 import time
 from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
+from contextlib import ExitStack
 
 import numpy as np
 
@@ -19,6 +17,9 @@ from loopgrad.tasks.learner import Learner
 from loopgrad.tasks.source import Source
 from loopgrad.tasks.text import TextTask, read_text
 
+from .harness import Disagreement
+
+DRIFT = 0.03  # of the validation loss: rounding grows over hundreds of steps
 SETTINGS = {"cell": "lstm", "layers": 2, "hidden": 128, "batch": 50, "window": 50}
 TURNS = 10  # in each epoch, so that a busy spell on a shared machine slows both alike
 
@@ -93,38 +94,22 @@ def validate():
     return task.validate(trainer.weights(), World()).value
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("file", type=Path)
-    parser.add_argument("--epochs", type=int, default=5)
-    options = parser.parse_args()
-    context = multiprocessing.get_context("spawn")
-    with (
-        ProcessPoolExecutor(1, context, set_up, (Ours, options.file, options.epochs)) as ours,
-        ProcessPoolExecutor(1, context, set_up, (PyTorch, options.file, options.epochs)) as theirs,
-    ):
-        print(
-            "| epoch | loopgrad, s | PyTorch, s | loopgrad, validation | PyTorch, validation |\n"
-            + "|---" * 5
-            + "|"
-        )
-        ratios = []
-        for process in (ours, theirs):  # neither is timed while the other is starting
+def epochs(contenders, path, count):
+    """For each epoch, each contender's seconds and its validation loss afterwards."""
+    context, kinds = multiprocessing.get_context("spawn"), {"loopgrad": Ours, "pytorch": PyTorch}
+    with ExitStack() as stack:
+        processes = {
+            who: stack.enter_context(ProcessPoolExecutor(1, context, set_up, (kinds[who], path, count)))
+            for who in contenders
+        }
+        for process in processes.values():  # neither is timed while the other is starting
             process.submit(int).result()
-        for number in range(options.epochs):
-            turns = [
-                [process.submit(run_turn, number, turn).result() for process in (ours, theirs)]
-                for turn in range(TURNS)
-            ]
-            seconds, their_seconds = np.sum(turns, axis=0)
-            loss, their_loss = (process.submit(validate).result() for process in (ours, theirs))
-            ratios.append(their_seconds / seconds)
-            print(
-                f"| {number + 1} | {seconds:.1f} | {their_seconds:.1f} | {loss:.3f} | {their_loss:.3f} |",
-                flush=True,
-            )
-    print(f"\nPyTorch's time / ours, median over epochs: {statistics.median(ratios):.2f}")
-
-
-if __name__ == "__main__":
-    main()
+        for number in range(count if processes else 0):
+            seconds = dict.fromkeys(processes, 0.0)
+            for turn in range(TURNS):
+                for who, process in processes.items():
+                    seconds[who] += process.submit(run_turn, number, turn).result()
+            losses = {who: process.submit(validate).result() for who, process in processes.items()}
+            if not np.ptp(list(losses.values())) <= DRIFT * min(losses.values()):
+                raise Disagreement(f"the validation losses after epoch {number + 1} are {losses}")
+            yield {who: (seconds[who], losses[who]) for who in processes}

@@ -26,4 +26,4 @@ def prediction(case, threads):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     session = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
-    return lambda: {"ys": session.run(None, {"X": xs})[0][:, 0]}
+    return lambda: session.run(None, {"X": xs}), lambda outputs: {"ys": outputs[0][:, 0]}

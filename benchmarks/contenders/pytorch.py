@@ -1,6 +1,10 @@
-"""PyTorch's fused layers."""
+"""PyTorch's fused layers and fused Adam."""
 
 import torch
+
+from . import joined, trained
+
+NAMES = {"wx": "weight_ih_l0", "wh": "weight_hh_l0", "b": "bias_ih_l0", "bh": "bias_hh_l0"}
 
 
 def load(layer, arrays):
@@ -12,38 +16,67 @@ def recurrent(case, layers=1):
     return getattr(torch.nn, case.cell.upper())(case.inputs, case.H, layers)
 
 
-def gradient(case):
+def standard(case):
+    """The loss and its weights, which are the case's transposed."""
     _, p, (xs,) = case.problem()
-    names = {"wx": "weight_ih_l0", "wh": "weight_hh_l0", "b": "bias_ih_l0", "bh": "bias_hh_l0"}
-    layer = load(recurrent(case), {"bias_hh_l0": 0 * p["b"]} | {names[k]: w.T for k, w in p.items()})
-    weights = [getattr(layer, names[k]) for k in p]
+    layer = load(recurrent(case), {"bias_hh_l0": 0 * p["b"]} | {NAMES[k]: w.T for k, w in p.items()})
+    layer.bias_hh_l0.requires_grad_("bh" in p)
     xs = torch.from_numpy(xs)
 
-    def run():
+    def loss():
         ys, _ = layer(xs)
-        loss = (ys * ys).sum()
-        grads = torch.autograd.grad(loss, weights)
-        return {"loss": loss.item()} | {k: g.numpy().T for k, g in zip(p, grads)}
+        return (ys * ys).sum()
 
-    return run
+    return loss, {k: getattr(layer, NAMES[k]) for k in p}
 
 
-def training_step(case):
+def model(case):
     parts, ids, labels = case.problem()
     embedding = load(torch.nn.Embedding(case.symbols, case.inputs), parts[0])
     rnn = load(recurrent(case, case.layers), parts[1])
     readout = load(torch.nn.Linear(case.H, case.symbols), parts[2])
-    weights = [*embedding.parameters(), *rnn.parameters(), *readout.parameters()]
-    optimizer = torch.optim.Adam(weights, case.lr, fused=True)
-    ids, labels = torch.from_numpy(ids), torch.from_numpy(labels)
+    ids, labels = torch.from_numpy(ids), torch.from_numpy(labels).flatten()
+
+    def loss():
+        ys, _ = rnn(embedding(ids))
+        return torch.nn.functional.cross_entropy(readout(ys).flatten(0, 1), labels)
+
+    return loss, joined(dict(layer.named_parameters()) for layer in (embedding, rnn, readout))
+
+
+def arrays(case, names, tensors):
+    """Copies, in the case's layout."""
+    copies = (tensor.detach().numpy().copy() for tensor in tensors)
+    return {name: copy if case.family == "model" else copy.T for name, copy in zip(names, copies)}
+
+
+def gradient(case):
+    loss, named = standard(case)
+    weights = list(named.values())
+
+    def run():
+        value = loss()
+        return value, torch.autograd.grad(value, weights)
+
+    return run, lambda result: {"loss": result[0].item()} | arrays(case, named, result[1])
+
+
+def training_step(case):
+    loss, named = model(case) if case.family == "model" else standard(case)
+    weights = list(named.values())
+    first, optimizer = arrays(case, named, weights), torch.optim.Adam(weights, case.lr, fused=True)
 
     def run():
         optimizer.zero_grad()
-        ys, _ = rnn(embedding(ids))
-        loss = torch.nn.functional.cross_entropy(readout(ys).flatten(0, 1), labels.flatten())
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(weights, case.clip)
+        value = loss()
+        value.backward()
+        if case.clip:
+            torch.nn.utils.clip_grad_norm_(weights, case.clip, foreach=True)
         optimizer.step()
-        return {"loss": loss.item(), "read-out": readout.weight.detach().numpy()}
+        return value
 
-    return run
+    def read(value):
+        means = arrays(case, named, (optimizer.state[w]["exp_avg"] for w in weights))
+        return trained(value.item(), first, arrays(case, named, weights), means)
+
+    return run, read

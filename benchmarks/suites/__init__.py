@@ -3,14 +3,16 @@
 from . import scaling, speed
 
 SUITES = {
-    "main": speed.main,
+    "training": speed.training,
+    "gradient": speed.gradient,
     "flops": speed.flops,
-    "cells": speed.other_cells,
-    "predict": speed.predict,
     "lengths": speed.lengths,
-    "first": speed.first_gradient,
-    "model": speed.model,
-    "steps": scaling.steps,
+    "call": speed.call,
+    "first": speed.first_step,
+    "text": speed.text_epochs,
+    "predict": speed.predict,
+    "peak": scaling.peak,
     "memory": scaling.memory,
+    "steps": scaling.steps,
     "compile": scaling.compilation,
 }

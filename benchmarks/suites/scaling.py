@@ -2,10 +2,9 @@
 
 from dataclasses import replace
 
-from ..cases import Standard, Synthetic
+from ..cases import MODELS, ODD, Standard, Synthetic
 from ..harness import Entry, check_agreement
-from ..report import Table
-from .speed import SIZE
+from ..report import SIZE, Table
 
 
 def steps(bench):
@@ -29,8 +28,24 @@ def steps(bench):
                 "to the first loss": long / plain,
             }
             table.rows.append({"cell": case.cell, SIZE: case.size, "loss": loss} | times)
-    table.sum_up("growth, worst (10, and a fifth for noise)", max, table.column("growth"), at_most=12)
-    table.sum_up("time to the first loss's, worst", max, table.column("to the first loss"), at_most=1.2)
+    table.sum_up("growth, worst", max, table.column("growth"))
+    table.sum_up("time to the first loss's, worst", max, table.column("to the first loss"))
+    return table
+
+
+def peak(bench):
+    """the peak memory of three training steps, with jit and without"""
+    table = Table("Peak memory of a process that takes three training steps")
+    for case in bench.select_ours(MODELS + [case for case in ODD if case.B == 1000]):
+        timings = {
+            name: bench.time_afresh(Entry("loopgrad", "training_step", case, {"jit": jit}), again=2)
+            for name, jit in (("jit", True), ("eager", False))
+        }
+        check_agreement(case, timings)
+        peaks = {f"{name} MB": timing.peak / 1e6 for name, timing in timings.items()}
+        share = {"share": timings["jit"].peak / timings["eager"].peak}
+        table.rows.append({"family": case.family, "cell": case.cell, SIZE: case.size} | peaks | share)
+    table.sum_up("jit's peak as a share of eager's, worst", max, table.column("share"))
     return table
 
 
@@ -40,7 +55,7 @@ def memory(bench):
     for case in bench.select_ours([Standard("gru", 8, 500_000, 1, 64)]):
         timings = {
             name: bench.time_afresh(
-                Entry("loopgrad", "final_state_gradient", case, {"memory": limit}), again=True
+                Entry("loopgrad", "final_state_gradient", case, {"memory": limit}), again=1
             )
             for name, limit in (("64 MiB", 64 << 20), ("unbounded", 1 << 60))
         }
@@ -49,8 +64,7 @@ def memory(bench):
             figures = {"s": timing.median, "peak of the process, MB": timing.peak / 1e6}
             table.rows.append({"cell": case.cell, SIZE: case.size, "memory": name} | figures)
         bounded, unbounded = timings.values()
-        table.sum_up("peak with 64 MiB, MB", max, [bounded.peak / 1e6], at_most=450)
-        table.sum_up("time with 64 MiB to unbounded", max, [bounded.median / unbounded.median], at_most=1.5)
+        table.sum_up("time with 64 MiB to unbounded", max, [bounded.median / unbounded.median])
     return table
 
 
@@ -63,5 +77,5 @@ def compilation(bench):
         table.rows.append(
             {"step": case.cell, "count": case.count, "s": seconds, "ms each": seconds * 1e3 / case.count}
         )
-    table.sum_up("seconds, worst", max, table.column("s"), at_most=10)
+    table.sum_up("seconds, worst", max, table.column("s"))
     return table

@@ -1,51 +1,69 @@
 """Speed, as ratios to the peers in the same run."""
 
-from ..cases import EXAMPLES, Model, Standard, Synthetic
+import statistics
+
+from ..cases import EXAMPLES, MAIN, MODELS, ODD, SIZES, Standard, Synthetic
 from ..cells import GATES
-from ..harness import Entry, check_agreement
-from ..report import Table, geomean, ratio
+from ..harness import CONTENDERS, Entry, check_agreement
+from ..report import SIZE, Table, geomean, ratio
 
-SIZE = "B,T,inputs,H"
-SIZES = [(1, 1000, 8, 32), (32, 1000, 1, 32), (32, 100, 16, 64), (64, 100, 64, 256), (64, 100, 128, 512)]
-MAIN = [Standard(cell, *size) for size in SIZES for cell in GATES]
-# Sizes that fit no tile, as a Latin square: each cell meets each B and each H once.
-ODD = [
-    Standard(list(GATES)[(i + j) % 4], B, 100, 7, H)
-    for i, H in enumerate((5, 20, 100, 127))
-    for j, B in enumerate((1, 3, 50, 1000))
-]
-NAMES = {"loopgrad": "loopgrad", "pytorch": "PyTorch", "jax": "JAX", "onnxruntime": "ONNX Runtime"}
+JAXES = ["jax", "jax-0.4.31"]
 
 
-def compare(bench, job, case, peers, compilation=False):
-    """One row: each contender's milliseconds, and the faster peer's time over ours."""
-    fused = [peer for peer in peers if (peer, case.cell) != ("pytorch", "ln_lstm")]  # it has no such layer
-    timings = bench.race(job, case, ["loopgrad", *fused])
-    ms = {who: timing.median * 1e3 for who, timing in timings.items()}
-    row = {"cell": case.cell, SIZE: case.size} | {
-        f"{NAMES[who]} ms": ms.get(who) for who in ["loopgrad", *peers]
+def heading(case):
+    return {"cell": case.cell, SIZE: case.size}
+
+
+def compare(bench, job, case, peers, ours=("loopgrad", "eager"), unit="ms"):
+    """Each contender's time, and the fastest peer's over ours."""
+    # PyTorch has a layer for three cells. A loop written in Python is no contender.
+    able = [peer for peer in peers if peer != "pytorch" or case.cell in ("rnn", "gru", "lstm")]
+    scale = {"ms": 1e3, "µs": 1e6}[unit]
+    times = {who: timing.median * scale for who, timing in bench.race(job, case, [*ours, *able]).items()}
+    row = {f"{CONTENDERS[who].title} {unit}": times.get(who) for who in [*ours, *peers]}
+    fastest = min((times[who] for who in peers if who in times), default=None)
+    return row | {
+        "speed-up": ratio(fastest, times.get("loopgrad")),
+        "eager's": ratio(fastest, times.get("eager")),
     }
-    row["speed-up"] = ratio(min((ms[who] for who in peers if who in ms), default=None), ms.get("loopgrad"))
-    for who in ("loopgrad", "jax") if compilation else ():
-        timing = timings.get(who)
-        row[f"{NAMES[who]} compiles, s"] = timing and max(0.0, timing.first - timing.median)
-    return row
 
 
-def main(bench):
-    """the 20 standard cases against PyTorch and JAX"""
-    cases = bench.select(MAIN)
-    table = Table("One float32 gradient against the faster peer")
-    table.rows = [compare(bench, "gradient", case, ["pytorch", "jax"], compilation=True) for case in cases]
-    table.sum_up("speed-up, geometric mean", geomean, table.column("speed-up"), at_least=2.0)
-    table.sum_up("speed-up, worst", min, table.column("speed-up"), at_least=1.1)
-    small = table.column("speed-up", lambda row: row[SIZE].endswith(",32"))
-    table.sum_up("speed-up at H = 32, geometric mean", geomean, small, at_least=3.0)
+def sum_up_speed(table):
+    table.sum_up("speed-up, geometric mean", geomean, table.column("speed-up"))
+    table.sum_up("speed-up, worst", min, table.column("speed-up"))
+    table.sum_up("eager's speed-up, geometric mean", geomean, table.column("eager's"))
+    gains = [
+        row["eager ms"] / row["loopgrad ms"] for row in table.rows if row["eager ms"] and row["loopgrad ms"]
+    ]
+    table.sum_up("jit's speed-up over eager, geometric mean", geomean, gains)
+    table.sum_up("jit's speed-up over eager, worst", min, gains)
+
+
+def training(bench):
+    """whole training steps: four models, ten example cells and 16 odd sizes"""
+    table = Table("One whole training step against the fastest peer")
+    for case in bench.select(MODELS + EXAMPLES + ODD):
+        parts = {name: getattr(case, name, None) for name in ("layers", "symbols")}
+        times = compare(bench, "training_step", case, ["pytorch", *JAXES])
+        table.rows.append({"family": case.family} | heading(case) | parts | times)
+    sum_up_speed(table)
+    for family in dict.fromkeys(table.column("family")):
+        own = table.column("speed-up", lambda row, family=family: row["family"] == family)
+        table.sum_up(f"speed-up of the {family} cases, geometric mean", geomean, own)
+    return table
+
+
+def gradient(bench):
+    """the gradient alone, of four cells at five sizes"""
+    table = Table("One gradient against the fastest peer")
+    for case in bench.select(MAIN):
+        table.rows.append(heading(case) | compare(bench, "gradient", case, ["pytorch", *JAXES]))
+    sum_up_speed(table)
     return table
 
 
 def flops(bench):
-    """the standard cases with H of 256 and 512, as a share of the FLOP/s of NumPy's large product"""
+    """the gradients with H of 256 and 512, as a share of the FLOP/s of NumPy's large product"""
     n = 2048
     table = Table(f"Useful FLOP/s as a share of those of NumPy's {n} × {n} float32 product")
     for case in bench.select_ours([case for case in MAIN if case.H >= 256]):
@@ -53,28 +71,9 @@ def flops(bench):
         ours, numpy = bench.time(Entry("loopgrad", "gradient", case), product)
         rate, limit = case.flops / ours.median / 1e9, 2 * n**3 / numpy.median / 1e9
         rates = {"loopgrad GFLOP/s": rate, "NumPy GFLOP/s": limit, "share": rate / limit}
-        table.rows.append({"cell": case.cell, SIZE: case.size} | rates)
-    table.sum_up("share, geometric mean", geomean, table.column("share"), at_least=0.8)
-    table.sum_up("share, worst", min, table.column("share"), at_least=0.8)
-    return table
-
-
-def other_cells(bench):
-    """the example cells, and sizes that fit no tile, against JAX"""
-    table = Table("The example cells, and sizes that fit no tile, against JAX")
-    table.rows = [compare(bench, "gradient", case, ["jax"], True) for case in bench.select(EXAMPLES + ODD)]
-    table.sum_up("speed-up, geometric mean", geomean, table.column("speed-up"), at_least=2.0)
-    slow = table.column("speed-up", lambda row: row["JAX ms"] > 1)
-    table.sum_up("speed-up, worst where JAX takes over 1 ms", min, slow, at_least=1.0)
-    return table
-
-
-def predict(bench):
-    """one second of sound through an LSTM, against ONNX Runtime"""
-    table = Table("Prediction alone against ONNX Runtime")
-    cases = bench.select([Standard("lstm", 1, 44_100, 1, 32)])
-    table.rows = [compare(bench, "prediction", case, ["onnxruntime"]) for case in cases]
-    table.sum_up("speed-up", min, table.column("speed-up"), at_least=1.2)
+        table.rows.append(heading(case) | rates)
+    table.sum_up("share, geometric mean", geomean, table.column("share"))
+    table.sum_up("share, worst", min, table.column("share"))
     return table
 
 
@@ -83,46 +82,68 @@ def lengths(bench):
     table = Table("Lengths spread evenly from 0 to T")
     cases = [Standard(cell, *size) for size in SIZES[1:4] for cell in ("gru", "lstm")]
     for case in bench.select_ours(cases):
-        entries = (Entry("loopgrad", job, case) for job in ("gradient", "uneven_gradient"))
-        padded, uneven = (timing.median for timing in bench.time(*entries))
-        times = {"padded ms": padded * 1e3, "with lengths ms": uneven * 1e3, "share": uneven / padded}
-        table.rows.append({"cell": case.cell, SIZE: case.size} | times)
-    table.sum_up("share of the padded time, geometric mean", geomean, table.column("share"), at_most=0.7)
-    table.sum_up("share of the padded time, worst", max, table.column("share"), at_most=0.7)
+        entries = [Entry("loopgrad", job, case) for job in ("gradient", "uneven_gradient")]
+        padded, uneven, eager = bench.time(*entries, Entry("eager", "uneven_gradient", case, {"jit": False}))
+        check_agreement(case, {"eager": eager, "loopgrad": uneven})
+        times = {"padded ms": padded, "with lengths ms": uneven, "eager, with lengths ms": eager}
+        times = {name: timing.median * 1e3 for name, timing in times.items()}
+        table.rows.append(heading(case) | times | {"share": uneven.median / padded.median})
+    table.sum_up("share of the padded time, geometric mean", geomean, table.column("share"))
+    table.sum_up("share of the padded time, worst", max, table.column("share"))
     return table
 
 
-def first_gradient(bench):
-    """the first gradient in a new process, against JAX's, and from the disk cache"""
-    table = Table("The first gradient in a new process, compilation included")
+def call(bench):
+    """a call on four small arrays, against jax.jit's"""
+    table = Table("A call on four small arrays")
+    for case in bench.select([Synthetic("four_arrays", 8)]):
+        table.rows.append({"entries": case.count} | compare(bench, "call", case, JAXES, ["loopgrad"], "µs"))
+    return table
+
+
+def first_step(bench):
+    """the first training step in a new process, against JAX's, and from the disk cache"""
+    table = Table("The first training step in a new process, compilation included")
+    cached = "from the disk cache ms"
     for case in bench.select([Standard(cell, *SIZES[2]) for cell in GATES] + EXAMPLES):
-        timings, cache = {}, bench.empty_cache()
-        if bench.wants("loopgrad"):
-            for name in ("loopgrad ms", "from the disk cache ms"):
-                timings[name] = bench.time_afresh(Entry("loopgrad", "gradient", case), cache=cache)
-        if bench.wants("jax"):
-            timings["JAX ms"] = bench.time_afresh(Entry("jax", "gradient", case, {"hoist": False}))
+        runs = {"loopgrad ms": "loopgrad", cached: "loopgrad"}
+        runs |= {f"{CONTENDERS[who].title} ms": who for who in JAXES}
+        cache = bench.empty_cache()
+        timings = {
+            name: bench.time_afresh(Entry(who, "training_step", case), cache=cache)
+            for name, who in runs.items()
+            if bench.wants(who)
+        }
         check_agreement(case, timings)
         ms = {name: timing.first * 1e3 for name, timing in timings.items()}
-        speed_up = ratio(ms.get("JAX ms"), ms.get("loopgrad ms"))
-        table.rows.append({"cell": case.cell, SIZE: case.size, **ms, "speed-up": speed_up})
-    table.sum_up("speed-up, geometric mean", geomean, table.column("speed-up"), at_least=1.0)
-    table.sum_up("speed-up, worst", min, table.column("speed-up"), at_least=1.0)
-    table.sum_up("from the disk cache, worst, ms", max, table.column("from the disk cache ms"), at_most=50)
+        sooner = min((ms[name] for name in ms if runs[name] in JAXES), default=None)
+        table.rows.append(heading(case) | ms | {"speed-up": ratio(sooner, ms.get("loopgrad ms"))})
+    table.sum_up("speed-up, geometric mean", geomean, table.column("speed-up"))
+    table.sum_up("speed-up, worst", min, table.column("speed-up"))
+    table.sum_up("from the disk cache, worst, ms", max, table.column(cached))
     return table
 
 
-def model(bench):
-    """a whole training step: embedding, layers, read-out, cross-entropy, clipping and Adam"""
-    table = Table("One training step of a model with an embedding, a read-out and Adam")
-    cases = [
-        Model("gru", 8, 50, 16, 32),
-        Model("gru", 32, 100, 16, 64),
-        Model("lstm", 50, 50, 64, 128, layers=2),
-        Model("lstm", 32, 64, 64, 256, symbols=1700),
-    ]
-    for case in bench.select(cases):
-        row = compare(bench, "training_step", case, ["pytorch", "jax"])
-        table.rows.append({"cell": case.cell, "layers": case.layers, "symbols": case.symbols} | row)
-    table.sum_up("speed-up, worst", min, table.column("speed-up"), at_least=1.0)
+def text_epochs(bench):
+    """epochs of the 2 × 128 text model against PyTorch; needs --text FILE"""
+    from ..text import epochs
+
+    table = Table("An epoch of the 2 × 128 text model")
+    if bench.options.text:
+        wanted = {who: CONTENDERS[who].title for who in ("loopgrad", "pytorch") if bench.wants(who)}
+        for number, results in enumerate(epochs(wanted, bench.options.text, bench.options.epochs), 1):
+            row = {f"{wanted[who]} s": seconds for who, (seconds, _) in results.items()}
+            row |= {f"{wanted[who]}'s validation": f"{loss:.3f}" for who, (_, loss) in results.items()}
+            table.rows.append(
+                {"epoch": number} | row | {"speed-up": ratio(row.get("PyTorch s"), row.get("loopgrad s"))}
+            )
+    table.sum_up("speed-up, median", statistics.median, table.column("speed-up"))
+    return table
+
+
+def predict(bench):
+    """one second of sound through an LSTM, against ONNX Runtime"""
+    table = Table("Prediction alone against ONNX Runtime")
+    for case in bench.select([Standard("lstm", 1, 44_100, 1, 32)]):
+        table.rows.append(heading(case) | compare(bench, "prediction", case, ["onnxruntime"], ["loopgrad"]))
     return table

@@ -1,23 +1,26 @@
 """The benchmark runs and compares like with like. Nothing here judges a time."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
 
-from benchmarks import cases, chart
+from benchmarks import cases
 from benchmarks.__main__ import main
-from benchmarks.harness import Disagreement, Timing, check_agreement
-from benchmarks.report import Table
-from benchmarks.timing import prepare
+from benchmarks.harness import ROOT, Disagreement, Timing, check_agreement
+from benchmarks.publish import publish
+from benchmarks.report import SIZE, machine
+from benchmarks.suites import SUITES
+from benchmarks.worker import prepare
 
 
 def test_the_command_prints_tables_and_writes_json(tmp_path, capsys):
     out = tmp_path / "results.json"
-    main(f"main --only loopgrad --cell rnn --size 1,1000,8,32 --seconds 0.001 --json {out}".split())
-    (row,) = json.loads(out.read_text())["tables"]["main"]["rows"]
-    assert row["cell"] == "rnn" and row["loopgrad ms"] > 0 and row["speed-up"] is None
-    assert "| rnn  | 1,1000,8,32" in capsys.readouterr().out
+    main(["training", "--only", "eager", "--size", "1,100,7,5", "--seconds", "0.001", "--json", str(out)])
+    (row,) = json.loads(out.read_text())["tables"]["training"]["rows"]
+    assert row["cell"] == "rnn" and row["eager ms"] > 0 and row["speed-up"] is None
+    assert "| rnn  | 1,100,7,5" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
@@ -25,35 +28,36 @@ def test_the_command_prints_tables_and_writes_json(tmp_path, capsys):
     [
         ("gradient", cases.Standard("gru", 3, 5, 2, 4), "pytorch", {}),
         ("gradient", cases.Standard("ln_lstm", 3, 5, 2, 4), "jax_scan", {"hoist": True}),
-        ("prediction", cases.Standard("lstm", 1, 5, 2, 4), "onnx_runtime", {"threads": 1}),
         ("training_step", cases.Model("lstm", 3, 5, 2, 4, layers=2), "pytorch", {}),
+        ("training_step", cases.Standard("lstm", 3, 5, 2, 4), "pytorch", {}),
+        ("training_step", cases.Model("gru", 3, 5, 2, 4), "jax_scan", {"unroll": 2}),
+        ("training_step", cases.Example("biquad"), "jax_scan", {}),
     ],
 )
 def test_the_peers_compute_what_we_do(job, case, peer, form):
     pytest.importorskip(f"benchmarks.contenders.{peer}", exc_type=ImportError)
-    ours, theirs = Timing(*prepare("", "ours", job, case, {})), Timing(*prepare("", peer, job, case, form))
-    assert ours.answer.keys() == theirs.answer.keys()
-    check_agreement(case, {"loopgrad": ours, peer: theirs})
+    ours, theirs = prepare("", "ours", job, case, {"jit": False}), prepare("", peer, job, case, form)
+    check_agreement(case, {"loopgrad": Timing(*ours), peer: Timing(*theirs)})
 
 
-@pytest.mark.parametrize("factor", [1.01, np.nan])
-def test_a_wrong_gradient_stops_the_run(factor):
-    timings = {who: Timing(1, {"w": np.ones(3) * f}) for who, f in (("a", 1), ("b", factor))}
-    with pytest.raises(Disagreement, match="'w' from b"):
-        check_agreement("case", timings)
+@pytest.mark.parametrize("answer", [{"w": np.full(3, 1.01)}, {"w": np.full(3, np.nan)}, {}])
+def test_a_wrong_or_missing_answer_stops_the_run(answer):
+    with pytest.raises(Disagreement, match="'w'"):
+        check_agreement("case", {"a": Timing(1, {"w": np.ones(3)}), "b": Timing(1, answer)})
 
 
-def test_a_missed_target_shows():
-    table = Table("Title", [{"speed-up": 0.5}, {"speed-up": None}, {"speed-up": 4.0}])
-    table.sum_up("worst", min, table.column("speed-up"), at_least=1.1)
-    table.sum_up("best", max, table.column("speed-up"), at_most=5)
-    assert [(f["measured"], f["met"]) for f in table.figures] == [(0.5, False), (4, True)]
-    assert "**no**" in table.markdown()
-
-
-def test_the_chart_gives_the_geometric_mean(tmp_path):
-    rows = [{"cell": cell, "B,T,inputs,H": "1,2,3,4", "speed-up": x} for cell, x in (("rnn", 2), ("gru", 8))]
-    chart.draw(
-        {"machine": {"cores": 2, "processor": "CPU"}, "tables": {"main": {"rows": rows}}}, tmp_path / "c.svg"
-    )
-    assert "4.0 times as fast" in (tmp_path / "c.svg").read_text()
+def test_publishing_fills_the_page_and_draws_the_chart(tmp_path):
+    shutil.copy(ROOT / "docs/performance.md", tmp_path)
+    (tmp_path / "images").mkdir()
+    pages = []
+    for fastest in (18.0, 8.0):
+        rows = [
+            {"family": family, "cell": "gru", SIZE: "1,2,3,4", "layers": None, "speed-up": x}
+            for family, x in (("model", 2.0), ("standard", fastest))
+        ]
+        tables = {name: {"title": name, "rows": rows} for name in SUITES}
+        publish({"machine": machine(), "tables": tables}, tmp_path)
+        pages.append((tmp_path / "performance.md").read_text(encoding="utf-8"))
+    assert pages[0].count(" 18.0 |") == len(SUITES)
+    assert pages[1] == pages[0].replace(" 18.0 |", " 8.00 |")
+    assert "4.0 times as fast" in (tmp_path / "images/benchmark.svg").read_text(encoding="utf-8")

@@ -1,4 +1,4 @@
-"""Steps of any size, each as a loss, its weights and its other arguments."""
+"""Problems of any size. A step comes as a loss, its weights and its other arguments."""
 
 import numpy as np
 
@@ -42,3 +42,8 @@ def states(count):
     rng = np.random.default_rng(0)
     p = {f"rate{k}": np.float32(rng.uniform(0.2, 0.8)) for k in range(count)}
     return loss, p, (rng.random((T, B), np.float32),)
+
+
+def four_arrays(count):
+    """A function that does next to nothing, and its arguments."""
+    return (lambda a, b, c, d: a * b + c * d), list(np.random.default_rng(0).random((4, count), np.float32))
