@@ -43,7 +43,9 @@ FORMULAS = {
 
 
 def words(svg):
-    return "".join(ElementTree.fromstring(svg).itertext()).replace("−", "-")
+    return "".join(
+        x for text in ElementTree.fromstring(svg).findall(".//{*}text") for x in text.itertext()
+    ).replace("−", "-")
 
 
 @pytest.mark.parametrize("name", WORKS)

@@ -70,7 +70,7 @@ def test_mathematics_is_typeset_in_the_pages_own_font(show):
     tab = show(lg.explain(*CASES["softmax_built_in"]))
     top, bottom = (part.bounding_box() for part in tab.locator("mfrac").first.locator("> *").all())
     assert top["y"] + top["height"] <= bottom["y"]
-    assert tab.evaluate("document.fonts.ready.then((fonts) => [...fonts].map((x) => x.status))") == ["loaded"]
+    assert tab.evaluate("document.fonts.ready.then((fonts) => [...fonts][0].status)") == "loaded"
     assert "\\" not in tab.inner_text("article")
 
 

@@ -1,4 +1,4 @@
-"""A drawing as SVG. It has no style sheet, script or id, so any number of them can share a page."""
+"""A drawing as SVG. It has no script or id and styles only itself, so any number can share a page."""
 
 import math
 from collections.abc import Hashable
@@ -50,8 +50,9 @@ def svg(drawing: Drawing, every_step: bool = False, screen: Size = (1200, 1000))
     background = _rectangle(-MARGIN, -MARGIN, width, height, 'fill="#fff"')
     return (
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" '
-        f'viewBox="{-MARGIN} {-MARGIN} {width} {height}" font-family="{lettering.SANS}" role="img" '
-        f'aria-label="The circuit of {escape(names)}">\n{background}\n{body}\n{captions}\n</svg>\n'
+        f'viewBox="{-MARGIN} {-MARGIN} {width} {height}" font-family="{lettering.FAMILY}" '
+        f'text-rendering="geometricPrecision" role="img" aria-label="The circuit of {escape(names)}">\n'
+        f"<style>{lettering.style(body + captions)}</style>\n{background}\n{body}\n{captions}\n</svg>\n"
     )
 
 
@@ -141,7 +142,7 @@ def _captions(captions: list[Block], y: float) -> tuple[str, float, float]:
         if block.role == "note":
             x, y = 0, y + 18
         parts.append(
-            f'<g fill="{lettering.COLOURS[block.role]}">{lettering.line(words, x, y, 13, False, "start")}</g>'
+            f'<g fill="{lettering.COLOURS[block.role]}">{lettering.line(words, x, y, 15, "start")}</g>'
         )
-        widest = max(widest, x := x + lettering.width(words, 13, False) + 12)
+        widest = max(widest, x := x + lettering.width(words, 15) + 12)
     return "".join(parts), widest, y
