@@ -215,3 +215,15 @@ def test_mistakes():
         step_to_onnx(lambda h, x: (h * normal(4, 3), x), normal(4, 3), normal(2, 4, 3))
     with pytest.raises(TypeError, match="function_to_onnx"):
         to_onnx(lg.nn.Linear(2, 2))
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_an_input_gradient_stays_truncated(reverse):
+    def total(xs):
+        step = lambda h, x: (np.tanh(0.9 * h + x), None)  # noqa: E731
+        return np.sum(lg.scan(step, np.zeros_like(xs[0]), xs, truncate=3, reverse=reverse)[0])
+
+    model = function_to_onnx(lg.grad(total), {"xs": normal(7, 2)}, axes={"xs": ("time", "batch")})
+    xs = normal(8, 3)
+    assert np.count_nonzero(lg.grad(total)(xs)) == 2 * 3
+    assert_matches(run(model, xs), lg.grad(total)(xs))

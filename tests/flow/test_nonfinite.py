@@ -174,7 +174,7 @@ def test_custom_rules():
     def loss(w, xs):
         return np.sum(lg.scan(lambda h, x: (root(x * (1 + h @ w)), None), np.ones((B, H), np.float32), xs)[0])
 
-    assert found(find_origin(loss, W, inputs((5, 2, 0)))) == ("custom_vjp", 5, 2, True)
+    assert found(find_origin(loss, W, inputs((5, 2, 0)))) == ("root", 5, 2, True)
     assert found(find_origin(loss, W, inputs((5, 2, -1)))) == ("sqrt", 5, 2, False)
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from loopgrad import pytree
+from loopgrad.autodiff.hoisting import Unhoisted
 from loopgrad.autodiff.tape import closes_over_weights
 from loopgrad.graph import ops
 from loopgrad.graph.core import Graph, Op, Value, placeholder
@@ -17,6 +18,8 @@ from loopgrad.graph.numpy_api.operands import cast, is_weak, operand
 from loopgrad.graph.source import call_user
 from loopgrad.graph.trace import to_graph
 from loopgrad.graph.tracer import Tracer
+
+ORDERS = 3  # how often a custom function in a step can be differentiated
 
 
 def stop_gradient(x: Any) -> Any:
@@ -54,8 +57,7 @@ class custom_vjp:
                 )
             args = bound.args
         call = _Call(self, args)
-        # fwd usually calls the function itself, so tracing must end somewhere: past the second derivative.
-        if not any(type(x) is Tracer for x in call.operands) or _staging.get().count(self) >= 2:
+        if not any(type(x) is Tracer for x in call.operands):
             return self.f(*args)
         results = CUSTOM(*call.operands, rule=call)
         return call.out_structure.unflatten(results)
@@ -143,56 +145,74 @@ def _or_zeros(gs: Sequence[Value | None], like: Sequence[Any]) -> list[Value]:
 
 @dataclass(frozen=True)
 class _Staged:
-    """A custom function inside a step. What it and its rules close over are its first operands."""
+    """A custom function in a graph. What it and its rules close over are its first operands."""
 
     primal: Graph
-    backward: Graph | None  # from the operands and the results' cotangents to the own operands' cotangents
+    rules: Graph | None
+    """From operands and results' cotangents, to ``fwd``'s results and the own operands' cotangents."""
     closed: int
+    name: str
 
     def linearize(self, wanted: Sequence[bool], *operands: Value) -> tuple[list[Value], Callable[..., Any]]:
         if any(wanted[: self.closed]):
             raise closes_over_weights()
-        if (backward := self.backward) is None:
+        if (rules := self.rules) is None:
             raise TypeError(
-                "a custom_vjp function in this step has no derivative yet; call its defvjp(fwd, bwd)"
+                f"{self.name} has no derivative here; call {self.name}.defvjp(fwd, bwd), after which a "
+                f"traced step has derivatives up to order {ORDERS}"
             )
+        count = len(self.primal.outputs)
+        forward = Graph(rules.inputs[: len(operands)], rules.outputs[:count])
+        known = forward.values(operands)
 
         def pullback(gs: Sequence[Value | None]) -> list[Value | None]:
-            grads = backward(*operands, *_or_zeros(gs, self.primal.outputs))
+            backward = Graph([*known, *rules.inputs[len(operands) :]], rules.outputs[count:])
+            grads = backward(*known.values(), *_or_zeros(gs, forward.outputs))
             return [None] * (len(operands) - len(grads)) + grads
 
-        return CUSTOM(*operands, rule=self), pullback
+        return [known[y] for y in forward.outputs], pullback
 
 
 def _stage(args: tuple[Value, ...], params: dict[str, Any]) -> tuple[tuple[Value, ...], dict[str, Any]]:
     call = params["rule"]
     if isinstance(call, _Staged):
         return args, params
+    primal, closed = to_graph(call.primal, args)
+    expected = call.out_structure, [y.shape for y in primal.outputs]
 
     def both_ways(*values: Value) -> list[Value]:
-        _, pullback = call.linearize((), *values[: len(args)])
-        return _or_zeros(pullback(values[len(args) :]), args)
+        results, pullback = call.linearize((), *values[: len(args)])
+        if (found := (call.out_structure, [y.shape for y in results])) != expected:
+            raise TypeError(
+                f"the forward rule of {call.name} must give a value like the function's own, "
+                "{} with shapes {}, not {} with shapes {}".format(*expected, *found)
+            )
+        results = [cast(y, like.dtype) for y, like in zip(results, primal.outputs)]
+        return results + _or_zeros(pullback(values[len(args) :]), args)
 
-    primal, closed = to_graph(call.primal, args)
-    backward, more = None, []  # type: Graph | None, list[Value]
-    if call.function.rules:
+    rules, more = None, []  # type: Graph | None, list[Value]
+    # fwd usually calls the function itself, so tracing must end somewhere.
+    if call.function.rules and _staging.get().count(call.function) < ORDERS:
         token = _staging.set((*_staging.get(), call.function))
         try:
-            backward, more = to_graph(both_ways, [*args, *primal.outputs])
+            rules, more = to_graph(both_ways, [*args, *primal.outputs])
         finally:
             _staging.reset(token)
-        backward = Graph(
-            [*[placeholder(x.shape, x.dtype) for x in closed], *backward.inputs], backward.outputs
-        )
+        rules = Graph([*[placeholder(x.shape, x.dtype) for x in closed], *rules.inputs], rules.outputs)
     unused = [placeholder(x.shape, x.dtype) for x in more]
     primal = Graph([*primal.inputs[: len(closed)], *unused, *primal.inputs[len(closed) :]], primal.outputs)
-    return (*closed, *more, *args), {"rule": _Staged(primal, backward, len(closed))}
+    return (*closed, *more, *args), {"rule": _Staged(primal, rules, len(closed), call.name)}
 
 
-CUSTOM: Op = Op(
+def _primal(*args: Value, rule: _Call | _Staged) -> list[Value]:
+    return rule.primal(*args)
+
+
+CUSTOM: Op = Unhoisted(
     "custom_vjp",
-    lambda *args, rule: rule.primal(*args),
+    _primal,
     lambda *args, rule: [(y.shape, y.dtype) for y in rule.primal.outputs],
     linearize=lambda wanted, *args, rule: rule.linearize(wanted, *args),
     stage=_stage,
+    decompose=_primal,
 )

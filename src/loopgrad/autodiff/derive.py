@@ -1,15 +1,16 @@
 """The derivative of a loop: a forward loop that saves what is dear, and a backward loop that uses it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from loopgrad.autodiff.hoisting import stepping
 from loopgrad.autodiff.tape import Tape, backward_pass
 from loopgrad.graph import ops
-from loopgrad.graph.core import CONSTANT, ITEM, Graph, Node, Op, Value, ancestors
+from loopgrad.graph.core import CONSTANT, ITEM, Graph, Node, Op, Value, ancestors, evaluate
 from loopgrad.graph.loop import Loop
 from loopgrad.graph.rows import Rows, RowsInteract, reachable
 from loopgrad.graph.trace import Trace, to_graph
@@ -57,7 +58,7 @@ class Derivative:
         with Tape() as self._tape:
             self._tape.watcher = None
             args = [self._tape.input(x) if want else x for x, want in zip(args, self.wanted)]
-            results = self._replay(args)
+            results = marking(loop, args, self._marked)
         self._taped_inputs = {i: x.node for i, x in enumerate(args) if self.wanted[i]}
         self._taped_results = {i: y.node for i, y in enumerate(results) if self._tape.owns(y)}
         outputs = [self._trace.node(y.node.value if self._tape.owns(y) else y) for y in results]
@@ -70,41 +71,19 @@ class Derivative:
         extra = [node for node in self._residuals if node not in stacked]
         self._result_of = stacked | {node: split + k for k, node in enumerate(extra)}
         step = Graph(self._inputs, [*outputs[:split], *extra, *outputs[split:]])
-        axes = loop.axes(loop.flat.outputs)
-        batch = (
-            *loop.axes(loop.flat.inputs[loop.consts :]),
-            *axes[:split],
-            *[None] * len(extra),
-            *axes[split:],
-        )
+        axes, end = loop.batch_axes, len(self._inputs) - loop.consts + split
+        batch = (*axes[:end], *[None] * len(extra), *axes[end:])
         self.forward = replace(
             loop, step=step, ys=loop.ys + len(extra), batch=batch, saved=len(extra), memo={}
         )
+        _check_rows(self.forward)
+        self.unsaved = replace(loop, step=Graph(self._inputs, outputs), batch=loop.batch_axes, memo={})
+        """The forward loop without what it saves. Unlike ``loop``, it runs custom functions' ``fwd``."""
         self.saved_bytes = sum(map(_bytes, extra))
         self._backward: dict[tuple[bool, ...], Backward] = {}
 
-    def _replay(self, args: list[Value]) -> list[Value]:
-        """The step on the tape, with a mark wherever a per-row value leaves the rows.
-
-        The cotangent of a sum over rows or steps is the same for all, and would come back with nothing
-        to show that it has a batch axis. Rows past their length would then count.
-        """
-        loop, rows, env = self.loop, self.loop.rows or Rows(1), dict(zip(self.loop.step.inputs, args))
-        for node in loop.step.nodes:
-            values = [env[arg] for arg in node.args]
-            if (flat := loop.inlined[1].get(node, node)) in rows.sums and node.op is not ITEM:
-                axes = [rows.axis.get(arg, rows.used_as.get((flat, i))) for i, arg in enumerate(flat.args)]
-                values = list(map(self._marked, values, axes))
-            env[node] = node.value if node.op is CONSTANT else node.op(*values, **node.params)
-        carries, ys, totals = loop.split_outputs([env[y] for y in loop.step.outputs])
-        return [
-            *carries,
-            *ys,
-            *map(self._marked, totals, loop.split_outputs(loop.axes(loop.flat.outputs))[2]),
-        ]
-
-    def _marked(self, x: Value, axis: int | None) -> Value:
-        if axis is None or not self._tape.owns(x):
+    def _marked(self, x: Value, axis: int) -> Value:
+        if not self._tape.owns(x):
             return x
         marker = self._marker.reshape(-1, *[1] * (x.ndim - axis - 1))
         node = Node(_MARK, (x.node,), {"marker": marker}, x.shape, x.dtype, x.node.value)
@@ -125,7 +104,8 @@ class Derivative:
     def backward(self, present: tuple[bool, ...]) -> Backward:
         """The backward loop for when only the outputs that are ``present`` have cotangents."""
         if present not in self._backward:
-            self._backward[present] = self._derive(present)
+            with stepping(None):  # this trace may be older than the step that asks
+                self._backward[present] = self._derive(present)
         return self._backward[present]
 
     def _derive(self, present: tuple[bool, ...]) -> Backward:
@@ -176,16 +156,42 @@ class Derivative:
             tuple(batch),
             interpreted=loop.interpreted,
         )
-        try:
-            _ = back.rows
-        except RowsInteract as error:
-            raise ValueError(
-                f"with lengths, rows may not interact, but in a custom derivative {error}"
-            ) from None
+        _check_rows(back)
         return Backward(back, consts, totals, carries, ys, xs, kept, marked, [i for i, _ in results])
 
     def _zeros(self, like: Node) -> Node:
         return self._trace.node(ops.zeros(like.shape, like.dtype))
+
+
+def _check_rows(loop: Loop) -> None:
+    try:
+        _ = loop.rows
+    except RowsInteract as error:
+        raise ValueError(f"with lengths, rows may not interact, but in a custom derivative {error}") from None
+
+
+def marking(loop: Loop, args: Sequence[Value], mark: Callable[[Value, int], Value]) -> list[Value]:
+    """The results of the step, with ``mark(x, batch axis)`` wherever a per-row value leaves the rows.
+
+    The cotangent of a sum over rows or steps is the same for all, and would come back with nothing
+    to show that it has a batch axis. Rows past their length would then count. So it is with tangents.
+    """
+    rows, (_, inlined) = loop.rows or Rows(1), loop.inlined
+
+    def marked(values: Sequence[Value], axes: Sequence[int | None]) -> list[Value]:
+        return [x if axis is None else mark(x, axis) for x, axis in zip(values, axes)]
+
+    def rule(node: Node, values: list[Any]) -> Any:
+        if node.op.stage and rows.sums:  # the sum may be inside it
+            values = marked(values, [rows.axis.get(inlined[arg]) for arg in node.args])
+        elif (flat := inlined.get(node, node)) in rows.sums and node.op is not ITEM:
+            axes = [rows.axis.get(arg, rows.used_as.get((flat, i))) for i, arg in enumerate(flat.args)]
+            values = marked(values, axes)
+        return evaluate(node, values)
+
+    env = loop.step.values(args, rule)
+    carries, ys, totals = loop.split_outputs([env[y] for y in loop.step.outputs])
+    return [*carries, *ys, *marked(totals, loop.split_outputs(loop.axes(loop.flat.outputs))[2])]
 
 
 def derivative(loop: Loop, wanted: Sequence[bool]) -> Derivative:
@@ -239,6 +245,8 @@ def _worth_saving(loop: Loop, inputs: list[Node], cotangents: list[Node], output
     """The forward values from which the backward step can cheaply recompute the others that it needs."""
     consts, carries, xs = loop.split_inputs(inputs)
     forward = ancestors(outputs, inputs)
+    known = set(forward)  # and with one result of an operation come the others
+    forward += [x for x in ancestors(cotangents, known) if x.op is ITEM and x.args[0] in known]
     free = {*consts, *xs}  # at hand in the backward loop without being saved
     varying = {*carries, *xs}
     for node in forward:

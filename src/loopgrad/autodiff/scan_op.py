@@ -4,15 +4,20 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from loopgrad import compiler
 from loopgrad.autodiff.derive import Derivative, derivative
+from loopgrad.autodiff.hoisting import Unhoisted
+from loopgrad.autodiff.scan_args import cut_gradient
 from loopgrad.graph import ops
-from loopgrad.graph.core import Op, Value
+from loopgrad.graph.core import Op, Value, placeholder
 from loopgrad.graph.loop import Loop
 from loopgrad.graph.source import warn
+from loopgrad.graph.trace import to_graph
 
 Cotangents = Sequence[Value | None]
 Linearized = tuple[list[Value], Callable[[Cotangents], Cotangents]]
@@ -22,7 +27,50 @@ def warn_not_compiled(reason: str) -> None:
     warn(f"this scan is not compiled and runs as a slow NumPy loop, because {reason}")
 
 
-def _linearize(wanted: Sequence[bool], *operands: Value, loop: Loop, steps: int, memory: int) -> Linearized:
+def truncated(loop: Loop, operands: Sequence[Value], truncate: int) -> tuple[Loop, list[Value]]:
+    """The loop and its operands with ``truncate`` as the first const, and a last carry that counts to it."""
+    at, shape = loop.consts + loop.carries, operands[-1].shape if loop.masked else ()
+
+    def step(period: Value, *args: Value) -> list[Value]:
+        consts, state, xs = loop.split_inputs(_without(args, at))
+        cut = args[at] == period
+        results = loop.step(*consts, *[cut_gradient(cut, leaf) for leaf in state], *xs)
+        return _inserted(results, loop.carries, np.where(cut, 1, args[at] + 1))
+
+    if truncated not in loop.memo:
+        like = [placeholder((), ops.INT), *_inserted(loop.step.inputs, at, placeholder(shape, ops.INT))]
+        axis, count = 0 if loop.masked and loop.rows else None, len(like) - loop.consts - 1
+        batch = _inserted(_inserted(loop.batch_axes, loop.carries, axis), count + loop.carries, axis)
+        loop.memo[truncated] = replace(
+            loop,
+            step=to_graph(step, like, fixed=True)[0],
+            consts=loop.consts + 1,
+            carries=loop.carries + 1,
+            batch=tuple(batch),
+            memo={},
+        )
+    return loop.memo[truncated], [np.int64(truncate), *_inserted(operands, at, ops.zeros(shape, ops.INT))]
+
+
+def _inserted(items: Sequence[Any], at: int, item: Any) -> list[Any]:
+    return [*items[:at], item, *items[at:]]
+
+
+def _without(items: Sequence[Any], at: int) -> list[Any]:
+    return [*items[:at], *items[at + 1 :]]
+
+
+def _linearize(
+    wanted: Sequence[bool], *operands: Value, loop: Loop, steps: int, memory: int, truncate: int | None = None
+) -> Linearized:
+    if truncate:
+        at = loop.consts + loop.carries
+        counted, more = truncated(loop, operands, truncate)
+        wanted = [False, *_inserted(wanted, at, False)]
+        results, pull = _linearize(wanted, *more, loop=counted, steps=steps, memory=memory)
+        return _without(results, loop.carries), lambda gs: _without(
+            pull(_inserted(gs, loop.carries, None))[1:], at
+        )
     derived = derivative(loop, wanted)
     if steps > 1 and derived.saved_bytes * steps > memory:
         return _in_stretches(derived, operands, steps, memory)
@@ -80,7 +128,9 @@ def _in_stretches(derived: Derivative, operands: Sequence[Value], steps: int, me
     starts, all_ys, all_totals = [], [], []
     for span in spans:
         starts.append(state)
-        results = SCAN(*stretch(span, state), loop=loop, steps=span.stop - span.start, memory=memory)
+        results = SCAN(
+            *stretch(span, state), loop=derived.unsaved, steps=span.stop - span.start, memory=memory
+        )
         state, ys, totals = loop.split_outputs(results)
         all_ys.append(ys)
         all_totals.append(totals)
@@ -108,9 +158,10 @@ def _in_stretches(derived: Derivative, operands: Sequence[Value], steps: int, me
     return [*state, *ys, *[functools.reduce(ops.ADD, parts) for parts in zip(*all_totals)]], pullback
 
 
-SCAN: Op = Op(
+SCAN: Op = Unhoisted(
     "scan",
-    lambda *operands, loop, steps, memory: compiler.run(loop, operands, steps),
-    lambda *operands, loop, steps, memory: loop.result_types(steps),
+    lambda *operands, loop, steps, **options: compiler.run(loop, operands, steps),
+    lambda *operands, loop, steps, **options: loop.result_types(steps),
     linearize=_linearize,
 )
+"""Runs ``loop`` for ``steps``. Its options ``memory`` and ``truncate`` bear on its derivatives alone."""

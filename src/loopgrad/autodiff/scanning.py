@@ -8,8 +8,9 @@ from typing import Any
 
 from loopgrad import compiler
 from loopgrad.autodiff import scan_args
+from loopgrad.autodiff.hoisting import keeping_step
 from loopgrad.autodiff.plain_loop import plain_loop
-from loopgrad.autodiff.scan_args import Request, cut_gradient
+from loopgrad.autodiff.scan_args import Request
 from loopgrad.autodiff.scan_op import SCAN, warn_not_compiled
 from loopgrad.autodiff.step_tracing import TracedStep, refuse_interaction, trace_step
 from loopgrad.autodiff.stepwise import uncompiled
@@ -106,7 +107,7 @@ def run(request: Request, traced: TracedStep) -> tuple[Any, Any]:
     loop, operands = traced.loop, [*traced.consts, *traced.init, *request.xs]
     lengths = [] if request.lengths is None else [request.lengths]
     refuse_interaction(loop)
-    outer = innermost_trace(operands + lengths)
+    outer = innermost_trace(operands + lengths) or keeping_step(SCAN, operands, {"loop": loop})
     if outer is not None and not outer.keeps_loops and request.steps:
         if request.steps * len(loop.step.nodes) > MOST_UNROLLED:
             raise tracing_error(
@@ -115,29 +116,11 @@ def run(request: Request, traced: TracedStep) -> tuple[Any, Any]:
         return plain_loop(request)
     if reason := compiler.unsupported_reason(loop):
         warn_not_compiled(reason)
-    if (
-        request.truncate
-        and request.truncate < request.steps
-        and outer is None
-        and Tracer in map(type, operands)
-    ):
-        operands.append(request.cuts())
-        loop = _truncated(loop, operands[-1])
-    results = SCAN(*operands, *lengths, loop=loop, steps=request.steps, memory=request.memory)
+    truncate = request.truncate and min(request.truncate, 2**62)
+    results = SCAN(
+        *operands, *lengths, loop=loop, steps=request.steps, memory=request.memory, truncate=truncate
+    )
     final, ys, _ = loop.split_outputs(results)
     final = [x if weak else cast(x, dtype) for x, (dtype, weak) in zip(final, traced.returned)]
     final = [x if x.shape or type(x) is Tracer else x[()] for x in final]
     return request.state_structure.unflatten(final), traced.y_structure.unflatten(ys)
-
-
-def _truncated(loop: Loop, cuts: Value) -> Loop:
-    """The loop with one more x, which says where the state's gradient is cut."""
-
-    def step(*args: Value) -> list[Value]:
-        consts, state, xs = loop.split_inputs(args)
-        return loop.step(*consts, *[cut_gradient(args[-1], leaf) for leaf in state], *xs)
-
-    if _truncated not in loop.memo:
-        graph, _ = to_graph(step, [*loop.step.inputs, placeholder(cuts.shape[1:], cuts.dtype)], fixed=True)
-        loop.memo[_truncated] = Loop(graph, loop.consts, loop.carries, loop.ys, loop.reverse, loop.masked)
-    return loop.memo[_truncated]

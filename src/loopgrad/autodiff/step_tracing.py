@@ -9,6 +9,7 @@ import numpy as np
 
 from loopgrad import pytree
 from loopgrad.autodiff import draws
+from loopgrad.autodiff.hoisting import stepping
 from loopgrad.autodiff.scan_args import Request, shape_of
 from loopgrad.graph import ops
 from loopgrad.graph.core import Graph, Node, Value, ancestors, fingerprint
@@ -50,7 +51,7 @@ def _common(a: StateType, b: StateType) -> StateType:
 
 
 def trace_once(request: Request, types: Sequence[StateType], trace: Trace) -> TracedStep:
-    with trace:
+    with trace, stepping(trace):
         state = [trace.input(shape_of(leaf), *kind) for leaf, kind in zip(request.init, types)]
         xs = [trace.input(x.shape[1:], x.dtype) for x in request.xs]
         inputs = [x.node for x in state + xs]

@@ -7,10 +7,10 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from loopgrad.graph import ops
-from loopgrad.graph.core import CONSTANT, ITEM, Graph, Node, Shape, Value, once
+from loopgrad.graph import core, ops
+from loopgrad.graph.core import ITEM, Graph, Node, Shape, once
+from loopgrad.graph.rewrite import decomposing, rewrite
 from loopgrad.graph.rows import Axes, Rows, RowsInteract
-from loopgrad.graph.trace import Trace
 
 Item = TypeVar("Item")
 
@@ -55,10 +55,7 @@ class Loop:
         """The step with custom derivatives left out, and the nodes there that stand for other ones here."""
         if not any(node.op.stage for node in self.step.nodes):
             return self.step, {}
-        with Trace(fixed=True) as trace:
-            env = _inlined(self.step, [trace.input(x.shape, x.dtype) for x in self.step.inputs])
-            new = {node: trace.node(value) for node, value in env.items() if not node.op.linearize}
-        return Graph([new[x] for x in self.step.inputs], [new[y] for y in self.step.outputs]), new
+        return rewrite(self.step, decomposing(lambda node: not node.op.stage))
 
     @once
     def flat(self) -> Graph:
@@ -100,6 +97,11 @@ class Loop:
                 return rows
         return None
 
+    @once
+    def batch_axes(self) -> tuple[int | None, ...]:
+        """What was found, in the form of ``batch``."""
+        return tuple(self.axes(self.flat.inputs[self.consts :] + self.flat.outputs))
+
     def axes(self, nodes: Sequence[Node]) -> list[int | None]:
         """The batch axis of each of these nodes of ``flat``."""
         return [self.rows.axis.get(node) if self.rows else None for node in nodes]
@@ -123,19 +125,6 @@ def _varying(step: Graph, consts: int) -> set[Node]:
         if not varying.isdisjoint(node.args):
             varying.add(node)
     return varying
-
-
-def _inlined(graph: Graph, args: Sequence[Value]) -> dict[Node, Any]:
-    env: dict[Node, Any] = dict(zip(graph.inputs, args))
-    for node in graph.nodes:
-        values = [env[arg] for arg in node.args]
-        if node.op.stage:
-            primal = node.params["rule"].primal
-            inner = _inlined(primal, values)
-            env[node] = [inner[y] for y in primal.outputs]
-        else:
-            env[node] = node.value if node.op is CONSTANT else node.op(*values, **node.params)
-    return env
 
 
 def evaluate(loop: Loop, operands: Sequence[np.ndarray], steps: int) -> list[np.ndarray]:
@@ -167,15 +156,14 @@ def _step(loop: Loop, inputs: list[np.ndarray], live: Any) -> list[np.ndarray]:
     rows = loop.rows if loop.masked else None
     if rows is None:
         return loop.flat(*inputs)
-    env: dict[Node, Any] = dict(zip(loop.flat.inputs, inputs))
-    for node in loop.flat.nodes:
-        args = [env[arg] for arg in node.args]
+
+    def on_live_rows(node: Node, args: list[Any]) -> Any:
         if node.op is not ITEM:
             args = [arg[_on(rows.used_as.get((node, i)), live)] for i, arg in enumerate(args)]
-        params = node.params
-        if "shape" in params and node in rows.axis:
-            params = params | {
-                "shape": tuple(len(live) if i == rows.axis[node] else n for i, n in enumerate(node.shape))
-            }
-        env[node] = node.value if node.op is CONSTANT else node.op(*args, **params)
+        if "shape" in node.params and node in rows.axis:
+            shape = tuple(len(live) if i == rows.axis[node] else n for i, n in enumerate(node.shape))
+            return node.op(*args, **node.params | {"shape": shape})
+        return core.evaluate(node, args)
+
+    env = loop.flat.values(inputs, on_live_rows)
     return [env[node] for node in loop.flat.outputs]

@@ -47,9 +47,7 @@ def widened(graph: Graph) -> tuple[Graph, dict[Node, Node]]:
                 params = {"dtype": dtype}
             elif node.op.stage:
                 rule = params["rule"]
-                backward = rule.backward and widened(rule.backward)[0]
-                params = {
-                    "rule": dataclasses.replace(rule, primal=widened(rule.primal)[0], backward=backward)
-                }
+                rules = rule.rules and widened(rule.rules)[0]
+                params = {"rule": dataclasses.replace(rule, primal=widened(rule.primal)[0], rules=rules)}
             new[node] = Node(node.op, args, params, node.shape, dtype)
     return Graph([new[x] for x in graph.inputs], [new[y] for y in graph.outputs]), new
