@@ -97,7 +97,7 @@ def through_a_file(layer, folder, **options):
         lambda layer, _: copy.deepcopy(layer),
         through_a_file,
         lambda layer, folder: through_a_file(
-            layer, folder, like=lg.nn.Recurrent(Masked, 2, 4, 2, True, rng=9)
+            layer, folder, like=lg.nn.Recurrent(Masked, 2, 4, 2, bidirectional=True, rng=9)
         ),
     ],
     ids=["pickle", "deepcopy", "load", "load-like"],
@@ -199,4 +199,21 @@ def test_mistakes_in_a_class_say_the_fix(fields, message):
 )
 def test_mistakes_in_a_call_name_the_cause(call, message):
     with pytest.raises(ValueError, match=message):
+        call()
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: lg.nn.RNN(3, 4, 1, "relu"),
+        lambda: lg.nn.LSTM(3, 4, 2, False, True),
+        lambda: lg.nn.Recurrent(Masked, 3, 4, 2, True),
+        lambda: lg.nn.GRUCell(3, 4, False),
+        lambda: lg.nn.Embedding(10, 4, 0),
+        lambda: lg.nn.LayerNorm(4, 1e-5, False),
+        lambda: lg.nn.dropout(XS, 0.5, False),
+    ],
+)
+def test_positions_that_mean_something_else_in_pytorch_are_refused(call):
+    with pytest.raises(TypeError, match=r"positional|keyword"):
         call()

@@ -13,12 +13,18 @@ from loopgrad.nn.layer import Layer, fixed
 Seed = int | np.random.Generator
 
 
+def generator(rng: Seed) -> np.random.Generator:
+    if isinstance(rng, bool | np.bool_):  # PyTorch has bias or training where we have rng
+        raise TypeError(f"rng must be a seed or a NumPy generator, not {rng}; pass other options by keyword")
+    return np.random.default_rng(rng)
+
+
 def uniform(
     rng: Seed, shape: int | tuple[int, ...], fan_in: int, dtype: DTypeLike = np.float32
 ) -> np.ndarray:
     """Weights drawn evenly from ±1/sqrt(fan_in)."""
     bound = fan_in**-0.5
-    return np.random.default_rng(rng).uniform(-bound, bound, shape).astype(dtype)
+    return generator(rng).uniform(-bound, bound, shape).astype(dtype)
 
 
 def check_rate(rate: float) -> None:
@@ -31,7 +37,7 @@ def dropout(x: Any, rate: float, rng: Seed | None) -> Any:
     check_rate(rate)
     if rng is None or rate == 0:
         return x
-    kept = np.random.default_rng(rng).random(x.shape, np.float32) >= rate
+    kept = generator(rng).random(x.shape, np.float32) >= rate
     scale = 1 / (1 - rate) if rate < 1 else 0.0
     return x * np.multiply(kept, scale, dtype=np.result_type(x.dtype, np.float32))
 
@@ -51,7 +57,7 @@ class Linear(Layer):
         dtype: DTypeLike = np.float32,
     ) -> None:
         check_sizes(in_features=in_features, out_features=out_features)
-        rng = np.random.default_rng(rng)
+        rng = generator(rng)
         self.weight = uniform(rng, (out_features, in_features), in_features, dtype)
         self.bias = uniform(rng, out_features, in_features, dtype) if bias else None
 
@@ -75,12 +81,10 @@ class Embedding(Layer):
     weight: np.ndarray
 
     def __init__(
-        self, num_embeddings: int, embedding_dim: int, rng: Seed = 0, dtype: DTypeLike = np.float32
+        self, num_embeddings: int, embedding_dim: int, *, rng: Seed = 0, dtype: DTypeLike = np.float32
     ) -> None:
         check_sizes(num_embeddings=num_embeddings, embedding_dim=embedding_dim)
-        self.weight = (
-            np.random.default_rng(rng).standard_normal((num_embeddings, embedding_dim)).astype(dtype)
-        )
+        self.weight = generator(rng).standard_normal((num_embeddings, embedding_dim)).astype(dtype)
 
     def __call__(self, ids: Any) -> Any:
         return take(self.weight, as_array(ids))
@@ -102,6 +106,7 @@ class LayerNorm(Layer):
         self,
         normalized_shape: int,
         eps: float = 1e-5,
+        *,
         bias: bool = True,
         rng: Seed = 0,
         dtype: DTypeLike = np.float32,

@@ -24,11 +24,11 @@ class _BuiltIn(Recurrent):
         input_size: int,
         hidden_size: int,
         num_layers: int = 1,
+        *,
         bidirectional: bool = False,
         dropout: float = 0.0,
         batch_first: bool = False,
         rng: Seed = 0,
-        *,
         bias: bool = True,
         dtype: DTypeLike = np.float32,
         **options: Any,
@@ -37,7 +37,15 @@ class _BuiltIn(Recurrent):
             raise ValueError("proj_size is not built in: write the projection as a cell of your own")
         cell = functools.partial(self.cell, bias=bias, dtype=dtype, **options)
         super().__init__(
-            cell, input_size, hidden_size, num_layers, bidirectional, dropout, batch_first, rng, dtype=dtype
+            cell,
+            input_size,
+            hidden_size,
+            num_layers,
+            bidirectional=bidirectional,
+            dropout=dropout,
+            batch_first=batch_first,
+            rng=rng,
+            dtype=dtype,
         )
 
     @classmethod
@@ -78,7 +86,7 @@ class _BuiltIn(Recurrent):
         weights = checked_weights(cls, arrays, shapes)
 
         dtype = options.pop("dtype", None)
-        layer = cls(inputs, hidden, depth, bidirectional, bias=bias, **options)
+        layer = cls(inputs, hidden, depth, bidirectional=bidirectional, bias=bias, **options)
         cells = [
             cell.replace(**{name: weights[name + ending] for name in names})
             for cell, ending in zip(layer.cells, endings)

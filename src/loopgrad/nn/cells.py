@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from loopgrad.functions import relu, sigmoid
-from loopgrad.nn.basic import Seed, uniform
+from loopgrad.nn.basic import Seed, generator, uniform
 from loopgrad.nn.checks import check_sizes
 from loopgrad.nn.layer import Layer, fixed
 
@@ -47,7 +47,7 @@ class StandardCell(Cell):
         dtype: DTypeLike = np.float32,
     ) -> None:
         check_sizes(input_size=input_size, hidden_size=hidden_size)
-        rng, rows = np.random.default_rng(rng), self.gates * hidden_size
+        rng, rows = generator(rng), self.gates * hidden_size
         self.weight_ih = uniform(rng, (rows, input_size), hidden_size, dtype)
         self.weight_hh = uniform(rng, (rows, hidden_size), hidden_size, dtype)
         self.bias_ih = uniform(rng, rows, hidden_size, dtype) if bias else None

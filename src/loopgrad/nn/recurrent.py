@@ -8,7 +8,7 @@ from numpy.typing import DTypeLike
 
 from loopgrad import pytree
 from loopgrad.autodiff import scan
-from loopgrad.nn.basic import Seed, check_rate, dropout
+from loopgrad.nn.basic import Seed, check_rate, dropout, generator
 from loopgrad.nn.cells import Cell
 from loopgrad.nn.checks import as_array, check_features, check_sizes
 from loopgrad.nn.layer import Layer, fixed
@@ -41,11 +41,11 @@ class Recurrent(Layer):
         input_size: int,
         hidden_size: int,
         num_layers: int = 1,
+        *,
         bidirectional: bool = False,
         dropout: float = 0.0,
         batch_first: bool = False,
         rng: Seed = 0,
-        *,
         dtype: DTypeLike = np.float32,
     ) -> None:
         check_sizes(input_size=input_size, hidden_size=hidden_size, num_layers=num_layers)
@@ -60,7 +60,7 @@ class Recurrent(Layer):
             float(dropout),
             bool(batch_first),
         )
-        rng = np.random.default_rng(rng)
+        rng = generator(rng)
         sizes = [self.input_size] + [self.output_size] * (num_layers - 1)
         self.cells = tuple(
             cell(size, self.hidden_size, rng).astype(dtype) for size in sizes for _ in range(self.directions)
@@ -133,7 +133,7 @@ class Recurrent(Layer):
         # The widest type is taken at the start, so that no state widens on the way.
         dtype = np.result_type(self.dtype, *_float_types((xs, state)))
         ys, finals = (xs if xs.dtype == dtype else xs.astype(dtype)), []
-        rng = None if rng is None else np.random.default_rng(rng)
+        rng = None if rng is None else generator(rng)
         for start in range(0, len(self.cells), self.directions):
             xs, outputs = (dropout(ys, self.dropout, rng) if start else ys), []
             for index in range(start, start + self.directions):

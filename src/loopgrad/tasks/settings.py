@@ -79,8 +79,9 @@ class Settings:
                 f"{self.layers} layer(s) of {self.hidden} units would take many gigabytes to train; "
                 f"layers × hidden² may be at most {_LARGEST:,}, as with 2 layers of 4096"
             )
-        sizes = (input_size, self.hidden, self.layers, bidirectional, self.dropout)
+        sizes = (input_size, self.hidden, self.layers)
+        options: dict[str, Any] = {"bidirectional": bidirectional, "dropout": self.dropout, "rng": rng}
         if isinstance(self.cell, str) and self.cell in BUILT_IN:
-            return BUILT_IN[self.cell](*sizes, rng=rng)
+            return BUILT_IN[self.cell](*sizes, **options)
         cell = find_cell(self.cell) if isinstance(self.cell, str) else self.cell
-        return nn.Recurrent(cell, *sizes, rng=rng)
+        return nn.Recurrent(cell, *sizes, **options)
