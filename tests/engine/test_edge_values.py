@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import loopgrad as lg
-from tests.engine.oracle import loop, normal
+from tests.engine.oracle import assert_same, curvature, loop, normal
 
 inf, nan = np.inf, np.nan
 SCANS = pytest.mark.parametrize("scan", [loop, lg.scan], ids=["outside", "inside"])
@@ -229,3 +229,58 @@ def test_a_decaying_state(scan):
 def test_subnormals_survive_outside_a_scan():
     lg.scan(lambda h, _: (0.5 * h, None), np.ones((2, 4), np.float32), steps=200)
     assert np.float32(1e-38) * np.float32(0.01) > 0
+
+
+PRODUCTS = {
+    "x @ w": lambda x, w: x @ w,
+    "transposed": lambda x, w: (w.T @ x.T).T,
+    "a vector": lambda x, w: np.dot(x, w[:, 0])[:, None],
+    "one feature": lambda x, w: x[:, :1] @ w[:1],
+    "stacked": lambda x, w: np.einsum("bi,bij->bj", x, np.broadcast_to(w, (len(x), *w.shape))),
+    "two layers": lambda x, w: np.tanh(x @ w) @ w.T @ w,
+}
+
+
+@SCANS
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_masked_rows_add_nothing_through_products(scan, dtype):
+    xs, w, ok = normal(6, 5, 7, dtype=dtype), normal(7, 19, dtype=dtype) / 4, normal(6, 5, 1) > -0.5
+
+    def loss(ws, xs, ok):
+        def step(_, inputs):
+            x, ok = inputs
+            return None, [np.where(ok, np.sin(f(x, w)), 0) for f, w in zip(PRODUCTS.values(), ws)]
+
+        return sum(np.sum(y) for y in scan(step, None, (xs, ok))[1])
+
+    def derivatives(xs, ok):
+        ws = [w] * len(PRODUCTS)
+        second = curvature(lambda ws: loss(ws, xs, ok), ws, ws) if dtype == np.float64 else []
+        return lg.grad(loss, (0, 1))(ws, xs, ok), second
+
+    for gap in (nan, inf):
+        holed = np.where(ok, xs, dtype(gap))
+        assert_same(derivatives(holed, ok), derivatives(xs, ok), 1e-5)
+        assert all(np.isnan(g).any() for g in derivatives(holed, np.ones_like(ok))[0][0])
+
+
+@SCANS
+def test_masked_rows_of_a_shared_matrix_add_nothing(scan):
+    known = normal(9) > 0
+
+    def loss(h, table):
+        return scan(lambda h, _: (h / 2, np.where(known, h @ table.T, 0)), h, steps=3)[1].sum()
+
+    holed, right = np.where(known[:, None], normal(9, 4), nan), 1.75 * normal(9, 4)[known].sum(0)
+    np.testing.assert_allclose(lg.grad(loss)(normal(3, 4), holed), [right] * 3)
+
+
+@pytest.mark.parametrize("shape", [(1_280_000, 1), (2_000, 640), (1, 1_280_000)], ids=str)
+def test_many_look_ups_of_one_row_add_up_in_float32(shape):
+    def loss(table):
+        if shape[1] == 1:  # outside a scan
+            return (0.1 * lg.take(table, np.zeros(shape, int))).sum()
+        with lg.interpreted():
+            return lg.scan(lambda _, i: (None, 0.1 * lg.take(table, i)), None, np.zeros(shape, int))[1].sum()
+
+    assert lg.grad(loss)(np.ones(3, np.float32))[0] == pytest.approx(128_000, rel=1e-6)

@@ -34,6 +34,12 @@ def _add(a: Register, b: Register) -> Register:
     return a | b if a.dtype.kind == "b" else a + b
 
 
+def multiply(a: Register, b: Register, fuse: bool = False, guard: tuple[int, ...] = ()) -> Register:
+    for i in guard:
+        a, b = (b.differs(0).choose(a, 0), b) if i else (a, a.differs(0).choose(b, 0))
+    return a.fusable_times(b) if fuse else a * b
+
+
 def _divmod(a: Register, b: Register) -> tuple[Register, Register]:
     if a.dtype.kind == "f":
         return elementary.divide_down(a, b)
@@ -49,7 +55,7 @@ PLAIN: dict[Op, tuple[Callable[..., Register], int]] = {  # and roughly how many
     ops.ADD: (_add, 1),
     ops.SUBTRACT: (lambda a, b: a - b, 1),
     ops.NEGATIVE: (lambda x: -x, 1),
-    ops.MULTIPLY: (lambda a, b, fuse=False: a.fusable_times(b) if fuse else a * b, 1),
+    ops.MULTIPLY: (multiply, 1),
     ops.DIVIDE: (lambda a, b: a / b, 4),
     ops.SCALE: (lambda g, slope: g.differs(0).choose(g * slope, 0), 2),
     ops.FLOOR_DIVIDE: (lambda a, b: _divmod(a, b)[0], 120),

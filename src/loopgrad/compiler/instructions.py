@@ -141,6 +141,7 @@ class Product:
     args: list[View]
     tile: Tile
     outer: bool = False
+    guard: tuple[int, ...] = ()  # the arguments whose zeros add 0 whatever they multiply
 
 
 Instruction = Compute | Write | Product

@@ -79,6 +79,7 @@ class _AsMatrices:
         self.size = dict(zip("".join(names), node.args[0].shape + node.args[1].shape))
         self.left, self.right = names[::-1] if swap else names
         self.args = node.args[::-1] if swap else node.args
+        self.guard = tuple(sorted(1 - i if swap else i for i in node.params.get("guard", ())))
         self.rows = "".join(c for c in self.kept if c not in self.right)
         self.inner = "".join(c for c in self.left if c not in self.kept)
         self.columns = "".join(c for c in self.kept if c not in self.left)
@@ -225,7 +226,8 @@ class _Lowering:
         summed = math.prod(size[c] for c in left if c not in kept)
         order = "".join(dict.fromkeys(larger if summed != 1 else kept + larger))
         factors = [_spread(a, left, order, size), _spread(b, right, order, size)]
-        terms = self._compute(ops.MULTIPLY, factors, factors[0].shape, node.dtype, fuse=True)
+        guard = node.params.get("guard", ())
+        terms = self._compute(ops.MULTIPLY, factors, factors[0].shape, node.dtype, fuse=True, guard=guard)
         return _spread(out, kept, order, size), [terms], {}
 
     def _reduced(self, node: Node) -> View:
@@ -296,7 +298,8 @@ class _Lowering:
         room = max(m.width + -m.width % tile.width for tile in tiles)
         out = self._new_matrix((m.height, m.width), room, node.dtype)
         weights = View(Value(0, node.dtype, Role.SHARED), (m.depth, m.width), (0, 0))
-        product = self._add(Product(out, [self._matrix(x, m.left, m.rows, m.inner), weights], tiles[0]))
+        factors = [self._matrix(x, m.left, m.rows, m.inner), weights]
+        product = self._add(Product(out, factors, tiles[0], guard=m.guard))
         self.code.packings.append(Packing(source, w.transposed(axes), axes, product))
         return m.result(out)
 
@@ -312,5 +315,5 @@ class _Lowering:
         total = View(padded, (m.height, m.width), (stride, 1))
         a, b = (self.views[arg] for arg in m.args)
         factors = [self._matrix(a, m.left, m.inner, m.rows), self._matrix(b, m.right, m.inner, m.columns)]
-        self._add(Product(total, factors, tile, outer=True))
+        self._add(Product(total, factors, tile, outer=True, guard=m.guard))
         return m.result(total)

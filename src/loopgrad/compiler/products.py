@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from loopgrad.compiler.elementwise import multiply
 from loopgrad.compiler.frame import Frame, Step
 from loopgrad.compiler.instructions import Product, Tile, View
 from loopgrad.compiler.ir import I8, I64, POINTER, Function, Module, Register, Type, Variable
@@ -25,6 +26,7 @@ class TileCode:
     c_stride: int
     depth: int | None  # None: given at run time, and the result is added to c
     stream: int  # unless 0, a line of what comes next is prefetched for each k, this many bytes apart
+    guard: tuple[int, ...]
 
     def call(
         self, f: Function, a: Register, b: Register, c: Register, coming: Register, depth: Any = 0
@@ -68,11 +70,37 @@ class TileCode:
             add_terms(k, ways)
         if self.depth and left:
             add_terms(self.depth - left, left)
+        results = {cell: _total([way[cell].get() for way in sums]) for cell in cells}
+        if self.guard:  # what is not finite in a spoils its whole row of the tile, and in b its whole column
+            seen = _total([results[cell] for cell in cells if any(cell[i] == 0 for i in self.guard)])
+            with f.when((seen - seen).differs(0).any()):
+                self._guarded(f)
+                f.statement("ret void")
         for cell, target in targets.items():
-            parts = [way[cell].get() for way in sums] + ([target.load(kind)] if self.depth is None else [])
-            while len(parts) > 1:
-                parts = [*parts[2:], parts[0] + parts[1]]
-            target.store(parts[0])
+            self._store(target, results[cell])
+
+    def _store(self, target: Register, value: Register) -> None:
+        target.store(value + target.load(value.type) if self.depth is None else value)
+
+    def _guarded(self, f: Function) -> None:
+        """The tile again, slowly, with no term whose guarded factor is 0."""
+        a, b, c, _, depth = f.parameters
+        dtype, kind = self.dtype, Type(self.dtype, self.tile.lanes)
+        for i in f.loop(0, self.tile.rows):
+            sums = {j: Variable(f.constant(0, kind)) for j in range(0, self.tile.width, kind.lanes)}
+            for k in f.loop(0, self.depth or depth):
+                x = a.at(i * self.a_strides[0] + k * self.a_strides[1], dtype).load(Type(dtype))
+                for j, total in sums.items():
+                    w = b.at(k * self.b_stride + j, dtype).load(kind)
+                    total.set(total.get().fusable_plus(multiply(x.spread(kind.lanes), w, True, self.guard)))
+            for j, total in sums.items():
+                self._store(c.at(i * self.c_stride + j, dtype), total.get())
+
+
+def _total(parts: list[Register]) -> Register:
+    while len(parts) > 1:
+        parts = [*parts[2:], parts[0] + parts[1]]
+    return parts[0]
 
 
 def _start(frame: Frame, view: View, step: Step) -> tuple[Register, int]:
@@ -95,7 +123,7 @@ def emit_product(frame: Frame, product: Product, step: Step, hoisted: bool) -> N
     )
     (depth, width), rows = product.args[1].shape, step.rows * product.target.shape[0]
     streams = depth * width * dtype.itemsize > frame.plan.tuning.large_weights
-    full = TileCode(tile, dtype, (x_stride, 1), tile.width, out_stride, depth, LINE * streams)
+    full = TileCode(tile, dtype, (x_stride, 1), tile.width, out_stride, depth, LINE * streams, product.guard)
     # What is left after whole tiles gets the lowest of these that holds it.
     heights = sorted({tile.rows} if hoisted else {1, (tile.rows + 1) // 2, tile.rows})
     if frame.plan.program.masked and not hoisted:  # every count of rows comes up
@@ -137,7 +165,9 @@ def emit_outer(frame: Frame, product: Product, step: Step) -> None:
     (a, a_stride), (b, b_stride) = (_start(frame, view, step) for view in product.args)
     total, stride = frame.start_of(product.target.base), product.target.strides[0]
     (height, width), rows = product.target.shape, step.rows * product.args[0].shape[0]
-    code = TileCode(tile, dtype, (1, a_stride), b_stride, stride, None, b_stride * dtype.itemsize)
+    code = TileCode(
+        tile, dtype, (1, a_stride), b_stride, stride, None, b_stride * dtype.itemsize, product.guard
+    )
     for k in f.loop(0, rows, frame.plan.tuning.outer_depth):
         depth = (rows - k).at_most(frame.plan.tuning.outer_depth)
         for j in f.loop(0, width, tile.width):

@@ -52,7 +52,11 @@ def _simpler(
         axes = sorted(range(len(names[array])), key=lambda i: out.find(names[array][i]))
         factor = args[array] if axes == sorted(axes) else build(ops.TRANSPOSE, args[array], axes=tuple(axes))
         factor = build(ops.RESHAPE, factor, shape=made(op, *args, **params).shape)
-        return build(ops.MULTIPLY, build(ops.RESHAPE, args[number], shape=()), factor)
+        factors = {number: build(ops.RESHAPE, args[number], shape=()), array: factor}
+        guard = params.get("guard", ())
+        if len(guard) < 2:
+            first = guard[0] if guard else number
+            return build(ops.SCALE if guard else ops.MULTIPLY, factors[first], factors[1 - first])
     if op is ops.RESHAPE and params["shape"] == x.shape:
         return x
     if op is ops.CONCATENATE:

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from loopgrad.autodiff.scan_op import SCAN
 from loopgrad.autodiff.scanning import intercept, run
 from loopgrad.autodiff.step_tracing import trace_step
 from loopgrad.export.composed import COMPOSED
-from loopgrad.graph import ops
+from loopgrad.graph import numerics, ops
 from loopgrad.graph.core import Graph, Op, Value, placeholder
 from loopgrad.graph.loop import Loop
 from loopgrad.graph.numpy_api.operands import cast, operand
@@ -43,6 +44,8 @@ class _Lowering(Trace):
     def apply(self, op: Op, args: tuple[Any, ...], params: dict[str, Any]) -> Any:
         if op in COMPOSED:
             return COMPOSED[op](*args, **params)
+        if op is ops.EINSUM and "guard" in params:
+            return numerics.guarded(partial(op, spec=params["spec"]), *args, params["guard"])
         if op.stage is not None:  # a custom derivative, of which only the function is wanted
             return params["rule"].primal(*args)
         if op is SCAN:

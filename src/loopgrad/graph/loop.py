@@ -131,7 +131,9 @@ def evaluate(loop: Loop, operands: Sequence[np.ndarray], steps: int) -> list[np.
     """Run the loop in NumPy. This is the specification that kernels are tested against."""
     consts, first, xs = loop.split_inputs(operands)
     results = [np.zeros(*kind) for kind in loop.result_types(steps)]
-    carries, ys, totals = loop.split_outputs(results)
+    carries, ys, narrow = loop.split_outputs(results)
+    # A total may have millions of terms, more than float32 can add one by one.
+    totals = [x.astype(np.promote_types(x.dtype, np.float64)) if x.dtype.kind in "fc" else x for x in narrow]
     for carry, value in zip(carries, first):
         carry[...] = value
     axes_in, axes_out = loop.axes(loop.flat.inputs), loop.axes(loop.flat.outputs)
@@ -144,7 +146,7 @@ def evaluate(loop: Loop, operands: Sequence[np.ndarray], steps: int) -> list[np.
         for i, (target, value) in enumerate(zip([*carries, *[y[t, ...] for y in ys], *totals], values)):
             where = _on(axes_out[i], live)
             target[where] = value if i < loop.carries + loop.ys else target[where] + value
-    return results
+    return [*carries, *ys, *[total.astype(x.dtype, copy=False) for total, x in zip(totals, narrow)]]
 
 
 def _on(axis: int | None, live: Any) -> Any:

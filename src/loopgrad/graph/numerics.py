@@ -150,9 +150,15 @@ def gather(x: Any, ids: Any, *, batch: int) -> Any:
 
 def scatter(g: Any, ids: Any, *, batch: int, shape: Shape) -> np.ndarray:
     out = pool.zeros(shape, g.dtype)
-    width = math.prod(shape[batch + 1 :])
-    entries = np.reshape(_flat_ids(ids, shape, batch), (-1, 1)) * width + np.arange(width)
-    np.add.at(out.reshape(-1), entries.reshape(-1), g.reshape(-1))  # fast only in one dimension
+    sums = table = out.reshape(math.prod(shape[: batch + 1]), math.prod(shape[batch + 1 :]))
+    ids, rows = np.ravel(_flat_ids(ids, shape, batch)), slice(None)
+    if ids.size > 64 and g.dtype.kind in "fc":  # terms are added one by one, and a row may get millions
+        rows, ids = np.unique(ids, return_inverse=True) if len(table) > ids.size else (rows, ids)
+        sums = np.zeros_like(table[rows], np.promote_types(g.dtype, np.float64))
+    entries = ids[:, None] * sums.shape[1] + np.arange(sums.shape[1])
+    np.add.at(sums.reshape(-1), entries.reshape(-1), np.ravel(np.asarray(g, sums.dtype)))  # fast only in 1-D
+    if sums is not table:
+        table[rows] = sums
     return out
 
 
@@ -176,7 +182,29 @@ def _as_matmul(spec: str) -> tuple[Any, ...]:
     return a_axes, b_axes, [(batch + left + right).index(c) for c in out], len(batch), len(left), len(inner)
 
 
-def einsum(a: Any, b: Any, *, spec: str) -> Any:
+def einsum(a: Any, b: Any, *, spec: str, guard: Shape = ()) -> Any:
+    product = _einsum(a, b, spec)
+    if guard:  # what is not finite in an operand shows in the product, so the smaller of them tells
+        other = (b, a)[guard[0]]
+        witness = other if len(guard) == 1 and other.size < product.size else product
+        if witness.size and not math.isfinite(np.add.reduce(witness, None)):
+            return guarded(partial(_einsum, spec=spec), a, b, guard)
+    return product
+
+
+def guarded(times: Callable[[Any, Any], Any], a: Any, b: Any, guard: Shape) -> Any:
+    """``times(a, b)`` without the terms in which a zero of a guarded operand meets NaN or infinity."""
+    factors = [a, b]
+    finite, spoiled = [a, b], []
+    for i in guard:
+        ok = np.isfinite(factors[1 - i])
+        finite[1 - i] = np.where(ok, factors[1 - i], 0)
+        met = (factors[i] != 0).astype(a.dtype), (~ok).astype(a.dtype)
+        spoiled.append(times(*(met[::-1] if i else met)))
+    return np.where(sum(spoiled[1:], spoiled[0]) > 0, times(a, b), times(*finite))
+
+
+def _einsum(a: Any, b: Any, spec: str) -> Any:
     a_axes, b_axes, out_axes, batch, left, inner = _as_matmul(spec)
     a, b = a.transpose(a_axes), b.transpose(b_axes)
     stack, rows, columns = a.shape[:batch], a.shape[batch : batch + left], b.shape[batch + inner :]

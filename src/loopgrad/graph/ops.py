@@ -247,23 +247,28 @@ CUMSUM: Op = Op(
 )
 
 # Products. No label repeats within an operand, and each is in at least two of the operands and the result.
+# In a derivative, `guard` lists the operands that are cotangents: their zeros add 0 whatever they multiply.
 
 
-def _infer_einsum(a: Any, b: Any, *, spec: str) -> tuple[Shape, np.dtype]:
+def _infer_einsum(a: Any, b: Any, *, spec: str, guard: Shape = ()) -> tuple[Shape, np.dtype]:
     left, right, out = labels(spec)
     return tuple(map(dict(zip(left + right, a.shape + b.shape)).__getitem__, out)), a.dtype
+
+
+def _vjp_einsum(i: int, g: Value, y: Value, a: Value, b: Value, *, spec: str, guard: Shape = ()) -> Value:
+    guard = (0, 1) if 1 - i in guard else (i,)
+    if i == 0:
+        return EINSUM(g, b, spec="{2},{1}->{0}".format(*labels(spec)), guard=guard)
+    return EINSUM(a, g, spec="{0},{2}->{1}".format(*labels(spec)), guard=guard)
 
 
 EINSUM: Op = Op(
     "einsum",
     numerics.einsum,
     _infer_einsum,
-    _each(
-        lambda g, y, a, b, *, spec: EINSUM(g, b, spec="{2},{1}->{0}".format(*labels(spec))),
-        lambda g, y, a, b, *, spec: EINSUM(a, g, spec="{0},{2}->{1}".format(*labels(spec))),
-    ),
+    _vjp_einsum,
     save_for_backward=True,
-    axes=lambda out, a, b, *, spec: (list(labels(spec)[:2]), labels(spec)[2]),
+    axes=lambda out, a, b, *, spec, guard=(): (list(labels(spec)[:2]), labels(spec)[2]),
 )
 
 # Linear algebra, on stacks of matrices with equal leading shapes

@@ -168,7 +168,7 @@ class Lifter:
         up_to = Delta(inner[axis], at[axis], up_to=True) if inner[axis].terms else 1
         return summed([inner[axis]], multiply(up_to, self.entry(x, inner)))
 
-    def _einsum(self, gate: Gate, at: Indices, a: Gate, b: Gate, *, spec: str) -> Expr:
+    def _einsum(self, gate: Gate, at: Indices, a: Gate, b: Gate, *, spec: str, guard: Any = ()) -> Expr:
         left, right, out = labels(spec)
         inner = {c: fresh(n) for c, n in zip(left + right, a.shape + b.shape) if c not in out}
         index = inner | dict(zip(out, at))
