@@ -8,10 +8,12 @@ from loopgrad.autodiff import (
     hessian,
     interpreted,
     jacobian,
+    jvp,
     scan,
     stop_gradient,
     value_and_grad,
     vjp,
+    vmap,
 )
 from loopgrad.functions import (
     binary_cross_entropy,
@@ -44,6 +46,7 @@ __all__ = [
     "hessian",
     "interpreted",
     "jacobian",
+    "jvp",
     "load",
     "log_softmax",
     "logsumexp",
@@ -62,4 +65,5 @@ __all__ = [
     "take",
     "value_and_grad",
     "vjp",
+    "vmap",
 ]

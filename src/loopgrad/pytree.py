@@ -25,6 +25,12 @@ def map_leaves(f: Callable[..., Any], nest: Any, *others: Any) -> Any:
     return optree.tree_map(f, nest, *others, namespace=NAMESPACE)
 
 
+def spread(prefix: Any, nest: Any) -> list[Any]:
+    """For each leaf of ``nest``, the entry of ``prefix`` that stands in its place or above it, even None."""
+    entries, structure = optree.tree_flatten(prefix, lambda x: x is None, namespace=NAMESPACE)
+    return [entry for entry, part in zip(entries, structure.flatten_up_to(nest)) for _ in leaves(part)]
+
+
 def leaf_names(structure: Structure, root: str = "") -> list[str]:
     """How a user would write each leaf, such as ``state[1]`` or ``p['w']``."""
     return [accessor.codify(root) for accessor in structure.accessors()]

@@ -86,6 +86,28 @@ def slope(f, x, v, h=1e-6):
     return map_leaves(lambda a, b: np.asarray((a - b) / (2 * h)), above, below)
 
 
+def forward_slope(f, x, v):
+    """As ``slope``, with zeros for results that are not floats."""
+    inexact = lambda y: np.asarray(y).dtype.kind in "fc"  # noqa: E731
+    found = slope(lambda x: map_leaves(lambda y: y if inexact(y) else 0.0, f(x)), x, v)
+    return map_leaves(lambda y, t: t if inexact(y) else np.zeros_like(y), f(x), found)
+
+
+def one_by_one(f, in_axes=0):
+    """``lg.vmap`` as a Python loop, for one axis, 0 or None, for each argument."""
+
+    def mapped(*args):
+        axes = in_axes if isinstance(in_axes, tuple) else [in_axes] * len(args)
+        size = len(pytree.leaves(args[axes.index(0)])[0])
+        each = [
+            f(*[x if axis is None else map_leaves(lambda a, i=i: a[i], x) for x, axis in zip(args, axes)])
+            for i in range(size)
+        ]
+        return map_leaves(lambda *ys: np.stack(ys), *each)
+
+    return mapped
+
+
 def named_leaves(nest):
     leaves, structure = pytree.flatten(nest)
     return dict(zip(pytree.leaf_names(structure, "result"), leaves))

@@ -13,8 +13,10 @@ from tests.engine.oracle import (
     cast,
     curvature,
     direction,
+    forward_slope,
     loop,
     loop_by_rows,
+    one_by_one,
     results_and_gradients,
     score,
     slope,
@@ -45,10 +47,23 @@ def test_eagerly(call, rows):
     expected = slope(lambda x: results_and_gradients(f, x)[1], x, v)
     assert_same(curvature(lambda x: score(f(x)), x, v), expected, 1e-6)
 
+    assert_same(lg.jvp(f, (x,), (v,)), (f(x), forward_slope(f, x, v)), 1e-6)
+
     single = cast(x, np.float32)
     results, single_gradients = results_and_gradients(f, single)
     assert_same(results, f(single), 1e-5)
     assert_same(single_gradients, cast(gradients, np.float32), 1e-4)
+
+
+@pytest.mark.parametrize("axes", [(0, 0), (0, None), (None, 0)], ids=str)
+@pytest.mark.parametrize("call", [c for calls in FAMILIES.values() for c in calls if "[b > 1]" not in c])
+def test_under_vmap(call, axes):
+    rng, f = np.random.default_rng(0), function(call, np.float64)
+    x = tuple(near_one(rng) if axis is None else near_one(rng, B) for axis in axes)
+    actual, expected = (
+        results_and_gradients(lambda x, m=m: m(f, axes)(*x), x) for m in (lg.vmap, one_by_one)
+    )
+    assert_same(actual, expected, 1e-12)
 
 
 def packed(family, rows, dtype):

@@ -3,7 +3,7 @@
 from loopgrad.autodiff.check import check_grad
 from loopgrad.autodiff.custom import custom_vjp, stop_gradient
 from loopgrad.autodiff.scanning import interpreted, scan
-from loopgrad.autodiff.transforms import grad, hessian, jacobian, value_and_grad, vjp
+from loopgrad.autodiff.transforms import grad, hessian, jacobian, jvp, value_and_grad, vjp, vmap
 
 __all__ = [
     "check_grad",
@@ -12,8 +12,10 @@ __all__ = [
     "hessian",
     "interpreted",
     "jacobian",
+    "jvp",
     "scan",
     "stop_gradient",
     "value_and_grad",
     "vjp",
+    "vmap",
 ]

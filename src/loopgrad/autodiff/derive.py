@@ -43,12 +43,7 @@ class Derivative:
     def __init__(self, loop: Loop, wanted: Sequence[bool]) -> None:
         self.loop = loop
         self._sources = _sources(loop)
-        users: dict[Node, list[Node]] = {}
-        for node, sources in self._sources.items():
-            for source in sources:
-                users.setdefault(source, []).append(node)
-        active = reachable([x for x, want in zip(loop.step.inputs, wanted) if want], users)
-        self.wanted = [x in active for x in loop.step.inputs]
+        self.wanted = active_inputs(loop, wanted)
 
         self._trace = Trace(fixed=True)
         self._trace.watcher = None
@@ -200,6 +195,16 @@ def derivative(loop: Loop, wanted: Sequence[bool]) -> Derivative:
         found = Derivative(loop, wanted)
         loop.memo[key] = loop.memo.setdefault((Derivative, *found.wanted), found)
     return loop.memo[key]
+
+
+def active_inputs(loop: Loop, wanted: Sequence[bool]) -> list[bool]:
+    """The inputs of the step that are ``wanted``, and the carries that come to depend on those."""
+    users: dict[Node, list[Node]] = {}
+    for node, sources in _sources(loop).items():
+        for source in sources:
+            users.setdefault(source, []).append(node)
+    active = reachable([x for x, want in zip(loop.step.inputs, wanted) if want], users)
+    return [x in active for x in loop.step.inputs]
 
 
 def _sources(loop: Loop) -> dict[Node, list[Node]]:

@@ -14,7 +14,7 @@ from loopgrad.autodiff.scan_op import SCAN
 from loopgrad.autodiff.step_tracing import refuse_interaction, remembered, trace_once
 from loopgrad.graph import ops
 from loopgrad.graph.core import Node, Shape, Value
-from loopgrad.graph.trace import Trace, innermost_trace
+from loopgrad.graph.trace import Trace
 from loopgrad.graph.tracer import Tracer, concrete
 
 
@@ -46,7 +46,7 @@ class _Valued(Trace):
 
 def uncompiled(request: Request) -> tuple[Any, Any]:
     lengths = request.lengths
-    if lengths is None or innermost_trace([*request.init, *request.xs, lengths]) is not None:
+    if lengths is None or any(concrete(x) is None for x in (*request.init, *request.xs, lengths)):
         return plain_loop(request)
     cuts = request.cuts() if request.truncate else None
     state, longest = request.init, max(int(lengths.max(initial=0)), 1)

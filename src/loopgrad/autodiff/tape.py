@@ -41,9 +41,6 @@ class Tape(Interpreter):
     def input(self, value: Value, weak: bool = False) -> Tracer:
         return Tracer(self, Node(INPUT, (), {}, value.shape, value.dtype, self._snapshot(value)), weak)
 
-    def owns(self, x: Any) -> bool:
-        return type(x) is Tracer and x.interpreter is self
-
     def apply(self, op: Op, args: tuple[Any, ...], params: dict[str, Any]) -> Any:
         if not self.open:
             self.refuse()

@@ -1,12 +1,15 @@
-"""``grad`` and its kin."""
+"""``grad`` and its kin, ``jvp`` and ``vmap``."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from loopgrad import pool, pytree
+from loopgrad.autodiff.batching import Batching, moved
+from loopgrad.autodiff.forward import Forward
 from loopgrad.autodiff.tape import Tape, backward_pass
 from loopgrad.graph import ops
 from loopgrad.graph.core import Node, Value
@@ -15,6 +18,7 @@ from loopgrad.graph.source import call_user
 from loopgrad.graph.tracer import Tracer
 
 Argnums = int | Sequence[int]
+JACOBIAN_BYTES = 1 << 28  # the cotangents of one batched pass; a larger Jacobian takes several
 _NUMBERS = (Tracer, np.ndarray, np.generic, float, int)
 
 
@@ -159,19 +163,25 @@ def vjp(f: Callable[..., Any], *args: Any, has_aux: bool = False) -> tuple[Any, 
 def jacobian(f: Callable[..., Any], argnums: Argnums = 0) -> Callable[..., Any]:
     """The function that gives every derivative of ``f``, shaped ``output.shape + input.shape``."""
 
+    def pulled(recording: Recording, y: Value, entries: np.ndarray) -> list[Value]:
+        basis = (entries[:, None] == np.arange(y.size)).astype(y.dtype).reshape(len(entries), *y.shape)
+        try:
+            with Batching(len(basis)) as batch:
+                return list(map(batch.stacked, recording.pull([y], [batch.example(basis)])))
+        except (TypeError, AttributeError):  # a custom rule outside a step may insist on plain arrays
+            return [np.stack(rows) for rows in zip(*[recording.pull([y], [g[...]]) for g in basis])]
+
     def rows(recording: Recording, y: Value) -> Any:
-        found = []
-        for i in range(y.size):
-            g = np.zeros(y.shape, y.dtype)
-            g.flat[i] = 1
-            found.append(recording.pull([y], [g]))
-        blocks = [
-            np.stack([row[k] for row in found]).reshape(y.shape + x.shape)
-            if found
-            else np.zeros(y.shape + x.shape, x.dtype)
-            for k, x in enumerate(recording.inputs)
-        ]
-        return recording.nested([block[()] for block in blocks])
+        nodes = [*recording.inputs, *recording.tape.nodes, y]
+        each = sum(math.prod(x.shape) * x.dtype.itemsize for x in nodes if x.dtype is not None)
+        passes = np.array_split(np.arange(y.size), max(min(y.size * each // JACOBIAN_BYTES + 1, y.size), 1))
+        blocks = zip(*[pulled(recording, y, entries) for entries in passes])
+        return recording.nested(
+            [
+                np.concatenate(parts).reshape(y.shape + x.shape)[()]
+                for parts, x in zip(blocks, recording.inputs)
+            ]
+        )
 
     @functools.wraps(f, updated=())
     def derivatives(*args: Any, **kwargs: Any) -> Any:
@@ -184,3 +194,88 @@ def jacobian(f: Callable[..., Any], argnums: Argnums = 0) -> Callable[..., Any]:
 def hessian(f: Callable[..., Any], argnums: Argnums = 0) -> Callable[..., Any]:
     """The function that gives every second derivative of ``f``."""
     return jacobian(jacobian(f, argnums), argnums)
+
+
+def jvp(
+    f: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any], has_aux: bool = False
+) -> tuple[Any, ...]:
+    """``(f(*primals), tangent)``: the value, and its derivative in the direction ``tangents``."""
+    if not isinstance(primals, tuple | list) or not isinstance(tangents, tuple | list):
+        raise TypeError("jvp takes tuples, with one entry for each argument: write jvp(f, (x,), (t,))")
+    leaves, structure = weights(tuple(primals))
+    with Forward() as forward:
+        args = []
+        names = pytree.leaf_names(structure, "primals")
+        for name, leaf, t in zip(names, leaves, structure.flatten_up_to(tuple(tangents))):
+            if t is not None:
+                x, t = floating(leaf), operand(t)
+                if t.shape != x.shape:
+                    raise ValueError(f"the tangent of {name} must have the shape {x.shape}, not {t.shape}")
+                weak, leaf = is_weak(leaf), forward.dual(released(x), cast(t, x.dtype))
+                leaf.weak = weak
+            args.append(leaf)
+        result, aux = _with_aux(call_user(f, *structure.unflatten(args)), has_aux)
+    value, aux = pytree.map_leaves(lambda y: released(y.node.value) if forward.owns(y) else y, (result, aux))
+    tangent = pytree.map_leaves(lambda y: released(forward.tangent(operand(y))), result)
+    return (value, tangent, aux) if has_aux else (value, tangent)
+
+
+def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable[..., Any]:
+    """``f`` for a stack of examples, in one pass. Over a scan, the examples become the rows of its loop.
+
+    ``in_axes`` gives the axis of the examples in each argument, or None for one that they share; ``out_axes``
+    says where it goes in the result. Either may be a nest. Keyword arguments are mapped along axis 0.
+    """
+
+    @functools.wraps(f, updated=())
+    def mapped(*args: Any, **kwargs: Any) -> Any:
+        leaves, structure = pytree.flatten((args, kwargs))
+        names = pytree.leaf_names(pytree.flatten(args)[1], "args")
+        names += pytree.leaf_names(pytree.flatten(kwargs)[1], "kwargs")
+        axes = _axes("in_axes", tuple(in_axes) if isinstance(in_axes, list) else in_axes, args)
+        axes += [0] * (len(leaves) - len(axes))
+        stacks = {}
+        for i, (leaf, axis) in enumerate(zip(leaves, axes)):
+            if axis is not None:
+                x = operand(leaf)
+                stacks[i] = moved(x, _within(axis, x.ndim, f"{names[i]}, of shape {x.shape},"), 0)
+        if not stacks:
+            raise ValueError("vmap needs an array to map over, but in_axes selects none")
+        if len(sizes := {x.shape[0]: names[i] for i, x in reversed(stacks.items())}) > 1:
+            found = ", ".join(f"{name} has {size}" for size, name in sizes.items())
+            raise ValueError(f"vmap needs the same number of examples in each argument, but {found}")
+        with Batching(*sizes) as batch:
+            args, kwargs = structure.unflatten(
+                [batch.example(stacks[i]) if i in stacks else leaf for i, leaf in enumerate(leaves)]
+            )
+            result = call_user(f, *args, **kwargs)
+        leaves, structure = pytree.flatten(result)
+        for i, (name, axis) in enumerate(
+            zip(pytree.leaf_names(structure, "result"), _axes("out_axes", out_axes, result))
+        ):
+            if axis is not None:
+                y = batch.stacked(operand(leaves[i]))
+                leaves[i] = released(moved(y, 0, _within(axis, y.ndim, f"the stack of {name}")))
+            elif batch.owns(leaves[i]):
+                raise ValueError(f"out_axes is None for {name}, but it differs from one example to another")
+        return structure.unflatten(leaves)
+
+    return mapped
+
+
+def _axes(option: str, axes: Any, nest: Any) -> list[int | None]:
+    try:
+        found = pytree.spread(axes, nest)
+    except ValueError as error:
+        raise ValueError(f"{option}={axes!r} does not fit the nest {pytree.flatten(nest)[1]}") from error
+    if not all(
+        axis is None or (isinstance(axis, int | np.integer) and type(axis) is not bool) for axis in found
+    ):
+        raise TypeError(f"{option} may hold only integers and None, not {axes!r}")
+    return found
+
+
+def _within(axis: int, ndim: int, name: str) -> int:
+    if not -ndim <= axis < ndim:
+        raise ValueError(f"{name} has no axis {axis} for vmap; give None for a value that the examples share")
+    return int(axis) % ndim

@@ -53,6 +53,9 @@ class Interpreter:
     def __exit__(self, *error: object) -> None:
         self.open = False
 
+    def owns(self, x: Any) -> bool:
+        return type(x) is Tracer and x.interpreter is self
+
     def apply(self, op: Op, args: tuple[Any, ...], params: dict[str, Any]) -> Any:
         raise NotImplementedError
 

@@ -1,0 +1,153 @@
+"""The interpreter behind ``jvp``. It has no rules of its own: it transposes those of the backward pass."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from loopgrad.autodiff.derive import active_inputs, marking
+from loopgrad.autodiff.scan_op import SCAN, truncated
+from loopgrad.autodiff.tape import Tape, backward_pass, closes_over_weights
+from loopgrad.graph import ops
+from loopgrad.graph.core import INPUT, Node, Op, Value, placeholder
+from loopgrad.graph.loop import Loop
+from loopgrad.graph.numpy_api.operands import broadcast
+from loopgrad.graph.trace import to_graph
+from loopgrad.graph.tracer import Interpreter, Tracer
+
+Tangents = Sequence[Value | None]
+
+
+class _Dual(Node):
+    __slots__ = ("tangent",)
+    tangent: Value
+
+
+class Forward(Interpreter):
+    """Computes each value with its tangent, and keeps no record. Other values have the tangent 0."""
+
+    def dual(self, value: Value, tangent: Value | None) -> Value:
+        if tangent is None:
+            return value
+        node = _Dual(INPUT, (), {}, value.shape, value.dtype, value)
+        node.tangent = tangent
+        return Tracer(self, node)
+
+    def value(self, x: Value) -> Value:
+        return x.node.value if self.owns(x) else x
+
+    def tangent(self, x: Value) -> Value:
+        return x.node.tangent if self.owns(x) else ops.zeros(x.shape, x.dtype)
+
+    def apply(self, op: Op, args: tuple[Any, ...], params: dict[str, Any]) -> Any:
+        if not self.open:
+            self.refuse()
+        if op is SCAN:
+            return self._scan(args, **params)
+        values, tangents = (
+            list(map(self.value, args)),
+            [x.node.tangent if self.owns(x) else None for x in args],
+        )
+        if op.linearize:
+            results, tangents = _transposed(op, values, tangents, params)
+            if any(map(self.owns, results)):
+                raise closes_over_weights()
+            return list(map(self.dual, results, tangents))
+        if op.vjp is None or op.infer(*args, **params)[1].kind not in "fc":
+            return op(*values, **params)
+        if op.elementwise and op is not ops.CAST and all(x.dtype.kind != "c" for x in args):
+            y = op(*values, **params)
+            with np.errstate(all="ignore"):  # its Jacobian is diagonal, and so its own transpose
+                parts = [op.vjp(i, t, y, *values, **params) for i, t in enumerate(tangents) if t is not None]
+                parts = [part for part in parts if part is not None]
+                return self.dual(y, broadcast(functools.reduce(ops.ADD, parts), y.shape) if parts else None)
+        (y,), (tangent,) = _transposed(op, values, tangents, params)
+        y = self.dual(y, tangent)
+        if op.view:  # so that += can tell views apart
+            y.node.op, y.node.args, y.node.params = op, (args[0].node,), params
+        return y
+
+    def _scan(self, args: Sequence[Value], *, loop: Loop, truncate: int | None = None, **options: Any) -> Any:
+        if truncate:
+            counted, operands = truncated(loop, args, truncate)
+            results = self._scan(operands, loop=counted, **options)
+            return results[: loop.carries] + results[loop.carries + 1 :]
+        key = (Forward, *map(self.owns, args[: len(loop.step.inputs)]))
+        if key not in loop.memo:
+            loop.memo[key] = _with_tangents(loop, key[1:])
+        both, ins, outs = loop.memo[key]
+        operands = [
+            np.ones(args[-1].shape, bool)
+            if i is None
+            else (self.tangent if is_tangent else self.value)(args[i])
+            for i, is_tangent in ins
+        ]
+        found = dict(zip(outs, SCAN(*operands, *args[len(loop.step.inputs) :], loop=both, **options)))
+        return [self.dual(found[i, False], found.get((i, True))) for i in range(len(loop.step.outputs))]
+
+
+def _transposed(op: Op, values: list[Value], tangents: Tangents, params: Any) -> tuple[list[Value], Tangents]:
+    """The results and their tangents. A pullback is linear, so its own pullback pushes tangents forward."""
+    with Tape() as tape:
+        args = [x if t is None else tape.input(x) for x, t in zip(values, tangents)]
+        results = op(*args, **params) if op.linearize else [op(*args, **params)]
+    with Tape() as second:
+        gs = [second.input(ops.zeros(y.shape, y.dtype)) for y in results]
+        seeds = [(y.node, g) for y, g in zip(results, gs) if tape.owns(y)]
+        pulled = backward_pass(tape.nodes, seeds, [x.node for x in args if tape.owns(x)])
+    given = [t for t in tangents if t is not None]
+    seeds = [(g.node, t) for g, t in zip(pulled, given) if g is not None and second.owns(g)]
+    pushed = backward_pass(second.nodes, seeds, [g.node for g in gs])
+    return [y.node.value if tape.owns(y) else y for y in results], pushed
+
+
+Slot = tuple[Any, bool]  # an input or output of the first loop, and whether this is its tangent
+
+
+def _with_tangents(loop: Loop, given: Sequence[bool]) -> tuple[Loop, list[Slot], list[Slot]]:
+    """The loop that also carries tangents, and what its inputs and outputs are.
+
+    With lengths it has one more carry, numbered None, which is true for each row.
+    """
+    active, step = active_inputs(loop, given), loop.step
+
+    def slots(part: Sequence[int], has_tangent: Sequence[bool]) -> list[Slot]:
+        return [(i, False) for i in part] + [(i, True) for i in part if has_tangent[i]]
+
+    consts, carries, xs = (slots(part, active) for part in loop.split_inputs(range(len(step.inputs))))
+    marker: list[Slot] = [(None, False)] if loop.masked and loop.rows else []
+    ins, outs = consts + carries + marker + xs, list[Slot]()
+
+    def both(*args: Value) -> list[Value]:
+        known = dict(zip(ins, args))
+
+        def mark(x: Value, axis: int) -> Value:
+            if not marker or not forward.owns(x):
+                return x
+            live = known[None, False].reshape(-1, *[1] * (x.ndim - axis - 1))
+            return forward.dual(forward.value(x), np.where(live, forward.tangent(x), 0))
+
+        with Forward() as forward:
+            duals = [forward.dual(known[i, False], known.get((i, True))) for i in range(len(step.inputs))]
+            results = marking(loop, duals, mark)
+        moving = active[loop.consts :][: loop.carries] + list(map(forward.owns, results[loop.carries :]))
+        state, ys, totals = (slots(part, moving) for part in loop.split_outputs(range(len(results))))
+        outs.extend(state + marker + ys + totals)
+        return [
+            known[None, False]
+            if i is None
+            else (forward.tangent if is_tangent else forward.value)(results[i])
+            for i, is_tangent in outs
+        ]
+
+    size = loop.rows.size if loop.rows else 1
+    like = [placeholder((size,), ops.BOOL) if i is None else step.inputs[i] for i, _ in ins]
+    graph, _ = to_graph(both, like, fixed=True, keeps_loops=True)
+    axes_in, axes_out = loop.axes(loop.flat.inputs), loop.axes(loop.flat.outputs)
+    batch = [0 if i is None else axes_in[i] for i, _ in ins[len(consts) :]]
+    batch += [0 if i is None else axes_out[i] for i, _ in outs]
+    ys = sum(i in range(loop.carries, loop.carries + loop.ys) for i, _ in outs)
+    counts = {"consts": len(consts), "carries": len(carries + marker), "ys": ys, "saved": 0}
+    return replace(loop, step=graph, batch=tuple(batch), memo={}, **counts), ins, outs
