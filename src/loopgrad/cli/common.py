@@ -28,6 +28,10 @@ DateFormatOption = Annotated[
     str | None,
     typer.Option("--date-format", metavar="FORMAT", help="How dates are written, such as %d/%m/%Y."),
 ]
+MissingOption = Annotated[
+    list[str] | None,
+    typer.Option("--missing", metavar="CODE", help="A value that means missing, or COLUMN=CODE. Repeatable."),
+]
 
 _METRICS = {"nats_per_char": "nats per character", "rmse": "RMSE", "esr": "error to signal"}
 

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from loopgrad.cli.common import DateFormatOption, EncodingOption
+from loopgrad.cli.common import DateFormatOption, EncodingOption, MissingOption
 from loopgrad.cli.training import TrainingOptions, with_training_options
 from loopgrad.readers import read_table, read_wav
 from loopgrad.tasks.audio import AudioTask
@@ -15,7 +15,9 @@ from loopgrad.tasks.series import SeriesTask
 from loopgrad.tasks.source import Source
 from loopgrad.tasks.table import TableTask
 
-TableFile = Annotated[Path, typer.Argument(metavar="FILE", help="A CSV or other delimited table.")]
+TableFile = Annotated[
+    Path, typer.Argument(metavar="FILE", help="A table: CSV or the like, Parquet or a workbook.")
+]
 Target = Annotated[
     str | None,
     typer.Option(metavar="COLUMN", help="What to predict: a name or a position from 1; else the last."),
@@ -38,6 +40,7 @@ def table(
     date_format: DateFormatOption = None,
     header: Header = None,
     decimal: Decimal = None,
+    missing: MissingOption = None,
     *,
     options: TrainingOptions,
 ) -> None:
@@ -45,7 +48,7 @@ def table(
     if options.cell is not None or options.window is not None:
         raise ValueError("a table's rows have no time steps, so --cell and --window do not apply")
     rows = read_table(file, encoding, date_format, header=header, decimal=decimal)
-    options.train(partial(TableTask, rows, target, ignore or ()), [file])
+    options.train(partial(TableTask, rows, target, ignore or (), missing=missing or ()), [file])
 
 
 @with_training_options

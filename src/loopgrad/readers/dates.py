@@ -1,54 +1,70 @@
 """Dates and times as people write them. A whole column settles which number is the day."""
 
+import calendar
 import re
 import unicodedata
 from collections.abc import Sequence
-from dataclasses import dataclass
-from datetime import UTC, datetime, time, timedelta
+from datetime import datetime, time, timedelta, timezone
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
-_DAY_FIRST = [f"%d{s}%m{s}{year}" for year in ("%Y", "%y") for s in "/-."]
-_MONTH_FIRST = [f"%m{s}%d{s}{year}" for year in ("%Y", "%y") for s in "/-"]
-_NAMED = ["%d %b %Y", "%d-%b-%Y", "%d-%b-%y", "%d %b %y", "%d%b%Y", "%b %d, %Y", "%b %d %Y", "%b %Y", "%b-%Y"]
-_NAMED += ["%b-%y", "%Y-%b", "%Y %b", "%Y-%b-%d"]
-QUARTERS = ["%YQ%q", "%Y-Q%q", "%Y Q%q", "Q%q %Y"]
-FORMATS = [
-    *["%Y-%m-%d", "%Y/%m/%d", "%Y.%m.%d", "%Y. %m. %d.", "%Y. %m. %d", "%Y.%m.%d.", "%Y-%m", "%Y/%m"],
-    *["%m/%Y", "%m-%Y", "%YM%m", "%Y년 %m월 %d일", "%Y년 %m월", "%Y年%m月%d日", "%Y年%m月"],
-    *_DAY_FIRST,
-    *_MONTH_FIRST,
-    *_NAMED,
-    *[named.replace("%b", "%B") for named in _NAMED],
-    *QUARTERS,
-    *["%a, %d %b %Y", "%a %d %b %Y", "%a, %b %d, %Y", "%a %b %d %Y"],
-    *["%A, %d %B %Y", "%A %d %B %Y", "%A, %B %d, %Y"],
-]
+# What a date's parts can mean, by their shapes: Y has four digits, j three and n fewer; b names a month;
+# q follows a Q, and w a W. The meanings are strptime's letters.
+_MEANINGS = {"Ynn": "Ymd", "nnY": "dmY mdY", "nnn": "dmy mdy ymd", "Yn": "Ym", "nY": "mY", "Yj": "Yj"}
+_MEANINGS |= {"nbY": "dbY", "nbn": "dby", "bnY": "bdY", "bnn": "bdy", "Ybn": "Ybd", "bn": "by"}
+_MEANINGS |= {"bY": "bY", "Yb": "Yb", "Yq": "Yq", "qY": "qY", "Yw": "GV", "wY": "VG", "Ywn": "GVu"}
+_DIGITS = {6: "%Y%m %G%V", 7: "%Y%j", 8: "%Y%m%d", 10: "%Y%m%d%H", 12: "%Y%m%d%H%M", 14: "%Y%m%d%H%M%S"}
+_NAMES = {"B": calendar.month_name, "A": calendar.day_name, "b": calendar.month_abbr, "a": calendar.day_abbr}
+_LETTERS = {name.lower(): letter for letter, names in _NAMES.items() for name in names}
 _CLOCK = re.compile(
-    r"(?:^|T|,? +)(?P<before>오전|오후)? ?(?P<hour>\d{1,2})(?P<rest>:\d\d(?::\d\d(?:[.,]\d+)?)?)"
-    r" ?(?P<half>[AaPp][Mm])? ?(?P<zone>Z|UTC|GMT|[-+]\d\d(?::?\d\d)?)?$"
+    r"(?:^|T|,? +)(오전|오후)? ?(\d{1,2})(:\d\d(?::\d\d(?:[.,]\d+)?)?) ?([AaPp][Mm])? ?"
+    r"(?:(Z|(?:UTC|GMT)?[-+]\d\d(?::?\d\d)?|UTC|GMT)|[A-Z]{2,3}T)?$"
 )
-_HAS_A_DATE = re.compile(r"\d[-/. 년年QM]+ ?\d|\d[- ]?[A-Za-z]{3}|[A-Za-z]{3}[- ]\d")
 
 
-@dataclass(frozen=True)
-class Dates:
-    values: np.ndarray  # datetime64[us], NaT where a cell did not fit
+class Dates(NamedTuple):
+    values: np.ndarray  # datetime64[us], in UTC where a cell had an offset; NaT where a cell did not fit
     format: str  # as for --date-format
-    zoned: bool = False  # cells had offsets, and the values are in UTC
+    offsets: np.ndarray  # seconds east of UTC; NaN where a cell had none
 
 
-def time_of_day(cell: str) -> timedelta | None:
-    """The time since midnight for a cell that holds only a time, such as ``14:30`` or ``2:30 PM``."""
+def time_of_day(cell: str) -> float | None:
+    """The seconds since midnight for a cell that holds only a time, such as ``14:30`` or ``2:30 PM``."""
     day, clock, _ = _split(cell)
     return clock if cell and not day else None
 
 
 def is_date(cell: str) -> bool:
-    if len(cell) > 56 or not _HAS_A_DATE.search(cell):
-        return False
-    return any(_day(_split(cell)[0], spelling) for spelling in FORMATS)
+    day = _split(cell)[0]
+    return not day.isdecimal() and any(_parse(day, spelling) for spelling in formats(day))
+
+
+def formats(day: str) -> list[str]:
+    """The formats that a date's shape allows."""
+    if day.isdecimal():
+        return _DIGITS.get(len(day), "").split() if "17" <= day[:2] <= "20" else []
+    if len(day) > 40 or re.fullmatch(r"[\d ,]*|[A-Za-z]+ \d\d?", day):
+        return []
+    pieces = re.split(r"([0-9]+|[A-Za-z]{3,})", day)
+    marks, words = pieces[::2], pieces[1::2]
+    if not all(re.fullmatch(r"[-/., 년월일年月日]*[MQW]?", mark) for mark in marks):
+        return []
+    shapes = [
+        "?nnjY?"[min(len(word), 5)] if word.isdecimal() else _LETTERS.get(word.lower(), "?") for word in words
+    ]
+    shapes = [mark[-1].lower() if mark.endswith(("Q", "W")) else s for mark, s in zip(marks, shapes)]
+    found = []
+    for meaning in _MEANINGS.get(re.sub("[aA]", "", "".join(shapes)).replace("B", "b"), "").split():
+        letters = iter(meaning.replace("b", ""))
+        parts = [
+            f"{mark}%{shape if shape in 'aAbB' else next(letters)}" for mark, shape in zip(marks, shapes)
+        ]
+        found.append("".join(parts) + marks[-1])
+    # With dots the day is first. May is both a whole name and a short one.
+    found = [spelling for spelling in found if not spelling.startswith("%m.%d")]
+    return found + [spelling.replace("%b", "%B") for spelling in found if "May" in day]
 
 
 def parse_dates(
@@ -56,100 +72,97 @@ def parse_dates(
 ) -> Dates:
     """Reads distinct cells by the format ``given``, or else by the one that fits the most of them.
 
-    Where day and month could be either way round, ``usual`` settles it, or it is an error.
+    Where the day could be in either of two places, ``usual`` settles it, or it is an error.
     """
-    if not given and usual and re.search("%[HI]", usual):
-        if any(_day(cell, usual) for cell in cells[:12]):
-            return _with_others(parse_dates(cells, usual), cells, name)
-        usual = re.split("[ T,]*%[HI]", usual)[0]
-    parts = [_split(cell) for cell in cells]
-    if given and re.search("%[HI]", given):
-        parts = [(cell, timedelta(), False) for cell in cells]
+    whole = next((s for s in (given, usual) if s and re.search("%[HI]", s)), None)  # it reads the clock too
+    parts = [(cell, 0.0, np.nan) if whole and _parse(cell, whole) else _split(cell) for cell in cells]
     days = list(dict.fromkeys(day for day, _, _ in parts))
     sample = days[:: max(1, len(days) // 12)]
-    spellings = [given] if given else dict.fromkeys([*([usual] if usual else []), *FORMATS])
-    readings = {s: [_day(day, s) for day in days] for s in spellings if any(_day(day, s) for day in sample)}
-    if not readings:
-        return Dates(np.full(len(cells), "NaT", "datetime64[us]"), given or FORMATS[0])
-    fits = {spelling: sum(day is not None for day in read) for spelling, read in readings.items()}
-    best = max(fits, key=fits.__getitem__)
-    for rival, read in readings.items():
-        if fits[rival] == fits[best] and read != readings[best] and best != usual:
-            cell = next(day for day, a, b in zip(days, read, readings[best]) if a != b)
+    known = [usual, re.split("[ T,]*%[HI]", usual)[0]] if usual else []
+    spellings = [given] if given else dict.fromkeys(known + [s for day in sample for s in formats(day)])
+    readings = {s: [_parse(day, s) for day in days] for s in spellings if any(_parse(d, s) for d in sample)}
+    best = max(readings, key=lambda s: sum(map(bool, readings[s])), default=given or "%Y-%m-%d")
+    read = readings.get(best, [None] * len(days))
+    for rival, other in readings.items():
+        is_rival = "%d" in rival and best not in known and sum(map(bool, other)) == sum(map(bool, read))
+        if is_rival and other != read and (not rival.startswith("%y") or _span(other) < _span(read)):
             raise ValueError(
-                f"{name}: {cell!r} could have the day or the month first; "
-                f"say which with --date-format '{best}' or --date-format '{rival}'"
+                f"{name}: {next(day for day, a, b in zip(days, read, other) if a != b)!r} can be read in "
+                f"two ways; say which with --date-format '{best}' or --date-format '{rival}'"
             )
-    known = dict(zip(days, _in_one_run(readings[best]) if "%y" in best else readings[best]))
-    moments = [midnight + clock if (midnight := known[day]) else None for day, clock, _ in parts]
-    zoned = "%z" in best or any(zoned for _, _, zoned in parts)
-    dates = Dates(np.array(moments, "datetime64[us]"), best, zoned)
-    return dates if given else _with_others(dates, cells, name)
-
-
-def _with_others(dates: Dates, cells: Sequence[str], name: str) -> Dates:
-    """Rows that were added later are often spelled another way."""
-    rest = [i for i in np.flatnonzero(np.isnat(dates.values)).tolist() if _HAS_A_DATE.search(cells[i])]
-    if rest:
-        others = parse_dates([cells[i] for i in rest], name=name)
-        dates.values[rest], swapped = others.values, {dates.format[:5], others.format[:5]}
-        if swapped in ({"%d/%m", "%m/%d"}, {"%d-%m", "%m-%d"}):
+    found = dict(zip(days, _in_one_run(read) if "%y" in best else read))
+    midnights = [found[day] for day, _, _ in parts]
+    offsets = np.array([o if not m or not m.tzinfo else _offset(m) for m, (_, _, o) in zip(midnights, parts)])
+    late = np.array([clock for _, clock, _ in parts]) - np.nan_to_num(offsets)
+    values = np.array([m and m.replace(tzinfo=None) for m in midnights], "datetime64[us]")
+    values += np.round(late * 1e6).astype(np.int64).astype("timedelta64[us]")
+    # Rows that were added later are often spelled another way.
+    rest = [i for i in np.flatnonzero(np.isnat(values)).tolist() if not given and is_date(cells[i])]
+    if 0 < len(rest) < len(cells):
+        values[rest], other_format, offsets[rest] = parse_dates([cells[i] for i in rest], name=name)
+        if {best[:5], other_format[:5]} in ({"%d/%m", "%m/%d"}, {"%d-%m", "%m-%d"}):
             raise ValueError(
                 f"{name}: some dates have the day first and some the month, such as {cells[rest[0]]!r}; "
                 "spell them alike, or name the right form with --date-format"
             )
-    return dates
+    return Dates(values, best, offsets)
 
 
-def write_dates(values: np.ndarray, spelling: str, with_clock: bool, zoned: bool = False) -> list[str]:
-    """Spells datetime64 values as ``parse_dates`` reads them."""
-    written = []
-    for moment in values.astype("datetime64[us]").tolist():
-        moment = moment.replace(tzinfo=UTC) if zoned else moment
-        text = moment.strftime(spelling.replace("%q", str((moment.month + 2) // 3)))
-        if with_clock and not re.search("%[HI]", spelling):
-            text += " " + moment.timetz().isoformat()
-        written.append(text)
-    return written
+def write_date(moment: datetime, spelling: str, with_clock: bool = False, offset: float = np.nan) -> str:
+    """Spells a local time as ``parse_dates`` reads it."""
+    if not np.isnan(offset):
+        moment = moment.replace(tzinfo=timezone(timedelta(seconds=offset)))
+    spelling = spelling.replace("%q", str((moment.month + 2) // 3))
+    # A directive at a time: on Windows, strftime refuses characters that the locale lacks.
+    text = re.sub("%.", lambda directive: moment.strftime(directive[0]), spelling)
+    return (
+        f"{text} {moment.timetz().isoformat()}" if with_clock and not re.search("%[HI]", spelling) else text
+    )
+
+
+def _offset(moment: datetime) -> float:
+    return (moment.utcoffset() or timedelta()).total_seconds()
+
+
+def _span(days: list[datetime | None]) -> timedelta:
+    return max(filter(None, days)) - min(filter(None, days))
 
 
 def _in_one_run(days: list[datetime | None]) -> list[datetime | None]:
     """Gives two-digit years the centuries that keep them closest together, the last from 1950 to 2049."""
-    years = sorted({day.year % 100 for day in days if day})
+    years = sorted({day.year % 100 for day in days if day}) or [0]
     _, last = max(((after - year) % 100, year) for year, after in zip(years, years[1:] + years[:1]))
     last += 2000 if last < 50 else 1900
     return [day and day.replace(year=last - (last - day.year) % 100) for day in days]
 
 
-def _split(cell: str) -> tuple[str, timedelta, bool]:
-    """The date as written, the time to add to its midnight (in UTC, given a zone), and if it had a zone."""
-    cell = unicodedata.normalize("NFKC", cell)
+def _split(cell: str) -> tuple[str, float, float]:
+    """The date as written, the seconds since its midnight, and the offset from UTC or NaN."""
+    cell = unicodedata.normalize("NFKC", cell[:80])
     found = _CLOCK.search(cell) if ":" in cell else None
-    clock = _clock(*found.group("before", "hour", "rest", "half", "zone")) if found else None
-    if found is None or clock is None:
-        return cell, timedelta(), False
-    return cell[: found.start()], clock, bool(found["zone"])
+    clock = found and _clock(*found.groups())
+    return (cell[: found.start()], *clock) if found and clock else (cell, 0.0, np.nan)
 
 
 @lru_cache(maxsize=4096)
-def _clock(before: str | None, hour: str, rest: str, half: str | None, zone: str | None) -> timedelta | None:
-    hours = int(hour)
-    if before or half:
-        hours = hours % 12 + 12 * ((before or half or "").lower() in ("pm", "오후"))
+def _clock(before: str, hour: str, rest: str, half: str, zone: str) -> tuple[float, float] | None:
+    hours = (
+        int(hour) % 12 + 12 * ((before or half).lower() in ("pm", "오후")) if before or half else int(hour)
+    )
     try:
-        past = time.fromisoformat("00" + rest + ("Z" if zone in ("UTC", "GMT") else zone or ""))
+        past = time.fromisoformat("00" + rest + ((zone.lstrip("UTCGM") or "Z") if zone else ""))
     except ValueError:
         return None
-    since = timedelta(hours=hours, minutes=past.minute, seconds=past.second, microseconds=past.microsecond)
-    return since - (past.utcoffset() or timedelta()) if hours <= 24 else None
+    since = 3600 * hours + 60 * past.minute + past.second + past.microsecond / 1e6
+    return (since, _offset(datetime.combine(datetime.min, past)) if zone else np.nan) if hours <= 24 else None
 
 
-def _day(text: str, spelling: str) -> datetime | None:
+def _parse(text: str, spelling: str) -> datetime | None:
     if "%q" in spelling:
-        text = re.sub(r"Q([1-4])", lambda quarter: f"Q{int(quarter[1]) * 3 - 2:02}", text)
-        spelling = spelling.replace("%q", "%m")
+        text = re.sub(r"Q0?([1-4])", lambda quarter: f"Q{int(quarter[1]) * 3 - 2:02}", text)
+    if "%V" in spelling and "%u" not in spelling:  # A week stands for its Monday.
+        text, spelling = text + " 1", spelling + " %u"
     try:
-        day = datetime.strptime(text, spelling)
+        return datetime.strptime(text, spelling.replace("%q", "%m"))
     except (ValueError, re.error):
         return None
-    return day.astimezone(UTC).replace(tzinfo=None) if day.tzinfo else day

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 # Spellings that are missing in any column. "None" and "-" can be real labels, so they are missing
 # only among numbers and dates.
 MISSING = frozenset({"", "na", "n/a", "n.a.", "nan", "null", "<na>", "nat", "?", "#n/a", "\\n"})
-NO_NUMBER = MISSING | {"none", "nil", "missing", "-", "--", "–", "—", ".", "..", "-nan"}
+NO_NUMBER = MISSING | {"none", "nil", "missing", "unknown", "-", "--", "–", "—", ".", "..", "-nan"}
 NO_NUMBER |= {"#div/0!", "#value!", "#ref!", "#num!", "#name?", "#null!"}
 
 _UNIT = re.compile(r"^([-+]?)[$€£¥₩] ?| ?[%$€£¥₩]$")
@@ -35,6 +35,8 @@ def is_no_number(cell: str) -> bool:
 
 def parse_number(cell: str, decimal: str = ".") -> float:
     """The value with that decimal mark, or NaN where the cell is no number."""
+    if len(cell) > 64:  # The patterns take quadratic time on a long run of digits.
+        return math.nan
     if decimal == "." and _PLAIN.fullmatch(cell):
         return float(cell)
     cell = unicodedata.normalize("NFKC", cell).replace("−", "-")

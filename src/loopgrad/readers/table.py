@@ -1,9 +1,9 @@
 """A table in memory: named columns whose cells are read as numbers, dates or words on request."""
 
 import copy
-import math
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from loopgrad.readers.dates import Dates, is_date, parse_dates
+from loopgrad.readers.dates import Dates, is_date, parse_dates, time_of_day
 from loopgrad.readers.numbers import decimal_mark, is_no_number, is_number, parse_number
 
 
@@ -25,36 +25,43 @@ def unnamed(position: int) -> str:
     return f"column {position + 1}"
 
 
+def kind_of(cell: str) -> str:
+    """One of "numbers", "dates", "clocks" (times of day) and "words"; "" for a missing value."""
+    if is_no_number(cell) or is_number(cell):
+        return "" if is_no_number(cell) else "numbers"
+    return "dates" if is_date(cell) else "words" if time_of_day(cell) is None else "clocks"
+
+
 class Column:
     """Row ``i`` holds ``distinct[codes[i]]``, so each spelling is stored and parsed once."""
 
-    floats: np.ndarray | None = None  # where the column was given as numbers
+    def __init__(self, name: str, cells: Iterable[Any]) -> None:
+        """Cells that are given as an array of numbers are spelled out only if their text is asked for."""
+        self.name, self._given = name, cells
+        is_numeric = isinstance(cells, np.ndarray) and cells.dtype.kind in "iuf"
+        self.floats = np.asarray(cells, np.float64) if is_numeric else None
+        if self.floats is None:
+            self._coded, self._given = _code(cells), ()
 
-    def __init__(self, name: str, cells: Iterable[str]) -> None:
-        self.name = name
-        self._coded = _code(cells)
+    @cached_property
+    def _coded(self) -> tuple[list[str], np.ndarray]:
+        return _code("" if value != value else str(value) for value in self._given)
 
-    @property
-    def distinct(self) -> list[str]:
-        return self._coded[0]
-
-    @property
-    def codes(self) -> np.ndarray:
-        return self._coded[1]
+    distinct = property(lambda self: self._coded[0])
+    codes = property(lambda self: self._coded[1])
 
     def __len__(self) -> int:
-        return len(self.codes)
+        return len(self.codes if self.floats is None else self.floats)
 
     def cell(self, row: int) -> str:
         return self.distinct[self.codes[row]]
 
     def cells(self) -> list[str]:
-        distinct = self.distinct
-        return [distinct[code] for code in self.codes.tolist()]
+        return self.each(str, object).tolist()
 
-    def where(self, test: Any) -> np.ndarray:
-        """For each row, whether ``test(cell)`` holds."""
-        return np.array([bool(test(cell)) for cell in self.distinct], bool)[self.codes]
+    def each(self, read: Any, dtype: Any = float) -> np.ndarray:
+        """``read(cell)`` for each row."""
+        return np.array([read(cell) for cell in self.distinct], dtype)[self.codes]
 
     def named(self, name: str) -> "Column":
         column = copy.copy(self)
@@ -62,39 +69,16 @@ class Column:
         return column
 
     def take(self, rows: Any) -> "Column":
-        return Column(self.name, (self.distinct[code] for code in self.codes[rows].tolist()))
+        return Column(self.name, (self.each(str, object) if self.floats is None else self._given)[rows])  # type: ignore[index]
 
     @cached_property
     def holds(self) -> str:
-        """What most of the cells that are not missing are: "numbers", "dates", "words" or "nothing"."""
-        present = np.flatnonzero(~self.where(is_no_number))
-        if not len(present):
-            return "nothing"
-        sample = [self.cell(row) for row in present[:: max(1, len(present) // 100)]]
-        for kind, test in (("numbers", is_number), ("dates", is_date)):
-            if 2 * sum(map(test, sample)) > len(sample):
-                return kind
-        return "words"
-
-
-class NumberColumn(Column):
-    """A column that was given as numbers, and is spelled out only if something asks for its text."""
-
-    floats: np.ndarray
-
-    def __init__(self, name: str, values: np.ndarray) -> None:
-        self.name, self.given, self.floats = name, values, values.astype(np.float64)
-        self.holds = "nothing" if np.isnan(self.floats).all() else "numbers"
-
-    @cached_property
-    def _coded(self) -> tuple[list[str], np.ndarray]:  # type: ignore[override]
-        return _code(map(str, self.given))
-
-    def __len__(self) -> int:
-        return len(self.floats)
-
-    def take(self, rows: Any) -> Column:
-        return NumberColumn(self.name, self.given[rows])
+        """The commonest ``kind_of`` its different cells, or "nothing"."""
+        if self.floats is not None:
+            return "nothing" if np.isnan(self.floats).all() else "numbers"
+        kinds = Counter(filter(None, map(kind_of, self.distinct[:: max(1, len(self.distinct) // 100)])))
+        usual = (kind for kind in ("numbers", "dates", "clocks") if 2 * kinds[kind] >= kinds.total())
+        return next(usual, "words") if kinds else "nothing"
 
 
 @dataclass
@@ -107,6 +91,8 @@ class Table:
     decimal: str | None = None  # as the user gave it
     date_format: str | None = None  # as the user gave it
     notes: list[str] = field(default_factory=list)  # everything that was passed over or taken as missing
+    indexed: int = 0  # how many of the first columns were a frame's index
+    cleaning: dict[str, Any] = field(default_factory=dict)  # by column, what ``cleaned`` took out
 
     def __len__(self) -> int:
         return len(self.columns[0])
@@ -129,16 +115,13 @@ class Table:
 
     def find(self, name: str) -> Column | None:
         """The column of that name, whatever its case, spacing and punctuation."""
-        exact, alike = self._by_name
-        return exact.get(unicodedata.normalize("NFC", name), alike.get(name_key(name)))
+        return self._by_name.get(unicodedata.normalize("NFC", name), self._by_name.get((name_key(name),)))
 
     @cached_property
-    def _by_name(self) -> tuple[dict[str, Column], dict[str, Column | None]]:
-        alike: dict[str, Column | None] = {}
-        for column in self.columns:
-            key = name_key(column.name)
-            alike[key] = None if key in alike else column
-        return {column.name: column for column in self.columns}, alike
+    def _by_name(self) -> dict[Any, Column]:
+        keys = Counter(map(name_key, self.names))
+        alike = {(key,): c for c in self.columns if keys[key := name_key(c.name)] == 1}
+        return alike | {column.name: column for column in self.columns}
 
     def column(self, wanted: str | int | None = None) -> Column:
         """A column by its name or its position from 1; by default the last."""
@@ -156,7 +139,7 @@ class Table:
         values = column.floats
         if values is None:
             mark = self.decimal_of(column, usual_decimal)
-            values = np.array([parse_number(cell, mark) for cell in column.distinct])[column.codes]
+            values = column.each(lambda cell: parse_number(cell, mark))
             self._note_strays(column, np.isnan(values), "number")
         for row in np.flatnonzero(np.abs(values) > 1e30)[:1]:
             raise ValueError(
@@ -167,12 +150,10 @@ class Table:
 
     def decimal_of(self, column: Column, usual: str | None = None) -> str:
         """The decimal mark that the column's cells prove, or else that the other columns' do."""
-        if column.floats is not None:
-            return "."
         mark = self.decimal or decimal_mark(column.distinct) or self._common_decimal or usual
         if mark or self.separator == ",":
             return mark or "."
-        for row in np.flatnonzero(column.where(lambda cell: "," in cell and is_number(cell)))[:1]:
+        for row in np.flatnonzero(column.each(lambda cell: "," in cell and is_number(cell), bool))[:1]:
             raise ValueError(
                 f"{self.origin}, {self.place(row)}: the comma in {column.cell(row)!r} (column "
                 f"{column.name!r}) may mark decimals or thousands; train with --decimal , or "
@@ -182,9 +163,8 @@ class Table:
 
     def decimal_to_keep(self, column: Column) -> str | None:
         """The column's mark, if it shows what a comma means there."""
-        mark = self.decimal_of(column)
-        has_commas = column.floats is None and any("," in cell for cell in column.distinct)
-        return mark if mark == "," or has_commas else None
+        mark = None if column.floats is not None else self.decimal_of(column)
+        return mark if mark == "," or (mark and any("," in cell for cell in column.distinct)) else None
 
     @cached_property
     def _common_decimal(self) -> str | None:
@@ -195,44 +175,57 @@ class Table:
     def dates(self, column: Column, usual_format: str | None = None) -> Dates:
         """A datetime64 for each row, NaT where missing. A cell that is no date is missing, and is noted."""
         name = f"{self.origin}, column {column.name!r}"
-        read = parse_dates(column.distinct, self.date_format, usual_format, name)
-        values = read.values[column.codes]
+        values, spelling, offsets = parse_dates(column.distinct, self.date_format, usual_format, name)
         if self.date_format and np.isnat(values).all():
             raise ValueError(f"{name}: {column.cell(0)!r} does not fit --date-format '{self.date_format}'")
-        self._note_strays(column, np.isnat(values), f"date of the form {read.format}")
-        return replace(read, values=values)
+        self._note_strays(column, np.isnat(values)[column.codes], f"date of the form {spelling}")
+        return Dates(values[column.codes], spelling, offsets[column.codes])
 
     def _note_strays(self, column: Column, unread: np.ndarray, kind: str) -> None:
-        strays = np.flatnonzero(unread & ~column.where(is_no_number) if unread.any() else unread)
+        strays = np.flatnonzero(unread & ~column.each(is_no_number, bool) if unread.any() else unread)
         if not len(strays):
             return
-        first = f"{column.cell(strays[0])!r} on {self.place(strays[0])}"
-        if 2 * len(strays) > len(strays) + np.count_nonzero(~unread):
+        first = f"{column.cell(strays[0])[:40]!r} on {self.place(strays[0])}"
+        if len(np.unique(column.codes[strays])) > len(np.unique(column.codes[~unread])):
             raise ValueError(f"{self.origin}: column {column.name!r} has {first}, where a {kind} should be")
         more = f", and {counted(len(strays) - 1, 'other cell')}" if len(strays) > 1 else ""
         self.note(f"column {column.name!r}: {first} is not a {kind} and is taken as missing{more}")
 
 
 def as_table(data: Any) -> Table:
-    """A table from a dict of columns, a pandas DataFrame, a matrix (rows, columns) or one vector."""
+    """A table from a dict of columns, a pandas DataFrame or Series, a matrix (rows, columns) or a vector."""
     if isinstance(data, Table):
         return data
-    named = isinstance(data, Mapping) or hasattr(data, "columns")
+    named, index = isinstance(data, Mapping) or hasattr(data, "columns"), []
     if named:
-        columns = [as_column(str(name), data[name]) for name in data]
+        pairs = list(data.items()) if hasattr(data, "items") else [(n, data[n]) for n in data.columns]
+    elif hasattr(data, "iloc"):
+        pairs = [(unnamed(0) if data.name is None else data.name, data)]
     else:
         matrix = data if isinstance(data, np.ndarray) else np.array(data, object)
         if matrix.ndim not in (1, 2):
             raise ValueError(f"a table is a matrix (rows, columns), but this has the shape {matrix.shape}")
-        columns = [as_column(unnamed(j), values) for j, values in enumerate(np.atleast_2d(matrix.T))]
-    if not columns or not len(columns[0]):
+        pairs = [(unnamed(j), values) for j, values in enumerate(np.atleast_2d(matrix.T))]
+    for i, name in enumerate(data.index.names if hasattr(data, "iloc") else []):
+        level, is_lone = data.index.get_level_values(i), data.index.nlevels == 1
+        is_row_number = is_lone and name is None and level.dtype.kind in "iu"
+        if not is_row_number and name not in dict(pairs):
+            index.append((name or ("index" if is_lone else f"level_{i}"), level))
+    columns = [as_column(str(name), values) for name, values in index + pairs]
+    if not pairs or not len(columns[0]):
         raise ValueError("the table is empty")
     if len({len(column) for column in columns}) > 1:
         raise ValueError(f"the columns differ in length: { {c.name: len(c) for c in columns} }")
-    return Table(columns, has_header=named)
+    if twice := [name for name, count in Counter(c.name for c in columns).items() if count > 1]:
+        raise ValueError(f"more than one column is called {listed(twice)}")
+    return Table(columns, has_header=named, indexed=len(index))
 
 
 def as_column(name: str, values: Any) -> Column:
+    if str(getattr(values, "dtype", "")).startswith("period"):
+        values = values.array.to_timestamp()
+    if hasattr(values, "isna") and np.asarray(values).dtype.kind not in "biuf":  # pandas has several blanks
+        values = np.where(values.isna(), np.nan, np.asarray(values.astype(object)))
     # A list of texts as a fixed-width array would take the longest one's room for each.
     array = np.array(values, object) if isinstance(values, list | tuple) else np.asarray(values)
     if array.ndim != 1:
@@ -240,8 +233,8 @@ def as_column(name: str, values: Any) -> Column:
     if array.dtype == object and all(isinstance(value, Real | np.bool_) for value in array):
         array = np.array(array.tolist())
     if array.dtype.kind in "biuf":
-        return NumberColumn(name, array.astype(int) if array.dtype == bool else array)
-    cells = ("" if v is None or (isinstance(v, float) and math.isnan(v)) else str(v) for v in array)
+        return Column(name, array.astype(int) if array.dtype == bool else array)
+    cells = ("" if value is None or value != value else str(value) for value in array)
     return Column(name, (unicodedata.normalize("NFC", cell).strip() for cell in cells))
 
 

@@ -1,18 +1,51 @@
 """Bytes to text, for the readers of text formats."""
 
+import bz2
+import gzip
+import io
+import lzma
 import unicodedata
+import zipfile
+import zlib
 from pathlib import Path
+from typing import Any
+
+LONGEST_TEXT = 2**30  # characters, once unpacked
+
+
+def _zipped(path: str | Path, mode: str) -> Any:
+    with zipfile.ZipFile(path) as archive:
+        names = [name for name in archive.namelist() if not name.endswith("/") and "__MACOSX" not in name]
+        if len(names) != 1:
+            raise ValueError(f"{path} holds {len(names)} files; unpack it, and name the one to read")
+        return archive.open(names[0])
+
+
+OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open, ".zip": _zipped}
+
+
+def format_of(path: str | Path) -> str:
+    """The name's suffix in lower case, under any for compression."""
+    path = Path(str(path).lower())
+    return path.with_suffix("").suffix if path.suffix in OPENERS else path.suffix
 
 
 def read_text(path: str | Path, encoding: str | None = None) -> str:
     """The file's text in NFC, without a byte-order mark, with every kind of line end as a newline."""
     try:
-        text = Path(path).read_text(encoding or "utf-8")
+        with OPENERS.get(Path(path).suffix.lower(), open)(path, "rb") as file:
+            text = io.TextIOWrapper(file, encoding or "utf-8").read(LONGEST_TEXT)
     except UnicodeError:
         raise ValueError(
             f"{path} is not {encoding or 'UTF-8'} text. Name its encoding with --encoding "
-            "(such as cp1252, cp949 or utf-16); save a workbook as CSV first"
+            "(such as cp1252, cp949 or utf-16)"
         ) from None
     except LookupError:
         raise ValueError(f"--encoding {encoding}: there is no such text encoding") from None
+    except (EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, RuntimeError) as error:
+        raise ValueError(f"{path} cannot be unpacked: {error}") from None
+    if len(text) == LONGEST_TEXT:
+        raise ValueError(f"{path} is past the limit of {LONGEST_TEXT:,} characters")
+    if "\0" in text[:4]:
+        raise ValueError(f"{path} is not plain text; if it is UTF-16, pass --encoding utf-16-le or utf-16-be")
     return unicodedata.normalize("NFC", text.removeprefix("\ufeff"))

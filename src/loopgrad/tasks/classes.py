@@ -24,7 +24,7 @@ class Labelled:
     """A column of labels, as class indices, with its rows split for training and validation."""
 
     def __init__(self, table: Table, column: Column, seed: int) -> None:
-        self.names = find_levels(table, column)
+        self.names = find_levels(table, column, labels=True)
         self.codes = level_codes(column, self.names)
         counts = np.bincount(self.codes[self.codes >= 0], minlength=len(self.names))
         name = f"{table.origin}: column {column.name!r}"

@@ -3,15 +3,16 @@
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 import numpy as np
 
 from loopgrad.readers import Column, Table, read_table
+from loopgrad.readers.cleaning import cleaned_like
 from loopgrad.readers.dates import parse_dates
-from loopgrad.readers.numbers import is_missing, is_no_number, is_number
+from loopgrad.readers.numbers import is_no_number, is_number
 from loopgrad.readers.table import counted, listed, name_key
-from loopgrad.tasks.levels import UNSEEN, find_levels, level_codes
+from loopgrad.tasks.levels import MISSING, UNSEEN, find_levels, level_codes
 from loopgrad.tasks.source import Source
 
 MOST_LEVELS = 200  # of one column; rarer ones count as missing
@@ -35,6 +36,7 @@ class Layout(TypedDict):
     has_header: bool
     target: str
     ids: list[str]  # left out in training, and copied beside predictions
+    cleaning: NotRequired[dict[str, Any]]  # each column's unit and codes for a missing value
 
 
 def choose_features(
@@ -126,10 +128,9 @@ def _words_among_numbers(table: Table, column: Column) -> list[str]:
     """The words of a column such as 1, 2, 3, "more", where they are too common to be strays."""
     if column.holds == "numbers" and len(column.distinct) > 12:
         return []
-    worded = column.where(lambda cell: not is_number(cell) and not is_no_number(cell))
-    if not column.where(is_number).any() or (
-        column.holds == "numbers" and worded.sum() < max(3, len(table) / 10)
-    ):
+    worded = column.each(lambda cell: not is_number(cell) and not is_no_number(cell), bool)
+    is_rare = column.holds == "numbers" and worded.sum() < max(3, len(table) / 10)
+    if is_rare or not any(map(is_number, column.distinct)):
         return []
     return [repr(column.distinct[code]) for code in np.unique(column.codes[worded])]
 
@@ -137,7 +138,7 @@ def _words_among_numbers(table: Table, column: Column) -> list[str]:
 def _describe(table: Table, column: Column, feature: Feature) -> str:
     if feature["kind"] == "category":
         reading = f"category ({listed(feature['levels'], 4)})"
-        missing = int(column.where(is_missing).sum())
+        missing = int(np.sum(level_codes(column, feature["levels"]) == MISSING))
     else:
         reading = f"date ({feature['spelling']})" if feature["kind"] == "date" else "number"
         reading += " with a decimal comma" if feature["spelling"] == "," else ""
@@ -179,9 +180,8 @@ def feature_matrix(table: Table, features: Sequence[Feature], noting_unseen: boo
 
 def _values(table: Table, column: Column, feature: Feature) -> np.ndarray:
     if feature["kind"] == "date":
-        return (table.dates(column, feature["spelling"]).values - np.datetime64(0, "D")) / np.timedelta64(
-            1, "D"
-        )
+        since = table.dates(column, feature["spelling"]).values - np.datetime64(0, "D")
+        return since / np.timedelta64(1, "D")
     return table.numbers(column, feature["spelling"])
 
 
@@ -211,21 +211,28 @@ def other_columns(
 
 
 def layout_of(table: Table, target: Column, ids: list[str]) -> Layout:
-    return Layout(names=table.names, has_header=table.has_header, target=target.name, ids=ids)
+    layout = Layout(names=table.names, has_header=table.has_header, target=target.name, ids=ids)
+    return layout | {"cleaning": table.cleaning}
 
 
 def read_like(source: Source, layout: Layout) -> Table:
     """Reads a file for a trained model."""
-    return named_like(
-        read_table(source.path, source.encoding, source.date_format, expected=layout["names"]), layout
-    )
+    table = read_table(source.path, source.encoding, source.date_format, expected=layout["names"])
+    return named_like(table, layout)
 
 
 def named_like(table: Table, layout: Layout) -> Table:
+    """The table with the model's names for its columns, cleaned as the training table was."""
+    return table if table.cleaning else cleaned_like(_matched(table, layout), layout.get("cleaning", {}))
+
+
+def _matched(table: Table, layout: Layout) -> Table:
     """Where either table had no header, columns match by position, with or without the target."""
     if table.has_header and (layout["has_header"] or any(table.find(name) for name in layout["names"])):
         return table
     names = layout["names"]
+    if table.indexed and not layout["has_header"] and all(name.startswith("column ") for name in names):
+        table = replace(table, columns=table.columns[table.indexed :])  # the model knows no index
     if len(table.columns) != len(names):
         names = [name for name in names if name != layout["target"]]
     if len(table.columns) != len(names):

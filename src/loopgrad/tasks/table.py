@@ -12,6 +12,7 @@ import numpy as np
 import loopgrad as lg
 from loopgrad import nn
 from loopgrad.readers import Table, as_table
+from loopgrad.readers.cleaning import cleaned
 from loopgrad.readers.table import as_column
 from loopgrad.tasks import columns
 from loopgrad.tasks.classes import Classifier, Labelled
@@ -25,7 +26,7 @@ from loopgrad.tasks.task import Batch, Score, Task, fingerprint
 if TYPE_CHECKING:
     from loopgrad.parallel import World
 
-LIMIT = 6.0  # standard deviations; one wild cell should not decide a row
+LIMIT = 6.0  # standard deviations, or as far as training went; one wild cell should not decide a row
 UPDATES = 3000
 
 
@@ -45,7 +46,8 @@ class TableModel(Classifier):
         """Standard scores, 0 where missing; then flags for the inputs that training saw missing."""
         mean, gain, flagged = (np.array(self.meta[key], np.float32) for key in ("mean", "gain", "flagged"))
         missing = np.isnan(inputs)
-        scaled = np.clip((np.where(missing, mean, inputs) - mean) * gain, -LIMIT, LIMIT)
+        reach = np.array(self.meta.get("reach", LIMIT), np.float32)
+        scaled = np.minimum(np.maximum((np.where(missing, mean, inputs) - mean) * gain, -reach), reach)
         if not flagged.any():
             return scaled
         return np.concatenate([scaled, np.where(missing, flagged, np.float32(0))], axis=-1)
@@ -91,8 +93,16 @@ class TableTask(Task):
     model: TableModel
 
     def __init__(
-        self, table: Table, target: str | int | None, ignore: Iterable[str | int], choices: dict[str, Any]
+        self,
+        table: Table,
+        target: str | int | None,
+        ignore: Iterable[str | int],
+        choices: dict[str, Any],
+        missing: Iterable[Any] = (),
     ) -> None:
+        table = cleaned(
+            table, missing, columns.other_columns(table, [], ignore)[1], table.column(target).name
+        )
         column = table.column(target)
         self.labelled = labelled = Labelled(table, column, Settings(**choices).seed)
         others, ignored = columns.other_columns(table, [column], ignore)
@@ -119,6 +129,9 @@ class TableTask(Task):
             "inputs": columns.input_names(features),
             "mean": mean.tolist(),
             "gain": gain.tolist(),
+            "reach": np.fmax.reduce(
+                abs(self.inputs[labelled.training] - mean) * gain, initial=LIMIT
+            ).tolist(),
             "flagged": np.isnan(self.inputs[labelled.training]).any(axis=0).tolist(),
         }
         settings = _recipe(len(labelled.training), choices)
@@ -166,6 +179,7 @@ def train_table(
     *,
     target: str | int | None = None,
     ignore: Iterable[str | int] = (),
+    missing: Iterable[Any] = (),
     **options: Any,
 ) -> Run:
     """Trains a classifier on a matrix, a dict of columns, a DataFrame or a ``read_table`` result.
@@ -179,4 +193,4 @@ def train_table(
         if len(column) != len(table):
             raise ValueError(f"there are {len(table):,} rows but {len(column):,} labels")
         table, target = replace(table, columns=[*table.columns, column]), None
-    return train(partial(TableTask, table, target, ignore), **options)
+    return train(partial(TableTask, table, target, ignore, missing=missing), **options)

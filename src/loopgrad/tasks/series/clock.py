@@ -1,84 +1,114 @@
 """How a series' time moves: its step, its calendar cycles, and how its times are written."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any
 
 import numpy as np
 
-from loopgrad.readers.dates import write_dates
+from loopgrad.extras import require
+from loopgrad.readers.dates import write_date
 from loopgrad.readers.table import counted
-from loopgrad.tasks.series.time_columns import DAY, as_dates, seconds
+from loopgrad.tasks.series.time_columns import DAY, PARTS, as_dates, seconds
 
 YEAR = 365.2425 * DAY
 CYCLES = {"day": DAY, "week": 7 * DAY, "year": YEAR}
 HARMONICS = 3
+_WEEKDAYS = (0, 1, 4, 5, 6)  # 1970 began on a Thursday
+_DAYS = ("MON", "TUE", "WED", "THU", "FRI", "SAT", "SUN")
+_ANCHORS = [
+    "ME",
+    "BME",
+    "BMS",
+    *(f"{w}{day}" for w in ("LWOM-", *(f"WOM-{n}" for n in "1234")) for day in _DAYS),
+]
 
 
 @dataclass(frozen=True)
 class Clock:
-    """Times are floats: seconds since 1970 where there is a ``spelling``, else the table's own numbers."""
+    """Times are floats: local seconds since 1970 where there is a ``spelling``, else the table's numbers."""
 
     roles: dict[str, str]  # the time's columns; none where rows are taken in the file's order
     spelling: str | None = None
     zoned: bool = False
-    unit: str = "plain"  # or "month" or "weekday", which are not all equally long
+    unit: str = "plain"  # or "month"; or "weekday", where only the ``slots`` of each week count
     step: float = 1.0  # in units
-    cycles: tuple[str, ...] = ()
+    cycles: Sequence[str] = ()
+    grain: float = DAY  # the seconds in a slot
+    slots: Sequence[int] = _WEEKDAYS
+    anchor: str | None = None  # pandas' name for a day of the month that moves, such as the last weekday
+    offset: float | None = None  # from UTC, at the end of training; None where times were learned in UTC
 
-    def fitted(self, times: np.ndarray, follows: np.ndarray) -> "Clock":
-        """With the step of sorted times; ``follows[i]`` is whether time i + 1 is in time i's series."""
-        clock = replace(self, unit="plain")
-        days = _usual(np.diff(times)[follows]) / DAY
-        if self.spelling:
-            monthly = replace(self, unit="month")
-            whole_months = days > 27.9 and abs(days / 30.44 - round(days / 30.44)) < 0.1
-            if whole_months and np.diff(monthly.ticks(times))[follows].all() and _same_day(times):
-                clock = monthly
-            elif days == 1 and np.ptp(times) > 14 * DAY and np.is_busday(_days(times)).all():
-                clock = replace(self, unit="weekday")
-        clock = replace(clock, step=_usual(np.diff(clock.ticks(times))[follows]))
-        fits = (name for name, period in CYCLES.items() if 3 * clock.seconds < period < np.ptp(times) / 2)
-        return replace(clock, cycles=tuple(fits) if self.spelling else ())
+    def fitted(self, times: np.ndarray, follows: np.ndarray, sparse: bool = False) -> "Clock":
+        """With the step of sorted times; ``follows[i]`` is whether time i + 1 is in time i's series.
+
+        In ``sparse`` times, most steps may be absent.
+        """
+        clock = Clock(self.roles, self.spelling, self.zoned, offset=self.offset)
+        moments, step = np.unique(times), _usual(np.diff(times)[follows], sparse)
+        if self.spelling and step > 27.9 * DAY:
+            monthly, days = replace(clock, unit="month"), (moments - seconds(_months(moments))) // DAY
+            if np.diff(monthly.ticks(times))[follows].all() and np.ptp(days) <= 6:  # unlike steps of 30 days
+                fits = (
+                    {a: np.mean(_anchored(_months(moments), a) == moments // DAY * DAY) for a in _ANCHORS}
+                    if np.ptp(days)
+                    else {"ME": 0.0}
+                )
+                clock = replace(
+                    monthly, anchor=best if fits[best := max(fits, key=fits.__getitem__)] > 0.8 else None
+                )
+        elif self.spelling and 60 <= step <= DAY and DAY % step == 0 and np.ptp(times) > 3 * DAY:
+            # Opening hours: what is absent from every week, or in a short file from every day, is no gap.
+            period = DAY * (7 if np.ptp(times) > 14 * DAY else 1)
+            seen = np.unique(moments // step % (period // step))
+            is_regular = step == DAY or np.ptp(moments % step) == 0
+            if is_regular and len(seen) < period / step and len(moments) >= (4 if sparse else 2) * len(seen):
+                slots = np.add.outer(np.arange(0, 7 * DAY, period) // step, seen).ravel().astype(int)
+                clock = replace(clock, unit="weekday", grain=step, slots=slots.tolist())
+        clock = replace(clock, step=_usual(np.diff(clock.ticks(times))[follows], sparse))
+        cycles = (name for name, period in CYCLES.items() if 3 * clock.seconds < period < np.ptp(times) / 2)
+        return replace(clock, cycles=tuple(cycles) if self.spelling else ())
 
     @property
     def seconds(self) -> float:
-        return self.step * {"plain": 1, "weekday": DAY, "month": YEAR / 12}[self.unit]
+        return self.step * {"plain": 1, "weekday": self.grain, "month": YEAR / 12}[self.unit]
 
-    def ticks(self, times: np.ndarray) -> np.ndarray:
-        """The times in the clock's unit."""
-        if self.unit == "month":
-            return as_dates(times).astype("datetime64[M]").astype(float)
-        if self.unit == "weekday":
-            return np.busday_count(np.datetime64(0, "D"), _days(times)).astype(float)
-        return times
+    def ticks(self, times: np.ndarray, late: bool = True) -> np.ndarray:
+        """The times in the clock's unit. A time between slots takes the later one, or the earlier."""
+        if self.unit != "weekday":
+            return times if self.unit == "plain" else _months(times).astype(float)
+        week, slot = np.divmod(times // self.grain, 7 * DAY // self.grain)
+        return week * len(self.slots) + np.searchsorted(self.slots, slot + (not late)) - (not late)
 
     def after(self, times: np.ndarray, steps: np.ndarray, among: np.ndarray) -> np.ndarray:
         """Each time moved on by its number of steps. Months keep the day of the times they are ``among``."""
+        ticks = self.ticks(times, late=False) + steps * self.step
         if self.unit == "plain":
-            return times + steps * self.step
-        units = (steps * self.step).astype(int)
+            return ticks
         if self.unit == "weekday":
-            return seconds(np.busday_offset(_days(times), units, roll="backward")) + times % DAY
-        month = as_dates(times).astype("datetime64[M]")
+            week, slot = np.divmod(ticks.astype(int), len(self.slots))
+            return 7 * DAY * week + np.array(self.slots)[slot] * self.grain + times % self.grain
+        months = ticks.astype(int).astype("datetime64[M]")
+        if self.anchor:
+            return _anchored(months, self.anchor) + times % DAY
         # The 28th of February may stand for any day from the 28th on.
-        latest = ((among - seconds(as_dates(among).astype("datetime64[M]"))) // DAY).max()
-        end = 31 if _ends_month(among).all() else latest
-        day = np.where(_ends_month(times), end, (times - seconds(month)) // DAY)
-        last_day = seconds(month + units + 1) - DAY
-        return np.minimum(seconds(month + units) + day * DAY, last_day) + times % DAY
+        own, others = ((t - seconds(_months(t))) // DAY for t in (times, among))
+        day = np.where(_ends_month(times), 31 if _ends_month(among).all() else others.max(), own)
+        last = seconds(months + np.timedelta64(1, "M")) - DAY
+        return np.minimum(seconds(months) + day * DAY, last) + times % DAY
 
     def seasons(self) -> list[int]:
         """The calendar's cycles that last a whole number of steps, or nearly."""
-        periods = {"day": DAY, "week": (5 if self.unit == "weekday" else 7) * DAY}
-        periods["year"] = YEAR * (5 / 7 if self.unit == "weekday" else 1)
-        steps = [round(period / self.seconds) for period in periods.values()] if self.spelling else []
-        return [count for count in steps if count >= 2]
+        steps = np.array(list(CYCLES.values())) / self.seconds
+        if self.unit == "weekday":
+            daily = np.bincount((np.array(self.slots) * self.grain // DAY).astype(int))
+            steps = np.array([daily.max(), len(self.slots), len(self.slots) * YEAR / (7 * DAY)]) / self.step
+        return [round(count) for count in steps if round(count) >= 2 and self.spelling]
 
     def _waves(self) -> list[tuple[str, int]]:
-        return [
-            (c, k) for c in self.cycles for k in range(1, HARMONICS + 1) if 2 * k * self.seconds < CYCLES[c]
-        ]
+        harmonics = range(1, HARMONICS + 1)
+        return [(c, k) for c in self.cycles for k in harmonics if 2 * k * self.seconds < CYCLES[c]]
 
     def calendar_names(self) -> list[str]:
         return [f"{f}({k} x phase of the {cycle})" for cycle, k in self._waves() for f in ("sin", "cos")]
@@ -89,63 +119,65 @@ class Clock:
         return np.array([f(angle) for angle in angles for f in (np.sin, np.cos)]).reshape(-1, len(times)).T
 
     def describe_step(self) -> str:
-        if self.unit != "plain":
+        if self.unit == "month" or (
+            self.unit == "weekday" and (self.grain, *self.slots) == (DAY, *_WEEKDAYS)
+        ):
             return counted(int(self.step), self.unit)
         if not self.spelling and "clock" not in self.roles:
             return f"{self.step:g}"
-        for name, length in (("day", DAY), ("hour", 3600), ("minute", 60)):
-            if self.step % length == 0:
-                return counted(int(self.step / length), name)
-        return f"{self.step:g} s"
+        units = (("week", 7 * DAY), ("day", DAY), ("hour", 3600), ("minute", 60))
+        whole = (counted(int(self.seconds / size), name) for name, size in units if self.seconds % size == 0)
+        return next(whole, f"{self.seconds:g} s") + f" ({len(self.slots)} a week)" * (self.unit == "weekday")
 
-    def written(self, times: np.ndarray) -> dict[str, Any]:
+    def written(self, times: np.ndarray, offsets: Any = np.nan) -> dict[str, Any]:
         """The cells of the time's columns, spelled as the table spelled them."""
         if not self.spelling:
             if "clock" in self.roles:
                 return {self.roles["clock"]: [str(timedelta(seconds=time % DAY)) for time in times]}
             return {self.roles.get("number", "row"): [f"{time + (not self.roles):.15g}" for time in times]}
-        dates = as_dates(times)
-        if dates.max() >= np.datetime64("10000-01-01"):
+        if as_dates(times.max()) >= np.datetime64("9999-12-29"):
             raise ValueError("the dates run past the year 9999; leave a date empty where it is not known")
-        with_clock = len(self.roles) == 1 and bool(self.seconds < DAY or (times % DAY).any())
-        cells: dict[str, Any] = {}
-        for role, name in self.roles.items():
-            if role == "clock":
-                cells[name] = [moment.time().isoformat() for moment in dates.tolist()]
-            elif role == "quarter":
-                cells[name] = [(moment.month + 2) // 3 for moment in dates.tolist()]
-            elif role in ("year", "month", "day", "hour", "minute"):
-                cells[name] = [getattr(moment, role) for moment in dates.tolist()]
-            else:
-                cells[name] = write_dates(dates, self.spelling, with_clock, self.zoned)
-        return cells
+        moments = as_dates(times + 3 * DAY * ("week" in self.roles)).tolist()  # a week's year is its middle's
+        with_clock = len(self.roles) == 1 and bool(self.seconds < DAY or (times % DAY).any() or self.zoned)
+
+        def cell(role: str, moment: Any, offset: float) -> Any:
+            day = moment.timetuple().tm_yday
+            parts = {"yday": day, "week": (day + 6) // 7, "quarter": (moment.month + 2) // 3}
+            if role in PARTS:
+                return parts.get(role) or getattr(moment, role)
+            date = write_date(moment, str(self.spelling), with_clock, offset)
+            return moment.time().isoformat() if role == "clock" else date
+
+        pairs = list(zip(moments, np.broadcast_to(offsets, len(times)).tolist()))
+        return {name: [cell(role, *pair) for pair in pairs] for role, name in self.roles.items()}
 
     def label(self, time: float) -> str:
-        whole = replace(self, roles={"date": ""}) if self.spelling else self
+        whole = replace(self, roles={"date": ""}, zoned=False) if self.spelling else self
         (cells,) = whole.written(np.array([time])).values()
         return cells[0] if self.roles else f"row {cells[0]}"
 
 
-def _usual(steps: np.ndarray) -> float:
-    """The commonest step, or the median where times are too irregular to have one."""
-    if not len(steps):
+def _usual(steps: np.ndarray, sparse: bool) -> float:
+    """The commonest step, or the median where times are too irregular to have one; the least if sparse."""
+    if not len(steps := steps[steps > 0]):
         return 1.0
     scale = 10.0 ** np.floor(np.log10(np.median(steps)) - 5)
     _, first, counts = np.unique(np.round(steps / scale), return_index=True, return_counts=True)
     usual = steps[first[counts.argmax()]] if 4 * counts.max() >= len(steps) else np.median(steps)
-    return float(f"{usual:.9g}")
+    return float(f"{steps.min() if sparse else usual:.9g}")
 
 
-def _days(times: np.ndarray) -> np.ndarray:
-    return as_dates(times).astype("datetime64[D]")
+def _months(times: np.ndarray) -> np.ndarray:
+    return as_dates(times).astype("datetime64[M]")
 
 
 def _ends_month(times: np.ndarray) -> np.ndarray:
-    days = _days(times)
-    return (days + 1).astype("datetime64[M]") != days.astype("datetime64[M]")
+    return _months(times + DAY) != _months(times)
 
 
-def _same_day(times: np.ndarray) -> bool:
-    """Whether the times keep near one day of the month, as steps of exactly 30 days do not."""
-    days = _days(times)
-    return bool(np.ptp((days - days.astype("datetime64[M]")).astype(int)) <= 6)
+def _anchored(months: np.ndarray, anchor: str) -> np.ndarray:
+    """That day of each month."""
+    offset = require("pandas", "data").tseries.frequencies.to_offset(anchor)
+    distinct, which = np.unique(months, return_inverse=True)
+    days = [offset.rollforward(month).to_datetime64() for month in distinct.astype("datetime64[s]")]
+    return seconds(np.array(days))[which].reshape(months.shape)

@@ -8,14 +8,14 @@ import numpy as np
 
 import loopgrad as lg
 from loopgrad import nn
-from loopgrad.readers import Table, as_table
+from loopgrad.readers import Table
 from loopgrad.readers.table import as_column, listed
 from loopgrad.tasks import columns, ragged
 from loopgrad.tasks.levels import level_codes
 from loopgrad.tasks.model import FlowCase, Model, Weights
-from loopgrad.tasks.series.clock import Clock
+from loopgrad.tasks.series.reading import read_series_like
 from loopgrad.tasks.series.scores import Scorer
-from loopgrad.tasks.series.timeline import Timeline, lay_out
+from loopgrad.tasks.series.timeline import Timeline
 from loopgrad.tasks.source import Source
 from loopgrad.tasks.task import Score
 
@@ -136,9 +136,7 @@ class SeriesModel(Model):
 
     def lay_out(self, data: Any) -> tuple[Table, Timeline, np.ndarray]:
         """The table, its timeline, and the inputs (steps, inputs) without the group's index."""
-        table = columns.named_like(as_table(data), self.meta["layout"])
-        group = columns.needed(table, [self.meta["group"]])[0] if self.meta["group"] else None
-        timeline = lay_out(table, Clock(**self.meta["clock"]), group, fit=False)
+        table, timeline = read_series_like(data, self.meta)
         return table, timeline, timeline_inputs(table, timeline, self.meta, noting_unseen=True)
 
     def scales(
@@ -213,20 +211,18 @@ class SeriesModel(Model):
     def evaluate_file(self, source: Source, target: Source | None = None, last: int | None = None) -> Score:
         if target is not None:
             raise ValueError("a series model is scored on one file, which holds its target column")
-        return self.evaluate(columns.read_like(source, self.meta["layout"]), last)
+        return self.evaluate(source, last)
 
     def predict_file(self, source: Source) -> tuple[dict[str, Any], list[str]]:
-        table, timeline, forecasts = self._ahead(columns.read_like(source, self.meta["layout"]))
-        horizon, clock = self.meta["horizon"], timeline.clock
-        ends = np.repeat(timeline.times[timeline.starts[1:] - 1], horizon)
-        times = clock.after(ends, np.tile(np.arange(1, horizon + 1), len(forecasts)), timeline.times)
-        groups = {self.meta["group"]: np.repeat(timeline.names, horizon)} if self.meta["group"] else {}
-        return groups | clock.written(times) | {"prediction": forecasts.ravel()}, table.notes
+        table, timeline, forecasts = self._ahead(source)
+        series, leads = np.indices(forecasts.shape).reshape(2, -1)
+        times = timeline.after(timeline.starts[series + 1] - 1, leads + 1)
+        return timeline.written(series, times) | {"prediction": forecasts.ravel()}, table.notes
 
     def flow_case(self, source: str | Source) -> FlowCase:
         if isinstance(source, str):
             raise ValueError(f"a series model follows a table, and there is no file {source!r}")
-        _, timeline, inputs = self.lay_out(columns.read_like(source, self.meta["layout"]))
+        _, timeline, inputs = self.lay_out(source)
         return self.flow_at_end(timeline, self.follow_all(timeline, inputs, np.ones(len(inputs), bool)))
 
     def flow_at_end(self, timeline: Timeline, followed: Followed) -> FlowCase:

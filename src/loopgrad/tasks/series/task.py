@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -15,12 +14,12 @@ from loopgrad.tasks import columns
 from loopgrad.tasks.loop import Run, train
 from loopgrad.tasks.model import FlowCase, Weights
 from loopgrad.tasks.pictures import Curves
-from loopgrad.tasks.series.clock import Clock
 from loopgrad.tasks.series.linear import Problem, fit_linear
 from loopgrad.tasks.series.model import Followed, SeriesModel, own_scale, timeline_inputs
+from loopgrad.tasks.series.reading import read_series
 from loopgrad.tasks.series.scores import Scorer, find_seasons
-from loopgrad.tasks.series.time_columns import as_dates, find_time_columns
-from loopgrad.tasks.series.timeline import Timeline, lay_out
+from loopgrad.tasks.series.time_columns import as_dates
+from loopgrad.tasks.series.timeline import Timeline
 from loopgrad.tasks.settings import Settings
 from loopgrad.tasks.task import Batch, Score, Task, fingerprint
 
@@ -72,15 +71,13 @@ class SeriesTask(Task):
         self, table: Table, target: Name, group: Name, time: Name, ignore: Iterable[str | int]
     ) -> tuple[dict[str, Any], list[str]]:
         """Sets the timeline, its inputs and which steps train; gives the meta, and notes on columns."""
-        column = table.column(target)
-        grouping, timing = (None if name is None else table.column(name) for name in (group, time))
-        if column.holds != "numbers" or column in (grouping, timing):
+        data = read_series(table, target, group, time, ignore)
+        table, column, timeline = data.table, data.target, data.timeline
+        if column.holds != "numbers":
             raise ValueError(
                 f"{table.origin}: column {column.name!r} has no numbers to forecast; use --target"
             )
-        others, ignored = columns.other_columns(table, filter(None, [column, grouping]), ignore)
-        roles = find_time_columns(table, others, timing)
-        self.timeline = timeline = lay_out(table, Clock(roles), grouping, fit=True)
+        self.timeline = timeline
         actual = timeline.spread(table.numbers(column)[:, None])[:, 0]
         self.training = _training_steps(timeline, actual, self.horizon)
         self.origins = [self._origins(actual, part) for part in (self.training, ~self.training)]
@@ -92,36 +89,23 @@ class SeriesTask(Task):
             )
 
         rows = timeline.rows[self.training & (timeline.rows >= 0)]
-        others = [c for c in others if c.name not in roles.values()]
-        dated = [c.name for c in others if c.holds == "dates"]
-        features, ids, readings = columns.choose_features(
-            table, [c for c in others if c.holds != "dates"], rows
-        )
+        features, _, readings = columns.choose_features(table, data.others, rows)
         own = columns.Feature(
             name=column.name, kind="number", spelling=table.decimal_to_keep(column), levels=[]
         )
         features, waves = [own, *features], timeline.clock.calendar_names()
-        meta = {
-            "layout": columns.layout_of(table, column, ids + ignored),
+        meta = data.meta | {
             "features": features,
-            "inputs": columns.input_names(features) + waves + ([grouping.name] if grouping else []),
+            "inputs": columns.input_names(features)
+            + waves
+            + ([", ".join(keys)] if (keys := data.meta["group"]) else []),
             "is_number": columns.number_inputs(features) + [False] * len(waves),
-            "clock": asdict(timeline.clock),
-            "group": grouping.name if grouping else None,
             "horizon": self.horizon,
         }
         self.inputs = timeline_inputs(table, timeline, meta, noting_unseen=False)
         missing = int(np.isnan(actual[timeline.rows >= 0]).sum())
         notes = [f"{column.name}: the target" + (f", {missing:,} missing" if missing else "")]
-        if roles:
-            notes.append(
-                f"{', '.join(roles.values())}: the time, in steps of {timeline.clock.describe_step()}"
-            )
-        else:
-            notes.append("no column of times was found, so the rows are taken in the file's order")
-        notes += [f"{grouping.name}: {len(timeline.names):,} series"] if grouping else []
-        notes += readings + [f"{name}: left out (a second date)" for name in dated]
-        return meta, notes + [f"{name}: ignored" for name in ignored]
+        return meta, notes + data.notes + readings
 
     def _origins(self, actual: np.ndarray, part: np.ndarray) -> np.ndarray:
         """The steps whose whole horizon lies in that part of their own series."""

@@ -3,34 +3,29 @@
 import calendar
 import re
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 
 from loopgrad.readers import Column, Table
-from loopgrad.readers.dates import parse_dates, time_of_day
-from loopgrad.readers.numbers import is_number
+from loopgrad.readers.dates import formats, parse_dates, time_of_day
 from loopgrad.readers.table import name_key
 from loopgrad.tasks.columns import fits_date_format, name_words, needed
 
 DAY = 86_400.0
-_PARTS = {
-    "year": {"year", "yr", "yyyy", "jahr", "년", "연도", "년도"},
+MONTHS = {n.lower(): i for ns in (calendar.month_name, calendar.month_abbr) for i, n in enumerate(ns) if n}
+PARTS = {
+    "year": {"year", "yr", "yyyy", "jahr", "isoyear", "epiyear", "mmwryear", "년", "연도", "년도"},
     "quarter": {"quarter", "qtr", "분기"},
     "month": {"month", "mnth", "mon", "mo", "mm", "monat", "월"},
+    "week": {"week", "wk", "weekofyear", "weeknumber", "isoweek", "epiweek", "mmwrweek", "kw", "주", "주차"},
     "day": {"day", "dy", "dd", "tag", "일"},
+    "yday": {"doy", "dayofyear", "yday", "jday", "julianday"},
     "hour": {"hour", "hr", "hh", "stunde", "시"},
     "minute": {"minute", "min", "분"},
 }
 _DATE_NAMES = {"date", "datetime", "timestamp", "ds", "datum", "날짜", "일자", "일시"}
 _CLOCK_NAMES = _DATE_NAMES | {"time", "times", "t", "step", "timestep", "timeidx", "period", "week", "시간"}
 _CLOCK_NAMES |= {"year", "month", "day", "hour", "연도"}
-_STAMP_NAMES = {"yearmonth", "yyyymm", "ym", "period", "년월", "연월", "시점", "기간"}
-_COMPACT = {"0" * 6: "%Y%m", "0" * 8: "%Y%m%d", "0" * 10: "%Y%m%d%H", "0" * 12: "%Y%m%d%H%M"}
-_COMPACT |= {"0" * 14: "%Y%m%d%H%M%S", "0000.00": "%Y.%m"}
-_MONTHS = {
-    name.lower(): i for names in (calendar.month_name, calendar.month_abbr) for i, name in enumerate(names)
-}
 # Dates that are kept as numbers: the range that gives each away, its zero in seconds since 1970, its unit.
 _COUNTS = {
     "spreadsheet days": (15_000, 80_000, -25_569 * DAY, DAY),
@@ -40,128 +35,121 @@ _COUNTS = {
 
 
 def find_time_columns(table: Table, columns: Sequence[Column], given: Column | None) -> dict[str, str]:
-    """The columns' names by role: "date", "number", one of ``_COUNTS``, "clock" or a part such as "year"."""
-    named = {role: c for c in columns[::-1] for role, names in _PARTS.items() if name_key(c.name) in names}
-    dated = [c for c in ([given] if given else columns) if c.holds == "dates" or fits_date_format(table, c)]
-    if dated:
-        roles = {"date": dated[0].name}
-        if not any(":" in cell for cell in dated[0].distinct[:100]):
-            if clocks := [c for c in columns if c.holds == "words" and time_of_day(c.cell(0)) is not None]:
-                roles["clock"] = clocks[0].name
-            elif "hour" in named and len(dated[0].distinct) < len(table):
-                roles["hour"] = named["hour"].name
-        return roles
-    if given is None and "year" in named and ("month" in named or "quarter" in named):
-        roles = {}
-        for role in ["year", "month", "day", "hour", "minute"] if "month" in named else ["year", "quarter"]:
-            if role not in named or (
-                role != "month" and named[role].holds != "numbers" and role != "quarter"
-            ):
-                break
-            roles[role] = named[role].name
-        return roles
+    """The columns' names by role: "date", "number", "clock", or one of ``_COUNTS`` or ``PARTS``."""
+    named = {role: c for c in columns[::-1] if (role := _part(c)) and c.holds in ("numbers", "words")}
+    clocks = [c for c in columns if c.holds == "clocks"]
+    if dated := [c for c in ([given] if given else columns) if _has_dates(table, c, c is given)]:
+        column = max(dated, key=lambda c: (c.holds == "dates", len(c.distinct) > 1))
+        is_bare = not any(":" in cell for cell in column.distinct[:100])
+        if is_bare and clocks:
+            return {"date": column.name, "clock": clocks[0].name}
+        repeats = is_bare and "hour" in named and len(column.distinct) < len(table)
+        return {"date": column.name} | ({"hour": named["hour"].name} if repeats else {})
+    if "year" in named and (given is None or given in named.values()):
+        if "month" not in named and "day" in named and named["day"].holds == "numbers":
+            named |= {"yday": named["day"]} if np.nanmax(table.numbers(named["day"])) > 31 else {}
+        for parts in (["month", "day"], ["yday"], ["week"], ["month"], ["quarter"]):
+            if all(p in named for p in parts) and (parts[-1] != "day" or named["day"].holds == "numbers"):
+                finer = [p for p in ("hour", "minute") if {p, "hour"} <= named.keys() and "day" in parts[-1]]
+                roles = {part: named[part].name for part in ["year", *parts, *finer]}
+                if given is None or given.name in list(roles.values())[1:]:
+                    return roles
     counting = [c for c in columns if name_key(c.name) in _CLOCK_NAMES and c.holds == "numbers"]
-    clocks = [c for c in columns if c.holds == "words" and time_of_day(c.cell(0)) is not None]
-    column = given or max(counting + clocks, key=lambda c: len(c.distinct), default=None)
-    if given is None:
-        stamps = [c for c in columns if c.holds == "numbers" and _number_role(table, c) != "number"]
-        column = max([*filter(None, [column]), *stamps], key=lambda c: len(c.distinct), default=None)
-    if column is None:
-        if table.date_format:
-            raise ValueError(f"{table.origin}: no column of times fits --date-format '{table.date_format}'")
-        for column in (c for c in columns if name_key(c.name) in _DATE_NAMES and c.holds == "words"):
+    found = given or max(counting + clocks, key=lambda c: len(c.distinct), default=None)
+    if table.date_format:
+        raise ValueError(f"{table.origin}: no column of times fits --date-format '{table.date_format}'")
+    for column in [found] if found else [c for c in columns if name_key(c.name) in _CLOCK_NAMES]:
+        if column.holds == "words" and (found or name_key(column.name) in _DATE_NAMES):
             raise ValueError(
                 f"{table.origin}: cannot read {column.cell(0)!r} in column {column.name!r} as a date; "
                 "give its form with --date-format (such as '%d/%m/%Y'), or --ignore the column"
             )
-        return {}
-    return {"clock" if column in clocks else _number_role(table, column, given is not None): column.name}
+    if found is None or found.holds == "clocks":
+        return {"clock": found.name} if found else {}
+    values, name = table.numbers(found), name_key(found.name)
+    for role, (least, most, _, unit) in _COUNTS.items():
+        plausible = name in _DATE_NAMES or (unit != DAY and name in ("time", "month", "day"))
+        if plausible and least <= np.nanmin(values) and np.nanmax(values) <= most:
+            return {role: found.name}
+    return {"number": found.name}
 
 
-def _number_role(table: Table, column: Column, is_given: bool = False) -> str:
-    """Whether numbers are dates. The less their name says so, the more their form must."""
-    name = name_key(column.name)
-    named = name in _DATE_NAMES | {"time", "month", "day"}
-    dated = is_given or bool(_DATE_NAMES.intersection(name_words(column.name)))
-    hinted = named or dated or name in _STAMP_NAMES
-    if not hinted and (column.floats is not None or len(column.distinct) < 8):
-        return "number"
-    if (spelling := _compact_format(column)) and (hinted or "%d" in spelling):
-        return "date"
-    if named:
-        values = table.numbers(column)
-        for role, (least, most, _, unit) in _COUNTS.items():
-            plausible = unit != DAY or name in _DATE_NAMES
-            if plausible and least <= np.nanmin(values) and np.nanmax(values) <= most:
-                return role
-    return "number"
+def _part(column: Column) -> str | None:
+    """The part of a date that the column holds, by its name or by codes such as M01, Q1 and W44."""
+    if column.holds == "words" and all(re.fullmatch(r"[MQW]\d\d?|", cell) for cell in column.distinct):
+        return {"M": "month", "Q": "quarter", "W": "week"}[max(column.distinct)[0]]
+    return next((role for role, names in PARTS.items() if name_key(column.name) in names), None)
 
 
-def _compact_format(column: Column) -> str | None:
-    """The format of dates written as digits alone, such as 20240131, or as a year and month: 2024.01."""
-    cells = [cell for cell in column.distinct[:200] if is_number(cell)]
-    if not cells or not all(cell.startswith(("17", "18", "19", "20")) for cell in cells):
-        return None
-    spelling = _COMPACT.get(re.sub(r"\d", "0", cells[0]))
-    if spelling is None or any(len(cell) != len(cells[0]) for cell in cells):
-        return None
-    return None if np.isnat(parse_dates(cells, spelling).values).any() else spelling
+def _has_dates(table: Table, column: Column, is_given: bool) -> bool:
+    """Also for dates that look like numbers (20240131, 2024.01), which under a plain name must be many."""
+    if column.holds != "numbers" or table.date_format:
+        return column.holds == "dates" or fits_date_format(table, column)
+    hinted = is_given or bool((_CLOCK_NAMES | {"ym", "년월", "연월"}).intersection(name_words(column.name)))
+    first = column.cell(0) if column.floats is None else str(column.floats[0]).removesuffix(".0")
+    if not re.fullmatch(r"\d{6,14}|\d{4}\.\d\d", first) or not formats(first):
+        return False
+    cells = [cell for cell in column.distinct[:500] if cell[:1].isdecimal()]
+    is_even = len(set(map(len, cells))) == 1 and (hinted or len(cells) >= (8 if len(first) > 7 else 20))
+    return is_even and not np.isnat(parse_dates(cells).values).any() and (hinted or len(first) != 7)
 
 
 def read_times(
-    table: Table, roles: dict[str, str], usual_format: str | None
-) -> tuple[np.ndarray, str | None, bool]:
-    """Each row's time (dates as seconds since 1970; NaN if missing), the format, and if it has a zone."""
+    table: Table, roles: dict[str, str], spelling: str | None
+) -> tuple[np.ndarray, np.ndarray, str | None]:
+    """Each row's local time (dates as seconds since 1970) and offset from UTC, or NaN; and the format."""
     columns = dict(zip(roles, needed(table, list(roles.values()))))
-    times, spelling, zoned = np.zeros(len(table)), None, False
-    if not roles:
-        times = np.arange(len(table), dtype=float)
-    elif "number" in roles:
-        times = table.numbers(columns["number"])
-    elif "date" in roles:
-        compact = _compact_format(columns["date"]) if not table.date_format else None
-        dates = (replace(table, date_format=compact) if compact else table).dates(
-            columns["date"], usual_format
+    times, offsets = np.zeros(len(table)) if roles else np.arange(len(table)), np.full(len(table), np.nan)
+    if "date" in roles:
+        weekly = "week" in name_key(roles["date"]) and re.fullmatch(
+            r"\d{4}(\D?)\d\d", columns["date"].cell(0)
         )
-        times, spelling, zoned = seconds(dates.values), dates.format, dates.zoned
+        dates, spelling, offsets = table.dates(columns["date"], spelling or (weekly and f"%G{weekly[1]}%V"))
+        times = seconds(dates) + np.nan_to_num(offsets)
     elif "year" in roles:
-        times, spelling = _from_parts(table, columns), "%Y-%m-%d" if "day" in roles else "%Y-%m"
+        times, spelling = _from_parts(table, columns, spelling)
     for role in roles.keys() & _COUNTS.keys():
         times = np.round(_COUNTS[role][2] + _COUNTS[role][3] * table.numbers(columns[role]), 3)
         spelling = "%Y-%m-%d"
-    for role, unit in (("hour", 3600), ("minute", 60)):
+    for role, unit in (("number", 1), ("hour", 3600), ("minute", 60)):
         times = times + unit * table.numbers(columns[role]) if role in roles else times
-    if "clock" in roles:
-        clocks = [time_of_day(cell) for cell in columns["clock"].distinct]
-        times = (
-            times
-            + np.array([np.nan if c is None else c.total_seconds() for c in clocks])[columns["clock"].codes]
+    return times + (columns["clock"].each(time_of_day) if "clock" in roles else 0.0), offsets, spelling
+
+
+def _from_parts(table: Table, columns: dict[str, Column], spelling: str | None) -> tuple[np.ndarray, str]:
+    def number(cell: str) -> float:
+        digits = re.search(r"\d+", cell[:20])  # M13 and Q05 are a year's averages
+        return (
+            np.nan
+            if cell in ("M13", "Q05")
+            else int(digits[0])
+            if digits
+            else MONTHS.get(cell.lower(), np.nan)
         )
-    return times, spelling, zoned
 
-
-def _from_parts(table: Table, columns: dict[str, Column]) -> np.ndarray:
-    year = table.numbers(columns["year"])
-    if "quarter" in columns:
-        digits = [cell.upper().strip("Q") for cell in columns["quarter"].distinct]
-        month = np.array([3 * int(d) - 2 if d.isdecimal() else np.nan for d in digits])[
-            columns["quarter"].codes
-        ]
-    elif (column := columns["month"]).holds == "words":
-        month = np.array([_MONTHS.get(cell.lower()) or np.nan for cell in column.distinct])[column.codes]
+    part = {role: column.each(number) for role, column in columns.items()}
+    known = ~np.isnan(sum(part.values()))
+    part = {role: np.where(known, np.minimum(values, 10_000), 1).astype(int) for role, values in part.items()}
+    month = part.get("month", 3 * part.get("quarter", 1) - 2)
+    first = ((part["year"] - 1970) * 12 + month - 1).astype("datetime64[M]")
+    end = seconds(first + np.timedelta64(12 if part.keys() & {"week", "yday"} else 1, "M"))
+    middle = times = seconds(first) + (part.get("day", part.get("yday", 1)) - 1) * DAY
+    if "week" in part:
+        # Week 1 holds the 4th of January. ISO's begin on Monday, and epidemiologists' on Sunday.
+        fourth = times + 3 * DAY
+        monday, sunday = (
+            fourth - (fourth / DAY + s) % 7 * DAY + 7 * DAY * (part["week"] - 1) for s in (3, 4)
+        )
+        is_iso = spelling != "%Y-%m-%d" and (monday + 3 * DAY < end).all()
+        times, spelling = (monday, "%G-W%V") if is_iso else (sunday, "%Y-%m-%d")
+        middle = times + 3 * DAY
     else:
-        month = table.numbers(column)
-    day = table.numbers(columns["day"]) if "day" in columns else np.ones(len(table))
-    known = ~np.isnan(year + month + day)
-    months = np.where(known, (np.clip(year, 0, 10_000) - 1970) * 12 + month - 1, 0).astype("datetime64[M]")
-    times = seconds(months) + (day - 1) * DAY
-    wrong = (
-        (month < 1) | (month > 12) | (day < 1) | (times >= seconds(months + 1)) | (year < 1) | (year > 9999)
-    )
-    for row in np.flatnonzero(known & wrong)[:1]:
+        spelling = "%Y-%m-%d" if part.keys() & {"day", "yday"} else "%Y-%m"
+    wrong = (month < 1) | (month > 12) | (middle < seconds(first)) | (middle >= end) | (part["year"] > 9999)
+    for row in np.flatnonzero(known & (wrong | (part["year"] < 1)))[:1]:
         parts = ", ".join(f"{c.name} {c.cell(row)}" for c in columns.values())
         raise ValueError(f"{table.origin}, {table.place(row)}: {parts} is not a date")
-    return np.where(known, times, np.nan)
+    return np.where(known, times, np.nan), spelling
 
 
 def seconds(dates: np.ndarray) -> np.ndarray:

@@ -1,7 +1,9 @@
 """A table's rows as series: grouped, in time order, and with a step for every gap."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -9,9 +11,10 @@ from loopgrad.readers import Column, Table
 from loopgrad.readers.table import counted
 from loopgrad.tasks.levels import find_levels, level_codes
 from loopgrad.tasks.series.clock import Clock
-from loopgrad.tasks.series.time_columns import DAY, read_times
+from loopgrad.tasks.series.time_columns import DAY, as_dates, read_times
 
 GAP_LIMITS = (1000, 100, 10, 1)  # the first that keeps gaps to twice the rows is taken
+MOST_STEPS = 20_000_000  # where no gap may be shortened
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,8 @@ class Timeline:
     starts: np.ndarray  # (series + 1,)
     times: np.ndarray  # (steps,)
     rows: np.ndarray  # (steps,) the table's row, or -1 in a gap
+    keys: dict[str, np.ndarray] = field(default_factory=dict)  # each series' cell of each key column
+    offsets: Any = np.nan  # each series' last offset from UTC
 
     @cached_property
     def series(self) -> np.ndarray:
@@ -45,79 +50,134 @@ class Timeline:
     def last_rows(self, count: int | np.ndarray) -> np.ndarray:
         """For each step, whether it is among the last ``count`` rows of its series, or a gap between them."""
         seen = np.cumsum(self.rows >= 0)
-        return (
-            seen[self.starts[1:] - 1][self.series] - seen
-            < np.broadcast_to(count, len(self.names))[self.series]
-        )
+        left = seen[self.starts[1:] - 1][self.series] - seen
+        return left < np.broadcast_to(count, len(self.names))[self.series]
+
+    def after(self, steps: Any, leads: Any) -> np.ndarray:
+        """The times that lie ``leads`` steps after those steps."""
+        return self.clock.after(self.times[steps], np.asarray(leads), self.times)
+
+    def written(self, series: np.ndarray, times: np.ndarray, typed: bool = False) -> dict[str, Any]:
+        """The key and time columns: as the table spelled them, or ``typed`` as numbers and local dates."""
+        cells = self.clock.written(times, np.broadcast_to(self.offsets, len(self.names))[series])
+        for role, name in (self.clock.roles or {"number": "row"}).items() if typed else ():
+            if role == "number":
+                numbers = np.array(cells[name], float)
+                cells[name] = numbers if (numbers % 1).any() else numbers.astype(int)
+            elif role != "clock" and isinstance(cells[name][0], str):
+                cells[name] = as_dates(times)
+        return {name: levels[series] for name, levels in self.keys.items()} | cells
 
 
-def lay_out(table: Table, clock: Clock, group: Column | None, fit: bool) -> Timeline:
-    """With ``fit``, the clock's step is found from the table; otherwise the table must keep to it."""
-    times, spelling, zoned = read_times(table, clock.roles, clock.spelling)
-    clock = replace(clock, spelling=spelling, zoned=zoned)
-    names = find_levels(table, group) if group else [""]
-    series = level_codes(group, names) if group else np.zeros(len(table), int)
-    for what, lacking in (("time", np.isnan(times)), ("group", series < 0)):
+def lay_out(table: Table, clock: Clock, keys: Sequence[Column], fit: bool, sparse: bool = False) -> Timeline:
+    """With ``fit``, the clock's step is found from the table; otherwise the table must keep to it.
+
+    If ``sparse``, every gap is kept whole, and every series runs on to the table's last time.
+    """
+    times, offsets, spelling = read_times(table, clock.roles, clock.spelling)
+    levels = [np.array(find_levels(table, key), object) for key in keys]
+    codes = np.array(
+        [level_codes(key, list(names)) for key, names in zip(keys, levels)] or [[0] * len(table)]
+    )
+    for what, lacking in (("time", np.isnan(times)), ("group", (codes < 0).any(axis=0))):
         if lacking.any():
             where = f"{counted(lacking.sum(), 'row')}, the first on {table.place(int(lacking.argmax()))}"
             table.note(f"left out for want of a {what}: {where}")
-    rows = np.flatnonzero(~np.isnan(times) & (series >= 0))
+    rows = np.flatnonzero(~np.isnan(times) & (codes >= 0).all(axis=0))
     if not len(rows):
-        raise ValueError(f"{table.origin} has no row with a time{' and a group' if group else ''}")
-    rows = rows[np.lexsort((times[rows], series[rows]))]
-    present, series = np.unique(series[rows], return_inverse=True)
-    follows = np.diff(series) == 0
-    firsts = np.flatnonzero(np.r_[True, ~follows])
-    times = times[rows] if clock.roles else np.arange(len(rows), dtype=float) - firsts[series]
-    _refuse_repeats(table, clock, rows, times, follows, group)
-    if (np.diff(rows)[follows] < 0).any():
-        table.note("the rows were put in time order")
-
-    found = clock.fitted(times, follows)
-    if not fit and follows.sum() >= 8 and not 0.7 < found.seconds / clock.seconds < 1.4:
-        raise ValueError(
-            f"{table.origin} moves in steps of {found.describe_step()}, "
-            f"but the model learned steps of {clock.describe_step()}"
+        raise ValueError(f"{table.origin} has no row with a time{' and a group' if keys else ''}")
+    zoned, latest = not np.isnan(offsets[rows]).all(), np.nan_to_num(offsets[rows[times[rows].argmax()]])
+    clock = replace(clock, spelling=spelling, offset=float(latest) if fit else clock.offset)
+    # A file from another zone than the model's is moved into that one.
+    if zoned and (clock.offset is None or (clock.zoned and np.nanmin(abs(offsets - clock.offset)) > 3600)):
+        times, offsets = (
+            times - np.nan_to_num(offsets - (clock.offset or 0)),
+            0 * offsets + (clock.offset or 0),
         )
+    clock, instants = replace(clock, zoned=zoned), times - np.nan_to_num(offsets)
+
+    rows = rows[np.lexsort((instants[rows], *codes[::-1, rows]))]
+    follows = ~np.diff(codes[:, rows]).any(axis=0)
+    rows, again = _in_order(table, clock, rows, instants, follows, keys)
+    firsts, series = np.flatnonzero(np.r_[True, ~follows]), np.r_[0, np.cumsum(~follows)]
+    times = times[rows] if clock.roles else np.arange(len(rows), dtype=float) - firsts[series]
+    found = clock.fitted(times, follows, sparse)
+    if not (fit or (sparse and found.seconds > clock.seconds)) and follows.sum() >= 8:  # noqa: SIM102
+        if not 0.7 < found.seconds / clock.seconds < 1.4:
+            raise ValueError(
+                f"{table.origin} moves in steps of {found.describe_step()}, "
+                f"but the model learned steps of {clock.describe_step()}"
+            )
     clock = found if fit else clock
-    steps = np.r_[_steps(table, clock, times, follows), 1]  # from each row to the next
-    at = np.r_[0, np.cumsum(steps)]
-    source = np.repeat(np.arange(len(rows)), steps)
+    ticks = clock.ticks(instants[rows] if zoned and clock.unit == "plain" and clock.step < DAY else times)
+    exact = np.r_[np.where(follows & ~again, np.diff(ticks) / clock.step, 1), 1]  # from each row to the next
+    lasts = np.r_[firsts[1:], len(rows)] - 1
+    exact[lasts] += np.round((ticks.max() - ticks[lasts]) / clock.step) if sparse and clock.roles else 0
+    steps = _steps(table, clock, exact, sparse)
+    at, source = np.r_[0, np.cumsum(steps)], np.repeat(np.arange(len(rows)), steps)
     late = np.arange(at[-1]) - at[source]
     moments = np.where(late == 0, times[source], clock.after(times[source], late, times))
-    starts = np.r_[at[firsts], at[-1]]
-    return Timeline(
-        clock, [names[i] for i in present], starts, moments, np.where(late == 0, rows[source], -1)
-    )
+    cells = {key.name: names[code] for key, names, code in zip(keys, levels, codes[:, rows[firsts]])}
+    names = [" / ".join(parts) for parts in zip(*cells.values())] or [""]
+    placed = np.where(late == 0, rows[source], -1)
+    return Timeline(clock, names, np.r_[at[firsts], at[-1]], moments, placed, cells, offsets[rows[lasts]])
 
 
-def _steps(table: Table, clock: Clock, times: np.ndarray, follows: np.ndarray) -> np.ndarray:
-    exact = np.where(follows, np.diff(clock.ticks(times)) / clock.step, 1)
-    steps = np.maximum(1, np.round(exact))
+def _steps(table: Table, clock: Clock, exact: np.ndarray, sparse: bool) -> np.ndarray:
+    steps, size = np.maximum(1, np.round(exact)), clock.describe_step()
     if uneven := np.count_nonzero(np.abs(exact - steps) > 0.1):
-        table.note(
-            f"{counted(uneven, 'row')} fall between steps of {clock.describe_step()}, and take the nearest"
+        table.note(f"{counted(uneven, 'row')} fall between steps of {size}, and take the nearest")
+    if sparse and steps.sum() > MOST_STEPS:
+        raise ValueError(
+            f"{table.origin}: its gaps, in steps of {size}, pass the limit of {MOST_STEPS:,} steps"
         )
-    limit = next(limit for limit in GAP_LIMITS if np.minimum(steps, limit).sum() <= 3 * len(times))
+    limit = (
+        MOST_STEPS if sparse else next(n for n in GAP_LIMITS if np.minimum(steps, n).sum() <= 3 * len(steps))
+    )
     if gaps := np.count_nonzero(steps > 1):
-        shortened = f"; none is kept longer than {counted(limit - 1, 'step')}" if steps.max() > limit else ""
-        table.note(
-            f"{counted(gaps, 'gap')} in time, of {counted(int((steps - 1).sum()), 'step')} in all{shortened}"
-        )
+        rest = f"; none is kept longer than {counted(limit - 1, 'step')}" if steps.max() > limit else ""
+        total = counted(int((steps - 1).sum()), "step")
+        table.note(f"{counted(gaps, 'gap')} in time, of {total} in all{', read as 0' if sparse else rest}")
     return np.minimum(steps, limit).astype(int)
 
 
-def _refuse_repeats(
-    table: Table, clock: Clock, rows: np.ndarray, times: np.ndarray, follows: np.ndarray, group: Column | None
-) -> None:
-    for i in np.flatnonzero(follows & (np.diff(times) == 0))[:1]:
-        fix = "if the table holds several series, name the column that tells them apart with --group"
-        if group:
-            fix = f"each {group.name} can have only one row for a time"
+def _in_order(
+    table: Table,
+    clock: Clock,
+    rows: np.ndarray,
+    times: np.ndarray,
+    follows: np.ndarray,
+    keys: Sequence[Column],
+) -> tuple[np.ndarray, np.ndarray]:
+    """Refuses a repeated time, but for the hour that comes twice when clocks go back.
+
+    Gives the sorted rows with that hour's two passes in turn, and where a row's successor is no later.
+    """
+    order, now = np.diff(rows)[follows], times[rows]
+    twice = follows & (np.diff(now) == 0)
+    if (order < 0).any():
+        table.note("the rows were put in time order")
+    if not twice.any():
+        return rows, twice
+    may_fold = np.zeros(len(twice), bool)
+    if clock.spelling and not clock.zoned and 0 < np.median(np.diff(now)[follows]) <= 3600:
+        month, weekday = (
+            as_dates(now[1:]).astype("datetime64[M]").astype(int) % 12 + 1,
+            (now[1:] // DAY + 3) % 7,
+        )
+        may_fold = np.isin(month, (3, 4, 9, 10, 11)) & (weekday == 6) & (now[1:] % DAY < 4 * 3600)
+    for i in np.flatnonzero(twice & (~may_fold | np.r_[twice[1:], False]))[:1]:
+        fix = "if the table holds several series, name each column that tells them apart with --group"
         if "number" in clock.roles:
             fix += f"; if {clock.roles['number']} is not the time, --ignore it or name the time with --time"
-        time = f"{replace(clock, step=DAY).label(times[i])} ({', '.join(clock.roles.values())})"
+        time = f"{replace(clock, step=DAY).label(now[i])} ({', '.join(clock.roles.values())})"
+        within = "".join(f" for {key.name} {key.cell(rows[i])}" for key in keys)
         raise ValueError(
-            f"{table.origin}: the time {time} is repeated, on "
+            f"{table.origin}: the time {time} is repeated{within}, on "
             f"{table.place(rows[i])} and {table.place(rows[i + 1])}; {fix}"
         )
+    first = replace(clock, step=3600).label(now[twice.argmax()])
+    table.note(f"the hour from {first} comes twice, as when clocks go back; both are kept")
+    second = np.r_[twice, False] if np.median(order) < 0 else np.r_[False, twice]
+    rows = rows[np.lexsort((now, second, now // 3600, np.r_[0, np.cumsum(~follows)]))]
+    return rows, np.diff(times[rows]) <= 0
