@@ -30,7 +30,9 @@ def values(data):
 def following(timeline, count=1):
     """The keys and times of the steps after the first series."""
     times = timeline.after(np.full(count, timeline.starts[1] - 1), 1 + np.arange(count))
-    return {name: list(map(str, cells)) for name, cells in timeline.written(np.zeros(count, int), times).items()}
+    return {
+        name: list(map(str, cells)) for name, cells in timeline.written(np.zeros(count, int), times).items()
+    }
 
 
 def open_hours(days, hours):
@@ -44,7 +46,9 @@ CALENDARS = {
     "weekdays east of UTC": {"date": pd.bdate_range("2023-01-02", periods=52, tz="Asia/Seoul")},
     "weekdays in UTC": {"date": pd.bdate_range("2023-01-02", periods=52, tz="Asia/Seoul").tz_convert("UTC")},
     "days across summer time": {"date": pd.date_range("2023-02-01", periods=80, tz="Europe/Berlin")},
-    "hours across summer time": {"date": pd.date_range("2023-10-27", periods=99, freq="h", tz="Europe/Berlin")},
+    "hours across summer time": {
+        "date": pd.date_range("2023-10-27", periods=99, freq="h", tz="Europe/Berlin")
+    },
     "sunday to thursday": {"d": pd.bdate_range("2023-01-01", periods=52, freq="C", weekmask="1111001")},
     "opening hours": {"t": open_hours(pd.bdate_range("2023-01-02", periods=21), [9, 9.5])},
     "opening hours of a week": {"t": open_hours(pd.date_range("2023-01-02", periods=8), [9, 10, 11])[:-1]},
@@ -55,7 +59,10 @@ CALENDARS = {
     "iso weeks": {"week": WEEKS[:105].strftime("%G-W%V")},
     "weeks as digits": {"yw": WEEKS[:105].strftime("%G%V")},
     "weeks with a dash": {"year_week": WEEKS[:105].strftime("%G-%V")},
-    "year and week": {"year": WEEKS[:105].isocalendar().year.values, "week": WEEKS[:105].isocalendar().week.values},
+    "year and week": {
+        "year": WEEKS[:105].isocalendar().year.values,
+        "week": WEEKS[:105].isocalendar().week.values,
+    },
     # 2014 has 53 weeks that begin on Sunday, and 52 of ISO.
     "weeks from sunday": {"year": [2014] * 53 + [2015] * 5, "week": [*range(1, 54), *range(1, 6)]},
     "day of the year": {"year": DAYS.year, "doy": DAYS.dayofyear},
@@ -115,7 +122,11 @@ def test_nines_among_their_like_are_values(read):
 
 
 def test_a_code_of_ones_own_is_asked_about_and_can_be_named(read):
-    frame = {"t": np.arange(60) - 200, "x": np.arange(60) % 3, "y": np.where(np.arange(60) % 9, wave(60), -200)}
+    frame = {
+        "t": np.arange(60) - 200,
+        "x": np.arange(60) % 3,
+        "y": np.where(np.arange(60) % 9, wave(60), -200),
+    }
     with pytest.raises(ValueError, match="--missing -200"):
         read(frame)
     assert np.nanmin(values(read(frame, missing=[""]))) == -200
@@ -127,7 +138,7 @@ def test_a_code_of_ones_own_is_asked_about_and_can_be_named(read):
 def test_series_may_have_several_keys(read):
     rows = [(s, i, t, 10 * t + i) for t in range(3) for s in ("EU", "NA") for i in (1, 2)]
     frame = pd.DataFrame(rows, columns=["region", "item", "t", "y"])
-    with pytest.raises(ValueError, match="repeated for region EU.*--group"):
+    with pytest.raises(ValueError, match=r"repeated for region EU.*--group"):
         read(frame, group="region")
     data = read(frame, group=["region", "item"])
     assert values(data).tolist() == [1, 11, 21, 2, 12, 22] * 2
@@ -139,7 +150,9 @@ def test_absent_rows_may_mean_zero_up_to_the_tables_end(read):
     data = read(text, group="item", gaps="zero")
     np.testing.assert_array_equal(values(data), [1, 0, 0, 2, 0, 0, np.nan, 0, 4, 5])
     assert following(data.timeline) == {"item": ["a"], "day": ["2024-01-09"]}
-    table, _ = read_series_like({"day": ["2024-02-01", "2024-02-03"], "item": ["a", "a"], "y": [7, 8]}, data.meta)
+    table, _ = read_series_like(
+        {"day": ["2024-02-01", "2024-02-03"], "item": ["a", "a"], "y": [7, 8]}, data.meta
+    )
     assert table.numbers(table.column("y")).tolist() == [7, 0, 8]
 
 
@@ -176,7 +189,9 @@ def test_years_down_and_months_across_are_one_series(read):
     assert following(data.timeline) == {"Year": ["2003"], "month": ["1"]}
 
 
-@pytest.mark.parametrize("names", [range(2000, 2010), [f"V{i}" for i in range(10)], MONTHS[:10].strftime("%b-%y")])
+@pytest.mark.parametrize(
+    "names", [range(2000, 2010), [f"V{i}" for i in range(10)], MONTHS[:10].strftime("%b-%y")]
+)
 def test_a_wide_table_is_not_forecast_down_its_rows(read, names):
     frame = pd.DataFrame(wave(200).reshape(20, 10), columns=names)
     frame.insert(0, "name", [f"n{i}" for i in range(20)])
@@ -184,13 +199,15 @@ def test_a_wide_table_is_not_forecast_down_its_rows(read, names):
         read(frame)
 
 
-@pytest.mark.parametrize("index", [DAYS, DAYS.tz_localize("Asia/Seoul"), DAYS.to_period(), pd.Index(range(94), name="t")])
+@pytest.mark.parametrize(
+    "index", [DAYS, DAYS.tz_localize("Asia/Seoul"), DAYS.to_period(), pd.Index(range(94), name="t")]
+)
 def test_an_index_is_a_column(index):
     series = pd.Series(wave(94), index)
     for given in (series, series[::-1], series.to_frame("y")[::-1]):
         data = read_series(as_table(given))
         np.testing.assert_array_equal(values(data), wave(94))
-        assert list(following(data.timeline).values())[0][0][:10] in ("2021-01-03", "94")
+        assert next(iter(following(data.timeline).values()))[0][:10] in ("2021-01-03", "94")
         np.testing.assert_array_equal(read_series_like(given, data.meta)[1].times, data.timeline.times)
 
 

@@ -39,13 +39,15 @@ class Clock:
     slots: Sequence[int] = _WEEKDAYS
     anchor: str | None = None  # pandas' name for a day of the month that moves, such as the last weekday
     offset: float | None = None  # from UTC, at the end of training; None where times were learned in UTC
+    counter: str = "row"  # what numbers the steps where there are no times
+    code: str = "{}"  # how the part after the year is written, such as M{:02}
 
     def fitted(self, times: np.ndarray, follows: np.ndarray, sparse: bool = False) -> "Clock":
         """With the step of sorted times; ``follows[i]`` is whether time i + 1 is in time i's series.
 
         In ``sparse`` times, most steps may be absent.
         """
-        clock = Clock(self.roles, self.spelling, self.zoned, offset=self.offset)
+        clock = replace(self, unit="plain", anchor=None)
         moments, step = np.unique(times), _usual(np.diff(times)[follows], sparse)
         if self.spelling and step > 27.9 * DAY:
             monthly, days = replace(clock, unit="month"), (moments - seconds(_months(moments))) // DAY
@@ -134,7 +136,9 @@ class Clock:
         if not self.spelling:
             if "clock" in self.roles:
                 return {self.roles["clock"]: [str(timedelta(seconds=time % DAY)) for time in times]}
-            return {self.roles.get("number", "row"): [f"{time + (not self.roles):.15g}" for time in times]}
+            return {
+                self.roles.get("number", self.counter): [f"{time + (not self.roles):.15g}" for time in times]
+            }
         if as_dates(times.max()) >= np.datetime64("9999-12-29"):
             raise ValueError("the dates run past the year 9999; leave a date empty where it is not known")
         moments = as_dates(times + 3 * DAY * ("week" in self.roles)).tolist()  # a week's year is its middle's
@@ -144,7 +148,12 @@ class Clock:
             day = moment.timetuple().tm_yday
             parts = {"yday": day, "week": (day + 6) // 7, "quarter": (moment.month + 2) // 3}
             if role in PARTS:
-                return parts.get(role) or getattr(moment, role)
+                value = parts.get(role) or getattr(moment, role)
+                return (
+                    self.code.format(value)
+                    if self.code != "{}" and role in ("month", "week", "quarter")
+                    else value
+                )
             date = write_date(moment, str(self.spelling), with_clock, offset)
             return moment.time().isoformat() if role == "clock" else date
 
@@ -154,7 +163,7 @@ class Clock:
     def label(self, time: float) -> str:
         whole = replace(self, roles={"date": ""}, zoned=False) if self.spelling else self
         (cells,) = whole.written(np.array([time])).values()
-        return cells[0] if self.roles else f"row {cells[0]}"
+        return cells[0] if self.roles else f"{self.counter} {cells[0]}"
 
 
 def _usual(steps: np.ndarray, sparse: bool) -> float:

@@ -63,7 +63,15 @@ def read_series(
     if not wide and time is None and "date" not in roles:
         _refuse_wide(table, roles, others, target is not None)
     table = cleaned(table, missing, spare=[*keys, *roles.values(), *ignored])
-    timeline = lay_out(table, Clock(roles), columns.needed(table, keys), True, gaps == "zero")
+    coded = (re.fullmatch(r"([MQW])(\d+)", table.column(name).cell(0)) for name in roles.values())
+    code = next((f"{found[1]}{{:0{len(found[2])}}}" for found in coded if found), "{}")
+    timeline = lay_out(
+        table,
+        Clock(roles, counter="step" if wide else "row", code=code),
+        columns.needed(table, keys),
+        True,
+        gaps == "zero",
+    )
     table, timeline = _with_zeros(table, timeline, name) if gaps == "zero" else (table, timeline)
 
     others = columns.needed(table, [c.name for c in others if c.name not in roles.values()])

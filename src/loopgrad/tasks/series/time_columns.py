@@ -83,6 +83,8 @@ def _part(column: Column) -> str | None:
 
 def _has_dates(table: Table, column: Column, is_given: bool) -> bool:
     """Also for dates that look like numbers (20240131, 2024.01), which under a plain name must be many."""
+    if "week" in name_key(column.name) and re.fullmatch(r"\d{4}-\d\d", column.cell(0)):
+        return True
     if column.holds != "numbers" or table.date_format:
         return column.holds == "dates" or fits_date_format(table, column)
     hinted = is_given or bool((_CLOCK_NAMES | {"ym", "년월", "연월"}).intersection(name_words(column.name)))

@@ -60,7 +60,7 @@ class Timeline:
     def written(self, series: np.ndarray, times: np.ndarray, typed: bool = False) -> dict[str, Any]:
         """The key and time columns: as the table spelled them, or ``typed`` as numbers and local dates."""
         cells = self.clock.written(times, np.broadcast_to(self.offsets, len(self.names))[series])
-        for role, name in (self.clock.roles or {"number": "row"}).items() if typed else ():
+        for role, name in (self.clock.roles or {"number": self.clock.counter}).items() if typed else ():
             if role == "number":
                 numbers = np.array(cells[name], float)
                 cells[name] = numbers if (numbers % 1).any() else numbers.astype(int)
@@ -161,11 +161,9 @@ def _in_order(
         return rows, twice
     may_fold = np.zeros(len(twice), bool)
     if clock.spelling and not clock.zoned and 0 < np.median(np.diff(now)[follows]) <= 3600:
-        month, weekday = (
-            as_dates(now[1:]).astype("datetime64[M]").astype(int) % 12 + 1,
-            (now[1:] // DAY + 3) % 7,
-        )
-        may_fold = np.isin(month, (3, 4, 9, 10, 11)) & (weekday == 6) & (now[1:] % DAY < 4 * 3600)
+        night = now[1:] + 3600  # from 23:00 on Saturday to 04:00 on Sunday, in spring or autumn
+        month = as_dates(night).astype("datetime64[M]").astype(int) % 12 + 1
+        may_fold = np.isin(month, (2, 3, 4, 9, 10, 11)) & ((night - 3 * DAY) % (7 * DAY) < 5 * 3600)
     for i in np.flatnonzero(twice & (~may_fold | np.r_[twice[1:], False]))[:1]:
         fix = "if the table holds several series, name each column that tells them apart with --group"
         if "number" in clock.roles:
