@@ -18,7 +18,7 @@ def plain_loop(request: Request) -> tuple[Any, Any]:
     lengths = request.lengths
     cuts = request.cuts() if request.truncate else None
     state = [x.copy() if hasattr(x, "shape") else x for x in request.init]
-    spare = [] if lengths is None else _first_step(request, lengths)
+    spare = [] if lengths is None else first_step(request.init, request.xs, lengths, request.reverse)
     outputs = []
     for t in request.times():
         given = state if cuts is None else [cut_gradient(cuts[t], leaf) for leaf in state]
@@ -46,10 +46,10 @@ def gathered(
     return request.state_structure.unflatten(final), structure.unflatten(stacked)
 
 
-def _first_step(request: Request, lengths: Value) -> list[Value]:
+def first_step(init: list[Value], xs: list[Value], lengths: Value, reverse: bool) -> list[Value]:
     """The state and x with which each row starts. A row with no steps borrows another's."""
-    t = np.maximum(lengths - 1, 0) * request.reverse
-    firsts = [*request.init, *[np.take_along_axis(x, by_row(t[None], x), 0)[0] for x in request.xs]]
+    t = np.maximum(lengths - 1, 0) * reverse
+    firsts = [*init, *[np.take_along_axis(x, by_row(t[None], x), 0)[0] for x in xs]]
     firsts = [ops.STOP_GRADIENT(x) for x in firsts]
     if type(lengths) is Tracer or not lengths.any():
         return [np.where(by_row(lengths > 0, x), x, x.dtype.type(0)) for x in firsts]

@@ -39,14 +39,18 @@ def truncated(loop: Loop, operands: Sequence[Value], truncate: int) -> tuple[Loo
 
     if truncated not in loop.memo:
         like = [placeholder((), ops.INT), *_inserted(loop.step.inputs, at, placeholder(shape, ops.INT))]
-        axis, count = 0 if loop.masked and loop.rows else None, len(like) - loop.consts - 1
-        batch = _inserted(_inserted(loop.batch_axes, loop.carries, axis), count + loop.carries, axis)
+        batch = None
+        if loop.batch is not None:
+            axis, count = 0 if loop.masked and loop.rows else None, len(like) - loop.consts - 1
+            batch = tuple(
+                _inserted(_inserted(loop.batch_axes, loop.carries, axis), count + loop.carries, axis)
+            )
         loop.memo[truncated] = replace(
             loop,
             step=to_graph(step, like, fixed=True)[0],
             consts=loop.consts + 1,
             carries=loop.carries + 1,
-            batch=tuple(batch),
+            batch=batch,
             memo={},
         )
     return loop.memo[truncated], [np.int64(truncate), *_inserted(operands, at, ops.zeros(shape, ops.INT))]
@@ -89,7 +93,7 @@ def _linearize(
         args += [ops.zeros(like[i].shape, like[i].dtype) if gs[i] is None else gs[i] for i in back.carries]
         args += [gs[i] for i in back.ys] + [operands[i] for i in back.xs] + [results[i] for i in back.saved]
         if back.marked:
-            args.append(np.ones((steps, *back.loop.step.inputs[-1].shape), bool))
+            args.append(ops.BROADCAST(np.True_, shape=(steps, *back.loop.step.inputs[-1].shape)))
         args += operands[len(loop.step.inputs) :]
         for i, g in zip(back.targets, SCAN(*args, loop=back.loop, steps=steps, memory=memory)):
             found[i] = _add(found[i], g)

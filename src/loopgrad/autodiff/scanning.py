@@ -9,6 +9,7 @@ from typing import Any
 from loopgrad import compiler
 from loopgrad.autodiff import scan_args
 from loopgrad.autodiff.hoisting import keeping_step
+from loopgrad.autodiff.nesting import is_nested, run_nested
 from loopgrad.autodiff.plain_loop import plain_loop
 from loopgrad.autodiff.scan_args import Request
 from loopgrad.autodiff.scan_op import SCAN, warn_not_compiled
@@ -17,8 +18,8 @@ from loopgrad.autodiff.stepwise import uncompiled
 from loopgrad.graph.core import Shape, Value, placeholder
 from loopgrad.graph.loop import Loop
 from loopgrad.graph.numpy_api.operands import cast
-from loopgrad.graph.source import NeedsValues, tracing_error
-from loopgrad.graph.trace import innermost_trace, to_graph
+from loopgrad.graph.source import NeedsValues
+from loopgrad.graph.trace import Trace, innermost_trace, to_graph
 from loopgrad.graph.tracer import Tracer, is_watched
 
 MOST_UNROLLED = 5000  # operations that a scan inside a step may add to that step
@@ -102,24 +103,31 @@ def compiled(request: Request) -> tuple[Any, Any]:
     return result
 
 
+def _is_short(steps: int, loop: Loop, outer: Trace) -> bool:
+    """Whether to unroll a loop into the step that holds it, where it is fused with the rest."""
+    added = steps * max(len(loop.step.nodes), 1)
+    return 0 < added <= MOST_UNROLLED and len(outer.nodes) + added <= 4 * MOST_UNROLLED
+
+
 def run(request: Request, traced: TracedStep) -> tuple[Any, Any]:
     """Finish a scan whose step has been traced."""
     loop, operands = traced.loop, [*traced.consts, *traced.init, *request.xs]
     lengths = [] if request.lengths is None else [request.lengths]
-    refuse_interaction(loop)
-    outer = innermost_trace(operands + lengths) or keeping_step(SCAN, operands, {"loop": loop})
-    if outer is not None and not outer.keeps_loops and request.steps:
-        if request.steps * len(loop.step.nodes) > MOST_UNROLLED:
-            raise tracing_error(
-                f"it holds another scan of {request.steps} steps, too long to unroll", NeedsValues
-            )
-        return plain_loop(request)
+    truncate = request.truncate and min(request.truncate, 2**62)
+    if not (ragged_nest := loop.masked and is_nested(loop)):
+        refuse_interaction(loop)
+        outer = innermost_trace(operands + lengths) or keeping_step(SCAN, operands, {"loop": loop})
+        if outer is not None and not outer.keeps_loops and _is_short(request.steps, loop, outer):
+            return plain_loop(request)
     if reason := compiler.unsupported_reason(loop):
         warn_not_compiled(reason)
-    truncate = request.truncate and min(request.truncate, 2**62)
-    results = SCAN(
-        *operands, *lengths, loop=loop, steps=request.steps, memory=request.memory, truncate=truncate
-    )
+    options: dict[str, Any] = {
+        "loop": loop,
+        "steps": request.steps,
+        "memory": request.memory,
+        "truncate": truncate,
+    }
+    results = (run_nested if ragged_nest else SCAN)(*operands, *lengths, **options)
     final, ys, _ = loop.split_outputs(results)
     final = [x if weak else cast(x, dtype) for x, (dtype, weak) in zip(final, traced.returned)]
     final = [x if x.shape or type(x) is Tracer else x[()] for x in final]

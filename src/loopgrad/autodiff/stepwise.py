@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from loopgrad.autodiff.nesting import is_nested, run_nested
 from loopgrad.autodiff.plain_loop import gathered, plain_loop
 from loopgrad.autodiff.scan_args import Request, by_row, cut_gradient
 from loopgrad.autodiff.scan_op import SCAN
@@ -60,12 +61,13 @@ def uncompiled(request: Request) -> tuple[Any, Any]:
         )
         traced.loop.interpreted = True
         loop = remembered((uncompiled, *traced.key), traced.loop)
-        refuse_interaction(loop)
+        if not (nested := is_nested(loop)):
+            refuse_interaction(loop)
         if any(x.dtype != y.dtype for x, y in zip(state, loop.step.outputs)):  # the state widens: start again
             return uncompiled(
                 replace(request, init=[x.astype(y.dtype) for x, y in zip(request.init, loop.step.outputs)])
             )
-        results = SCAN(
+        results = (run_nested if nested else SCAN)(
             *traced.consts, *state, *xs, live.astype(ops.INT), loop=loop, steps=1, memory=request.memory
         )
         state, ys, _ = loop.split_outputs(results)

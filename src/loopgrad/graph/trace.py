@@ -109,5 +109,5 @@ def innermost_trace(values: Sequence[Value]) -> Trace | None:
         while type(x) is Tracer:
             if isinstance(x.interpreter, Trace) and (found is None or x.interpreter.level > found.level):
                 found = x.interpreter
-            x = x.node.value
+            x = getattr(x.node, "stack", x.node.value)  # under vmap, that of all the examples
     return found
