@@ -1,19 +1,58 @@
+import linecache
 import re
+import textwrap
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
+import loopgrad as lg
+
 ROOT = Path(__file__).parents[1]
-RUNNABLE = ["tour", "derivatives", "layers", "pytorch-jax", "training", "gradient-flow", "nan", "export"]
+PYTHON = re.compile(r"^ *```(?:python|py)\b[^\n]*\n(.*?)^ *```", re.DOTALL | re.MULTILINE | re.IGNORECASE)
+PAGES = [
+    page.relative_to(ROOT).as_posix()
+    for page in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
+    if PYTHON.search(page.read_text(encoding="utf-8"))
+]
 
 
-@pytest.mark.parametrize("page", ["README.md", *[f"docs/{name}.md" for name in RUNNABLE]])
+def run_examples(text, name):
+    """Runs a page's blocks in order. One whose last line is ``# SomeError: words`` must raise just that."""
+    # Pictures name values after the source, and a traceback then gives the page's own lines.
+    lines = [""] * (text.count("\n") + 1)
+    linecache.cache[name] = (0, None, lines, name)
+    namespace = {"__name__": "__main__"}
+    for block in PYTHON.finditer(text):
+        source, start = textwrap.dedent(block[1]), text.count("\n", 0, block.start(1))
+        lines[start : start + source.count("\n")] = source.splitlines(keepends=True)
+        code = compile("\n" * start + source, name, "exec")
+        if promised := re.search(r"^# (\w+Error): (.*)\n\Z", source, re.MULTILINE):
+            # The last digits of a long number are the processor's.
+            words = re.sub(r"(?<=[\d.]{7})\d+", r"\\d*", re.escape(promised[2]).replace(r"\.", "."))
+            with pytest.raises(Exception, match=words) as raised:
+                exec(code, namespace)
+            assert promised[1] in [kind.__name__ for kind in raised.type.__mro__]
+        else:
+            exec(code, namespace)
+    return namespace
+
+
+@pytest.mark.parametrize("page", PAGES)
 def test_the_examples_on_a_page_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    text = (ROOT / page).read_text(encoding="utf-8")
-    code = "\n".join(re.findall(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE))
-    assert "assert" in code or "check_grad" in code
-    exec(compile(code, page, "exec"), {"__name__": "__main__"})
+    monkeypatch.setattr(lg.threads, "_chosen", lg.threads._chosen)  # a page may set it
+    namespace = run_examples((ROOT / page).read_text(encoding="utf-8"), page)
+    if page == "docs/mpi.md":  # which leaves the executor to the reader
+        with ThreadPoolExecutor(1) as executor:
+            assert len({run.score.value for run in namespace["ensemble"](executor)}) == 4
+
+
+@pytest.mark.parametrize("code", ["assert 0", "1\n# ValueError: no", "int('a')\n# TypeError: invalid"])
+def test_a_wrong_example_fails(code):
+    assert "README.md" in PAGES
+    with pytest.raises((AssertionError, pytest.fail.Exception)):
+        run_examples(f"Words.\n\n```python\n{code}\n```\n", "made-up.md")
 
 
 def test_every_link_leads_somewhere_and_the_readme_lists_every_page():
