@@ -19,11 +19,14 @@ from typing import Any, Self
 import numpy as np
 import threadpoolctl
 
-from loopgrad import pytree
-from loopgrad.extras import require
+from loopgrad import machine, pytree
+from loopgrad.extras import MissingExtra, require
 from loopgrad.threads import set_threads
 
 _SIZE_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE")
+_RANK_VARIABLES = ("PMIX_RANK", "PMI_RANK", "SLURM_PROCID")
+_SPECIAL_STEPS = 0xFFFFFFF0  # Slurm's step numbers from here up are batch scripts and salloc's shells.
+_APART = "For tasks that each train a model of their own, set LOOPGRAD_MPI=0"
 _PATIENCE = 2.0  # Seconds that a failed rank waits to learn whether all have failed alike.
 
 
@@ -107,25 +110,52 @@ class World:
 @functools.cache
 def connect() -> World:
     """The ranks that ``mpiexec`` or ``srun`` started. Those on one host divide its cores among them."""
-    launched = max(int(os.environ.get(name, 1)) for name in _SIZE_VARIABLES)
-    if launched == 1 and "PMIX_RANK" not in os.environ:
+    launched = _launched()
+    if launched == 1:
         return World()
-    mpi = require("mpi4py.MPI", "mpi")
+    try:
+        mpi = require("mpi4py.MPI", "mpi")
+    except (ImportError, RuntimeError) as error:  # mpi4py raises the second where it finds no MPI library
+        if launched is None:  # Any other rank fails here, and that ends the job.
+            return World()
+        raise MissingExtra(f"several ranks were started, and {error}. {_APART}") from error
     world = World(mpi.COMM_WORLD)
-    if world.size < launched:
+    if world.size < (launched or 1):
         raise ValueError(
-            f"{launched} ranks were started but MPI sees {world.size}: "
-            "use the mpiexec of the MPI library that mpi4py loads"
+            f"{launched} ranks were started but MPI sees {world.size}: use the mpiexec of the MPI library "
+            f"that mpi4py loads, or srun --mpi=pmix or --mpi=pmi2. {_APART}"
         )
     _share_cores(world, mpi.Get_processor_name())
     return world
 
 
+def _launched() -> int | None:
+    """The fewest ranks that the launcher can have started, or None if only MPI can tell."""
+
+    def numbers(*names: str) -> list[int]:
+        return [int(os.environ[name]) for name in names if os.environ.get(name, "").isdecimal()]
+
+    # Of the tasks of srun --pty, only the first has the terminal and runs what is typed there.
+    typed = "SLURM_PTY_PORT" in os.environ and os.isatty(0) and not numbers(*_SIZE_VARIABLES)
+    if typed or os.environ.get("LOOPGRAD_MPI") == "0":
+        return 1
+    sizes = numbers(*_SIZE_VARIABLES) or numbers("SLURM_STEP_NUM_TASKS")
+    # A batch script has SLURM_NTASKS too, but runs once.
+    if not sizes and any(step < _SPECIAL_STEPS for step in numbers("SLURM_STEP_ID", "SLURM_STEPID")):
+        sizes = numbers("SLURM_NTASKS")
+    if sizes:
+        return max(sizes)
+    if rank := max(numbers(*_RANK_VARIABLES), default=0):
+        return rank + 1
+    return None if numbers("PMIX_RANK", "PMI_RANK") else 1
+
+
 def _share_cores(world: World, host: str) -> None:
-    cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
+    cores, quota = machine.affinity(), machine.cpu_quota()
+    neighbours = [theirs for there, theirs in world.gather((host, cores)) if there == host]
     # A launcher may have bound each rank to cores of its own already.
-    rivals = sum(bool(there == host and theirs & cores) for there, theirs in world.gather((host, cores)))
-    threads = max(1, len(cores) // rivals)
+    threads = len(cores) // sum(bool(theirs & cores) for theirs in neighbours)
+    threads = max(1, min(threads, quota // len(neighbours)) if quota else threads)
     threadpoolctl.threadpool_limits(threads)
     if not os.environ.get("LOOPGRAD_THREADS"):
         set_threads(threads)

@@ -5,27 +5,15 @@ import os
 import threading
 import weakref
 from collections import OrderedDict
-from contextlib import suppress
 from ctypes import addressof, c_char
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from loopgrad import threads
+from loopgrad import machine, threads
 
 SMALLEST = 1 << 16  # bytes; malloc serves smaller arrays from memory that it already holds
 ALIGNMENT = 64
-
-
-def machine_memory() -> int:
-    """Bytes of physical memory, or a container's limit, or 8 GiB where the system does not say."""
-    if not hasattr(os, "sysconf"):
-        return 8 << 30
-    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    with suppress(OSError, ValueError):  # with no limit, the file is absent or says "max"
-        return min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return total
 
 
 class Pool:
@@ -85,7 +73,7 @@ class Pool:
         self._lock = threading.Lock()
 
 
-POOL = Pool(min(machine_memory() // 16, 2 << 30))
+POOL = Pool(min(machine.memory() // 16, 2 << 30))
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=POOL.unlock)
 

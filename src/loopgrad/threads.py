@@ -1,16 +1,18 @@
-"""The worker threads, and keeping BLAS's own threads out of their way."""
+"""The worker threads, keeping BLAS's own threads out of their way, and forking safely beside both."""
 
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from contextvars import copy_context
+from contextvars import ContextVar, copy_context
 from functools import cache, partial
 from numbers import Integral
 from queue import SimpleQueue
 from typing import Any
 
 from threadpoolctl import ThreadpoolController
+
+from loopgrad import machine
 
 MOST_THREADS = 1024
 SHARE = 1 << 17  # the fewest array elements that are worth waking a thread for
@@ -29,7 +31,7 @@ def get_threads() -> int:
         return _chosen
     if text := os.environ.get("LOOPGRAD_THREADS", "").strip():
         return _checked(int(text) if text.isdecimal() else text, "LOOPGRAD_THREADS")
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(machine.cores(), MOST_THREADS)
 
 
 def _checked(n: Any, source: str) -> int:
@@ -109,6 +111,37 @@ def _blas_libraries() -> list[Any]:
     return ThreadpoolController().select(user_api="blas").lib_controllers
 
 
+_turnstile = threading.Lock()  # a fork holds it, so that no new call of BLAS begins
+_idle_blas = threading.Condition(threading.Lock())
+_calls = 0
+_calling = ContextVar("in a call of BLAS", default=False)
+
+FORK_LOCKS: list[Any] = []
+"""Locks that a fork holds, so that no child inherits what they guard in mid-change."""
+
+
+@contextmanager
+def between_forks() -> Iterator[None]:
+    """Hold back any fork. OpenBLAS stops its threads at one, which hangs a call that is under way.
+
+    Also a decorator: ``between_forks()(np.linalg.solve)``.
+    """
+    global _calls
+    if _calling.get():  # the waiting fork would never let an inner call through
+        yield
+        return
+    with _turnstile, _idle_blas:
+        _calls += 1
+    try:
+        _calling.set(True)
+        yield
+    finally:
+        _calling.set(False)
+        with _idle_blas:
+            _calls -= 1
+            _idle_blas.notify()
+
+
 _blas_lock = threading.Lock()
 _blas_users = 0
 _blas_threads: list[int] = []
@@ -118,27 +151,36 @@ _blas_threads: list[int] = []
 def serial_blas() -> Iterator[None]:
     """Keep BLAS on its caller's thread: its workers spin after a product and would slow the next kernel."""
     global _blas_users
-    with _blas_lock:
-        if _blas_users == 0:
-            _blas_threads[:] = [library.get_num_threads() for library in _blas_libraries()]
-            for library in _blas_libraries():
-                library.set_num_threads(1)
-        _blas_users += 1
-    try:
-        yield
-    finally:
+    with between_forks():
         with _blas_lock:
-            _blas_users -= 1
             if _blas_users == 0:
-                for library, count in zip(_blas_libraries(), _blas_threads):
-                    library.set_num_threads(count)
+                _blas_threads[:] = [library.get_num_threads() for library in _blas_libraries()]
+                for library in _blas_libraries():
+                    library.set_num_threads(1)
+            _blas_users += 1
+        try:
+            yield
+        finally:
+            with _blas_lock:
+                _blas_users -= 1
+                if _blas_users == 0:
+                    for library, count in zip(_blas_libraries(), _blas_threads):
+                        library.set_num_threads(count)
+
+
+def _before_fork() -> None:
+    _turnstile.acquire()
+    _idle_blas.acquire()
+    _idle_blas.wait_for(lambda: _calls <= _calling.get())
+    for lock in FORK_LOCKS:  # last, since a thread that was waited for may have needed one
+        lock.acquire()
 
 
 def _after_fork() -> None:
-    global _blas_lock
-    _idle.clear()
-    _blas_lock = threading.Lock()
+    for lock in (_turnstile, _idle_blas, *FORK_LOCKS):
+        lock.release()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+    os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork)
+    os.register_at_fork(after_in_child=_idle.clear)

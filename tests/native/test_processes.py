@@ -72,3 +72,46 @@ def test_a_step_past_the_limit_is_refused():
 
     with pytest.raises(TypeError, match="at most 20,000 operations"):
         lg.scan(step, np.ones(3), steps=2)
+
+
+@posix
+@pytest.mark.parametrize("product", ["a @ w"])
+def test_a_fork_while_another_thread_is_in_blas_hangs_neither_side(product):
+    code = f"""
+import signal
+a, done = np.eye(300) + 0.001, threading.Event()
+gradient = lg.grad(lambda w: np.sum({product}))
+right = gradient(a)
+def keep_busy():
+    while not done.is_set():
+        gradient(a)
+for _ in range(2):
+    threading.Thread(target=keep_busy).start()
+try:
+    for _ in range(12):
+        if (pid := os.fork()) == 0:
+            signal.alarm(100)
+            os._exit(not np.allclose(gradient(a), right))
+        assert os.waitpid(pid, 0)[1] == 0
+finally:
+    done.set()
+"""
+    subprocess.run([sys.executable, "-c", SETUP + code], check=True, timeout=120)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs prctl")
+def test_where_executable_memory_is_forbidden_a_scan_runs_in_numpy():
+    code = """
+import ctypes, sys, numpy as np, loopgrad as lg
+PR_SET_MDWE, REFUSE_EXEC_GAIN = 65, 1
+if ctypes.CDLL(None).prctl(PR_SET_MDWE, *map(ctypes.c_ulong, (REFUSE_EXEC_GAIN, 0, 0, 0))):
+    sys.exit(77)
+cube = lambda w: lg.scan(lambda h, _: (h * w, None), np.ones(4), steps=3)[0].sum()
+assert lg.value_and_grad(cube)(2.0) == (32, 48)
+assert np.allclose(lg.cross_entropy(np.zeros((4000, 64)), np.zeros(4000, int)), np.log(64))
+"""
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=120)
+    if result.returncode == 77:
+        pytest.skip("needs Linux 6.3")
+    assert result.returncode == 0, result.stderr
+    assert "forbids executable memory" in result.stderr

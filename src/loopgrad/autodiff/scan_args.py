@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from loopgrad import pool, pytree
+from loopgrad import machine, pytree
 from loopgrad.graph import ops
 from loopgrad.graph.core import Value
 from loopgrad.graph.numpy_api.operands import cast, operand, weak_operand
 from loopgrad.graph.source import call_user
 from loopgrad.graph.tracer import Tracer
 
-DEFAULT_MEMORY = pool.machine_memory() // 4
+DEFAULT_MEMORY = machine.memory() // 4
 
 
 @dataclass

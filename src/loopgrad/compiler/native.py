@@ -2,7 +2,6 @@
 
 import ctypes
 import hashlib
-import os
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
@@ -10,13 +9,21 @@ from pathlib import Path
 import llvmlite
 import llvmlite.binding as llvm
 
+from loopgrad import threads
 from loopgrad.compiler import disk
 from loopgrad.compiler.target import Target
 
 # llvmlite holds this lock in each call. A fork waits for it, so that no child inherits LLVM in mid-call.
-_lock = llvm.ffi.lib._lock._lock
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+threads.FORK_LOCKS.append(llvm.ffi.lib._lock._lock)
+
+
+def forbidden_reason() -> str | None:
+    """Why no machine code can run in this process, if none can, as under SELinux or systemd's hardening."""
+    try:
+        llvm.check_jit_execution()
+    except OSError:
+        return "this system forbids executable memory"
+    return None
 
 
 @cache
@@ -65,6 +72,8 @@ class NativeFunction:
     """
 
     def __init__(self, identity: str, emit: Callable[[], str], target: Target) -> None:
+        if reason := forbidden_reason():  # LLVM would not say so, and the first call would crash
+            raise PermissionError(reason)
         key = hashlib.sha256(_versions() + f"{target}{identity}".encode()).hexdigest()
         code = disk.read(key)
         if code is None:

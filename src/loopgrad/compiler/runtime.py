@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from loopgrad.compiler.launch import kernel_for
+from loopgrad.compiler.native import forbidden_reason
 from loopgrad.compiler.split import Port, Role, split
 from loopgrad.compiler.target import host
 from loopgrad.compiler.tuning import Tuning
@@ -30,7 +31,7 @@ def unsupported_reason(loop: Loop) -> str | None:
                 reasons.append(f"{node.op.name} has no machine code yet")
             elif node.dtype.kind == "f" and node.dtype not in (np.float32, np.float64):
                 reasons.append(f"{node.dtype} has no machine code")
-        loop.memo[unsupported_reason] = reasons[0] if reasons else None
+        loop.memo[unsupported_reason] = reasons[0] if reasons else forbidden_reason()
     return loop.memo[unsupported_reason]
 
 
