@@ -65,8 +65,8 @@ CALENDARS = {
     },
     # 2014 has 53 weeks that begin on Sunday, and 52 of ISO.
     "weeks from sunday": {"year": [2014] * 53 + [2015] * 5, "week": [*range(1, 54), *range(1, 6)]},
-    "day of the year": {"year": DAYS.year, "doy": DAYS.dayofyear},
-    "a day above 31": {"Year": DAYS.year, "Day": DAYS.dayofyear},
+    "day of the year": {"year": DAYS.year, "doy": DAYS.day_of_year},
+    "a day above 31": {"Year": DAYS.year, "Day": DAYS.day_of_year},
     "month codes": {"year": MONTHS.year, "period": MONTHS.strftime("M%m")},
     "korean": {"날짜": [f"{day.year}년 {day.month:02}월 {day.day:02}일" for day in DAYS]},
 }

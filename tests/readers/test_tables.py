@@ -1,5 +1,9 @@
+import bz2
 import csv
+import gzip
 import io
+import lzma
+import zipfile
 
 import numpy as np
 import pytest
@@ -46,6 +50,8 @@ SAVED_AS = {
     "quoted": "".join('"' + line.replace(",", '","') + '"\n' for line in CLEAN.splitlines()),
     "trailing separators": CLEAN.replace("\n", ",\n"),
     "trailing separators below the header": CLEAN.replace("t\n", "t,\n").replace("g\n", "g,\n"),
+    "padded preamble": "Pets,,\nStreet:,Elm,\nNumber:,39.7,\nFloor:,2,\nLift:,1,\n,,\n" + CLEAN,
+    "footnote with a comma": CLEAN + "\nSource: a survey, 2020\n",
     "totals": CLEAN + "Total,-0.25,\n",
     "footnote": CLEAN + "Source: a survey\n",
     "header again": CLEAN.replace("cy,", "name,size,kind\ncy,"),
@@ -314,3 +320,68 @@ def test_a_title_may_be_the_name_of_a_column(read):
 def test_a_model_of_one_column_reads_its_commas_as_decimals(read):
     table = read("1,5\n2,25\n", expected=["column 1"])
     assert table.numbers(table.column(1)).tolist() == [1.5, 2.25]
+
+
+@pytest.mark.parametrize("top", ["Site,Roof\nLat,39.7\n\n", "Site:,Roof\nLat:,39.7\n", "Solar,\n"])
+def test_a_preamble_as_wide_as_the_table_is_no_header(read, top):
+    table = read(top + "day,kwh\n2020-01-01,1\n2020-01-02,2\nSource: us, 2020\n")
+    assert (table.names, len(table)) == (["day", "kwh"], 2)
+
+
+def test_quoted_lines_that_look_like_rows_are_one_cell(read):
+    assert cells(read('text,label\nfine,a\n"well, yes\nno",b\nbad,a\n'))[1] == ["well, yes\nno", "b"]
+
+
+def test_unquoted_decimal_commas_are_asked_about(read):
+    text = "100,59\n103,55\n107,8\n"
+    with pytest.raises(ValueError, match="--decimal , for one column"):
+        read(text)
+    assert [len(read(text, decimal=mark).columns) for mark in ",."] == [1, 2]
+    assert len(read("1,112\n2,118\n3,132\n").columns) == 2
+    with pytest.raises(ValueError, match="line 2 has 3 fields where the table has 2"):
+        read("day,y\n2020-01-01,100,59\n2020-01-02,103,55\n")
+
+
+def test_a_two_digit_year_that_may_be_first_is_asked_about(read):
+    table = read("day,x\n24/03/10,1\n24/03/11,2\n24/03/12,3\n")
+    with pytest.raises(ValueError, match="--date-format '%y/%m/%d'"):
+        table.dates(table.column(1))
+
+
+@pytest.mark.parametrize("suffix", ["csv.gz", "csv.bz2", "CSV.XZ", "zip", "parquet", "xlsx"])
+def test_other_formats_give_the_clean_table(read, tmp_path, suffix):
+    import pandas
+
+    path, frame = tmp_path / f"a.{suffix}", pandas.read_csv(io.StringIO(CLEAN))
+    if suffix == "parquet":
+        frame.set_index("name").to_parquet(path)
+    elif suffix == "xlsx":
+        with pandas.ExcelWriter(path) as book:
+            pandas.DataFrame(["About"]).to_excel(book, sheet_name="notes")
+            frame.to_excel(book, sheet_name="pets", index=False, startrow=2, startcol=1)
+    elif suffix == "zip":
+        with zipfile.ZipFile(path, "w") as archive:
+            archive.writestr("folder/a.csv", CLEAN)
+    else:
+        path.write_bytes({"gz": gzip, "z2": bz2, "XZ": lzma}[suffix[-2:]].compress(CLEAN.encode()))
+    table = read_table(path)
+    assert table.names == ["name", "size", "kind"] and table.column(3).cells() == ["cat", "dog"] * 2
+    np.testing.assert_array_equal(table.numbers(table.column("size")), SIZES)
+    path.write_bytes(path.read_bytes()[:40])
+    with pytest.raises(ValueError, match=f"a.{suffix} cannot be"):
+        read_table(path)
+
+
+@pytest.mark.parametrize("suffix, name", [("tsf", "Monash"), ("arff", "Weka")])
+def test_a_format_that_is_not_read_is_named(tmp_path, suffix, name):
+    (tmp_path / f"a.{suffix}").write_text("@relation a\n@data\n1,2\n")
+    with pytest.raises(ValueError, match=name):
+        read_table(tmp_path / f"a.{suffix}")
+
+
+def test_the_limits_are_stated(read):
+    table = read(CLEAN.replace("2.25", "1" * 100_000 + "x"))
+    assert np.isnan(table.numbers(table.column("size"))[1])
+    for text in (CLEAN.replace("bob", "b" * 250_001), "1," * 100_001):
+        with pytest.raises(ValueError, match=r"limit of 100,000 columns, or of 250,000 characters"):
+            read(text)

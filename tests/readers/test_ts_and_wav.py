@@ -71,3 +71,8 @@ def test_broken_sound_names_the_cause(tmp_path, samples, message):
     (tmp_path / "a.wav").write_bytes(content)
     with pytest.raises(ValueError, match=message):
         read_wav(tmp_path / "a.wav")
+
+
+def test_cases_without_labels_may_end_in_a_colon(ts):
+    cases = ts("@classLabel false\n@data\n1,2:3,4:\n5,6:7,8:\n")
+    assert cases.labels is None and cases.sequences[1].tolist() == [[5, 7], [6, 8]]

@@ -19,6 +19,13 @@ class Result:
         return json.loads(self.out)
 
 
+def overridden(words):
+    """The words without the training settings that a later one changes."""
+    settings = ("--cell", "--hidden", "--layers", "--epochs", "--batch", "--window", "--out")
+    early = [i for i, word in enumerate(words) if word in settings and word in words[i + 1 :]]
+    return [word for i, word in enumerate(words) if i not in early and i - 1 not in early]
+
+
 @pytest.fixture
 def command(capsys, tmp_path, monkeypatch):
     """Runs ``loopgrad ...`` in this process, in an empty folder."""
@@ -26,7 +33,7 @@ def command(capsys, tmp_path, monkeypatch):
 
     def run(line, *more):
         with pytest.raises(SystemExit) as stop:
-            main([*line.split(), *map(str, more)])
+            main(overridden([*line.split(), *map(str, more)]))
         result = Result(stop.value.code, *capsys.readouterr())
         assert "Traceback" not in result.err, result.err
         return result

@@ -7,6 +7,7 @@ import unicodedata
 from pathlib import Path
 
 import pytest
+from training.conftest import overridden
 
 import loopgrad as lg
 from loopgrad.tasks.model_file import load_model
@@ -211,7 +212,7 @@ def test_a_run_that_diverges_keeps_the_last_good_model(command):
 def test_ctrl_c_or_a_kill_leaves_a_model_that_resumes(command, how):
     line = f"-m loopgrad {TRAIN} --epochs 100000 --batch 2 --out m"
     with subprocess.Popen(
-        [sys.executable, *line.split()],
+        [sys.executable, *overridden(line.split())],
         stderr=subprocess.PIPE,
         encoding="utf-8",
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job ignores it

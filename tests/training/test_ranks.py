@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import soundfile
+from training.conftest import overridden
 
 import loopgrad as lg
 from benchmarks.loopback import MPIEXEC, launch
@@ -25,7 +26,7 @@ def job(ranks, *arguments, **variables):
 
 
 def loopgrad(ranks, line):
-    return job(ranks, "-m", "loopgrad", *line.split())
+    return job(ranks, "-m", "loopgrad", *overridden(line.split()))
 
 
 def assert_same_model(a, b):
@@ -79,7 +80,8 @@ def test_any_number_of_ranks_gives_the_same_model_for_the_other_recurrent_tasks(
 
 def test_a_mistake_that_all_ranks_meet_is_said_once():
     result = loopgrad(2, "train text absent.txt")
-    assert result.returncode == 1 and result.stderr == "Error: absent.txt: No such file or directory\n"
+    assert result.returncode == 1 and result.stderr.count("Error") == 1
+    assert result.stderr.endswith("Error: absent.txt: No such file or directory\n")
 
 
 def test_a_rank_that_fails_ends_the_job_and_leaves_a_model_that_resumes(command):

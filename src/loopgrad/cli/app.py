@@ -1,8 +1,10 @@
 """The table of commands."""
 
-from typing import Annotated
+from collections import Counter
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from loopgrad.cli import evaluate, explain, export, flow, predict, sample, train_data, train_text
 
@@ -24,6 +26,20 @@ app.command("predict")(predict.predict)
 app.command("explain", context_settings={"ignore_unknown_options": True})(explain.explain)  # as in "-x^2"
 app.command("flow")(flow.flow)
 app.command("export")(export.export)
+
+
+class _Command(TyperCommand):
+    """Refuses an option that is given twice, where the last would silently win."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        for option, count in Counter(self.make_parser(ctx).parse_args(list(args))[2]).items():
+            if count > 1 and not option.multiple:
+                raise ValueError(f"{option.opts[0]} is given {count} times; give it once")
+        return super().parse_args(ctx, args)
+
+
+for _info in app.registered_commands + train.registered_commands:
+    _info.cls = _Command
 
 
 def _show_version(wanted: bool) -> None:

@@ -9,13 +9,22 @@ from collections.abc import Sequence
 
 from loopgrad import parallel
 from loopgrad.cli.app import app
+from loopgrad.cli.progress import signs_of_life
 from loopgrad.extras import MissingExtra
 from loopgrad.tasks.cells import MODULE_PREFIX
 
 _MISTAKES = (ValueError, OSError, FloatingPointError, MissingExtra, MemoryError)
+_WAITS = {
+    "train": "Preparing the data",
+    "predict": "Predicting",
+    "evaluate": "Scoring",
+    "export": "Exporting",
+}
+_WAITS |= {"explain": "Deriving", "flow": "Following the gradient", "sample": "Writing"}
 
 
 def main(args: Sequence[str] | None = None) -> None:
+    is_own_process = args is None
     args = sys.argv[1:] if args is None else list(args)
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # A console that lacks a character must not end a run.
@@ -29,6 +38,9 @@ def main(args: Sequence[str] | None = None) -> None:
                 nowhere = stack.enter_context(open(os.devnull, "w", encoding="utf-8"))
                 stack.enter_context(contextlib.redirect_stdout(nowhere))
                 stack.enter_context(contextlib.redirect_stderr(nowhere))
+            if is_own_process and (name := next((a for a in args if a[:1] != "-"), "")) in _WAITS:
+                # The other commands print as they go, which later lines would break into.
+                stack.enter_context(signs_of_life(_WAITS[name], name in ("train", "predict", "evaluate")))
             app(args, prog_name="loopgrad")
     except SystemExit as stop:
         if stop.code:

@@ -1,20 +1,52 @@
-"""A training run's progress: a bar on a terminal, and a line now and then in a log."""
+"""Progress: a line now and then while a command is silent, and for training a bar on a terminal."""
 
+import contextlib
 import math
+import threading
 import time
+from collections.abc import Iterator
 from datetime import timedelta
 from pathlib import Path
 
 import numpy as np
 from rich.progress import BarColumn, Progress, TextColumn
 
-from loopgrad import pytree
+from loopgrad import activity, pytree
 from loopgrad.cli.common import console, figure, measure, say
 from loopgrad.tasks.run import Epoch, Watcher
 from loopgrad.tasks.task import Task
 
 _LOG_SECONDS = 15
 _EPOCH_LINES = 40  # A run of more epochs than this reports only some of them.
+_FIRST_SIGN, _NEXT_SIGN = 1.2, 4.0  # seconds
+_has_own_progress = threading.Event()
+
+
+@contextlib.contextmanager
+def signs_of_life(what: str, repeat: bool = True) -> Iterator[None]:
+    """Says what is under way, or else ``what``, after the first second and then now and again."""
+    began = time.perf_counter() - min(time.process_time(), _FIRST_SIGN)  # The imports count too.
+
+    def watch() -> None:
+        pause = max(0.2, began + _FIRST_SIGN - time.perf_counter())
+        while not _has_own_progress.wait(pause):
+            doing = [f"{name}: {share:.0%}" for name, share in activity.under_way.copy().values()]
+            say(f"{doing[0] if doing else what} ({time.perf_counter() - began:.0f} s)")
+            pause = _NEXT_SIGN if repeat else threading.TIMEOUT_MAX
+
+    _has_own_progress.clear()
+    thread = threading.Thread(target=watch, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        end_signs()
+        thread.join()
+
+
+def end_signs() -> None:
+    """For a command that shows its own progress from here on."""
+    _has_own_progress.set()
 
 
 class ProgressWatcher(Watcher):
@@ -32,6 +64,7 @@ class ProgressWatcher(Watcher):
         )
 
     def start(self, task: Task, epochs_done: int) -> None:
+        end_signs()
         settings = task.model.settings
         self.task, self.epochs, self.current = task, settings.epochs, epochs_done + 1
         self.saved = epochs_done or None

@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from loopgrad.cli.common import CellOption, ModelArgument, say
+from loopgrad.cli.progress import end_signs
 from loopgrad.tasks.model_file import load_model
 from loopgrad.tasks.text import UNKNOWN, TextModel
 
@@ -28,7 +29,9 @@ def sample(
     characters = model.characters(prompt, length, temperature, seed)
     if unseen := int((model.ids(prompt) == UNKNOWN).sum()):
         say(f"The model never saw {unseen} of the prompt's characters, and reads them as one unknown.")
-    print(prompt, end="")
+    first = next(characters, "")  # It waits for the compiler.
+    end_signs()
+    print(prompt + first, end="")
     for character in characters:
         print(character, end="")
     print()

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from loopgrad.activity import tracked
 from loopgrad.readers.numbers import parse_number
 from loopgrad.readers.table import Column, Table, counted, listed
 
@@ -37,7 +38,7 @@ def cleaned(table: Table, missing: Iterable[Any] = (), spare: Container[str] = (
 def cleaned_like(table: Table, plans: dict[str, Any], asks: bool = False) -> Table:
     """Cleans as an earlier table's ``cleaning`` says."""
     done, new = {}, {}
-    for name, plan in plans.items():
+    for name, plan in tracked(plans.items(), "Reading the columns", len(plans)):
         if (old := table.find(name)) is None:
             continue
         column, codes, unit = old, plan["codes"], plan["unit"]

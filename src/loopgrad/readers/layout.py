@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from loopgrad.activity import tracked
 from loopgrad.extras import require
 from loopgrad.readers.header import SAMPLE, Margins
 from loopgrad.readers.numbers import is_no_number
@@ -58,8 +59,8 @@ def read_table(
         if _is_one_column(path, lines, separator, expected, decimal, header):
             separator, width = ONE_COLUMN, 1
         # In a table of one column, "" stands for a missing value, where a blank line stands for nothing.
-        records = split(lines, separator, width)
-        records = [r for r in records if any(r.cells) or (width == 1 and '"' in lines[r.line - 1])]
+        found = tracked(split(lines, separator, width), f"Reading {path}", len(lines))
+        records = [r for r in found if any(r.cells) or (width == 1 and '"' in lines[r.line - 1])]
     if not records:
         raise ValueError(f"{path} is empty")
     for line, cells in records:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from loopgrad.activity import tracked
 from loopgrad.readers.numbers import is_missing, parse_number
 from loopgrad.readers.table import counted
 from loopgrad.readers.text import read_text
@@ -24,7 +25,8 @@ def read_ts(path: str | Path, encoding: str | None = None) -> Cases:
     tags: dict[str, list[str]] = {}
     sequences: list[np.ndarray] = []
     labels: list[str] = []
-    for number, line in enumerate(read_text(path, encoding).split("\n"), 1):
+    lines = read_text(path, encoding).split("\n")
+    for number, line in enumerate(tracked(lines, f"Reading {path}", len(lines)), 1):
         line, place = line.strip(), f"{path}, line {number}"
         if not line or line.startswith(("#", "%")):
             continue
@@ -40,14 +42,16 @@ def read_ts(path: str | Path, encoding: str | None = None) -> Cases:
             continue
         if _is_on(tags, "@timestamps"):
             line = _STAMPED.sub(r"\1", line)
-        channels = line.split(":")
-        if _is_on(tags, "@classlabel"):
+        channels = line.removesuffix(":").split(":")  # aeon ends a case that has no label with a colon
+        if _is_on(tags, "@classlabel") and not line.endswith(":"):
             labels.append(_label(channels.pop().strip(), tags["@classlabel"][1:], place))
         sequences.append(_case(channels, place))
         if len(channels) != sequences[0].shape[1]:
             raise ValueError(f"{place} has {counted(len(channels), 'channel')}, not {sequences[0].shape[1]}")
     if not sequences:
         raise ValueError(f"{path} has no cases: a .ts file lists them below a line that says @data")
+    if 0 < len(labels) < len(sequences):
+        raise ValueError(f"{path} has labels for only {len(labels):,} of its {len(sequences):,} cases")
     return Cases(sequences, labels or None)
 
 

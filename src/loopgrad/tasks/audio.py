@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from loopgrad import nn
+from loopgrad.activity import tracked
 from loopgrad.readers import Sound, read_wav
 from loopgrad.readers.table import counted
 from loopgrad.tasks.columns import moments, reciprocal
@@ -54,7 +55,7 @@ class AudioModel(Model):
                 f"the input has {counted(samples.shape[1], 'channel')}, but the model reads "
                 f"{len(self.meta['mean'])}: the sound, then any controls"
             )
-        for start in range(0, len(samples), CHUNK):
+        for start in tracked(range(0, len(samples), CHUNK), "Running the model", len(samples) // CHUNK + 1):
             outputs, state = self.forward(
                 weights or self.weights, samples[start : start + CHUNK, None], state
             )

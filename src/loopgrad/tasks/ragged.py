@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
+from loopgrad.activity import tracked
+
 PADDED_STEPS = 2**15
 
 
@@ -18,11 +20,12 @@ def padded(arrays: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
 
 def of_like_length(lengths: Sequence[int]) -> Iterator[np.ndarray]:
     """Indices in batches of bounded padded size, so that one long sequence does not lengthen them all."""
-    order = np.argsort(lengths, kind="stable")[::-1]
+    order, batches = np.argsort(lengths, kind="stable")[::-1], []
     while len(order):
         rows = max(1, PADDED_STEPS // max(1, lengths[order[0]]))
-        yield order[:rows]
+        batches.append(order[:rows])
         order = order[rows:]
+    return tracked(batches, "Running the model", len(batches))
 
 
 def along(

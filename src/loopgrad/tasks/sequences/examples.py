@@ -2,15 +2,17 @@
 
 import unicodedata
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from loopgrad.readers import Table, read_ts
+from loopgrad.readers import Table, read_table, read_ts
 from loopgrad.readers.table import as_column
+from loopgrad.readers.text import format_of
 from loopgrad.tasks import columns
+from loopgrad.tasks.levels import find_levels, level_codes
 from loopgrad.tasks.source import Source
 
 
@@ -36,6 +38,13 @@ class Examples:
         ignore: Iterable[str] = (),
     ) -> "Examples":
         """The text is the one column of free text. The labels are in the last of the others."""
+        if (
+            text is None
+            and sum(c.holds in ("numbers", "nothing") for c in table.columns)
+            >= max(4, len(table.columns) - 1)
+            and _has_no_text(table)
+        ):
+            return cls(*row_cases(table, target, ignore), {}, ["each row is a sequence of numbers"])
         named = [table.column(wanted) for wanted in (text, target) if wanted is not None]
         others, ignored = columns.other_columns(table, named, ignore)
         if text is None:
@@ -61,13 +70,49 @@ class Examples:
 
 
 def is_ts(path: Path) -> bool:
-    return path.suffix.lower() == ".ts"
+    return format_of(path) == ".ts"
 
 
-def read_cases(source: Source) -> tuple[list[np.ndarray], Table]:
+def _has_no_text(table: Table) -> bool:
+    return all(c.holds != "words" or len(c.distinct) <= len(c) / 4 for c in table.columns)
+
+
+def row_cases(
+    table: Table, target: str | int | None = None, ignore: Iterable[str] = (), labels: Sequence[str] = ()
+) -> tuple[list[np.ndarray], Table]:
+    """A sequence from each row, as in UCR's ``.tsv``. The label is the first or the last column.
+
+    With a model's ``labels``, it is a column that holds only those, and there need be none.
+    """
+    ids = [c for c in table.columns if columns.has_id_name(c.name)]
+    kept = [c for c in columns.other_columns(table, [], ignore)[0] if c not in ids]
+    ends = [kept[0], kept[-1]]
+    if target is not None:
+        ends = [table.column(target)]
+    elif labels:
+        ends = [c for c in ends if np.mean(level_codes(c, labels) >= 0) > 0.5]
+    else:
+        ends = [c for c in ends if c.holds == "words"] or [
+            c
+            for c in ends
+            if 1 < len(find_levels(table, c)) <= len(c) / 2 and not (table.numbers(c) % 1).any()
+        ]
+    if len(ends) > 1 or not (ends or labels):
+        raise ValueError(
+            f"{table.origin}: say which column holds the labels with --target, such as --target 1"
+        )
+    values = np.column_stack([table.numbers(c) for c in kept if c not in ends])
+    lengths = values.shape[1] - np.argmax(~np.isnan(values[:, ::-1]), axis=1)  # short cases are padded
+    column = ends[0] if ends else as_column("class", [""] * len(table))
+    return [row[:length] for row, length in zip(values, lengths)], replace(table, columns=[column])
+
+
+def read_cases(source: Source, labels: Sequence[str] = ()) -> tuple[list[np.ndarray], Table]:
+    if not is_ts(source.path):
+        return row_cases(read_table(source.path, source.encoding), labels=labels)
     cases = read_ts(source.path, source.encoding)
-    labels = as_column("class", cases.labels or [""] * len(cases.sequences))
-    return cases.sequences, Table([labels], origin=str(source.path))
+    column = as_column("class", cases.labels or [""] * len(cases.sequences))
+    return cases.sequences, Table([column], origin=str(source.path))
 
 
 def checked(sequences: Any) -> list[Any]:

@@ -106,7 +106,7 @@ class SequencesModel(Classifier):
     def _read(self, source: Source) -> tuple[Any, Table]:
         """The file's sequences, and a table with whatever else it says of them."""
         if not self.reads_text:
-            return read_cases(source)
+            return read_cases(source, self.meta["labels"])
         table = columns.read_like(source, self.meta["layout"])
         return columns.needed(table, [self.meta["text"]])[0].cells(), table
 
