@@ -27,6 +27,7 @@ from loopgrad.functions import (
     softplus,
     take,
 )
+from loopgrad.jitted import jit
 from loopgrad.show.explaining import explain
 from loopgrad.show.flow import gradient_flow
 from loopgrad.storage import flatten, load, save
@@ -46,6 +47,7 @@ __all__ = [
     "hessian",
     "interpreted",
     "jacobian",
+    "jit",
     "jvp",
     "load",
     "log_softmax",

@@ -1,87 +1,235 @@
 """Optimizers with PyTorch's formulas and defaults: ``params = optimizer.step(params, grads)``."""
 
+import functools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
-from loopgrad import pytree
+from loopgrad import outside, pytree
+from loopgrad.autodiff import stop_gradient
+from loopgrad.autodiff.hoisting import current_step
+from loopgrad.graph import ops
+from loopgrad.graph.core import Node, Op, Value, placeholder
+from loopgrad.graph.numpy_api.operands import is_weak
+from loopgrad.graph.source import tracing_error
+from loopgrad.graph.tracer import Tracer
+from loopgrad.jitted.state import WholeTrace, tracing
 
 Rate = float | Callable[[int], float]
 """A learning rate, or a function of the number of steps taken so far."""
+Slots = dict[str, list[Value]]
+"""Each running average, for each weight."""
 
-_BLOCK = 1 << 15  # Entries updated at once: the passes over a block stay in the cache.
+_BLOCK = 1 << 14  # Entries updated at once: the passes over a block stay in the cache.
+# Where the gradient stays 0, as for a rare word, averages decay into slow subnormal numbers and stay.
 _FLUSH_EVERY, _FLUSH_BELOW = 64, 1e-32
+_FLOAT = np.dtype(np.float64)
+_RATE = Op("learning rate", lambda step, *, lr: np.float64(lr(int(step))), lambda step, *, lr: ((), _FLOAT))
 
 
 class Optimizer(ABC):
-    """It keeps running averages for one model. A step changes those in place, and nothing of the caller's."""
+    """``step`` keeps running averages for one model. ``init`` and ``update`` leave them to the caller."""
+
+    _watched: ClassVar[tuple[str, ...]] = ("weight_decay",)
+    """The settings that a jitted function depends on. The rate and the state reach it with each call."""
 
     def __init__(self, lr: Rate, weight_decay: float, slots: list[str]) -> None:
-        _check_range(math.inf, lr=0 if callable(lr) else lr, weight_decay=weight_decay)
-        self.lr, self.weight_decay = lr, float(weight_decay)
-        self.steps = 0
-        self._slots: dict[str, list[np.ndarray]] = {name: [] for name in slots}
+        _check_range(math.inf, lr=0 if callable(lr) or type(lr) is Tracer else lr, weight_decay=weight_decay)
+        self._lr, self.weight_decay = lr, float(weight_decay)
+        self._steps = 0
+        self._slots: Slots = {name: [] for name in slots}
+
+    @property
+    def lr(self) -> Rate:
+        _note(self, "_lr")
+        return self._lr
+
+    @lr.setter
+    def lr(self, lr: Rate) -> None:
+        _note(self, "_lr")
+        self._lr = lr
+
+    @property
+    def steps(self) -> int:
+        """How many steps it has taken."""
+        _note(self, "_steps")
+        jitted = trace.states.get(id(self)) if (trace := tracing.get()) else None
+        return self._steps + (jitted.count if isinstance(jitted, _Jitted) else 0)
+
+    @steps.setter
+    def steps(self, steps: int) -> None:
+        _note(self, "_steps")
+        self._steps = steps
 
     def step(self, params: Any, grads: Any) -> Any:
         """New parameters, in the same nest and float types."""
         leaves, structure = pytree.flatten(params)
         weights = [_as_floats(leaf) for leaf in leaves]
         gradients = _matching(grads, structure, weights)
-        self._prepare(weights)
-        lr = float(self.lr(self.steps) if callable(self.lr) else self.lr)
-        self.steps += 1
-        results = []
-        for leaf, weight, gradient, *slots in zip(leaves, weights, gradients, *self._slots.values()):
-            result = np.empty(weight.shape, weight.dtype)
-            flat = [array.reshape(-1) for array in (result, weight, gradient, *slots)]
-            for start in range(0, weight.size, _BLOCK):
-                self._update(lr, *(array[start : start + _BLOCK] for array in flat))
-            results.append(result if isinstance(leaf, np.ndarray) else _like_number(leaf, result))
-        if self.steps % _FLUSH_EVERY == 0:
-            self._flush()
-        return pytree.unflatten(structure, results)
+        trace, watch = tracing.get(), outside.current()
+        if trace is not None and watch is not None and watch.knows(self) and not current_step():
+            if id(self) not in trace.states:
+                trace.states[id(self)] = _Jitted(self, trace, weights)
+            results = trace.states[id(self)].step(weights, gradients)  # type: ignore[attr-defined]
+        elif trace is not None and watch is not None and not watch.knows(self):  # made inside the function
+            self._prepare(weights)
+            results, self._slots = self._updated(
+                self._rate(0), self._steps + 1, weights, gradients, self._slots
+            )
+            self._steps += 1
+        elif Tracer in map(type, weights + gradients):
+            raise _not_here()
+        else:
+            results = self._in_place(weights, gradients)
+        return pytree.unflatten(structure, map(_like, leaves, results))
+
+    def init(self, params: Any) -> dict[str, Any]:
+        """The first state for ``update``: the count of steps, and each average nested as ``params`` are."""
+        leaves, structure = pytree.flatten(params)
+        weights = [_as_floats(leaf) for leaf in leaves]
+        zeros = {name: [np.zeros(x.shape, x.dtype) for x in weights] for name in self._slots}
+        return {"steps": np.int64(0)} | {name: structure.unflatten(slot) for name, slot in zeros.items()}
+
+    def update(self, params: Any, grads: Any, state: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
+        """``(params, state)`` after one step. It changes nothing, so it can be traced anywhere."""
+        leaves, structure = pytree.flatten(params)
+        weights = [_as_floats(leaf) for leaf in leaves]
+        gradients = _matching(grads, structure, weights)
+        self._check_keys(state)
+        slots = {name: _matching(state[name], structure, weights, f"state[{name!r}]") for name in self._slots}
+        steps = state["steps"] if type(state["steps"]) is Tracer else int(state["steps"])
+        try:
+            lr = self.lr(steps) if callable(self.lr) else self.lr
+        except TypeError:  # a rate in plain Python is asked when the step is known
+            if type(steps) is not Tracer:
+                raise
+            lr = _RATE(steps, lr=self.lr)
+        results, slots = self._updated(_as_python(lr), _as_python(steps + 1), weights, gradients, slots)
+        state = {"steps": state["steps"] + 1} | {name: structure.unflatten(x) for name, x in slots.items()}
+        return structure.unflatten(map(_like, leaves, results)), state
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of the state, as a nest that ``save`` can write."""
+        _refuse_under_jit("state_dict")
         return {"steps": self.steps} | pytree.map_leaves(np.copy, self._slots)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if set(state) != {"steps", *self._slots}:
-            raise ValueError(
-                f"this {type(self).__name__}'s state has keys {['steps', *self._slots]}, not {list(state)}"
-            )
+        _refuse_under_jit("load_state_dict")
+        self._check_keys(state)
         self._slots = {name: [np.array(array, order="C") for array in state[name]] for name in self._slots}
         self.steps = int(state["steps"])
 
     @abstractmethod
-    def _update(self, lr: float, out: np.ndarray, p: np.ndarray, g: np.ndarray, *slots: np.ndarray) -> None:
-        """Writes the new ``p`` to ``out``, which serves as scratch until then."""
+    def _update(self, lr: Any, steps: Any, p: Value, g: Value, *slots: Value) -> tuple[Value, ...]:
+        """The new ``p`` and slots at step number ``steps``, from 1. It may write into the slots."""
 
-    def _decayed(self, p: np.ndarray, g: np.ndarray) -> np.ndarray:
+    def _in_place(self, weights: list[np.ndarray], gradients: list[np.ndarray]) -> list[np.ndarray]:
+        self._prepare(weights)
+        lr = self._rate(0)
+        self.steps = steps = self._steps + 1
+        results = []
+        for weight, *arrays in zip(weights, gradients, *self._slots.values()):
+            if weight.size <= _BLOCK:
+                results.append(self._update(lr, steps, weight, *arrays)[0])
+                continue
+            results.append(np.empty(weight.shape, weight.dtype))
+            result, *flat = [array.reshape(-1) for array in (results[-1], weight, *arrays)]
+            for block in (slice(start, start + _BLOCK) for start in range(0, weight.size, _BLOCK)):
+                result[block] = self._update(lr, steps, *[array[block] for array in flat])[0]
+        if steps % _FLUSH_EVERY == 0:
+            for slot in self._slots.values():
+                slot[:] = [np.asarray(_flushed(x), order="C") for x in slot]
+        return results
+
+    def _updated(
+        self, lr: Any, steps: Any, weights: list[Value], gradients: list[Value], slots: Slots
+    ) -> tuple[list[Value], Slots]:
+        rows = [
+            self._update(lr, steps, p, g, *[x.copy() for x in own])
+            for p, g, *own in zip(weights, gradients, *slots.values())
+        ]
+        return [row[0] for row in rows], {
+            name: [_flushed(row[i]) for row in rows] for i, name in enumerate(slots, 1)
+        }
+
+    def _rate(self, ahead: int) -> Any:
+        lr = self._lr(self._steps + ahead) if callable(self._lr) else self._lr
+        return _as_python(lr) if type(lr) is Tracer else float(lr)
+
+    def _decayed(self, p: Value, g: Value) -> Value:
         return g + self.weight_decay * p if self.weight_decay else g
 
-    def _prepare(self, weights: list[np.ndarray]) -> None:
+    def _check_keys(self, state: Mapping[str, Any]) -> None:
+        if not isinstance(state, Mapping) or set(state) != {"steps", *self._slots}:
+            came = list(state) if isinstance(state, Mapping) else f"a {type(state).__name__}"
+            raise ValueError(
+                f"this {type(self).__name__}'s state has keys {['steps', *self._slots]}, not {came}"
+            )
+
+    def _prepare(self, weights: Sequence[Value]) -> None:
         shapes = [weight.shape for weight in weights]
         for slot in self._slots.values():
-            if self.steps == 0 and not slot:
+            if self._steps == 0 and not slot:
                 slot.extend(np.zeros(weight.shape, weight.dtype) for weight in weights)
             elif (known := [array.shape for array in slot]) != shapes:
                 raise ValueError(
                     f"one optimizer serves one model: it knows weights shaped {known}, not {shapes}"
                 )
 
-    def _flush(self) -> None:
-        # Where the gradient stays 0, as for a rare word, averages decay into slow subnormal numbers and stay.
-        for array in pytree.leaves(self._slots):
-            if array.dtype == np.float32:
-                array[np.abs(array) < _FLUSH_BELOW] = 0
+
+class _Jitted:
+    """An optimizer's state in one jitted program, which takes ``count`` steps in a call."""
+
+    def __init__(self, optimizer: Optimizer, trace: WholeTrace, weights: list[Value]) -> None:
+        optimizer._prepare(weights)
+        self.optimizer, self.trace, self.count = optimizer, trace, 0
+        self.steps = trace.input((), _FLOAT, weak=True)
+        self.slots = {name: [trace.input(x.shape, x.dtype) for x in weights] for name in optimizer._slots}
+        self.outputs = [x for slot in self.slots.values() for x in slot]
+        self.inputs: list[Node] = [x.node for x in (self.steps, *self.outputs)]
+        self.like = [placeholder(x.shape, x.dtype) for x in weights]
+        self.last: Slots | None = None
+
+    def step(self, weights: list[Value], gradients: list[Value]) -> list[Value]:
+        if any(type(x) is Tracer and x.interpreter.level > self.trace.level for x in weights + gradients):
+            raise _not_here()
+        self.optimizer._prepare(weights)
+        lr = self.trace.input((), _FLOAT, weak=True)
+        self.inputs.insert(self.count, lr.node)
+        self.count += 1
+        results, self.slots = self.optimizer._updated(
+            lr, self.steps + self.count, weights, gradients, self.slots
+        )
+        self.outputs = [x for slot in self.slots.values() for x in slot]
+        return results
+
+    def read(self) -> list[Any]:
+        optimizer = self.optimizer
+        values = [optimizer._rate(0)] if self.count == 1 else [*map(optimizer._rate, range(self.count))]
+        values.append(float(optimizer._steps))
+        if optimizer._slots is not self.last:  # as after load_state_dict
+            optimizer._prepare(self.like)
+            for slot in optimizer._slots.values():
+                slot[:] = [x.astype(like.dtype, copy=False) for x, like in zip(slot, self.like)]
+            self.last = optimizer._slots
+        for slot in optimizer._slots.values():
+            values += slot
+        return values
+
+    def write(self, outputs: list[Any]) -> None:
+        optimizer, n = self.optimizer, len(self.like)
+        for i, slot in enumerate(optimizer._slots.values()):
+            slot[:] = outputs[i * n : (i + 1) * n]
+        optimizer._steps += self.count
 
 
 class SGD(Optimizer):
+    _watched = ("weight_decay", "momentum", "dampening", "nesterov")
+
     def __init__(
         self,
         lr: Rate = 1e-3,
@@ -96,17 +244,18 @@ class SGD(Optimizer):
         super().__init__(lr, weight_decay, ["momentum_buffer"] if momentum else [])
         self.momentum, self.dampening, self.nesterov = float(momentum), float(dampening), nesterov
 
-    def _update(self, lr: float, out: np.ndarray, p: np.ndarray, g: np.ndarray, *slots: np.ndarray) -> None:
+    def _update(self, lr: Any, steps: Any, p: Value, g: Value, *slots: Value) -> tuple[Value, ...]:
         g = self._decayed(p, g)
-        if slots:
-            (velocity,) = slots
-            velocity *= self.momentum
-            velocity += (1 - self.dampening) * g if self.dampening and self.steps > 1 else g
-            g = g + self.momentum * velocity if self.nesterov else velocity
-        np.subtract(p, np.multiply(g, lr, out=out), out=out)
+        if not slots:
+            return (p - lr * g,)
+        damped = g * (1 - self.dampening * (steps > 1)) if self.dampening else g
+        velocity = _decay_and_add(slots[0], self.momentum, damped)
+        return p - lr * (g + self.momentum * velocity if self.nesterov else velocity), velocity
 
 
 class RMSprop(Optimizer):
+    _watched = ("weight_decay", "alpha", "eps", "momentum", "centered")
+
     def __init__(
         self,
         lr: Rate = 1e-2,
@@ -127,23 +276,22 @@ class RMSprop(Optimizer):
             centered,
         )
 
-    def _update(self, lr: float, out: np.ndarray, p: np.ndarray, g: np.ndarray, *slots: np.ndarray) -> None:
-        g, variance = self._decayed(p, g), slots[0]
-        _average(variance, np.square(g, out=out), self.alpha, out)
+    def _update(self, lr: Any, steps: Any, p: Value, g: Value, *slots: Value) -> tuple[Value, ...]:
+        g = self._decayed(p, g)
+        variance = _decay_and_add(slots[0], self.alpha, g * g * (1 - self.alpha))
+        new = [variance]
         if self.centered:
-            _average(slots[1], g, self.alpha, out)
-            variance = np.subtract(variance, np.square(slots[1], out=out), out=out)
-        np.sqrt(variance, out=out)
-        out += self.eps
-        change = np.divide(g, out, out=out)
+            new.append(_decay_and_add(slots[1], self.alpha, g * (1 - self.alpha)))
+            variance = variance - new[1] * new[1]
+        change = g / (np.sqrt(variance) + self.eps)
         if self.momentum:
-            velocity = slots[-1]
-            velocity *= self.momentum
-            change = np.add(velocity, change, out=velocity)
-        np.subtract(p, np.multiply(change, lr, out=out), out=out)
+            change = _decay_and_add(slots[-1], self.momentum, change)
+            new.append(change)
+        return p - lr * change, *new
 
 
 class Adam(Optimizer):
+    _watched = ("weight_decay", "betas", "eps")
     _decoupled = False
 
     def __init__(
@@ -158,21 +306,17 @@ class Adam(Optimizer):
         super().__init__(lr, weight_decay, ["exp_avg", "exp_avg_sq"])
         self.betas, self.eps = (float(betas[0]), float(betas[1])), float(eps)
 
-    def _update(self, lr: float, out: np.ndarray, p: np.ndarray, g: np.ndarray, *slots: np.ndarray) -> None:
-        (m, v), (beta1, beta2) = slots, self.betas
+    def _update(self, lr: Any, steps: Any, p: Value, g: Value, *slots: Value) -> tuple[Value, ...]:
+        beta1, beta2 = self.betas
         if not self._decoupled:
             g = self._decayed(p, g)
         elif self.weight_decay:
             p = p * (1 - lr * self.weight_decay)
-        _average(m, g, beta1, out)
-        _average(v, np.square(g, out=out), beta2, out)
+        m = _decay_and_add(slots[0], beta1, g * (1 - beta1))
+        v = _decay_and_add(slots[1], beta2, g * g * (1 - beta2))
         # Both corrections for the averages' start at 0 are folded into scalars.
-        root = math.sqrt(1 - beta2**self.steps)
-        np.sqrt(v, out=out)
-        out += self.eps * root
-        np.divide(m, out, out=out)
-        out *= lr * root / (1 - beta1**self.steps)
-        np.subtract(p, out, out=out)
+        root = (1 - beta2**steps) ** 0.5
+        return p - m / (np.sqrt(v) + self.eps * root) * (lr * root / (1 - beta1**steps)), m, v
 
 
 class AdamW(Adam):
@@ -198,26 +342,46 @@ class CosineSchedule:
     steps: int
     warmup: int = 0
 
-    def __call__(self, step: int) -> float:
-        if step < self.warmup:
-            return self.lr * (step + 1) / (self.warmup + 1)
-        done = min(1, (step - self.warmup) / max(1, self.steps - self.warmup))
-        return self.lr * (1 + math.cos(math.pi * done)) / 2
+    def __call__(self, step: Any) -> Any:
+        rising = self.lr * (step + 1) / (self.warmup + 1)
+        done = (step - self.warmup) / max(1, self.steps - self.warmup)
+        if type(step) is Tracer:
+            return np.where(
+                step < self.warmup, rising, self.lr * (1 + np.cos(np.pi * np.minimum(done, 1))) / 2
+            )
+        return rising if step < self.warmup else self.lr * (1 + math.cos(math.pi * min(done, 1))) / 2
 
 
-def global_norm(nest: Any) -> float:
+def global_norm(nest: Any) -> Any:
     """The Euclidean norm of all the leaves together. It overflows only if the result itself must."""
-    return math.hypot(*(_norm(_as_floats(leaf).ravel(order="K")) for leaf in pytree.leaves(nest)))
+    leaves = [_as_floats(leaf) for leaf in pytree.leaves(nest)]
+    if Tracer not in map(type, leaves):
+        return math.hypot(*(_norm(leaf.ravel(order="K")) for leaf in leaves))
+    # No square of a float32 leaves the range of float64, so only wider leaves need a pass to find a scale.
+    leaves = [leaf for leaf in leaves if leaf.size]
+    scale: Any = 1.0
+    if any(leaf.dtype.itemsize > 4 for leaf in leaves):
+        largest = functools.reduce(np.maximum, [np.max(abs(stop_gradient(x))).astype(_FLOAT) for x in leaves])
+        scale = np.where((largest > 0) & (largest < np.inf), largest, 1)
+        leaves = [leaf.astype(_FLOAT) / scale for leaf in leaves]
+    return _as_python(scale * np.sqrt(sum(np.sum(np.square(leaf.astype(_FLOAT))) for leaf in leaves)))
 
 
 def clip_by_global_norm(grads: Any, limit: float) -> Any:
     """``grads``, scaled down together if their global norm is above ``limit``. A NaN stays a NaN."""
-    if not limit > 0:
+    if type(limit) is not Tracer and not limit > 0:
         raise ValueError(f"limit must be above 0, not {limit!r}")
     norm = global_norm(grads)
-    if not norm > limit:
+    if type(limit) is Tracer:
+        limit = ops.CHECK(limit > 0, limit, error=(ValueError, "limit must be above 0"))
+    if Tracer in (type(norm), type(limit)):
+        over = norm > limit
+        factor = _as_python(np.where(over, limit / np.where(over, norm, 1), 1))
+    elif norm > limit:
+        factor = float(limit) / norm
+    else:
         return grads
-    return pytree.map_leaves(lambda leaf: leaf * (float(limit) / norm), grads)
+    return pytree.map_leaves(lambda leaf: leaf * factor, grads)
 
 
 def _norm(vector: np.ndarray) -> float:
@@ -231,13 +395,21 @@ def _norm(vector: np.ndarray) -> float:
     return math.sqrt(total)
 
 
-def _average(mean: np.ndarray, value: np.ndarray, decay: float, scratch: np.ndarray) -> None:
+def _decay_and_add(mean: Value, decay: float, value: Value) -> Value:
+    """``mean * decay + value``, in place where both are plain."""
+    if type(mean) is not np.ndarray or type(value) is Tracer:
+        return mean * decay + value
     mean *= decay
-    mean += np.multiply(value, 1 - decay, out=scratch)
+    mean += value
+    return mean
 
 
-def _as_floats(leaf: Any) -> np.ndarray:
-    array = np.asarray(leaf)
+def _flushed(x: Value) -> Value:
+    return np.where(abs(x) < _FLUSH_BELOW, np.float32(0), x) if x.dtype == np.float32 else x
+
+
+def _as_floats(leaf: Any) -> Value:
+    array = Tracer(leaf.interpreter, leaf.node) if type(leaf) is Tracer else np.asarray(leaf)
     if array.dtype.kind not in "fiu":
         raise TypeError(
             f"an array of {array.dtype} is no weight: close over it, pass it apart, "
@@ -246,23 +418,56 @@ def _as_floats(leaf: Any) -> np.ndarray:
     return array if array.dtype.kind == "f" else array.astype(np.float64)
 
 
-def _like_number(leaf: Any, result: np.ndarray) -> Any:
-    # A Python number stays one, so that it does not widen the float32 arrays that it meets.
-    return result[()] if isinstance(leaf, np.generic) or result.ndim else result.item()
+def _as_python(x: Any) -> Any:
+    """``x`` as a Python float, or the stand-in for one, which does not widen the float32 that it meets."""
+    if type(x) is not Tracer:
+        return float(x)
+    x = x.astype(_FLOAT)
+    return Tracer(x.interpreter, x.node, weak=True)
 
 
-def _matching(grads: Any, structure: pytree.Structure, weights: list[np.ndarray]) -> list[np.ndarray]:
-    leaves, own = pytree.flatten(grads)
+def _like(leaf: Any, result: Value) -> Any:
+    if is_weak(leaf):
+        return _as_python(result)
+    return np.asarray(result) if isinstance(leaf, np.ndarray) and type(result) is not Tracer else result
+
+
+def _matching(
+    nest: Any, structure: pytree.Structure, weights: list[Value], root: str = "grads"
+) -> list[Value]:
+    """The leaves of ``nest``, in the types of the weights that they belong to."""
+    leaves, own = pytree.flatten(nest)
     if own != structure:
-        names, given = pytree.leaf_names(structure, "params"), pytree.leaf_names(own, "grads")
+        names, given = pytree.leaf_names(structure, "params"), pytree.leaf_names(own, root)
         raise ValueError(
-            f"grads must be nested as params are, with the same fixed fields: {names}, but {given} came"
+            f"{root} must be nested as params are, with the same fixed fields: {names}, but {given} came"
         )
+    leaves = [
+        x.astype(w.dtype) if type(x) is Tracer else np.asarray(x, w.dtype) for w, x in zip(weights, leaves)
+    ]
     for index, (weight, leaf) in enumerate(zip(weights, leaves)):
-        if np.shape(leaf) != weight.shape:
+        if leaf.shape != weight.shape:
             name = pytree.leaf_names(structure, "params")[index]
-            raise ValueError(f"{name} has shape {weight.shape}, but its gradient has shape {np.shape(leaf)}")
-    return [np.asarray(leaf, weight.dtype) for weight, leaf in zip(weights, leaves)]
+            what = "its gradient" if root == "grads" else f"its entry in {root}"
+            raise ValueError(f"{name} has shape {weight.shape}, but {what} has shape {leaf.shape}")
+    return leaves
+
+
+def _note(optimizer: Optimizer, attribute: str) -> None:
+    if (watch := outside.current()) is not None:
+        watch.note(optimizer, attribute)
+
+
+def _not_here() -> Exception:
+    return tracing_error(
+        "optimizer.step changes the optimizer, so it cannot be traced in a scan's step or under grad or "
+        "vmap; write params, state = optimizer.update(params, grads, state), from optimizer.init(params)"
+    )
+
+
+def _refuse_under_jit(method: str) -> None:
+    if tracing.get() is not None:
+        raise tracing_error(f"call optimizer.{method} outside the jitted function, which runs only once")
 
 
 def _check_range(below: float, **values: float) -> None:

@@ -161,7 +161,8 @@ def test_what_a_step_closes_over_is_read_anew_at_each_call():
 
 def test_the_step_is_traced_and_not_run_at_every_step():
     calls = []
-    lg.scan(lambda h, x: (calls.append(1) or h + x, None), h0, normal(1000, B, H))
+    with pytest.warns(UserWarning, match="calls gets no entry for each step"):
+        lg.scan(lambda h, x: (calls.append(1) or h + x, None), h0, normal(1000, B, H))
     assert len(calls) < 10
 
 
@@ -331,7 +332,8 @@ def test_equal_arrays_made_in_a_step_are_no_draws():
 
 def test_a_traced_value_that_escapes_raises_when_used():
     kept = []
-    lg.scan(lambda h, x: (kept.append(h + x) or h, None), h0, xs)
+    with pytest.warns(UserWarning, match="kept gets no entry"):
+        lg.scan(lambda h, x: (kept.append(h + x) or h, None), h0, xs)
     in_another_step = lambda h: lg.scan(lambda g, x: (g + h, None), h0, xs)  # noqa: E731
     for use in (lambda h: h + 1, np.sum, np.asarray, in_another_step):
         with refused("escape|outside|after|ended|finished"):
@@ -357,7 +359,7 @@ def test_a_step_without_machine_code_still_runs_with_one_warning(name, f):
             warnings.simplefilter("always")
             result = run(h0, lg.scan)
         assert_same(result, run(h0, loop))
-        assert len(caught) <= 1
+        assert len(caught) == 1
         assert all("not compiled" in str(w.message) and re.search(name, str(w.message)) for w in caught)
 
 

@@ -14,6 +14,7 @@ from loopgrad.graph.trace import Trace
 from loopgrad.graph.tracer import Tracer
 
 _step: ContextVar[Trace | None] = ContextVar("step", default=None)
+current_step = _step.get
 
 
 @contextmanager

@@ -13,6 +13,7 @@ from loopgrad.graph import ops
 from loopgrad.graph.core import Value
 from loopgrad.graph.numpy_api.operands import cast, operand, weak_operand
 from loopgrad.graph.source import call_user
+from loopgrad.graph.trace import innermost_trace
 from loopgrad.graph.tracer import Tracer
 
 DEFAULT_MEMORY = machine.memory() // 4
@@ -146,6 +147,10 @@ def checked_lengths(lengths: Any, steps: int) -> Value:
         raise ValueError(
             f"lengths must be integers of shape (B,), not {lengths.dtype} of shape {lengths.shape}"
         )
+    if (trace := innermost_trace([lengths])) is not None and trace.keeps_loops and not trace.fixed:
+        lengths = cast(lengths, ops.INT)  # under jit they come with each call
+        error = ValueError, "lengths must lie between 0 and T"
+        return ops.CHECK((lengths >= 0) & (lengths <= steps), lengths, error=error)
     if type(lengths) is not Tracer and (bad := np.flatnonzero((lengths < 0) | (lengths > steps))).size:
         raise ValueError(
             f"lengths[{bad[0]}] is {lengths[bad[0]]}, but lengths must lie between 0 and T = {steps}"

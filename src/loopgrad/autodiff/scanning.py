@@ -26,6 +26,7 @@ MOST_UNROLLED = 5000  # operations that a scan inside a step may add to that ste
 
 Runner = Callable[[Request], tuple[Any, Any]]
 _runner: ContextVar[Runner | None] = ContextVar("runner", default=None)
+current_runner = _runner.get
 
 
 def scan(
@@ -62,7 +63,8 @@ def intercept(runner: Runner | None) -> Iterator[None]:
 
 
 def interpreted() -> Any:
-    """A context in which every scan runs as the plain Python loop, for ``print`` and debuggers."""
+    """A context in which every scan runs as the plain Python loop and ``jit`` does nothing,
+    for ``print`` and debuggers."""
     return intercept(_interpret)
 
 

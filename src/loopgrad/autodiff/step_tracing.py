@@ -1,14 +1,14 @@
-"""From a user's step to a loop: tracing it until its types settle, and refusing random draws."""
+"""From a user's step to a loop: tracing it until its types settle, and refusing side effects."""
 
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from loopgrad import pytree
-from loopgrad.autodiff import draws
+from loopgrad import outside, pytree
 from loopgrad.autodiff.hoisting import stepping
 from loopgrad.autodiff.scan_args import Request, shape_of
 from loopgrad.graph import ops
@@ -16,13 +16,15 @@ from loopgrad.graph.core import Graph, Node, Value, ancestors, fingerprint
 from loopgrad.graph.loop import Loop
 from loopgrad.graph.numpy_api.operands import cast, is_weak, operand
 from loopgrad.graph.rows import RowsInteract
-from loopgrad.graph.source import tracing_error, user_line, warn
-from loopgrad.graph.trace import Trace
-from loopgrad.graph.tracer import concrete, watch
+from loopgrad.graph.source import user_line, warn
+from loopgrad.graph.trace import Trace, same_values
+from loopgrad.graph.tracer import watch
 
-MOST_LOOPS = 256
+MOST_LOOPS, MOST_CHECKS = 256, 8
 StateType = tuple[np.dtype, bool]  # and whether it is a Python number
 _loops: OrderedDict[Any, Loop] = OrderedDict()
+_harmless: OrderedDict[Any, list[Callable[[Any], Any]]] = OrderedDict()
+"""For a step's code, checks that recognise the steps that have been watched and changed nothing."""
 
 
 @dataclass
@@ -36,8 +38,6 @@ class TracedStep:
     returned: list[StateType]
     """The types in which the step returns its state, which the loop's carries may be wider than."""
     key: tuple[Any, ...]
-    made: list[int]
-    """Hashes of the plain values that the step may have drawn."""
 
 
 def _type_of(x: Any) -> StateType:
@@ -69,19 +69,14 @@ def trace_once(request: Request, types: Sequence[StateType], trace: Trace) -> Tr
         loop.reverse,
         loop.masked,
     )
-    made = [hash((x if x.size <= 256 else x.flat[:256]).tobytes()) for x in trace.temporaries()]
-    return TracedStep(loop, list(trace.captured.values()), init, y_structure, returned, key, made)
+    return TracedStep(loop, list(trace.captured.values()), init, y_structure, returned, key)
 
 
 def trace_step(request: Request, fresh: bool = False) -> TracedStep:
     """Unless ``fresh``, the loop may be an equal one from an earlier call, with its kernels."""
     types = [_type_of(leaf) for leaf in request.init]
-    warned = False
-    while True:
-        traced = trace_once(request, types, Trace())
-        settled = list(map(_common, types, traced.returned))
-        if settled == types:
-            break
+    traced, warned = _without_effects(request, types), False
+    while (settled := list(map(_common, types, traced.returned))) != types:
         widened = [
             i for i, (a, b) in enumerate(zip(types, settled)) if (a[0], b[0]) == (np.float32, np.float64)
         ]
@@ -89,15 +84,8 @@ def trace_step(request: Request, fresh: bool = False) -> TracedStep:
             _warn_widening(request, types, widened[0])
             warned = True
         types = settled
+        traced = trace_once(request, types, Trace())
     known = remembered(traced.key, traced.loop)
-    checked = (
-        "checked",
-        getattr(getattr(request.step, "func", request.step), "__code__", type(request.step)),
-    )
-    if known.memo.get(checked) != traced.made:
-        generators = draws.generators(request.step)
-        _refuse_draws(request, types, traced, generators)
-        known.memo[checked] = None if generators else traced.made  # with a generator at hand, check each time
     if not fresh:
         traced.loop = known
     return traced
@@ -123,21 +111,41 @@ def _warn_widening(request: Request, types: Sequence[StateType], leaf: int) -> N
     )
 
 
-def _refuse_draws(
-    request: Request, types: Sequence[StateType], first: TracedStep, generators: list[Any]
-) -> None:
-    """Trace again. A step that gives other constants, or moves a generator, differs from step to step."""
-    before = draws.states(generators)
-    with watch(lambda node: None):
-        second = trace_once(request, types, Trace())
-    pairs = zip(map(concrete, first.consts), map(concrete, second.consts))
-    same = first.key == second.key and all(a is b or a.tobytes() == b.tobytes() for a, b in pairs)
-    if not same or before != draws.states(generators):
-        raise tracing_error(
-            "the step draws random numbers or changes something outside itself, but it is traced once "
-            "and not run at every step; draw the noise beforehand and pass it in xs, and keep counters in "
-            "the state"
+def _without_effects(request: Request, types: Sequence[StateType]) -> TracedStep:
+    """The step's trace, which stands for every step only if it leaves all else as it was."""
+    step, first = request.step, None
+    code = getattr(getattr(step, "func", step), "__code__", type(step))
+    for check in _harmless.get(code, ()):
+        if (before := check(step)) is not outside.MISSING:
+            first = trace_once(request, types, Trace())
+            if check(step) == before:
+                return first
+            break
+    for last in (False, True) if first is None else (True,):
+        seen = outside.Watch([(step, "step")])
+        traced = seen.run(partial(trace_once, request, types, Trace()))
+        changes = seen.changes()
+        if not (last or changes or seen.drawn or seen.doubtful):
+            if check := outside.resembling(seen.reach, step):
+                _harmless[code] = [check, *_harmless.pop(code, ())][:MOST_CHECKS]
+                if len(_harmless) > MOST_LOOPS:
+                    _harmless.popitem(last=False)
+            return traced
+        first = first or traced
+    # What the first run changed may have been a cache. If the second changes nothing, no later one would.
+    logs = list(filter(seen.is_log, changes))
+    changes = [read for read in changes if read not in logs and not outside.is_leak(read)]
+    assert first is not None
+    if changes or seen.drawn or first.key != traced.key or not same_values(first.consts, traced.consts):
+        raise seen.refuse(
+            changes,
+            "the step",
+            "it is traced once and not run at every step; keep counters and buffers in the state, and pass "
+            "noise in xs or draw it with lg.random",
         )
+    for log in logs:
+        warn(f"the step is traced, so {log.name} gets no entry for each step; return the entries in y")
+    return traced
 
 
 def refuse_interaction(loop: Loop) -> None:

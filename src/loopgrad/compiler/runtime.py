@@ -27,7 +27,8 @@ def unsupported_reason(loop: Loop) -> str | None:
     if unsupported_reason not in loop.memo:
         reasons = []
         for node in (*loop.flat.inputs, *loop.flat.nodes):
-            if node.op.linearize or (node.op in NOT_COMPILED and node in loop.varying):
+            lacking = node.op in NOT_COMPILED or not (node.op.elementwise or node.op.axes or not node.args)
+            if node.op.linearize or (lacking and node in loop.varying):
                 reasons.append(f"{node.op.name} has no machine code yet")
             elif node.dtype.kind == "f" and node.dtype not in (np.float32, np.float64):
                 reasons.append(f"{node.dtype} has no machine code")

@@ -1,6 +1,5 @@
 """Tracing with shapes and no values, which turns a Python function into a graph."""
 
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,7 +8,7 @@ import numpy as np
 from loopgrad.graph import numerics, ops
 from loopgrad.graph.core import INPUT, ITEM, Graph, Node, Op, Shape, Value, constant, placeholder
 from loopgrad.graph.source import tracing_error
-from loopgrad.graph.tracer import Interpreter, Tracer
+from loopgrad.graph.tracer import Interpreter, Tracer, concrete
 
 MOST_OPERATIONS = 20_000
 
@@ -17,6 +16,12 @@ MOST_OPERATIONS = 20_000
 def unchanged(x: np.ndarray, snapshot: np.ndarray) -> bool:
     bits = f"u{x.itemsize}" if x.itemsize <= 8 else x.dtype
     return x.dtype == snapshot.dtype and np.array_equal(x.view(bits), snapshot.view(bits))
+
+
+def same_values(first: Sequence[Value], second: Sequence[Value]) -> bool:
+    """Whether two traces with one graph captured the same, as far as that has values."""
+    pairs = zip(map(concrete, first), map(concrete, second))
+    return all(a is None or b is None or a.tobytes() == b.tobytes() for a, b in pairs)
 
 
 class Trace(Interpreter):
@@ -33,7 +38,7 @@ class Trace(Interpreter):
         self.captured: dict[Node, Value] = {}
         self.nodes: list[Node] = []
         self._known: dict[Any, Node] = {}
-        self._arrays: list[tuple[np.ndarray, np.ndarray]] = []  # kept alive, so that no id is used twice
+        self._arrays: list[np.ndarray] = []  # kept alive, so that no id is used twice
 
     def input(self, shape: Shape, dtype: np.dtype, weak: bool = False) -> Tracer:
         return Tracer(self, placeholder(shape, dtype), weak)
@@ -54,15 +59,15 @@ class Trace(Interpreter):
         if node is None or key is None or (type(key) is int and not unchanged(x, self.captured[node])):
             node = self._known[key] = Node(INPUT, (), {}, x.shape, x.dtype)
             if type(key) is int:
-                self._arrays.append((x, numerics.snapshot(x)))
-                x = self._arrays[-1][1]
+                self._arrays.append(x)
+                x = numerics.snapshot(x)
             self.captured[node] = Tracer(x.interpreter, x.node) if type(x) is Tracer else x
         return node
 
     def apply(self, op: Op, args: tuple[Any, ...], params: dict[str, Any]) -> Any:
         if not self.open:
             self.refuse()
-        if len(self.nodes) >= MOST_OPERATIONS and not self.fixed:
+        if len(self.nodes) >= MOST_OPERATIONS and not (self.fixed or self.keeps_loops):
             raise tracing_error(
                 f"a step may have at most {MOST_OPERATIONS:,} operations; work on whole arrays"
             )
@@ -74,15 +79,6 @@ class Trace(Interpreter):
         node = self._made(Node(op, nodes, params, (), None)).node
         kinds = op.infer(*nodes, **params)
         return [self._made(Node(ITEM, (node,), {"index": i}, *kind)) for i, kind in enumerate(kinds)]
-
-    def temporaries(self) -> list[Value]:
-        """Once the function has returned: the numbers that it used, and the arrays that it made."""
-        watched = [
-            (weakref.ref(x.base if isinstance(x.base, np.ndarray) else x), copy) for x, copy in self._arrays
-        ]
-        self._arrays.clear()
-        numbers = [x for x in self.captured.values() if isinstance(x, np.generic)]
-        return numbers + [copy for original, copy in watched if original() is None]
 
     def _made(self, node: Node) -> Tracer:
         self.nodes.append(node)

@@ -1,0 +1,33 @@
+"""State that outlives a call, such as an optimizer's, which a jitted function reads and advances."""
+
+from contextvars import ContextVar
+from typing import Any, Protocol
+
+from loopgrad.graph.core import Node, Value
+from loopgrad.graph.trace import Trace
+
+
+class State(Protocol):
+    """One object's part in one program. The last of its ``inputs`` are replaced by its ``outputs``."""
+
+    inputs: list[Node]
+    outputs: list[Value]
+
+    def read(self) -> list[Any]:
+        """The values of ``inputs`` for a call. Those that ``outputs`` replace may be overwritten."""
+
+    def write(self, outputs: list[Any]) -> None:
+        """Take the values of ``outputs`` after a call."""
+
+
+class WholeTrace(Trace):
+    """The trace of a jitted function."""
+
+    def __init__(self) -> None:
+        super().__init__(keeps_loops=True)
+        self.states: dict[int, State] = {}
+        """By the id of the object that they belong to."""
+
+
+tracing: ContextVar[WholeTrace | None] = ContextVar("tracing", default=None)
+"""The jitted function that is being traced."""
