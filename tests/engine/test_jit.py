@@ -1,4 +1,5 @@
 import collections
+import contextlib
 import copy
 import dataclasses
 import functools
@@ -436,7 +437,6 @@ def test_an_optimizer_steps_inside_as_it_does_outside(make):
 
 @pytest.mark.parametrize("make", OPTIMIZERS)
 @pytest.mark.parametrize("lr", [lg.optim.CosineSchedule(0.1, 4, 1), stairs])
-@pytest.mark.filterwarnings("ignore:this scan is not compiled")
 def test_the_pure_form_works_anywhere(make, lr):
     optimizer, expected = make(lr), trained(make(lr), 5)
 
@@ -446,7 +446,10 @@ def test_the_pure_form_works_anywhere(make, lr):
     first = PARAMS, optimizer.init(PARAMS)
     for f in (step, lg.jit(step)):
         assert_same(functools.reduce(lambda carry, _: f(carry)[0], range(5), first)[0], expected)
-    (p, state), _ = lg.scan(step, first, steps=5)
+    with (
+        pytest.warns(match="learning rate has no machine code") if lr is stairs else contextlib.nullcontext()
+    ):
+        (p, state), _ = lg.scan(step, first, steps=5)
     assert_same(p | {"number": float(p["number"])}, expected)
     assert (state["steps"], optimizer.steps) == (5, 0)
     assert not any(np.any(x) for x in pytree.leaves(first[1]))
