@@ -67,6 +67,12 @@ CALENDARS = {
     "weeks from sunday": {"year": [2014] * 53 + [2015] * 5, "week": [*range(1, 54), *range(1, 6)]},
     "day of the year": {"year": DAYS.year, "doy": DAYS.day_of_year},
     "a day above 31": {"Year": DAYS.year, "Day": DAYS.day_of_year},
+    "days and hours": {"Day": np.arange(98) // 24, "Hour": np.arange(98) % 24},
+    "no year": {
+        "Month": [2] * 48 + [3] * 2,
+        "Day": [27] * 24 + [28] * 24 + [1] * 2,
+        "Hour": np.arange(50) % 24,
+    },
     "month codes": {"year": MONTHS.year, "period": MONTHS.strftime("M%m")},
     "korean": {"날짜": [f"{day.year}년 {day.month:02}월 {day.day:02}일" for day in DAYS]},
 }
@@ -82,6 +88,11 @@ def test_times_go_on_as_their_calendar_does(read, name):
     expected = {name: list(cells[-2:].astype(str)) for name, cells in frame.drop(columns="y").items()}
     assert following(data.timeline, 2) == expected
     assert following(read_series_like(frame[-14:-2], data.meta)[1], 2) == expected
+
+
+def test_one_sunday_opens_no_others(read):
+    days = pd.bdate_range("2023-01-02", periods=100).union(pd.to_datetime(["2023-01-15"]))
+    assert following(read({"d": days, "y": wave(101)}).timeline) == {"d": ["2023-05-22"]}
 
 
 def test_a_file_from_another_zone_is_moved_into_the_models(read):

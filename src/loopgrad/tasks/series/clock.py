@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from datetime import timedelta
+from datetime import datetime, timedelta
 from typing import Any
 
 import numpy as np
@@ -15,13 +15,11 @@ from loopgrad.tasks.series.time_columns import DAY, PARTS, as_dates, seconds
 YEAR = 365.2425 * DAY
 CYCLES = {"day": DAY, "week": 7 * DAY, "year": YEAR}
 HARMONICS = 3
+_EPOCH = datetime(1970, 1, 1)
 _WEEKDAYS = (0, 1, 4, 5, 6)  # 1970 began on a Thursday
-_DAYS = ("MON", "TUE", "WED", "THU", "FRI", "SAT", "SUN")
-_ANCHORS = [
-    "ME",
-    "BME",
-    "BMS",
-    *(f"{w}{day}" for w in ("LWOM-", *(f"WOM-{n}" for n in "1234")) for day in _DAYS),
+_WEEKS_OF_MONTH = ("LWOM-", "WOM-1", "WOM-2", "WOM-3", "WOM-4")
+_ANCHORS = ["ME", "BME", "BMS"] + [
+    w + day for w in _WEEKS_OF_MONTH for day in ("MON", "TUE", "WED", "THU", "FRI")
 ]
 
 
@@ -40,7 +38,7 @@ class Clock:
     anchor: str | None = None  # pandas' name for a day of the month that moves, such as the last weekday
     offset: float | None = None  # from UTC, at the end of training; None where times were learned in UTC
     counter: str = "row"  # what numbers the steps where there are no times
-    code: str = "{}"  # how the part after the year is written, such as M{:02}
+    code: str = ""  # how the part after the year is written, if not as a bare number: M{:02}
 
     def fitted(self, times: np.ndarray, follows: np.ndarray, sparse: bool = False) -> "Clock":
         """With the step of sorted times; ``follows[i]`` is whether time i + 1 is in time i's series.
@@ -50,24 +48,11 @@ class Clock:
         clock = replace(self, unit="plain", anchor=None)
         moments, step = np.unique(times), _usual(np.diff(times)[follows], sparse)
         if self.spelling and step > 27.9 * DAY:
-            monthly, days = replace(clock, unit="month"), (moments - seconds(_months(moments))) // DAY
-            if np.diff(monthly.ticks(times))[follows].all() and np.ptp(days) <= 6:  # unlike steps of 30 days
-                fits = (
-                    {a: np.mean(_anchored(_months(moments), a) == moments // DAY * DAY) for a in _ANCHORS}
-                    if np.ptp(days)
-                    else {"ME": 0.0}
-                )
-                clock = replace(
-                    monthly, anchor=best if fits[best := max(fits, key=fits.__getitem__)] > 0.8 else None
-                )
-        elif self.spelling and 60 <= step <= DAY and DAY % step == 0 and np.ptp(times) > 3 * DAY:
-            # Opening hours: what is absent from every week, or in a short file from every day, is no gap.
-            period = DAY * (7 if np.ptp(times) > 14 * DAY else 1)
-            seen = np.unique(moments // step % (period // step))
-            is_regular = step == DAY or np.ptp(moments % step) == 0
-            if is_regular and len(seen) < period / step and len(moments) >= (4 if sparse else 2) * len(seen):
-                slots = np.add.outer(np.arange(0, 7 * DAY, period) // step, seen).ravel().astype(int)
-                clock = replace(clock, unit="weekday", grain=step, slots=slots.tolist())
+            days = (moments - seconds(_months(moments))) // DAY  # Steps of 30 days drift through the month.
+            if np.diff(_months(times).astype(int))[follows].all() and np.ptp(days) <= 6:
+                clock = replace(clock, unit="month", anchor=_anchor(moments[-48:]) if np.ptp(days) else None)
+        elif self.spelling and (slots := _open_slots(moments, step, sparse)):
+            clock = replace(clock, unit="weekday", grain=step, slots=slots)
         clock = replace(clock, step=_usual(np.diff(clock.ticks(times))[follows], sparse))
         cycles = (name for name, period in CYCLES.items() if 3 * clock.seconds < period < np.ptp(times) / 2)
         return replace(clock, cycles=tuple(cycles) if self.spelling else ())
@@ -121,9 +106,8 @@ class Clock:
         return np.array([f(angle) for angle in angles for f in (np.sin, np.cos)]).reshape(-1, len(times)).T
 
     def describe_step(self) -> str:
-        if self.unit == "month" or (
-            self.unit == "weekday" and (self.grain, *self.slots) == (DAY, *_WEEKDAYS)
-        ):
+        is_weekdays = self.unit == "weekday" and (self.grain, *self.slots) == (DAY, *_WEEKDAYS)
+        if self.unit == "month" or is_weekdays:
             return counted(int(self.step), self.unit)
         if not self.spelling and "clock" not in self.roles:
             return f"{self.step:g}"
@@ -136,23 +120,20 @@ class Clock:
         if not self.spelling:
             if "clock" in self.roles:
                 return {self.roles["clock"]: [str(timedelta(seconds=time % DAY)) for time in times]}
-            return {
-                self.roles.get("number", self.counter): [f"{time + (not self.roles):.15g}" for time in times]
-            }
+            name = self.roles.get("number", self.counter)
+            return {name: [f"{time + (not self.roles):.15g}" for time in times]}
         if as_dates(times.max()) >= np.datetime64("9999-12-29"):
             raise ValueError("the dates run past the year 9999; leave a date empty where it is not known")
         moments = as_dates(times + 3 * DAY * ("week" in self.roles)).tolist()  # a week's year is its middle's
         with_clock = len(self.roles) == 1 and bool(self.seconds < DAY or (times % DAY).any() or self.zoned)
 
         def cell(role: str, moment: Any, offset: float) -> Any:
-            day = moment.timetuple().tm_yday
+            day = moment.timetuple().tm_yday if "year" in self.roles else (moment - _EPOCH).days + 1
             parts = {"yday": day, "week": (day + 6) // 7, "quarter": (moment.month + 2) // 3}
             if role in PARTS:
-                value = parts.get(role) or getattr(moment, role)
+                value = parts[role] if role in parts else getattr(moment, role)
                 return (
-                    self.code.format(value)
-                    if self.code != "{}" and role in ("month", "week", "quarter")
-                    else value
+                    self.code.format(value) if self.code and role in ("month", "week", "quarter") else value
                 )
             date = write_date(moment, str(self.spelling), with_clock, offset)
             return moment.time().isoformat() if role == "clock" else date
@@ -161,9 +142,12 @@ class Clock:
         return {name: [cell(role, *pair) for pair in pairs] for role, name in self.roles.items()}
 
     def label(self, time: float) -> str:
-        whole = replace(self, roles={"date": ""}, zoned=False) if self.spelling else self
-        (cells,) = whole.written(np.array([time])).values()
-        return cells[0] if self.roles else f"{self.counter} {cells[0]}"
+        is_dated = self.spelling and self.roles.keys() - {"month", "day", "yday", "hour", "minute"}
+        cells = (replace(self, roles={"date": ""}, zoned=False) if is_dated else self).written(
+            np.array([time])
+        )
+        is_bare = is_dated or len(self.roles) == 1
+        return ", ".join(str(cell) if is_bare else f"{name} {cell}" for name, (cell,) in cells.items())
 
 
 def _usual(steps: np.ndarray, sparse: bool) -> float:
@@ -182,6 +166,27 @@ def _months(times: np.ndarray) -> np.ndarray:
 
 def _ends_month(times: np.ndarray) -> np.ndarray:
     return _months(times + DAY) != _months(times)
+
+
+def _open_slots(moments: np.ndarray, step: float, sparse: bool) -> list[int]:
+    """The steps of a week in which the series has rows, if it keeps opening hours or working days."""
+    is_regular = 60 <= step <= DAY and DAY % step == 0 and (step == DAY or np.ptp(moments % step) == 0)
+    if not is_regular or np.ptp(moments) <= 3 * DAY:
+        return []
+    period = DAY * (7 if np.ptp(moments) > 14 * DAY else 1)  # A short file shows only the hours of a day.
+    counts = np.bincount((moments % period // step).astype(int), minlength=int(period / step))
+    seen = np.flatnonzero(counts > (0 if sparse else counts.max() / 8))  # One Sunday opens no others.
+    # Where rows are few, a step of the week may be empty by chance.
+    if len(seen) == len(counts) or counts[seen].mean() < min(10, 0.75 * np.ptp(moments) / period):
+        return []
+    return np.add.outer(np.arange(0, 7 * DAY, period) // step, seen).ravel().astype(int).tolist()
+
+
+def _anchor(moments: np.ndarray) -> str | None:
+    """The day of the month that most of the moments fall on. Holidays move the others."""
+    fits = {name: np.mean(_anchored(_months(moments), name) == moments // DAY * DAY) for name in _ANCHORS}
+    best = max(fits, key=fits.__getitem__)
+    return best if fits[best] > 0.75 else None
 
 
 def _anchored(months: np.ndarray, anchor: str) -> np.ndarray:

@@ -64,7 +64,7 @@ def read_series(
         _refuse_wide(table, roles, others, target is not None)
     table = cleaned(table, missing, spare=[*keys, *roles.values(), *ignored])
     coded = (re.fullmatch(r"([MQW])(\d+)", table.column(name).cell(0)) for name in roles.values())
-    code = next((f"{found[1]}{{:0{len(found[2])}}}" for found in coded if found), "{}")
+    code = next((f"{found[1]}{{:0{len(found[2])}}}" for found in coded if found), "")
     timeline = lay_out(
         table,
         Clock(roles, counter="step" if wide else "row", code=code),

@@ -23,6 +23,8 @@ PARTS = {
     "hour": {"hour", "hr", "hh", "stunde", "시"},
     "minute": {"minute", "min", "분"},
 }
+_DATES_IN_PARTS = [["year", "month", "day"], ["year", "yday"], ["year", "week"], ["year", "month"]]
+_DATES_IN_PARTS += [["year", "quarter"], ["month", "day", "hour"], ["yday", "hour"]]
 _DATE_NAMES = {"date", "datetime", "timestamp", "ds", "datum", "날짜", "일자", "일시"}
 _CLOCK_NAMES = _DATE_NAMES | {"time", "times", "t", "step", "timestep", "timeidx", "period", "week", "시간"}
 _CLOCK_NAMES |= {"year", "month", "day", "hour", "연도"}
@@ -45,15 +47,26 @@ def find_time_columns(table: Table, columns: Sequence[Column], given: Column | N
             return {"date": column.name, "clock": clocks[0].name}
         repeats = is_bare and "hour" in named and len(column.distinct) < len(table)
         return {"date": column.name} | ({"hour": named["hour"].name} if repeats else {})
-    if "year" in named and (given is None or given in named.values()):
-        if "month" not in named and "day" in named and named["day"].holds == "numbers":
-            named |= {"yday": named["day"]} if np.nanmax(table.numbers(named["day"])) > 31 else {}
-        for parts in (["month", "day"], ["yday"], ["week"], ["month"], ["quarter"]):
-            if all(p in named for p in parts) and (parts[-1] != "day" or named["day"].holds == "numbers"):
-                finer = [p for p in ("hour", "minute") if {p, "hour"} <= named.keys() and "day" in parts[-1]]
-                roles = {part: named[part].name for part in ["year", *parts, *finer]}
-                if given is None or given.name in list(roles.values())[1:]:
-                    return roles
+    if "day" in named and named["day"].holds != "numbers":
+        del named["day"]  # such as Monday
+    if (
+        "day" in named
+        and "month" not in named
+        and ("year" not in named or np.nanmax(table.numbers(named["day"])) > 31)
+    ):
+        named["yday"] = named.pop("day")
+    for parts in _DATES_IN_PARTS:
+        if set(parts) <= named.keys():
+            finer = [
+                p for p in ("hour", "minute") if {p, "hour"} <= named.keys() and "day" in parts[1] + parts[-1]
+            ]
+            roles = {part: named[part].name for part in [*parts, *finer]}
+            if given is None or (
+                given.name in roles.values()
+                and len(given.distinct) < len(table)
+                and given is not named.get("year")
+            ):
+                return roles
     counting = [c for c in columns if name_key(c.name) in _CLOCK_NAMES and c.holds == "numbers"]
     found = given or max(counting + clocks, key=lambda c: len(c.distinct), default=None)
     if table.date_format:
@@ -108,7 +121,7 @@ def read_times(
         )
         dates, spelling, offsets = table.dates(columns["date"], spelling or (weekly and f"%G{weekly[1]}%V"))
         times = seconds(dates) + np.nan_to_num(offsets)
-    elif "year" in roles:
+    elif roles.keys() & {"year", "day", "yday"}:
         times, spelling = _from_parts(table, columns, spelling)
     for role in roles.keys() & _COUNTS.keys():
         times = np.round(_COUNTS[role][2] + _COUNTS[role][3] * table.numbers(columns[role]), 3)
@@ -129,10 +142,14 @@ def _from_parts(table: Table, columns: dict[str, Column], spelling: str | None) 
             else MONTHS.get(cell.lower(), np.nan)
         )
 
-    part = {role: column.each(number) for role, column in columns.items()}
+    part = {role: column.each(number) for role, column in columns.items() if role not in ("hour", "minute")}
     known = ~np.isnan(sum(part.values()))
     part = {role: np.where(known, np.minimum(values, 10_000), 1).astype(int) for role, values in part.items()}
     month = part.get("month", 3 * part.get("quarter", 1) - 2)
+    # Without a year any will do, though it must be a leap year if the table's was.
+    part.setdefault(
+        "year", np.full(len(table), 1972 if np.any((month == 2) & (part.get("day") == 29)) else 1970)
+    )
     first = ((part["year"] - 1970) * 12 + month - 1).astype("datetime64[M]")
     end = seconds(first + np.timedelta64(12 if part.keys() & {"week", "yday"} else 1, "M"))
     middle = times = seconds(first) + (part.get("day", part.get("yday", 1)) - 1) * DAY
@@ -148,7 +165,9 @@ def _from_parts(table: Table, columns: dict[str, Column], spelling: str | None) 
     else:
         spelling = "%Y-%m-%d" if part.keys() & {"day", "yday"} else "%Y-%m"
     wrong = (month < 1) | (month > 12) | (middle < seconds(first)) | (middle >= end) | (part["year"] > 9999)
-    for row in np.flatnonzero(known & (wrong | (part["year"] < 1)))[:1]:
+    for row in np.flatnonzero(
+        known & (wrong | (part["year"] < 1)) & bool(columns.keys() & {"year", "month"})
+    )[:1]:
         parts = ", ".join(f"{c.name} {c.cell(row)}" for c in columns.values())
         raise ValueError(f"{table.origin}, {table.place(row)}: {parts} is not a date")
     return np.where(known, times, np.nan), spelling
