@@ -144,12 +144,13 @@ def test_nan_that_was_given():
     assert "layer.cells[2].weight_hh (index [7, 2])" in str(find_origin(loss, layer, inputs()))
 
 
-def test_masked_nan_that_spoils_only_the_gradient():
-    def loss(w, xs):
-        ys = lg.scan(lambda h, x: (h, np.log(x) @ w), np.zeros((B, H), np.float32), xs)[1]
+def test_nan_that_spoils_only_the_gradient():
+    def loss(w, xs, f):
+        ys = lg.scan(lambda h, x: (h, f(np.log(x), w)), np.zeros((B, H), np.float32), xs)[1]
         return np.sum(np.where(np.isnan(ys), 0, ys))
 
-    origin = find_origin(loss, W, inputs((2, 3, -1)))
+    assert find_origin(loss, W, inputs((2, 3, -1)), np.matmul) is None  # masked out of the gradient too
+    origin = find_origin(loss, np.ones(H, np.float32), inputs((2, 3, -1)), lambda x, w: w**x)  # 1**NaN is 1
     assert found(origin) == ("log", 2, 3, False)
     assert "does not reach the loss" in str(origin)
 

@@ -75,12 +75,12 @@ def tables(work):
         if variable.stands_for:
             continue
         gate, first, first_grad = variable.gate, None, None
-        value, grad = gate.cell.history.whole(gate) if gate.cell else (gate.value, circuit.grad(gate))
+        value, grad = variable.cell.whole(gate) if variable.cell else (gate.value, circuit.grad(gate))
         if variable.is_state:
-            cell, i = gate.cell, gate.cell.states.index(gate)
+            cell, i = variable.cell, variable.cell.states.index(gate)
             first = cell.first - cell.direction, cell.starts[i].value
-            if gate.is_float:
-                first_grad = first[0], cell.history.start_grad(i)
+            if gate.dtype.kind == "f":
+                first_grad = first[0], cell.tap.first_cotangents[i]
             name = LATEX.state_gradient(variable if circuit.notation.states > 1 else None, [])
             found[name] = Table(grad, variable, 0.0, first_grad), None
         found[LATEX.symbol(variable, [])] = Table(value, variable, np.nan, first), Table(grad, variable, 0.0)

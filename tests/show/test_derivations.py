@@ -9,11 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import loopgrad as lg
-from loopgrad.graph import ops
 from loopgrad.graph.core import Op
-from loopgrad.show.circuit import grouping
-from loopgrad.show.formulas import lifting
 from tests.engine.numpy_calls import FAMILIES, function
+from tests.show import reader
 from tests.show.functions import CASES, XS, layer, normal, squares
 from tests.show.reader import check
 
@@ -106,9 +104,34 @@ def test_a_planted_slip_is_found(name, right, wrong):
         check(work, work.latex().replace(right, wrong))
 
 
-def test_every_operation_is_written_or_known_to_have_no_formula():
-    known = {*lifting.ELEMENTWISE, *lifting.STRUCTURED, *grouping.OPAQUE, ops.CONCATENATE}
-    assert [op for op in vars(ops).values() if isinstance(op, Op) and op not in known] == []
+def new_operation(name, run, *rules, elementwise=True):
+    vjp = lambda i, *args: rules[i](*args)  # noqa: E731
+    return Op(name, run, lambda *args: (args[0].shape, args[0].dtype), vjp, elementwise)
+
+
+def test_a_new_elementwise_operation_is_written_with_its_own_rule(monkeypatch):
+    def run(a, b):
+        return a * b / (a + b)
+
+    mix = new_operation("mix", run, lambda g, y, a, b: g * (y / a) ** 2, lambda g, y, a, b: g * (y / b) ** 2)
+    monkeypatch.setitem(reader.FUNCTIONS, "mix", run)
+    work = lg.explain(lambda a, b: np.sum(np.sin(mix(a, b))), np.array([1.0, 2]), np.array([3.0, 5]))
+    assert "mix(a[k], b[k])² / a[k]²" in work.text()
+    true, unstated = check(work)
+    assert true > 8 and unstated == 0
+
+
+@pytest.mark.parametrize("elementwise", [False, True])
+def test_an_operation_that_cannot_be_written_has_numbers_only(elementwise):
+    twice = new_operation(
+        "twice",
+        lambda x: 2 * x,
+        lambda g, y, x: 2 * np.ravel(g[None][::-1]).reshape(x.shape),
+        elementwise=elementwise,
+    )
+    work = lg.explain(lambda a: np.sum(twice(a) ** 2), np.array([1.0, 2]))
+    assert "u = twice(a)" in work.text() and "The slope of u is not written out" in work.text()
+    assert work["a"].grad.tolist() == [8, 16]
 
 
 @pytest.mark.parametrize(

@@ -66,14 +66,18 @@ class Request:
         return range(self.steps)[:: -1 if self.reverse else 1]
 
     def cuts(self) -> Value:
-        """Booleans shaped (T,) or (T, B): where the gradient of the state is cut on entering a step."""
         assert self.truncate
-        t: Value = np.arange(self.steps)
-        if self.reverse:
-            t = self.steps - 1 - t if self.lengths is None else self.lengths - 1 - t[:, None]
-        elif self.lengths is not None:
-            t = np.broadcast_to(t[:, None], (self.steps, len(self.lengths)))
-        return (t > 0) & (t % self.truncate == 0)
+        return cuts(self.steps, self.truncate, self.reverse, self.lengths)
+
+
+def cuts(steps: int, truncate: int, reverse: bool, lengths: Value | None) -> Value:
+    """Booleans shaped (T,) or (T, B): where the gradient of the state is cut on entering a step."""
+    t: Value = np.arange(steps)
+    if reverse:
+        t = steps - 1 - t if lengths is None else lengths - 1 - t[:, None]
+    elif lengths is not None:
+        t = np.broadcast_to(t[:, None], (steps, len(lengths)))
+    return (t > 0) & (t % truncate == 0)
 
 
 def shape_of(x: Any) -> tuple[int, ...]:

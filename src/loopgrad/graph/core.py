@@ -64,9 +64,12 @@ class Op:
 
 
 class Node:
-    """One use of an operation. ``value`` is set on constants, and on every node of a tape."""
+    """One use of an operation. ``value`` is set on constants, and on every node of a tape.
 
-    __slots__ = ("args", "dtype", "op", "params", "shape", "value")
+    The user's ``name`` for it and their ``line`` are set only while ``show`` watches.
+    """
+
+    __slots__ = ("args", "dtype", "line", "name", "op", "params", "shape", "value")
 
     def __init__(
         self,
@@ -83,6 +86,8 @@ class Node:
         self.shape = shape
         self.dtype = dtype
         self.value = value
+        self.name: str | None = None
+        self.line: Any = None
 
     def __repr__(self) -> str:
         return f"<{self.op.name} {describe(self)}>"

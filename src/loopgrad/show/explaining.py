@@ -12,7 +12,7 @@ def explain(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "Work":
 
     Every number among the arguments is differentiated, but for whole numbers that serve as indices or counts.
     """
-    from loopgrad.show.circuit.running import by_name
+    from loopgrad.show.running import by_name
     from loopgrad.show.work import Work
 
     name = getattr(f, "__name__", "<lambda>").replace("<lambda>", "a function")

@@ -11,7 +11,7 @@ from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from types import CodeType, FrameType
-from typing import Any, NamedTuple, TypeGuard
+from typing import Any, TypeGuard
 
 import numpy as np
 import optree
@@ -31,9 +31,23 @@ _READS = re.compile("LOAD_(FAST|DEREF|GLOBAL|NAME)")
 _COMPUTES = re.compile("BINARY_|UNARY_|CALL|COMPARE_|LOAD_ATTR|LOAD_METHOD")
 
 
-class Line(NamedTuple):
+@dataclass(eq=False)
+class Call:
+    """One call of a function of ours that records several nodes, such as ``softmax``."""
+
+    function: str
+    arguments: dict[str, Any]
+    nodes: list[Node] = field(default_factory=list)
+
+
+@dataclass(frozen=True, order=True)
+class Line:
+    """The user's innermost line, and for a node how many were recorded before it and in which ``call``."""
+
     file: str
     number: int
+    order: int = field(default=0, compare=False)
+    call: Call | None = field(default=None, compare=False)
 
     @property
     def text(self) -> str:
@@ -41,14 +55,6 @@ class Line(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.file}:{self.number}"
-
-
-@dataclass(eq=False)
-class Call:
-    """One call of a function of ours that records several nodes, such as ``softmax``."""
-
-    function: str
-    arguments: dict[str, Any]
 
 
 @dataclass
@@ -63,16 +69,13 @@ class _Visit:
 
 
 class Names:
-    """Fills while ``watching()`` is entered. It covers every tape and step that is started inside.
+    """Names nodes while ``watching()`` is entered, in every tape and step that is started inside.
 
     Of several names for one value, the outermost function's wins, and a variable's over a path such as
-    ``p['w']``. A helper's parameters do not rename what is passed to it.
+    ``p['w']``. A helper's parameters do not rename what is passed to it. Names repeat: ``h = f(h)``.
     """
 
     def __init__(self) -> None:
-        self.lines: dict[Node, Line] = {}
-        """The user's innermost line, for every recorded node, in the order of recording."""
-        self.calls: dict[Node, Call] = {}
         self.bindings: list[tuple[str, int, Node]] = []
         """Each name that a node has had, with the depth of its function, in order."""
         self.operands: dict[Node, list[tuple[str, Any]]] = {}
@@ -81,43 +84,29 @@ class Names:
         """The variables of the outermost function that end up holding plain numbers or arrays."""
         self.nests: dict[str, Any] = {}
         """Those that end up holding lists, tuples, dicts or layers."""
-        self._best: dict[Node, tuple[tuple[int, bool], str]] = {}
-        self._order: dict[Node, int] = {}
+        self._best: dict[Node, tuple[int, bool]] = {}
+        self._count = 0
         self._visits: dict[FrameType, _Visit] = {}
         self._named: dict[CodeType, set[str]] = {}
         self._call: tuple[FrameType, Call] | None = None
         self._base: FrameType | None = None
-        self._stand_in: tuple[Line, list[tuple[str, Any]]] = Line("<unknown>", 0), []
-
-    def get(self, node: Node) -> str | None:
-        """A variable's name, a path such as ``p['w']`` or ``a[0]``, or None. Names repeat: ``h = f(h)``."""
-        best = self._best.get(node)
-        return best[1] if best else None
-
-    def depth(self, node: Node) -> int:
-        """How many of the user's functions lie outside the one that names ``node``."""
-        return self._best[node][0][0]
+        self._stand_in: tuple[tuple[str, int], list[tuple[str, Any]]] = ("<unknown>", 0), []
 
     @contextmanager
     def watching(self) -> Iterator["Names"]:
         self._base = sys._getframe(2)
         try:
-            with watch(self.note):
+            with watch(self._note):
                 yield self
         finally:
-            self.settle()
+            for frame, visit in self._visits.items():
+                self._read(frame, visit, again=True)  # for what was assigned after the last operation
+                if visit.depth == 0:
+                    self.plain = {name: x for name, x in frame.f_locals.items() if isinstance(x, _PLAIN)}
+                    self.nests = {name: x for name, x in frame.f_locals.items() if isinstance(x, _NESTS)}
             self._visits, self._call, self._base = {}, None, None
 
-    def settle(self) -> None:
-        """Take in what was assigned since the last operation. Only needed while still watching."""
-        for frame, visit in self._visits.items():
-            self._read(frame, visit, again=True)
-            if visit.depth == 0:
-                self.plain = {name: x for name, x in frame.f_locals.items() if isinstance(x, _PLAIN)}
-                self.nests = {name: x for name, x in frame.f_locals.items() if isinstance(x, _NESTS)}
-
-    def note(self, node: Node) -> None:
-        """The watcher. Call it from your own if you have one."""
+    def _note(self, node: Node) -> None:
         stack: list[FrameType] = []
         line = ours = None
         frame: FrameType | None = sys._getframe(1)
@@ -125,37 +114,36 @@ class Names:
             file = frame.f_code.co_filename
             if not file.startswith(_LIBRARIES):
                 stack.append(frame)
-                line = line or Line(file, frame.f_lineno)
+                line = line or frame
             elif file == cells.__file__:
                 stack.append(frame)
             elif file == functions.__file__ and not stack:
                 ours = frame
             frame = frame.f_back
-        if line is None and stack:
-            line = Line(stack[0].f_code.co_filename, stack[0].f_lineno)
-        self.lines[node] = line or self._stand_in[0]
-
         for frame in [frame for frame in self._visits if frame not in stack]:
             self._read(frame, self._visits.pop(frame), again=True)  # a finished frame keeps its variables
         for depth, frame in enumerate(reversed(stack)):
             if frame not in self._visits:
                 named = self._named.setdefault(frame.f_code, set())
-                self._visits[frame] = _Visit(depth, len(self._order), named)
+                self._visits[frame] = _Visit(depth, self._count, named)
             self._read(frame, self._visits[frame])
-        self._order[node] = len(self._order)
 
+        call = None
         if ours is not None:
             if self._call is None or self._call[0] is not ours:
                 code = ours.f_code
                 given = {name: ours.f_locals[name] for name in code.co_varnames[: code.co_argcount]}
                 self._call = ours, Call(code.co_name, given)
-            self.calls[node] = self._call[1]
+            (call := self._call[1]).nodes.append(node)
+        frame = line or (stack[0] if stack else None)
+        place = (frame.f_code.co_filename, frame.f_lineno) if frame else self._stand_in[0]
+        node.line, self._count = Line(*place, self._count, call), self._count + 1
         if stack and (node.op is SLICE or any(self._is_plain(arg) for arg in node.args)):
             self._note_operands(node, stack[0], len(stack) - 1)
         elif not stack and (node.op is SLICE or ours is not None):
             self.operands[node] = self._stand_in[1]
 
-    def stand_in(self, line: Line, variables: dict[str, Any]) -> None:
+    def stand_in(self, line: tuple[str, int], variables: dict[str, Any]) -> None:
         """For code that is not Python's: the line that runs from now on, and the variables that it reads."""
         self._stand_in = line, [(name, x) for name, x in variables.items() if isinstance(x, _PLAIN)]
 
@@ -187,7 +175,7 @@ class Names:
             self.operands[node] = [("", literal) for literal in literals] + found
             for arg in node.args:
                 if arg.op is CONSTANT and (name := self.operand(node, arg.value)):
-                    self._best[arg] = (depth, False), name
+                    self._best[arg], arg.name = (depth, False), name
 
     def _read(self, frame: FrameType, visit: _Visit, again: bool = False) -> None:
         for name, value in frame.f_locals.items():
@@ -205,12 +193,12 @@ class Names:
             return
         while type(value) is Tracer:  # under a gradient of a gradient, one value stands for several nodes
             node, value = value.node, value.node.value
-            is_own = node.op is INPUT or self._order.get(node, -1) >= visit.start
+            is_own = node.op is INPUT or (node.line is not None and node.line.order >= visit.start)
             if is_own or name in visit.named:
                 self.bindings.append((name, visit.depth, node))
                 visit.named.add(name)
-            if is_own and (node not in self._best or (visit.depth, path) < self._best[node][0]):
-                self._best[node] = (visit.depth, path), name
+            if is_own and (node not in self._best or (visit.depth, path) < self._best[node]):
+                self._best[node], node.name = (visit.depth, path), name
 
 
 def _paths(root: str, nest: Any) -> list[tuple[str, Tracer]]:

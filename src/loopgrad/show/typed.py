@@ -15,7 +15,7 @@ from rich.cells import cell_len
 
 from loopgrad import functions
 from loopgrad.graph.source import TracingError
-from loopgrad.show.names import Line, Names
+from loopgrad.show.names import Names
 
 LONGEST = 20_000  # characters
 DEEPEST = 200
@@ -244,7 +244,7 @@ def parse(formula: str, assignments: Sequence[str]) -> tuple[Callable[..., Any],
     def function(arguments: dict[str, Any], names: Names) -> Any:
         values = dict(arguments)
         for number, statement in enumerate(statements, 1):
-            names.stand_in(Line("the formula", number), {name: values.get(name) for name in statement.names})
+            names.stand_in(("the formula", number), {name: values.get(name) for name in statement.names})
             result = statement.evaluate(values)
             if statement.name:
                 values[statement.name] = result

@@ -7,25 +7,21 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from inspect import Parameter, Signature
-from keyword import iskeyword
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from loopgrad import pytree
-from loopgrad.graph.core import CONSTANT
+from loopgrad.graph.core import CONSTANT, Node
 from loopgrad.graph.tracer import Tracer
-from loopgrad.show import latex, page
-from loopgrad.show.circuit import running
-from loopgrad.show.circuit.gates import Gate
+from loopgrad.show import latex, page, running
+from loopgrad.show.circuit.gates import is_float
 from loopgrad.show.circuit.variables import Circuit
 from loopgrad.show.circuit.wiring import Wiring
 from loopgrad.show.derivation.writing import Derivation
 from loopgrad.show.formulas.styles import MARKED, PLAIN, Style
-from loopgrad.show.names import Names
-from loopgrad.show.nonfinite import find_origin
+from loopgrad.show.nonfinite.origin import search
 from loopgrad.show.pictures.circuits import draw
 from loopgrad.show.pictures.dot import dot
 from loopgrad.show.pictures.drawing import Block, Drawing
@@ -54,31 +50,14 @@ class Work(Mapping[str, Quantity]):
 
     def __init__(self, f: running.Function, arguments: dict[str, Any], title: str) -> None:
         self.title = title
-        self._run = running.run(f, arguments)
+        self._run = running.run_for_all(f, arguments)
         self._wiring = Wiring(self._run)
         self.value = _owned(self._run.output.value)
-        self.origin: str | None = None
+        origin = search(self._run)
+        self.origin = str(origin) if origin else None
         """Where a NaN or an infinity began, in words; None if the value and the gradients are finite."""
-        results = [self.value, *[gate.grad for gate in self._wiring.inputs if gate.grad is not None]]
-        if not all(np.isfinite(x).all() for x in results):
-            self.origin = self._find_origin(f)
-
-    def _find_origin(self, f: running.Function) -> str | None:
-        arguments = self._run.arguments
-
-        def loss(*weights: Any) -> Any:
-            given = {x.name: x.with_weights(nest) for x, nest in zip(arguments, weights)}
-            return running.loss_of(f(given, Names()))
-
-        names = [
-            x.name if x.name.isidentifier() and not iskeyword(x.name) else f"_{i}"
-            for i, x in enumerate(arguments)
-        ]
-        loss.__signature__ = Signature([Parameter(name, Parameter.POSITIONAL_ONLY) for name in names])  # type: ignore[attr-defined]
-        origin = find_origin(loss, *[x.weights for x in arguments], argnums=range(len(arguments)))
-        if origin is None or origin.step is None:
-            return str(origin) if origin else None
-        return f"{origin} Counted from 1, as the steps are shown, that is step {origin.step + 1}."
+        if origin and origin.step is not None:
+            self.origin = f"{origin} Counted from 1, as the steps are shown, that is step {origin.step + 1}."
 
     # By name
 
@@ -89,9 +68,9 @@ class Work(Mapping[str, Quantity]):
         return output.gate.name if output.gate.name and output.gate.name.isidentifier() else output.name
 
     @cached_property
-    def _named(self) -> dict[str, list[Gate]]:
+    def _named(self) -> dict[str, list[Node]]:
         """The gates that each name has held, in the outermost function that uses it."""
-        found: dict[str, tuple[int, list[Gate]]] = {}
+        found: dict[str, tuple[int, list[Node]]] = {}
         for name, depth, node in self._run.names.bindings:
             if gate := self._wiring.of.get(node):
                 if name not in found or depth < found[name][0]:
@@ -147,7 +126,7 @@ class Work(Mapping[str, Quantity]):
             return [self[name]]
         return list(map(self._quantity, self._gates(name)))
 
-    def _gates(self, name: str) -> list[Gate]:
+    def _gates(self, name: str) -> list[Node]:
         if name in self._named:
             return self._named[name]
         if shown := [x.gate for x in self._circuit.variables if name in (x.name, f"{x.name}#{x.version}")]:
@@ -156,9 +135,10 @@ class Work(Mapping[str, Quantity]):
         hint = f"did you mean {near[0]}?" if near else f"it has {', '.join(list(self)[:20])}"
         raise KeyError(f"the function has no variable {name}; {hint}")
 
-    def _quantity(self, gate: Gate) -> Quantity:
-        value, grad = gate.cell.history.whole(gate) if gate.cell else (gate.value, gate.grad)
-        if not gate.is_float or gate.op is CONSTANT:
+    def _quantity(self, gate: Node) -> Quantity:
+        cell = self._wiring.cell.get(gate)
+        value, grad = cell.whole(gate) if cell else (gate.value, self._wiring.grads.get(gate))
+        if not is_float(gate) or gate.op is CONSTANT:
             return Quantity(_owned(value), None)
         return Quantity(_owned(value), _owned(np.zeros(gate.shape, gate.dtype) if grad is None else grad))
 

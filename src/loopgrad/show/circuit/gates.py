@@ -1,17 +1,20 @@
-"""Gates: the nodes of the tape and of every step as one graph, with their names, values and gradients."""
+"""The operations that a circuit has beyond the engine's, and the cell that stands for a scan."""
 
-from __future__ import annotations
-
-from collections.abc import Callable, Iterable
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from loopgrad import functions
+from loopgrad.autodiff.scan_args import by_row
+from loopgrad.autodiff.tap import Inside, Tap, is_float
 from loopgrad.graph import ops
-from loopgrad.graph.core import CONSTANT, INPUT, Op, Shape, Value
-from loopgrad.show.names import Line
+from loopgrad.graph.core import CONSTANT, INPUT, Node, Op, Value
+
+SHORT = 12  # steps, all of which are shown
+HEAD, TAIL = 4, 6  # the steps that are shown of a longer scan
 
 
 class Composite(Op):
@@ -25,106 +28,96 @@ def _composite(name: str, run: Any = NotImplemented) -> Op:
     return Composite(name, run, NotImplemented)
 
 
-SOFTMAX = _composite("softmax", functions.softmax)
-LOG_SOFTMAX = _composite("log_softmax", functions.log_softmax)
-LOGSUMEXP = _composite("logsumexp", functions.logsumexp)
-CROSS_ENTROPY = _composite("cross_entropy", functions.cross_entropy)
-SAME = _composite("same", lambda x: ops.CAST(x, dtype=x.dtype))
+COMPOSITES = {
+    name: _composite(name, getattr(functions, name))
+    for name in ("softmax", "log_softmax", "logsumexp", "cross_entropy")
+}
+SOFTMAX, LOG_SOFTMAX, LOGSUMEXP, CROSS_ENTROPY = COMPOSITES.values()
 PICK = _composite("pick", lambda x, *named, index, axes: ops.SLICE(x, index=index))  # q[y], for a number y
 
 # Where values enter and leave a cell. All but CURRENT and STACKED say which state they belong to.
-START = _composite("start", lambda x, *, state: SAME(x))
-PREVIOUS = _composite("previous")
-CURRENT = _composite("current")
-STACKED = _composite("stacked")
-FINAL = _composite("final")
-PORTS = (PREVIOUS, CURRENT, STACKED, FINAL)
+START = _composite("start", lambda x, *, state: ops.CAST(x, dtype=x.dtype))
+PORTS = PREVIOUS, CURRENT, STACKED, FINAL = tuple(
+    map(_composite, ("previous", "current", "stacked", "final"))
+)
 LEAVES = (INPUT, CONSTANT)
-
-
-@dataclass(eq=False, slots=True, repr=False)
-class Gate:
-    """A gate of a step has the shape of one step and a ``cell``; its numbers are in that cell's history."""
-
-    op: Op
-    args: tuple[Gate, ...]
-    params: dict[str, Any]
-    shape: Shape
-    dtype: Any
-    name: str | None = None
-    line: Line | None = None
-    value: Any = None
-    grad: Any = None
-    cell: Cell | None = None
-
-    @property
-    def is_float(self) -> bool:
-        return self.dtype is not None and self.dtype.kind == "f"
-
-    def __repr__(self) -> str:
-        return f"<{self.op.name} {self.name or ''} {self.shape}>"
 
 
 @dataclass(eq=False, repr=False)
 class Cell:
-    """One scan. Each leaf of its state has a gate in ``starts``, ``previous``, ``states`` and ``finals``."""
+    """One scan. Each leaf of its state has a gate in ``starts``, ``previous``, ``states`` and ``finals``.
 
-    steps: int
-    reverse: bool
-    lengths: Gate | None
-    cuts: np.ndarray | None
-    """Where ``truncate`` cuts the state's gradient on entering a step, shaped (T,) or (T, B)."""
-    starts: list[Gate] = field(default_factory=list)
-    previous: list[Gate] = field(default_factory=list)
-    currents: list[Gate] = field(default_factory=list)
-    gates: list[Gate] = field(default_factory=list)
-    """What the step computes, in order."""
-    states: list[Gate] = field(default_factory=list)
-    stacked: list[Gate] = field(default_factory=list)
-    finals: list[Gate] = field(default_factory=list)
-    history: Any = None
+    Its gates have the shape of one step. In their numbers, rows past their length hold 0.
+    """
 
-    @property
-    def direction(self) -> int:
-        return -1 if self.reverse else 1
+    tap: Tap
+    lengths: Node | None
+    starts: list[Node] = field(default_factory=list)
+    previous: list[Node] = field(default_factory=list)
+    currents: list[Node] = field(default_factory=list)
+    states: list[Node] = field(default_factory=list)
+    stacked: list[Node] = field(default_factory=list)
+    finals: list[Node] = field(default_factory=list)
+    inner: dict[Node, Node] = field(default_factory=dict)
+    """For each of its gates, the node of the step."""
 
-    @property
-    def first(self) -> int:
-        return self.steps - 1 if self.reverse else 0
+    def __post_init__(self) -> None:
+        self.steps, self.reverse, self.cuts = self.tap.steps, self.tap.loop.reverse, self.tap.cuts
+        self.direction = -1 if self.reverse else 1
+        self.first, self.last = (0, self.steps - 1)[:: self.direction]
+        steps = range(self.steps)
+        self.shown = list(steps) if self.steps <= SHORT else [*steps[:HEAD], *steps[-TAIL:]]
+        self.typical = self.last - self.direction * (self.steps > 1)
+        """The last step that has one after it, so that something is carried back."""
+        self._at = functools.cache(self._step)
 
-    @property
-    def last(self) -> int:
-        return 0 if self.reverse else self.steps - 1
+    def _step(self, t: int) -> Inside:
+        nodes = [node for node in self.inner.values() if node.dtype is not None]
+        return self.tap.inside(nodes, nodes, slice(t, t + 1))
+
+    def value(self, gate: Node, t: int) -> Any:
+        return self._at(t).values[self.inner[gate]][0]
+
+    def grad(self, gate: Node, t: int) -> Any:
+        return self._past_cuts(gate, self._at(t).cotangents[self.inner[gate]], slice(t, t + 1))[0]
+
+    def whole(self, gate: Node) -> tuple[np.ndarray, np.ndarray]:
+        """The value and the gradient of ``gate`` at every step."""
+        node = self.inner[gate]
+        values, cotangents = self.tap.inside([node], [node])
+        return values[node], self._past_cuts(gate, cotangents[node], slice(None))
+
+    def _past_cuts(self, gate: Node, g: np.ndarray, times: slice) -> np.ndarray:
+        if gate.op is not PREVIOUS or self.cuts is None:
+            return g
+        return np.where(by_row(self.cuts[times], g), g.dtype.type(0), g)
+
+    def live(self, t: int, x: Any) -> Any:
+        """``x`` with 0 in the rows that have ended by step ``t``."""
+        if self.lengths is None or np.shape(x)[:1] != self.lengths.shape:
+            return x
+        return np.where(by_row(t < self.lengths.value, x), x, x.dtype.type(0))
+
+    def carried(self, state: int, t: int) -> Any:
+        """What the step after ``t`` hands back to this state."""
+        g = self.tap.leaving[state][t]
+        return np.zeros_like(g) if t == self.last else self.live(t + self.direction, g)
+
+    def own(self, state: int, t: int) -> Any:
+        """The rest of the state's gradient. It is found by itself: a difference would leave round-off."""
+        node, leaving = self.inner[self.states[state]], self.tap.leaving.copy()
+        if not is_float(node):
+            return np.zeros(node.shape, node.dtype)
+        goes_on = self.live(t + self.direction, np.full(node.shape, t != self.last))
+        leaving[state] = np.broadcast_to(np.where(goes_on, 0, leaving[state][t]), leaving[state].shape)
+        return self.tap.inside([], [node], slice(t, t + 1), leaving).cotangents[node][0]
 
 
-def same(gate: Gate, cell: Cell | None = None) -> Gate:
-    """A second gate with the value of ``gate``, for a second role."""
-    return Gate(SAME, (gate,), {}, gate.shape, gate.dtype, value=gate.value, cell=cell)
-
-
-def replay(
-    gates: Iterable[Gate], env: dict[Gate, Any], tap: Callable[[Gate, Any], Any] = lambda gate, value: value
-) -> None:
-    """Compute ``gates`` into ``env``. An argument that is not there brings its own value."""
-    for gate in gates:
-        args = [env.get(arg, arg.value) for arg in gate.args]
-        env[gate] = tap(gate, gate.op(*args, **gate.params))
-
-
-def between(gate: Gate, is_stop: Callable[[Gate], bool]) -> tuple[list[Gate], list[Gate]]:
-    """The nearest stops that ``gate`` is computed from, and the gates after them in order, itself last."""
-    stops: list[Gate] = []
-    inner: list[Gate] = []
-    seen, stack = set(), [(gate, False)]
+def between(gate: Node, is_stop: Callable[[Node], bool]) -> tuple[list[Node], list[Node]]:
+    """The nearest stops that ``gate`` is computed from, and the gates after them, itself included."""
+    seen, stack = {gate: False}, list(gate.args[::-1])
     while stack:
-        top, ready = stack.pop()
-        if ready:
-            inner.append(top)
-        elif top not in seen:
-            seen.add(top)
-            if top is not gate and is_stop(top):
-                stops.append(top)
-            else:
-                stack.append((top, True))
-                stack.extend((arg, False) for arg in reversed(top.args))
-    return stops, inner
+        if (top := stack.pop()) not in seen:
+            seen[top] = is_stop(top)
+            stack += () if seen[top] else top.args[::-1]
+    return [x for x, stops in seen.items() if stops], [x for x, stops in seen.items() if not stops]

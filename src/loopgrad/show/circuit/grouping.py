@@ -1,34 +1,22 @@
 """Which gates a reader sees as variables, which stay inside a formula, and which are folded away."""
 
-import math
 from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import pairwise
 
 from loopgrad.graph import ops
-from loopgrad.graph.core import ITEM
+from loopgrad.graph.core import Node
 from loopgrad.show.circuit import gates as kinds
-from loopgrad.show.circuit.gates import Cell, Gate, between
+from loopgrad.show.circuit.gates import Cell, between, is_float
+from loopgrad.show.circuit.wiring import Wiring
+from loopgrad.show.formulas.lifting import is_opaque, is_view
 
 MOST_SINGLE = 24  # operations of a circuit of numbers in which each is a gate of its own
 MOST_IN_FORMULA = 7
 MOST_NESTED = 30
-MOST_PIECES = 12
 MOST_VARIABLES = 64  # outside the cells, and in each
 HEAD, TAIL = 4, 4  # the variables that stay on each side of a fold
 
-_VIEWS = {
-    ops.TRANSPOSE,
-    ops.SLICE,
-    ops.BROADCAST,
-    ops.CAST,
-    ops.CHECK_INDEX,
-    ops.GATHER,
-    kinds.PICK,
-    kinds.SAME,
-}
-OPAQUE = {ITEM, ops.SOLVE, ops.INV, ops.LOGDET, ops.DET_SIGN, ops.PLACE, ops.SCATTER}
 _ALONE = {ops.CONCATENATE, ops.RESHAPE, ops.MAX, ops.MIN, kinds.SOFTMAX, kinds.START}
 _ON_VARIABLES = {ops.GATHER, ops.MAX, ops.MIN, kinds.CURRENT, kinds.SOFTMAX, kinds.LOG_SOFTMAX}
 _ON_VARIABLES |= {kinds.LOGSUMEXP, kinds.CROSS_ENTROPY}
@@ -40,7 +28,7 @@ _ARITHMETIC |= {ops.SUM, ops.WHERE}
 class Fold:
     """Gates that are computed and differentiated, but not shown."""
 
-    gates: list[Gate]
+    gates: list[Node]
 
     def __str__(self) -> str:
         return self._words
@@ -53,31 +41,7 @@ class Fold:
         return f"{len(self.gates):,} operations{where}"
 
 
-def squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple(n for n in shape if n != 1)
-
-
-def refinement(a: tuple[int, ...], b: tuple[int, ...]) -> list[int] | None:
-    """The strides of the axes into which both shapes split, largest first, if there are such axes."""
-    strides = sorted({math.prod(shape[i:]) for shape in (a, b) for i in range(len(shape) + 1)}, reverse=True)
-    return strides if strides[-1] and not any(x % y for x, y in pairwise(strides)) else None
-
-
-def is_view(gate: Gate) -> bool:
-    """Whether ``gate`` only changes the indices with which its first argument is written."""
-    return gate.op in _VIEWS or (
-        gate.op is ops.RESHAPE and squeezed(gate.shape) == squeezed(gate.args[0].shape)
-    )
-
-
-def is_opaque(gate: Gate) -> bool:
-    """Whether ``gate`` has no formula in index notation."""
-    if gate.op is ops.RESHAPE and not is_view(gate):
-        return refinement(gate.shape, gate.args[0].shape) is None
-    return gate.op in OPAQUE or len(gate.args) > MOST_PIECES or gate.dtype is None
-
-
-def _is_named(gate: Gate) -> bool:
+def _is_named(gate: Node) -> bool:
     return gate.name is not None and (
         gate.name.isidentifier() or (gate.name[-2:] == "']" and not is_view(gate))
     )
@@ -86,11 +50,11 @@ def _is_named(gate: Gate) -> bool:
 class Grouping:
     """``gates`` are those that the output needs; the ``kept`` ones among them become variables."""
 
-    def __init__(self, gates: list[Gate], output: Gate, cells: list[Cell]) -> None:
-        self.gates = _needed(gates, output)
+    def __init__(self, wiring: Wiring) -> None:
+        self.gates, self._cell, output = _needed(wiring), wiring.cell, wiring.output
         needed = set(self.gates)
-        self.cells = [cell for cell in cells if needed.intersection(cell.previous + cell.gates)]
-        self.uses: Counter[Gate] = Counter()
+        self.cells = [cell for cell in wiring.cells if needed.intersection(cell.inner.keys() - cell.currents)]
+        self.uses: Counter[Node] = Counter()
         for gate in reversed(self.gates):
             for arg in gate.args:
                 self.uses[arg] += (
@@ -100,7 +64,7 @@ class Grouping:
         self.kept.update(gate.args[0] for gate in self.gates if gate.op is kinds.STACKED)
         self._roles = set(self.kept)
         self._choose()
-        self.folded: dict[Gate, Fold] = {}
+        self.folded: dict[Node, Fold] = {}
         for owner in (None, *self.cells):
             self._fold(owner)
         self.kept = {gate for gate in self.kept if gate not in self.folded} | self._roles
@@ -108,16 +72,16 @@ class Grouping:
             if gate not in self.folded and not is_opaque(gate):
                 self.kept.update(arg for arg in gate.args if arg in self.folded)
 
-    def is_stop(self, gate: Gate) -> bool:
+    def is_stop(self, gate: Node) -> bool:
         """Whether a formula names ``gate`` rather than writing it out."""
         return gate in self.kept or gate.op in kinds.LEAVES or gate.op in kinds.PORTS
 
-    def _base(self, gate: Gate) -> Gate:
+    def _base(self, gate: Node) -> Node:
         while not self.is_stop(gate) and is_view(gate):
             gate = gate.args[0]
         return gate
 
-    def _keep(self, gate: Gate) -> None:
+    def _keep(self, gate: Node) -> None:
         if not self.is_stop(gate) and gate.dtype is not None:
             self.kept.add(gate)
 
@@ -125,14 +89,14 @@ class Grouping:
         computed = [gate for gate in self.gates if gate.op not in kinds.LEAVES + kinds.PORTS]
         working = [gate for gate in computed if not is_view(gate)]
         if not self.cells and len(working) <= MOST_SINGLE and not any(gate.shape for gate in working):
-            self.kept.update(gate for gate in working if gate.is_float)
+            self.kept.update(gate for gate in working if is_float(gate))
         for gate in computed:
             alone = not is_view(gate) and (gate.op in _ALONE or self.uses[gate] > 1)
             if alone or _is_named(gate) or is_opaque(gate):
                 self._keep(gate)
-        sizes: dict[Gate, tuple[int, int]] = {}  # the operations in a gate's formula, and how deep they nest
+        sizes: dict[Node, tuple[int, int]] = {}  # the operations in a gate's formula, and how deep they nest
 
-        def size(gate: Gate, measure: int = 0) -> int:
+        def size(gate: Node, measure: int = 0) -> int:
             gate = gate if measure else self._base(gate)
             return 0 if self.is_stop(gate) else sizes[gate][measure]
 
@@ -148,11 +112,11 @@ class Grouping:
                 self._keep(self._base(max(gate.args, key=size)))
             sizes[gate] = 1 + sum(map(size, gate.args)), 1 + max(size(arg, 1) for arg in gate.args)
 
-    def _needs_variable(self, gate: Gate, arg: Gate, size: int) -> bool:
+    def _needs_variable(self, gate: Node, arg: Node, size: int) -> bool:
         """A function of a sum or a product is two links of the chain, as in a = w x + b and h = tanh(a)."""
         if gate.op in _ON_VARIABLES:
             return True
-        if gate.op in _ARITHMETIC or is_view(gate) or not size or not gate.is_float:
+        if gate.op in _ARITHMETIC or is_view(gate) or not size or not is_float(gate):
             return False
         if gate.op is ops.EINSUM and size > 1:
             return True
@@ -161,24 +125,23 @@ class Grouping:
 
     def _fold(self, owner: Cell | None) -> None:
         fixed = (*kinds.LEAVES, *kinds.PORTS, kinds.START)
-        own = [gate for gate in self.gates if gate.cell is owner and gate.op not in fixed]
+        own = [gate for gate in self.gates if self._cell.get(gate) is owner and gate.op not in fixed]
         marks = [i for i, gate in enumerate(own) if gate in self.kept]
         if len(marks) > MOST_VARIABLES:
             fold = Fold(own[marks[HEAD - 1] + 1 : marks[-TAIL - 1] + 1])
             self.folded.update(dict.fromkeys(fold.gates, fold))
 
 
-def _needed(gates: list[Gate], output: Gate) -> list[Gate]:
-    seen, stack = {output}, [output]
+def _needed(wiring: Wiring) -> list[Node]:
+    seen, stack = {wiring.output}, [wiring.output]
     while stack:
-        gate = stack.pop()
-        more = list(gate.args)
-        if gate.cell is not None:
-            more += [gate.cell.lengths] if gate.cell.lengths else []
+        more = list((gate := stack.pop()).args)
+        if cell := wiring.cell.get(gate):
+            more += [cell.lengths] if cell.lengths else []
             if gate.op is kinds.PREVIOUS:
-                more.append(gate.cell.states[gate.params["state"]])
-            elif gate in gate.cell.states:
-                more.append(gate.cell.starts[gate.cell.states.index(gate)])
+                more.append(cell.states[gate.params["state"]])
+            elif gate in cell.states:
+                more.append(cell.starts[cell.states.index(gate)])
         stack += [arg for arg in dict.fromkeys(more) if arg not in seen]
         seen.update(more)
-    return [gate for gate in gates if gate in seen]
+    return [gate for gate in wiring.gates if gate in seen]

@@ -6,15 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from loopgrad.autodiff.scan_op import SCAN
-from loopgrad.autodiff.tape import Tape, backward_pass
+from loopgrad.autodiff import vjp
 from loopgrad.graph import ops
-from loopgrad.graph.core import CONSTANT, ITEM
+from loopgrad.graph.core import CONSTANT, ITEM, Graph, Node
 from loopgrad.show.circuit import gates as kinds
 from loopgrad.show.circuit import naming
-from loopgrad.show.circuit.gates import Cell, Gate, between, replay
-from loopgrad.show.circuit.grouping import Fold, Grouping, is_opaque
-from loopgrad.show.circuit.history import SHORT
+from loopgrad.show.circuit.gates import SHORT, Cell, between, is_float
+from loopgrad.show.circuit.grouping import Fold, Grouping
 from loopgrad.show.circuit.wiring import Wiring
 from loopgrad.show.formulas.expressions import (
     Counter,
@@ -28,7 +26,7 @@ from loopgrad.show.formulas.expressions import (
     number,
     refs_in,
 )
-from loopgrad.show.formulas.lifting import Indices, Lifter
+from loopgrad.show.formulas.lifting import Indices, Lifter, is_opaque
 from loopgrad.show.formulas.printing import Notation
 from loopgrad.show.formulas.simplify import Piece
 
@@ -40,29 +38,29 @@ MOST_REPLAYED = 500
 class Variable(Symbol):
     """A variable of a cell has time as its first axis. One without ``pieces`` is given."""
 
-    gate: Gate
+    gate: Node
+    cell: Cell | None = None
     pieces: list[Piece] = field(default_factory=list)
     users: list["Variable"] = field(default_factory=list)
 
     @property
-    def cell(self) -> Cell | None:
-        return self.gate.cell
-
-    @property
     def has_gradient(self) -> bool:
-        return self.gate.is_float and self.gate.op is not CONSTANT
+        return is_float(self.gate) and self.gate.op is not CONSTANT
 
 
 class Circuit:
     def __init__(self, wiring: Wiring) -> None:
-        self.grouping = grouping = Grouping(wiring.gates, wiring.output, wiring.cells)
+        self._wiring = wiring
+        self.grouping = grouping = Grouping(wiring)
         self.cells = grouping.cells
         self.folds: list[Fold] = list(dict.fromkeys(grouping.folded.values()))
         # The outputs of a cell need no second name, unless the cell goes on to use them itself.
         self._merged = {
             gate: gate.args[0]
             for gate in grouping.gates
-            if gate.op is kinds.STACKED and grouping.uses[gate.args[0]] == 1 and not _is_state(gate.args[0])
+            if gate.op is kinds.STACKED
+            and grouping.uses[gate.args[0]] == 1
+            and gate.args[0] not in self.cell_of(gate).states
         }
         stacked = {gate for gate in grouping.gates if gate.op is kinds.STACKED and gate not in self._merged}
         computed = [gate for gate in grouping.gates if gate in grouping.kept or gate in stacked]
@@ -72,7 +70,7 @@ class Circuit:
             gate: between(gate, grouping.is_stop) for gate in grouping.gates if gate.op in kinds.PORTS
         }
         leaves, self.left_out = self._leaves(wiring.inputs)
-        self.of = {gate: _variable(gate) for gate in leaves + computed}
+        self.of = {gate: _variable(gate, self.cell(gate)) for gate in leaves + computed}
         self.variables = list(self.of.values())
         self.output = self.of[wiring.output]
         for gate in computed:
@@ -96,39 +94,42 @@ class Circuit:
             notes.append(f"Folded: {steps:,} steps into one cell. The gradients outside it include them all.")
         return notes + [f"Left out: {self.left_out:,} more inputs."] * bool(self.left_out)
 
-    def value(self, gate: Gate, t: int | None = None) -> Any:
-        return gate.value if gate.cell is None else gate.cell.history.at(t).values[gate]
+    def cell(self, gate: Node) -> Cell | None:
+        """The cell in whose step a gate lies."""
+        return self._wiring.cell.get(gate)
 
-    def grad(self, gate: Gate, t: int | None = None) -> Any:
-        if gate.cell is not None:
-            return gate.cell.history.at(t).grads[gate]
+    def value(self, gate: Node, t: Any = None) -> Any:
+        return cell.value(gate, t) if (cell := self.cell(gate)) else gate.value
+
+    def grad(self, gate: Node, t: Any = None) -> Any:
+        if cell := self.cell(gate):
+            return cell.grad(gate, t)
         if gate.op is kinds.START:
-            return self.cell_of(gate).history.start_grad(gate.params["state"])
-        return np.zeros(gate.shape, gate.dtype) if gate.grad is None else gate.grad
+            return self.cell_of(gate).tap.first_cotangents[gate.params["state"]]
+        return self._wiring.grads.get(gate, ops.zeros(gate.shape, gate.dtype))
 
-    def cell_of(self, gate: Gate) -> Cell:
+    def cell_of(self, gate: Node) -> Cell:
         """The cell that a port or a first state belongs to."""
-        return gate.cell or next(
-            cell for cell in self.cells if gate in cell.starts + cell.finals + cell.stacked
-        )
+        return self.cell(gate) or next(x for x in self.cells if gate in x.starts + x.finals + x.stacked)
 
-    def pull(self, gate: Gate, t: int | None, seed: Any) -> dict[Gate, Any] | None:
+    def pull(self, gate: Node, t: int | None, seed: Any) -> dict[Node, Any] | None:
         """What a gradient at ``gate`` hands to each of its sources; None where that would be a long job."""
         stops, inner = self.sources[gate]
-        if len(inner) > MOST_REPLAYED or any(x.op is SCAN or x.op in kinds.PORTS for x in inner):
+        if len(inner) > MOST_REPLAYED or any("loop" in x.params or x.op in kinds.PORTS for x in inner):
             return None
-        with Tape() as tape, np.errstate(all="ignore"):
-            traced = {x: tape.input(self.value(x, t)) for x in stops if x.is_float and x.op is not CONSTANT}
-            nodes = [x.node for x in traced.values()]
-            env = {x: self.value(x, t) for x in stops} | traced
-            replay(inner, env)
-        found = backward_pass(tape.nodes, [(env[gate].node, seed)] if tape.owns(env[gate]) else [], nodes)
-        return {x: np.zeros(x.shape, x.dtype) if g is None else g for x, g in zip(traced, found)}
+        values = {x: self.value(x, t) for x in stops}
+        wanted = [x for x in stops if is_float(x) and x.op is not CONSTANT]
 
-    def refer(self, gate: Gate, at: Indices, now: Index) -> Expr | None:
+        def f(*args: Any) -> Any:
+            return Graph(stops, [gate])(*(values | dict(zip(wanted, args))).values())[0]
+
+        with np.errstate(all="ignore"):
+            return dict(zip(wanted, vjp(f, *[values[x] for x in wanted])[1](seed)))
+
+    def refer(self, gate: Node, at: Indices, now: Index) -> Expr | None:
         """How a formula of step ``now`` writes an entry of ``gate``; None if it must write the gate out."""
         if gate in self.of:
-            return Ref(self.of[gate], (now, *at) if gate.cell else tuple(at))
+            return Ref(self.of[gate], (now, *at) if self.cell(gate) else tuple(at))
         if gate in self._merged:
             return Ref(self.of[self._merged[gate]], tuple(at))
         if gate.op is CONSTANT:
@@ -147,12 +148,12 @@ class Circuit:
         return self._lifter(Index()).position(cell.lengths, at[:1], cell.steps + 1) + -1
 
     def _lifter(self, now: Index) -> Lifter:
-        def samples(gate: Gate) -> list[Any]:
-            return [self.value(gate, t) for t in gate.cell.history.shown] if gate.cell else [gate.value]
+        def samples(gate: Node) -> list[Any]:
+            return [self.value(gate, t) for t in cell.shown] if (cell := self.cell(gate)) else [gate.value]
 
         return Lifter(lambda gate, at: self.refer(gate, at, now), samples)
 
-    def _leaves(self, inputs: list[Gate]) -> tuple[list[Gate], int]:
+    def _leaves(self, inputs: list[Node]) -> tuple[list[Node], int]:
         starts = {gate for cell in self.cells for gate in cell.starts}
         fed = {x for gate, (stops, _) in self.sources.items() if gate.op is kinds.CURRENT for x in stops}
         needed = starts | {cell.lengths for cell in self.cells}
@@ -164,11 +165,11 @@ class Circuit:
         dropped = set([gate for gate in leaves if gate not in needed][MOST_LEAVES:])
         return [gate for gate in leaves if gate not in dropped], len(dropped)
 
-    def _is_opaque(self, gate: Gate) -> bool:
+    def _is_opaque(self, gate: Node) -> bool:
         return gate in self.grouping.folded or is_opaque(gate)
 
-    def _define(self, gate: Gate) -> list[Piece]:
-        cell = gate.cell or (gate.args[0].cell if gate.op is kinds.STACKED else None)
+    def _define(self, gate: Node) -> list[Piece]:
+        cell = self.cell(gate.args[0] if gate.op is kinds.STACKED else gate)
         now = Index.of(Counter(cell.steps)) if cell else Index()
         time = (now,) if cell else ()
         if gate.op is kinds.STACKED:
@@ -217,6 +218,11 @@ class Circuit:
                 if (variable := self.of.get(gate)) and variable.name == name and variable.version:
                     variable.version = max(variable.version, seen[name])
 
+    def _plain_name(self, gate: Node) -> str:
+        """The gate's name, unless it is only a place in a list."""
+        name = "" if re.search(r"\[\d+\]$", gate.name or "") else naming.short_name(gate.name)
+        return name.removesuffix("_t") if self.cell(gate) else name  # the step is written as an index anyway
+
     def _name_from_the_code(self) -> list[Variable]:
         """Give variables the user's names. Returns the first states, which are written as step 0 instead."""
         for gate in self.grouping.gates:  # a = np.split(...) names what was split
@@ -224,34 +230,32 @@ class Circuit:
                 self.of[gate.args[0]].name = naming.short_name(gate.name.partition("[")[0])
         for variable in self.variables:
             gate = variable.gate
-            own = naming.short_name(gate.name) if gate.op in kinds.LEAVES else _plain_name(gate)
+            own = naming.short_name(gate.name) if gate.op in kinds.LEAVES else self._plain_name(gate)
             variable.name = own or variable.name
         for outer, inner in self._merged.items():
-            self.of[inner].name = self.of[inner].name or _plain_name(outer)
+            self.of[inner].name = self.of[inner].name or self._plain_name(outer)
         starts = []
         for cell in self.cells:
             for port in cell.currents:  # a step's x reads better than the xs that it comes from
                 source = self.of.get(self.sources[port][0][0]) if port in self.sources else None
-                if source and not source.pieces and len(_plain_name(source.gate)) != 1:
-                    source.name = _plain_name(port) or source.name
+                if source and not source.pieces and len(self._plain_name(source.gate)) != 1:
+                    source.name = self._plain_name(port) or source.name
             for start, *roles in zip(cell.starts, cell.states, cell.previous, cell.finals):
                 if state := self.of.get(roles[0]):
-                    state.name = naming.state_name(*map(_plain_name, roles[:2]))
-                    state.name = state.name or _plain_name(roles[2])
+                    state.name = naming.state_name(*map(self._plain_name, roles[:2]))
+                    state.name = state.name or self._plain_name(roles[2])
                     before = Index((), cell.first - cell.direction, "T + 1" if cell.reverse else "")
                     starts.append(self.of[start])
                     starts[-1].stands_for = Ref(state, (before,))
         return starts
 
 
-def _variable(gate: Gate) -> Variable:
-    if gate.cell is None:
+def _variable(gate: Node, cell: Cell | None) -> Variable:
+    if cell is None:
         return Variable("", gate.shape, gate=gate)
-    return Variable("", (gate.cell.steps, *gate.shape), times={0}, is_state=_is_state(gate), gate=gate)
-
-
-def _is_state(gate: Gate) -> bool:
-    return gate.cell is not None and gate in gate.cell.states
+    return Variable(
+        "", (cell.steps, *gate.shape), times={0}, is_state=gate in cell.states, gate=gate, cell=cell
+    )
 
 
 def _is_pre_activation(variable: Variable) -> bool:
@@ -259,12 +263,6 @@ def _is_pre_activation(variable: Variable) -> bool:
         return False
     (user,) = variable.users
     return bool(user.name) and user.gate.op in (ops.TANH, ops.SIGMOID, ops.RELU, ops.SOFTPLUS)
-
-
-def _plain_name(gate: Gate) -> str:
-    """The gate's name, unless it is only a place in a list."""
-    name = "" if re.search(r"\[\d+\]$", gate.name or "") else naming.short_name(gate.name)
-    return name.removesuffix("_t") if gate.cell else name  # the step is written as an index anyway
 
 
 def _varies(value: Any) -> bool:
@@ -275,7 +273,7 @@ def _operands(expr: Expr) -> list[Ref]:
     return [ref for arg in expr.args for ref in refs_in(arg)] if isinstance(expr, Opaque) else refs_in(expr)
 
 
-def _operation(gate: Gate) -> str:
+def _operation(gate: Node) -> str:
     source = gate.args[0] if gate.op is ITEM else gate
     name = getattr(source.params.get("rule"), "name", source.op.name)
     return naming.short_name(name.removeprefix("linalg.")) or "custom"

@@ -82,7 +82,7 @@ class _Backward:
         if not covers(variable, found):
             entry.parts.append(["The other entries of ", Ref(variable), " are not used, and get 0."])
         cell = variable.cell
-        steps = cell.history.shown[:: -cell.direction] if cell else []
+        steps = cell.shown[:: -cell.direction] if cell else []
         numbers.attach(self.circuit, entry, working, steps, grad=True)
 
     def _links(self, side: Ref) -> list[Link]:

@@ -46,7 +46,7 @@ def forward(circuit: Circuit) -> list[Entry]:
                 folds.append(fold)
             equations = definitions(variable)
             entry.parts += equations
-            steps = cell.history.shown[:: cell.direction] if cell else []
+            steps = cell.shown[:: cell.direction] if cell else []
             numbers.attach(circuit, entry, [(x, x.forms[-1]) for x in equations], steps, grad=False)
     return entries
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from loopgrad.graph.core import CONSTANT
-from loopgrad.show.circuit.gates import Cell, Gate
+from loopgrad.graph.core import constant
+from loopgrad.show.circuit.gates import Cell
 from loopgrad.show.circuit.variables import Circuit, Variable
 from loopgrad.show.derivation import numbers
 from loopgrad.show.derivation.entries import Entry, Equation, Words
@@ -74,7 +74,7 @@ def recursion(circuit: Circuit, entry: Entry, upstream: Callable[[Link], Expr]) 
     entry.parts += [_introduction(cell, bool(direct), uncut), equation.also(slopes)]
     entry.parts += _reach(side, between or [])
 
-    for t in cell.history.shown[:: -cell.direction]:
+    for t in cell.shown[:: -cell.direction]:
         entry.moments[t] = [_at_step(circuit, state, at, t, own_slopes if t == cell.last else slopes)]
 
 
@@ -87,9 +87,8 @@ def _uncut(cell: Cell, at: tuple[Index, ...], letters: dict[int, str]) -> Expr |
     if cell.cuts is None:
         return None
     kept = (~cell.cuts).astype(np.int64)
-    gate = Gate(CONSTANT, (), {}, kept.shape, kept.dtype, value=kept)
     indices = (at[0] + cell.direction, *at[1 : kept.ndim])
-    return Ref(Variable("kept", kept.shape, times={0}, letters=letters, gate=gate), indices)
+    return Ref(Variable("kept", kept.shape, times={0}, letters=letters, gate=constant(kept)), indices)
 
 
 def _introduction(cell: Cell, is_carried: bool, uncut: Expr | None) -> Words:
@@ -136,10 +135,8 @@ def _at_step(circuit: Circuit, state: Variable, at: tuple[Index, ...], t: int, f
     if not is_small(state.gate.shape):
         return equation
     side, total = equation.forms
-    carried = np.asarray(cell.history.carried(cell.states.index(state.gate), t))
-    split = joined(
-        [Brace(Array(circuit.grad(state.gate, t) - carried), "own"), Brace(Array(carried), "carried back")]
-    )
+    own, carried = (np.asarray(part(cell.states.index(state.gate), t)) for part in (cell.own, cell.carried))
+    split = joined([Brace(Array(own), "own"), Brace(Array(carried), "carried back")])
     form = substitute(form, {free_counters(Ref(state, at))[0]: Index((), t)})
     filled = numbers.filled_in(circuit, form) if carried.size == 1 else None
     return Equation([side]).also(filled, None if t == cell.last else split, total)

@@ -58,4 +58,7 @@ def _is_quotient(link: Link) -> bool:
 
 def _has_kink(link: Link) -> bool:
     parts = [part for piece in link.user.pieces for part in walk(piece.expr)]
-    return any(isinstance(part, Apply | Sum) and part.ties for part in parts)
+    return any(
+        isinstance(x, Apply | Sum) and x.ties and getattr(x, "function", "max") in ("max", "min")
+        for x in parts
+    )

@@ -54,7 +54,7 @@ class Derivation:
     def _printed_moments(self, entry: Entry) -> list[Equation]:
         cell = entry.variable.cell
         if cell is not None and cell.steps > MOST_STEPS_IN_PRINT:
-            return entry.moments[cell.history.typical]
+            return entry.moments[cell.typical]
         return [equation for equations in entry.moments.values() for equation in equations]
 
     def sentence(

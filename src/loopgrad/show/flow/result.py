@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from loopgrad.show.flow.inside import Inside
-from loopgrad.show.flow.probes import Arrays, Probed, floats
-from loopgrad.show.flow.steps import lined_up, norms
+from loopgrad.autodiff.tap import Arrays
+from loopgrad.show.flow.scans import Tapped, Unrolled
+from loopgrad.show.flow.steps import Steps, lined_up, norms
 from loopgrad.show.flow.verdict import Verdict, judge
 
 
@@ -25,54 +25,54 @@ class Flow:
     norms: np.ndarray
     """``(T,)``: the Euclidean norm of each step's deltas, over all leaves and rows."""
 
-    def __init__(self, scan: Probed, inside: Inside | None, title: str) -> None:
-        self._scan, self._inside, self.title, self.steps = scan, inside, title, scan.steps
-        self.states = scan.structure.unflatten(
+    def __init__(self, scan: Tapped | Unrolled, request: Any, title: str) -> None:
+        self._scan, self._structure, self._truncate = scan, request.state_structure, request.truncate
+        self.title, self.steps = title, Steps(request.steps, request.lengths, request.reverse)
+        self._exits, self._g_ys = scan.leaving[: len(scan.states)], scan.leaving[len(scan.states) :]
+        self.states = self._structure.unflatten(
             [np.array(self.steps.standing(*pair)) for pair in zip(scan.states, scan.first)]
         )
         self.deltas = self._nested(scan.deltas)
         self.norms = norms(scan.deltas, (self.steps.count,))
+        self.gates = scan.gates
+        """Which of ``values`` come straight out of a sigmoid, tanh, exp, softplus or relu."""
 
     def _nested(self, deltas: Arrays) -> Any:
-        found = dict(zip(floats(self._scan.states), deltas))
-        return self._scan.structure.unflatten(
-            [np.array(found[i]) if i in found else np.zeros(x.shape) for i, x in enumerate(self._scan.states)]
-        )
+        return self._structure.unflatten([np.array(g, np.promote_types(g.dtype, float)) for g in deltas])
 
-    def _exits(self, flags: np.ndarray) -> Arrays:
-        return [np.where(lined_up(flags, g), g, 0) for g in self._scan.g_exits]
+    def _exits_at(self, flags: np.ndarray) -> Arrays:
+        return [np.where(lined_up(flags, g), g, 0) for g in self._exits]
 
     @cached_property
     def own(self) -> Any:
         """The part of each delta that comes from the step's own outputs, or from the final state."""
-        return self._nested(self._scan.pull(self._scan.g_ys, self._exits(self.steps.remaining == 0), True))
+        return self._nested(self._scan.alone(self._exits_at(self.steps.remaining == 0) + self._g_ys))
 
     @cached_property
     def carried(self) -> Any:
         """The rest of each delta, which is carried back from the next step."""
-        zeros = [np.zeros_like(g) for g in self._scan.g_ys]
-        return self._nested(self._scan.pull(zeros, self._exits(self.steps.remaining > 0), True))
+        zeros = [np.zeros_like(g) for g in self._g_ys]
+        return self._nested(self._scan.alone(self._exits_at(self.steps.remaining > 0) + zeros))
 
     @cached_property
     def values(self) -> dict[str, np.ndarray]:
         """The step's own variables by name, such as gates, each stacked over time; 0 in padding."""
-        return self._inside.values() if self._inside else {}
-
-    @property
-    def gates(self) -> list[str]:
-        """Which of ``values`` come straight out of a sigmoid, tanh, exp, softplus or relu."""
-        return self._inside.gates() if self._inside else []
+        return self._scan.values()
 
     @cached_property
     def shares(self) -> dict[str, np.ndarray]:
         """For each weight that the step reads, ``(T,)``: the norm of each step's term of its gradient."""
-        return self._inside.shares() if self._inside else {}
+        names = list(self._scan.weights)
+        sizes = [[norms([x], x.shape[:1]) for x in chunk] for chunk in self._scan.terms(names)]
+        return {name: np.concatenate(parts) for name, parts in zip(names, zip(*sizes))}
 
     def terms(self, weight: str) -> np.ndarray:
         """``(T, *weight.shape)``: what each step adds to the gradient of a weight named in ``shares``."""
-        if self._inside is None:
+        if isinstance(self._scan, Unrolled):
             raise KeyError(f"the step is not compiled, so the terms of {weight} are not known")
-        return self._inside.terms(weight)
+        if weight not in self._scan.weights:
+            raise KeyError(f"this step reads no weight called {weight}; it reads {list(self._scan.weights)}")
+        return np.concatenate([chunk[0] for chunk in self._scan.terms([weight])])
 
     def _by_row(self, arrays: Arrays) -> np.ndarray:
         return norms(arrays, self.steps.live.shape)
@@ -85,9 +85,10 @@ class Flow:
     @cached_property
     def echo(self) -> np.ndarray:
         """As ``by_distance``, but of the gradient that arrives at each row's last such step alone."""
-        scan, finals = self._scan, self._exits(self.steps.remaining == 0)
+        finals = self._exits_at(self.steps.remaining == 0)
+        axes = [None if axis is None else axis + 1 for axis in self._scan.axes[len(finals) :]]
         arrives = self._by_row(finals) != 0
-        for g, axis in zip(scan.g_ys, scan.y_axes):
+        for g, axis in zip(self._g_ys, axes):
             if axis is None or arrives.shape[1] == 1:
                 arrives |= (norms([g], g.shape[:1]) != 0)[:, None] & self.steps.live
             else:
@@ -95,16 +96,16 @@ class Flow:
         latest = self.steps.latest(arrives)
         if np.array_equal(latest, arrives):
             return self.by_distance
-        g_ys = [np.where(lined_up(latest, g, axis), g, 0) for g, axis in zip(scan.g_ys, scan.y_axes)]
-        return self.steps.by_distance(self._by_row(scan.pull(g_ys, finals, False)))
+        g_ys = [np.where(lined_up(latest, g, axis), g, 0) for g, axis in zip(self._g_ys, axes)]
+        return self.steps.by_distance(self._by_row(self._scan.onward(finals + g_ys)))
 
     @cached_property
     def _judged(self) -> Verdict:
         # Where many steps have a loss, the total is topped up on the way, which hides how each part fades.
-        total = judge(self.by_distance, truncate=self._scan.truncate)
+        total = judge(self.by_distance, truncate=self._truncate)
         if self.echo is self.by_distance or not len(self.echo) or not np.isfinite(self.by_distance).all():
             return total
-        last = judge(self.echo, "The gradient that enters at the last step", self._scan.truncate)
+        last = judge(self.echo, "The gradient that enters at the last step", self._truncate)
         more = f" With what enters at earlier steps, the total reaches {total.reach:,} back."
         return replace(last, words=last.words + more * (total.reach != last.reach))
 

@@ -15,7 +15,7 @@ def norms(arrays: Iterable[np.ndarray], lead: tuple[int, ...]) -> np.ndarray:
     total = np.zeros(lead)
     for array in arrays:
         if array.size:
-            size = np.abs(array, dtype=np.float64).reshape(*lead, -1)
+            size = np.abs(array).astype(np.float64, copy=False).reshape(*lead, -1)
             peak = size.max(-1)
             usable = np.isfinite(peak) & (peak > 0)
             with np.errstate(all="ignore"):
@@ -75,8 +75,3 @@ class Steps:
         moved = (self.ends > 0) & (not self.reverse)
         still = np.where(moved.reshape(-1, *[1] * (last.ndim - 1)), last, first)
         return np.where(lined_up(self.live, states), states, still)
-
-    def entering(self, states: np.ndarray, first: np.ndarray) -> np.ndarray:
-        """The state before each step, from ``standing`` states after it."""
-        first = np.asarray(first, states.dtype)[None]
-        return np.concatenate([states, first])[1:] if self.reverse else np.concatenate([first, states])[:-1]

@@ -2,8 +2,9 @@
 
 import functools
 from collections.abc import Callable, Iterable
-from fractions import Fraction
 
+from loopgrad.graph import ops
+from loopgrad.show.formulas.elementwise import call, compare, slopes
 from loopgrad.show.formulas.expressions import (
     ONE,
     ZERO,
@@ -34,38 +35,6 @@ from loopgrad.show.formulas.expressions import (
 )
 
 
-def call(function: str, *args: Expr) -> Expr:
-    return Apply(function, args)
-
-
-def _wins(relation: str, y: Apply, i: int) -> Expr:
-    mine, other = y.args[i], y.args[1 - i]
-    shared = multiply(Fraction(1, 2), call("=", mine, other)) if y.ties else ZERO
-    return add(call(relation, mine, other), shared)
-
-
-# The slope of each function for its argument i, from its value y and its arguments. Others have slope 0.
-SLOPES: dict[str, Callable[..., Expr]] = {
-    "exp": lambda i, y, x: y,
-    "log": lambda i, y, x: power(x, -1),
-    "sqrt": lambda i, y, x: divide(Fraction(1, 2), y),
-    "sin": lambda i, y, x: call("cos", x),
-    "cos": lambda i, y, x: multiply(-1, call("sin", x)),
-    "tan": lambda i, y, x: add(1, power(y, 2)),
-    "arctan": lambda i, y, x: power(add(1, power(x, 2)), -1),
-    "sinh": lambda i, y, x: call("cosh", x),
-    "cosh": lambda i, y, x: call("sinh", x),
-    "tanh": lambda i, y, x: subtract(1, power(y, 2)),
-    "sigmoid": lambda i, y, x: multiply(y, subtract(1, y)),
-    "softplus": lambda i, y, x: call("sigmoid", x),
-    "abs": lambda i, y, x: call("sign", x),
-    "relu": lambda i, y, x: call(">", x, ZERO),
-    "max": lambda i, y, a, b: _wins(">", y, i),
-    "min": lambda i, y, a, b: _wins("<", y, i),
-    "mod": lambda i, y, a, b: multiply(-1, call("floor", divide(a, b))) if i else ONE,
-}
-
-
 def differentiate(expr: Expr, by: Ref, inner: Callable[[Ref], Expr] = lambda ref: ZERO) -> Expr:
     """The slope of ``expr`` for the entry ``by``. ``inner`` gives the slope of any other symbol in it."""
 
@@ -80,16 +49,18 @@ def differentiate(expr: Expr, by: Ref, inner: Callable[[Ref], Expr] = lambda ref
                 return of_product(e)
             case Power(base, exponent):
                 through_base = multiply(exponent, power(base, add(exponent, -1)), slope(base))
-                return add(through_base, multiply(e, call("log", base), slope(exponent)))
-            case Apply(function, args) if function in SLOPES:
-                return add(*[multiply(SLOPES[function](i, e, *args), slope(x)) for i, x in enumerate(args)])
+                return add(through_base, multiply(e, call(ops.LOG, base), slope(exponent)))
+            case Number() | Delta() | Apply("<" | "<=" | "=" | "!=" | ">=" | ">"):
+                return ZERO
+            case Apply(_, args):
+                return add(*[multiply(outer, slope(x)) for outer, x in zip(slopes(e), args)])
             case Sum(counter, body, "sum"):
                 return total([counter], slope(body))
             case Sum():
                 return of_extreme(e)
             case Opaque(_, args, result):
                 return Partial(result, by) if any(slope(arg) != ZERO for arg in args) else ZERO
-        return ZERO
+        raise AssertionError(e)
 
     def of_product(e: Multiply) -> Expr:
         coefficient, powers = powers_of(e)
@@ -106,7 +77,7 @@ def differentiate(expr: Expr, by: Ref, inner: Callable[[Ref], Expr] = lambda ref
         body: Expr = e
         while isinstance(body, Sum) and body.kind == e.kind:
             counters, body = [*counters, body.counter], body.body
-        wins = call("=", body, substitute(e, {}))
+        wins = compare("=", body, substitute(e, {}))
         count = substitute(total(counters, wins), {}) if e.ties else ONE
         return divide(total(counters, multiply(wins, slope(body))), count)
 

@@ -148,11 +148,15 @@ class Power(Expr):
 
 @dataclass(frozen=True)
 class Apply(Expr):
-    """A function, or a comparison that is 1 or 0. With ``ties`` a maximum has equal arguments somewhere."""
+    """A comparison, which is 1 or 0, or the function that ``node`` computes.
+
+    With ``ties`` it meets a special case of its derivative somewhere, as a maximum of equal arguments does.
+    """
 
     function: str
     args: tuple[Expr, ...]
     ties: bool = False
+    node: Any = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)

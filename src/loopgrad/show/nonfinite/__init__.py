@@ -1,7 +1,7 @@
 """Where a NaN or an infinity began.
 
-``record`` keeps every value of the forward and the backward pass. ``blame`` walks back from the entries of
-the result that are not finite, along only the entries that made them so. ``origin`` puts that in words.
+``blame`` walks back from the entries of the result that are not finite, along only the entries that made them
+so. ``origin`` puts that in words.
 """
 
 from loopgrad.show.nonfinite.origin import Origin, find_origin

@@ -1,6 +1,5 @@
 """``find_origin``, and its answer in words."""
 
-import inspect
 import textwrap
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -8,17 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from loopgrad import pytree
-from loopgrad.autodiff.scanning import intercept
-from loopgrad.autodiff.transforms import weights
+from loopgrad.autodiff.record import differentiated
 from loopgrad.graph import ops
-from loopgrad.graph.core import INPUT, ITEM, Node
-from loopgrad.graph.numpy_api.operands import floating, is_weak
-from loopgrad.graph.source import call_user
-from loopgrad.graph.tracer import Tracer
-from loopgrad.show.names import Line, Names
+from loopgrad.graph.core import CONSTANT, INPUT, ITEM, Node, constant
+from loopgrad.show import running
+from loopgrad.show.names import Line
 from loopgrad.show.nonfinite.blame import Blame, Index, Site
-from loopgrad.show.nonfinite.record import Record
 
 _SPOKEN = {ops.EINSUM: "a matrix product", ops.WHOLE_POWER: "power", ops.GATHER: "a look-up"}
 
@@ -47,108 +41,108 @@ def find_origin(
 
     ``f`` returns a number, or a pair ``(number, anything)``. ``first_row`` is added to the row.
     """
-    names, given = Names(), list(args)
-    paths: dict[Node, str] = {}
-    parameters = list(inspect.signature(f).parameters)
-    with names.watching(), Record() as record, intercept(record.runner), np.errstate(all="ignore"):
-        for i in argnums if isinstance(argnums, Sequence) else [argnums]:
-            leaves, structure = weights(args[i])
-            leaves = [record.input(floating(leaf), is_weak(leaf)) for leaf in leaves]
-            given[i], root = structure.unflatten(leaves), "".join(parameters[i:][:1]) or "argument"
-            paths |= dict(zip([x.node for x in leaves], pytree.leaf_names(structure, root)))
-        result = call_user(f, *given)
-        loss = result[0] if isinstance(result, tuple | list) else result
-        if not record.owns(loss):
-            words = "The result is not finite, whatever the weights are."
-            return None if np.isfinite(loss).all() else Origin("constant", None, None, None, False, words)
-        names.settle()
-        sound = bool(np.isfinite(loss.node.value).all())
-        outputs = record.backward(loss, list(paths)) if sound and not loss.shape else [loss]
-    start = {y.node: ~np.isfinite(y.node.value) for y in outputs if type(y) is Tracer}
-    start = {node: mask for node, mask in start.items() if mask.any()}
-    return (
-        _Teller(record, names, paths, first_row).origin(Blame(record, start), start, sound) if start else None
-    )
+    function, given = running.by_name(f, args, {})
+    names = [list(given)[i] for i in (argnums if isinstance(argnums, Sequence) else [argnums])]
+    return search(running.run(function, given, running.numbers(given, names=names)), first_row)
 
 
-def _kind(value: float) -> str:
-    return "NaN" if np.isnan(value) else "infinity" if value > 0 else "-infinity"
+def search(run: running.Run, first_row: int = 0) -> Origin | None:
+    """``find_origin`` for a function that has run."""
+    nodes, results, pulls = run.nodes, [run.output], dict[Node, Node]()
+    sound = bool(np.isfinite(run.output.value).all())
+    if sound:
+        if all(np.isfinite(run.grads.get(x, 0)).all() for x in run.weights):
+            return None
+        seed = constant(np.ones(run.output.shape, run.output.dtype))
+        grads, backward, pulls = differentiated(nodes, [(run.output, seed)], list(run.weights))
+        nodes, results = nodes + backward, list(grads.values())
+    elif run.output.op is CONSTANT:
+        return Origin(
+            "constant", None, None, None, False, "The result is not finite, whatever the weights are."
+        )
+    start = [(y, mask) for y in results if (mask := ~np.isfinite(y.value)).any()]
+    return _Teller(run, Blame(nodes, start, pulls), first_row).origin(sound)
+
+
+def _kind(value: Any) -> str:
+    return "NaN" if np.isnan(value) else "-infinity" if np.real(value) < 0 else "infinity"
 
 
 @dataclass
 class _Teller:
-    record: Record
-    names: Names
-    paths: dict[Node, str]
+    run: running.Run
+    blame: Blame
     first_row: int
 
-    def origin(self, blame: Blame, start: dict[Node, Any], sound: bool) -> Origin:
+    def origin(self, sound: bool) -> Origin:
+        blame = self.blame
         site = blame.began or blame.turned or blame.infinity
         if site is None:
-            words = f"The result is {self.paths.get(next(iter(start)), 'an argument')}, which is not finite."
+            words = (
+                f"The result is {self.run.weights.get(self.run.output, 'an argument')}, which is not finite."
+            )
             return Origin("argument", None, None, None, False, words)
         words = self._sentence(site, "began")
         if blame.began and blame.turned and not np.isnan(self._value(site)):
             words += " " + self._sentence(blame.turned, "came of that")
         elif site is blame.turned and blame.infinity:
             words += " " + self._sentence(blame.infinity, "began")
-        if sound and site.node not in self.record.pulls:
-            words += " It does not reach the loss, but it does reach the gradient, since 0 times it is NaN."
+        if sound and site.node not in blame.pulls:
+            words += " It does not reach the loss, but it does reach the gradient."
         line, (step, row) = self._line(site), self._position(site)
-        backward = site.node in self.record.pulls and not site.given
+        backward = site.node in blame.pulls and not site.given
         return Origin(self._operation(site), str(line) if line else None, step, row, backward, words)
 
     def _forward(self, site: Site) -> Node:
-        node = self.record.pulls.get(site.node, site.node)
+        node = self.blame.pulls.get(site.node, site.node)
         return node.args[0] if node.op is ITEM else node
 
-    def _value(self, site: Site) -> float:
-        return float(site.place.value(site.given[0])[site.given[1]]) if site.given else site.value
+    def _value(self, site: Site) -> Any:
+        node, index = site.given or (site.node, site.index)
+        return node.value[index]
 
     def _line(self, site: Site) -> Line | None:
-        line = self.names.lines.get(self._forward(site))
+        line = self._forward(site).line
         return line if line and line.number else None
 
     def _operation(self, site: Site) -> str:
         node = self._forward(site)
-        if node in self.names.calls:
-            return self.names.calls[node].function
+        if node.line and node.line.call:
+            return node.line.call.function
         return getattr(node.params.get("rule"), "name", None) or _SPOKEN.get(node.op, node.op.name)
 
     def _position(self, site: Site) -> tuple[int | None, int | None]:
         node, index, step, row = site.node, site.index, site.place.step, None
-        if site.given and (step is None or site.place.row_axis(site.given[0]) is not None):
+        if site.given and (step is None or site.place.axes.get(site.given[0]) is not None):
             node, index = site.given
-        if step is not None:
-            axis = site.place.row_axis(node)
+        plain = [x.time for scan in self.run.scans for x in scan.plain if self._forward(site) in x.nodes]
+        if plain:
+            step, row = plain[0], index[0] if len(index) > 1 else None
+        elif step is not None:
+            axis = site.place.axes.get(node)
             row = index[axis] if axis is not None and index else None
-        elif (forward := self._forward(site)) in self.record.unrolled:
-            step, row = self.record.unrolled[forward], index[0] if len(index) > 1 else None
         elif node.op is not INPUT:
             step, row = self._guess(node, index)
         return step, None if row is None else row + self.first_row
 
     def _guess(self, node: Node, index: Index) -> tuple[int | None, int | None]:
         """Outside a scan, an array is taken to be laid out like the scan's if its sizes say so."""
-        for ran in self.record.scans.values():
-            size = ran.loop.rows.size if ran.loop.rows else 1
-            if node.shape[:2] == (ran.steps, size) and len(index) > 1:
+        for params in (x.params for x in self.run.nodes if "loop" in x.params):
+            steps, size = params["steps"], params["loop"].rows.size if params["loop"].rows else 1
+            if node.shape[:2] == (steps, size) and len(index) > 1:
                 return index[0], index[1]
-            if node.shape[:1] == (ran.steps,) and size == 1 and index:
+            if node.shape[:1] == (steps,) and size == 1 and index:
                 return index[0], None
-            if node.shape[:1] == (size,) and size not in (1, ran.steps) and index:
+            if node.shape[:1] == (size,) and size not in (1, steps) and index:
                 return None, index[0]
         return None, None
 
     def _operands(self, site: Site) -> str:
         """The numbers that went in, where each entry of the result has its own."""
         node = self._forward(site)
-        values = [site.place.value(arg) for arg in node.args]
-        if not node.op.elementwise or node in self.names.calls or node.shape != site.node.shape:
+        if not node.op.elementwise or (node.line and node.line.call) or node.shape != site.node.shape:
             return ""
-        if any(x is None for x in values):
-            return ""
-        numbers = [f"{np.broadcast_to(x, node.shape)[site.index]:.4g}" for x in values]
+        numbers = [f"{np.broadcast_to(x.value, node.shape)[site.index]:.4g}" for x in node.args]
         return f"({', '.join(numbers + [str(n) for n in node.params.values()])})"
 
     def _sentence(self, site: Site, verb: str) -> str:
@@ -157,13 +151,13 @@ class _Teller:
         places = [f"time step {step}"] * (step is not None) + [f"row {row}"] * (row is not None)
         if site.given:
             leaf, index = site.given
-            outer = site.place.outer.get(leaf, leaf)
-            name = self.paths.get(outer) or self.names.get(leaf) or self.names.get(outer)
+            outer = self.blame.operands.get(leaf, leaf)
+            name = self.run.weights.get(outer) or leaf.name or outer.name
             name = name or ("an array that was passed in" if leaf.shape else "a constant")
             entry = f" (index {list(index)})" * bool(index and (row is None or outer.op is INPUT))
             what = f"The {kind} was already in {name}{entry}, and is first read by {operation}"
         else:
-            part = "the derivative of " * (site.node in self.record.pulls)
+            part = "the derivative of " * (site.node in self.blame.pulls)
             what = f"The {kind} {verb} in {part}{operation}{self._operands(site)}"
             places = places or [f"index {list(site.index)}"] * bool(site.index)
         line = self._line(site)

@@ -82,9 +82,9 @@ def page(
         drawings["unrolled"] = draw(circuit, unroll=True)
     if view == "neurons" or has_layers(circuit):
         drawings["neurons"] = draw_neurons(circuit)
-    steps = sorted({t + 1 for cell in circuit.cells for t in cell.history.shown})
+    steps = sorted({t + 1 for cell in circuit.cells for t in cell.shown})
     if step is None and circuit.cells:
-        step = circuit.cells[0].history.typical + 1
+        step = circuit.cells[0].typical + 1
     elif step is not None and step not in steps:
         raise ValueError(f"a page shows the steps {steps}, and not step {step}; a picture can show any")
 

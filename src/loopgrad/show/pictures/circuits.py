@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from loopgrad.graph.core import CONSTANT
+from loopgrad.graph.core import CONSTANT, Node
 from loopgrad.show.circuit import gates as kinds
-from loopgrad.show.circuit.gates import Cell, Gate
+from loopgrad.show.circuit.gates import Cell
 from loopgrad.show.circuit.variables import Circuit
 from loopgrad.show.figures import figure
 from loopgrad.show.formulas.styles import MARKED, Style, unmarked
@@ -22,7 +22,7 @@ MOST_NAMED_SLOPES = 12  # arrows of a picture that has room to say which slope e
 MOST_ADDED = 6
 SHORT_LABEL = 14
 SHARED = "shared"  # the group of what every unrolled step uses
-Place = tuple[Gate, int | None]
+Place = tuple[Node, int | None]
 """A gate, and which of its unrolled copies."""
 
 
@@ -47,7 +47,7 @@ class _Painter:
         self.pull = functools.cache(self._pull)
         self.steps: dict[Cell | None, Sequence[int | None]] = {None: [None]}
         for cell in circuit.cells:
-            self._frame(cell, cell.history.typical if step is None else min(step, cell.steps) - 1)
+            self._frame(cell, cell.typical if step is None else min(step, cell.steps) - 1)
 
         everything = dict.fromkeys([*[x.gate for x in circuit.variables], *circuit.sources])
         gates = [gate for gate in everything if self._is_drawn(gate)]
@@ -65,7 +65,7 @@ class _Painter:
 
     def _frame(self, cell: Cell, shown: int) -> None:
         drawing = self.drawing
-        self.steps[cell] = steps = sorted({*cell.history.shown, shown})
+        self.steps[cell] = steps = sorted({*cell.shown, shown})
         if self.unroll:
             drawing.groups[SHARED] = {None: [note("shared by all steps; a gradient is the sum of theirs")]}
             drawing.groups |= {(cell, t): {None: [note(f"step {t + 1}")]} for t in steps}
@@ -76,19 +76,19 @@ class _Painter:
             of = f"of {cell.steps:,}" + ", in reverse" * cell.reverse
             drawing.groups[cell] = {t: [note(f"one cell, at step {t + 1:,} {of}")] for t in steps}
 
-    def _is_drawn(self, gate: Gate) -> bool:
+    def _is_drawn(self, gate: Node) -> bool:
         """A plain sequence shows only inside its cell, a step at a time."""
         users = (user for user, (stops, _) in self.circuit.sources.items() if gate in stops)
         return gate.op is not CONSTANT or any(user.op is not kinds.CURRENT for user in users)
 
-    def _copies(self, gate: Gate) -> Sequence[int | None]:
-        return self.steps[gate.cell] if self.unroll else [None]
+    def _copies(self, gate: Node) -> Sequence[int | None]:
+        return self.steps[self.circuit.cell(gate)] if self.unroll else [None]
 
-    def _moments(self, gate: Gate, t: int | None) -> list[tuple[int | None, int | None]]:
+    def _moments(self, gate: Node, t: int | None) -> list[tuple[int | None, int | None]]:
         """For each text of a box or an arrow: its key, and the step whose numbers it has."""
-        return [(None, t)] if self.unroll else [(t, t) for t in self.steps[gate.cell]]
+        return [(None, t)] if self.unroll else [(t, t) for t in self.steps[self.circuit.cell(gate)]]
 
-    def _wires_to(self, target: Gate) -> list[tuple[Place, Place]]:
+    def _wires_to(self, target: Node) -> list[tuple[Place, Place]]:
         if target.op is kinds.PREVIOUS:
             cell = self.circuit.cell_of(target)
             start, state = cell.starts[target.params["state"]], cell.states[target.params["state"]]
@@ -103,26 +103,30 @@ class _Painter:
             return [
                 ((sources[0], self.circuit.cell_of(target).last if self.unroll else None), (target, None))
             ]
-        return [((x, t if x.cell else None), (target, t)) for t in self._copies(target) for x in sources]
+        return [
+            ((x, t if self.circuit.cell(x) else None), (target, t))
+            for t in self._copies(target)
+            for x in sources
+        ]
 
-    def _pull(self, gate: Gate, t: int | None, unit: bool) -> dict[Gate, Any]:
+    def _pull(self, gate: Node, t: int | None, unit: bool) -> dict[Node, Any]:
         seed = np.ones(gate.shape, gate.dtype) if unit else self.circuit.grad(gate, t)
-        return (self.circuit.pull(gate, t, seed) if gate.is_float else None) or {}
+        return (self.circuit.pull(gate, t, seed) if kinds.is_float(gate) else None) or {}
 
-    def _back(self, source: Gate, end: Place, shown: int | None) -> Any:
+    def _back(self, source: Node, end: Place, shown: int | None) -> Any:
         """What goes back along an arrow while step ``shown`` is; None if that is not one array."""
         (target, t), circuit = end, self.circuit
-        cell: Any = source.cell
+        cell: Any = self.circuit.cell(source)
         if target.op is kinds.PREVIOUS:
-            return cell and cell.history.carried(target.params["state"], shown)
+            return cell and cell.carried(target.params["state"], shown)
         if target.op is kinds.STACKED:
-            return cell.history.live(shown, circuit.grad(target)[shown])
+            return cell.live(shown, circuit.grad(target)[shown])
         if target.op is kinds.FINAL:
             return None if cell.lengths else circuit.grad(target) * (shown == cell.last)
-        t = t if self.unroll else shown if target.cell else None
-        return None if target.cell and t is None else self.pull(target, t, False).get(source)
+        t = t if self.unroll else shown if self.circuit.cell(target) else None
+        return None if self.circuit.cell(target) and t is None else self.pull(target, t, False).get(source)
 
-    def _box(self, gate: Gate, t: int | None) -> Box:
+    def _box(self, gate: Node, t: int | None) -> Box:
         circuit, variable = self.circuit, self.words.variable(gate)
         has_gradient = variable is not None and variable.has_gradient
         text: Text = {}
@@ -132,14 +136,20 @@ class _Painter:
         is_computed = variable is not None and bool(variable.pieces)
         kind: Any = "computed" if is_computed else "input" if has_gradient else "constant"
         kind = "output" if gate is circuit.output.gate else kind
-        group: Any = gate.cell and ((gate.cell, t) if self.unroll else gate.cell)
-        if self.unroll and not group and any(_is_in_step(user) for user, _ in self.uses[gate, t]):
+        group: Any = self.circuit.cell(gate) and (
+            (self.circuit.cell(gate), t) if self.unroll else self.circuit.cell(gate)
+        )
+        if (
+            self.unroll
+            and not group
+            and any(circuit.cell(user) and user.op not in kinds.PORTS for user, _ in self.uses[gate, t])
+        ):
             group = SHARED
         position = circuit.variables.index(variable) if variable else -1
         is_given = gate.op is kinds.PREVIOUS or not is_computed
         return Box((gate, t), position, kind, self.words.title(gate, t), text, group, is_given)
 
-    def _gradient(self, gate: Gate, t: int | None, at: int | None) -> Block:
+    def _gradient(self, gate: Node, t: int | None, at: int | None) -> Block:
         """A number that is used several times shows its gradient as the sum that it is."""
         block = numbers("grad", self.circuit.grad(gate, at), self.words.gradient_name(gate, t))
         uses = sorted(self.uses[gate, t], key=lambda use: use[0].op is kinds.PREVIOUS)
@@ -157,7 +167,7 @@ class _Painter:
     def _arrow(self, start: Place, end: Place) -> Arrow:
         (source, before), (target, t) = start, end
         arrow = Arrow(start, end)
-        if target.op is kinds.PREVIOUS and source.cell:
+        if target.op is kinds.PREVIOUS and self.circuit.cell(source):
             arrow.is_state, arrow.is_loop = True, not self.unroll
             arrow.text = {
                 None: [
@@ -184,7 +194,7 @@ class _Painter:
             arrow.text[key] = _slope(list(dict.fromkeys(filter(None, forms))))
             if adds and (back := self._back(source, end, at)) is not None:
                 arrow.text[key].append(numbers("grad", back, "back"))
-                if self.unroll and not source.cell and target.cell:
+                if self.unroll and not self.circuit.cell(source) and self.circuit.cell(target):
                     arrow.summary = [numbers("grad", back, f"to {self.words.name(source, None)}")]
         return arrow
 
@@ -213,10 +223,6 @@ class _Painter:
                 note("All steps share the weights, whose gradients are sums over time.")
             )
         self.drawing.captions += map(note, self.circuit.notes)
-
-
-def _is_in_step(gate: Gate) -> bool:
-    return gate.cell is not None and gate.op not in kinds.PORTS
 
 
 def _slope(forms: list[str]) -> list[Block]:

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Any
 
-from loopgrad.show.circuit.grouping import squeezed
 from loopgrad.show.circuit.variables import Circuit, Variable
 from loopgrad.show.derivation.numbers import entry
 from loopgrad.show.formulas.expressions import (
@@ -19,6 +18,7 @@ from loopgrad.show.formulas.expressions import (
     terms_of,
     walk,
 )
+from loopgrad.show.formulas.lifting import squeezed
 from loopgrad.show.formulas.styles import MARKED, Style
 from loopgrad.show.pictures.circuits import draw
 from loopgrad.show.pictures.drawing import Arrow, Block, Box, Drawing, Text, note, numbers

@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from loopgrad.graph.core import Node
 from loopgrad.show.circuit import gates as kinds
-from loopgrad.show.circuit.gates import Gate
 from loopgrad.show.circuit.variables import Circuit, Variable
 from loopgrad.show.derivation.forward import definitions
 from loopgrad.show.derivation.links import Link, blocks, links_from
@@ -23,7 +23,7 @@ class Wording:
     def write(self, expr: Expr) -> str:
         return Printer(self.circuit.notation, self.style, [expr])(expr)
 
-    def variable(self, gate: Gate) -> Variable | None:
+    def variable(self, gate: Node) -> Variable | None:
         """The variable whose entries a gate holds."""
         if gate.op is kinds.PREVIOUS:
             gate = self.circuit.cell_of(gate).states[gate.params["state"]]
@@ -31,26 +31,28 @@ class Wording:
             gate = self.circuit.sources[gate][0][0]
         return self.circuit.of.get(gate) or (self.variable(gate) if gate.op in kinds.PORTS else None)
 
-    def _ref(self, gate: Gate, t: int | None) -> Ref | None:
+    def _ref(self, gate: Node, t: int | None) -> Ref | None:
         if (variable := self.variable(gate)) is None:
             return None
         if gate.op in (kinds.STACKED, kinds.CURRENT):
-            return Ref(variable, (_now(gate, t),) if gate.cell and 0 in variable.times else ())
-        found = self.circuit.refer(gate, (), _now(gate, t))
+            return Ref(
+                variable, (self._now(gate, t),) if self.circuit.cell(gate) and 0 in variable.times else ()
+            )
+        found = self.circuit.refer(gate, (), self._now(gate, t))
         return found if isinstance(found, Ref) else None
 
-    def name(self, gate: Gate, t: int | None) -> str:
+    def name(self, gate: Node, t: int | None) -> str:
         return self.write(ref) if (ref := self._ref(gate, t)) else "input"
 
-    def gradient_name(self, gate: Gate, t: int | None) -> str:
+    def gradient_name(self, gate: Node, t: int | None) -> str:
         if gate.op is kinds.PREVIOUS:
-            return "carried back"
+            return "to the step before"
         ref = self._ref(gate, t)
         if ref is None or gate.op in (kinds.FINAL, kinds.CURRENT):  # these hold only one use's part
             return "back"
         return self.write(Ref(ref.symbol, ref.indices, grad=True))
 
-    def title(self, gate: Gate, t: int | None) -> list[str]:
+    def title(self, gate: Node, t: int | None) -> list[str]:
         name, variable = self.name(gate, t), self.circuit.of.get(gate)
         if variable is None or not variable.pieces or gate in self.circuit.grouping.folded:
             return [f"{name}, at every step" if gate.op is kinds.STACKED else name]
@@ -69,10 +71,10 @@ class Wording:
         fits = len(lines) <= MOST_LINES and all(len(unmarked(line)) <= 1.5 * LINE for line in lines)
         return lines if fits else [name]
 
-    def slope(self, source: Gate, target: Gate, t: int | None) -> tuple[str, str]:
+    def slope(self, source: Node, target: Node, t: int | None) -> tuple[str, str]:
         """The name of an arrow's slope, and its formula. Either is empty where it cannot be put shortly."""
         variable: Any = self.variable(source)
-        user, now = self.circuit.of[target], _now(target, t)
+        user, now = self.circuit.of[target], self._now(target, t)
         found: list[Link] = []
         for at in blocks(variable):
             if source.op in (kinds.CURRENT, kinds.STACKED):
@@ -90,6 +92,6 @@ class Wording:
         )
         return name, "" if isinstance(slope, Partial) or len(unmarked(formula)) > LINE else formula
 
-
-def _now(gate: Gate, t: int | None) -> Index:
-    return Index.of(Counter(gate.cell.steps)) if gate.cell and t is None else Index((), t or 0)
+    def _now(self, gate: Node, t: int | None) -> Index:
+        cell = self.circuit.cell(gate)
+        return Index.of(Counter(cell.steps)) if cell and t is None else Index((), t or 0)
