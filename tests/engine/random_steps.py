@@ -7,6 +7,7 @@ tries seeds 0 to 999 and prints each failing step as source. ``--show`` prints e
 
 import argparse
 import faulthandler
+import re
 import sys
 import traceback
 import warnings
@@ -59,6 +60,7 @@ class Trial:
 
     def run(self, weights, *, compiled, float32=np.float32):
         scope = {"np": np, "lg": lg, "float32": float32, "float64": np.float64}
+        scope["scan"] = lg.scan if compiled else oracle.loop
         exec(self.code, scope)
         fixed = self.fixed if float32 is np.float32 else oracle.cast(self.fixed, float32)
         w, r, h, x = (dict(sorted((weights[kind] | fixed[kind]).items())) for kind in "wrhx")
@@ -106,7 +108,7 @@ def generate(seed):
     for kind, arrays in writer.arrays.items():
         share = writer.choose([0.3, 0.8, 1])
         for name, a in arrays.items():
-            wanted = name == "h0" or (a.dtype.kind == "f" and writer.chance(share))
+            wanted = name in writer.trained or (a.dtype.kind == "f" and writer.chance(share))
             (weights if wanted else fixed)[kind][name] = a
     tolerance = 1e-4 if np.float32 in dtypes else 1e-11
     threads, second_order = writer.choose([1, 2, 3, 8]), writer.chance(0.1)
@@ -168,7 +170,11 @@ def check(trial):
         warnings.simplefilter("error")
         actual = trial.outcome(trial.weights, compiled=True)
         sharp = compare_with_the_loop(trial, actual)
-        if sharp and "truncate" not in trial.options and "stop_gradient" not in trial.source:
+        if (
+            sharp
+            and "truncate" not in trial.options
+            and not re.search("stop_gradient|surrogate", trial.source)
+        ):
             compare_with_differences(trial, actual["gradient"])
     return sharp
 

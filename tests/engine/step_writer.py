@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 import loopgrad as lg
+from tests.engine.oracle import loop
 
 WIDTHS = [1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 20, 31, 33, 48, 64, 65, 100]
 # Each is defined on the whole line, so no value needs a guard.
@@ -39,6 +40,21 @@ ACROSS_ROWS = [
     "{v} - {v}.mean(axis=0)", "{v} * np.sin(np.sum({v}) / {v}.size)", "np.roll({v}, 1, axis=0)",
     "{v} * {v}[0]", "{v}[::-1] + {v}", "np.cumsum({v}, axis=0)", "lg.softmax({v}, axis=0)",
 ]  # fmt: skip
+# The source of each custom function. Only the first has the true slope, and the last is not linear in g.
+RULES = {
+    "ruled_sine": ("np.sin(v)", "ruled_sine(v), np.cos(v)", "g * saved"),
+    "surrogate_slope": ("np.tanh(v)", "surrogate_slope(v), v", "g / (1 + saved * saved)"),
+    "surrogate_value": ("np.sin(v)", "np.tanh(v), np.exp(-v * v)", "g * saved"),
+    "surrogate_squash": ("v", "v, None", "np.tanh(g)"),
+}
+# {each} maps a function of one row over the rows.
+TRANSFORMED = [
+    "lg.jvp(lambda a: np.sin(a * {v}), ({v} + {w},), (np.cos({v}),))[1]",
+    "lg.grad(lambda a: np.sum(np.sin(a * {w})))({v})",
+    "{each}(lambda a: a * np.cos(np.sum(a * {w}) / a.size))({v})",
+    "{each}(lambda a: lg.jacobian(lambda b: np.sin(b * np.mean(b * {w})).ravel()[:2])(a)[0])({v})",
+    "scan(lambda c, _: (np.tanh(c * {w} + {v}).astype(c.dtype), None), {v}, steps=3)[0]",
+]
 
 
 @dataclass(frozen=True)
@@ -57,7 +73,8 @@ class StepWriter:
         self.rng, self.T, self.rows, self.dtypes, self.apart = rng, T, rows, dtypes, apart
         self.widths = [self.choose(WIDTHS), self.choose(WIDTHS[:9]), *(rows if 0 < sum(rows) < 40 else ())]
         self.arrays = {"w": {}, "r": {}, "h": {}, "x": {}}
-        self.scope = {"np": np, "lg": lg, "float32": np.float32, "float64": np.float64}
+        self.scope = {"np": np, "lg": lg, "float32": np.float32, "float64": np.float64, "scan": loop}
+        self.preamble, self.trained = ["scan = globals().get('scan', lg.scan)"], {"h0"}
         self.lines, self.values, self.unused = [], [], []
 
     def choose(self, options):
@@ -239,6 +256,37 @@ class StepWriter:
         mask = self.array(self.choose("xrw"), v.shape, draw=lambda shape: self.rng.random(shape) < 0.5)
         self.fill(self.choose([f"np.where({mask}, {{v}}, {{u}})", f"{mask} * {{v}}"]), v)
 
+    def masked_nan_rows(self):
+        v, n = self.of_rank(1), self.choose(self.widths)
+
+        def draw(shape):
+            a = self.rng.normal(size=shape).astype(self.choose(self.dtypes))
+            return np.where(self.rng.random((*shape[:-1], 1)) < 0.4, np.nan, a)
+
+        x = self.array(self.choose("xxr"), (n,), draw=draw)
+        seen = f"{x} @ {self.weight(n, *v.shape, summed=n)}"
+        seen = self.choose(
+            [seen, f"np.tanh({seen} + {v.name})", f"({seen} * {v.name}) @ {self.weight(*v.shape * 2)}"]
+        )
+        self.write(f"np.where(np.isnan({x}[..., :1]), {v.name}, {seen})")
+
+    def custom_rule(self):
+        v, name = self.pick(), self.choose(list(RULES))
+        if name not in self.scope:
+            f, fwd, bwd = RULES[name]
+            self.preamble += [
+                f"{name} = lg.custom_vjp(lambda v: {f})",
+                f"{name}.defvjp(lambda v: ({fwd}), lambda saved, g: ({bwd},))",
+            ]
+            exec("\n".join(self.preamble[-2:]), self.scope)
+        # The weight makes the loop differentiate each call, as a scan does, even that of the first step.
+        self.trained.add(w := self.weight(*v.shape))
+        alone = self.chance(0.4) and not (self.apart and name == "surrogate_squash")
+        self.write(f"{v.name} * {name}({w})" if alone else f"{name}({v.name} + {w})")
+
+    def transformed(self):
+        self.fill(self.choose(TRANSFORMED).replace("{each}", "lg.vmap" if self.rows else ""), self.pick())
+
     def sliced(self):
         v = self.of_rank(1, 2)
 
@@ -296,6 +344,7 @@ class StepWriter:
         kinds = [self.smooth] * 5 + [self.kinked, self.product, self.along_an_axis] * 2
         kinds += [self.gates, self.einsum, self.matrix_product, self.look_up, self.masked, self.sliced]
         kinds += [self.joined, self.rearranged]
+        kinds += [self.custom_rule, self.masked_nan_rows, self.transformed] * 2 * self.chance(0.5)
         kinds += [self.converted] * self.chance(0.4)
         kinds += [self.across_rows] * 2 * (bool(self.rows) and not self.apart and self.chance(0.3))
         if self.chance(0.3):  # a step of few kinds goes deeper into each
@@ -317,6 +366,5 @@ class StepWriter:
             for name in arrays
         ]
         state = ", ".join(f"{name!r}: {value}" for name, value in new.items())
-        return "\n    ".join(
-            ["def step(w, r, h, x):", *reading, *self.lines, f"return {{{state}}}, [{', '.join(ys)}]"]
-        )
+        lines = ["def step(w, r, h, x):", *reading, *self.lines, f"return {{{state}}}, [{', '.join(ys)}]"]
+        return "\n".join([*self.preamble, "\n    ".join(lines)])

@@ -86,7 +86,7 @@ def test_files_travel_both_ways(kind, options, tmp_path):
     assert list(arrived.state_dict()) == list(theirs.state_dict())
     assert_close(arrived.state_dict(), dict(theirs.state_dict()), 0)
 
-    ours = getattr(lg.nn, kind)(INPUTS, H, 2, True, rng=5, **options)
+    ours = getattr(lg.nn, kind)(INPUTS, H, 2, bidirectional=True, rng=5, **options)
     for nest in (ours, ours.state_dict()):
         lg.save(tmp_path / "ours", nest)
         theirs.load_state_dict(safetensors.torch.load_file(tmp_path / "ours"), strict=True)
