@@ -3,6 +3,7 @@
 It sees only the LaTeX, the engine's array for each symbol, and from where each axis counts.
 """
 
+import functools
 import itertools
 import math
 import re
@@ -18,8 +19,8 @@ FUNCTIONS = {
         for name in ("exp", "log", "sin", "cos", "tan", "arctan", "sinh", "cosh", "tanh")
     },
     **{name: getattr(np, name) for name in ("sign", "trunc", "isnan", "mod")},
-    "max": lambda *args: np.max(args),
-    "min": lambda *args: np.min(args),
+    "max": lambda *args: functools.reduce(np.maximum, args),
+    "min": lambda *args: functools.reduce(np.minimum, args),
     "sigma": lambda x: 1 / (1 + np.exp(-x)),
     "softplus": lambda x: np.logaddexp(0, x),
     "relu": lambda x: np.maximum(x, 0),
@@ -60,12 +61,16 @@ class Table:
         self.outside, self.first = outside, first
 
     def __getitem__(self, printed):
-        at = tuple(int(i) - origin for i, origin in zip(printed, self.origins))
+        at = tuple(i if isinstance(i, slice) else i - origin for i, origin in zip(printed, self.origins))
         if self.origins[:1] == [1] and at and not 0 <= at[0] < len(self.array):
             if self.first is None or at[0] != self.first[0]:
-                return self.outside
+                return np.full_like(self.array[0][at[1:]], self.outside)
             return np.reshape(self.first[1], self.array.shape[1:])[at[1:]].astype(float)
-        return self.array[at] if all(i in range(-n, n) for i, n in zip(at, self.array.shape)) else np.nan
+        return (
+            self.array[at]
+            if all(isinstance(i, slice) or -n <= i < n for i, n in zip(at, self.array.shape))
+            else np.nan
+        )
 
 
 def tables(work):
@@ -89,6 +94,11 @@ def tables(work):
 
 def times(a, b):
     return np.where((a == 0) | (b == 0), 0.0, a * b)[()]  # 0 times anything is 0, as in the engine
+
+
+def side_by_side(a, b):
+    """Two arrays make a product of matrices, in which vectors are rows."""
+    return np.atleast_2d(a) @ np.atleast_2d(b) if np.ndim(a) and np.ndim(b) else times(a, b)
 
 
 class Reader:
@@ -142,13 +152,15 @@ class Reader:
 
     def product(self):
         a = self.power()
-        if self.take(r"\cdot") or self.take(r"\,"):
-            b = self.product()
-            return lambda at: times(a(at), b(at))
+        if sign := self.match(r"\\cdot|\\,|\\odot"):
+            b, f = self.product(), times if sign[0] == r"\odot" else side_by_side
+            return lambda at: f(a(at), b(at))
         return a
 
     def power(self):
         base = self.atom()
+        if self.take(r"^{\top}"):
+            return lambda at: np.atleast_2d(base(at)).T
         if self.take("^{"):
             exponent = self.until("}")
             return lambda at: np.float64(base(at)) ** exponent(at)
@@ -216,15 +228,17 @@ class Reader:
                 )
         if found:
             self.need("}")
-        return lambda at: tuple(int(index(at)) for index in found)
+        return lambda at: tuple(index(at) for index in found)
 
     def index(self):
+        if span := self.match(r"(\d*):(\d*)"):
+            return lambda at: slice(*[int(end) if end else None for end in span.groups()])
         terms = []
         while not re.match(r"\s*([,}=)]|\\le|\\right)", self.rest):
             sign, count = self.match(r"([-+]?)\s*(\d*)").groups()
             alone = count and re.match(r"\s*([-+,}=)]|\\le|\\right)", self.rest)
             terms.append((int(sign + (count or "1")), (lambda at: 1) if alone else self.atom()))
-        return lambda at: sum(count * term(at) for count, term in terms)
+        return lambda at: int(sum(count * term(at) for count, term in terms))
 
     def fraction(self):
         start = self.rest.strip()
@@ -262,7 +276,7 @@ class Reader:
         relation = RELATIONS[self.match("|".join(map(re.escape, RELATIONS)))[0]]
         b = side()
         self.need(end)
-        return lambda at: float(relation(np.round(a(at), 12), np.round(b(at), 12)))
+        return lambda at: 1.0 * relation(np.round(a(at), 12), np.round(b(at), 12))
 
     def big(self):
         if not (head := self.match(rf"\\(sum|max|min)_\{{({LETTER})(?:=(\d)\}}\^\{{(\w+))?\}}")):
@@ -275,7 +289,7 @@ class Reader:
             values = range(int(first), int(self.steps if last == "T" else last) + 1)
         self.ranges.update({letter: outer} if outer else {})
         assert values is not None, f"nothing says how far {letter} runs"
-        return lambda at: getattr(np, kind)([body(at | {letter: i}) for i in values])
+        return lambda at: getattr(np, kind)([body(at | {letter: i}) for i in values], axis=0)
 
     def function(self):
         name = self.match(r"\\text\{(.+?)\}|\\([a-z]+?)(?=\(|\\left)")

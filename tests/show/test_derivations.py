@@ -1,5 +1,6 @@
 """Every printed equation is worked out from its LaTeX, and compared with the engine's numbers."""
 
+import re
 import shutil
 import subprocess
 
@@ -32,9 +33,11 @@ def text(f, *args):
 
 @pytest.mark.parametrize("name", CASES)
 def test_every_equation_holds(name):
-    true, unstated = check(lg.explain(*CASES[name]))
-    assert true > 10
-    assert unstated == 0
+    work = lg.explain(*CASES[name])
+    for matrix in (False, True):
+        true, unstated = check(work, work.latex(matrix=matrix))
+        assert true > (5 if matrix else 10)
+        assert unstated == 0
 
 
 @pytest.mark.parametrize("call", CALLS)
@@ -45,8 +48,9 @@ def test_every_numpy_call(call):
         z = g(a, b)
         return np.sum(np.sin(z * 1.0)) + np.sum(a)
 
-    true, unstated = check(lg.explain(f, *np.random.default_rng(0).uniform(0.5, 1.5, (2, 3, 4))))
-    assert true > 4
+    work = lg.explain(f, *np.random.default_rng(0).uniform(0.5, 1.5, (2, 3, 4)))
+    true, unstated = check(work)
+    assert true > 4 and check(work, work.latex(matrix=True))[0] > 3
     assert unstated == 0 or any(part in call for part in NO_FORMULA)
 
 
@@ -156,6 +160,59 @@ def test_it_reads_as_a_textbook(name, form):
     assert form in text(*CASES[name])
 
 
+@pytest.mark.parametrize(
+    ("name", "form", "slip"),
+    [
+        ("lstm", "c[t] = f[t] ⊙ c[t-1] + i[t] ⊙ g[t]", (r"f_{t} \odot", r"f_{t}\,")),
+        ("lstm", "f[t] = σ(a[t,:,2:4])", (":,2:4", ":,4:6")),
+        ("lstm", "dL/dW_hh = Σ_t (dL/da[t])ᵀ h[t-1]", ("h_{t-1}", "h_{t}")),
+        ("gru", "[carried back: dL/dfrom_h[t+1] W_hh + δ[t+1] ⊙ z[t+1]]", ("z_{t+1}", "z_{t}")),
+        ("characters", "(δ[t+1] ⊙ (1 - h[t+1]²)) Uᵀ", (r"U^{\top}", "U")),
+        ("two_layers", "dL/dW1 = xᵀ dL/da", ("x^{", "b^{(1)}_{0:2}^{")),
+    ],
+)
+def test_matrix_form(name, form, slip):
+    work = lg.explain(*CASES[name])
+    assert form in " ".join(work.text(matrix=True).split())
+    assert "⊙" not in work.text() and "ᵀ" not in work.text()
+    with pytest.raises(AssertionError, match="is not"):
+        check(work, work.latex(matrix=True).replace(*slip))
+
+
+def test_what_needs_indices_keeps_them_in_matrix_form():
+    found = " ".join(lg.explain(*CASES["softmax_of_a_batch"]).text(matrix=True).split())
+    assert "f = x W + b" in found and "dL/dW = xᵀ dL/df" in found
+    assert "q[n,k] = s[n,k] / (Σ_j s[n,j])" in found and "∂q[n,j]/∂s[n,k]" in found
+
+
+def parts_of_delta(work):
+    """For each step but the last, from the end: the figures under "own" and under "carried back"."""
+    return re.findall(r"\[own: (.*?)\] \+ \[carried back: (.*?)\]", " ".join(work.text().split()))
+
+
+def test_the_own_part_of_delta_is_exactly_0_without_a_loss_at_that_step():
+    def last_only(net):
+        return np.sum(net(XS[:, :1].astype(np.float32))[0][-1] ** 2)
+
+    for kind in (lg.nn.RNN, lg.nn.GRU):
+        parts = parts_of_delta(lg.explain(last_only, kind(3, 4)))
+        assert [own for own, _ in parts] == ["(0, 0, 0, 0)"] * 3
+        assert all(carried != "(0, 0, 0, 0)" for _, carried in parts)
+
+
+def test_the_final_state_is_part_of_a_short_rows_own_gradient():
+    def f(w):
+        return np.sum(lg.scan(lambda h, _: (w * h, None), np.ones(2), steps=3, lengths=[3, 2])[0])
+
+    assert parts_of_delta(lg.explain(f, 0.5)) == [("(0, 1)", "(0.5, 0)"), ("(0, 0)", "(0.25, 0.5)")]
+
+
+def test_carried_back_labels_one_number():
+    work = lg.explain(lambda w: lg.scan(lambda h, _: (w * h, None), 1.0, steps=3)[0], 0.5)
+    assert [carried for _, carried in parts_of_delta(work)] == ["0.5", "0.25"]
+    assert "0.25" in work.dot(step=2) and "carried back" not in work.dot(step=2)  # that is what step 1 gets
+
+
 def test_another_function_gives_another_derivation():
     def tempered(f, tau, y):
         s = np.exp(f / tau)
@@ -212,7 +269,7 @@ def test_what_has_no_formula_says_so():
     ids=["softmax", "korean", "ties", "stacked", "large", "odd names and a NaN"],
 )
 def test_the_latex_compiles(arguments, tmp_path):
-    lg.explain(*arguments).save(tmp_path / "work.tex")
+    lg.explain(*arguments).save(tmp_path / "work.tex", matrix=arguments is CASES["stacked_both_ways"])
     command = ["pdflatex", "-halt-on-error", "-interaction=nonstopmode", "-no-shell-escape", "work.tex"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, errors="replace")
     assert done.returncode == 0, done.stdout[-1000:]

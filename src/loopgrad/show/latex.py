@@ -10,6 +10,7 @@ from loopgrad.show.formulas.styles import LATEX
 WIDTH = 70  # characters of a row of mathematics
 _ESCAPES = {c: f"\\{c}" for c in "#$%&_{}"} | {c: rf"\char{ord(c)}{{}}" for c in "\\^~"}
 _ESCAPES |= {"∂": r"$\partial$", "δ": r"$\delta$", "…": r"\ldots{}", "×": r"$\times$", "\n": " "}
+_ESCAPES |= {"⊙": r"$\odot$"}
 _ESCAPES |= {c: f"${c}$" for c in "<>|"}
 
 

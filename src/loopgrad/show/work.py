@@ -165,13 +165,18 @@ class Work(Mapping[str, Quantity]):
 
     __repr__ = __str__
 
-    def text(self, sections: Collection[str] = ("Given", "Forward", "Backward")) -> str:
-        """The derivation in plain text."""
-        return self._derivation.text(sections)
+    def text(
+        self, sections: Collection[str] = ("Given", "Forward", "Backward"), *, matrix: bool = False
+    ) -> str:
+        """The derivation in plain text. With ``matrix``, formulas are on whole arrays where they allow it."""
+        return self._written(matrix).text(sections)
 
-    def latex(self, document: bool = True) -> str:
+    def _written(self, matrix: bool) -> Derivation:
+        return Derivation(self._circuit, matrix=True) if matrix else self._derivation
+
+    def latex(self, document: bool = True, *, matrix: bool = False) -> str:
         """The derivation as a LaTeX document, or only its body, which needs amsmath."""
-        body = latex.body(self._derivation, self._warnings + self._circuit.notes)
+        body = latex.body(self._written(matrix), self._warnings + self._circuit.notes)
         return latex.document(body) if document else body
 
     def svg(self, *, unroll: bool = False, neurons: bool = False, step: int | None = None) -> str:

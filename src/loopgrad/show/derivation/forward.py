@@ -17,10 +17,10 @@ def given(circuit: Circuit) -> list[Equation]:
     return equations
 
 
-def definitions(variable: Variable) -> list[Equation]:
+def definitions(variable: Variable, matrix: bool = False) -> list[Equation]:
     """One equation for each piece. An operation without a formula is written on whole arrays."""
     kept = slice(1 if variable.cell else 0)
-    return [
+    equations = [
         Equation(
             [
                 Ref(variable, piece.indices[kept] if isinstance(piece.expr, Opaque) else piece.indices),
@@ -29,6 +29,7 @@ def definitions(variable: Variable) -> list[Equation]:
         )
         for piece in variable.pieces
     ]
+    return [x.in_matrix_form() or x for x in equations] if matrix else equations
 
 
 def forward(circuit: Circuit) -> list[Entry]:

@@ -64,22 +64,20 @@ def recursion(circuit: Circuit, entry: Entry, upstream: Callable[[Link], Expr]) 
 
     own_partials = joined([link.term(upstream(link), link.partial) for link in own])
     own_slopes = joined([link.term(upstream(link), link.slope) for link in own])
-    named = [(own_partials, "own step" if _feeds_state(own) else "own loss")]
-    named.append((carried(carriers, lambda link: link.partial), "carried back"))
     back = carried(carriers if short else direct, lambda link: link.slope)
+
+    def braced(*parts: Expr) -> Expr:
+        words = "own step" if any(link.user.is_state for link in own) else "own loss", "carried back"
+        return joined([Brace(*pair) for pair in zip(parts, words) if pair[0] != ZERO])
+
     slopes = joined([term for part in (own_slopes, back) if part != ZERO for term in terms_of(part)])
-    equation = Equation(
-        [Ref(state, at, grad=True), joined([Brace(x, words) for x, words in named if x != ZERO])]
-    )
+    partials = braced(own_partials, carried(carriers, lambda link: link.partial))
+    equation = Equation([Ref(state, at, grad=True), partials], for_matrices=braced(own_slopes, back))
     entry.parts += [_introduction(cell, bool(direct), uncut), equation.also(slopes)]
     entry.parts += _reach(side, between or [])
 
     for t in cell.shown[:: -cell.direction]:
         entry.moments[t] = [_at_step(circuit, state, at, t, own_slopes if t == cell.last else slopes)]
-
-
-def _feeds_state(links: list[Link]) -> bool:
-    return any(link.user.is_state for link in links)
 
 
 def _uncut(cell: Cell, at: tuple[Index, ...], letters: dict[int, str]) -> Expr | None:

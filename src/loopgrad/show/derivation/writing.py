@@ -8,7 +8,7 @@ from loopgrad.show.circuit.variables import Circuit
 from loopgrad.show.derivation import forward
 from loopgrad.show.derivation.backward import backward
 from loopgrad.show.derivation.entries import Entry, Equation, Words
-from loopgrad.show.formulas.expressions import Apply, Array, Delta, Expr, walk
+from loopgrad.show.formulas.expressions import Apply, Array, Delta, Expr, Ref, walk
 from loopgrad.show.formulas.printing import Printer
 from loopgrad.show.formulas.styles import LATEX, PLAIN, RELATIONS, Style
 
@@ -17,11 +17,16 @@ Part = Words | Equation
 
 
 class Derivation:
-    def __init__(self, circuit: Circuit) -> None:
-        self.circuit = circuit
+    """With ``matrix``, formulas are on whole arrays where they allow it."""
+
+    def __init__(self, circuit: Circuit, matrix: bool = False) -> None:
+        self.circuit, self.matrix = circuit, matrix
         self.given = forward.given(circuit)
         self.forward = forward.forward(circuit)
         self.backward = backward(circuit)
+        if matrix:
+            self.forward = [entry.in_matrix_form() for entry in self.forward]
+            self.backward = [entry.in_matrix_form() for entry in self.backward]
 
     def sections(self) -> Iterator[tuple[str, list[Part]]]:
         """The derivation for print, under its headings."""
@@ -49,6 +54,8 @@ class Derivation:
                 if self.circuit.cells
                 else " Indices count from 0."
             )
+        if self.matrix and any(isinstance(x, Ref) and len(x.indices) < len(x.symbol.shape) for x in parts):
+            words += " Vectors are rows. Functions, powers, fractions and ⊙ act entry by entry."
         return [[words]]
 
     def _printed_moments(self, entry: Entry) -> list[Equation]:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from typing import Any
@@ -85,6 +85,13 @@ class Index:
         return self.offset, *[(term.size, stride) for term, stride in self.terms]
 
 
+@dataclass(frozen=True)
+class Span(Index):
+    """The entries from ``offset`` up to ``stop``, in a formula on whole arrays."""
+
+    stop: int = 0
+
+
 def fresh(size: int) -> Index:
     """An index over a whole axis. An axis of size 1 needs none."""
     return Index() if size == 1 else Index.of(Counter(size))
@@ -135,9 +142,13 @@ class Multiply(Expr):
 
 @dataclass(frozen=True)
 class Chain(Expr):
-    """A product whose factors stay apart, ones included: the links of the chain rule."""
+    """A product whose factors stay apart, ones included: the links of the chain rule.
+
+    Between whole arrays its ``sign`` is ⊙, entry by entry, or @ for a product of matrices.
+    """
 
     factors: tuple[Expr, ...]
+    sign: str = "·"
 
 
 @dataclass(frozen=True)
@@ -228,6 +239,8 @@ class Array(Expr):
 
 
 ZERO, ONE = Number(Fraction(0)), Number(Fraction(1))
+TRANSPOSED = Expr()
+"""As an exponent."""
 
 # Constructors that tidy as they build
 
@@ -310,6 +323,13 @@ def divide(a: Any, b: Any) -> Expr:
     return multiply(a, power(b, -1))
 
 
+def divisor(expr: Expr) -> Expr | None:
+    """What a factor divides by, if it does."""
+    if isinstance(expr, Power) and isinstance(expr.exponent, Number) and expr.exponent.value < 0:
+        return _raised(expr.base, -expr.exponent.value)
+    return None
+
+
 def joined(terms: list[Expr]) -> Expr:
     """A sum whose terms stay apart."""
     return Add(tuple(terms)) if len(terms) > 1 else terms[0] if terms else ZERO
@@ -371,6 +391,17 @@ def free_counters(expr: Expr) -> list[Counter]:
     return [term for term in dict.fromkeys(terms) if isinstance(term, Counter) and term not in bound]
 
 
+def axes_of(counter: Counter, exprs: Sequence[Expr]) -> list[tuple[Symbol, int]]:
+    """The axes that a counter runs along from end to end."""
+    return [
+        (ref.symbol, axis)
+        for expr in exprs
+        for ref in refs_in(expr)
+        for axis, index in enumerate(ref.indices)
+        if index.terms == ((counter, 1),) and ref.symbol.shape[axis] == counter.size
+    ]
+
+
 def rebuilt(expr: Expr, change: Callable[[Expr], Any], tidy: bool = True) -> Expr:
     """``expr`` with ``change`` applied to each of its direct parts."""
     parts = tuple(map(change, parts_of(expr)))
@@ -382,7 +413,7 @@ def rebuilt(expr: Expr, change: Callable[[Expr], Any], tidy: bool = True) -> Exp
         case Power():
             return power(*parts) if tidy else Power(*parts)
         case Chain():
-            return Chain(parts)
+            return replace(expr, factors=parts)
         case Partial():
             return Partial(*parts)
         case Apply():
@@ -432,6 +463,6 @@ def size(expr: Expr) -> float:
             return 2
         case Delta():
             return 1
-        case Power(base, exponent):
-            return size(base) + size(exponent)
-    return sum(map(size, parts_of(expr))) + (1.5 if isinstance(expr, Apply | Sum) else 0)
+    return sum(map(size, parts_of(expr))) + (
+        1.5 if isinstance(expr, Apply | Sum) or expr is TRANSPOSED else 0
+    )

@@ -7,6 +7,7 @@ from fractions import Fraction
 
 from loopgrad.show.figures import figure, grid
 from loopgrad.show.formulas.expressions import (
+    TRANSPOSED,
     Add,
     Apply,
     Array,
@@ -23,14 +24,16 @@ from loopgrad.show.formulas.expressions import (
     Partial,
     Power,
     Ref,
+    Span,
     Sum,
     Symbol,
     Total,
+    axes_of,
+    divisor,
     factors_of,
     free_counters,
     name_parts,
     number,
-    refs_in,
     terms_of,
 )
 from loopgrad.show.formulas.styles import GREEK, RELATIONS, Style
@@ -104,11 +107,11 @@ class Printer:
         return [
             f"{letter} = 0, …, {counter.size - 1}"
             for counter, (letter, _) in self.letters.items()
-            if not _axes_of(counter, exprs)
+            if not axes_of(counter, exprs)
         ]
 
     def _letter(self, counter: Counter, exprs: Sequence[Expr]) -> tuple[str, int]:
-        whole = _axes_of(counter, exprs)
+        whole = axes_of(counter, exprs)
         is_time = any(axis in symbol.times for symbol, axis in whole)
         wanted = "tτsr" if is_time else "".join(s.letters.get(axis, "") for s, axis in whole[:1]) or "k"
         used = self.notation.taken.union(letter for letter, _ in self.letters.values())
@@ -138,9 +141,18 @@ class Printer:
                 return style.derivative("∂", self(top), self(bottom)), Level.PRODUCT
             case Add():
                 return " ".join(self.terms(expr)), Level.SUM
-            case Chain(factors):
+            case Chain(factors, "·"):
                 return self._product(factors, style.dot)
-            case Power(base, exponent) if not _is_divisor(expr):
+            case Chain(factors, sign):
+                texts = [
+                    self._at_least(Level.PRODUCT if _is_gradient(x) else Level.POWER, x) for x in factors
+                ]
+                if sign == "⊙":
+                    return style.entrywise.join(texts), Level.OPEN
+                return (style.dot if any(map(_runs_together, factors)) else style.times).join(
+                    texts
+                ), Level.PRODUCT
+            case Power(base, exponent) if divisor(expr) is None:
                 has_script = isinstance(base, Ref) and style.has_superscript(self._resolved(base))
                 text = style.brackets(self(base)) if has_script else self._at_least(Level.ATOM, base)
                 return style.power(text, *self._exponent(exponent)), Level.POWER
@@ -162,7 +174,7 @@ class Printer:
         raise AssertionError(expr)
 
     def _exponent(self, exponent: Expr) -> tuple[str, bool]:
-        text, level = self._text(exponent)
+        text, level = (self.style.transposed, Level.ATOM) if exponent is TRANSPOSED else self._text(exponent)
         return text, level == Level.ATOM
 
     def _figure(self, value: object) -> Text:
@@ -190,8 +202,8 @@ class Printer:
         a, b = (size.numerator, size.denominator) if isinstance(size, Fraction) else (size, 1)
         top: list[Expr] = [number(a)] * (a != 1)
         bottom: list[Expr] = [number(b)] * (b != 1)
-        divisors = [_inverse(x) for x in rest if _is_divisor(x)]
-        rest = [x for x in rest if not _is_divisor(x)]
+        divisors = list(filter(None, map(divisor, rest)))
+        rest = [x for x in rest if divisor(x) is None]
         if divisors:  # gradients are fractions themselves, and stay beside this one
             top += [x for x in rest if not _is_gradient(x)]
             rest = list(filter(_is_gradient, rest))
@@ -219,6 +231,8 @@ class Printer:
         symbol = ref.symbol
         indices = [
             self._index(index, int(axis in symbol.times))
+            if index != Span((), stop=symbol.shape[axis])
+            else ":"
             for axis, index in enumerate(ref.indices)
             if symbol.shape[axis] != 1 or axis in symbol.times
         ]
@@ -231,6 +245,8 @@ class Printer:
         return self.style.symbol(symbol, indices), Level.ATOM
 
     def _index(self, index: Index, origin: int) -> str:
+        if isinstance(index, Span):
+            return f"{index.offset}:{index.stop}"
         if index.label and self.notation.has_horizon:
             return self.style.letter("T") + index.label[1:].replace(" ", "")
         text, offset = "", index.offset + origin
@@ -273,20 +289,9 @@ class Printer:
         limits = None
         if is_time:
             limits = "1", self._index(Index((), expr.counter.size - 1, "T"), 1)
-        elif not _axes_of(expr.counter, [expr.body]):
+        elif not axes_of(expr.counter, [expr.body]):
             limits = "0", str(expr.counter.size - 1)
         return self.style.big(expr.kind, self.style.letter(letter), limits, body)
-
-
-def _axes_of(counter: Counter, exprs: Sequence[Expr]) -> list[tuple[Symbol, int]]:
-    """The axes that a counter runs along from end to end."""
-    return [
-        (ref.symbol, axis)
-        for expr in exprs
-        for ref in refs_in(expr)
-        for axis, index in enumerate(ref.indices)
-        if index.terms == ((counter, 1),) and ref.symbol.shape[axis] == counter.size
-    ]
 
 
 def _runs_together(factor: Expr) -> bool:
@@ -296,15 +301,6 @@ def _runs_together(factor: Expr) -> bool:
         name = name_parts(base.symbol.name)[0]
         return name not in GREEK and (len(name) > 1 or not name.isascii())
     return isinstance(base, Array) or (isinstance(base, Number) and base is not factor)
-
-
-def _is_divisor(expr: Expr) -> bool:
-    return isinstance(expr, Power) and isinstance(expr.exponent, Number) and expr.exponent.value < 0
-
-
-def _inverse(expr: Expr) -> Expr:
-    assert isinstance(expr, Power) and isinstance(expr.exponent, Number)
-    return expr.base if expr.exponent.value == -1 else Power(expr.base, number(-expr.exponent.value))
 
 
 def _is_gradient(expr: Expr) -> bool:

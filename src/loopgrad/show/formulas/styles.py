@@ -30,6 +30,7 @@ class Style:
     """Plain text."""
 
     minus, dot, times, dots = "-", " · ", " ", "…"
+    entrywise, transposed = " ⊙ ", "ᵀ"
     stacks_fractions = False
 
     def figure(self, text: str) -> str:
@@ -66,7 +67,7 @@ class Style:
 
     def power(self, base: str, exponent: str, is_tight: bool) -> str:
         return base + (
-            {"2": "²", "3": "³"}.get(exponent) or (f"^{exponent}" if is_tight else f"^({exponent})")
+            {"2": "²", "3": "³", "ᵀ": "ᵀ"}.get(exponent) or (f"^{exponent}" if is_tight else f"^({exponent})")
         )
 
     def function(self, name: str, args: Sequence[str]) -> str:
@@ -125,7 +126,7 @@ class Typeset(Style):
 class Marked(Typeset):
     """One line of a picture."""
 
-    minus = "−"
+    minus, transposed = "−", "T"
 
     def word(self, text: str, italic: bool) -> str:
         wide = any(unicodedata.east_asian_width(c) == "W" for c in text)  # such scripts have no italics
@@ -144,6 +145,7 @@ class Marked(Typeset):
 
 class Latex(Typeset):
     dot, times, dots = r" \cdot ", r"\, ", r"\ldots"
+    entrywise, transposed = r" \odot ", r"\top"
     stacks_fractions = True
     _COMMANDS = ("exp", "log", "sin", "cos", "tan", "arctan", "sinh", "cosh", "tanh", "max", "min")
     _RELATIONS = RELATIONS | {"<=": r"\le", "!=": r"\ne", ">=": r"\ge"}
