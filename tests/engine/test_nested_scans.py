@@ -144,3 +144,13 @@ def test_a_rule_in_an_inner_loop_on_closed_over_values_runs_in_each_step():
         return lg.scan(lambda h, x: (h + twice() * x, None), 0.0, np.full(5, 3.0))[0]
 
     assert lg.grad(loss)(1.0) == 10
+
+
+def test_gradient_flow_with_lengths_sees_what_it_sees_unrolled(monkeypatch):
+    def loss(w):
+        step = lambda h, x: (outer_step(lg.scan, w)(h, x)[0], None)  # noqa: E731
+        return np.sum(lg.scan(step, P["h"], P["xs"], lengths=[4, 1, 2])[0])
+
+    (nested,) = lg.gradient_flow(loss, P["w"])
+    monkeypatch.undo()
+    assert_same(nested.norms, lg.gradient_flow(loss, P["w"])[0].norms)

@@ -123,6 +123,7 @@ def test_an_ensemble_of_layers():
         (lambda: lg.vmap(np.sin, 0, None)(np.ones(2)), "out_axes is None"),
         (lambda: lg.vmap(lambda x: x if x > 0 else -x)(np.ones(2)), r"np\.where"),
         (lambda: lg.vmap(lambda i: np.ones(3)[i])(np.arange(2)), r"lg\.take"),
+        (lambda: lg.vmap(lambda n: lg.mask(n, 3))(np.array([[1], [4]])), "between 0 and T"),
         (lambda: lg.jvp(np.sin, np.ones(2), np.ones(2)), "tuples"),
         (lambda: lg.jvp(np.sin, (np.ones(2),), (np.ones(3),)), r"primals\[0\].*\(2,\)"),
     ],
@@ -181,6 +182,16 @@ def test_second_derivatives_by_any_mix_of_modes(lengths):
     assert lg.jvp(along, (x,), (v,))[1] == pytest.approx(dot(expected, v))
 
 
+def test_with_jit_either_way_round():
+    w, h, xs = arguments((None, None, 0), ())
+    f = lambda w, xs: score(rnn(w, h, xs, truncate=2))  # noqa: E731
+    each = lambda f: lg.vmap(lg.grad(f), (None, 0))  # noqa: E731
+    along = lambda f: lambda w, xs: lg.jvp(f, (w, xs[0]), (w, xs[1]))  # noqa: E731
+    for transform in (each, along):
+        for jitted in (lg.jit(transform(f)), transform(lg.jit(f))):
+            assert_same(jitted(w, xs), transform(f)(w, xs))
+
+
 def test_jvp_follows_branches_and_custom_rules():
     assert lg.jvp(lambda x: (x * x if x > 0 else x, "aux"), (3.0,), (1.0,), has_aux=True) == (9, 6, "aux")
     f = rules(np, lg)["fwd differs"]
@@ -225,3 +236,9 @@ def test_transformations_in_a_step(lengths):
         return lg.scan(step, normal(B, H), normal(T, B, H), lengths=lengths)
 
     assert_same(*(results_and_gradients(partial(run, by_hand=hand), normal(H, H)) for hand in (False, True)))
+
+
+def test_gradient_flow_refuses_lengths_under_vmap():
+    w, h, xs = arguments((0, None, None), (B,))
+    with refused("vmap with lengths"):
+        lg.gradient_flow(lambda w: lg.vmap(lambda w: rnn(w, h, xs, [5, 0, 3, 1])[0])(w).sum(), w)

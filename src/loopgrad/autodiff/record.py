@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from loopgrad import pytree
+from loopgrad.autodiff.nesting import is_nested
 from loopgrad.autodiff.plain_loop import plain_loop
 from loopgrad.autodiff.scan_args import Request
 from loopgrad.autodiff.scan_op import SCAN, warn_not_compiled
@@ -99,6 +100,8 @@ class Recorder(Tape):
         with intercept(None):  # a scan inside a step is part of that step
             try:
                 traced = trace_step(request, fresh=True)  # an equal step from the cache would lack the names
+                if traced.loop.masked and is_nested(traced.loop):  # its node would show idle rows as running
+                    return self._plain(request)
             except NeedsValues as error:
                 if not request.steps:
                     raise

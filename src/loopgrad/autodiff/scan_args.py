@@ -151,8 +151,9 @@ def checked_lengths(lengths: Any, steps: int) -> Value:
         raise ValueError(
             f"lengths must be integers of shape (B,), not {lengths.dtype} of shape {lengths.shape}"
         )
-    if (trace := innermost_trace([lengths])) is not None and trace.keeps_loops and not trace.fixed:
-        lengths = cast(lengths, ops.INT)  # under jit they come with each call
+    trace = innermost_trace([lengths])
+    if type(lengths) is Tracer and (trace is None or (trace.keeps_loops and not trace.fixed)):
+        lengths = cast(lengths, ops.INT)  # under jit they come with each call, under vmap with each example
         error = ValueError, "lengths must lie between 0 and T"
         return ops.CHECK((lengths >= 0) & (lengths <= steps), lengths, error=error)
     if type(lengths) is not Tracer and (bad := np.flatnonzero((lengths < 0) | (lengths > steps))).size:

@@ -282,7 +282,8 @@ class Tracer:
         value = concrete(self)
         if value is None:
             raise tracing_error(
-                "a step is traced once, so it cannot branch on a value with if, while, and, or, min or max; "
+                "a step, or a function under jit or vmap, is traced once, so it cannot branch on a value "
+                "with if, while, and, or, min or max; "
                 "write np.where(condition, a, b), np.minimum or np.maximum"
             )
         return bool(value)
@@ -340,7 +341,9 @@ class Tracer:
 def _needs_plain(x: Tracer, what: str, instead: str) -> Exception:
     """A step may still run as the plain loop, where ``x`` is plain unless it carries a gradient."""
     if concrete(x) is None:
-        return tracing_error(f"{what} needs a plain value, which a traced step lacks; {instead}", NeedsValues)
+        return tracing_error(
+            f"{what} needs a plain value, which a step, jit and vmap lack; {instead}", NeedsValues
+        )
     return tracing_error(f"{what} would drop the gradient of a traced value; {instead}")
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from loopgrad import nn
 from loopgrad.autodiff.record import Scanned
+from loopgrad.graph.tracer import Tracer
 from loopgrad.show import running
 from loopgrad.show.flow.result import Flow
 from loopgrad.show.flow.scans import Tapped, Unrolled
@@ -37,6 +38,8 @@ def _opened(scanned: Scanned, run: running.Run, title: str) -> Tapped | Unrolled
             f"gradient_flow cannot follow the {title}, since jvp or grad inside the loss has made another "
             "loop of it; pass the function that runs the scan"
         )
+    if request.lengths is not None and (node.params["loop"].batch or type(request.lengths) is Tracer):
+        raise TypeError(f"gradient_flow cannot follow the {title} under vmap with lengths; pass one example")
     return Tapped(node, run)
 
 
