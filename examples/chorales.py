@@ -55,13 +55,19 @@ def train(training, validation, seed=0, epochs=150):
     }
     steps = -(-len(lengths) // BATCH)
     optimizer = lg.optim.Adam(lg.optim.CosineSchedule(0.005, epochs * steps))
+
+    @lg.jit
+    def update(model, noisy, rolls, lengths):
+        grads = lg.grad(loss)(noisy, rolls, lengths)
+        return optimizer.step(model, lg.optim.clip_by_global_norm(grads, 1.0))
+
     best, best_loss = model, np.inf
     for _ in range(epochs):
         for rows in np.array_split(rng.permutation(len(lengths)), steps):
             weights, rebuild = lg.flatten(model)
             noisy = rebuild(weights + NOISE * rng.standard_normal(len(weights), np.float32))
-            grads = lg.grad(loss)(noisy, rolls[: lengths[rows].max(), rows], lengths[rows])
-            model = optimizer.step(model, lg.optim.clip_by_global_norm(grads, 1.0))
+            T = -(-lengths[rows].max() // 32) * 32  # each T is traced, so keep to a few
+            model = update(model, noisy, rolls[:T, rows], lengths[rows])
         if (held_out := loss(model, *validation)) < best_loss:
             best, best_loss = model, held_out
     return best, best_loss

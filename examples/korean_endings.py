@@ -87,9 +87,14 @@ def loss(net, words, verbs):
 
 def train(net, rng, gap, updates):
     optimizer = lg.optim.Adam(RATE)
+
+    @lg.jit
+    def update(net, words, verbs):
+        grads = lg.grad(loss)(net, words, verbs)
+        return optimizer.step(net, lg.optim.clip_by_global_norm(grads, 1.0))
+
     for _ in range(updates):
-        grads = lg.grad(loss)(net, *sentences(rng, gap, BATCH))
-        net = optimizer.step(net, lg.optim.clip_by_global_norm(grads, 1.0))
+        net = update(net, *sentences(rng, gap, BATCH))
     return net
 
 

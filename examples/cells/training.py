@@ -17,9 +17,14 @@ def draw(rng, **shapes):
 def fit(loss, p, next_batch, steps, lr):
     """Adam with clipping and a falling rate. Returns the trained weights."""
     optimizer = lg.optim.Adam(lambda step: lr * min(1, 3 * (1 - step / (steps + 1))))
+
+    @lg.jit
+    def train_step(p, *batch):
+        value, grads = lg.value_and_grad(loss)(p, *batch)
+        return optimizer.step(p, lg.optim.clip_by_global_norm(grads, 1.0)), value
+
     for step in range(1, steps + 1):
-        value, grads = lg.value_and_grad(loss)(p, *next_batch())
-        p = optimizer.step(p, lg.optim.clip_by_global_norm(grads, 1.0))
+        p, value = train_step(p, *next_batch())
         if step == 1 or step % max(1, steps // 5) == 0:
             print(f"step {step:4}  loss {value:.4g}")
     return p

@@ -41,6 +41,8 @@ class Optimizer(ABC):
         _check_range(math.inf, lr=0 if callable(lr) or type(lr) is Tracer else lr, weight_decay=weight_decay)
         self._lr, self.weight_decay = lr, float(weight_decay)
         self._steps = 0
+        trace = current_step() or tracing.get()
+        self._made_in = None if trace is None else trace.level  # then it is a local variable like any other
         self._slots: Slots = {name: [] for name in slots}
 
     @property
@@ -75,13 +77,13 @@ class Optimizer(ABC):
             if id(self) not in trace.states:
                 trace.states[id(self)] = _Jitted(self, trace, weights)
             results = trace.states[id(self)].step(weights, gradients)  # type: ignore[attr-defined]
-        elif trace is not None and watch is not None and not watch.knows(self):  # made inside the function
+        elif trace is not None and self._made_in == (current_step() or trace).level:
             self._prepare(weights)
             results, self._slots = self._updated(
                 self._rate(0), self._steps + 1, weights, gradients, self._slots
             )
             self._steps += 1
-        elif Tracer in map(type, weights + gradients):
+        elif trace is not None or Tracer in map(type, weights + gradients):
             raise _not_here()
         else:
             results = self._in_place(weights, gradients)
@@ -369,9 +371,13 @@ def global_norm(nest: Any) -> Any:
 
 def clip_by_global_norm(grads: Any, limit: float) -> Any:
     """``grads``, scaled down together if their global norm is above ``limit``. A NaN stays a NaN."""
+    return clipped(grads, global_norm(grads), limit)
+
+
+def clipped(grads: Any, norm: Any, limit: float) -> Any:
+    """``clip_by_global_norm``, for a caller that has the norm already."""
     if type(limit) is not Tracer and not limit > 0:
         raise ValueError(f"limit must be above 0, not {limit!r}")
-    norm = global_norm(grads)
     if type(limit) is Tracer:
         limit = ops.CHECK(limit > 0, limit, error=(ValueError, "limit must be above 0"))
     if Tracer in (type(norm), type(limit)):
@@ -460,8 +466,9 @@ def _note(optimizer: Optimizer, attribute: str) -> None:
 
 def _not_here() -> Exception:
     return tracing_error(
-        "optimizer.step changes the optimizer, so it cannot be traced in a scan's step or under grad or "
-        "vmap; write params, state = optimizer.update(params, grads, state), from optimizer.init(params)"
+        "optimizer.step changes the optimizer, so it cannot be traced in a scan's step, under grad or "
+        "vmap, or on a copy; write params, state = optimizer.update(params, grads, state), "
+        "from optimizer.init(params)"
     )
 
 

@@ -1,15 +1,21 @@
 import dataclasses
 import errno
 import os
+import types
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+import loopgrad as lg
 from loopgrad import pytree, storage
+from loopgrad.parallel import World
+from loopgrad.tasks.learner import Learner
 from loopgrad.tasks.loop import train
 from loopgrad.tasks.model_file import load_model
 from loopgrad.tasks.run import Watcher
+from loopgrad.tasks.settings import Settings
+from loopgrad.tasks.task import Batch, Task
 from loopgrad.tasks.text import TextTask, train_text
 
 SMALL = {"cell": "gru", "hidden": 16, "layers": 1, "batch": 32, "window": 16}
@@ -74,8 +80,6 @@ def test_fitted_first_weights_can_stay_the_best(text):
 
 
 def test_the_state_is_carried_and_a_batch_without_items_only_moves_it(text):
-    calls = []
-
     class Warmed(TextTask):
         def batches(self, rng):
             first, second, third, *_ = super().batches(rng)
@@ -85,12 +89,31 @@ def test_the_state_is_carried_and_a_batch_without_items_only_moves_it(text):
                 dataclasses.replace(third, fresh=True),
             ]
 
-        def loss(self, weights, batch, state):
-            calls.append((isinstance(weights["head"].bias, np.ndarray), state is None))
-            return super().loss(weights, batch, state)
+    task = Warmed(text, SMALL)
+    weights = task.first_weights(np.random.default_rng(0))
+    learner, state = Learner(task, weights, World()), None
+    for batch in task.batches(np.random.default_rng(0)):
+        summed, state = task.loss(learner.weights, batch.part(slice(None), [0]), None if batch.fresh else state)
+        loss = learner.step(batch, 0.01, [0])
+        assert loss == (pytest.approx(summed / batch.counts.sum()) if batch.counts.any() else None)
+        np.testing.assert_allclose(learner.state, state, atol=1e-6)
+        assert (learner.weights is weights) == (loss is None)
 
-    train(lambda choices: Warmed(text, choices), epochs=1, **SMALL)
-    assert calls == [(True, True), (False, False), (False, True)]
+
+def test_lengths_make_few_programs_and_each_step_drops_out_other_units():
+    class Dropping(Task):
+        model = types.SimpleNamespace(settings=Settings())
+        batches = validate = None
+
+        def loss(self, weights, batch, state):
+            return np.sum(lg.nn.dropout(batch["x"] * weights, 0.5, batch.rng)), None
+
+    learner = Learner(Dropping(), np.ones(50, np.float32), World())
+    for T in range(17, 33):
+        batch = Batch({"x": np.ones((T, 2, 1), np.float32)}, {"lengths": np.full(2, T)}, np.ones(2))
+        kept = np.random.default_rng([T]).random((T, 2, 50), np.float32) >= 0.5
+        assert learner.step(batch, 0.0, [T]) == kept.sum()
+    assert sum(f.traces for f in learner._compiled.values()) == 2
 
 
 def test_a_full_disk_leaves_the_last_good_file(text, tmp_path, monkeypatch):

@@ -86,8 +86,15 @@ def test_a_mistake_that_all_ranks_meet_is_said_once():
 
 def test_a_rank_that_fails_ends_the_job_and_leaves_a_model_that_resumes(command):
     source = (EXAMPLES / "own_cell.py").read_text()
-    trap = "        assert lg.parallel.connect().rank == 0 or not os.path.exists('m'), 'lost'\n"
-    Path("cell.py").write_text("import os\n" + source.replace("        f = lg", trap + "        f = lg"))
+    trap = (
+        "import os\n"
+        "from loopgrad.tasks.learner import Learner\n"
+        "def step(*args, step=Learner.step):\n"
+        "    assert lg.parallel.connect().rank == 0 or not os.path.exists('m'), 'lost'\n"
+        "    return step(*args)\n"
+        "Learner.step = step\n"
+    )
+    Path("cell.py").write_text(source + trap)
     flags = "--cell cell.py:MinimalGatedUnit --epochs 3 --out m"
     result = loopgrad(2, f"{TRAIN} {flags}")
     assert result.returncode != 0 and "rank 1 of 2 failed" in result.stderr and "lost" in result.stderr

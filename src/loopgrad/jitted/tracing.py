@@ -145,4 +145,5 @@ def _explained(error: Exception) -> Exception:
         text += "".join(lines[-1:])
     else:
         return error
-    return TracingError(f"{text}. {_RUN_TIME}").with_traceback(error.__traceback__)
+    kind = type(error) if isinstance(error, TracingError) else TracingError
+    return kind(f"{text}. {_RUN_TIME}").with_traceback(error.__traceback__)

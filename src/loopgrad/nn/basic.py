@@ -39,7 +39,7 @@ def dropout(x: Any, rate: float, rng: Seed | None) -> Any:
         return x
     kept = generator(rng).random(x.shape, np.float32) >= rate
     scale = 1 / (1 - rate) if rate < 1 else 0.0
-    return x * np.multiply(kept, scale, dtype=np.result_type(x.dtype, np.float32))
+    return x * (kept * np.result_type(x.dtype, np.float32).type(scale))
 
 
 class Linear(Layer):

@@ -274,7 +274,7 @@ class Reach:
             if self._any_attribute and not is_library(x.__module__ if is_a(x, type) else x.__name__):
                 whole = [name for name in vars(x) if name[:2] != "__"]
         elif "_watched" in names and any(package(cls.__module__) == "loopgrad" for cls in classes):
-            whole = type(x)._watched
+            whole, names = type(x)._watched, names.difference(own)
         elif self._any_attribute or any(package(cls.__module__) in TRUSTED for cls in classes):
             slots = [k for cls in classes for k, v in vars(cls).items() if is_a(v, MemberDescriptorType)]
             whole = [name for name in own + slots if name[:2] != "__"]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -33,6 +33,18 @@ class Batch:
 
     def __getitem__(self, name: str) -> np.ndarray:
         return self.steps[name] if name in self.steps else self.rows[name]
+
+    def padded(self) -> Batch:
+        """Where rows have lengths, with T raised to one of two sizes in each octave, since each is traced."""
+        if "lengths" not in self.rows or not self.steps:
+            return self
+        T = len(next(iter(self.steps.values())))
+        grain = 1 << max(T.bit_length() - 2, 3)
+        steps = {
+            name: np.concatenate([array, np.zeros((-T % grain, *array.shape[1:]), array.dtype)])
+            for name, array in self.steps.items()
+        }
+        return replace(self, steps=steps)
 
     def part(self, rows: slice, seed: Sequence[int]) -> Batch:
         return Batch(
@@ -120,7 +132,10 @@ class Task(ABC):
 
     @abstractmethod
     def loss(self, weights: Weights, batch: Batch, state: Any) -> tuple[Any, Any]:
-        """The loss summed over the rows, and the state to carry on (or None)."""
+        """The loss summed over the rows, and the state to carry on (or None).
+
+        It runs under ``jit``, so the batch's arrays are traced, and the task itself must not change.
+        """
 
     @abstractmethod
     def validate(self, weights: Weights, world: World) -> Score:
