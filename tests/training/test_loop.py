@@ -93,7 +93,9 @@ def test_the_state_is_carried_and_a_batch_without_items_only_moves_it(text):
     weights = task.first_weights(np.random.default_rng(0))
     learner, state = Learner(task, weights, World()), None
     for batch in task.batches(np.random.default_rng(0)):
-        summed, state = task.loss(learner.weights, batch.part(slice(None), [0]), None if batch.fresh else state)
+        summed, state = task.loss(
+            learner.weights, batch.part(slice(None), [0]), None if batch.fresh else state
+        )
         loss = learner.step(batch, 0.01, [0])
         assert loss == (pytest.approx(summed / batch.counts.sum()) if batch.counts.any() else None)
         np.testing.assert_allclose(learner.state, state, atol=1e-6)

@@ -126,6 +126,11 @@ def _kind_of(module: str, standard: bool) -> int:
     return _IGNORED if package(module) in TRUSTED else _STANDARD if standard else _WATCHED
 
 
+def _under(hook: Any, f: Callable[[], Any]) -> Any:
+    sys.setprofile(hook)  # Python 3.11 heeds a hook again only when it is set anew
+    return f()
+
+
 class _Hook:
     """Tells the watches of this thread what runs, and passes each event on to a profiler that was there."""
 
@@ -145,7 +150,7 @@ class _Hook:
             else:  # at a debugger's prompt, Python holds every hook back
                 sys.settrace(None)
                 try:
-                    result = sys.call_tracing(lambda: (sys.setprofile(hook), f())[1], ())
+                    result = sys.call_tracing(_under, (hook, f))
                 finally:
                     sys.settrace(tracer)
             if sys.getprofile() is not hook:
@@ -185,7 +190,7 @@ class _Hook:
     def _called(self, frame: FrameType) -> None:
         kind = self._kind(frame)
         if kind == _MUTED:
-            if frame.f_code is not Watch.run.__code__:
+            if frame.f_code not in (Watch.run.__code__, _under.__code__):
                 self.muted_by, self.until = frame, ("return",)
         elif kind == _WATCHED or (
             kind == _STANDARD and frame.f_back and self._kind(frame.f_back) >= _STANDARD
