@@ -17,9 +17,22 @@ from benchmarks.worker import prepare
 
 def test_the_command_prints_tables_and_writes_json(tmp_path, capsys):
     out = tmp_path / "results.json"
-    main(["training", "--only", "eager", "--size", "1,100,7,5", "--seconds", "0.001", "--json", str(out)])
+    main(
+        [
+            "training",
+            "--only",
+            "loopgrad",
+            "eager",
+            "--size",
+            "1,100,7,5",
+            "--seconds",
+            "0.001",
+            "--json",
+            str(out),
+        ]
+    )
     (row,) = json.loads(out.read_text())["tables"]["training"]["rows"]
-    assert row["cell"] == "rnn" and row["eager ms"] > 0 and row["speed-up"] is None
+    assert row["cell"] == "rnn" and row["loopgrad ms"] > 0 and row["eager ms"] > 0 and row["speed-up"] is None
     assert "| rnn  | 1,100,7,5" in capsys.readouterr().out
 
 
@@ -28,6 +41,7 @@ def test_the_command_prints_tables_and_writes_json(tmp_path, capsys):
     [
         ("gradient", cases.Standard("gru", 3, 5, 2, 4), "pytorch", {}),
         ("gradient", cases.Standard("ln_lstm", 3, 5, 2, 4), "jax_scan", {"hoist": True}),
+        ("prediction", cases.Standard("lstm", 1, 5, 2, 4), "onnx_runtime", {"threads": 1}),
         ("training_step", cases.Model("lstm", 3, 5, 2, 4, layers=2), "pytorch", {}),
         ("training_step", cases.Standard("lstm", 3, 5, 2, 4), "pytorch", {}),
         ("training_step", cases.Model("gru", 3, 5, 2, 4), "jax_scan", {"unroll": 2}),
@@ -36,7 +50,7 @@ def test_the_command_prints_tables_and_writes_json(tmp_path, capsys):
 )
 def test_the_peers_compute_what_we_do(job, case, peer, form):
     pytest.importorskip(f"benchmarks.contenders.{peer}", exc_type=ImportError)
-    ours, theirs = prepare("", "ours", job, case, {"jit": False}), prepare("", peer, job, case, form)
+    ours, theirs = prepare("", "ours", job, case, {}), prepare("", peer, job, case, form)
     check_agreement(case, {"loopgrad": Timing(*ours), peer: Timing(*theirs)})
 
 
