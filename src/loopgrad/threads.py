@@ -177,8 +177,10 @@ def _before_fork() -> None:
 
 
 def _after_fork() -> None:
-    for lock in (_turnstile, _idle_blas, *FORK_LOCKS):
+    for lock in FORK_LOCKS:
         lock.release()
+    _idle_blas.release()
+    _turnstile.release()
 
 
 if hasattr(os, "register_at_fork"):
