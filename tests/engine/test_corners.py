@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import loopgrad as lg
-from loopgrad.compiler.launch import kernel_for
+from loopgrad.compiler.kernel import kernel_for
 
 LENGTHS = np.array([3, 1, 0, 2])
 

@@ -1,6 +1,5 @@
 """A scan inside a step, as a loop of its own."""
 
-import warnings
 from contextlib import nullcontext
 from functools import partial
 
@@ -31,7 +30,6 @@ P = {"w": normal(H, H), "h": normal(B, H), "xs": normal(T, B, H)}
 
 @pytest.fixture(autouse=True)
 def never_unrolled(monkeypatch, strict):
-    warnings.filterwarnings("ignore", ".*scan has no machine code")
     monkeypatch.setattr(scanning, "MOST_UNROLLED", 0)
 
 

@@ -9,20 +9,26 @@ import ctypes
 import math
 import mmap
 import sys
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
-from functools import cache
-from itertools import pairwise
+from functools import cache, partial
+from itertools import product
 from unittest.mock import patch
 
 import numpy as np
 
-from loopgrad.compiler import launch, runtime
+from loopgrad.compiler import executable, link, workspace
+from loopgrad.compiler import tuning as tunings
+from loopgrad.compiler.frame import Slot
 from loopgrad.compiler.instructions import Scratch
+from loopgrad.compiler.table import Header
 from loopgrad.compiler.target import Target, host
 from loopgrad.compiler.tuning import Tuning
+from loopgrad.compiler.units import KernelCall
 from tests.engine import random_steps
 
+PAGE = mmap.PAGESIZE
+LIBC = ctypes.CDLL(None) if sys.platform != "win32" else None
 X86 = {
     "sse2": ("x86-64", "+sse2"),
     "avx2": ("haswell", "+avx2,+fma"),
@@ -45,65 +51,119 @@ def runnable():
 
 
 @cache
-def tuning(target, strained=False):
-    """Strained, even a small scan has several threads, blocks, chunks, calls and functions."""
+def tuning(target, strained=False, guards=None):
+    """Strained, even a small scan has several threads, blocks, chunks, calls and functions.
+
+    Plans are kept by their tuning, so each kind of guards has its own.
+    """
     if not strained:
         return Tuning(target)
     limits = dict(most_rows=4, most_items=12, outer_depth=5, nest_cost=40, inline_cost=0, thread_cycles=1)
-    return Tuning(target, small_weights=0, large_weights=0, call_cycles=20_000, **limits)
+    return Tuning(
+        target,
+        step_cycles=1e-9,
+        panel_depth=16,
+        panel_columns=8,
+        large_weights=0,
+        call_cycles=20_000,
+        **limits,
+    )
 
 
 def using(chosen):
-    return patch.object(runtime, "tuning", lambda: chosen)
+    return patch.object(tunings, "host_tuning", lambda: chosen)
+
+
+def with_guards(size, pages):
+    """Bytes in which the pages at these offsets may not be touched."""
+    memory = mmap.mmap(-1, size)
+    start = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+    for offset in pages:
+        assert LIBC.mprotect(ctypes.c_void_p(start + offset), ctypes.c_size_t(PAGE), 0) == 0
+    return np.frombuffer(memory, np.uint8)
 
 
 def fenced(shape, dtype, at_end):
     """An array that starts or ends at a page which may not be touched."""
-    size, page = math.prod(shape) * dtype.itemsize, mmap.PAGESIZE
-    inner = size + -size % page
-    memory = mmap.mmap(-1, inner + 2 * page)
-    start = ctypes.addressof(ctypes.c_char.from_buffer(memory))
-    for offset in (0, page + inner):
-        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(start + offset), ctypes.c_size_t(page), 0) == 0
-    return np.ndarray(shape, dtype, memory, page + (inner - size) * at_end)
+    size = math.prod(shape) * dtype.itemsize
+    inner = size + -size % PAGE
+    return np.ndarray(
+        shape, dtype, with_guards(inner + 2 * PAGE, (0, PAGE + inner)), PAGE + (inner - size) * at_end
+    )
+
+
+def check_canaries(plan, space):
+    for command in plan.commands:
+        if (
+            isinstance(getattr(command, "unit", None), KernelCall)
+            and command.function is command.unit.kernel.native
+        ):
+            schedule, scratch = command.unit.kernel.plan, command.words[Slot.SCRATCH - len(Header)]
+            starts = sorted(v.address for v in schedule.values if isinstance(v.memory_space, Scratch))
+            for task, end in product(
+                range(command.tasks), [*starts[1:], schedule.scratch_bytes] * bool(starts)
+            ):
+                end += plan.places[scratch.base][1] + task * scratch.apart
+                assert not space[end - 64 : end].any(), "a kernel wrote past a value in scratch memory"
 
 
 @contextmanager
 def guarded(at_end):
-    """Each operand and each thread's scratch memory gets guard pages, and each value in scratch a canary."""
-    run, scratches = launch.Kernel._run, {}
+    """Each array of a call gets guard pages, and each value in a kernel's scratch memory a canary."""
+    call, plan_for, pages, used = executable.Executable.__call__, executable.Executable._plan, [], []
 
-    def scratch(size):
-        scratches[launch.threading.get_ident()] = memory = fenced((size,), np.dtype(np.int8), at_end)
-        return memory
+    def offsets(spans, bytes_of, top):
+        places, top = {}, top + -top % PAGE
+        pages[:] = [top]
+        for value in spans:
+            size = bytes_of(value)
+            places[value] = top + PAGE + -size % PAGE * at_end
+            pages.append(top := top + PAGE + size + -size % PAGE)
+        return places, top + PAGE
 
-    def fenced_run(kernel, operands, batch, share, spans):
-        copies = [fenced(x.shape, x.dtype, at_end) for x in operands]
-        before = [x.copy() for x in operands]
-        for copy, x in zip(copies, before):
+    class Linked(link.Linked):
+        def __init__(self, *args):
+            super().__init__(*args)
+            self.pages = pages.copy()
+
+    def space(plan, kept):
+        used.append((plan, with_guards(plan.bytes, plan.pages)))
+        return used[-1][1]
+
+    def fenced_plan(self):
+        plan, makers = plan_for(self)
+        return plan, [(partial(fenced, at_end=at_end), *kind) for _, *kind in makers]
+
+    def fenced_call(self, *args):
+        arrays = list(map(executable.as_operand, args, self._lowered.inputs))
+        copies = [fenced(x.shape, x.dtype, at_end) for x in arrays]
+        for copy, x in zip(copies, arrays):
             copy[...] = x
-        run(kernel, copies, batch, share, spans)
-        for copy, old, x in zip(copies, before, operands):
-            bits = f"u{x.itemsize}"
-            if (changed := copy.view(bits) != old.view(bits)).any():  # other threads write the other rows
-                x[changed] = copy[changed]
-        if spans.starts:
-            memory = scratches[launch.threading.get_ident()]
-            starts = sorted(v.address for v in kernel.plan.values if isinstance(v.memory_space, Scratch))
-            for _, end in pairwise([*starts, len(memory)]):
-                assert not memory[end - 64 : end].any(), "a kernel wrote past a value in scratch memory"
+        results = call(self, *copies)
+        check_canaries(*used.pop())
+        for i, (copy, x) in enumerate(zip(copies, arrays)):
+            assert i in self._donate or copy.tobytes() == x.tobytes(), "a kernel wrote into an input"
+        return [y.copy() for y in results]
 
-    with patch.object(launch, "scratch_memory", scratch), patch.object(launch.Kernel, "_run", fenced_run):
+    with (
+        patch.multiple(executable, Linked=Linked, workspace=space),
+        patch.multiple(executable.Executable, __call__=fenced_call, _plan=fenced_plan),
+        patch.object(workspace, "offsets", offsets),
+    ):
+        yield
+
+
+@contextmanager
+def strain(seed, target=None):
+    """The seed picks the instruction set, the strain and the side of the guards."""
+    targets, at_end = list(runnable().values()), seed % 8 < 6
+    chosen = tuning(target or targets[seed % len(targets)], seed % 2 == 1, at_end)
+    with using(chosen), guarded(at_end) if sys.platform != "win32" else nullcontext():
         yield
 
 
 def check(seed, target=None):
-    """One random step. The seed also picks the instruction set, the strain and the side of the guards."""
-    targets = list(runnable().values())
-    with ExitStack() as stack:
-        stack.enter_context(using(tuning(target or targets[seed % len(targets)], strained=seed % 2 == 1)))
-        if sys.platform != "win32":
-            stack.enter_context(guarded(at_end=seed % 8 < 6))
+    with strain(seed, target):
         return random_steps.check(random_steps.generate(seed))
 
 

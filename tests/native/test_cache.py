@@ -11,7 +11,7 @@ from loopgrad.compiler import disk
 
 PROGRAM = """
 import numpy as np, loopgrad as lg
-from loopgrad.compiler import native, runtime, target
+from loopgrad.compiler import native, target, tuning
 compiled, real = [], native.machine_code
 native.machine_code = lambda *args: compiled.append(1) or real(*args)
 {setup}
@@ -41,18 +41,18 @@ def test_processes_share_the_cache_and_survive_damage(tmp_path):
     folder = tmp_path / "kernels"
     assert sum(map(compilations, [start(folder), start(folder)])) >= 2
     assert compilations(start(folder)) == 0
-    first, second = folder.iterdir()
+    first, second, *others = folder.iterdir()
     first.write_bytes(first.read_bytes()[:-40] + bytes(39) + b"\1")
     second.write_bytes(b"")
     assert compilations(start(folder)) == 2
     assert compilations(start(folder)) == 0
-    other_cpu = "runtime.host = lambda: target.Target(target.host().triple, 'generic', '')"
-    assert compilations(start(folder, other_cpu)) == 2
+    other_cpu = "tuning.host = lambda: target.Target(target.host().triple, 'generic', '')"
+    assert compilations(start(folder, other_cpu)) == 2 + len(others)
 
 
 def test_a_folder_that_cannot_be_written_costs_only_compiling(tmp_path):
     (tmp_path / "file").touch()  # permissions would not stop root
-    assert compilations(start(tmp_path / "file" / "kernels")) == 2
+    assert compilations(start(tmp_path / "file" / "kernels")) == compilations(start(tmp_path / "new")) >= 2
 
 
 @pytest.fixture

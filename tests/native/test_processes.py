@@ -44,8 +44,10 @@ try:
     run(10**12)
 except KeyboardInterrupt:
     assert np.array_equal(run(2000), right)
-    while len(lg.threads._idle) < threading.active_count() - 1:  # every worker has stopped too
-        time.sleep(0.01)
+    time.sleep(0.1)
+    before = time.process_time()
+    time.sleep(0.3)
+    assert time.process_time() - before < 0.01  # every worker has gone to sleep
     print("stopped")
 """
     with subprocess.Popen([sys.executable, "-c", SETUP + code], stdout=subprocess.PIPE, text=True) as process:

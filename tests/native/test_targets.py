@@ -1,12 +1,15 @@
 import re
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import loopgrad as lg
-from loopgrad.compiler import launch, native
+from loopgrad.compiler import Executable, native
+from loopgrad.compiler.target import host
+from loopgrad.graph.trace import to_graph
 from tests.native import harness
 
 
@@ -47,19 +50,34 @@ def busy_loss(p, xs, ids):
 def test_code_for_every_target_verifies_and_calls_nothing_outside(name, monkeypatch):
     listings = []
 
-    class Listed:
-        def __init__(self, identity, emit, target):
-            listings.append(native.machine_code(emit(), target, assembly=True).decode())
-            self.call = lambda table: None
+    real = native.machine_code
+    stub = real("define void @kernel(ptr %0) { ret void }", host())
 
-    monkeypatch.setattr(launch, "NativeFunction", Listed)
+    def listed(text, target):
+        listings.append(real(text, target, assembly=True).decode())
+        return stub
+
+    def loss(p, xs, ids):
+        return busy_loss(p, xs, ids) + np.max(np.cumsum(xs[0] @ p["w"], 0))
+
+    monkeypatch.setattr(native, "machine_code", listed)
+    monkeypatch.setattr(native.disk, "read", lambda key: None)
+    monkeypatch.setattr(native.disk, "write", lambda key, code: None)
     p = {"table": np.ones((5, 21), np.float32), "w": np.ones((21, 21), np.float32)}
-    with harness.using(harness.Tuning(harness.TARGETS[name])), np.errstate(all="ignore"):
-        lg.grad(busy_loss)(p, np.ones((3, 3, 21), np.float32), np.ones((3, 3), int))
-    assert len(listings) == 2
+    xs, ids = np.ones((3, 3, 21), np.float32), np.ones((3, 3), int)
+    graph, _ = to_graph(
+        lambda *w: lg.grad(loss)(dict(zip(p, w)), xs, ids).values(), p.values(), fixed=True, keeps_loops=True
+    )
+    target = replace(harness.TARGETS[name], features=harness.TARGETS[name].features + ",")  # shares no code
+    with harness.using(harness.Tuning(target)):
+        Executable(graph)
+    assert len(listings) > 8
+    assert (
+        sum({"sse2": "mulps", "avx2": "ymm", "avx512": "zmm", "aarch64": "fmla"}[name] in x for x in listings)
+        > 2
+    )
     for text in listings:
-        assert {"sse2": "mulps", "avx2": "ymm", "avx512": "zmm", "aarch64": "fmla"}[name] in text
         assert not re.search({"sse2": "ymm|vmul", "avx2": "zmm"}.get(name, "(?!)"), text)
         # Calls go by absolute address, so every symbol whose address is taken must be defined here.
         named = re.findall(r"(?:movabsq\s+\$|:abs_g0_nc:|\bcallq\s+|\tbl\t|:got:)([A-Za-z_]\w*)", text)
-        assert named and set(named) <= set(re.findall(r"^(\w+):", text, re.MULTILINE))
+        assert set(named) <= set(re.findall(r"^(\w+):", text, re.MULTILINE))

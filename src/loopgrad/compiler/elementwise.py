@@ -1,21 +1,17 @@
 """The machine code of each elementwise operation."""
 
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any
 
 from loopgrad.compiler import angles, elementary
 from loopgrad.compiler.instructions import Compute, Write
 from loopgrad.compiler.ir import Register, Variable
 from loopgrad.graph import ops
 from loopgrad.graph.core import Op
+from loopgrad.graph.numerics import index_error
 
-
-class Faults(Protocol):
-    """How code reports, from the lanes that hold real data, an error for Python to raise."""
-
-    def bad_index(self, bad: Register, index: Register, size: int, wrap: bool) -> None: ...
-
-    def negative_power(self, bad: Register) -> None: ...
+Fail = Callable[[Register, Register | None], None]
+"""``fail(bad, value)`` has Python raise the operation's error if a lane that holds real data is ``bad``."""
 
 
 def _whole_power(x: Register, n: int) -> Register:
@@ -95,17 +91,17 @@ PLAIN: dict[Op, tuple[Callable[..., Register], int]] = {  # and roughly how many
 }
 
 
-def _check_index(faults: Faults, ids: Register, size: int, wrap: bool) -> Register:
+def _check_index(fail: Fail, ids: Register, size: Any, wrap: bool) -> Register:
     shifted = (ids < 0).choose(ids + size, ids) if wrap else ids
     bad = (shifted < 0) | (shifted >= size)
-    faults.bad_index(bad, ids, size, wrap)
+    fail(bad, ids)
     return bad.choose(0, shifted)
 
 
-def _power(faults: Faults, a: Register, b: Register) -> Register:
+def _power(fail: Fail, a: Register, b: Register) -> Register:
     if a.dtype.kind == "f":
         return elementary.power(a, b)
-    faults.negative_power(b < 0)
+    fail(b < 0, None)
     result, square, bits = Variable(a.like(1)), Variable(a), Variable(b)
     for _ in a.function.loop(0, 8 * a.dtype.itemsize):
         result.set((bits.get() & 1).differs(0).choose(result.get() * square.get(), result.get()))
@@ -114,14 +110,37 @@ def _power(faults: Faults, a: Register, b: Register) -> Register:
     return result.get()
 
 
+def _check(fail: Fail, ok: Register, x: Register, error: Any = None) -> Register:
+    fail(~ok, None)
+    return x
+
+
 CHECKED: dict[Op, tuple[Callable[..., Register], int]] = {
     ops.CHECK_INDEX: (_check_index, 10),
     ops.POWER: (_power, 130),
+    ops.CHECK: (_check, 4),
 }
 
 
-def emit(op: Op, faults: Faults, args: list[Register], params: dict[str, Any]) -> Register:
-    return PLAIN[op][0](*args, **params) if op in PLAIN else CHECKED[op][0](faults, *args, **params)
+def can_fail(op: Op | None, dtype: Any) -> bool:
+    return op in CHECKED and (op is not ops.POWER or dtype.kind != "f")
+
+
+def may_fail(instruction: Compute | Write) -> bool:
+    return isinstance(instruction, Compute) and can_fail(instruction.op, instruction.target.base.dtype)
+
+
+def error_of(instruction: Compute, value: int, where: str) -> Exception:
+    """What the NumPy meaning of an instruction that has failed would have raised."""
+    params = instruction.params
+    if instruction.op is ops.CHECK_INDEX:
+        return index_error(value, params["size"], params["wrap"])
+    kind, message = params.get("error", (ValueError, "Integers to negative integer powers are not allowed."))
+    return kind(message + where)
+
+
+def emit(op: Op, fail: Fail, args: list[Register], params: dict[str, Any]) -> Register:
+    return PLAIN[op][0](*args, **params) if op in PLAIN else CHECKED[op][0](fail, *args, **params)
 
 
 def combined(op: Op, a: Register, b: Register) -> Register:
@@ -129,6 +148,6 @@ def combined(op: Op, a: Register, b: Register) -> Register:
     return a.fusable_plus(b) if op is ops.ADD and a.dtype.kind == "f" else PLAIN[op][0](a, b)
 
 
-def cost_of(instruction: Compute | Write) -> int:
+def cost_of(instruction: Any) -> int:
     op: Any = getattr(instruction, "op", None)
     return (PLAIN.get(op) or CHECKED.get(op) or (None, 3))[1] + 1

@@ -1,25 +1,126 @@
-"""A whole graph, ready to be called."""
+"""A whole graph as one native call."""
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from loopgrad import pool, threads
+from loopgrad.compiler import team, tuning
+from loopgrad.compiler.absorb import absorbed
+from loopgrad.compiler.driver import driver
+from loopgrad.compiler.expand import expanded
+from loopgrad.compiler.instructions import View
+from loopgrad.compiler.link import Linked, canonical
+from loopgrad.compiler.lower_graph import lower_graph
+from loopgrad.compiler.native import forbidden_reason
 from loopgrad.graph.core import Graph
+
+BYTE = np.dtype(np.uint8)
+
+
+def workspace(plan: Linked, kept: np.ndarray) -> np.ndarray:
+    return kept if plan.bytes <= team.KEPT_BYTES else pool.aligned((plan.bytes,), BYTE)
 
 
 class Executable:
     """Gives what the graph gives, to rounding, as arrays that the caller owns.
 
     ``donate`` maps inputs that are private to the caller to the outputs that may be written into them.
+    Without ``fuse``, no work is moved into loops.
     """
 
-    def __init__(self, graph: Graph, donate: dict[int, int] | None = None) -> None:
-        self.graph = graph
+    def __new__(cls, *args: Any, **options: Any) -> "Executable":
+        return super().__new__(_Evaluated if forbidden_reason() else cls)
+
+    def __init__(self, graph: Graph, donate: dict[int, int] | None = None, fuse: bool = True) -> None:
+        self._tuning, self._donate = tuning.host_tuning(), donate or {}
+        graph = expanded(graph)
+        self._lowered = lower_graph(absorbed(graph) if fuse else graph, self._tuning)
+        self._run, self._serve = driver(self._tuning.target)
+        self._count = len(graph.inputs)
+        self._loose: tuple[int, ...] = ()  # the inputs that have come in a form that the driver does not read
+        self._plans: dict[int, tuple[Linked, list[Any]]] = {}
+        first = self._plan()
+        self._serial = None if first[0].wants_threads else first
+
+    def _plan(self) -> tuple[Linked, list[Any]]:
+        """For the present number of threads, with the way to make each output."""
+        count = threads.get_threads()
+        if count not in self._plans:
+            plan = Linked(self._lowered, self._donate, self._tuning, count)
+            large = [math.prod(y.shape) * y.base.dtype.itemsize >= pool.SMALLEST for y in plan.fresh]
+            makers = [
+                (pool.aligned if big else np.empty, y.shape, y.base.dtype)
+                for y, big in zip(plan.fresh, large)
+            ]
+            self._plans[count] = plan, makers
+        return self._plans[count]
 
     def __call__(self, *args: Any) -> list[np.ndarray]:
-        arrays = [np.asarray(x, node.dtype) for x, node in zip(args, self.graph.inputs, strict=True)]
-        with np.errstate(all="ignore"):
-            return [np.array(y) for y in self.graph(*arrays)]
+        plan, makers = self._serial or self._plan()
+        if len(args) != self._count:
+            raise TypeError(f"this program takes {self._count} arrays, not {len(args)}")
+        if self._loose:
+            args = self._as_operands(args)
+        outputs = [make(shape, dtype) for make, shape, dtype in makers]
+        try:
+            crew = team.IDLE.pop()
+        except IndexError:
+            crew = team.Team()
+        try:
+            if crew.size < plan.tasks:
+                crew.grow(plan.tasks, self._serve)
+            objects = (plan.words, crew.boxes, workspace(plan, crew.space), *args, *outputs)
+            position = self._run(objects, 0)
+            while position < 0:
+                self._loose += (-1 - position,)
+                args = self._as_operands(args)
+                position = self._run(objects := (*objects[:3], *args, *outputs), 0)
+            while position and (position := plan.attend(position, objects[2:])):
+                position = self._run(objects, position)
+        finally:
+            team.IDLE.append(crew)
+        if plan.donated:
+            for j, i in sorted(plan.donated.items()):
+                outputs.insert(j, args[i])
+        return outputs
+
+    def _as_operands(self, args: Sequence[Any]) -> tuple[Any, ...]:
+        args = list(args)
+        for i in self._loose:
+            args[i] = as_operand(args[i], self._lowered.inputs[i])
+        return tuple(args)
 
     def __str__(self) -> str:
-        return repr(self.graph)
+        plan, _ = self._plan()
+        head = f"{len(plan.commands)} commands, {plan.tasks} threads, {plan.bytes:,} bytes of workspace"
+        return "\n".join([head, *map(str, self._lowered.units)])
+
+
+class _Evaluated(Executable):
+    """Where no machine code may run."""
+
+    def __init__(self, graph: Graph, donate: Any = None, fuse: bool = True) -> None:
+        self._graph = graph
+
+    def __call__(self, *args: Any) -> list[np.ndarray]:
+        arrays = [np.asarray(x, node.dtype) for x, node in zip(args, self._graph.inputs, strict=True)]
+        with np.errstate(all="ignore"):
+            return [np.array(y) for y in self._graph(*arrays)]
+
+    def __str__(self) -> str:
+        return f"in NumPy, because {forbidden_reason()}"
+
+
+def as_operand(x: Any, like: View) -> np.ndarray:
+    """``x`` as the driver reads it. Nothing of another shape or type gets past this."""
+    dtype = canonical(like.base.dtype)
+    x = np.asarray(x, dtype if type(x) in (bool, int, float, complex) else None)
+    if x.shape != like.shape or x.dtype != dtype:
+        raise ValueError(
+            f"a kernel takes {dtype} of shape {like.shape}, but got {x.dtype} of shape {x.shape}"
+        )
+    x = x if x.flags.c_contiguous and x.flags.aligned else pool.copy(x)
+    return x if x.dtype is dtype else x.view(dtype)

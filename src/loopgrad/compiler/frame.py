@@ -1,48 +1,29 @@
 """What a kernel is called with, and the address of any value from inside it."""
 
-import ctypes
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any
-
-import numpy as np
 
 from loopgrad.compiler.instructions import Scratch, Value
 from loopgrad.compiler.ir import I8, I64, POINTER, Function, Register, Type
 from loopgrad.compiler.plan import Schedule
 from loopgrad.compiler.split import Role
-
-# NumPy's C interface fixes that an array's data pointer follows the object's header. Reading it there
-# is free, where asking for each address in Python would be a tenth of a small scan.
-DATA = object.__basicsize__
-_probe = np.empty(1)
-if ctypes.c_void_p.from_address(id(_probe) + DATA).value != _probe.ctypes.data:
-    raise ImportError("loopgrad needs CPython, with NumPy's usual layout of arrays")
+from loopgrad.compiler.table import Header
 
 
 class Slot(IntEnum):
-    """A kernel's one argument is a table of 64-bit words: these, and then each operand."""
+    """The words of a loop kernel's table, after the header. Each operand's address follows."""
 
-    FAULT = 0  # written by the kernel: a Fault, and for a bad index its value and the axis's size
-    INDEX = 1
-    SIZE = 2
-    BATCH = 3  # B
-    ROWS = 4  # how many this thread runs
-    BLOCK = 5  # how many of them at a time
-    FIRST_ROW = 6
-    START = 7  # the steps to run
-    STOP = 8
-    SCRATCH = 9  # from here on, each word is the id() of a NumPy array
-    ORDER = 10  # with lengths: this thread's rows, longest first, and their lengths
-    LENGTHS = 11
-    OPERANDS = 12
-
-
-class Fault(IntEnum):
-    NONE = 0
-    INDEX = 1
-    LABEL = 2
-    POWER = 3
+    STEPS = len(Header)  # T
+    BATCH = STEPS + 1  # B
+    SPAN = STEPS + 2  # the steps of one call
+    ROWS = STEPS + 3  # set by the kernel: how many this task runs
+    FIRST_ROW = STEPS + 4
+    TURN = STEPS + 5  # from here on, addresses: of the number of spans that have been run
+    SCRATCH = STEPS + 6
+    ORDER = STEPS + 7  # with lengths: each task's rows, longest first, and their lengths
+    LENGTHS = STEPS + 8
+    OPERANDS = STEPS + 9
 
 
 @dataclass
@@ -67,8 +48,7 @@ class Frame:
     def word(self, slot: int) -> Register:
         if slot not in self._words:
             with self.f.at_entry():
-                word = self.table.at(slot, I64).load(Type(POINTER if slot >= Slot.SCRATCH else I64))
-                self._words[slot] = word.at(DATA, I8).load(Type(POINTER)) if slot >= Slot.SCRATCH else word
+                self._words[slot] = self.table.at(slot, I64).load(Type(POINTER if slot >= Slot.TURN else I64))
         return self._words[slot]
 
     def start_of(self, value: Value) -> Register:
@@ -92,10 +72,11 @@ class Frame:
 
     def row(self, step: Step, r: Any, lanes: int = 1, mask: Register | None = None) -> Any:
         """The place in the batch of the block's row ``r``. With lengths, a vector of such places."""
-        if self.plan.program.masked:
-            return self.word(Slot.ORDER).at(step.first + r, I64).load(Type(I64, lanes), mask)
-        return 0 if self.plan.program.one_row else self.word(Slot.FIRST_ROW) + step.first + r
-
-    def report(self, *words: Any) -> None:
-        for slot, word in enumerate(words):
-            self.table.at(slot, I64).store(word if isinstance(word, Register) else self.f.constant(word))
+        if self.plan.program.one_row:
+            return 0
+        place = self.word(Slot.FIRST_ROW) + step.first + r
+        return (
+            self.word(Slot.ORDER).at(place, I64).load(Type(I64, lanes), mask)
+            if self.plan.program.masked
+            else place
+        )

@@ -1,5 +1,7 @@
 """Fusing the instructions of a stage into loop nests, so that values stay in registers."""
 
+from typing import Any
+
 from loopgrad.compiler.elementwise import cost_of
 from loopgrad.compiler.instructions import Compute, Instruction, Product, Scratch, Value, View, Write
 from loopgrad.compiler.plan import Nest
@@ -8,10 +10,10 @@ from loopgrad.graph import ops
 from loopgrad.graph.core import Shape
 
 
-def in_register(instruction: Instruction, i: int) -> bool:
+def in_register(instruction: Any, i: int) -> bool:
     """Whether argument ``i`` needs no memory, if it is computed in the same nest."""
     arg = instruction.args[i]
-    if isinstance(instruction, Product) or (
+    if not isinstance(instruction, Compute | Write) or (
         isinstance(instruction, Compute) and instruction.op is ops.GATHER and i == 0
     ):
         return False
@@ -22,12 +24,24 @@ def in_register(instruction: Instruction, i: int) -> bool:
     )
 
 
-def in_waves(instructions: list[Instruction], level: dict[Instruction, int]) -> list[Instruction]:
-    """An order in which what could share a loop is close together.
+def waves(links: dict[Any, list[tuple[Any, bool]]]) -> dict[Any, int]:
+    """The wave of each instruction, given those that it needs and whether memory lies between the two.
 
     A wave ends where a result must go through memory. Work that starts from memory waits for the last wave
     that it can, and work on what is in registers follows at once.
     """
+    wave = dict.fromkeys(links, 0)
+    for user in reversed(links):
+        for maker, gap in links[user]:
+            wave[maker] = min(wave[maker], wave[user] - gap)
+    for user, needs in links.items():
+        if not all(gap for _, gap in needs):
+            wave[user] = max(wave[maker] + gap for maker, gap in needs)
+    return wave
+
+
+def in_waves(instructions: list[Instruction], level: dict[Instruction, int]) -> list[Instruction]:
+    """An order in which what could share a loop is close together."""
     links = {
         user: [
             (maker, not in_register(user, i))
@@ -40,13 +54,7 @@ def in_waves(instructions: list[Instruction], level: dict[Instruction, int]) -> 
     for user in instructions:
         if isinstance(user, Write) and user.after and level[user.after] == level[user]:
             links[user].append((user.after, True))
-    wave = dict.fromkeys(instructions, 0)
-    for user in reversed(instructions):
-        for maker, gap in links[user]:
-            wave[maker] = min(wave[maker], wave[user] - gap)
-    for user in instructions:
-        if not all(gap for _, gap in links[user]):
-            wave[user] = max(wave[maker] + gap for maker, gap in links[user])
+    wave = waves(links)
     return sorted(instructions, key=lambda i: (i.target.base.memory_space is Scratch.STATE, wave[i]))
 
 

@@ -22,17 +22,24 @@ class Scratch(Enum):
     ONE = "one for the thread"
 
 
+class Buffer(Enum):
+    """Where an array of a whole graph lives, if not in the workspace of the call."""
+
+    INPUT = "input"
+    OUTPUT = "output"
+
+
 @dataclass(eq=False)
 class Value:
     """``size`` numbers for each row, in an operand of the kernel, in scratch memory or only in registers."""
 
     size: int
     dtype: np.dtype
-    memory_space: Role | Scratch | None = None
+    memory_space: Role | Scratch | Buffer | None = None
     stride: int = 0  # from one row to the next, in elements
     address: int = 0  # the operand's number, or the offset in scratch memory in bytes
-    literal: Any = None
-    makers: list["Instruction"] = field(default_factory=list, repr=False)
+    literal: Any = None  # a number; in a whole graph also a contiguous array
+    makers: list[Any] = field(default_factory=list, repr=False)
 
     @property
     def is_private(self) -> bool:
@@ -56,16 +63,17 @@ class View:
         return View(base, shape, dense(shape))
 
     def transposed(self, axes: Sequence[int]) -> "View":
-        return replace(
-            self, shape=tuple(self.shape[i] for i in axes), strides=tuple(self.strides[i] for i in axes)
-        )
+        shape, strides = (tuple([sizes[i] for i in axes]) for sizes in (self.shape, self.strides))
+        return View(self.base, shape, strides, self.offset)
 
     def broadcast(self, shape: Shape) -> "View":
+        if shape == self.shape:
+            return self
         own = tuple(0 if n == 1 else stride for n, stride in zip(self.shape, self.strides))
-        return replace(self, shape=shape, strides=(0,) * (len(shape) - len(own)) + own)
+        return View(self.base, shape, (0,) * (len(shape) - len(own)) + own, self.offset)
 
     def squeezed(self) -> "View":
-        return self.transposed([i for i, n in enumerate(self.shape) if n != 1])
+        return self.transposed([i for i, n in enumerate(self.shape) if n != 1]) if 1 in self.shape else self
 
     def sliced(self, index: Index) -> "View":
         parts = [range(n) if part is None else part for n, part in zip(self.shape, index)]
@@ -75,6 +83,8 @@ class View:
 
     def reshaped(self, shape: Shape) -> "View | None":
         """None where that takes a copy."""
+        if self.strides == dense(self.shape):
+            return View(self.base, shape, dense(shape), self.offset)
         strided = np.lib.stride_tricks.as_strided(
             np.empty(1, np.int8), self.shape, self.strides
         )  # never read

@@ -229,13 +229,17 @@ class Variable:
 
 
 class Module:
-    def __init__(self, attributes: str) -> None:
-        self.attributes = attributes
+    def __init__(self, vector_bytes: int) -> None:
+        bits = 8 * vector_bytes
+        self.attributes = (
+            f'noinline nounwind "min-legal-vector-width"="{bits}" "prefer-vector-width"="{bits}"'
+        )
         self.declared: dict[str, str] = {}
         self.functions: dict[str, Function] = {}
 
-    def function(self, name: str, parameters: Sequence[np.dtype]) -> "Function":
-        self.functions[name] = Function(self, name, parameters)
+    def function(self, name: str, parameters: Sequence[np.dtype], gives: bool = False) -> "Function":
+        """``gives`` says that it returns a 64-bit integer, which is 0 if it runs to its end."""
+        self.functions[name] = Function(self, name, parameters, gives)
         return self.functions[name]
 
     def __str__(self) -> str:
@@ -244,8 +248,8 @@ class Module:
 
 
 class Function:
-    def __init__(self, module: Module, name: str, parameters: Sequence[np.dtype]) -> None:
-        self.module, self.name = module, name
+    def __init__(self, module: Module, name: str, parameters: Sequence[np.dtype], gives: bool) -> None:
+        self.module, self.name, self.gives = module, name, gives
         self.parameters = [Register(self, Type(dtype), f"%p{i}") for i, dtype in enumerate(parameters)]
         self._entry: list[str] = []
         self._lines: list[str] = []
@@ -253,8 +257,9 @@ class Function:
 
     def __str__(self) -> str:
         linkage = "" if self.name == "kernel" else "internal "
-        head = f"define {linkage}void @{self.name}({', '.join(map(str, self.parameters))}) #0 {{"
-        return "\n".join([head, *self._entry, *self._lines, "ret void", "}"])
+        result = "i64" if self.gives else "void"
+        head = f"define {linkage}{result} @{self.name}({', '.join(map(str, self.parameters))}) #0 {{"
+        return "\n".join([head, *self._entry, *self._lines, "ret i64 0" if self.gives else "ret void", "}"])
 
     def _fresh(self, prefix: str) -> str:
         self._count += 1
@@ -285,6 +290,24 @@ class Function:
             )
         text = f"call {result or 'void'} @{name}({', '.join(map(str, args))})"
         return self.emit(result, text) if result else self.statement(text)
+
+    def finish(self, value: Any = None) -> None:
+        """Return from here."""
+        result = self.constant(0).like(value) if self.gives else "void"
+        self.statement(f"ret {result}\n{self._fresh('after')}:")
+
+    @contextmanager
+    def until(self) -> Iterator[Callable[[Register], None]]:
+        """An endless loop. It gives a function that leaves the loop if a condition holds."""
+        again, done = self._fresh("again"), self._fresh("done")
+
+        def leave(condition: Register) -> None:
+            stay = self._fresh("stay")
+            self.statement(f"br {condition}, label %{done}, label %{stay}\n{stay}:")
+
+        self.statement(f"br label %{again}\n{again}:")
+        yield leave
+        self.statement(f"br label %{again}\n{done}:")
 
     @contextmanager
     def at_entry(self) -> Iterator[None]:

@@ -2,32 +2,62 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import lru_cache, partial
 from typing import Any
 
 from loopgrad.compiler.frame import Frame, Slot, Step
 from loopgrad.compiler.instructions import Product, Scratch
 from loopgrad.compiler.ir import I8, I32, I64, POINTER, Module, Register, Type, Variable
 from loopgrad.compiler.loop_nests import emit_nest
+from loopgrad.compiler.lower_step import lower_step
+from loopgrad.compiler.native import NativeFunction
 from loopgrad.compiler.plan import Nest, Schedule
 from loopgrad.compiler.products import emit_outer, emit_product
+from loopgrad.compiler.schedule import schedule
+from loopgrad.compiler.split import Program
+from loopgrad.compiler.table import share
+from loopgrad.compiler.tuning import Tuning
+
+MOST_KERNELS = 512
 
 
-def emit_kernel(plan: Schedule) -> str:
-    """The LLVM text of ``void kernel(table)``."""
-    bits = 8 * plan.tuning.target.vector_bytes
-    module = Module(f'noinline nounwind "min-legal-vector-width"="{bits}" "prefer-vector-width"="{bits}"')
+class Kernel:
+    """A program with its schedule and its machine code."""
+
+    def __init__(self, program: Program, tuning: Tuning) -> None:
+        self.plan = plan = schedule(program, lower_step(program, tuning), tuning)
+        identity = f"{program}{tuning}{plan}{plan.code.inputs}{plan.code.outputs}"
+        self.native = NativeFunction(identity, partial(_emit, plan), tuning.target)
+
+
+kernel_for = lru_cache(MOST_KERNELS)(Kernel)
+
+
+def _emit(plan: Schedule) -> str:
+    """The LLVM text of ``void kernel(table)``, which runs one task's rows through one span of steps."""
+    module = Module(plan.tuning.target.vector_bytes)
     f = module.function("kernel", [POINTER])
     frame = Frame(f, f.parameters[0], plan)
+    with f.at_entry():
+        first, stop = share(frame.table, frame.table.at(Slot.BATCH, I64).load(Type(I64)))
+        frame.table.at(Slot.FIRST_ROW, I64).store(first)
+        frame.table.at(Slot.ROWS, I64).store(rows := stop - first)
+    steps, span = frame.word(Slot.STEPS), frame.word(Slot.SPAN)
+    done = frame.word(Slot.TURN).load(Type(I64)) * span
+    start, stop = done, (done + span).at_most(steps)
+    if plan.program.reverse:
+        start, stop = steps - stop, steps - start
     for offset in f.loop(0, plan.scratch_bytes, 64):  # stale bits in spare lanes could be subnormal, and slow
         frame.word(Slot.SCRATCH).at(offset, I8).store(f.constant(0, Type(I32, 16)))
-    for nest in plan.setup:
-        emit_nest(frame, nest, Step(0, 0, 0, 1))
     with _subnormals_flushed(frame):
         if plan.program.one_row:
-            _block(frame, 0, 1)
+            _block(frame, 0, 1, start, stop)
         else:
-            for first in f.loop(0, frame.word(Slot.ROWS), frame.word(Slot.BLOCK)):
-                _block(frame, first, (frame.word(Slot.ROWS) - first).at_most(frame.word(Slot.BLOCK)))
+            blocks = (rows + (plan.block - 1)).quotient(plan.block)
+            even = (rows + blocks - 1).quotient(blocks)
+            block = (even + 15 & -16).at_most(plan.block)
+            for first in f.loop(0, rows, block):
+                _block(frame, first, (rows - first).at_most(block), start, stop)
     return str(module)
 
 
@@ -56,12 +86,11 @@ def _subnormals_flushed(frame: Frame) -> Iterator[None]:
         yield
 
 
-def _block(frame: Frame, first: Any, rows: Any) -> None:
-    f, plan = frame.f, frame.plan
-    start, stop = frame.word(Slot.START), frame.word(Slot.STOP)
+def _block(frame: Frame, first: Any, rows: Any, start: Register, end: Register) -> None:
+    f, plan, stop = frame.f, frame.plan, end
     counts = frame.word(Slot.SCRATCH)
     if plan.program.masked:
-        lengths = frame.word(Slot.LENGTHS).at(first, I64)
+        lengths = frame.word(Slot.LENGTHS).at(frame.word(Slot.FIRST_ROW) + first, I64)
         stop = stop.at_most(lengths.load(Type(I64)))
     most = f.constant(plan.items).quotient(rows)
     outline = (
@@ -69,7 +98,7 @@ def _block(frame: Frame, first: Any, rows: Any) -> None:
     )
 
     if plan.blanks:
-        for t in f.loop(start, frame.word(Slot.STOP)):
+        for t in f.loop(start, end):
             count = _running(frame, lengths, rows, t)
             for nest in plan.blanks:
                 _unit(frame, nest, Step(t, first + count, 0, rows - count), outline)
@@ -82,8 +111,8 @@ def _block(frame: Frame, first: Any, rows: Any) -> None:
             for s in f.loop(0, size):
                 yield s, stop - 1 - done - s if plan.program.reverse else start + done + s
 
-        items = Variable(f.constant(0) if plan.program.masked else size * rows)
-        if plan.program.masked:
+        items = Variable(f.constant(0) if plan.program.sorts_rows else size * rows)
+        if plan.program.sorts_rows:
             for s, t in steps():
                 count = _running(frame, lengths, rows, t)
                 counts.at(s, I64).store(count)
@@ -99,7 +128,7 @@ def _block(frame: Frame, first: Any, rows: Any) -> None:
                         t,
                         first,
                         item.get(),
-                        counts.at(s, I64).load(Type(I64)) if plan.program.masked else rows,
+                        counts.at(s, I64).load(Type(I64)) if plan.program.sorts_rows else rows,
                     )
                     for unit in stage.stepped:
                         _unit(frame, unit, step, outline)
@@ -111,7 +140,7 @@ def _block(frame: Frame, first: Any, rows: Any) -> None:
         _unit(frame, nest, Step(0, first, 0, rows), outline)
 
 
-def _running(frame: Frame, lengths: Register, rows: Register, t: Register) -> Register:
+def _running(frame: Frame, lengths: Register, rows: Any, t: Register) -> Register:
     """How many of a block's rows run step ``t``. They are sorted by length, so those come first."""
     count = Variable(frame.f.constant(0))
     for r in frame.f.loop(0, rows):

@@ -39,7 +39,7 @@ def _assign_memory_spaces(plan: Schedule) -> None:
                 value.memory_space = Scratch.CHUNK
             elif len(used) > 1 or next(iter(used))[1] is None:
                 value.memory_space = Scratch.LOCAL
-    apart = [i for nest in (*plan.setup, *plan.enter, *plan.flushes) for i in nest.body]
+    apart = [i for nest in (*plan.enter, *plan.flushes) for i in nest.body]
     others = [*plan.code.outputs, *[view for i in apart for view in (i.target, *i.args)]]
     values = list(dict.fromkeys([*places, *[view.base for view in others]]))
     for value in values:

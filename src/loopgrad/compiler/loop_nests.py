@@ -6,16 +6,15 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from loopgrad.compiler import elementwise
-from loopgrad.compiler.frame import Fault, Frame, Step
+from loopgrad.compiler.frame import Frame, Step
 from loopgrad.compiler.fusion import in_register
 from loopgrad.compiler.instructions import Compute, Scratch, Value, View, Write
 from loopgrad.compiler.ir import BOOL, F32, F64, I32, I64, Register, Type, Variable
 from loopgrad.compiler.lower import neutral
 from loopgrad.compiler.plan import Nest
 from loopgrad.compiler.split import Role
+from loopgrad.compiler.table import report
 from loopgrad.graph import ops
 
 SAME_FOR_ALL_ROWS = (Role.SHARED, Role.STEP, Scratch.ONE)
@@ -152,7 +151,7 @@ class _Body:
         return (
             args[0]
             if instruction.op is None
-            else elementwise.emit(instruction.op, self, args, instruction.params)
+            else elementwise.emit(instruction.op, partial(self.fail, instruction), args, instruction.params)
         )
 
     def jump(self, instruction: Compute | Write) -> Register:
@@ -239,14 +238,16 @@ class _Body:
         spare = spare and view.base.stride >= view.base.size + -view.base.size % self.lanes
         self.pointer(view, jump).store(value, None if spare else self.mask)
 
-    # Faults
-
-    def bad_index(self, bad: Register, index: Register, size: int, wrap: bool) -> None:
-        bad = bad if self.mask is None else bad & self.mask
-        with self.f.when(bad.any()):
-            worst = bad.choose(index, np.iinfo(np.int64).min).fold(Register.at_least)
-            self.frame.report(Fault.INDEX if wrap else Fault.LABEL, worst, size)
-
-    def negative_power(self, bad: Register) -> None:
-        with self.f.when((bad if self.mask is None else bad & self.mask).any()):
-            self.frame.report(Fault.POWER)
+    def fail(self, instruction: Compute, bad: Register, value: Register | None) -> None:
+        row = self.row.place
+        if self.across_rows and not self.frame.plan.program.masked and not isinstance(row, int):
+            row = self.f.vector(range(self.lanes), I64) + row
+        number = self.frame.plan.checks.index(instruction)
+        report(
+            self.frame.table,
+            number,
+            bad if self.mask is None else bad & self.mask,
+            value,
+            self.row.step.t,
+            row,
+        )

@@ -1,6 +1,5 @@
-"""From LLVM text to a function that Python can call."""
+"""From LLVM text to a function in memory."""
 
-import ctypes
 import hashlib
 from collections.abc import Callable
 from functools import cache
@@ -11,7 +10,7 @@ import llvmlite.binding as llvm
 
 from loopgrad import threads
 from loopgrad.compiler import disk
-from loopgrad.compiler.target import Target
+from loopgrad.compiler.target import Target, host
 
 # llvmlite holds this lock in each call. A fork waits for it, so that no child inherits LLVM in mid-call.
 threads.FORK_LOCKS.append(llvm.ffi.lib._lock._lock)
@@ -79,9 +78,8 @@ class NativeFunction:
         if code is None:
             code = machine_code(emit(), target)
             disk.write(key, code)
-        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(target))
+        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(host()))
         self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         self._engine.finalize_object()
-        address = self._engine.get_function_address("kernel")
-        assert address
-        self.call = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(address)
+        self.address = self._engine.get_function_address("kernel")
+        assert self.address

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
+from loopgrad.compiler.elementwise import may_fail
 from loopgrad.compiler.instructions import Compute, Product, Value, Write
-from loopgrad.compiler.lower import Code
+from loopgrad.compiler.lower_step import Code
 from loopgrad.compiler.split import Program
 from loopgrad.compiler.tuning import Tuning
-from loopgrad.graph.core import Shape
+from loopgrad.graph.core import Shape, once
 
 
 @dataclass(eq=False)
@@ -34,8 +36,6 @@ class Schedule:
     code: Code
     tuning: Tuning
     stages: list[Stage]
-    setup: list[Nest]
-    """Run once in each call."""
     enter: list[Nest]
     leave: list[Nest]
     blanks: list[Nest]
@@ -55,6 +55,11 @@ class Schedule:
         for stage in self.stages:
             yield from (*stage.hoisted, *stage.stepped)
 
+    @once
+    def checks(self) -> list[Any]:
+        """The instructions that may fail."""
+        return [i for unit in self.units() if isinstance(unit, Nest) for i in unit.body if may_fail(i)]
+
     def __str__(self) -> str:
         lines = [
             f"blocks of {self.block} rows, chunks of {self.items}, {self.scratch_bytes} bytes of scratch"
@@ -68,10 +73,10 @@ class Schedule:
 def _describe(unit: Nest | Product) -> str:
     if isinstance(unit, Product):
         return f"{'outer ' * unit.outer}product {unit.args[0].shape} by {unit.args[1].shape} in {unit.tile}"
-    return f"loop over {unit.shape}: {', '.join(map(_name, unit.body))}"
+    return f"loop over {unit.shape}: {', '.join(map(instruction_name, unit.body))}"
 
 
-def _name(instruction: Compute | Write) -> str:
+def instruction_name(instruction: Compute | Write) -> str:
     if isinstance(instruction, Write):
-        return f"write {instruction.target.base.memory_space}"
+        return instruction.combine.name + " into" if instruction.combine else "write"
     return instruction.op.name if instruction.op else "copy"

@@ -126,7 +126,7 @@ def emit_product(frame: Frame, product: Product, step: Step, hoisted: bool) -> N
     full = TileCode(tile, dtype, (x_stride, 1), tile.width, out_stride, depth, LINE * streams, product.guard)
     # What is left after whole tiles gets the lowest of these that holds it.
     heights = sorted({tile.rows} if hoisted else {1, (tile.rows + 1) // 2, tile.rows})
-    if frame.plan.program.masked and not hoisted:  # every count of rows comes up
+    if frame.plan.program.sorts_rows and not hoisted:  # every count of rows comes up
         heights = sorted({*heights, *range(2, tile.rows, 2)})
     if isinstance(rows, int):
         heights = [tile.rows] if rows % tile.rows == 0 else [rows % tile.rows, tile.rows]

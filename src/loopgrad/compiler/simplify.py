@@ -1,48 +1,98 @@
-"""Rewrites of a program's graph that leave fewer kinds of operation, and fewer passes over memory."""
+"""Rewrites of a graph that leave fewer kinds of operation, and fewer passes over memory."""
 
 import math
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from loopgrad.graph import ops
-from loopgrad.graph.core import CONSTANT, Graph, Node, Op, made
+from loopgrad.graph.core import CONSTANT, ITEM, Graph, Node, Op, constant, made
 from loopgrad.graph.numerics import Index, labels
 
 SMALLEST_SLICE = 4
 
 
-def simplify(graph: Graph) -> Graph:
-    return _push_slices(_rewritten(graph))
+def simplify(step: Graph) -> Graph:
+    return _push_slices(Graph(step.inputs, Builder().inline(step, step.inputs)))
 
 
-def _rewritten(graph: Graph) -> Graph:
-    """Each value computed once, with joins and running sums in terms of ``place``."""
-    known: dict[Any, Node] = {}
+class Builder:
+    """Makes nodes: each value once, in its simplest form, with joins and running sums as ``place``."""
 
-    def build(op: Op, *args: Node, **params: Any) -> Node:
+    def __init__(self) -> None:
+        self._known: dict[Any, Any] = {}
+
+    def __call__(self, op: Op, *args: Node, **params: Any) -> Node:
         key = (op, args, *params.items())
-        if key not in known:
-            known[key] = _simpler(build, op, args, params) or made(op, *args, **params)
-        return known[key]
+        if key not in self._known:
+            simpler = _merged_views(self, op, args, params) or _simpler(self, op, args, params)
+            self._known[key] = simpler or made(op, *args, **params)
+        return self._known[key]
 
-    new = {node: node for node in graph.inputs}
-    for node in graph.nodes:
-        if node.op is CONSTANT:
-            new[node] = known.setdefault((node.dtype, node.value.tobytes()), node)
-        else:
-            new[node] = build(node.op, *[new[arg] for arg in node.args], **node.params)
-    return Graph(graph.inputs, [new[node] for node in graph.outputs])
+    def constant(self, value: Any) -> Node:
+        key = (value.dtype, value.shape, value.tobytes() if value.size <= 1 else id(value))
+        return self._known.setdefault(key, constant(value))
+
+    def several(self, op: Op, *args: Node, **params: Any) -> list[Node]:
+        """The results of an operation that has a list of them."""
+        node = Node(op, args, params, (), None)
+        return [Node(ITEM, (node,), {"index": i}, *kind) for i, kind in enumerate(op.infer(*args, **params))]
+
+    def inline(self, graph: Graph, args: Sequence[Node]) -> list[Node]:
+        """The outputs of ``graph``, built anew on ``args``."""
+        uses = Counter([*graph.outputs, *[arg for node in graph.nodes for arg in node.args]])
+
+        def rule(node: Node, args: list[Any]) -> Any:
+            if node.op is CONSTANT:
+                return self.constant(node.value)
+            if node.op is ITEM:
+                return args[0][node.params["index"]]
+            if (
+                node.op is ops.TRANSPOSE
+                and node.args[0].op is args[0].op is ops.EINSUM
+                and uses[node.args[0]] == 1
+            ):
+                left, right, out = labels(args[0].params["spec"])
+                spec = f"{left},{right}->{''.join(out[i] for i in node.params['axes'])}"
+                return self(ops.EINSUM, *args[0].args, **args[0].params | {"spec": spec})
+            return (self.several if node.dtype is None else self)(node.op, *args, **node.params)
+
+        env = graph.values(args, rule)
+        return [env[node] for node in graph.outputs]
 
 
-def _simpler(
-    build: Callable[..., Node], op: Op, args: tuple[Node, ...], params: dict[str, Any]
-) -> Node | None:
+def _merged_views(build: Builder, op: Op, args: tuple[Node, ...], params: dict[str, Any]) -> Node | None:
+    """One rearrangement for two, and broadcasts after the work on them."""
+    x = args[0]
+    if op in (ops.RESHAPE, ops.BROADCAST):
+        if params["shape"] == x.shape:
+            return x
+        if x.op is op:
+            return build(op, x.args[0], **params)
+    if op is ops.TRANSPOSE:
+        if list(params["axes"]) == sorted(params["axes"]):
+            return x
+        if x.op is op:
+            return build(op, x.args[0], axes=tuple(x.params["axes"][i] for i in params["axes"]))
+    if op.view and x.op is ops.BROADCAST and math.prod(x.args[0].shape) == 1:
+        return build(
+            ops.BROADCAST, build(ops.RESHAPE, x.args[0], shape=()), shape=made(op, x, **params).shape
+        )
+    if op.elementwise and any(arg.op is ops.BROADCAST and 0 not in arg.shape for arg in args):
+        narrow = build(op, *[arg.args[0] if arg.op is ops.BROADCAST else arg for arg in args], **params)
+        return build(ops.BROADCAST, narrow, shape=made(op, *args, **params).shape)
+    return None
+
+
+def _simpler(build: Builder, op: Op, args: tuple[Node, ...], params: dict[str, Any]) -> Node | None:
     x, rank = args[0], len(args[0].shape)
     if op is ops.STOP_GRADIENT or (op is ops.WHOLE_POWER and params["n"] == 1):
         return x
     if op is ops.WHERE and args[1] is args[2] and made(op, *args).shape == args[1].shape:
         return args[1]
-    if op is ops.SCALE and args[1].op is CONSTANT and math.isfinite(args[1].value):
+    if op is ops.SCALE and args[1].op is CONSTANT and not args[1].shape and np.isfinite(args[1].value):
         return build(ops.MULTIPLY, *args)
     if op in (ops.SUM, ops.MAX, ops.MIN) and all(x.shape[i] == 1 for i in params["axes"]):
         return x
@@ -57,8 +107,6 @@ def _simpler(
         if len(guard) < 2:
             first = guard[0] if guard else number
             return build(ops.SCALE if guard else ops.MULTIPLY, factors[first], factors[1 - first])
-    if op is ops.RESHAPE and params["shape"] == x.shape:
-        return x
     if op is ops.CONCATENATE:
         axis, start, indices = params["axis"], 0, []
         for part in args:

@@ -1,18 +1,21 @@
 """Cutting a loop into programs for one row each, in which neither T nor B appears.
 
-Work on closed-over values alone runs once, in NumPy. What changes with time but not with the row runs as a
+Work on closed-over values alone runs once, outside. What changes with time but not with the row runs as a
 one-row loop before the rows, and what follows from a sum over rows as another one after them.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any
 
 from loopgrad.graph import ops
-from loopgrad.graph.core import CONSTANT, Graph, Node, ancestors, made, placeholder
+from loopgrad.graph.core import CONSTANT, Graph, Node, Shape, ancestors, made, placeholder
 from loopgrad.graph.loop import Loop
 from loopgrad.graph.numerics import labels
 from loopgrad.graph.rows import Rows
+
+NARROWEST = 32  # columns of a weight's gradient, below which it is better summed as its transpose
 
 
 class Role(Enum):
@@ -23,6 +26,14 @@ class Role(Enum):
     STEP = "step"
     BOTH = "step and row"
     STATE = "state"
+
+    @property
+    def by_step(self) -> bool:
+        return self in (Role.STEP, Role.BOTH)
+
+    @property
+    def by_row(self) -> bool:
+        return self in (Role.ROW, Role.BOTH, Role.STATE)
 
 
 @dataclass(frozen=True)
@@ -37,6 +48,10 @@ class Program:
     one_row: bool
     blanked: tuple[int, ...]
     """The outputs that must be 0 past a row's length. Only a backward loop reads the other stacked ones."""
+
+    @property
+    def sorts_rows(self) -> bool:
+        return self.masked and not self.one_row
 
 
 @dataclass(frozen=True)
@@ -113,11 +128,51 @@ def split(loop: Loop) -> Split:
 
 def _may_follow_sum(node: Node, loop: Loop) -> bool:
     (arg,) = node.args
+    if node.op is ops.TRANSPOSE and arg.op is ops.EINSUM and node.shape[-1] >= NARROWEST:
+        return False
     return arg in loop.varying and arg.dtype.kind == node.dtype.kind == "f"
 
 
-def _dropped(items: Any, axis: int | None) -> Any:
-    return items if axis is None else items[:axis] + items[axis + 1 :]
+def dropped(items: Any, axes: Sequence[int | None]) -> tuple[Any, ...]:
+    return tuple(item for i, item in enumerate(items) if i not in axes)
+
+
+def without_axes(node: Node, args: list[Node], own: Shape, of_args: list[Shape]) -> Node:
+    """``node`` at one index of some axes: its ``own``, and those of its arguments, which ``args`` lack.
+
+    Where the node sums over such an axis, this is one term of the sum.
+    """
+    op, params = node.op, dict(node.params)
+    if not own and not any(of_args):
+        return made(op, *args, **params)
+
+    def renumbered(axis: int, gone: Shape) -> int:
+        return axis - sum(i < axis for i in gone)
+
+    if "shape" in params:
+        params["shape"] = dropped(params["shape"], own)
+    if op.elementwise or op is ops.BROADCAST:
+        for i, old in enumerate(node.args):  # an argument may have an axis of size 1 where the rows are
+            shape = dropped(old.shape, [axis - len(node.shape) + len(old.shape) for axis in own])
+            args[i] = args[i] if shape == args[i].shape else made(ops.RESHAPE, args[i], shape=shape)
+    elif op is ops.EINSUM:
+        gone = {names[i] for names, axes in zip(labels(params["spec"]), of_args) for i in axes}
+        params["spec"] = "".join(c for c in params["spec"] if c not in gone)
+    elif op is ops.SUM:  # which keeps the summed axes
+        shape = dropped([1 if i in of_args[0] else n for i, n in enumerate(node.args[0].shape)], own)
+        args = [made(ops.RESHAPE, args[0], shape=shape)]
+        params["axes"] = tuple(renumbered(i, own) for i in params["axes"])
+    elif "batch" in params:
+        params["batch"] = renumbered(params["batch"], of_args[1])
+    elif "axes" in params:
+        params["axes"] = tuple(renumbered(i, of_args[0]) for i in params["axes"] if i not in of_args[0])
+    elif "axis" in params:
+        params["axis"] = renumbered(params["axis"], own)
+    elif op is ops.SLICE:
+        params["index"] = dropped(params["index"], own)
+    elif op is ops.PLACE:
+        params["indices"] = tuple(dropped(index, own) for index in params["indices"])
+    return made(op, *args, **params)
 
 
 class _Projection:
@@ -131,7 +186,7 @@ class _Projection:
 
     def _input(self, port: Port) -> Node:
         if port not in self.ports:
-            self.ports[port] = placeholder(_dropped(port.node.shape, port.axis), port.node.dtype)
+            self.ports[port] = placeholder(dropped(port.node.shape, [port.axis]), port.node.dtype)
         return self.ports[port]
 
     def _value(self, node: Node, axis: int | None) -> Node:
@@ -153,39 +208,10 @@ class _Projection:
         loop, stop = self.loop, self.loop.carries + self.loop.ys
         stacked = [i for i, port in enumerate(outputs) if port.role is Role.BOTH and loop.masked]
         blanked = tuple(i for i in stacked if outputs[i].result not in range(stop - loop.saved, stop))
-        program = Program(
-            graph, takes, gives, loop.reverse, loop.masked and not self.one_row, self.one_row, blanked
-        )
+        program = Program(graph, takes, gives, loop.reverse, loop.masked, self.one_row, blanked)
         return Part(program, list(self.ports), outputs)
 
     def _without_batch(self, node: Node) -> Node:
-        op, params, axis = node.op, dict(node.params), self.rows.axis.get(node)
         axes = [self.rows.axis.get(arg, self.rows.used_as.get((node, i))) for i, arg in enumerate(node.args)]
-        args = list(map(self._value, node.args, axes))
-        inner = next((found for found in axes if found is not None), None)  # the batch axis of an argument
-        if axis is None and inner is None:
-            return made(op, *args, **params)
-        if "shape" in params:
-            params["shape"] = _dropped(params["shape"], axis)
-        if op.elementwise or op is ops.BROADCAST:
-            for i, arg in enumerate(args):  # an argument may have an axis of size 1 where the rows are
-                place = axis - len(node.shape) + len(arg.shape)  # type: ignore[operator]
-                if axes[i] is None and place >= 0:
-                    args[i] = made(ops.RESHAPE, arg, shape=_dropped(arg.shape, place))
-        elif op is ops.EINSUM:
-            label = next(names[i] for names, i in zip(labels(params["spec"]), axes) if i is not None)
-            params["spec"] = params["spec"].replace(label, "")
-        elif op in (ops.GATHER, ops.SCATTER):
-            params["batch"] -= axes[1] is not None and axes[1] < params["batch"]
-        elif op is ops.SUM and axis is None:  # one row's term of the sum, which keeps that axis
-            shape = tuple(1 if i == inner else n for i, n in enumerate(node.args[0].shape))
-            args = [made(ops.RESHAPE, args[0], shape=shape)]
-        elif "axes" in params:
-            params["axes"] = tuple(i - (i > inner) for i in params["axes"] if i != inner)
-        elif "axis" in params:
-            params["axis"] -= params["axis"] > axis
-        elif op is ops.SLICE:
-            params["index"] = _dropped(params["index"], axis)
-        elif op is ops.PLACE:
-            params["indices"] = tuple(_dropped(index, axis) for index in params["indices"])
-        return made(op, *args, **params)
+        own, *of_args = (() if axis is None else (axis,) for axis in (self.rows.axis.get(node), *axes))
+        return without_axes(node, list(map(self._value, node.args, axes)), own, of_args)

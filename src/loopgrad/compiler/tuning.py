@@ -1,11 +1,12 @@
 """The choices that change only speed."""
 
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 
 from loopgrad.compiler.instructions import Tile
-from loopgrad.compiler.target import Target
+from loopgrad.compiler.target import Target, host
 
 
 @dataclass(frozen=True, eq=False)
@@ -15,8 +16,6 @@ class Tuning:
     """What one step of a block of rows should touch, so that it stays in the first-level cache."""
     chunk_bytes: int = 128 << 10
     """What a chunk of steps should hold, while the weights are small."""
-    small_weights: int = 64 << 10
-    """Up to these bytes, each thread packs a matrix for itself."""
     large_weights: int = 192 << 10
     """Past these bytes, fetching weights is the cost: blocks and chunks grow, and weights are prefetched."""
     large_block: int = 64
@@ -25,6 +24,9 @@ class Tuning:
     most_block_bytes: int = 8 << 20
     most_items: int = 1024
     """Rows times steps in a chunk. Sums over time are also made in runs of this length, for accuracy."""
+    panel_depth: int = 256
+    panel_columns: int = 384
+    """The block of a right factor that a product outside any loop packs at a time."""
     outer_depth: int = 192
     """Rows summed in one pass of a weight's gradient, so that they stay in the nearer caches."""
     prefetch_bytes: int = 256
@@ -33,8 +35,10 @@ class Tuning:
     """Instructions in one loop body. LLVM's time grows faster than the size of a basic block."""
     inline_cost: int = 1500
     """Past this many instructions, each loop nest becomes a function, to keep compile time linear."""
-    thread_cycles: int = 300_000
+    thread_cycles: int = 20_000
     """The least work that is worth waking a thread for."""
+    step_cycles: int = 100
+    """The least work of a thread in each step. With less, threads fight over the cache lines of a row."""
     call_cycles: int = 200_000_000
     """The most work in one native call, after which Ctrl-C is seen."""
 
@@ -55,3 +59,8 @@ class Tuning:
             return 1 << max(size - 1, 0).bit_length()
         size += -size % lanes
         return size + 64 // dtype.itemsize if size * dtype.itemsize % 512 == 0 else size
+
+
+@cache
+def host_tuning() -> Tuning:
+    return Tuning(host())

@@ -47,7 +47,7 @@ class Op:
     An elementwise operation needs none."""
     decompose: Callable[..., Any] | None = None
     """``decompose(*args, **params)`` is the result in other traced operations, for back ends that lack this
-    one. It is never differentiated."""
+    one, or None at sizes where NumPy serves better. It is never differentiated."""
 
     def __call__(self, *args: Value, **params: Any) -> Any:
         top = None

@@ -29,6 +29,8 @@ def decomposing(known: Callable[[Node], bool]) -> Rule:
             trace.watcher = None
             inputs = [trace.input(x.shape, x.dtype) for x in node.args]
             result = node.op.decompose(*inputs, **node.params)
+            if result is None:
+                return evaluate(node, args)
             many = isinstance(result, Sequence)
             inner = Graph([x.node for x in inputs], [trace.node(y) for y in (result if many else [result])])
         env = inner.values(args, rule)

@@ -10,7 +10,7 @@ import numpy as np
 
 from loopgrad import outside
 from loopgrad.graph import ops
-from loopgrad.graph.core import Graph, Node, Value, ancestors, made, placeholder
+from loopgrad.graph.core import CONSTANT, Graph, Node, Value, ancestors, made, placeholder
 from loopgrad.graph.numpy_api.operands import is_weak, operand
 from loopgrad.graph.source import TracingError, call_user, tracing_error
 from loopgrad.graph.trace import same_values
@@ -116,8 +116,12 @@ def _packed(captured: dict[Node, Value], outputs: list[Node]) -> dict[Node, Valu
     """
     arrays: dict[Node, Value] = {}
     numbers: dict[np.dtype, list[Node]] = {}
-    for node in ancestors(outputs):
-        if node in captured and (node.shape or type(captured[node]) is Tracer):
+    needed = ancestors(outputs)
+    choices = {arg for node in needed if node.op in (ops.WHERE, ops.LESS) for arg in node.args}
+    for node in needed:
+        if node in captured and node in choices and _marks_padding(captured[node]):
+            node.op, node.value = CONSTANT, captured[node]
+        elif node in captured and (node.shape or type(captured[node]) is Tracer):
             arrays[node] = captured[node]
         elif node in captured:
             numbers.setdefault(node.dtype, []).append(node)
@@ -128,6 +132,13 @@ def _packed(captured: dict[Node, Value], outputs: list[Node]) -> dict[Node, Valu
             node.op, node.params = ops.RESHAPE, {"shape": ()}
             node.args = (made(ops.SLICE, vector, index=(range(i, i + 1),)),)
     return arrays
+
+
+def _marks_padding(x: Value) -> bool:
+    """Whether it is 0, or a mask's column of steps: what the compiler must see in order to skip padding."""
+    if type(x) is Tracer or not x.shape:
+        return type(x) is not Tracer and x == 0
+    return x.dtype == ops.INT and x.shape[1:] == (1,) and np.array_equal(x[:, 0], np.arange(len(x)))
 
 
 def _explained(error: Exception) -> Exception:
