@@ -16,7 +16,7 @@ from loopgrad.autodiff.scan_op import SCAN, warn_not_compiled
 from loopgrad.autodiff.scanning import intercept, run
 from loopgrad.autodiff.step_tracing import trace_step
 from loopgrad.autodiff.stepwise import uncompiled
-from loopgrad.autodiff.tap import is_float
+from loopgrad.autodiff.tap import SHORT, is_float
 from loopgrad.autodiff.tape import Tape, backward_pass
 from loopgrad.graph import ops
 from loopgrad.graph.core import CONSTANT, INPUT, ITEM, Graph, Node, Op, Value, constant, placeholder
@@ -39,7 +39,10 @@ class PlainStep(NamedTuple):
 
 @dataclass
 class Scanned:
-    """One call of ``scan``, and what it became: a node, or if its step cannot be traced, plain steps."""
+    """One call of ``scan``, and what it became: a node, or if its step cannot be traced, plain steps.
+
+    It has neither where a transformation has made several loops of it.
+    """
 
     request: Request
     node: Node | None = None
@@ -109,9 +112,11 @@ class Recorder(Tape):
                     warn_not_compiled(str(error))
                 return self._plain(request)
             start, traced.init = len(self.nodes), self._owned(traced.init)
+            traced.loop.interpreted = self.wide and request.steps <= SHORT
             result = run(request, traced)
-        node = next((node for node in self.nodes[start:] if node.op is SCAN), None)
-        if node is None:  # it reads nothing that is differentiated
+        nodes = [node for node in self.nodes[start:] if node.op is SCAN]
+        node = nodes[0] if len(nodes) == 1 else None
+        if not nodes:  # it reads nothing that is differentiated
             values = [*traced.consts, *traced.init, *request.xs, *filter(np.ndim, [request.lengths])]
             if Tracer not in map(type, values):
                 params = {"loop": traced.loop, "steps": request.steps, "memory": request.memory}
@@ -136,6 +141,8 @@ class Recorder(Tape):
         self.scans.append(scanned)
         result = plain_loop(replace(request, step=step, init=self._owned(request.init)))
         scanned.request = replace(request, init=[concrete(x) for x in request.init])
+        if any(type(y) is Tracer and not self.owns(y) for y in scanned.plain[-1].outputs):
+            scanned.plain = []
         return result
 
 
@@ -168,10 +175,7 @@ def _widened(x: Any) -> Any:
     def rule(node: Node, args: list[Any]) -> Any:
         if node.op is CONSTANT:
             return _wide(node.value)
-        result = node.op(*[*map(_wide, args)], **_wide_params(node.op, node.params))
-        if type(result) is Tracer:
-            result.node.name, result.node.line = node.name, node.line
-        return result
+        return node.op(*map(_wide, args), **_wide_params(node.op, node.params))
 
     def f(*args: Value) -> list[Value]:
         env = x.values(args, rule)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -182,6 +182,13 @@ def evaluate(node: Node, args: list[Any]) -> Any:
     return node.value if node.op is CONSTANT else node.op(*args, **node.params)
 
 
+def behind(x: Any) -> Iterator[Node]:
+    """The node of a traced value, and those that it stands for in the interpreters further out."""
+    while type(x) is Tracer:
+        yield x.node
+        x = getattr(x.node, "stack", x.node.value)  # an example of vmap stands for its stack
+
+
 class Graph:
     """A function from ``inputs`` to ``outputs``. Any node may serve as an input: that cuts a graph there.
 
@@ -202,6 +209,10 @@ class Graph:
         env = dict(zip(self.inputs, args, strict=True))
         for node in self.nodes:
             env[node] = rule(node, [env[arg] for arg in node.args])
+            if node.line is not None:  # a copy keeps the user's name and line
+                for copy in behind(env[node]):
+                    if copy.op is node.op:
+                        copy.name, copy.line = node.name, node.line
         return env
 
     def __call__(self, *args: Value) -> list[Any]:

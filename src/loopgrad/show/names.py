@@ -17,7 +17,7 @@ import numpy as np
 import optree
 
 from loopgrad import functions, pytree
-from loopgrad.graph.core import CONSTANT, INPUT, Node
+from loopgrad.graph.core import CONSTANT, INPUT, Node, behind
 from loopgrad.graph.ops import SLICE
 from loopgrad.graph.tracer import Tracer, watch
 from loopgrad.nn import cells
@@ -191,8 +191,7 @@ class Names:
     def _bind(self, name: str, value: Any, visit: _Visit, path: bool) -> None:
         if not name[0].isidentifier():
             return
-        while type(value) is Tracer:  # under a gradient of a gradient, one value stands for several nodes
-            node, value = value.node, value.node.value
+        for node in behind(value):
             is_own = node.op is INPUT or (node.line is not None and node.line.order >= visit.start)
             if is_own or name in visit.named:
                 self.bindings.append((name, visit.depth, node))

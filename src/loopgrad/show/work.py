@@ -71,8 +71,9 @@ class Work(Mapping[str, Quantity]):
     def _named(self) -> dict[str, list[Node]]:
         """The gates that each name has held, in the outermost function that uses it."""
         found: dict[str, tuple[int, list[Node]]] = {}
+        copies = {gate.line.order: gate for gate in self._wiring.gates if gate.line}  # such as vmap makes
         for name, depth, node in self._run.names.bindings:
-            if gate := self._wiring.of.get(node):
+            if gate := self._wiring.of.get(node) or (node.line and copies.get(node.line.order)):
                 if name not in found or depth < found[name][0]:
                     found[name] = depth, [gate]
                 elif depth == found[name][0] and gate is not found[name][1][-1]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from loopgrad.autodiff.tap import Tap
 from loopgrad.graph import ops
-from loopgrad.graph.core import CONSTANT, ITEM, Node, Op, constant, made
+from loopgrad.graph.core import CONSTANT, ITEM, Node, Op, ancestors, constant, made
 from loopgrad.graph.loop import Loop
 from loopgrad.graph.tracer import Tracer
 from loopgrad.show.circuit import gates as kinds
@@ -163,9 +163,10 @@ class Wiring:
             cell.previous.append(self._add(inner, kinds.PREVIOUS, [start], {"state": i}, cell))
         for inner, outer in xs:
             cell.currents.append(self._add(inner, kinds.CURRENT, [self._argument(outer, scan)], {}, cell))
-        nodes = [node for node in loop.step.nodes if node.op is not CONSTANT]
-        for node in sorted(nodes, key=lambda x: x.line.order) if all(x.line for x in nodes) else nodes:
-            self._convert(node, cell)
+        written = sorted((x for x in loop.step.nodes if x.line), key=lambda x: x.line.order)
+        for node in ancestors(written + loop.step.outputs, loop.step.inputs):
+            if node.op is not CONSTANT:
+                self._convert(node, cell)
 
         for i, leaving in enumerate(tap.outputs):
             gate, is_state = self._argument(leaving.args[0], scan), i < loop.carries

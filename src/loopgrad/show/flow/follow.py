@@ -6,7 +6,7 @@ from typing import Any
 
 from loopgrad import nn
 from loopgrad.autodiff.record import Scanned
-from loopgrad.graph.tracer import Tracer
+from loopgrad.graph.loop import Loop
 from loopgrad.show import running
 from loopgrad.show.flow.result import Flow
 from loopgrad.show.flow.scans import Tapped, Unrolled
@@ -30,17 +30,17 @@ def _opened(scanned: Scanned, run: running.Run, title: str) -> Tapped | Unrolled
     node, request = scanned.node, scanned.request
     if scanned.plain:
         return Unrolled(scanned, run)
-    if node is None or (node.params["loop"].carries, node.params["steps"]) != (
-        len(request.init),
-        request.steps,
-    ):
+    if node is None or not _is_as_written(request, **node.params):
         raise TypeError(
-            f"gradient_flow cannot follow the {title}, since jvp or grad inside the loss has made another "
-            "loop of it; pass the function that runs the scan"
+            f"gradient_flow cannot follow the {title}, since vmap, jvp or grad inside the loss has given it "
+            "other states or rows; pass a loss that calls the scan itself"
         )
-    if request.lengths is not None and (node.params["loop"].batch or type(request.lengths) is Tracer):
-        raise TypeError(f"gradient_flow cannot follow the {title} under vmap with lengths; pass one example")
     return Tapped(node, run)
+
+
+def _is_as_written(request: Any, loop: Loop, steps: int, **options: Any) -> bool:
+    rows_first = not loop.masked or not any(loop.batch_axes[: loop.carries])
+    return rows_first and (loop.carries, steps) == (len(request.init), request.steps)
 
 
 def _title(scanned: Scanned) -> str:

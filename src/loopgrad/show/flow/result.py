@@ -27,7 +27,7 @@ class Flow:
 
     def __init__(self, scan: Tapped | Unrolled, request: Any, title: str) -> None:
         self._scan, self._structure, self._truncate = scan, request.state_structure, request.truncate
-        self.title, self.steps = title, Steps(request.steps, request.lengths, request.reverse)
+        self.title, self.steps = title, Steps(request.steps, scan.lengths, request.reverse)
         self._exits, self._g_ys = scan.leaving[: len(scan.states)], scan.leaving[len(scan.states) :]
         self.states = self._structure.unflatten(
             [np.array(self.steps.standing(*pair)) for pair in zip(scan.states, scan.first)]

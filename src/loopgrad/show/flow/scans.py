@@ -24,7 +24,7 @@ class Tapped:
         self._tap = tap = Tap(node, run.grads.get(node, ()))
         consts, first, _ = tap.loop.split_inputs(node.args)
         self._made = tap.loop.step.outputs[: len(first)]
-        self.first = [x.value for x in first]
+        self.first, self.lengths = [x.value for x in first], tap.lengths
         self.leaving = tap.leaving
         """The cotangent that comes to each state, and then to each y, from outside its step."""
         self.axes = [tap.axis(y) for y in tap.loop.step.outputs]
@@ -85,7 +85,7 @@ class Unrolled:
 
     def __init__(self, scanned: Scanned, run: Run) -> None:
         self._steps, self._nodes, self._order = scanned.plain, run.nodes, -1 if scanned.request.reverse else 1
-        self.first = scanned.request.init
+        self.first, self.lengths = scanned.request.init, scanned.request.lengths
         self.leaving = self._stacked([_cotangents(step.outputs, run.grads) for step in self._steps])
         self.axes = [0] * len(self.leaving)
         self.states = self._stacked(
