@@ -117,10 +117,10 @@ class Register:
 
     def at_most(self, high: Any) -> "Register":
         """NaN stays NaN here."""
-        return (self > high).choose(high, self)
+        return (self > high).choose(self.like(high), self)
 
     def at_least(self, low: Any) -> "Register":
-        return (self < low).choose(low, self)
+        return (self < low).choose(self.like(low), self)
 
     def convert(self, how: str, dtype: np.dtype) -> "Register":
         new = Type(dtype, self.lanes)
