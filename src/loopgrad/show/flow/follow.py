@@ -32,8 +32,8 @@ def _opened(scanned: Scanned, run: running.Run, title: str) -> Tapped | Unrolled
         return Unrolled(scanned, run)
     if node is None or not _is_as_written(request, **node.params):
         raise TypeError(
-            f"gradient_flow cannot follow the {title}, since vmap, jvp or grad inside the loss has given it "
-            "other states or rows; pass a loss that calls the scan itself"
+            f"gradient_flow cannot follow the {title}, since a transformation inside the loss, such as jvp "
+            "or vmap with lengths, has given it other states or rows; pass a loss that calls the scan itself"
         )
     return Tapped(node, run)
 
