@@ -73,6 +73,12 @@ CALENDARS = {
         "Day": [27] * 24 + [28] * 24 + [1] * 2,
         "Hour": np.arange(50) % 24,
     },
+    "parts and a clock": {
+        "year": 2020,
+        "month": 1,
+        "day": np.arange(50) // 2 + 1,
+        "at": ["00:00:00", "12:00:00"] * 25,
+    },
     "month codes": {"year": MONTHS.year, "period": MONTHS.strftime("M%m")},
     "korean": {"날짜": [f"{day.year}년 {day.month:02}월 {day.day:02}일" for day in DAYS]},
 }
@@ -171,6 +177,8 @@ WIDE = {
     "years": ("land,2001,2002,2003\nb,4,5,6\na,1,2,3\n", {"land": ["a"], "time": ["2004"]}),
     "every fifth year": ("land,1990,1995,2000\nb,4,5,6\na,1,2,3\n", {"land": ["a"], "time": ["2005"]}),
     "months": ("part,Nov-99,Dec-99,Jan-00\n7,1,2,3\n8,4,5,6\n", {"part": ["7"], "time": ["Feb-00"]}),
+    "a spreadsheet's days": ("a,45322,45351,45382\nb,1,2,3\nc,4,5,6\n", {"a": ["b"], "date": ["2024-04-30"]}),
+    "months of one year": ("shop,Jan,Feb,Mar\na,1,2,3\nb,4,5,6\n", {"shop": ["a"], "step": ["4"]}),
     "newest first": ("land,2003,2002,2001\na,3,2,1\nb,6,5,4\n", {"land": ["a"], "time": ["2004"]}),
     "more names, and totals": (
         "Source,A bank\n\nland,code,2000,2001,2002,2003,Total\na,A,..,1,2,3,6\nb,B,,4,5,6,15\nc,C,,,,,\n",
@@ -187,6 +195,14 @@ def test_a_wide_table_has_a_series_in_each_row(read, tmp_path, name):
     assert values(data).tolist() == [1, 2, 3, 4, 5, 6]
     assert following(data.timeline) == WIDE[name][1]
     assert following(read_series_like(Source(tmp_path / "t.csv"), data.meta)[1]) == WIDE[name][1]
+
+
+def test_a_matrix_has_no_names_and_a_files_rows_need_their_own(read):
+    assert values(read_series(as_table(np.arange(6).reshape(2, 3)), wide=True)).tolist() == list(range(6))
+    text = "a,x,1,2\na,y,3,4\n"
+    with pytest.raises(ValueError, match="rows share a name"):
+        read(text, wide=True)
+    assert read(text, wide=True, group=[1, 2]).timeline.names == ["a / x", "a / y"]
 
 
 def test_years_down_and_months_across_are_one_series(read):

@@ -30,10 +30,10 @@ def test_a_rare_or_named_missing_label_is_no_class():
     assert len(train_table(X, labels[KIND], missing=["NA"], epochs=1).model.labels) == 2
 
 
-@pytest.mark.parametrize("unit", [" kg", "°C", " m/s", "m2"])
+@pytest.mark.parametrize("unit", ["{} kg", "{}°C", "{} m/s", "{}m2", "{} sq ft", "USD {}"])
 def test_numbers_with_one_unit_are_numbers(unit):
-    model = train_table({"w": [f"{x}{unit}" for x in X], "y": KIND}, epochs=1).model
-    assert model.matrix({"w": [f"1.5{unit}", "2"]}).tolist() == [[1.5], [2]]
+    model = train_table({"w": [unit.format(x) for x in X], "y": KIND}, epochs=1).model
+    assert model.matrix({"w": [unit.format(1.5), "2"]}).tolist() == [[1.5], [2]]
     with pytest.raises(ValueError, match="where a number should be"):
         model.matrix({"w": ["3 lb"]})
 

@@ -14,6 +14,7 @@ SAMPLE = 1000  # rows that show what each column holds
 _TOTAL = re.compile(
     r"((grand )?totals?|sum|summe|gesamt|average|mean|합계|총계|合計|合计|总计):?", re.IGNORECASE
 )
+_TIME = re.compile(r"(1[89]|20)\d\d(\d\d){0,2}|[2-5]\d{4}")  # a year, a date, or a spreadsheet's day
 
 
 class Margins:
@@ -113,9 +114,10 @@ class Margins:
             if len(cells) < 3 or not all(cell.isdecimal() and len(cell) < 12 for cell in cells):
                 return False
             steps = np.diff(np.array(cells, np.int64))
-            if all(re.fullmatch(r"(1[89]|20)\d\d(\d\d){0,2}", cell) for cell in cells):  # years, or dates
+            if all(map(_TIME.fullmatch, cells)):
                 return (
-                    bool((steps > 0).all() or (steps < 0).all()) and np.mean(steps == np.median(steps)) > 0.5
+                    bool((steps > 0).all() or (steps < 0).all())
+                    and np.median(abs(steps - np.median(steps))) <= 1
                 )
             return bool((steps == 1).all()) and (row[0] == "0" or len(row) > 5 or not all(self._fits(i)))
 

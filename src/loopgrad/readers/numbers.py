@@ -58,6 +58,6 @@ def decimal_mark(cells: Iterable[str]) -> str | None:
     for cell in cells:
         if "," in cell or "." in cell:
             votes += math.isnan(parse_number(cell, ",")) - math.isnan(parse_number(cell, "."))
-            if abs(votes) > 200:
+            if abs(votes) > 30:
                 break
     return "." if votes > 0 else "," if votes < 0 else None

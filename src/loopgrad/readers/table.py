@@ -35,7 +35,7 @@ def kind_of(cell: str) -> str:
 class Column:
     """Row ``i`` holds ``distinct[codes[i]]``, so each spelling is stored and parsed once."""
 
-    def __init__(self, name: str, cells: Iterable[Any]) -> None:
+    def __init__(self, name: str, cells: Any) -> None:
         """Cells that are given as an array of numbers are spelled out only if their text is asked for."""
         self.name, self._given = name, cells
         is_numeric = isinstance(cells, np.ndarray) and cells.dtype.kind in "iuf"
@@ -69,7 +69,27 @@ class Column:
         return column
 
     def take(self, rows: Any) -> "Column":
-        return Column(self.name, (self.each(str, object) if self.floats is None else self._given)[rows])  # type: ignore[index]
+        return Column(self.name, (self.each(str, object) if self.floats is None else self._given)[rows])
+
+    def filled(self, rows: np.ndarray, cell: str = "") -> "Column":
+        """With that cell in the rows that are true."""
+        if self.floats is None:
+            return Column(self.name, np.where(rows, cell, self.each(str, object)))
+        return Column(self.name, np.where(rows, parse_number(cell), self.floats))
+
+    @cached_property
+    def mark(self) -> str | None:
+        """The decimal mark that the cells prove."""
+        return decimal_mark(self.distinct) if self.floats is None else "."
+
+    @cached_property
+    def numbers(self) -> np.ndarray:
+        """The values by the column's own mark; ``Table.numbers`` also checks them."""
+        return (
+            self.each(lambda cell: parse_number(cell, self.mark or "."))
+            if self.floats is None
+            else self.floats
+        )
 
     @cached_property
     def holds(self) -> str:
@@ -136,21 +156,21 @@ class Table:
 
     def numbers(self, column: Column, usual_decimal: str | None = None) -> np.ndarray:
         """(rows,) float64, NaN where missing. A stray word is missing too, and is noted."""
-        values = column.floats
-        if values is None:
-            mark = self.decimal_of(column, usual_decimal)
-            values = column.each(lambda cell: parse_number(cell, mark))
+        values = column.numbers
+        if column.floats is None:
+            if (mark := self.decimal_of(column, usual_decimal)) != (column.mark or "."):
+                values = column.each(lambda cell: parse_number(cell, mark))
             self._note_strays(column, np.isnan(values), "number")
         for row in np.flatnonzero(np.abs(values) > 1e30)[:1]:
             raise ValueError(
                 f"{self.origin}, {self.place(row)}: {column.cell(row)!r} in column {column.name!r} is "
                 "infinite or too large to train on; leave the cell empty if the value is missing"
             )
-        return values
+        return values.copy()
 
     def decimal_of(self, column: Column, usual: str | None = None) -> str:
         """The decimal mark that the column's cells prove, or else that the other columns' do."""
-        mark = self.decimal or decimal_mark(column.distinct) or self._common_decimal or usual
+        mark = self.decimal or column.mark or self._common_decimal or usual
         if mark or self.separator == ",":
             return mark or "."
         for row in np.flatnonzero(column.each(lambda cell: "," in cell and is_number(cell), bool))[:1]:
@@ -168,8 +188,7 @@ class Table:
 
     @cached_property
     def _common_decimal(self) -> str | None:
-        marks = {decimal_mark(c.distinct) for c in self.columns if c.floats is None and c.holds == "numbers"}
-        marks.discard(None)
+        marks = {c.mark for c in self.columns if c.floats is None and c.holds == "numbers" and c.mark}
         return marks.pop() if len(marks) == 1 else None
 
     def dates(self, column: Column, usual_format: str | None = None) -> Dates:

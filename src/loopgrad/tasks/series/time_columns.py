@@ -25,6 +25,7 @@ PARTS = {
 }
 _DATES_IN_PARTS = [["year", "month", "day"], ["year", "yday"], ["year", "week"], ["year", "month"]]
 _DATES_IN_PARTS += [["year", "quarter"], ["month", "day", "hour"], ["yday", "hour"]]
+_AVERAGES = ("M13", "Q05")  # a year's, among its months or quarters
 _DATE_NAMES = {"date", "datetime", "timestamp", "ds", "datum", "날짜", "일자", "일시"}
 _CLOCK_NAMES = _DATE_NAMES | {"time", "times", "t", "step", "timestep", "timeidx", "period", "week", "시간"}
 _CLOCK_NAMES |= {"year", "month", "day", "hour", "연도"}
@@ -38,41 +39,29 @@ _COUNTS = {
 
 def find_time_columns(table: Table, columns: Sequence[Column], given: Column | None) -> dict[str, str]:
     """The columns' names by role: "date", "number", "clock", or one of ``_COUNTS`` or ``PARTS``."""
-    named = {role: c for c in columns[::-1] if (role := _part(c)) and c.holds in ("numbers", "words")}
-    clocks = [c for c in columns if c.holds == "clocks"]
+    named, clocks = _parts(table, columns), [c for c in columns if c.holds == "clocks"]
+    day = next(({p: named[p] for p in ps} for ps in _DATES_IN_PARTS if set(ps) <= named.keys()), {})
     if dated := [c for c in ([given] if given else columns) if _has_dates(table, c, c is given)]:
-        column = max(dated, key=lambda c: (c.holds == "dates", len(c.distinct) > 1))
-        is_bare = not any(":" in cell for cell in column.distinct[:100])
-        if is_bare and clocks:
-            return {"date": column.name, "clock": clocks[0].name}
-        repeats = is_bare and "hour" in named and len(column.distinct) < len(table)
-        return {"date": column.name} | ({"hour": named["hour"].name} if repeats else {})
-    if "day" in named and named["day"].holds != "numbers":
-        del named["day"]  # such as Monday
-    if (
-        "day" in named
-        and "month" not in named
-        and ("year" not in named or np.nanmax(table.numbers(named["day"])) > 31)
+        day = {"date": max(dated, key=lambda c: (c.holds == "dates", len(c.distinct) > 1))}
+    elif given and (given not in day.values() or len(given.distinct) == len(table)):
+        day = {}
+    # A time of day may stand beside whole days.
+    if day.keys() & {"day", "yday"} or (
+        dated and not any(":" in cell for cell in day["date"].distinct[:100])
     ):
-        named["yday"] = named.pop("day")
-    for parts in _DATES_IN_PARTS:
-        if set(parts) <= named.keys():
-            finer = [
-                p for p in ("hour", "minute") if {p, "hour"} <= named.keys() and "day" in parts[1] + parts[-1]
-            ]
-            roles = {part: named[part].name for part in [*parts, *finer]}
-            if given is None or (
-                given.name in roles.values()
-                and len(given.distinct) < len(table)
-                and given is not named.get("year")
-            ):
-                return roles
+        if clocks and "hour" not in day:
+            day["clock"] = clocks[0]
+        elif "hour" in named and not (dated and len(day["date"].distinct) == len(table)):
+            day |= {part: named[part] for part in ("hour", "minute") if part in named}
+    if day:
+        return {role: column.name for role, column in day.items()}
     counting = [c for c in columns if name_key(c.name) in _CLOCK_NAMES and c.holds == "numbers"]
     found = given or max(counting + clocks, key=lambda c: len(c.distinct), default=None)
     if table.date_format:
         raise ValueError(f"{table.origin}: no column of times fits --date-format '{table.date_format}'")
     for column in [found] if found else [c for c in columns if name_key(c.name) in _CLOCK_NAMES]:
-        if column.holds == "words" and (found or name_key(column.name) in _DATE_NAMES):
+        is_meant = found or name_key(column.name) in _DATE_NAMES or re.search(r"(19|20)\d\d", column.cell(0))
+        if column.holds == "words" and is_meant:
             raise ValueError(
                 f"{table.origin}: cannot read {column.cell(0)!r} in column {column.name!r} as a date; "
                 "give its form with --date-format (such as '%d/%m/%Y'), or --ignore the column"
@@ -87,11 +76,19 @@ def find_time_columns(table: Table, columns: Sequence[Column], given: Column | N
     return {"number": found.name}
 
 
-def _part(column: Column) -> str | None:
-    """The part of a date that the column holds, by its name or by codes such as M01, Q1 and W44."""
-    if column.holds == "words" and all(re.fullmatch(r"[MQW]\d\d?|", cell) for cell in column.distinct):
-        return {"M": "month", "Q": "quarter", "W": "week"}[max(column.distinct)[0]]
-    return next((role for role, names in PARTS.items() if name_key(column.name) in names), None)
+def _parts(table: Table, columns: Sequence[Column]) -> dict[str, Column]:
+    """The columns that hold parts of a date, by their names or by codes such as M01, Q1 and W44."""
+    named = {}
+    for column in columns[::-1]:
+        role = next((role for role, names in PARTS.items() if name_key(column.name) in names), None)
+        if column.holds == "words" and all(re.fullmatch(r"[MQW]\d\d?|", cell) for cell in column.distinct):
+            named[{"M": "month", "Q": "quarter", "W": "week"}[max(column.distinct)[0]]] = column
+        elif role and (
+            column.holds == "numbers" or (column.holds == "words" and role in ("month", "quarter"))
+        ):
+            named[role] = column
+    is_of_year = "day" in named and ("year" not in named or np.nanmax(table.numbers(named["day"])) > 31)
+    return named | ({"yday": named["day"]} if is_of_year and "month" not in named else {})
 
 
 def _has_dates(table: Table, column: Column, is_given: bool) -> bool:
@@ -116,10 +113,9 @@ def read_times(
     columns = dict(zip(roles, needed(table, list(roles.values()))))
     times, offsets = np.zeros(len(table)) if roles else np.arange(len(table)), np.full(len(table), np.nan)
     if "date" in roles:
-        weekly = "week" in name_key(roles["date"]) and re.fullmatch(
-            r"\d{4}(\D?)\d\d", columns["date"].cell(0)
-        )
-        dates, spelling, offsets = table.dates(columns["date"], spelling or (weekly and f"%G{weekly[1]}%V"))
+        dash = "-" * ("-" in columns["date"].cell(0))  # Only its name tells week 5 from May.
+        weekly = f"%G{dash}%V" if "week" in name_key(roles["date"]) else None
+        dates, spelling, offsets = table.dates(columns["date"], spelling or weekly)
         times = seconds(dates) + np.nan_to_num(offsets)
     elif roles.keys() & {"year", "day", "yday"}:
         times, spelling = _from_parts(table, columns, spelling)
@@ -133,44 +129,42 @@ def read_times(
 
 def _from_parts(table: Table, columns: dict[str, Column], spelling: str | None) -> tuple[np.ndarray, str]:
     def number(cell: str) -> float:
-        digits = re.search(r"\d+", cell[:20])  # M13 and Q05 are a year's averages
-        return (
-            np.nan
-            if cell in ("M13", "Q05")
-            else int(digits[0])
-            if digits
-            else MONTHS.get(cell.lower(), np.nan)
-        )
+        digits = re.search(r"\d+", cell[:20])
+        return min(int(digits[0]), 10_000) if digits else MONTHS.get(cell.lower(), np.nan)
 
-    part = {role: column.each(number) for role, column in columns.items() if role not in ("hour", "minute")}
+    columns = {role: c for role, c in columns.items() if role not in ("hour", "minute", "clock")}
+    part = {
+        role: c.each(lambda cell: np.nan if cell in _AVERAGES else number(cell))
+        for role, c in columns.items()
+    }
     known = ~np.isnan(sum(part.values()))
-    part = {role: np.where(known, np.minimum(values, 10_000), 1).astype(int) for role, values in part.items()}
+    part = {role: np.where(known, values, 1).astype(int) for role, values in part.items()}
     month = part.get("month", 3 * part.get("quarter", 1) - 2)
-    # Without a year any will do, though it must be a leap year if the table's was.
-    part.setdefault(
-        "year", np.full(len(table), 1972 if np.any((month == 2) & (part.get("day") == 29)) else 1970)
-    )
-    first = ((part["year"] - 1970) * 12 + month - 1).astype("datetime64[M]")
+    is_leap = np.any((month == 2) & (part.get("day") == 29))
+    year = part.get("year", np.full(len(table), 1972 if is_leap else 1970))  # Without one, any will do.
+    first = ((year - 1970) * 12 + month - 1).astype("datetime64[M]")
     end = seconds(first + np.timedelta64(12 if part.keys() & {"week", "yday"} else 1, "M"))
     middle = times = seconds(first) + (part.get("day", part.get("yday", 1)) - 1) * DAY
     if "week" in part:
         # Week 1 holds the 4th of January. ISO's begin on Monday, and epidemiologists' on Sunday.
-        fourth = times + 3 * DAY
-        monday, sunday = (
-            fourth - (fourth / DAY + s) % 7 * DAY + 7 * DAY * (part["week"] - 1) for s in (3, 4)
-        )
+        fourth, week = times + 3 * DAY, 7 * DAY * (part["week"] - 1)
+        monday, sunday = (fourth - (fourth / DAY + shift) % 7 * DAY + week for shift in (3, 4))
         is_iso = spelling != "%Y-%m-%d" and (monday + 3 * DAY < end).all()
         times, spelling = (monday, "%G-W%V") if is_iso else (sunday, "%Y-%m-%d")
         middle = times + 3 * DAY
     else:
         spelling = "%Y-%m-%d" if part.keys() & {"day", "yday"} else "%Y-%m"
-    wrong = (month < 1) | (month > 12) | (middle < seconds(first)) | (middle >= end) | (part["year"] > 9999)
-    for row in np.flatnonzero(
-        known & (wrong | (part["year"] < 1)) & bool(columns.keys() & {"year", "month"})
-    )[:1]:
+    wrong = (month < 1) | (month > 12) | (middle < seconds(first)) | (middle >= end) | (year % 10_000 == 0)
+    for row in np.flatnonzero(known & wrong)[:1] if part.keys() & {"year", "month"} else ():
         parts = ", ".join(f"{c.name} {c.cell(row)}" for c in columns.values())
         raise ValueError(f"{table.origin}, {table.place(row)}: {parts} is not a date")
     return np.where(known, times, np.nan), spelling
+
+
+def part_code(table: Table, roles: dict[str, str]) -> str:
+    """The format of a part that is written with a letter, such as M{:02}."""
+    found = filter(None, (re.fullmatch(r"([MQW])(\d+)", table.column(n).cell(0)) for n in roles.values()))
+    return next((f"{match[1]}{{:0{len(match[2])}}}" for match in found), "")
 
 
 def seconds(dates: np.ndarray) -> np.ndarray:

@@ -74,11 +74,9 @@ def lay_out(table: Table, clock: Clock, keys: Sequence[Column], fit: bool, spars
 
     If ``sparse``, every gap is kept whole, and every series runs on to the table's last time.
     """
-    times, offsets, spelling = read_times(table, clock.roles, clock.spelling)
-    levels = [np.array(find_levels(table, key), object) for key in keys]
-    codes = np.array(
-        [level_codes(key, list(names)) for key, names in zip(keys, levels)] or [[0] * len(table)]
-    )
+    clock, times, offsets = _local_times(table, clock, fit)
+    instants, levels = times - np.nan_to_num(offsets), [find_levels(table, key) for key in keys]
+    codes = np.array(list(map(level_codes, keys, levels)) or [np.zeros(len(table), int)])
     for what, lacking in (("time", np.isnan(times)), ("group", (codes < 0).any(axis=0))):
         if lacking.any():
             where = f"{counted(lacking.sum(), 'row')}, the first on {table.place(int(lacking.argmax()))}"
@@ -86,30 +84,21 @@ def lay_out(table: Table, clock: Clock, keys: Sequence[Column], fit: bool, spars
     rows = np.flatnonzero(~np.isnan(times) & (codes >= 0).all(axis=0))
     if not len(rows):
         raise ValueError(f"{table.origin} has no row with a time{' and a group' if keys else ''}")
-    zoned, latest = not np.isnan(offsets[rows]).all(), np.nan_to_num(offsets[rows[times[rows].argmax()]])
-    clock = replace(clock, spelling=spelling, offset=float(latest) if fit else clock.offset)
-    # A file from another zone than the model's is moved into that one.
-    if zoned and (clock.offset is None or (clock.zoned and np.nanmin(abs(offsets - clock.offset)) > 3600)):
-        times, offsets = (
-            times - np.nan_to_num(offsets - (clock.offset or 0)),
-            0 * offsets + (clock.offset or 0),
-        )
-    clock, instants = replace(clock, zoned=zoned), times - np.nan_to_num(offsets)
-
     rows = rows[np.lexsort((instants[rows], *codes[::-1, rows]))]
     follows = ~np.diff(codes[:, rows]).any(axis=0)
     rows, again = _in_order(table, clock, rows, instants, follows, keys)
     firsts, series = np.flatnonzero(np.r_[True, ~follows]), np.r_[0, np.cumsum(~follows)]
     times = times[rows] if clock.roles else np.arange(len(rows), dtype=float) - firsts[series]
     found = clock.fitted(times, follows, sparse)
-    if not (fit or (sparse and found.seconds > clock.seconds)) and follows.sum() >= 8:  # noqa: SIM102
-        if not 0.7 < found.seconds / clock.seconds < 1.4:
-            raise ValueError(
-                f"{table.origin} moves in steps of {found.describe_step()}, "
-                f"but the model learned steps of {clock.describe_step()}"
-            )
+    is_like = 0.7 < found.seconds / clock.seconds < (np.inf if sparse else 1.4)
+    if not fit and not is_like and follows.sum() >= 8:
+        raise ValueError(
+            f"{table.origin} moves in steps of {found.describe_step()}, "
+            f"but the model learned steps of {clock.describe_step()}"
+        )
     clock = found if fit else clock
-    ticks = clock.ticks(instants[rows] if zoned and clock.unit == "plain" and clock.step < DAY else times)
+    is_elapsed = clock.zoned and clock.unit == "plain" and clock.step < DAY  # Summer time moves no hour.
+    ticks = clock.ticks(instants[rows] if is_elapsed else times)
     exact = np.r_[np.where(follows & ~again, np.diff(ticks) / clock.step, 1), 1]  # from each row to the next
     lasts = np.r_[firsts[1:], len(rows)] - 1
     exact[lasts] += np.round((ticks.max() - ticks[lasts]) / clock.step) if sparse and clock.roles else 0
@@ -117,10 +106,24 @@ def lay_out(table: Table, clock: Clock, keys: Sequence[Column], fit: bool, spars
     at, source = np.r_[0, np.cumsum(steps)], np.repeat(np.arange(len(rows)), steps)
     late = np.arange(at[-1]) - at[source]
     moments = np.where(late == 0, times[source], clock.after(times[source], late, times))
-    cells = {key.name: names[code] for key, names, code in zip(keys, levels, codes[:, rows[firsts]])}
+    cells = {k.name: np.array(ls, object)[code] for k, ls, code in zip(keys, levels, codes[:, rows[firsts]])}
     names = [" / ".join(parts) for parts in zip(*cells.values())] or [""]
     placed = np.where(late == 0, rows[source], -1)
     return Timeline(clock, names, np.r_[at[firsts], at[-1]], moments, placed, cells, offsets[rows[lasts]])
+
+
+def _local_times(table: Table, clock: Clock, fit: bool) -> tuple[Clock, np.ndarray, np.ndarray]:
+    """The times and their offsets. Those of another zone than the model's are moved into that one."""
+    times, offsets, spelling = read_times(table, clock.roles, clock.spelling)
+    zoned = not np.isnan(offsets).all()
+    if fit:
+        clock = replace(
+            clock, offset=float(np.nan_to_num(offsets[np.nan_to_num(times, nan=-np.inf).argmax()]))
+        )
+    elif zoned and (clock.offset is None or (clock.zoned and np.nanmin(abs(offsets - clock.offset)) > 3600)):
+        shift = offsets - (clock.offset or 0)
+        times, offsets = times - np.nan_to_num(shift), offsets - shift
+    return replace(clock, spelling=spelling, zoned=zoned), times, offsets
 
 
 def _steps(table: Table, clock: Clock, exact: np.ndarray, sparse: bool) -> np.ndarray:
@@ -128,12 +131,9 @@ def _steps(table: Table, clock: Clock, exact: np.ndarray, sparse: bool) -> np.nd
     if uneven := np.count_nonzero(np.abs(exact - steps) > 0.1):
         table.note(f"{counted(uneven, 'row')} fall between steps of {size}, and take the nearest")
     if sparse and steps.sum() > MOST_STEPS:
-        raise ValueError(
-            f"{table.origin}: its gaps, in steps of {size}, pass the limit of {MOST_STEPS:,} steps"
-        )
-    limit = (
-        MOST_STEPS if sparse else next(n for n in GAP_LIMITS if np.minimum(steps, n).sum() <= 3 * len(steps))
-    )
+        raise ValueError(f"{table.origin}: with its gaps, it is past the limit of {MOST_STEPS:,} steps")
+    limits = (limit for limit in GAP_LIMITS if np.minimum(steps, limit).sum() <= 3 * len(steps))
+    limit = MOST_STEPS if sparse else next(limits)
     if gaps := np.count_nonzero(steps > 1):
         rest = f"; none is kept longer than {counted(limit - 1, 'step')}" if steps.max() > limit else ""
         total = counted(int((steps - 1).sum()), "step")
@@ -142,12 +142,7 @@ def _steps(table: Table, clock: Clock, exact: np.ndarray, sparse: bool) -> np.nd
 
 
 def _in_order(
-    table: Table,
-    clock: Clock,
-    rows: np.ndarray,
-    times: np.ndarray,
-    follows: np.ndarray,
-    keys: Sequence[Column],
+    table: Table, clock: Clock, rows: Any, times: np.ndarray, follows: np.ndarray, keys: Sequence[Column]
 ) -> tuple[np.ndarray, np.ndarray]:
     """Refuses a repeated time, but for the hour that comes twice when clocks go back.
 
