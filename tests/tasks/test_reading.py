@@ -70,6 +70,11 @@ def test_rows_of_numbers_are_sequences(command, predict, tmp_path, first):
     assert predict("a.tsv") == predict("b.tsv")
 
 
+def test_a_label_of_texts_may_be_named_as_missing(command, write):
+    write("a.csv", {"text": [f"at {x} or so" for x in X], "y": np.array(["EU", "AS", "NA"])[KIND]})
+    assert "2 classes (AS, EU)" in command("train sequences a.csv --hidden 4 --epochs 1 --missing NA").err
+
+
 def test_an_option_given_twice_is_refused(command):
     assert "--target is given 2 times" in command("train table a.csv --target x --target=y").err
     assert "a.csv" in command("train table a.csv --ignore x --ignore y").err

@@ -77,7 +77,7 @@ def series(
 
 @with_training_options
 def sequences(
-    file: Annotated[Path, typer.Argument(metavar="FILE", help="A .ts file, or a table of texts and labels.")],
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="A .ts file, or a table with labels.")],
     target: Target = None,
     text: Annotated[
         str | None, typer.Option(metavar="COLUMN", help="The column of texts, if it is not plain which.")
@@ -85,6 +85,9 @@ def sequences(
     ignore: Ignore = None,
     encoding: EncodingOption = None,
     header: Header = None,
+    missing: Annotated[
+        list[str] | None, typer.Option(metavar="LABEL", help="A label that means none.")
+    ] = None,
     *,
     options: TrainingOptions,
 ) -> None:
@@ -95,7 +98,7 @@ def sequences(
         raise ValueError("a .ts file has no columns, so --target, --text and --ignore do not apply")
     else:
         examples = Examples.from_ts(Source(file, encoding))
-    options.train(partial(SequencesTask, examples), [file])
+    options.train(partial(SequencesTask, examples.without(missing or ())), [file])
 
 
 @with_training_options

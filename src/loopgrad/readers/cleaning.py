@@ -22,7 +22,9 @@ def cleaned(table: Table, missing: Any = (), spare: Container[str] = (), labels:
     The code "" says that no number is a sentinel. Nothing is guessed in the columns to ``spare``, and only
     a code with their name applies there. Among a few ``labels``, a number is no sentinel.
     """
-    given = [str(code).rpartition("=") for code in np.atleast_1d(np.array(missing, object))]
+    given = [
+        str(code).rpartition("=") for code in np.atleast_1d(np.array(missing, object)) if code is not None
+    ]
     codes = [(table.column(name).name if name else None, code) for name, _, code in given]
     plans = {}
     for column in table.columns:

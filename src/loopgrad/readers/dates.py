@@ -6,7 +6,7 @@ import unicodedata
 from collections.abc import Sequence
 from datetime import datetime, time, timedelta, timezone
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,7 +16,12 @@ _MEANINGS = {"Ynn": "Ymd", "nnY": "dmY mdY", "nnn": "dmy mdy ymd", "Yn": "Ym", "
 _MEANINGS |= {"nbY": "dbY", "nbn": "dby", "bnY": "bdY", "bnn": "bdy", "Ybn": "Ybd", "bn": "by"}
 _MEANINGS |= {"bY": "bY", "Yb": "Yb", "Yq": "Yq", "qY": "qY", "Yw": "GV", "wY": "VG", "Ywn": "GVu"}
 _DIGITS = {6: "%Y%m %G%V", 7: "%Y%j", 8: "%Y%m%d", 10: "%Y%m%d%H", 12: "%Y%m%d%H%M", 14: "%Y%m%d%H%M%S"}
-_NAMES = {"B": calendar.month_name, "A": calendar.day_name, "b": calendar.month_abbr, "a": calendar.day_abbr}
+_NAMES: dict[str, Any] = {
+    "B": calendar.month_name,
+    "A": calendar.day_name,
+    "b": calendar.month_abbr,
+    "a": calendar.day_abbr,
+}
 _LETTERS = {name.lower(): letter for letter, names in _NAMES.items() for name in names}
 _CLOCK = re.compile(
     r"(?:^|T|,? +)(오전|오후)? ?(\d{1,2})(:\d\d(?::\d\d(?:[.,]\d+)?)?) ?([AaPp][Mm])? ?"

@@ -115,10 +115,8 @@ class Margins:
                 return False
             steps = np.diff(np.array(cells, np.int64))
             if all(map(_TIME.fullmatch, cells)):
-                return (
-                    bool((steps > 0).all() or (steps < 0).all())
-                    and np.median(abs(steps - np.median(steps))) <= 1
-                )
+                is_even = np.median(abs(steps - np.median(steps))) <= 1
+                return bool(is_even and abs(np.sign(steps).sum()) == len(steps))
             return bool((steps == 1).all()) and (row[0] == "0" or len(row) > 5 or not all(self._fits(i)))
 
         return run(self.rows[i]) and i + 1 < len(self.rows) and not any(map(run, self.rows[i + 1 : i + 51]))

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from loopgrad.readers import Table, read_table, read_ts
+from loopgrad.readers.cleaning import cleaned
 from loopgrad.readers.table import as_column
 from loopgrad.readers.text import format_of
 from loopgrad.tasks import columns
@@ -38,12 +39,7 @@ class Examples:
         ignore: Iterable[str] = (),
     ) -> "Examples":
         """The text is the one column of free text. The labels are in the last of the others."""
-        if (
-            text is None
-            and sum(c.holds in ("numbers", "nothing") for c in table.columns)
-            >= max(4, len(table.columns) - 1)
-            and _has_no_text(table)
-        ):
+        if text is None and _is_numeric(table):
             return cls(*row_cases(table, target, ignore), {}, ["each row is a sequence of numbers"])
         named = [table.column(wanted) for wanted in (text, target) if wanted is not None]
         others, ignored = columns.other_columns(table, named, ignore)
@@ -64,17 +60,24 @@ class Examples:
         notes += [f"{c.name}: left out{' (an id)' * (c.name in ids)}" for c in others if c is not labels[-1]]
         notes += [f"{name}: ignored" for name in ignored]
         meta = {"layout": columns.layout_of(table, labels[-1], ids + ignored), "text": column.name}
-        return cls(
-            column.cells(), Table(labels[-1:], table.lines, table.origin, notes=table.notes), meta, notes
-        )
+        return cls(column.cells(), replace(table, columns=labels[-1:]), meta, notes)
+
+    def without(self, missing: Iterable[str]) -> "Examples":
+        """With those labels taken as missing."""
+        name = self.table.column().name
+        return replace(self, table=cleaned(self.table, [f"{name}={code}" for code in missing], spare=[name]))
 
 
 def is_ts(path: Path) -> bool:
     return format_of(path) == ".ts"
 
 
-def _has_no_text(table: Table) -> bool:
-    return all(c.holds != "words" or len(c.distinct) <= len(c) / 4 for c in table.columns)
+def _is_numeric(table: Table) -> bool:
+    """Whether the table has numbers and at most a label, and so no texts."""
+    numbers = sum(c.holds in ("numbers", "nothing") for c in table.columns)
+    return numbers >= max(4, len(table.columns) - 1) and all(
+        c.holds != "words" or len(c.distinct) <= len(c) / 4 for c in table.columns
+    )
 
 
 def row_cases(

@@ -85,7 +85,7 @@ def lay_out(table: Table, clock: Clock, keys: Sequence[Column], fit: bool, spars
     if not len(rows):
         raise ValueError(f"{table.origin} has no row with a time{' and a group' if keys else ''}")
     rows = rows[np.lexsort((instants[rows], *codes[::-1, rows]))]
-    follows = ~np.diff(codes[:, rows]).any(axis=0)
+    follows = np.count_nonzero(np.diff(codes[:, rows]), axis=0) == 0
     rows, again = _in_order(table, clock, rows, instants, follows, keys)
     firsts, series = np.flatnonzero(np.r_[True, ~follows]), np.r_[0, np.cumsum(~follows)]
     times = times[rows] if clock.roles else np.arange(len(rows), dtype=float) - firsts[series]

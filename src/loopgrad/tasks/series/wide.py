@@ -47,12 +47,12 @@ def long_table(table: Table, ignored: Sequence[str], keys: Sequence[str]) -> Tab
     known = ~np.column_stack(
         [c.each(is_no_number, bool) if c.floats is None else np.isnan(c.floats) for c in across]
     )
-    if empty := [names[0].cell(row) for row in np.flatnonzero(~known.any(axis=1))]:
+    if empty := [names[0].cell(row) for row in np.flatnonzero(~known.any(axis=1)).tolist()]:
         table.note(f"left out for want of a value: {listed(empty)}")
     begun, unended = np.maximum.accumulate(known, 1), np.maximum.accumulate(known[:, ::-1], 1)[:, ::-1]
     rows, steps = np.nonzero(begun & unended)
     is_numeric = all(c.floats is not None for c in across)
-    cells = np.column_stack([c.floats if is_numeric else c.each(str, object) for c in across])
+    cells = np.column_stack([c.numbers if is_numeric else c.each(str, object) for c in across])
     unit = (
         "month"
         if across[0].name.lower() in MONTHS
