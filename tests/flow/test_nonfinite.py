@@ -155,6 +155,13 @@ def test_nan_that_spoils_only_the_gradient():
     assert "does not reach the loss" in str(origin)
 
 
+def test_nan_in_a_state_that_spoils_only_the_next_steps_gradient():
+    def loss(w, xs):
+        return np.sum(lg.scan(lambda h, x: (np.log(x), w**h), np.zeros((B, H), np.float32), xs)[1])
+
+    assert found(find_origin(loss, np.ones(H, np.float32), inputs((2, 3, -1)))) == ("log", 2, 3, False)
+
+
 def test_after_the_scan():
     def loss(w, xs):
         ys = lg.scan(lambda h, x: (h @ w + x,) * 2, np.zeros((B, H), np.float32), xs)[1]

@@ -117,7 +117,8 @@ class Recorder(Tape):
         nodes = [node for node in self.nodes[start:] if node.op is SCAN]
         node = nodes[0] if len(nodes) == 1 else None
         if not nodes:  # it reads nothing that is differentiated
-            values = [*traced.consts, *traced.init, *request.xs, *filter(np.ndim, [request.lengths])]
+            values = [*traced.consts, *traced.init, *request.xs]
+            values += [] if request.lengths is None else [request.lengths]
             if Tracer not in map(type, values):
                 params = {"loop": traced.loop, "steps": request.steps, "memory": request.memory}
                 node = Node(SCAN, tuple(map(constant, values)), params, (), None)
@@ -230,4 +231,4 @@ def differentiated(
     tape.watcher = lambda node: pulls.update(dict.fromkeys([node], *turn) if turn else {})
     given = [(stand_ins[y], Tracer(tape, g)) for y, g in seeds if y in stand_ins]
     found = backward_pass(InTurn(x for x in nodes if x in stand_ins), given, [stand_ins[x] for x in inputs])
-    return {x: g.node for x, g in zip(inputs, found) if tape.owns(g)}, tape.nodes, pulls
+    return {x: g.node for x, g in zip(inputs, found) if type(g) is Tracer}, tape.nodes, pulls

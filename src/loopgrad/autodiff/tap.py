@@ -136,7 +136,9 @@ class Tap:
         outputs = results[:start] + results[start + len(read) :]
         pairs = [(y.node, g) for y, g in zip(outputs, seeds) if tape.owns(y) and g is not None and probed]
         wanted = [args[i] for i in carries] + zeros
-        found = backward_pass(tape.nodes, pairs, [x.node if tape.owns(x) else self.scan for x in wanted])
+        found: list[Any] = backward_pass(
+            tape.nodes, pairs, [x.node if tape.owns(x) else self.scan for x in wanted]
+        )
         found = [np.zeros(x.shape, x.dtype) if g is None else g for x, g in zip(wanted, found)]
         cotangents = {x: ops.zeros((steps, *x.shape), x.dtype) for x in probed}
         cotangents.update(zip(floats, found[len(carries) :]))

@@ -118,7 +118,7 @@ def run(f: Function, given: dict[str, Any], differentiated: Collection[Leaf], wi
         raise TypeError(
             f"a gradient needs a function that returns one number, but this returned {what}; sum it"
         )
-    output = loss.node if tape.owns(loss) else constant(operand(loss))
+    output = loss.node if type(loss) is Tracer and tape.owns(loss) else constant(operand(loss))
     return Run(arguments, names, tape.nodes, output, tape.scans)
 
 
