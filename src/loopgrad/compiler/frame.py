@@ -5,7 +5,7 @@ from enum import IntEnum
 from typing import Any
 
 from loopgrad.compiler.instructions import Scratch, Value
-from loopgrad.compiler.ir import I8, I64, POINTER, Function, Register, Type
+from loopgrad.compiler.ir import I8, I64, POINTER, Function, Register, Type, Variable
 from loopgrad.compiler.plan import Schedule
 from loopgrad.compiler.split import Role
 from loopgrad.compiler.table import Header
@@ -44,6 +44,7 @@ class Frame:
     table: Register
     plan: Schedule
     _words: dict[int, Register] = field(default_factory=dict)
+    _variables: dict[Value, Variable] = field(default_factory=dict)
 
     def word(self, slot: int) -> Register:
         if slot not in self._words:
@@ -52,23 +53,38 @@ class Frame:
         return self._words[slot]
 
     def start_of(self, value: Value) -> Register:
+        if self._in_register(value):
+            if value not in self._variables:
+                with self.f.at_entry():
+                    self._variables[value] = Variable(self.f.constant(0, Type(I8 if value.dtype == bool else value.dtype)))
+            return self._variables[value].slot
         if isinstance(value.memory_space, Scratch):
             return self.word(Slot.SCRATCH).at(value.address, I8)
         return self.word(Slot.OPERANDS + value.address)
 
+    def _in_register(self, value: Value) -> bool:
+        """One row's single numbers stay out of memory, which would double the latency of a scalar state."""
+        small = value.size == 1 and value.memory_space in (Scratch.STATE, Scratch.LOCAL)
+        return small and self.plan.program.one_row and not self.plan.is_outlined
+
     def address(self, value: Value, step: Step, r: Any, row: Any = None) -> Register:
         """Of the block's row ``r``. Users' arrays are indexed by ``row``, its place in the batch."""
         memory_space, start = value.memory_space, self.start_of(value)
-        if memory_space in (Role.SHARED, Scratch.ONE):
-            return start
-        if memory_space is Role.BOTH:
-            start = start.at(step.t * self.batch() * value.stride, value.dtype)
-        before = step.item if memory_space is Scratch.CHUNK else step.t if memory_space is Role.STEP else 0
-        index = r if isinstance(memory_space, Scratch) else 0 if memory_space is Role.STEP else row
+        if self.is_uniform(value):
+            before, index = step.t if memory_space is Role.STEP else 0, 0
+        elif isinstance(memory_space, Scratch):
+            before, index = step.item if memory_space is Scratch.CHUNK else 0, r
+        elif self.plan.program.one_row:
+            before, index = step.t, r
+        else:
+            before, index = step.t * self.word(Slot.BATCH) if memory_space is Role.BOTH else 0, row
         return start.at(before * value.stride, value.dtype).at(index * value.stride, value.dtype)
 
-    def batch(self) -> Any:
-        return 1 if self.plan.program.one_row else self.word(Slot.BATCH)
+    def is_uniform(self, value: Value) -> bool:
+        """Whether all rows share it. With one row, the rows of what is hoisted are the steps of a chunk."""
+        if self.plan.program.one_row:
+            return value.memory_space not in (Role.STEP, Role.BOTH, Scratch.CHUNK)
+        return value.memory_space in (Role.SHARED, Role.STEP, Scratch.ONE)
 
     def row(self, step: Step, r: Any, lanes: int = 1, mask: Register | None = None) -> Any:
         """The place in the batch of the block's row ``r``. With lengths, a vector of such places."""

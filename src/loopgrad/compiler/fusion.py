@@ -40,7 +40,7 @@ def waves(links: dict[Any, list[tuple[Any, bool]]]) -> dict[Any, int]:
     return wave
 
 
-def in_waves(instructions: list[Instruction], level: dict[Instruction, int]) -> list[Instruction]:
+def in_waves(instructions: list[Instruction], level: dict[Instruction, Any]) -> list[Instruction]:
     """An order in which what could share a loop is close together."""
     links = {
         user: [

@@ -93,17 +93,14 @@ def _block(frame: Frame, first: Any, rows: Any, start: Register, end: Register) 
         lengths = frame.word(Slot.LENGTHS).at(frame.word(Slot.FIRST_ROW) + first, I64)
         stop = stop.at_most(lengths.load(Type(I64)))
     most = f.constant(plan.items).quotient(rows)
-    outline = (
-        sum(unit.cost if isinstance(unit, Nest) else 20 for unit in plan.units()) > plan.tuning.inline_cost
-    )
 
     if plan.blanks:
         for t in f.loop(start, end):
             count = _running(frame, lengths, rows, t)
             for nest in plan.blanks:
-                _unit(frame, nest, Step(t, first + count, 0, rows - count), outline)
+                _unit(frame, nest, Step(t, first + count, 0, rows - count))
     for nest in plan.enter:
-        _unit(frame, nest, Step(0, first, 0, rows), outline)
+        _unit(frame, nest, Step(0, first, 0, rows))
     for done in f.loop(0, stop - start, most):
         size = (stop - start - done).at_most(most)
 
@@ -118,26 +115,23 @@ def _block(frame: Frame, first: Any, rows: Any, start: Register, end: Register) 
                 counts.at(s, I64).store(count)
                 items.set(items.get() + count)
 
+        earliest = stop - done - size if plan.program.reverse else start + done
         for stage in plan.stages:
-            for product in stage.hoisted:
-                _unit(frame, product, Step(0, first, 0, items.get()), outline, hoisted=True)
+            for unit in stage.hoisted:
+                _unit(frame, unit, Step(earliest, first, 0, items.get()), hoisted=True)
             if stage.stepped:
                 item = Variable(f.constant(0))
                 for s, t in steps():
-                    step = Step(
-                        t,
-                        first,
-                        item.get(),
-                        counts.at(s, I64).load(Type(I64)) if plan.program.sorts_rows else rows,
-                    )
+                    count = counts.at(s, I64).load(Type(I64)) if plan.program.sorts_rows else rows
+                    step = Step(t, first, t - earliest if plan.program.one_row else item.get(), count)
                     for unit in stage.stepped:
-                        _unit(frame, unit, step, outline)
-                    item.set(step.item + step.rows)
+                        _unit(frame, unit, step)
+                    item.set(step.item + count)
         for nest in plan.flushes:
             once = nest.body[0].args[0].base.memory_space is Scratch.ONE
-            _unit(frame, nest, Step(0, first, 0, 1 if once else rows), outline)
+            _unit(frame, nest, Step(0, first, 0, 1 if once else rows))
     for nest in plan.leave:
-        _unit(frame, nest, Step(0, first, 0, rows), outline)
+        _unit(frame, nest, Step(0, first, 0, rows))
 
 
 def _running(frame: Frame, lengths: Register, rows: Any, t: Register) -> Register:
@@ -148,8 +142,8 @@ def _running(frame: Frame, lengths: Register, rows: Any, t: Register) -> Registe
     return count.get()
 
 
-def _unit(frame: Frame, unit: Nest | Product, step: Step, outline: bool, hoisted: bool = False) -> None:
-    if outline:
+def _unit(frame: Frame, unit: Nest | Product, step: Step, hoisted: bool = False) -> None:
+    if frame.plan.is_outlined:
         given = [step.t, step.first, step.item, step.rows]
         f = frame.f.module.function(f"part_{len(frame.f.module.functions)}", [POINTER] + [I64] * len(given))
         frame.f.call(None, f.name, frame.table, *given)

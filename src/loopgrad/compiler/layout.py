@@ -35,9 +35,10 @@ def _assign_memory_spaces(plan: Schedule) -> None:
     for value, used in places.items():
         if value.memory_space is None and value.literal is None:
             stages = {where for where, _ in used}
-            if len(stages) > 1 or min(stages) < 0:
+            in_memory = len(used) > 1 or next(iter(used))[1] is None
+            if len(stages) > 1 or (min(stages) < 0 and in_memory):
                 value.memory_space = Scratch.CHUNK
-            elif len(used) > 1 or next(iter(used))[1] is None:
+            elif in_memory:
                 value.memory_space = Scratch.LOCAL
     apart = [i for nest in (*plan.enter, *plan.flushes) for i in nest.body]
     others = [*plan.code.outputs, *[view for i in apart for view in (i.target, *i.args)]]

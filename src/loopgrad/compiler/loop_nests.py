@@ -7,17 +7,15 @@ from functools import partial
 from typing import Any
 
 from loopgrad.compiler import elementwise
-from loopgrad.compiler.frame import Frame, Step
+from loopgrad.compiler.frame import Frame, Slot, Step
 from loopgrad.compiler.fusion import in_register
-from loopgrad.compiler.instructions import Compute, Scratch, Value, View, Write
+from loopgrad.compiler.instructions import Compute, Value, View, Write
 from loopgrad.compiler.ir import BOOL, F32, F64, I32, I64, Register, Type, Variable
 from loopgrad.compiler.lower import neutral
 from loopgrad.compiler.plan import Nest
 from loopgrad.compiler.split import Role
 from loopgrad.compiler.table import report
 from loopgrad.graph import ops
-
-SAME_FOR_ALL_ROWS = (Role.SHARED, Role.STEP, Scratch.ONE)
 
 
 def emit_nest(frame: Frame, nest: Nest, step: Step) -> None:
@@ -190,7 +188,7 @@ class _Body:
 
     def lane_stride(self, view: View) -> int:
         if self.across_rows:
-            return 0 if view.base.memory_space in SAME_FOR_ALL_ROWS else view.base.stride or 1
+            return 0 if self.frame.is_uniform(view.base) else view.base.stride or 1
         return view.strides[self.index[-1][0]] if self.lanes > 1 else 0
 
     def pointer(self, view: View, jump: Register | None = None) -> Register:
@@ -215,7 +213,7 @@ class _Body:
             and not self.frame.plan.program.one_row
         ):
             ahead = 2 * view.base.stride * (-1 if self.frame.plan.program.reverse else 1)
-            pointer.at(self.frame.batch() * ahead, dtype).prefetch(2)
+            pointer.at(self.frame.word(Slot.BATCH) * ahead, dtype).prefetch(2)
         return pointer
 
     def read(self, view: View) -> Register:
@@ -239,15 +237,11 @@ class _Body:
         self.pointer(view, jump).store(value, None if spare else self.mask)
 
     def fail(self, instruction: Compute, bad: Register, value: Register | None) -> None:
-        row = self.row.place
-        if self.across_rows and not self.frame.plan.program.masked and not isinstance(row, int):
-            row = self.f.vector(range(self.lanes), I64) + row
-        number = self.frame.plan.checks.index(instruction)
-        report(
-            self.frame.table,
-            number,
-            bad if self.mask is None else bad & self.mask,
-            value,
-            self.row.step.t,
-            row,
-        )
+        program, step, row = self.frame.plan.program, self.row.step.t, self.row.place
+        lanes = self.f.vector(range(self.lanes), I64) if self.across_rows else 0
+        if program.one_row:
+            step = lanes + (step + self.row.r)
+        elif not program.masked:
+            row = lanes + row
+        bad = bad if self.mask is None else bad & self.mask
+        report(self.frame.table, self.frame.plan.checks.index(instruction), bad, value, step, row)

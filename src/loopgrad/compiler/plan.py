@@ -24,7 +24,7 @@ class Nest:
 
 @dataclass
 class Stage:
-    hoisted: list[Product] = field(default_factory=list)
+    hoisted: list[Nest | Product] = field(default_factory=list)
     """Run first, for the whole chunk."""
     stepped: list[Nest | Product] = field(default_factory=list)
     """Run next, once for each step of the chunk."""
@@ -59,6 +59,11 @@ class Schedule:
     def checks(self) -> list[Any]:
         """The instructions that may fail."""
         return [i for unit in self.units() if isinstance(unit, Nest) for i in unit.body if may_fail(i)]
+
+    @once
+    def is_outlined(self) -> bool:
+        """Whether each unit is a function of its own."""
+        return sum(unit.cost if isinstance(unit, Nest) else 20 for unit in self.units()) > self.tuning.inline_cost
 
     def __str__(self) -> str:
         lines = [

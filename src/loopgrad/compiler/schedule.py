@@ -13,19 +13,16 @@ from loopgrad.compiler.tuning import Tuning
 
 def schedule(program: Program, code: Code, tuning: Tuning) -> Schedule:
     instructions = stages.live(code.instructions)
-    level, hoisted = stages.levels(instructions)
+    level, hoisted = stages.levels(instructions, program.one_row)
     instructions = stages.copy_states(instructions, level)
     cut = [Stage() for _ in range(max(level.values(), default=0) + 1)]
-    fusers = [Fuser(stage.stepped, tuning) for stage in cut]
-    for instruction in in_waves(instructions, level):
-        if isinstance(instruction, Product):
-            if instruction in hoisted:
-                cut[level[instruction]].hoisted.append(instruction)
-                continue
+    fusers = [(Fuser(stage.stepped, tuning), Fuser(stage.hoisted, tuning)) for stage in cut]
+    for instruction in in_waves(instructions, {i: (level[i], i in hoisted) for i in instructions}):
+        if isinstance(instruction, Product) and instruction not in hoisted:
             rows, columns = instruction.target.shape
             if program.one_row and rows == 1:
                 instruction.tile = tuning.tile(columns, instruction.target.base.dtype, one_row=True)
-        fusers[level[instruction]].place(instruction)
+        fusers[level[instruction]][instruction in hoisted].place(instruction)
     enter, leave, blanks = (fused(writes, tuning) for writes in (code.enter, code.leave, code.blanks))
     flushes = [Nest(add.target.shape, body=[add, clear]) for add, clear in code.flushes]
     plan = Schedule(program, code, tuning, cut, enter, leave, blanks, flushes)

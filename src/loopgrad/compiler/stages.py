@@ -1,14 +1,18 @@
 """Cutting a step into stages, by the cycles of its state.
 
-A product that no cycle holds runs over a whole chunk of steps at once. All else steps through time, in the
-stage between the products that it needs and those that need it.
+A product that no cycle holds is hoisted: it runs over a whole chunk of steps at once. So does the work on
+single numbers of a loop with one row, since the steps can then fill vectors. All else steps through time, in
+the stage between what it needs and what needs it.
 """
 
 from dataclasses import replace
 from typing import Any
 
+from loopgrad.compiler.elementwise import cost_of
 from loopgrad.compiler.instructions import Compute, Instruction, Product, Scratch, Value, View, Write
 from loopgrad.graph.rows import reachable
+
+LEAST_GAIN = 24  # instructions; fewer hide behind the latency of the state
 
 
 def _needs(instruction: Instruction) -> list[Instruction]:
@@ -22,22 +26,34 @@ def live(instructions: list[Instruction]) -> list[Instruction]:
     return [i for i in instructions if i in needed]
 
 
-def levels(instructions: list[Instruction]) -> tuple[dict[Instruction, int], set[Instruction]]:
-    """The stage of each instruction, and the products that no cycle holds."""
+def _hoisted(instructions: list[Instruction], users: dict[Any, list[Any]], one_row: bool) -> set[Instruction]:
+    if one_row:
+        writes = [i for i in instructions if i.target.base.memory_space is Scratch.STATE]
+        needs = {i: _needs(i) for i in instructions}
+        held = reachable(writes, users) & reachable(writes, needs)
+        for i in instructions:  # what is made in parts is made in one place
+            held.update(i.target.base.makers if i in held else ())
+        free = {i for i in instructions if i not in held}
+        gain = sum(cost_of(i) for i in free if not i.target.shape)
+        if gain > max(LEAST_GAIN, sum(map(cost_of, instructions)) / 4):
+            return free
+    return {i for i in instructions if isinstance(i, Product) and i not in reachable(users[i], users)}
+
+
+def levels(instructions: list[Instruction], one_row: bool) -> tuple[dict[Instruction, int], set[Instruction]]:
+    """The stage of each instruction, and those that are hoisted."""
     users: dict[Any, list[Any]] = {i: [] for i in instructions}
     for instruction in instructions:
         for need in _needs(instruction):
             users[need].append(instruction)
-    hoisted: set[Instruction] = {
-        i for i in instructions if isinstance(i, Product) and i not in reachable(users[i], users)
-    }
+    hoisted = _hoisted(instructions, users, one_row)
     level = dict.fromkeys(instructions, 0)
     pending = instructions[::-1]
     while pending:  # as early as possible
         instruction = pending.pop()
         for user in users[instruction]:
-            if level[user] < level[instruction] + (user in hoisted):
-                level[user] = level[instruction] + (user in hoisted)
+            if level[user] < (least := level[instruction] + (user in hoisted and instruction not in hoisted)):
+                level[user] = least
                 pending.append(user)
     for instruction in reversed(instructions):  # then as late as possible, so that less waits in memory
         if instruction not in hoisted and instruction.target.base.memory_space is None:
