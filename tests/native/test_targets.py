@@ -50,11 +50,12 @@ def busy_loss(p, xs, ids):
 def test_code_for_every_target_verifies_and_calls_nothing_outside(name, monkeypatch):
     listings = []
 
-    real = native.machine_code
-    stub = real("define void @kernel(ptr %0) { ret void }", host())
+    stub = native.new_machine(host()).emit_object(
+        native.llvm.parse_assembly("define void @kernel() { ret void }")
+    )
 
-    def listed(text, target):
-        listings.append(real(text, target, assembly=True).decode())
+    def listed(module, machine):
+        listings.append(machine.emit_assembly(module))
         return stub
 
     def loss(p, xs, ids):

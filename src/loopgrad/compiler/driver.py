@@ -249,14 +249,16 @@ def _emit_sort(target: Target) -> str:
 
 @cache
 def sort_function(target: Target) -> NativeFunction:
-    return NativeFunction("sort", lambda: _emit_sort(target), target)
+    return NativeFunction("sort", lambda: _emit_sort(target), target, hastily=True)
 
 
 @cache
-def driver(target: Target) -> tuple[Any, int]:
-    """The driver as a function that Python can call, and the address of the workers' endless loop."""
-    layout = (TYPE, DATA, ITEMS)
-    run = NativeFunction(f"driver{layout}", lambda: _emit_driver(target), target)
-    serve = NativeFunction("worker", lambda: _emit_worker(target), target)
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object((run, serve)))  # workers outlive the interpreter
-    return ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.py_object, ctypes.c_int64)(run.address), serve.address
+def driver(target: Target) -> tuple[NativeFunction, NativeFunction]:
+    """The driver, and the workers' endless loop."""
+    run = NativeFunction(f"driver{TYPE, DATA, ITEMS}", lambda: _emit_driver(target), target)
+    serve = NativeFunction("worker", lambda: _emit_worker(target), target, hastily=True)
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(serve))  # workers outlive the interpreter
+    return run, serve
+
+
+as_callable = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.py_object, ctypes.c_int64)

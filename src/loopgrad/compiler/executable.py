@@ -9,7 +9,7 @@ import numpy as np
 from loopgrad import pool, threads
 from loopgrad.compiler import team, tuning
 from loopgrad.compiler.absorb import absorbed
-from loopgrad.compiler.driver import driver
+from loopgrad.compiler.driver import as_callable, driver
 from loopgrad.compiler.expand import expanded
 from loopgrad.compiler.instructions import View
 from loopgrad.compiler.link import Linked, canonical
@@ -36,13 +36,14 @@ class Executable:
 
     def __init__(self, graph: Graph, donate: dict[int, int] | None = None, fuse: bool = True) -> None:
         self._tuning, self._donate = tuning.host_tuning(), donate or {}
+        run, serve = driver(self._tuning.target)
         graph = expanded(graph)
         self._lowered = lower_graph(absorbed(graph) if fuse else graph, self._tuning)
-        self._run, self._serve = driver(self._tuning.target)
         self._count = len(graph.inputs)
         self._loose: tuple[int, ...] = ()  # the inputs that have come in a form that the driver does not read
         self._plans: dict[int, tuple[Linked, list[Any]]] = {}
         first = self._plan()
+        self._run, self._serve = as_callable(run.address), serve.address
         self._serial = None if first[0].wants_threads else first
 
     def _plan(self) -> tuple[Linked, list[Any]]:

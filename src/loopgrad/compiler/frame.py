@@ -56,7 +56,9 @@ class Frame:
         if self._in_register(value):
             if value not in self._variables:
                 with self.f.at_entry():
-                    self._variables[value] = Variable(self.f.constant(0, Type(I8 if value.dtype == bool else value.dtype)))
+                    self._variables[value] = Variable(
+                        self.f.constant(0, Type(I8 if value.dtype == bool else value.dtype))
+                    )
             return self._variables[value].slot
         if isinstance(value.memory_space, Scratch):
             return self.word(Slot.SCRATCH).at(value.address, I8)

@@ -125,7 +125,11 @@ def cycles(code: Map, target: Target) -> float:
 @lru_cache(MOST_MAPS)
 def map_function(rank: int, lines: tuple[Line, ...], target: Target) -> NativeFunction:
     """Its table has the sizes, then each array's address and strides, then the numbers."""
-    return NativeFunction(f"map{rank}{lines}", lambda: str(_Emitter(rank, lines, target).f.module), target)
+
+    def emit() -> str:
+        return str(_Emitter(rank, lines, target).f.module)
+
+    return NativeFunction(f"map{rank}{lines}", emit, target, hastily=not rank)
 
 
 class _Emitter:

@@ -63,7 +63,10 @@ class Schedule:
     @once
     def is_outlined(self) -> bool:
         """Whether each unit is a function of its own."""
-        return sum(unit.cost if isinstance(unit, Nest) else 20 for unit in self.units()) > self.tuning.inline_cost
+        return (
+            sum(unit.cost if isinstance(unit, Nest) else 20 for unit in self.units())
+            > self.tuning.inline_cost
+        )
 
     def __str__(self) -> str:
         lines = [
