@@ -27,6 +27,7 @@ from loopgrad.functions import (
     softplus,
     take,
 )
+from loopgrad.graph import numpy_api as _numpy_api  # noqa: F401 (importing it teaches tracers NumPy)
 from loopgrad.jitted import jit
 from loopgrad.show.explaining import explain
 from loopgrad.show.flow import gradient_flow

@@ -4,6 +4,8 @@ A family shares one compiled step. Those in ``ROWWISE`` treat each row of a batc
 """
 
 import numpy as np
+import scipy.special
+from numpy.lib.stride_tricks import sliding_window_view
 
 import loopgrad as lg
 
@@ -11,6 +13,7 @@ CONSTANTS = {
     "w": np.sin(np.arange(20.0) ** 2).reshape(4, 5),
     "u": np.cos(np.arange(4.0)),
     "eye": np.eye(3),
+    "knots": np.array([0.6, 0.9, 1.0, 1.3]),
     "ids": np.array([2, 0, 2, -1]),
     "keep": np.array([True, False, True, True]),
 }
@@ -40,6 +43,58 @@ ROWWISE = {
         "np.abs(a - 1)", "np.sign(a - 1) * b", "np.floor(4 * a - 4) * b", "np.sin(9 * a)", "np.cos(9 * a)",
         "np.tan(a - 1)", "np.arctan(5 * a - 5)", "np.sinh(3 * a - 3)", "np.cosh(3 * a - 3)",
         "np.tanh(3 * a - 3)",
+    ],
+    "more functions": [
+        "np.arcsin(a - 1)", "np.arccos(a - 1)", "np.arctan2(a - 1, b - 1)", "np.arcsinh(5 * a - 5)",
+        "np.arccosh(a + 0.6)", "np.arctanh(a - 1)", "np.hypot(a, b)", "np.exp2(a)", "np.cbrt(a + b)",
+        "np.logaddexp2(a, b)", "np.fmax(a, np.where(keep, b, np.nan))", "np.fmin(a, b)", "np.sinc(a - 1)",
+        "np.heaviside(np.floor(3 * a - 3), b)", "np.nan_to_num(np.where(keep, a, np.nan), nan=2)",
+        "np.deg2rad(a)", "np.rad2deg(a)", "np.copysign(a, b - 1)", "np.float_power(a, b)",
+    ],
+    "whole numbers and choices": [
+        "np.ceil(4 * a) * b", "np.trunc(4 * a - 4) * b", "np.rint(4 * a) * b", "np.round(a, 1) * b",
+        "np.round(90 * a, -1)", "np.fmod(3 * a - 3, b)",
+        "(9 * a).astype(np.int32) << (3 * b).astype(np.int32)",
+        "(90 * a - 90).astype(np.int64) >> 2", "np.select([a > 1.2, b > 1], [a * a, b], 0.5)",
+        "np.interp(a, knots, u)", "np.interp(b[..., 0], knots, u, left=2, period=0.85)",
+        "np.searchsorted(knots, a)", "np.isclose(a, b, atol=0.2)", "np.polyval(u, a)",
+    ],
+    "special": [
+        "sp.expit(4 * a - 4)", "sp.logit(a / 2)", "sp.log_expit(4 * a - 4)", "sp.gammaln(9 * a)",
+        "sp.digamma(a)", "sp.betaln(a, 9 * b)", "sp.erf(3 * a - 3)", "sp.erfc(3 * a - 3)",
+        "sp.erfcx(3 * a - 3)",
+        "sp.ndtr(5 * a - 5)", "sp.log_ndtr(9 * a - 9)", "sp.xlogy(a, b)", "sp.xlog1py(a, b)",
+    ],
+    "assignment": [
+        "put(a, s[..., 1], b[..., 0])", "put(a, s[..., 1:, ::-2], 2)",
+        "put(a, s[..., 0, 1:3], b[..., 1, :2])",
+        "put(a, s[..., ids], b)", "put(a, s[..., ids % 3, ids], b[..., 0, :])", "put(a, b > 1, 0)",
+        "put(np.zeros_like(a), s[..., keep], b[..., :3])", "add(a, s[..., 1, :], b[..., 0, :])",
+        "add(a, s[..., ids], b)", "add(a, s[..., 2, 3], b[..., 0, 0])", "add_at(a, s[..., ids], b)",
+        "put(a, (*rows(a), b[..., 0].argmax(-1)), b[..., 1, :])",
+        "add(a, (*rows(a), b[..., 0].argmax(-1), b[..., 0, :].argmin(-1)), b[..., 1, 1])",
+    ],
+    "more products": [
+        "np.tensordot(a, w, 1)", "np.tensordot(a, w[:, :3], ([-2, -1], [1, 0]))", "np.inner(a, u)",
+        "np.vecdot(a, b)", "np.kron(a, u[:2])", "np.cross(a[..., :3], b[..., 1:])", "np.cross(a, b, axis=-2)",
+        "np.cumprod(a, -1)", "a.cumprod(-2)", "windows(a, 2, -1)", "windows(a, (2, 3), (-2, -1))",
+    ],
+    "statistics": [
+        "np.nanvar(np.where(keep, a, np.nan), -1)", "np.nanstd(np.where(keep, a, np.nan), -1, ddof=1)",
+        "np.nanmax(np.where(keep, a, np.nan), -1)", "np.nanmin(a, -2)", "np.ptp(a, -1)",
+        "np.average(a, -1, b)", "np.average(a, -1, knots)", "np.count_nonzero(a > 1, axis=-1)",
+        "a.std(-1, ddof=np.int64(1))", "np.linalg.norm(a, np.float64(3), -1)",
+        "np.linalg.norm(a, axis=-1)**2",
+        "np.sort(a)", "np.argsort(a, -2, stable=True)", "np.partition(a, 1)[..., 1]", "np.median(a, -1)",
+        "np.median(a, (-2, -1), keepdims=True)", "np.gradient(a, axis=-1)",
+        "np.gradient(a, 0.5, axis=-2, edge_order=2)", "np.gradient(a, knots, axis=-1, edge_order=2)",
+    ],
+    "more shapes": [
+        "np.tril(a)", "np.triu(a, 1)", "np.atleast_1d(a)", "np.append(a, b, -1)",
+        "np.block([[a, b], [b, a]])",
+        "np.array_split(a, 3, -1)[0]", "np.rot90(a, 3, (-2, -1))", "np.rollaxis(a, -1, -2)",
+        "np.linspace(a, b, 3, axis=-1)", "np.linspace(0, a, 2, False, axis=-1)", "np.unstack(a, axis=-1)[1]",
+        "np.broadcast_arrays(a[..., :1], b)[0]", "np.matrix_transpose(a)",
     ],
     "loopgrad's own": [
         "lg.sigmoid(4 * a - 4)", "lg.relu(a - 1)", "lg.softplus(4 * a - 4)", "lg.softmax(a)",
@@ -96,6 +151,17 @@ MIXING = {
         "a.trace(1)", "a.ravel() @ b.ravel()", "np.dot(a[..., 0].T, b[..., 1])",
         "np.einsum('ij,ik', a.reshape(-1, 4), b.reshape(-1, 4))",
     ],
+    "whole windows and stacks": [
+        "np.convolve(a.ravel(), b.ravel()[:4])", "np.convolve(u, a.ravel(), 'same')",
+        "np.correlate(a.ravel(), b.ravel()[:5])", "np.correlate(b.ravel()[:4], a.ravel(), 'same')",
+        "np.correlate(a.ravel(), u, 'full')", "np.kron(a[0], b[1])", "np.vdot(a, b)", "np.cumprod(a[0])",
+        "np.atleast_2d(a.ravel())", "np.atleast_3d(a[0])", "np.append(a, 1)", "np.dstack([a, b])",
+        "np.column_stack([a.ravel(), b.ravel()])", "np.hsplit(a, [1])[1]", "np.vsplit(a, [1])[0]",
+        "np.flipud(a)", "np.fliplr(a)", "np.rot90(a)", "np.gradient(a)[0]", "np.median(a)",
+        "np.sort(a, None)",
+        "np.interp(a, np.sort(b.ravel()[:3]), b.ravel()[3:6])", "put(a, np.argmax(b) % 3, b[0])",
+        "add(a, s[..., np.argmax(b) % 4], 1)", "put(a, ids[:, None] % 3, b[0])",
+    ],
     "whole shapes": [
         "a.T", "np.transpose(a)", "a.transpose()", "np.ravel(a)", "a.reshape(2, -1)", "np.moveaxis(a, 0, -1)",
         "np.squeeze(a[None, :1])", "np.broadcast_to(a, (2, *a.shape))", "np.concatenate([a, b])",
@@ -118,6 +184,31 @@ EXEMPT = {
 FAMILIES = ROWWISE | MIXING | EXEMPT
 
 
+def put(a, index, value):
+    a = a.copy()
+    a[index] = value
+    return a
+
+
+def add(a, index, value):
+    a = a.copy()
+    a[index] += value
+    return a
+
+
+def add_at(a, index, value):
+    np.add.at(a := a.copy(), index, value)
+    return a
+
+
+def rows(a):
+    return [np.arange(n) for n in a.shape[:-2]]
+
+
+NAMES = {"np": np, "lg": lg, "sp": scipy.special, "s": np.s_, "windows": sliding_window_view}
+NAMES |= {f.__name__: f for f in (put, add, add_at, rows)}
+
+
 def function(call, dtype):
     constants = {name: c.astype(dtype) if c.dtype.kind == "f" else c for name, c in CONSTANTS.items()}
-    return eval(f"lambda a, b: {call}", {"np": np, "lg": lg, **constants})
+    return eval(f"lambda a, b: {call}", NAMES | constants)

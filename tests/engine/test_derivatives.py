@@ -285,6 +285,10 @@ LEAKS = {
     "alias *= x": changed_through_an_alias,
     "view += x": changed_through_a_view,
 }
+SUPPORTED = {
+    "list as operand", "full_like", "pad's constant", "traced[i] = x", "prepend=", "order=", "mode=", "max",
+    "alias *= x", "view += x",
+}  # fmt: skip
 
 
 @pytest.mark.parametrize("name", LEAKS)
@@ -292,11 +296,11 @@ def test_a_call_is_right_or_refused(name):
     def f(x):
         return np.sum(np.sin(LEAKS[name](x) + x[0]))
 
-    try:
-        value, gradient = lg.value_and_grad(f)(x3)
-    except (TypeError, ValueError, NotImplementedError) as error:
-        assert "test_derivatives.py" in f"{error} {error.__cause__}", "the refusal gives the user's line"
+    if name not in SUPPORTED:
+        with refused("test_derivatives.py"):  # the user's line
+            lg.grad(f)(x3)
     else:
+        value, gradient = lg.value_and_grad(f)(x3)
         assert value == pytest.approx(f(x3))
         assert_same(gradient, np.array([(f(x3 + d) - f(x3 - d)) / 2e-6 for d in 1e-6 * np.eye(3)]), 1e-7)
 

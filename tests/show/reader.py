@@ -10,15 +10,14 @@ import re
 from contextlib import suppress
 
 import numpy as np
+import scipy.special
 
 from loopgrad.show.formulas.styles import LATEX
 
 FUNCTIONS = {
-    **{
-        name: getattr(np, name)
-        for name in ("exp", "log", "sin", "cos", "tan", "arctan", "sinh", "cosh", "tanh")
-    },
-    **{name: getattr(np, name) for name in ("sign", "trunc", "isnan", "mod")},
+    **{name: f for module in (scipy.special, np) for name, f in vars(module).items() if type(f) is np.ufunc},
+    "polygamma": lambda x, n: scipy.special.polygamma(int(n), x),
+    "patch": np.where,
     "max": lambda *args: functools.reduce(np.maximum, args),
     "min": lambda *args: functools.reduce(np.minimum, args),
     "sigma": lambda x: 1 / (1 + np.exp(-x)),
@@ -301,7 +300,7 @@ class Reader:
             args += [] if self.take(r"\ldots") else [self.sum()]
 
         def apply(at):
-            if (f := FUNCTIONS.get(name[1] or name[2])) is None:
+            if (f := FUNCTIONS.get((name[1] or name[2]).replace(r"\_", "_"))) is None:
                 raise Unstated
             return np.float64(f(*[arg(at) for arg in args]))
 

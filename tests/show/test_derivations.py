@@ -20,10 +20,12 @@ CALLS = [call for calls in FAMILIES.values() for call in calls]
 NO_FORMULA = (
     "linalg.solve",
     "linalg.inv",
+    "np.argsort",
     "slogdet(a[..., :3] - 5 * eye)",
     "np.diag(a.ravel",
     "2, 6)",
     "(2, -1)",
+    *("s[..., ids", "s[..., keep]", "put(a, ids", "s[..., np.argmax"),  # an update by arrays of indices
 )
 
 

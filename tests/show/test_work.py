@@ -87,8 +87,8 @@ def test_whole_numbers_are_differentiated_unless_they_count_or_index():
         (lambda x, y: math.exp(x + y), 3, "math.exp"),
         (lambda x, y: x * math.exp(y), 3.0, "math.exp"),
         (lambda x, y: np.sum(np.array([x, y]) ** 2), 3, "np.stack"),
-        (lambda x, y: np.arcsinh(x) * y, 3, "arcsinh"),
-        (lambda x, y: np.sort(x)[0] * y, np.array([2, 1]), "sort"),
+        (lambda x, y: np.spacing(x) * y, 3, "spacing"),
+        (lambda x, y: np.unique(x)[0] * y, np.array([2, 1]), "unique"),
     ],
 )
 def test_whole_numbers_do_not_hide_a_call_that_drops_the_gradient(f, x, cause):

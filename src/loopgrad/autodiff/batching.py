@@ -9,7 +9,7 @@ import numpy as np
 
 from loopgrad.autodiff.scan_op import SCAN, truncated
 from loopgrad.graph import ops
-from loopgrad.graph.core import INPUT, Graph, Node, Op, Value, axis_labels, made, placeholder
+from loopgrad.graph.core import VALUE, Graph, Node, Op, Value, axis_labels, made, placeholder
 from loopgrad.graph.loop import Loop
 from loopgrad.graph.numerics import labels
 from loopgrad.graph.numpy_api.operands import broadcast, reshaped, transposed
@@ -47,9 +47,12 @@ class Batching(Interpreter):
         self.size = size
 
     def example(self, stack: Value) -> Tracer:
-        node = _Example(INPUT, (), {}, stack.shape[1:], stack.dtype)
+        node = _Example(VALUE, (), {}, stack.shape[1:], stack.dtype)
         node.stack = stack
         return Tracer(self, node)
+
+    def lift(self, value: Value, shape: tuple[int, ...]) -> Value:
+        return self.example(broadcast(value, (self.size, *shape)))
 
     def stacked(self, x: Value) -> Value:
         return x.node.stack if self.owns(x) else broadcast(x, (self.size, *x.shape))
@@ -64,10 +67,7 @@ class Batching(Interpreter):
             return (self._scan if op is SCAN else self._custom)(op, args, params)
         if (stack := self._at_once(op, args, params)) is None:
             return self._one_by_one(lambda *xs: [op(*xs, **params)], args)[0]
-        y = self.example(stack)
-        if op.view:  # so that += can tell views apart
-            y.node.op, y.node.args, y.node.params = op, (args[0].node,), params
-        return y
+        return self.example(stack)
 
     def _at_once(self, op: Op, args: tuple[Any, ...], params: dict[str, Any]) -> Value | None:
         """The operation on stacks, if its ``axes`` say that the new axis of each runs side by side."""

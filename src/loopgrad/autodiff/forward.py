@@ -11,7 +11,7 @@ from loopgrad.autodiff.derive import active_inputs, marking
 from loopgrad.autodiff.scan_op import SCAN, truncated
 from loopgrad.autodiff.tape import Tape, backward_pass, closes_over_weights
 from loopgrad.graph import ops
-from loopgrad.graph.core import INPUT, Node, Op, Value, placeholder
+from loopgrad.graph.core import VALUE, Node, Op, Value, placeholder
 from loopgrad.graph.loop import Loop
 from loopgrad.graph.numpy_api.operands import broadcast
 from loopgrad.graph.trace import to_graph
@@ -31,9 +31,13 @@ class Forward(Interpreter):
     def dual(self, value: Value, tangent: Value | None) -> Value:
         if tangent is None:
             return value
-        node = _Dual(INPUT, (), {}, value.shape, value.dtype, value)
+        node = _Dual(VALUE, (), {}, value.shape, value.dtype, value)
         node.tangent = tangent
         return Tracer(self, node)
+
+    def lift(self, value: Value, shape: tuple[int, ...]) -> Value:
+        tangent = ops.zeros(shape, value.dtype) if value.dtype.kind in "fc" else None
+        return self.dual(broadcast(value, shape), tangent)
 
     def value(self, x: Value) -> Value:
         return x.node.value if self.owns(x) else x
@@ -64,10 +68,7 @@ class Forward(Interpreter):
                 parts = [part for part in parts if part is not None]
                 return self.dual(y, broadcast(functools.reduce(ops.ADD, parts), y.shape) if parts else None)
         (y,), (tangent,) = _transposed(op, values, tangents, params)
-        y = self.dual(y, tangent)
-        if op.view:  # so that += can tell views apart
-            y.node.op, y.node.args, y.node.params = op, (args[0].node,), params
-        return y
+        return self.dual(y, tangent)
 
     def _scan(self, args: Sequence[Value], *, loop: Loop, truncate: int | None = None, **options: Any) -> Any:
         if truncate:
@@ -97,6 +98,8 @@ def _transposed(op: Op, values: list[Value], tangents: Tangents, params: Any) ->
         gs = [second.input(ops.zeros(y.shape, y.dtype)) for y in results]
         seeds = [(y.node, g) for y, g in zip(results, gs) if tape.owns(y)]
         pulled = backward_pass(tape.nodes, seeds, [x.node for x in args if tape.owns(x)])
+    for node in second.nodes:  # the slope at the tip of a norm is 0 in this direction too
+        node.op = ops.WHERE if node.op is ops.PATCH else node.op
     given = [t for t in tangents if t is not None]
     seeds = [(g.node, t) for g, t in zip(pulled, given) if g is not None and second.owns(g)]
     pushed = backward_pass(second.nodes, seeds, [g.node for g in gs])

@@ -64,7 +64,7 @@ class Recorder(Tape):
 
     def __enter__(self) -> Self:
         self._intercepting.__enter__()
-        return self
+        return super().__enter__()
 
     def __exit__(self, *error: Any) -> None:
         super().__exit__(*error)

@@ -15,13 +15,13 @@ import numpy as np
 from loopgrad.compiler.ir import F32, F64, I32, I64, Register, Variable
 
 BOUNDS = {
-    "exp": 2, "expm1": 3, "log": 3, "log1p": 3, "sigmoid": 4, "softplus": 5, "tanh": 4,
-    "sinh": 4, "cosh": 4, "sin": 4, "cos": 4, "tan": 7, "arctan": 4,
+    "exp": 2, "expm1": 3, "log": 3, "log1p": 3, "log2": 3, "log10": 3, "sigmoid": 4, "softplus": 5,
+    "tanh": 4, "sinh": 4, "cosh": 4, "sin": 4, "cos": 4, "tan": 7, "arctan": 4,
 }  # fmt: skip
 """The largest error in ulp, in float32 and float64, wherever the result is not subnormal."""
 
 with localcontext(prec=60):
-    LN2 = Fraction(Decimal(2).ln())
+    LN2, LN10 = (Fraction(Decimal(base).ln()) for base in (2, 10))
 
 
 @cache
@@ -128,8 +128,8 @@ def sinh(x: Register) -> Register:
     return (abs(x) < 40).choose((e + e / (e + 1)) * 0.5, _exp_times(abs(x), 0.5)).intrinsic("copysign", x)
 
 
-def _log_parts(x: Register, bits: int = 0) -> tuple[Register, Register]:
-    """``log(x)`` as a sum, whose first term has at most 26 bits and whose second is below 0.4.
+def _log_parts(x: Register, bits: int = 0, unit: Fraction = Fraction(1)) -> tuple[Register, Register]:
+    """``log(x) / unit`` as a sum, whose first term has at most 26 bits and whose second is below 0.6.
 
     With ``x = 2**k * m`` and m near 1, ``log(m) = 2 * atanh(s)`` for ``s = (m - 1) / (m + 1)``.
     """
@@ -143,15 +143,15 @@ def _log_parts(x: Register, bits: int = 0) -> tuple[Register, Register]:
     s = f / (f + 2)
     z = s * s
     tail = series(z, lambda j: 2 / (2 * j + 3), 0.0295, (bits or info.nmant) - 4)
-    high, low = pieces(LN2, 15, 2)
+    high, low = pieces(LN2 / unit, 15, 2)
     special = x.equals(0).choose(-np.inf, (x < 0).choose(np.nan, x))
-    return ((x > 0) & (x < np.inf)).choose(k * high, special), s.fma(
-        z.fma(tail, -f), k.fma(low, f)
-    )  # 2s = f - sf
+    head, slope = ((x > 0) & (x < np.inf)).choose(k * high, special), z.fma(tail, -f)  # 2s = f - sf
+    return head, s.fma(slope, k.fma(low, f)) if unit == 1 else s.fma(slope, f).fma(float(1 / unit), k * low)
 
 
-def log(x: Register, bits: int = 0) -> Register:
-    head, rest = _log_parts(x, bits)
+def log(x: Register, bits: int = 0, unit: Fraction = Fraction(1)) -> Register:
+    """With the ``unit`` LN2 or LN10, it is a whole number at each power of that base."""
+    head, rest = _log_parts(x, bits, unit)
     return head + rest
 
 
@@ -189,10 +189,21 @@ def _positive_power(a: Register, b: Register) -> Register:
     return exp(usual.choose(total, rough)) * usual.choose((exact - total) + small + 1, 1)
 
 
+def _by_squaring(a: Register, b: Register, rough: Register) -> Register:
+    """``a**b`` for a whole b, which is exact where it can be. Out of range, ``rough`` stands."""
+    bits, square, result = nearest_whole(abs(b), 1)[1], a, a.like(1)
+    for bit in range(10):
+        result, square = (bits & 1 << bit).differs(0).choose(result * square, result), square * square
+    usable = (abs(b) < 1024) & (result > 0) & (result < np.inf)
+    return usable.choose((b < 0).choose(1 / result, result), rough)
+
+
 def power(a: Register, b: Register) -> Register:
-    """Within 1 ulp in float32, and within ``4 + abs(b)`` ulp in float64."""
+    """Within 1 ulp in float32, and within ``4 + abs(b)`` ulp in float64. Exact whole powers stay exact."""
     size = _positive_power(abs(a), b)
     whole = floor(b).equals(b)
+    if a.dtype == F64:
+        size = whole.choose(_by_squaring(abs(a), b, size), size)
     odd = whole & floor(b * 0.5).differs(b * 0.5)
     size = (b.equals(0) | (abs(a).equals(1) & (whole | (a > 0)))).choose(1, b.equals(1).choose(abs(a), size))
     signed = odd.choose(size.intrinsic("copysign", a), size)

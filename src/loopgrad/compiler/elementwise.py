@@ -47,6 +47,16 @@ def _divmod(a: Register, b: Register) -> tuple[Register, Register]:
     return b.equals(0).choose(0, negates.choose(-a, over.choose(q - 1, q))), over.choose(r + b, r)
 
 
+def _is_short(n: Register) -> Register:
+    """Whether LLVM defines a shift by ``n`` bits. NumPy's other shifts move every bit out."""
+    return (n >= 0) & (n < 8 * n.dtype.itemsize)
+
+
+def _right_shift(a: Register, n: Register) -> Register:
+    shifted = a >> _is_short(n).choose(n, 8 * n.dtype.itemsize - 1)
+    return shifted if a.dtype.kind == "i" else _is_short(n).choose(shifted, 0)
+
+
 PLAIN: dict[Op, tuple[Callable[..., Register], int]] = {  # and roughly how many instructions that is
     ops.ADD: (_add, 1),
     ops.SUBTRACT: (lambda a, b: a - b, 1),
@@ -61,6 +71,8 @@ PLAIN: dict[Op, tuple[Callable[..., Register], int]] = {  # and roughly how many
     ops.EXPM1: (elementary.expm1, 40),
     ops.LOG: (elementary.log, 30),
     ops.LOG1P: (elementary.log1p, 40),
+    ops.LOG2: (lambda x: elementary.log(x, unit=elementary.LN2), 30),
+    ops.LOG10: (lambda x: elementary.log(x, unit=elementary.LN10), 30),
     ops.SQRT: (lambda x: x.intrinsic("sqrt"), 6),
     ops.SIN: (angles.sin, 50),
     ops.COS: (angles.cos, 50),
@@ -87,6 +99,8 @@ PLAIN: dict[Op, tuple[Callable[..., Register], int]] = {  # and roughly how many
     ops.OR: (lambda a, b: a | b, 1),
     ops.XOR: (lambda a, b: a ^ b, 1),
     ops.NOT: (lambda x: ~x, 1),
+    ops.LEFT_SHIFT: (lambda a, n: _is_short(n).choose(a << _is_short(n).choose(n, 0), 0), 3),
+    ops.RIGHT_SHIFT: (_right_shift, 3),
     ops.CAST: (lambda x, dtype: x.astype(dtype), 1),
 }
 
@@ -117,7 +131,7 @@ def _check(fail: Fail, ok: Register, x: Register, error: Any = None) -> Register
 
 CHECKED: dict[Op, tuple[Callable[..., Register], int]] = {
     ops.CHECK_INDEX: (_check_index, 10),
-    ops.POWER: (_power, 130),
+    ops.POWER: (_power, 160),
     ops.CHECK: (_check, 4),
 }
 

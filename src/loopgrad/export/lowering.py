@@ -48,6 +48,8 @@ class _Lowering(Trace):
             return numerics.guarded(partial(op, spec=params["spec"]), *args, params["guard"])
         if op.stage is not None:  # a custom derivative, of which only the function is wanted
             return params["rule"].primal(*args)
+        if op.decompose is not None and (result := op.decompose(*args, **params)) is not None:
+            return result
         if op is SCAN:
             args, params = _plain_scan(args, params["loop"], params["steps"])
         elif op is ops.FLOOR and args[0].dtype.kind != "f":

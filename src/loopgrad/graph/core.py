@@ -57,7 +57,7 @@ class Op:
         if top is None:
             return self.run(*args, **params)
         result = top.apply(self, args, params)
-        return args[0].viewed_as(result) if self.view else result
+        return args[0].viewed_as(result, self, params) if self.view else result
 
     def __repr__(self) -> str:
         return self.name
@@ -99,6 +99,7 @@ def _leaf(name: str) -> Op:
 
 INPUT = _leaf("input")
 CONSTANT = _leaf("constant")
+VALUE = _leaf("value")  # what an interpreter that keeps no record has made
 ITEM = Op("item", lambda results, *, index: results[index], NotImplemented)
 
 

@@ -162,6 +162,13 @@ def scatter(g: Any, ids: Any, *, batch: int, shape: Shape) -> np.ndarray:
     return out
 
 
+def update(x: Any, ids: Any, new: Any, *, batch: int) -> np.ndarray:
+    out = pool.copy(x)
+    table = out.reshape(math.prod(x.shape[: batch + 1]), *x.shape[batch + 1 :])
+    table[_flat_ids(ids, x.shape, batch)] = new
+    return out
+
+
 @cache
 def labels(spec: str) -> tuple[str, str, str]:
     """The labels of both operands and of the result."""

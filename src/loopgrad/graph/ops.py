@@ -6,10 +6,12 @@ The rest of NumPy is composed from these in ``numpy_api``.
 import math
 from collections.abc import Callable, Iterable
 from functools import lru_cache, partial
+from string import ascii_uppercase
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from loopgrad import threads
 from loopgrad.graph import numerics
 from loopgrad.graph.core import Labels, Op, Shape, Value, broadcast_labels
 from loopgrad.graph.numerics import Index, labels, pooled
@@ -69,44 +71,56 @@ def _cut_axes(*indices: Index) -> list[int]:
     return [i for index in indices for i, part in enumerate(index) if part is not None]
 
 
-def _elementwise(name: str, run: Any, *rules: Any, dtype: Any = None, save_for_backward: bool = False) -> Op:
-    return Op(
+UFUNCS: dict[np.ufunc, Op] = {}
+"""The operation behind each NumPy ufunc that is one. Making the record enters it here."""
+
+
+def elementwise(name: str, run: Any, *rules: Any, dtype: Any = None, **fields: Any) -> Op:
+    """An operation on single numbers, with ``rule(g, out, *args)`` the cotangent of each argument."""
+    op = Op(
         name,
         pooled(run, dtype) if isinstance(run, np.ufunc) else run,
         _broadcast if dtype is None else lambda *args: (_broadcast(*args)[0], dtype),
         _each(*rules) if rules else None,
         elementwise=True,
-        save_for_backward=save_for_backward,
+        **fields,
     )
+    if isinstance(run, np.ufunc):
+        UFUNCS[run] = op
+    return op
 
 
-def _smooth(name: str, run: Any, slope: Callable[[Value, Value], Value]) -> Op:
-    """A function of one number, with ``slope(x, y)`` its derivative at ``x``, where its value is ``y``."""
-    return _elementwise(name, run, lambda g, y, x: scale(g, slope(x, y)), save_for_backward=True)
+def smooth(name: str, run: Any, *slopes: Callable[..., Value], decompose: Any = None) -> Op:
+    """A function with ``slope(*args, y)`` its derivative for each argument, where its value is ``y``."""
+    rules = [
+        lambda g, y, *args, slope=slope, **params: scale(g, slope(*args, y, **params)) for slope in slopes
+    ]
+    return elementwise(name, run, *rules, save_for_backward=True, decompose=decompose)
 
 
 # Arithmetic
 
-ADD = _elementwise("add", np.add, lambda g, y, a, b: g, lambda g, y, a, b: g)
-SUBTRACT = _elementwise("subtract", np.subtract, lambda g, y, a, b: g, lambda g, y, a, b: NEGATIVE(g))
-NEGATIVE: Op = _elementwise("negative", np.negative, lambda g, y, x: NEGATIVE(g))
-MULTIPLY = _elementwise(
+ADD = elementwise("add", np.add, lambda g, y, a, b: g, lambda g, y, a, b: g)
+SUBTRACT = elementwise("subtract", np.subtract, lambda g, y, a, b: g, lambda g, y, a, b: NEGATIVE(g))
+NEGATIVE: Op = elementwise("negative", np.negative, lambda g, y, x: NEGATIVE(g))
+MULTIPLY = elementwise(
     "multiply", np.multiply, lambda g, y, a, b: scale(g, b), lambda g, y, a, b: scale(g, a)
 )
-DIVIDE = _elementwise(
+DIVIDE = elementwise(
     "divide", np.divide, lambda g, y, a, b: scale(g, 1 / b), lambda g, y, a, b: scale(g, y * (-1 / b))
 )
-SCALE: Op = _elementwise(
+SCALE: Op = elementwise(
     "scale",
     numerics.scale,
     lambda g, y, a, slope: scale(g, slope),
     lambda g, y, a, slope: scale(np.where((a == 0) & ~np.isfinite(g), 0, g), a),
+    decompose=lambda g, slope: np.where(g == 0, g, g * slope),
 )
-FLOOR_DIVIDE = _elementwise("floor_divide", np.floor_divide, None, None)
-REMAINDER = _elementwise(
+FLOOR_DIVIDE = elementwise("floor_divide", np.floor_divide, None, None)
+REMAINDER = elementwise(
     "remainder", np.remainder, lambda g, y, a, b: g, lambda g, y, a, b: scale(g, -(a // b))
 )
-POWER = _elementwise(
+POWER = elementwise(
     "power",
     np.power,
     lambda g, y, a, b: scale(g, b * a ** np.where((a == 0) & (b == 0), 1, b - 1)),
@@ -121,42 +135,83 @@ def _vjp_whole_power(g: Value, y: Value, x: Value, *, n: int) -> Value:
     return scale(g, -(y * y)) if n == -1 else scale(scale(g, n), x if n == 2 else x * x)
 
 
-WHOLE_POWER = _elementwise("whole_power", numerics.whole_power, _vjp_whole_power)  # n from -1 to 3
+def _multiplied_out(x: Value, *, n: int) -> Value:
+    if n < 1:
+        return 1 / x if n else np.where(x == x, x.dtype.type(1), x.dtype.type(1))
+    return x.copy() if n == 1 else MULTIPLY(_multiplied_out(x, n=n - 1), x)
 
-# Functions of one number
 
-EXP = _smooth("exp", np.exp, lambda x, y: y)
-EXPM1 = _smooth("expm1", np.expm1, lambda x, y: np.exp(x))
-LOG = _smooth("log", np.log, lambda x, y: 1 / x)
-LOG1P = _smooth("log1p", np.log1p, lambda x, y: 1 / (1 + x))
-SQRT = _smooth("sqrt", np.sqrt, lambda x, y: 0.5 / y)
-SIN = _smooth("sin", np.sin, lambda x, y: np.cos(x))
-COS = _smooth("cos", np.cos, lambda x, y: -np.sin(x))
-TAN = _smooth("tan", np.tan, lambda x, y: 1 + y**2)
-ARCTAN = _smooth("arctan", np.arctan, lambda x, y: 1 / (1 + x**2))
-SINH = _smooth("sinh", np.sinh, lambda x, y: np.cosh(x))
-COSH = _smooth("cosh", np.cosh, lambda x, y: np.sinh(x))
-TANH = _smooth("tanh", np.tanh, lambda x, y: 1 - y**2)
-SIGMOID = _smooth("sigmoid", numerics.sigmoid, lambda x, y: y * (1 - y))
-SOFTPLUS = _smooth(
-    "softplus", lambda x: np.maximum(x, 0) + np.log1p(np.exp(-np.abs(x))), lambda x, y: SIGMOID(x)
+WHOLE_POWER = elementwise(  # n from -1 to 3
+    "whole_power", numerics.whole_power, _vjp_whole_power, decompose=_multiplied_out
 )
-ABS = _elementwise("abs", np.absolute, lambda g, y, x: np.where(x == 0, 0, scale(g, np.sign(x))))
-RELU = _elementwise("relu", lambda x: np.maximum(x, x.dtype.type(0)), lambda g, y, x: np.where(y <= 0, 0, g))
-SIGN = _elementwise("sign", np.sign, None)
-FLOOR = _elementwise("floor", np.floor, None)
+
+# Functions of one number. Those that the compiler has no instructions for are in ``mathematics``.
+
+
+def _expm1(x: Value) -> Value:
+    return np.where(abs(x) < 1, np.tanh(x / 2) * (np.exp(x) + 1), np.exp(x) - 1)
+
+
+def _log1p(x: Value) -> Value:
+    u = 1 + x  # the quotient makes up for what this rounding lost
+    return np.where((u == 1) | (u == np.inf), x, np.log(u) * (x / (u - 1)))
+
+
+def _logarithm(name: str, run: np.ufunc, base: int) -> Op:
+    def decompose(x: Value) -> Value:
+        y = np.log(x) / math.log(base)
+        return np.where(base ** np.rint(y) == x, np.rint(y), y)
+
+    return smooth(name, run, lambda x, y: 1 / math.log(base) / x, decompose=decompose)
+
+
+def _sigmoid(x: Value) -> Value:
+    small = np.exp(-abs(x))
+    return np.where(x < 0, small, 1) / (1 + small)
+
+
+def _softplus(x: Value) -> Value:
+    return np.maximum(x, 0) + np.log1p(np.exp(-np.abs(x)))
+
+
+EXP = smooth("exp", np.exp, lambda x, y: y)
+EXPM1 = smooth("expm1", np.expm1, lambda x, y: np.exp(x), decompose=_expm1)
+LOG = smooth("log", np.log, lambda x, y: 1 / x)
+LOG1P = smooth("log1p", np.log1p, lambda x, y: 1 / (1 + x), decompose=_log1p)
+LOG2 = _logarithm("log2", np.log2, 2)
+LOG10 = _logarithm("log10", np.log10, 10)
+SQRT = smooth("sqrt", np.sqrt, lambda x, y: 0.5 / y)
+SIN = smooth("sin", np.sin, lambda x, y: np.cos(x))
+COS = smooth("cos", np.cos, lambda x, y: -np.sin(x))
+TAN = smooth("tan", np.tan, lambda x, y: 1 + y**2, decompose=lambda x: np.sin(x) / np.cos(x))
+ARCTAN = smooth("arctan", np.arctan, lambda x, y: 1 / (1 + x**2))
+SINH = smooth("sinh", np.sinh, lambda x, y: np.cosh(x), decompose=lambda x: (EXPM1(x) - EXPM1(-x)) / 2)
+COSH = smooth("cosh", np.cosh, lambda x, y: np.sinh(x), decompose=lambda x: (EXP(x) + EXP(-x)) / 2)
+TANH = smooth("tanh", np.tanh, lambda x, y: 1 - y**2)
+SIGMOID = smooth("sigmoid", numerics.sigmoid, lambda x, y: y * (1 - y), decompose=_sigmoid)
+SOFTPLUS = smooth("softplus", _softplus, lambda x, y: SIGMOID(x), decompose=_softplus)
+ABS = elementwise("abs", np.absolute, lambda g, y, x: np.where(x == 0, 0, scale(g, np.sign(x))))
+RELU = elementwise(
+    "relu",
+    lambda x: np.maximum(x, x.dtype.type(0)),
+    lambda g, y, x: np.where(y <= 0, 0, g),
+    decompose=lambda x: np.maximum(x, 0),
+)
+SIGN = elementwise("sign", np.sign, None)
+FLOOR = elementwise("floor", np.floor, None)
 
 
 def _vjp_logaddexp(g: Value, a: Value, b: Value) -> Value:
     return np.where(a == -np.inf, 0, scale(g, SIGMOID(a - b)))
 
 
-LOGADDEXP = _elementwise(
+LOGADDEXP = elementwise(
     "logaddexp",
     np.logaddexp,
     lambda g, y, a, b: _vjp_logaddexp(g, a, b),
     lambda g, y, a, b: _vjp_logaddexp(g, b, a),
     save_for_backward=True,
+    decompose=lambda a, b: np.where(a == b, a + math.log(2), np.maximum(a, b) + LOG1P(EXP(-abs(a - b)))),
 )
 
 # Choices and logic
@@ -166,35 +221,59 @@ def _share(g: Value, loses: Value, ties: Value) -> Value:
     return np.where(loses, 0, np.where(ties, 0.5 * g, g))
 
 
-MAXIMUM = _elementwise(
+MAXIMUM = elementwise(
     "maximum",
     np.maximum,
     lambda g, y, a, b: _share(g, a < b, a == b),
     lambda g, y, a, b: _share(g, b < a, a == b),
 )
-MINIMUM = _elementwise(
+MINIMUM = elementwise(
     "minimum",
     np.minimum,
     lambda g, y, a, b: _share(g, b < a, a == b),
     lambda g, y, a, b: _share(g, a < b, a == b),
 )
-WHERE = _elementwise(
+WHERE = elementwise(
     "where",
     numerics.where,
     None,
     lambda g, y, c, a, b: np.where(c, g, 0),
     lambda g, y, c, a, b: np.where(c, 0, g),
 )
-LESS = _elementwise("less", np.less, dtype=BOOL)
-LESS_EQUAL = _elementwise("less_equal", np.less_equal, dtype=BOOL)
-EQUAL = _elementwise("equal", np.equal, dtype=BOOL)
-NOT_EQUAL = _elementwise("not_equal", np.not_equal, dtype=BOOL)
-AND = _elementwise("and", np.bitwise_and)
-OR = _elementwise("or", np.bitwise_or)
-XOR = _elementwise("xor", np.bitwise_xor)
-NOT = _elementwise("not", np.invert)
-STOP_GRADIENT = _elementwise("stop_gradient", lambda x: x.copy())
-CHECK_INDEX = _elementwise(
+LESS = elementwise("less", np.less, dtype=BOOL)
+LESS_EQUAL = elementwise("less_equal", np.less_equal, dtype=BOOL)
+EQUAL = elementwise("equal", np.equal, dtype=BOOL)
+NOT_EQUAL = elementwise("not_equal", np.not_equal, dtype=BOOL, decompose=lambda a, b: ~EQUAL(a, b))
+AND = elementwise("and", np.bitwise_and)
+OR = elementwise("or", np.bitwise_or)
+XOR = elementwise("xor", np.bitwise_xor)
+NOT = elementwise("not", np.invert)
+
+
+def _shift(by: Op, x: Value, n: Value) -> Value:
+    """In two halves, so that each power of two fits the type."""
+    n = np.where((n >= 0) & (n < 8 * n.dtype.itemsize), n, 8 * n.dtype.itemsize)
+    return by(by(x, 2 ** (n // 2)), 2 ** (n - n // 2))
+
+
+LEFT_SHIFT = elementwise("left_shift", np.left_shift, decompose=partial(_shift, MULTIPLY))
+RIGHT_SHIFT = elementwise("right_shift", np.right_shift, decompose=partial(_shift, FLOOR_DIVIDE))
+PATCH = elementwise(  # where(c, a, b), with the derivative of b everywhere
+    "patch", numerics.where, None, None, lambda g, *_: g, decompose=WHERE
+)
+
+
+def at_tip(g: Value, length: Value, slope: Value) -> Value:
+    """``g * slope`` for a norm, whose slope is 0 / 0 where its ``length`` is 0.
+
+    The gradient there is 0, but its own derivative must stay NaN: as 0, it would make the Hessian of the
+    squared norm 0 too.
+    """
+    return PATCH(length == 0, np.where(g != g, g, 0), scale(g, slope))
+
+
+STOP_GRADIENT = elementwise("stop_gradient", lambda x: x.copy())
+CHECK_INDEX = elementwise(
     "check_index", numerics.checked_index
 )  # gives indices from 0 to size - 1, or raises
 CHECK = Op(  # x, if all of `ok` (shaped like x) is true; `error` is an exception's class and message
@@ -274,6 +353,13 @@ EINSUM: Op = Op(
 # Linear algebra, on stacks of matrices with equal leading shapes
 
 _transposed = partial(np.swapaxes, axis1=-1, axis2=-2)
+_lapack = threads.between_forks()
+
+
+def _matmul(a: Value, b: Value) -> Value:
+    """``a @ b``, which on plain arrays would call BLAS with no regard for our threads or a fork."""
+    stack = ascii_uppercase[: len(a.shape) - 2]
+    return EINSUM(a, b, spec=f"{stack}ij,{stack}jk->{stack}ik")
 
 
 def _stack_axes(out: Any, *args: Any) -> tuple[list[Labels], Labels]:
@@ -283,10 +369,10 @@ def _stack_axes(out: Any, *args: Any) -> tuple[list[Labels], Labels]:
 
 SOLVE: Op = Op(
     "linalg.solve",
-    np.linalg.solve,
+    _lapack(np.linalg.solve),
     lambda a, b: (b.shape, b.dtype),
     _each(
-        lambda g, y, a, b: -SOLVE(_transposed(a), g) @ _transposed(y),
+        lambda g, y, a, b: -_matmul(SOLVE(_transposed(a), g), _transposed(y)),
         lambda g, y, a, b: SOLVE(_transposed(a), g),
     ),
     save_for_backward=True,
@@ -294,15 +380,15 @@ SOLVE: Op = Op(
 )
 INV = Op(
     "linalg.inv",
-    np.linalg.inv,
+    _lapack(np.linalg.inv),
     lambda a: (a.shape, a.dtype),
-    _each(lambda g, y, a: -_transposed(y) @ g @ _transposed(y)),
+    _each(lambda g, y, a: -_matmul(_matmul(_transposed(y), g), _transposed(y))),
     save_for_backward=True,
     axes=_stack_axes,
 )
 LOGDET = Op(
     "linalg.slogdet",
-    lambda a: np.linalg.slogdet(a)[1],
+    _lapack(lambda a: np.linalg.slogdet(a)[1]),
     lambda a: (a.shape[:-2], a.dtype),
     _each(lambda g, y, a: g[..., None, None] * _transposed(INV(a))),
     save_for_backward=True,
@@ -310,7 +396,7 @@ LOGDET = Op(
 )
 DET_SIGN = Op(
     "linalg.slogdet",
-    lambda a: np.linalg.slogdet(a)[0],
+    _lapack(lambda a: np.linalg.slogdet(a)[0]),
     lambda a: (a.shape[:-2], a.dtype),
     save_for_backward=True,
     axes=_stack_axes,
@@ -418,4 +504,47 @@ SCATTER: Op = Op(
     _given_shape,
     _each(lambda g, y, x, ids, *, batch, shape: GATHER(g, ids, batch=batch), None),
     axes=_scatter_axes,
+)
+
+
+def _update_axes(out: Any, x: Any, ids: Any, new: Any, *, batch: int) -> tuple[list[Labels], Labels]:
+    table = _without(out, [batch])
+    in_ids = [*table[:batch], *[None] * (len(ids.shape) - batch)]
+    return [table, in_ids, [*in_ids, *table[batch + 1 :]]], table
+
+
+def _trailing(x: Value, ndim: int) -> Value:
+    return x.reshape(x.shape + (1,) * (ndim - len(x.shape)))
+
+
+def _vjp_update(i: int, g: Value, y: Value, x: Value, ids: Value, new: Value, *, batch: int) -> Value:
+    if i < 2:
+        return None if i else UPDATE(g, ids, zeros(new.shape, new.dtype), batch=batch)
+    found = GATHER(g, ids, batch=batch)
+    if len(ids.shape) == batch:
+        return found
+    turns = np.broadcast_to(np.arange(ids.shape[-1]), ids.shape)
+    last = GATHER(UPDATE(zeros(x.shape[: batch + 1], INT), ids, turns, batch=batch), ids, batch=batch)
+    return np.where(_trailing(last == turns, len(new.shape)), found, 0)
+
+
+def _update_by_choice(x: Value, ids: Value, new: Value, *, batch: int) -> Value:
+    if min(x.shape[batch], math.prod(ids.shape[batch:])) > 256:  # each id is compared with each place
+        return None
+    hits = ids[..., None] == np.arange(x.shape[batch])
+    if ids.ndim == batch:
+        return np.where(_trailing(hits, x.ndim), np.expand_dims(new, batch), x)
+    last = np.where(hits, np.arange(ids.shape[-1])[:, None], -1).max(-2)
+    return np.where(_trailing(last >= 0, x.ndim), GATHER(new, np.maximum(last, 0), batch=batch), x)
+
+
+UPDATE: Op = (
+    Op(  # x with `new` where GATHER would look. There is at most one axis k, and its last entry wins.
+        "update",
+        numerics.update,
+        lambda x, ids, new, *, batch: (x.shape, x.dtype),
+        _vjp_update,
+        axes=_update_axes,
+        decompose=_update_by_choice,
+    )
 )

@@ -1,24 +1,48 @@
 """Errors that point at the user's own line."""
 
+import inspect
+import linecache
 import os
+import re
 import sys
 import warnings
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-import numpy as np
-
+_LIBRARIES = {"numpy", "scipy", "pandas", "xarray", "sklearn", "statsmodels", "torch", "jax", "statistics"}
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_NUMPY = os.path.dirname(np.__file__) + os.sep
+
+
+def _is_ours(frame: FrameType) -> bool:
+    return frame.f_code.co_filename.startswith(_PACKAGE)
+
+
+def _package(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
 
 
 def user_frame() -> FrameType:
-    """The innermost frame that is neither loopgrad's nor NumPy's."""
+    """The innermost frame that is neither loopgrad's nor a numerical library's."""
     frame = sys._getframe(1)
-    while frame.f_back is not None and frame.f_code.co_filename.startswith((_PACKAGE, _NUMPY)):
+    while frame.f_back is not None and (_is_ours(frame) or _package(frame) in _LIBRARIES):
         frame = frame.f_back
     return frame
+
+
+def library_call() -> str | None:
+    """The library's Python function that the user's line is calling, if any, as that line spells it."""
+    frame, user = sys._getframe(1), user_frame()
+    while frame.f_back is not None and frame.f_back is not user:
+        frame = frame.f_back
+    if _package(frame) not in _LIBRARIES:
+        return None
+    at = inspect.getframeinfo(user, 0).positions
+    if at and at.lineno:
+        line = linecache.getline(user.f_code.co_filename, at.lineno).encode()[at.col_offset :].decode()
+        if written := re.match(r"[\w.]+(?=\()", line):
+            return written[0]
+    return f"{frame.f_globals['__name__'].partition('._')[0]}.{frame.f_code.co_name}"
 
 
 def user_line() -> str:

@@ -4,29 +4,29 @@ from __future__ import annotations
 
 import itertools
 import math
+import sys
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any, NoReturn, Self
+from typing import Any, NoReturn, Self
 
 import numpy as np
 
-from loopgrad.graph.source import NeedsValues, tracing_error
-
-if TYPE_CHECKING:
-    from loopgrad.graph.core import Node, Op
+from loopgrad.graph.source import NeedsValues, library_call, tracing_error
 
 HANDLERS: dict[Any, Callable[..., Any]] = {}
 """What each NumPy function does with traced values. The package ``numpy_api`` fills it."""
 
 _levels = itertools.count()
-_watcher: ContextVar[Callable[[Node], None] | None] = ContextVar("watcher", default=None)
+_newest = -1  # the level of the interpreter that was made last
+_innermost: ContextVar[float] = ContextVar("innermost", default=-1)  # that of the one entered last
+_watcher: ContextVar[Callable[[Any], None] | None] = ContextVar("watcher", default=None)
 
 
 @contextmanager
-def watch(callback: Callable[[Node], None]) -> Iterator[None]:
+def watch(callback: Callable[[Any], None]) -> Iterator[None]:
     """Call ``callback(node)`` as each operation is recorded, while the user's frame is on the stack."""
     token = _watcher.set(callback)
     try:
@@ -43,46 +43,36 @@ class Interpreter:
     """Records operations while it is entered. Where several meet, the one made last takes the call."""
 
     def __init__(self) -> None:
+        global _newest
         self.level: float = next(_levels)
+        _newest = max(_newest, int(self.level))
         self.open = True
         self.watcher = _watcher.get()
 
     def __enter__(self) -> Self:
+        self._outer = _innermost.get()
+        _innermost.set(self.level)
         return self
 
     def __exit__(self, *error: object) -> None:
         self.open = False
+        _innermost.set(self._outer)
 
     def owns(self, x: Any) -> bool:
         return type(x) is Tracer and x.interpreter is self
 
-    def apply(self, op: Op, args: tuple[Any, ...], params: dict[str, Any]) -> Any:
+    def apply(self, op: Any, args: tuple[Any, ...], params: dict[str, Any]) -> Any:
         raise NotImplementedError
+
+    def lift(self, value: Any, shape: tuple[int, ...]) -> Any:
+        """``value``, which is not ours, spread over ``shape`` as one of ours."""
+        return self.apply(HANDLERS["broadcast"], (value,), {"shape": shape})
 
     def refuse(self) -> NoReturn:
         raise tracing_error(
             "a traced value escaped from the step or the differentiated function that made it; "
             "return it instead, among the step's outputs or with has_aux=True"
         )
-
-
-class _Overwritten(Interpreter):
-    """Stands behind other names for an array after ``x += y``, which NumPy would have changed too."""
-
-    def __init__(self) -> None:
-        self.level, self.open = math.inf, False
-
-    def apply(self, op: Op, args: tuple[Any, ...], params: dict[str, Any]) -> Any:
-        self.refuse()
-
-    def refuse(self) -> NoReturn:
-        raise tracing_error(
-            "this array was changed in place under another name, which cannot be traced; "
-            "write x = x + y in place of x += y"
-        )
-
-
-_OVERWRITTEN = _Overwritten()
 
 
 def concrete(x: Any) -> Any:
@@ -119,35 +109,13 @@ def _as_python(ufunc: np.ufunc, *args: Any) -> Any:
     return result
 
 
-def _in_place(ufunc: np.ufunc) -> Callable[..., Any]:
+def _arithmetic(ufunc: np.ufunc) -> tuple[Any, Any, Any]:
     plain = _operator(ufunc)
 
-    def method(self: Tracer, other: Any) -> Any:
-        result = plain(self, other)
-        if not self.shape:
-            return result
-        if result.shape != self.shape or not np.can_cast(result.dtype, self.dtype, "same_kind"):
-            raise ValueError(f"{self!r} cannot hold {result!r}; write x = x + y in place of x += y")
-        result = result.astype(self.dtype)
-        self.interpreter = _OVERWRITTEN
-        for reference in self.aliases or ():
-            alias = reference()
-            if alias is not None and not _apart(alias.node, self.node):
-                alias.interpreter = _OVERWRITTEN
-        return result
+    def in_place(self: Tracer, other: Any) -> Any:
+        return HANDLERS["in place"](self, plain(self, other)) if self.shape else plain(self, other)
 
-    return method
-
-
-def _apart(a: Node, b: Node) -> bool:
-    """Whether two views are slices of one array that share no entry, like the gates of a cell."""
-    if not (a.op.name == b.op.name == "slice" and a.args == b.args):
-        return False
-    return any(p and q and set(p).isdisjoint(q) for p, q in zip(a.params["index"], b.params["index"]))
-
-
-def _arithmetic(ufunc: np.ufunc) -> tuple[Any, Any, Any]:
-    return _operator(ufunc), _operator(ufunc, swap=True), _in_place(ufunc)
+    return plain, _operator(ufunc, swap=True), in_place
 
 
 def _method(function: Any) -> Callable[..., Any]:
@@ -157,21 +125,36 @@ def _method(function: Any) -> Callable[..., Any]:
 class Tracer:
     """Stands in for an array under ``grad``, or inside a step. ``weak`` marks a Python number's stand-in."""
 
-    __slots__ = ("__weakref__", "aliases", "dtype", "interpreter", "node", "weak")
+    __slots__ = ("__weakref__", "born", "copied", "dtype", "interpreter", "node", "origin", "views", "weak")
+    __pandas_priority__ = 5000  # pandas leaves its operators to ours, which refuse it by name
 
-    def __init__(self, interpreter: Interpreter, node: Node, weak: bool = False) -> None:
+    def __init__(self, interpreter: Interpreter, node: Any, weak: bool = False) -> None:
         self.interpreter = interpreter
         self.node = node
         self.dtype: np.dtype = node.dtype
         self.weak = weak
-        self.aliases: list[weakref.ref[Tracer]] | None = None
+        self.born = _newest
+        self.copied = False
+        self.origin: tuple[Tracer, Any, dict[str, Any]] | None = None
+        self.views: list[weakref.ref[Tracer]] | None = None
 
-    def viewed_as(self, view: Tracer) -> Tracer:
-        """Note that ``view`` would share memory with this array in NumPy."""
-        if view is not self and view.shape:
-            view.aliases = self.aliases = self.aliases or [weakref.ref(self)]
-            view.aliases.append(weakref.ref(view))
+    def viewed_as(self, view: Tracer, op: Any, params: dict[str, Any]) -> Tracer:
+        """Note that in NumPy ``view``, which is ``op(self, **params)``, would share this array's memory."""
+        if view is not self and view.node.shape and self.node.shape:
+            view.origin = self, op, params
+            self.views = self.views or []
+            self.views.append(weakref.ref(view))
         return view
+
+    def duplicate(self) -> Tracer:
+        """The same value as a new array."""
+        new = Tracer(self.interpreter, self.node, self.weak)
+        new.copied = True
+        return new
+
+    def is_local(self) -> bool:
+        """Whether the innermost function that is being traced made this array."""
+        return self.born >= _innermost.get() and (self.copied or self.node.op.name != "input")
 
     shape: Any = property(attrgetter("node.shape"))  # read-only, since assigning to it reshapes in NumPy
 
@@ -192,13 +175,23 @@ class Tracer:
         return HANDLERS[np.swapaxes](self, -1, -2)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
-        handler = HANDLERS.get(ufunc)
-        if handler is not None and method == "__call__" and not kwargs:
+        handler = HANDLERS.get(ufunc if method == "__call__" else (ufunc, method))
+        if handler is not None and not kwargs:
             return handler(*args)
-        if "out" in kwargs:
-            what = f"writing np.{ufunc.__name__} into a plain array, by += or out=,"
-            raise _needs_plain(self, what, "write total = total + x")
-        name = f"np.{ufunc.__name__}" + ("" if method == "__call__" else f".{method}")
+        name = _ufunc_name(ufunc) + ("" if method == "__call__" else f".{method}")
+        if handler is None and name in HANDLERS:
+            HANDLERS[ufunc] = HANDLERS[name](ufunc)
+            return self.__array_ufunc__(ufunc, method, *args, **kwargs)
+        (out, *_) = kwargs.get("out", [None])
+        if handler and type(out) is Tracer and len(kwargs) == ufunc.nout == 1:
+            out[...] = handler(*args)
+            return out
+        if (plain := _constants(args)) is not None and type(out) is not Tracer:
+            return getattr(ufunc, method)(*plain, **kwargs)
+        if isinstance(out, np.ndarray):
+            raise _needs_plain(
+                self, f"writing {name} into a plain array, by += or out=,", "write total = total + x"
+            )
         raise _unsupported(f"{name} with {', '.join(kwargs)}=" if kwargs and handler else name)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
@@ -209,6 +202,8 @@ class Tracer:
             except TypeError as error:
                 if error.__traceback__ is None or error.__traceback__.tb_next is not None:
                     raise
+        if (plain := _constants(args)) is not None:
+            return function(*plain, **kwargs)
         name = f"{function.__module__.replace('numpy', 'np')}.{function.__name__}"
         raise _unsupported(f"{name} with these arguments ({', '.join(kwargs)})" if handler else name)
 
@@ -223,6 +218,9 @@ class Tracer:
     __and__, __rand__, __iand__ = _arithmetic(np.bitwise_and)
     __or__, __ror__, __ior__ = _arithmetic(np.bitwise_or)
     __xor__, __rxor__, __ixor__ = _arithmetic(np.bitwise_xor)
+    __lshift__, __rlshift__, __ilshift__ = _arithmetic(np.left_shift)
+    __rshift__, __rrshift__, __irshift__ = _arithmetic(np.right_shift)
+    __divmod__, __rdivmod__ = (lambda a, b: (a // b, a % b)), (lambda b, a: (a // b, a % b))
     __neg__, __pos__, __abs__, __invert__ = map(_operator, (np.negative, np.positive, np.absolute, np.invert))
     __lt__, __le__, __gt__, __ge__ = map(_operator, (np.less, np.less_equal, np.greater, np.greater_equal))
     __eq__, __ne__ = map(_operator, (np.equal, np.not_equal))
@@ -232,6 +230,7 @@ class Tracer:
         _method, (np.sum, np.mean, np.var, np.std, np.prod, np.max, np.min)
     )
     argmax, argmin, cumsum, any, all = map(_method, (np.argmax, np.argmin, np.cumsum, np.any, np.all))
+    argsort, cumprod, searchsorted = map(_method, (np.argsort, np.cumprod, np.searchsorted))
     dot, trace, diagonal, clip, copy = map(_method, (np.dot, np.trace, np.diagonal, np.clip, np.copy))
     ravel, squeeze, swapaxes, repeat, take = map(
         _method, (np.ravel, np.squeeze, np.swapaxes, np.repeat, np.take)
@@ -239,10 +238,10 @@ class Tracer:
 
     def astype(self, dtype: Any, order: str = "K", casting: Any = "unsafe", copy: bool = True) -> Any:
         np.empty(0, self.dtype).astype(dtype, casting=casting)  # for NumPy's own errors
-        return HANDLERS[np.astype](self, dtype)
+        return HANDLERS[np.astype](self, dtype, copy=copy)
 
     def flatten(self, order: str = "C") -> Any:
-        return HANDLERS[np.ravel](self.copy(), order)
+        return HANDLERS[np.ravel](self, order).copy()
 
     round = __round__ = _method(np.round)
 
@@ -255,11 +254,19 @@ class Tracer:
     def __getitem__(self, index: Any) -> Any:
         return HANDLERS[np.ndarray.__getitem__](self, index)
 
-    def __setitem__(self, index: Any, value: Any) -> NoReturn:
-        raise tracing_error(
-            "a traced array cannot be assigned into; build the new one with np.where, "
-            "np.stack or np.concatenate"
-        )
+    def __setitem__(self, index: Any, value: Any) -> None:
+        HANDLERS[np.ndarray.__setitem__](self, index, value)
+
+    def fill(self, value: Any) -> None:
+        self[...] = value
+
+    def sort(self, *args: Any, **kwargs: Any) -> None:
+        self[...] = np.sort(self, *args, **kwargs)
+
+    @property
+    def at(self) -> NoReturn:
+        what = "x.at is JAX's: write x = x.copy(), then x[i] = v for .set(v), or np.add.at(x, i, v) for .add"
+        raise AttributeError(str(tracing_error(what)))
 
     def __len__(self) -> int:
         if not self.shape:
@@ -291,6 +298,8 @@ class Tracer:
     def _plain(self, what: str, instead: str) -> Any:
         """The plain value of integers or booleans, where there is one. Floats would lose their gradient."""
         value = concrete(self)
+        if value is not None and _constants([self]):
+            return value
         if self.dtype.kind != "f":
             if value is not None:
                 return value
@@ -304,13 +313,16 @@ class Tracer:
     def __float__(self) -> float:
         what = "float(x), math.exp(x) and its kin, or buffer[i] = x"
         return float(
-            self._plain(what, "keep x as it is, write np.exp(x), or collect values in a list for np.stack")
+            self._plain(
+                what, "keep x as it is, write np.exp(x), or make the buffer with np.zeros_like(x, shape=...)"
+            )
         )
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
         what = "np.asarray(x), np.array([x, y]), buffer[i] = x or plain_array.dot(x)"
         instead = (
-            "use x as it is, join values with np.stack([x, y]) or np.concatenate, or write plain_array @ x"
+            "use x as it is, join values with np.stack([x, y]), make the buffer with "
+            "np.zeros_like(x, shape=...), or write plain_array @ x"
         )
         return np.array(self._plain(what, instead), dtype)
 
@@ -338,8 +350,34 @@ class Tracer:
         return repr(self) if value is None else format(value, spec)
 
 
+def _constants(args: Any) -> list[Any] | None:
+    """``args`` as plain arrays, if the traced ones, like ``np.ones_like(x)``, follow from no input."""
+    stack, seen = [x.node for x in args if type(x) is Tracer], set()
+    while stack:
+        node = stack.pop()
+        if node.value is None or not (node.args or node.op.name == "constant"):
+            return None
+        if node not in seen:
+            seen.add(node)
+            stack += [*node.args, node.value.node] if type(node.value) is Tracer else node.args
+    frozen = [np.broadcast_to(concrete(x), x.shape) if type(x) is Tracer else x for x in args]
+    return frozen if seen else None
+
+
+def _ufunc_name(ufunc: np.ufunc) -> str:
+    name = ufunc.__name__
+    for prefix, module in (("np.", np), ("scipy.special.", sys.modules.get("scipy.special"))):
+        if getattr(module, name, None) is ufunc:
+            return prefix + name
+    return name
+
+
 def _needs_plain(x: Tracer, what: str, instead: str) -> Exception:
     """A step may still run as the plain loop, where ``x`` is plain unless it carries a gradient."""
+    if (called := library_call()) is not None:
+        what, instead = f"{called}, which works on plain arrays,", "write it in NumPy's own functions"
+        if (ours := called.rpartition(".")[2]) in sys.modules["loopgrad"].__all__:
+            instead = f"write lg.{ours}"
     if concrete(x) is None:
         return tracing_error(
             f"{what} needs a plain value, which a step, jit and vmap lack; {instead}", NeedsValues
@@ -348,6 +386,8 @@ def _needs_plain(x: Tracer, what: str, instead: str) -> Exception:
 
 
 def _unsupported(name: str) -> Exception:
+    if (called := library_call()) is not None:
+        name = f"{called} calls {name}, which"
     return tracing_error(
         f"{name} does not take traced values; docs/derivatives.md lists the functions that do"
     )

@@ -14,12 +14,13 @@ import numpy as np
 from rich.cells import cell_len
 
 from loopgrad import functions
+from loopgrad.graph import ops
 from loopgrad.graph.source import TracingError
 from loopgrad.show.names import Names
 
 LONGEST = 20_000  # characters
 DEEPEST = 200
-_UNARY = "exp expm1 log log1p log2 log10 sqrt square abs sign floor sin cos tan arctan sinh cosh tanh"
+_UNARY = "square abs sign floor"  # beside every smooth function that has a record
 _OURS = "sigmoid relu softplus softmax log_softmax logsumexp"
 FUNCTIONS: dict[str, Any] = {
     "ln": {1: np.log},
@@ -32,6 +33,7 @@ FUNCTIONS: dict[str, Any] = {
     "cross_entropy": {2: functions.cross_entropy},
 }
 """By name, and by the number of arguments."""
+FUNCTIONS |= {op.name: {f.nin: f} for f, op in ops.UFUNCS.items() if op.save_for_backward}
 FUNCTIONS |= {name: {1: getattr(np, name)} for name in _UNARY.split()}
 FUNCTIONS |= {name: {2: getattr(np, name)} for name in ("maximum", "minimum", "dot", "outer")}
 FUNCTIONS |= {name: {1: getattr(functions, name)} for name in _OURS.split()}

@@ -1,5 +1,14 @@
 """NumPy's functions on traced values, composed from the primitives. Importing this registers them."""
 
-from loopgrad.graph.numpy_api import elementwise, indexing, products, reductions, shapes
+from loopgrad.graph.numpy_api import (
+    assignment,
+    elementwise,
+    indexing,
+    products,
+    reductions,
+    shapes,
+    sorting,
+    windows,
+)
 
-__all__ = ["elementwise", "indexing", "products", "reductions", "shapes"]
+__all__ = ["assignment", "elementwise", "indexing", "products", "reductions", "shapes", "sorting", "windows"]

@@ -1,15 +1,26 @@
 """Arithmetic, comparisons, logic and choices."""
 
 import math
+import operator
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, partial, reduce
 from typing import Any
 
 import numpy as np
 
-from loopgrad.graph import ops
+from loopgrad.graph import mathematics, ops, special
 from loopgrad.graph.core import Value
-from loopgrad.graph.numpy_api.operands import cast, handles, operand, promoted, promotion_type, weak_operand
+from loopgrad.graph.numpy_api.operands import (
+    cast,
+    handles,
+    operand,
+    ordinary,
+    promoted,
+    promotion_type,
+    reshaped,
+    weak_operand,
+)
+from loopgrad.graph.numpy_api.reductions import NORM
 from loopgrad.graph.source import tracing_error
 from loopgrad.graph.tracer import HANDLERS, Tracer
 
@@ -21,7 +32,7 @@ def _typed(ufunc: np.ufunc, compute: Callable[..., Value]) -> Callable[..., Valu
 
     @lru_cache(None, typed=True)  # since np.dtype(float) == float
     def resolve(*kinds: Any) -> tuple[np.dtype, ...]:
-        types = ufunc.resolve_dtypes((*kinds, None))[:-1]
+        types = ufunc.resolve_dtypes((*kinds, *[None] * ufunc.nout))[: ufunc.nin]
         if any(dtype.kind == "O" for dtype in types):  # NumPy compares two Python integers as objects
             return (ops.INT,) * len(types)
         if types[0].kind in "iu" and types[0].itemsize < 8 and ufunc in _COMPARISONS:
@@ -29,16 +40,16 @@ def _typed(ufunc: np.ufunc, compute: Callable[..., Value]) -> Callable[..., Valu
         return (np.result_type(*types),) * len(types)
 
     def handler(*args: Any) -> Value:
-        operands = [weak_operand(x) for x in args]
+        operands = [weak_operand(ordinary(x)) for x in args]
         return compute(*map(cast, operands, resolve(*map(promotion_type, operands))))
 
     def unary(x: Tracer) -> Value:
-        return compute(x) if x.dtype.kind == "f" else handler(x)
+        return compute(x) if x.dtype.char in floats else handler(x)
 
     def binary(a: Any, b: Any) -> Value:
         """Most calls need no promotion, and tracing is much of a small scan's time."""
         x, other = (a, b) if type(a) is Tracer else (b, a)
-        if x.dtype.kind == "f" and not x.weak:
+        if x.dtype.char in floats and not x.weak:
             kind = type(other)
             if kind is float or kind is int:
                 return compute(a, x.dtype.type(b)) if x is a else compute(x.dtype.type(a), b)
@@ -46,29 +57,42 @@ def _typed(ufunc: np.ufunc, compute: Callable[..., Value]) -> Callable[..., Valu
                 return compute(a, b)
         return handler(a, b)
 
-    if "f" * ufunc.nin not in [types[: ufunc.nin] for types in ufunc.types]:
-        return handler
+    floats = {char for char in "efdg" if any(types.startswith(char * ufunc.nin) for types in ufunc.types)}
     return unary if ufunc.nin == 1 else binary
 
 
+def _square(x: Value) -> Value:
+    """A square smooths the tip of a norm, so it goes round one, to have its second derivative there."""
+    if type(x) is Tracer and x.interpreter.open and x.interpreter.watcher is None:
+        node = x.node.args[0] if x.node.op is ops.RESHAPE else x.node
+        if node.op is ops.ABS and node.args[0].dtype == x.dtype:
+            return reshaped(_square(Tracer(x.interpreter, node.args[0])), x.shape)
+        if node.op is NORM and node.params["ord"] == 2 and node.args[0].dtype == x.dtype != np.float16:
+            total = ops.SUM(_square(Tracer(x.interpreter, node.args[0])), axes=node.params["axes"])
+            return reshaped(total / node.params["count"], x.shape)
+    return ops.WHOLE_POWER(x, n=2)
+
+
 def _multiply(a: Value, b: Value) -> Value:
-    return ops.WHOLE_POWER(a, n=2) if a is b and a.dtype.kind == "f" else ops.MULTIPLY(a, b)
+    return _square(a) if a is b and a.dtype.kind == "f" else ops.MULTIPLY(a, b)
 
 
 def _power(a: Value, b: Value) -> Value:
     if type(b) is not Tracer and not b.shape:
         if b in (0, 1, 2, 3) or (b == -1 and a.dtype.kind == "f"):
-            return ops.WHOLE_POWER(a, n=int(b))
+            return _square(a) if b == 2 else ops.WHOLE_POWER(a, n=int(b))
         if b == 0.5:
             return ops.SQRT(a)
     return ops.POWER(a, b)
 
 
-def _rint(x: Value) -> Value:
-    """To the nearest whole number, and at a tie to the even one."""
-    low = ops.FLOOR(x)
-    odd = ops.FLOOR(low / 2) * 2 != low
-    return np.where((x > low + 0.5) | ((x == low + 0.5) & (x != low) & odd), low + 1, low)
+def _unless_nan(choose: Callable[..., Value]) -> Callable[..., Value]:
+    return lambda a, b: np.where(b != b, a, np.where(a != a, b, choose(a, b)))
+
+
+def _fmod(a: Value, b: Value) -> Value:
+    rest = np.where(a < 0, -a, a) % abs(b)
+    return np.where(a < 0, -rest, rest)
 
 
 def _truth(x: Value) -> Value:
@@ -76,64 +100,39 @@ def _truth(x: Value) -> Value:
 
 
 def duplicate(x: Value) -> Value:
-    """The same value under a name of its own, which ``+=`` on the original leaves alone."""
-    return Tracer(x.interpreter, x.node, x.weak) if type(x) is Tracer else x.copy()
+    """The same value as a new array."""
+    return x.duplicate() if type(x) is Tracer else x.copy()
 
 
-_UFUNCS: dict[np.ufunc, Callable[..., Value]] = {
-    np.add: ops.ADD,
-    np.subtract: ops.SUBTRACT,
+_COMPOSED: dict[np.ufunc, Callable[..., Any]] = {
     np.multiply: _multiply,
-    np.divide: ops.DIVIDE,
-    np.floor_divide: ops.FLOOR_DIVIDE,
-    np.remainder: ops.REMAINDER,
-    np.negative: ops.NEGATIVE,
-    np.positive: duplicate,
     np.power: _power,
-    np.square: lambda x: ops.WHOLE_POWER(x, n=2),
+    np.float_power: _power,
+    np.square: _square,
+    np.positive: duplicate,
     np.reciprocal: lambda x: ops.WHOLE_POWER(x, n=-1) if x.dtype.kind == "f" else (1 / x).astype(x.dtype),
-    np.sqrt: ops.SQRT,
-    np.exp: ops.EXP,
-    np.expm1: ops.EXPM1,
-    np.log: ops.LOG,
-    np.log1p: ops.LOG1P,
-    np.log2: lambda x: ops.LOG(x) / math.log(2),
-    np.log10: lambda x: ops.LOG(x) / math.log(10),
-    np.logaddexp: ops.LOGADDEXP,
-    np.absolute: ops.ABS,
+    np.divmod: lambda a, b: (a // b, a % b),
+    np.fmod: _fmod,
     np.fabs: ops.ABS,
-    np.sign: ops.SIGN,
-    np.floor: ops.FLOOR,
-    np.ceil: lambda x: -ops.FLOOR(-x),
-    np.rint: _rint,
-    np.sin: ops.SIN,
-    np.cos: ops.COS,
-    np.tan: ops.TAN,
-    np.arctan: ops.ARCTAN,
-    np.sinh: ops.SINH,
-    np.cosh: ops.COSH,
-    np.tanh: ops.TANH,
-    np.maximum: ops.MAXIMUM,
-    np.minimum: ops.MINIMUM,
-    np.less: ops.LESS,
-    np.less_equal: ops.LESS_EQUAL,
+    np.fmax: _unless_nan(ops.MAXIMUM),
+    np.fmin: _unless_nan(ops.MINIMUM),
+    np.heaviside: lambda x, h: np.where(x == 0, h, np.maximum(np.sign(x), 0)),
+    np.copysign: lambda a, b: np.where(mathematics.is_negative(b), -abs(a), abs(a)),
+    np.radians: np.deg2rad,
+    np.degrees: np.rad2deg,
     np.greater: lambda a, b: ops.LESS(b, a),
     np.greater_equal: lambda a, b: ops.LESS_EQUAL(b, a),
-    np.equal: ops.EQUAL,
-    np.not_equal: ops.NOT_EQUAL,
     np.isnan: lambda x: ops.NOT_EQUAL(x, x),
     np.isinf: lambda x: abs(x) == np.inf,
     np.isfinite: lambda x: abs(x) < np.inf,
-    np.bitwise_and: ops.AND,
-    np.bitwise_or: ops.OR,
-    np.bitwise_xor: ops.XOR,
-    np.invert: ops.NOT,
     np.logical_and: lambda a, b: ops.AND(_truth(a), _truth(b)),
     np.logical_or: lambda a, b: ops.OR(_truth(a), _truth(b)),
     np.logical_xor: lambda a, b: ops.XOR(_truth(a), _truth(b)),
     np.logical_not: lambda x: ops.NOT(_truth(x)),
 }
-HANDLERS.update({ufunc: _typed(ufunc, compute) for ufunc, compute in _UFUNCS.items()})
+HANDLERS.update({ufunc: _typed(ufunc, compute) for ufunc, compute in (ops.UFUNCS | _COMPOSED).items()})
+# SciPy's ufuncs are met by name, so that SciPy is imported by those who use it.
+HANDLERS.update({f"scipy.special.{name}": partial(_typed, compute=f) for name, f in special.UFUNCS.items()})
 
 
 @handles(np.where)
@@ -141,19 +140,78 @@ def where(condition: Any, x: Any, y: Any) -> Value:
     return ops.WHERE(_truth(operand(condition)), *promoted([x, y]))
 
 
+@handles(np.select)
+def select(condlist: Any, choicelist: Any, default: Any = 0) -> Value:
+    if len(condlist) != len(choicelist) or not len(condlist):
+        raise ValueError("select needs as many choices as conditions, and at least one")
+    *choices, result = promoted([*choicelist, default])
+    for condition, choice in reversed(list(zip(map(operand, condlist), choices))):
+        if condition.dtype != bool:
+            raise TypeError(f"select needs boolean conditions, not {condition.dtype}")
+        result = ops.WHERE(condition, choice, result)
+    return result
+
+
 @handles(np.clip)
 def clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Value:
     low, high = (a_min if min is None else min), (a_max if max is None else max)
-    a = operand(a)
+    a = operand(ordinary(a))
+    if a.dtype.kind in "iu":  # a Python integer need not fit the array's type
+        low = None if type(low) is int and low <= np.iinfo(a.dtype).min else low
+        high = None if type(high) is int and high >= np.iinfo(a.dtype).max else high
     a = duplicate(a) if low is None else np.maximum(a, low)
     return a if high is None else np.minimum(a, high)
 
 
 @handles(np.round, np.around)
 def round(a: Value, decimals: int = 0) -> Value:
-    if a.dtype.kind != "f" and decimals >= 0:
+    if a.dtype.kind in "iu" and decimals >= 0:
         return duplicate(a)
-    return cast(np.rint(a * 10.0**decimals) / 10.0**decimals, a.dtype) if decimals else np.rint(a)
+    factor = 10.0 ** abs(operator.index(decimals))
+    if decimals < 0:
+        return cast(np.rint(a / factor) * factor, a.dtype)
+    return np.rint(a * factor) / factor if decimals else np.rint(a)
+
+
+HANDLERS[np.fix] = np.trunc
+HANDLERS[np.isposinf] = lambda x: x == np.inf
+HANDLERS[np.isneginf] = lambda x: x == -np.inf
+
+
+@handles(np.isclose)
+def isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Value:
+    a, b = weak_operand(a), weak_operand(b) * 1.0
+    close = (abs(a - b) <= atol + rtol * abs(b)) & np.isfinite(b) | (a == b)
+    return close | (np.isnan(a) & np.isnan(b)) if equal_nan else close
+
+
+@handles(np.nan_to_num)
+def nan_to_num(x: Value, copy: bool = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Value:
+    result = duplicate(x)
+    if x.dtype.kind == "f":
+        top = np.finfo(x.dtype).max
+        fills = nan, top if posinf is None else posinf, -top if neginf is None else neginf
+        result = select(
+            [x != x, x == np.inf, x == -np.inf], [cast(weak_operand(v), x.dtype) for v in fills], x
+        )
+    if not copy and x.shape:
+        x[...] = result
+    return result if copy or not x.shape else x
+
+
+@handles(np.sinc)
+def sinc(x: Value) -> Value:
+    y = np.pi * x
+    near = abs(y) < 0.5  # where the derivatives of the quotient would cancel
+    z, y = np.where(near, y, 0) ** 2, np.where(near, 1, y)
+    series = mathematics.polynomial(z, [(-1) ** k / math.factorial(2 * k + 1) for k in range(9)])
+    return np.where(near, series, np.sin(y) / y)
+
+
+@handles(np.polyval)
+def polyval(p: Any, x: Any) -> Value:
+    x = operand(ordinary(x))
+    return reduce(lambda y, coefficient: y * x + coefficient, operand(p), np.zeros_like(x))
 
 
 @handles(np.astype)
@@ -161,7 +219,11 @@ def astype(x: Value, dtype: Any, *, copy: bool = True) -> Value:
     dtype = np.dtype(dtype)
     if dtype.kind not in "fiub":
         raise tracing_error(f"a traced value cannot become {dtype}")
-    return Tracer(x.interpreter, x.node) if x.dtype == dtype else cast(x, dtype)
+    if x.dtype != dtype or not (copy or x.weak):
+        return cast(x, dtype)
+    x = x.duplicate()
+    x.weak = False
+    return x
 
 
 @handles(np.copy)

@@ -8,7 +8,8 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from loopgrad.graph import ops
-from loopgrad.graph.core import Value
+from loopgrad.graph.core import Shape, Value
+from loopgrad.graph.numerics import Index
 from loopgrad.graph.numpy_api.operands import broadcast, cast, handles, operand, reshaped, transposed
 from loopgrad.graph.source import NeedsValues, tracing_error
 from loopgrad.graph.tracer import Tracer, concrete
@@ -77,6 +78,24 @@ def getitem(x: Value, index: Any) -> Value:
         return ops.RESHAPE(
             ops.SLICE(x, index=ops.along(0, x.ndim, range(index, index + 1))), shape=x.shape[1:]
         )
+    ranges, shape, arrays, first = parsed(x, index)
+    part = reshaped(sliced(x, ranges), shape)
+    if not arrays:
+        return part
+    table, ids, batch, _ = as_table(part, arrays)
+    found, k = ops.GATHER(table, ids, batch=batch), ids.ndim
+    if k == 0 and type(x) is Tracer:  # NumPy gives a view for single integers
+        return x.viewed_as(found, getitem, {"index": index})
+    return transposed(found, [*range(k, k + first), *range(k), *range(k + first, found.ndim)])
+
+
+def sliced(x: Value, ranges: Index) -> Value:
+    return x if all(part is None for part in ranges) else ops.SLICE(x, index=ranges)
+
+
+def parsed(x: Value, index: Any) -> tuple[Index, Shape, dict[int, Value], int]:
+    """An index as the slices of ``x``, their shape with any new axes, the index arrays by axis of that
+    shape, and where the arrays' own axes go in the result."""
     items = [_entry(item) for item in (index if type(index) is tuple else (index,))]
     used = sum(item.ndim if _is_mask(item) else item is not None and item is not ... for item in items)
     ellipses = sum(item is ... for item in items)
@@ -115,20 +134,14 @@ def getitem(x: Value, index: Any) -> Value:
                 arrays.update(enumerate(item.nonzero() if _is_mask(item) else [operand(item)], len(shape)))
             ranges += [None] * len(sizes)
             shape += sizes
-    if any(part is not None for part in ranges):
-        x = ops.SLICE(x, index=tuple(ranges))
-    x = reshaped(x, tuple(shape))
-    if not arrays:
-        return x
     # NumPy leaves the looked-up axes in place if their indices stand side by side, and else puts them first.
     places = [i for i, item in enumerate(items) if type(item) is int or hasattr(item, "shape")]
-    found, k = _look_up(x, arrays)
-    first = min(arrays) if places[-1] - places[0] == len(places) - 1 else 0
-    return transposed(found, [*range(k, k + first), *range(k), *range(k + first, found.ndim)])
+    first = min(arrays) if arrays and places[-1] - places[0] == len(places) - 1 else 0
+    return tuple(ranges), tuple(shape), arrays, first
 
 
-def _look_up(x: Value, arrays: dict[int, Value]) -> tuple[Value, int]:
-    """``x`` indexed by arrays, with their common axes first, and the number of those axes."""
+def as_table(x: Value, arrays: dict[int, Value]) -> tuple[Value, Value, int, list[int]]:
+    """The table, ids and ``batch`` with which GATHER indexes ``x``, and the table's order of axes."""
     try:
         shape = np.broadcast_shapes(*[ids.shape for ids in arrays.values()])
     except ValueError:
@@ -149,7 +162,7 @@ def _look_up(x: Value, arrays: dict[int, Value]) -> tuple[Value, int]:
         *[x.shape[axis] for axis in rest],
     ]
     table = reshaped(transposed(x, own + looked + rest), tuple(merged))
-    return ops.GATHER(table, broadcast(ids, shape), batch=len(own)), len(shape)
+    return table, broadcast(ids, shape), len(own), own + looked + rest
 
 
 def _counts_rows(ids: Value, size: int, shape: tuple[int, ...]) -> bool:

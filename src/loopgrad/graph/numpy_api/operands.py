@@ -15,6 +15,9 @@ _USUAL = frozenset(map(np.dtype, (np.float32, np.float64, np.int64, bool)))
 F = TypeVar("F", bound=Callable[..., Any])
 
 
+HANDLERS["broadcast"] = ops.BROADCAST
+
+
 def handles(*functions: Any) -> Callable[[F], F]:
     def register(handler: F) -> F:
         HANDLERS.update(dict.fromkeys(functions, handler))
@@ -23,16 +26,38 @@ def handles(*functions: Any) -> Callable[[F], F]:
     return register
 
 
+def ordinary(x: Any) -> Any:
+    """``x``, unless it has arithmetic of its own, such as pandas' alignment, which tracing would lose."""
+    if _has_own_arithmetic(type(x)):
+        library = type(x).__module__.partition(".")[0]
+        raise tracing_error(
+            f"a {type(x).__name__} of {library} has arithmetic of its own, which a traced value would not "
+            "follow; pass np.asarray(x), and mask missing values with np.where"
+        )
+    return x
+
+
+@lru_cache(256)
+def _has_own_arithmetic(kind: type) -> bool:
+    if issubclass(kind, np.ndarray):
+        hooks = ("__array_ufunc__", "__array_function__", "__add__", "__mul__")
+        return any(getattr(kind, hook) is not getattr(np.ndarray, hook) for hook in hooks)
+    hooks = ("__array_ufunc__", "__array_function__", "__array_priority__", "__array_wrap__")
+    if issubclass(kind, Tracer | np.generic):
+        return False
+    return any(hasattr(kind, hook) for hook in hooks) or (
+        hasattr(kind, "__array__") and hasattr(kind, "__mul__")
+    )
+
+
 def operand(x: Any) -> Value:
     """``x`` as a traced or a plain array of real numbers."""
     if type(x) is Tracer or (type(x) is np.ndarray and x.dtype in _USUAL):
         return x
     if isinstance(x, list | tuple) and _holds_traced(x):
         return HANDLERS[np.stack](x)
-    if isinstance(x, np.ma.MaskedArray | np.matrix):
-        raise tracing_error(
-            f"a {type(x).__name__} has arithmetic of its own; pass a plain array, and mask with np.where"
-        )
+    if hasattr(x, "__array_function__"):  # NumPy would leave any of its functions to it
+        ordinary(x)
     array = x if isinstance(x, np.generic) else np.asarray(x)
     if array.dtype.kind not in "fiub":
         raise tracing_error(
@@ -93,6 +118,15 @@ def broadcast(x: Value, shape: Shape) -> Value:
 
 def transposed(x: Value, axes: Sequence[int]) -> Value:
     return x if list(axes) == sorted(axes) else ops.TRANSPOSE(x, axes=tuple(axes))
+
+
+def traced_like(a: Value, value: Value, shape: Shape) -> Value:
+    """A new array of ``value``, which is traced where ``a`` is, so that it can take traced entries."""
+    while type(a) is Tracer and type(value) is not Tracer:  # a tape leaves integers to the trace below it
+        if type(lifted := a.interpreter.lift(value, shape)) is Tracer:
+            return lifted.copy()
+        a = a.node.value
+    return np.broadcast_to(value, shape).copy()
 
 
 def probe(x: Value) -> np.ndarray:

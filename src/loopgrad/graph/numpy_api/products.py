@@ -6,6 +6,7 @@ from string import ascii_letters
 from typing import Any
 
 import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
 
 from loopgrad.graph import ops
 from loopgrad.graph.core import Shape, Value
@@ -15,11 +16,13 @@ from loopgrad.graph.numpy_api.operands import (
     floating,
     handles,
     operand,
+    ordinary,
     promoted,
     reshaped,
     transposed,
 )
 from loopgrad.graph.source import tracing_error
+from loopgrad.graph.tracer import HANDLERS
 
 Term = tuple[Value, str]  # an operand and its labels
 SlogdetResult = namedtuple("SlogdetResult", ["sign", "logabsdet"])
@@ -111,7 +114,7 @@ def _factors(name: str, a: Any, b: Any) -> list[Value]:
 
 @handles(np.matmul)
 def matmul(a: Any, b: Any) -> Value:
-    a, b = _factors("matmul", a, b)
+    a, b = _factors("matmul", ordinary(a), ordinary(b))
     if len(a.shape) == len(b.shape) == 2 and a.dtype.kind == "f":
         return ops.EINSUM(a, b, spec="ij,jk->ik")
     stack = "abcdefghlmnopqrstuvwxyz"[: max(a.ndim, b.ndim, 2) - 2]
@@ -133,6 +136,49 @@ def dot(a: Any, b: Any) -> Value:
 @handles(np.outer)
 def outer(a: Any, b: Any) -> Value:
     return _contract([(np.ravel(operand(a)), "i"), (np.ravel(operand(b)), "j")], "ij")
+
+
+@handles(np.tensordot)
+def tensordot(a: Any, b: Any, axes: Any = 2) -> Value:
+    a, b = operand(a), operand(b)
+    pairs = axes if np.iterable(axes) else (range(-axes, 0), range(axes))
+    first, second = (normalize_axis_tuple(part, x.ndim) for part, x in zip(pairs, (a, b), strict=True))
+    if [a.shape[i] for i in first] != [b.shape[i] for i in second]:
+        raise ValueError(f"tensordot: shapes {a.shape} and {b.shape} do not fit along axes={axes}")
+    left, shared = ascii_letters[: a.ndim], dict(zip(second, first))
+    right = "".join(ascii_letters[shared.get(i, a.ndim + i)] for i in range(b.ndim))
+    return _contract([(a, left), (b, right)], "".join(c for c in left + right if (c in left) != (c in right)))
+
+
+@handles(np.inner)
+def inner(a: Any, b: Any) -> Value:
+    a, b = operand(a), operand(b)
+    return tensordot(a, b, (-1, -1)) if a.ndim and b.ndim else a * b
+
+
+HANDLERS[np.vdot] = lambda a, b: inner(np.ravel(operand(a)), np.ravel(operand(b)))
+HANDLERS[np.vecdot] = lambda a, b: matmul(operand(a)[..., None, :], operand(b)[..., None])[..., 0, 0]
+
+
+@handles(np.kron)
+def kron(a: Any, b: Any) -> Value:
+    a, b = operand(a), operand(b)
+    sizes = list(zip(*[(1,) * (max(a.ndim, b.ndim) - x.ndim) + x.shape for x in (a, b)]))
+    a = a.reshape([k for m, n in sizes for k in (m, 1)])
+    b = b.reshape([k for m, n in sizes for k in (1, n)])
+    return (a * b).reshape([m * n for m, n in sizes]).copy()
+
+
+@handles(np.cross)
+def cross(a: Any, b: Any, axisa: int = -1, axisb: int = -1, axisc: int = -1, axis: Any = None) -> Value:
+    if axis is not None:
+        axisa = axisb = axisc = axis
+    a, b = np.moveaxis(operand(a), axisa, -1), np.moveaxis(operand(b), axisb, -1)
+    if not a.shape[-1] == b.shape[-1] == 3:
+        raise ValueError(f"cross takes traced vectors of 3 entries, not of {a.shape[-1]} and {b.shape[-1]}")
+    return np.stack(
+        [a[..., i] * b[..., j] - a[..., j] * b[..., i] for i, j in ((1, 2), (2, 0), (0, 1))], axisc
+    )
 
 
 def _square(a: Any) -> Value:

@@ -9,10 +9,19 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from loopgrad.graph import ops
-from loopgrad.graph.core import Op, Shape, Value
-from loopgrad.graph.numpy_api.operands import cast, floating, handles, operand, reshaped, transposed
+from loopgrad.graph.core import Op, Shape, Value, axis_labels, made
+from loopgrad.graph.numpy_api.operands import (
+    broadcast,
+    cast,
+    floating,
+    handles,
+    operand,
+    reshaped,
+    transposed,
+    weak_operand,
+)
 from loopgrad.graph.source import tracing_error
-from loopgrad.graph.tracer import HANDLERS, concrete
+from loopgrad.graph.tracer import HANDLERS, concrete, is_watched
 
 
 def _axes(a: Value, axis: Any) -> Shape:
@@ -53,36 +62,137 @@ def sum(a: Value, axis: Any = None, dtype: Any = None, *, keepdims: bool = False
     return _reduce(ops.SUM, _widened(a, dtype), axis, keepdims=keepdims)
 
 
+def _divided(total: Value, count: Any) -> Value:
+    """A quotient in the type of ``total``, which the count need not fit."""
+    wide = total.dtype if total.dtype.kind == "f" and total.dtype.itemsize > 2 else np.dtype(np.float64)
+    return cast(cast(total, wide) / cast(weak_operand(count), wide), total.dtype)
+
+
 @handles(np.mean)
 def mean(a: Value, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Value:
-    return sum(floating(a), axis, dtype, keepdims=keepdims) / _count(a, axis)
+    if dtype is None and a.dtype == np.float16:
+        return cast(mean(a, axis, np.float32, keepdims=keepdims), a.dtype)
+    return _divided(sum(floating(a) if dtype is None else a, axis, dtype, keepdims=keepdims), _count(a, axis))
+
+
+@handles(np.average)
+def average(a: Any, axis: Any = None, weights: Any = None, *, keepdims: bool = False) -> Value:
+    if weights is None:
+        return mean(a, axis, keepdims=keepdims)
+    a, weights = operand(a), operand(weights)
+    dtype = np.result_type(a.dtype, weights.dtype, *([] if a.dtype.kind == "f" else [np.float64]))
+    if weights.shape != a.shape:
+        if not isinstance(axis, int | np.integer) or weights.shape != (a.shape[axis],):
+            raise ValueError(f"weights of shape {weights.shape} do not fit {a.shape} along axis={axis}")
+        weights = weights.reshape(-1, *[1] * (a.ndim - 1 - axis % a.ndim))
+    weights = broadcast(cast(weights, dtype), a.shape)
+    return sum(a * weights, axis, keepdims=keepdims) / sum(weights, axis, keepdims=keepdims)
+
+
+def _norm(x: Value, *, axes: Shape, ord: float, count: float) -> Value:
+    if ord == 2:
+        total = ops.SUM(x * x, axes=axes)
+        return np.sqrt(total if count == 1 else _divided(total, count))
+    return ops.SUM(abs(x) ** ord, axes=axes) ** (1 / ord)
+
+
+def _vjp_norm(i: int, g: Value, y: Value, x: Value, *, axes: Shape, ord: float, count: float) -> Value:
+    if ord == 2:
+        return ops.at_tip(g, y, x * _divided(1 / y, count))
+    slope = np.sign(x) * (abs(x) / y) ** (ord - 1)
+    return ops.at_tip(g, y, slope if ord > 1 else np.where((x == 0) & (y != 0), 0, slope))
+
+
+NORM = Op(  # for ord 2, the root of the sum of squares over `count`
+    "norm",
+    _norm,
+    lambda x, *, axes, **_: ops.SUM.infer(x, axes=axes),
+    _vjp_norm,
+    save_for_backward=True,
+    axes=lambda out, x, *, axes, **_: axis_labels(made(ops.MAX, x, axes=axes)),
+    decompose=_norm,
+)
+
+
+def _length(x: Value, axis: Any, keepdims: bool, ord: float = 2, count: float = 1) -> Value:
+    axes = _axes(x, axis)
+    if not axes:
+        kept = _divided(abs(x), count**0.5)
+    elif is_watched():  # a derivation shows the parts, and needs no second derivative
+        kept = _norm(x, axes=axes, ord=float(ord), count=float(count))
+        kept = np.where(kept == 0, 0, kept)
+    else:
+        kept = NORM(x, axes=axes, ord=float(ord), count=float(count))
+    return kept if keepdims else reshaped(kept, _dropped(x.shape, axes))
+
+
+def _deviations(a: Value, axis: Any, dtype: Any) -> Value:
+    total = sum(floating(a) if dtype is None else a, axis, dtype, keepdims=True)
+    return a - _divided(total, _count(a, axis))
 
 
 @handles(np.var)
 def var(a: Value, axis: Any = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False) -> Value:
-    squares = (a - mean(a, axis, dtype, keepdims=True)) ** 2
-    return sum(squares, axis, dtype, keepdims=keepdims) / builtins.max(_count(a, axis) - ddof, 0)
-
-
-def _root(x: Value) -> Value:
-    """The square root, with slope 0 at 0, as a norm has."""
-    return np.where(x == 0, 0, np.sqrt(x))
+    total = sum(_deviations(a, axis, dtype) ** 2, axis, dtype, keepdims=keepdims)
+    return _divided(total, builtins.max(_count(a, axis) - ddof, 0))
 
 
 @handles(np.std)
 def std(a: Value, axis: Any = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False) -> Value:
-    return _root(var(a, axis, dtype, ddof=ddof, keepdims=keepdims))
+    if dtype is not None and np.dtype(dtype).kind != "f":
+        return cast(np.sqrt(floating(var(a, axis, dtype, ddof=ddof, keepdims=keepdims))), np.dtype(dtype))
+    deviations = _widened(_deviations(a, axis, dtype), dtype or np.result_type(floating(a)))
+    return _length(deviations, axis, keepdims, count=builtins.max(_count(a, axis) - ddof, 0))
 
 
 @handles(np.nansum)
 def nansum(a: Value, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Value:
-    return sum(np.where(np.isnan(a), 0, a), axis, dtype, keepdims=keepdims)
+    return sum(np.where(a != a, a.dtype.type(0), a), axis, dtype, keepdims=keepdims)
 
 
 @handles(np.nanmean)
 def nanmean(a: Value, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Value:
-    total = nansum(floating(a), axis, dtype, keepdims=keepdims)
-    return total / np.sum(~np.isnan(a), axis, total.dtype, keepdims=keepdims)
+    total = nansum(floating(a) if dtype is None else a, axis, dtype, keepdims=keepdims)
+    return _divided(total, np.sum(a == a, axis, keepdims=keepdims))
+
+
+def _known_deviations(a: Value, axis: Any, dtype: Any, ddof: float, keepdims: bool) -> tuple[Value, Value]:
+    """The deviations with 0 for NaN, and the degrees of freedom, which are NaN if there are none."""
+    a = _widened(floating(a), dtype)
+    freedom = np.sum(a == a, axis, keepdims=keepdims) - float(ddof)
+    return np.where(a == a, a - nanmean(a, axis, keepdims=True), 0), np.where(freedom > 0, freedom, np.nan)
+
+
+@handles(np.nanvar)
+def nanvar(
+    a: Value, axis: Any = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False
+) -> Value:
+    deviations, freedom = _known_deviations(a, axis, dtype, ddof, keepdims)
+    return _divided(sum(deviations**2, axis, keepdims=keepdims), freedom)
+
+
+@handles(np.nanstd)
+def nanstd(
+    a: Value, axis: Any = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False
+) -> Value:
+    deviations, freedom = _known_deviations(a, axis, dtype, ddof, keepdims)
+    rounded_once = np.sqrt(nanvar(ops.STOP_GRADIENT(a), axis, dtype, ddof=ddof, keepdims=keepdims))
+    return ops.PATCH(np.True_, rounded_once, _divided(_length(deviations, axis, keepdims), np.sqrt(freedom)))
+
+
+def _known_extreme(op: Op, worst: float, a: Value, axis: Any = None, *, keepdims: bool = False) -> Value:
+    if a.dtype.kind != "f":
+        return _reduce(op, a, axis, keepdims=keepdims)
+    found = _reduce(op, np.where(a == a, a, worst), axis, keepdims=keepdims)
+    return np.where(np.any(a == a, axis, keepdims=keepdims), found, np.nan)
+
+
+HANDLERS[np.nanmax] = partial(_known_extreme, ops.MAX, -np.inf)
+HANDLERS[np.nanmin] = partial(_known_extreme, ops.MIN, np.inf)
+HANDLERS[np.ptp] = lambda a, axis=None, *, keepdims=False: (
+    a.max(axis, keepdims=keepdims) - a.min(axis, keepdims=keepdims)
+)
+HANDLERS[np.count_nonzero] = lambda a, axis=None, *, keepdims=False: np.sum(a != 0, axis, keepdims=keepdims)
 
 
 @handles(np.any)
@@ -104,11 +214,12 @@ def prod(a: Value, axis: Any = None, dtype: Any = None, *, keepdims: bool = Fals
     if a.size == 0:
         return np.ones(shape, a.dtype)
     a = reshaped(transposed(a, _dropped(tuple(range(a.ndim)), axes) + axes), (*rest, _count(a, axis)))
-    odd = []
-    while (n := a.shape[-1]) > 1:
-        odd += [a[..., -1:]] * (n % 2)
-        a = a[..., : n // 2] * a[..., n // 2 : n // 2 * 2]
-    return reshaped(math.prod(odd, start=a), shape)
+    dtype, odd = a.dtype, list[Value]()
+    a = cast(a, np.dtype(np.float32)) if dtype == np.float16 else a
+    while (n := a.shape[-1]) > 1:  # of neighbours, whose products overflow about when NumPy's would
+        odd = [a[..., -1:], *odd] if n % 2 else odd
+        a = a[..., : n - 1 : 2] * a[..., 1::2]
+    return reshaped(cast(math.prod(odd, start=a), dtype), shape).copy()
 
 
 def _position(find: Any, op: Op, a: Value, axis: int | None = None, *, keepdims: bool = False) -> Value:
@@ -134,6 +245,17 @@ def cumsum(a: Value, axis: int | None = None, dtype: Any = None) -> Value:
     return ops.CUMSUM(_widened(a, dtype), axis=normalize_axis_index(axis, a.ndim))
 
 
+@handles(np.cumprod)
+def cumprod(a: Value, axis: int | None = None, dtype: Any = None) -> Value:
+    """Each entry times the one 1, 2, 4, ... before it. With no division, derivatives hold at zeros."""
+    if axis is None:
+        a, axis = a.ravel(), 0
+    a = np.moveaxis(_widened(a, dtype), axis, -1)
+    for shift in (1 << i for i in range(builtins.max(a.shape[-1] - 1, 0).bit_length())):
+        a = np.concatenate([a[..., :shift], a[..., :-shift] * a[..., shift:]], -1)
+    return np.moveaxis(a, -1, axis).copy()
+
+
 @handles(np.diff)
 def diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> Value:
     if n < 0:
@@ -155,7 +277,7 @@ def diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = 
 def norm(x: Value, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Value:
     x, axes = floating(x), _axes(x, axis)
     if ord is None or (ord, len(axes)) in ((2, 1), ("fro", 2)):
-        return _root(sum(x * x, axis, keepdims=keepdims))
+        return _length(x, axis, keepdims)
     if len(axes) == 2 and ord in (1, -1, np.inf, -np.inf):
         rows, columns = (0, 1) if axis is None else normalize_axis_tuple(axis, x.ndim)
         sums = sum(abs(x), rows if abs(ord) == 1 else columns, keepdims=True)
@@ -168,5 +290,4 @@ def norm(x: Value, ord: Any = None, axis: Any = None, keepdims: bool = False) ->
         return _reduce(ops.MAX if ord > 0 else ops.MIN, abs(x), axis, keepdims=keepdims)
     if ord == 0:
         return np.sum(x != 0, axis, x.dtype, keepdims=keepdims)
-    total = sum(abs(x) ** ord, axis, keepdims=keepdims)
-    return np.where(total == 0, 0, total ** (1 / ord))
+    return sum(abs(x), axis, keepdims=keepdims) if ord == 1 else _length(x, axis, keepdims, ord)

@@ -1,8 +1,10 @@
 """Reshaping, joining, splitting and padding."""
 
+import inspect
 import itertools
 import operator
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,11 +16,13 @@ from loopgrad.graph.numpy_api.indexing import take
 from loopgrad.graph.numpy_api.operands import (
     broadcast,
     cast,
+    floating,
     handles,
     operand,
     probe,
     promoted,
     reshaped,
+    traced_like,
     transposed,
 )
 from loopgrad.graph.source import tracing_error
@@ -37,14 +41,35 @@ HANDLERS[np.broadcast_to] = lambda array, shape: broadcast(array, np.broadcast_t
 
 @handles(np.full_like)
 def full_like(a: Value, fill_value: Any, dtype: Any = None, *, shape: Any = None) -> Value:
-    shape, dtype = a.shape if shape is None else shape, np.dtype(dtype or a.dtype)
-    if type(fill_value) is Tracer:
-        return np.broadcast_to(cast(fill_value, dtype), shape).copy()
-    return np.full(shape, fill_value, dtype)
+    fill = cast(operand(fill_value), np.dtype(dtype or a.dtype))
+    return traced_like(a, fill, np.broadcast_to(probe(fill), a.shape if shape is None else shape).shape)
 
 
-HANDLERS[np.zeros_like] = lambda a, dtype=None, *, shape=None: full_like(a, 0, dtype, shape=shape)
+@handles(np.zeros_like, np.empty_like)
+def zeros_like(a: Value, dtype: Any = None, *, shape: Any = None) -> Value:
+    return full_like(a, 0, dtype, shape=shape)
+
+
 HANDLERS[np.ones_like] = lambda a, dtype=None, *, shape=None: full_like(a, 1, dtype, shape=shape)
+
+
+def _at_least(widen: Any, *arys: Any) -> Any:
+    results = tuple(reshaped(x, widen(probe(x)).shape) for x in map(operand, arys))
+    return results[0] if len(results) == 1 else results
+
+
+HANDLERS.update({f: partial(_at_least, f) for f in (np.atleast_1d, np.atleast_2d, np.atleast_3d)})
+# NumPy's own code for these only calls functions that take traced values.
+HANDLERS.update({f: inspect.unwrap(f) for f in (np.hsplit, np.vsplit, np.dsplit, np.rollaxis, np.unstack)})
+HANDLERS[np.fliplr] = lambda m: flip(m, 1)
+HANDLERS[np.flipud] = lambda m: flip(m, 0)
+HANDLERS[np.matrix_transpose] = lambda x: x.mT
+
+
+@handles(np.broadcast_arrays)
+def broadcast_arrays(*args: Any) -> tuple[Value, ...]:
+    arrays = [operand(x) for x in args]
+    return tuple(broadcast(x, np.broadcast_shapes(*[x.shape for x in arrays])) for x in arrays)
 
 
 @handles(np.reshape)
@@ -108,37 +133,77 @@ def stack(arrays: Sequence[Any], axis: int = 0, *, dtype: Any = None) -> Value:
     return concatenate([reshaped(part, shape) for part in parts], axis, dtype=dtype)
 
 
-def _at_least(x: Any, ndim: int) -> Value:
+def _with_rank(x: Any, ndim: int) -> Value:
     x = operand(x)
     return reshaped(x, (1,) * (ndim - x.ndim) + x.shape)
 
 
 @handles(np.hstack)
-def hstack(tup: Sequence[Any]) -> Value:
-    parts = [_at_least(x, 1) for x in tup]
-    return concatenate(parts, 0 if parts[0].ndim == 1 else 1)
+def hstack(tup: Sequence[Any], *, dtype: Any = None) -> Value:
+    parts = [_with_rank(x, 1) for x in tup]
+    return concatenate(parts, 0 if parts[0].ndim == 1 else 1, dtype=dtype)
 
 
 @handles(np.vstack)
-def vstack(tup: Sequence[Any]) -> Value:
-    return concatenate([_at_least(x, 2) for x in tup])
+def vstack(tup: Sequence[Any], *, dtype: Any = None) -> Value:
+    return concatenate([_with_rank(x, 2) for x in tup], dtype=dtype)
+
+
+HANDLERS[np.dstack] = lambda tup: concatenate([np.atleast_3d(operand(x)) for x in tup], 2)
+HANDLERS[np.append] = lambda arr, values, axis=None: concatenate([arr, values], axis)
+
+
+@handles(np.column_stack)
+def column_stack(tup: Sequence[Any]) -> Value:
+    return concatenate([x.reshape(-1, 1) if x.ndim < 2 else x for x in map(operand, tup)], 1)
+
+
+@handles(np.block)
+def block(arrays: Any) -> Value:
+    def leaves(item: Any, depth: int) -> list[tuple[Value, int]]:
+        if type(item) is tuple or (type(item) is list and not item):
+            raise TypeError("np.block takes lists that are not empty, and no tuples")
+        return (
+            [x for part in item for x in leaves(part, depth + 1)]
+            if type(item) is list
+            else [(operand(item), depth)]
+        )
+
+    def joined(item: Any, axis: int) -> Value:
+        return (
+            concatenate([joined(part, axis + 1) for part in item], axis) if axis else _with_rank(item, ndim)
+        )
+
+    found, depths = zip(*leaves(arrays, 0))
+    if len(set(depths)) > 1:
+        raise ValueError("List depths are mismatched")
+    ndim = max(depths[0], *[x.ndim for x in found])
+    return joined(arrays, -depths[0]).copy()
 
 
 def _part(a: Value, axis: int, part: slice) -> Value:
     return ops.SLICE(a, index=ops.along(axis, a.ndim, range(a.shape[axis])[part] or range(0)))
 
 
-@handles(np.split)
-def split(ary: Value, indices_or_sections: Any, axis: int = 0) -> list[Value]:
+@handles(np.array_split)
+def array_split(ary: Value, indices_or_sections: Any, axis: int = 0) -> list[Value]:
     axis = normalize_axis_index(axis, ary.ndim)
     n = ary.shape[axis]
     if hasattr(indices_or_sections, "__len__"):
         edges = [0, *map(operator.index, indices_or_sections), n]
-    elif indices_or_sections <= 0 or n % indices_or_sections:
-        raise ValueError(f"array split does not result in an equal division: {n} into {indices_or_sections}")
+    elif (count := int(indices_or_sections)) <= 0:
+        raise ValueError("number sections must be larger than 0.")
     else:
-        edges = [n * i // int(indices_or_sections) for i in range(int(indices_or_sections) + 1)]
+        edges = [n // count * i + min(i, n % count) for i in range(count + 1)]
     return [_part(ary, axis, slice(start, stop)) for start, stop in itertools.pairwise(edges)]
+
+
+@handles(np.split)
+def split(ary: Value, indices_or_sections: Any, axis: int = 0) -> list[Value]:
+    parts, n = array_split(ary, indices_or_sections, axis), ary.shape[axis]
+    if not hasattr(indices_or_sections, "__len__") and n % indices_or_sections:
+        raise ValueError(f"array split does not result in an equal division: {n} into {indices_or_sections}")
+    return parts
 
 
 def _spread(a: Value, counts: Sequence[int], inner: bool) -> Value:
@@ -156,7 +221,7 @@ def tile(A: Value, reps: Any) -> Value:
     counts = np.atleast_1d(reps).tolist()
     if min(counts, default=0) < 0:
         raise ValueError("negative dimensions are not allowed")
-    A = _at_least(A, len(counts))
+    A = _with_rank(A, len(counts))
     return _spread(A, [1] * (A.ndim - len(counts)) + counts, inner=False)
 
 
@@ -185,6 +250,42 @@ def roll(a: Value, shift: Any, axis: Any = None) -> Value:
 def flip(m: Value, axis: Any = None) -> Value:
     axes = range(m.ndim) if axis is None else normalize_axis_tuple(axis, m.ndim)
     return m[tuple(slice(None, None, -1 if i in axes else 1) for i in range(m.ndim))]
+
+
+@handles(np.rot90)
+def rot90(m: Value, k: int = 1, axes: Any = (0, 1)) -> Value:
+    first, second = normalize_axis_tuple(axes, m.ndim)
+    for _ in range(k % 4):
+        m = swapaxes(flip(m, second), first, second)
+    return m
+
+
+HANDLERS[np.tril] = lambda m, k=0: np.where(np.tri(*m.shape[-2:], k=k, dtype=bool), m, m.dtype.type(0))
+HANDLERS[np.triu] = lambda m, k=0: np.where(np.tri(*m.shape[-2:], k=k - 1, dtype=bool), m.dtype.type(0), m)
+
+
+@handles(np.linspace)
+def linspace(
+    start: Any,
+    stop: Any,
+    num: int = 50,
+    endpoint: bool = True,
+    retstep: bool = False,
+    dtype: Any = None,
+    axis: int = 0,
+) -> Any:
+    if num < 0:
+        raise ValueError(f"Number of samples, {num}, must be non-negative.")
+    start, stop = map(floating, promoted([start, stop]))
+    gaps = num - 1 if endpoint else num
+    step = (stop - start) / max(gaps, 1)
+    counts = np.arange(num).reshape(-1, *[1] * step.ndim)
+    y = np.moveaxis(
+        np.where((counts == gaps) & (gaps > 0), stop, counts.astype(step.dtype) * step + start), 0, axis
+    )
+    if dtype is not None:
+        y = (np.floor(y) if np.issubdtype(dtype, np.integer) else y).astype(dtype)
+    return (y, step if gaps > 0 else np.nan) if retstep else y
 
 
 @handles(np.pad)
@@ -228,4 +329,4 @@ def diag(v: Value, k: int = 0) -> Value:
         raise ValueError("Input must be 1- or 2-d.")
     n = len(v) + abs(k)
     entries = range(k if k >= 0 else -k * n, n * n, n + 1)[: len(v)]
-    return reshaped(ops.PLACE(v, shape=(n * n,), indices=((entries,),)), (n, n))
+    return reshaped(ops.PLACE(v, shape=(n * n,), indices=((entries,),)), (n, n)).copy()
