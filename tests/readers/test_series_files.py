@@ -55,6 +55,8 @@ CALENDARS = {
     "last weekday": {"d": pd.date_range("2015-01-01", periods=64, freq="BME")},
     "first weekday": {"d": pd.date_range("2015-01-01", periods=63, freq="BMS")},
     "last weekday of a quarter": {"d": pd.date_range("2010-01-01", periods=35, freq="BQE")},
+    "twice a month": {"d": pd.date_range("2020-01-01", periods=28, freq="SME")},
+    "every tenth day": {"d": open_hours(MONTHS[:9], [0, 240, 480])[:-1]},
     "third friday": {"d": pd.date_range("2015-01-01", periods=40, freq="WOM-3FRI")},
     "iso weeks": {"week": WEEKS[:105].strftime("%G-W%V")},
     "weeks as digits": {"yw": WEEKS[:105].strftime("%G%V")},
@@ -94,6 +96,18 @@ def test_times_go_on_as_their_calendar_does(read, name):
     expected = {name: list(cells[-2:].astype(str)) for name, cells in frame.drop(columns="y").items()}
     assert following(data.timeline, 2) == expected
     assert following(read_series_like(frame[-14:-2], data.meta)[1], 2) == expected
+
+
+@pytest.mark.parametrize(
+    "times, message",
+    [
+        ({"when": DAYS.strftime("%a %b %d %H:%M:%S %Y")}, "--date-format"),
+        ({"date": DAYS[:47].repeat(2), "hour": [0, 1200] * 47}, "write 1330 as 13:30"),
+    ],
+)
+def test_times_that_cannot_be_read_are_asked_about(read, times, message):
+    with pytest.raises(ValueError, match=message):
+        read(times | {"y": wave(94)})
 
 
 def test_one_sunday_opens_no_others(read):

@@ -4,6 +4,7 @@ import gzip
 import io
 import lzma
 import zipfile
+from datetime import datetime
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from hypothesis import strategies as st
 
 from loopgrad.readers import as_table, read_table
 from loopgrad.readers.csv_text import csv_text
+from loopgrad.readers.dates import write_date
 
 CLEAN = "name,size,kind\nann,1.5,cat\nbob,2.25,dog\ncy,NA,cat\ndee,-4,dog\n"
 SIZES = [1.5, 2.25, np.nan, -4]
@@ -322,7 +324,9 @@ def test_a_model_of_one_column_reads_its_commas_as_decimals(read):
     assert table.numbers(table.column(1)).tolist() == [1.5, 2.25]
 
 
-@pytest.mark.parametrize("top", ["Site,Roof\nLat,39.7\n\n", "Site:,Roof\nLat:,39.7\n", "Solar,\n"])
+@pytest.mark.parametrize(
+    "top", ["Site,Roof\nLat,39.7\n\n", "Site:,Roof\nLat:,39.7\n", "Solar,\n", "Site,Lat\nRoof,39.7\n"]
+)
 def test_a_preamble_as_wide_as_the_table_is_no_header(read, top):
     table = read(top + "day,kwh\n2020-01-01,1\n2020-01-02,2\nSource: us, 2020\n")
     assert (table.names, len(table)) == (["day", "kwh"], 2)
@@ -337,6 +341,8 @@ def test_unquoted_decimal_commas_are_asked_about(read):
     with pytest.raises(ValueError, match="--decimal , for one column"):
         read(text)
     assert [len(read(text, decimal=mark).columns) for mark in ",."] == [1, 2]
+    with pytest.raises(ValueError, match="decimal commas in quotes"):
+        read("2020-01-01,100,05\n2020-01-02,103,75\n")
     assert len(read("1,112\n2,118\n3,132\n").columns) == 2
     with pytest.raises(ValueError, match="line 2 has 3 fields where the table has 2"):
         read("day,y\n2020-01-01,100,59\n2020-01-02,103,55\n")
@@ -385,3 +391,11 @@ def test_the_limits_are_stated(read):
     for text in (CLEAN.replace("bob", "b" * 250_001), "1," * 100_001):
         with pytest.raises(ValueError, match=r"limit of 100,000 columns, or of 250,000 characters"):
             read(text)
+
+
+def test_korean_dates_are_written_in_any_locale():
+    class OnWindows(datetime):
+        def strftime(self, spelling):
+            return super().strftime(spelling.encode("cp1252").decode("cp1252"))
+
+    assert write_date(OnWindows(2024, 3, 5), "%Y년 %m월 %d일") == "2024년 03월 05일"

@@ -143,7 +143,7 @@ def _in_one_run(days: list[datetime | None]) -> list[datetime | None]:
 
 def _split(cell: str) -> tuple[str, float, float]:
     """The date as written, the seconds since its midnight, and the offset from UTC or NaN."""
-    cell = unicodedata.normalize("NFKC", cell[:80])
+    cell = unicodedata.normalize("NFKC", cell[:80]).replace("Sept ", "Sep ").replace("Sept-", "Sep-")
     found = _CLOCK.search(cell) if ":" in cell else None
     clock = found and _clock(*found.groups())
     return (cell[: found.start()], *clock) if found and clock else (cell, 0.0, np.nan)

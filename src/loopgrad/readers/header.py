@@ -55,6 +55,9 @@ class Margins:
 
         def likelihood(i: int) -> tuple[int, ...]:
             row, set_apart = self.rows[i], i > 0 and self.records[i].line > self.records[i - 1].line + 1
+            set_apart |= (
+                i > first and any(self._fits(i - 1)) and self._fits(i).count(False) > 1
+            )  # by a site's data
             return not any(row[self.width :]), _filled(row), not row[0].endswith(":"), set_apart
 
         head = max(heads, key=likelihood)

@@ -93,6 +93,17 @@ def read_table(
     if is_short and not wide and len({row.cells[0] for row in rows}) == len(rows):
         is_split = separator == "," and not re.match(r'"|.*\d\.\d', lines[rows[-1].line - 1][:10_000])
         names = names if is_split else ["", *names]
+    ends = [row.cells[-1] for row in rows[:SAMPLE] if row.cells[-2:][0].lstrip("-").isdecimal()]
+    is_cents = len(ends) == len(rows[:SAMPLE]) and all(re.fullmatch(r"\d\d", end) for end in ends)
+    if (
+        separator == ","
+        and not (names or decimal or expected)
+        and is_cents
+        and min(ends) < "10" < "60" < max(ends)
+    ):
+        raise ValueError(
+            f"{path}: put numbers with decimal commas in quotes, or pass --decimal . if it has none"
+        )
     columns = _columns(path, rows, names, len(names) if len(names) == width - 1 else width, wide)
     numbers = np.array([row.line for row in rows])
     return Table(columns, numbers, str(path), head is not None, separator, decimal, date_format, notes)

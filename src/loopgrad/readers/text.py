@@ -33,8 +33,9 @@ def format_of(path: str | Path) -> str:
 def read_text(path: str | Path, encoding: str | None = None) -> str:
     """The file's text in NFC, without a byte-order mark, with every kind of line end as a newline."""
     try:
-        with OPENERS.get(Path(path).suffix.lower(), open)(path, "rb") as file:
-            text = io.TextIOWrapper(file, encoding or "utf-8").read(LONGEST_TEXT)
+        opener = OPENERS.get(Path(path).suffix.lower(), open)
+        with opener(path, "rb") as packed, io.TextIOWrapper(packed, encoding or "utf-8") as file:
+            text = file.read(LONGEST_TEXT)
     except UnicodeError:
         raise ValueError(
             f"{path} is not {encoding or 'UTF-8'} text. Name its encoding with --encoding "

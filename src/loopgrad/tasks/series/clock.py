@@ -30,7 +30,7 @@ class Clock:
     roles: dict[str, str]  # the time's columns; none where rows are taken in the file's order
     spelling: str | None = None
     zoned: bool = False
-    unit: str = "plain"  # or "month"; or "weekday", where only the ``slots`` of each week count
+    unit: str = "plain"  # or "month"; or "weekday" or "monthday": only the ``slots`` of each week or month
     step: float = 1.0  # in units
     cycles: Sequence[str] = ()
     grain: float = DAY  # the seconds in a slot
@@ -51,6 +51,10 @@ class Clock:
             days = (moments - seconds(_months(moments))) // DAY  # Steps of 30 days drift through the month.
             if np.diff(_months(times).astype(int))[follows].all() and np.ptp(days) <= 6:
                 clock = replace(clock, unit="month", anchor=_anchor(moments[-48:]) if np.ptp(days) else None)
+        elif (
+            self.spelling and 8 * DAY < step < 18 * DAY and len(moments) > 7 and len(set(_days(moments))) <= 3
+        ):
+            clock = replace(clock, unit="monthday", slots=np.unique(_days(moments)).tolist())
         elif self.spelling and (slots := _open_slots(moments, step, sparse)):
             clock = replace(clock, unit="weekday", grain=step, slots=slots)
         clock = replace(clock, step=_usual(np.diff(clock.ticks(times))[follows], sparse))
@@ -59,29 +63,32 @@ class Clock:
 
     @property
     def seconds(self) -> float:
-        return self.step * {"plain": 1, "weekday": self.grain, "month": YEAR / 12}[self.unit]
+        month = YEAR / 12 / (len(self.slots) if self.unit == "monthday" else 1)
+        return self.step * {"plain": 1, "weekday": self.grain}.get(self.unit, month)
 
     def ticks(self, times: np.ndarray, late: bool = True) -> np.ndarray:
         """The times in the clock's unit. A time between slots takes the later one, or the earlier."""
-        if self.unit != "weekday":
+        if self.unit in ("plain", "month"):
             return times if self.unit == "plain" else _months(times).astype(float)
-        week, slot = np.divmod(times // self.grain, 7 * DAY // self.grain)
-        return week * len(self.slots) + np.searchsorted(self.slots, slot + (not late)) - (not late)
+        turn, slot = np.divmod(times // self.grain, 7 * DAY // self.grain)
+        if self.unit == "monthday":
+            turn, slot = _months(times).astype(float), _days(times)
+        return turn * len(self.slots) + np.searchsorted(self.slots, slot + (not late)) - (not late)
 
     def after(self, times: np.ndarray, steps: np.ndarray, among: np.ndarray) -> np.ndarray:
         """Each time moved on by its number of steps. Months keep the day of the times they are ``among``."""
         ticks = self.ticks(times, late=False) + steps * self.step
         if self.unit == "plain":
             return ticks
+        turn, slot = np.divmod(ticks.astype(int), 1 if self.unit == "month" else len(self.slots))
+        months, day = turn.astype("datetime64[M]"), np.array(self.slots)[slot]
         if self.unit == "weekday":
-            week, slot = np.divmod(ticks.astype(int), len(self.slots))
-            return 7 * DAY * week + np.array(self.slots)[slot] * self.grain + times % self.grain
-        months = ticks.astype(int).astype("datetime64[M]")
+            return 7 * DAY * turn + day * self.grain + times % self.grain
         if self.anchor:
             return _anchored(months, self.anchor) + times % DAY
-        # The 28th of February may stand for any day from the 28th on.
-        own, others = ((t - seconds(_months(t))) // DAY for t in (times, among))
-        day = np.where(_ends_month(times), 31 if _ends_month(among).all() else others.max(), own)
+        if self.unit == "month":  # The 28th of February may stand for any day from the 28th on.
+            latest = 30 if (_days(among) == 30).all() else ((among - seconds(_months(among))) // DAY).max()
+            day = np.where(_days(times) == 30, latest, _days(times))
         last = seconds(months + np.timedelta64(1, "M")) - DAY
         return np.minimum(seconds(months) + day * DAY, last) + times % DAY
 
@@ -109,6 +116,8 @@ class Clock:
         is_weekdays = self.unit == "weekday" and (self.grain, *self.slots) == (DAY, *_WEEKDAYS)
         if self.unit == "month" or is_weekdays:
             return counted(int(self.step), self.unit)
+        if self.unit == "monthday":
+            return f"{self.step:g}/{len(self.slots)} month"
         if not self.spelling and "clock" not in self.roles:
             return f"{self.step:g}"
         units = (("week", 7 * DAY), ("day", DAY), ("hour", 3600), ("minute", 60))
@@ -164,8 +173,10 @@ def _months(times: np.ndarray) -> np.ndarray:
     return as_dates(times).astype("datetime64[M]")
 
 
-def _ends_month(times: np.ndarray) -> np.ndarray:
-    return _months(times + DAY) != _months(times)
+def _days(times: np.ndarray) -> np.ndarray:
+    """The day of the month from 0, and 30 for its last."""
+    is_last = _months(times + DAY) != _months(times)
+    return np.where(is_last, 30, (times - seconds(_months(times))) // DAY).astype(int)
 
 
 def _open_slots(moments: np.ndarray, step: float, sparse: bool) -> list[int]:

@@ -14,7 +14,7 @@ from loopgrad.tasks.columns import fits_date_format, name_words, needed
 DAY = 86_400.0
 MONTHS = {n.lower(): i for ns in (calendar.month_name, calendar.month_abbr) for i, n in enumerate(ns) if n}
 PARTS = {
-    "year": {"year", "yr", "yyyy", "jahr", "isoyear", "epiyear", "mmwryear", "년", "연도", "년도"},
+    "year": {"year", "yr", "yy", "yyyy", "jahr", "isoyear", "epiyear", "mmwryear", "년", "연도", "년도"},
     "quarter": {"quarter", "qtr", "분기"},
     "month": {"month", "mnth", "mon", "mo", "mm", "monat", "월"},
     "week": {"week", "wk", "weekofyear", "weeknumber", "isoweek", "epiweek", "mmwrweek", "kw", "주", "주차"},
@@ -53,15 +53,19 @@ def find_time_columns(table: Table, columns: Sequence[Column], given: Column | N
             day["clock"] = clocks[0]
         elif "hour" in named and not (dated and len(day["date"].distinct) == len(table)):
             day |= {part: named[part] for part in ("hour", "minute") if part in named}
+    if "hour" in day and np.nanmax(table.numbers(day["hour"])) > 24:
+        raise ValueError(f"{table.origin}: column {day['hour'].name!r} goes past 24; write 1330 as 13:30")
     if day:
         return {role: column.name for role, column in day.items()}
     counting = [c for c in columns if name_key(c.name) in _CLOCK_NAMES and c.holds == "numbers"]
     found = given or max(counting + clocks, key=lambda c: len(c.distinct), default=None)
     if table.date_format:
         raise ValueError(f"{table.origin}: no column of times fits --date-format '{table.date_format}'")
-    for column in [found] if found else [c for c in columns if name_key(c.name) in _CLOCK_NAMES]:
-        is_meant = found or name_key(column.name) in _DATE_NAMES or re.search(r"(19|20)\d\d", column.cell(0))
-        if column.holds == "words" and is_meant:
+    for column in (c for c in ([found] if found else columns) if c.holds == "words"):
+        has_years = 2 * len(column.distinct) > len(table) and re.search(
+            r"\b(19|20)\d\d\b", column.cell(0)[:40]
+        )
+        if found or has_years or name_key(column.name) in _DATE_NAMES:
             raise ValueError(
                 f"{table.origin}: cannot read {column.cell(0)!r} in column {column.name!r} as a date; "
                 "give its form with --date-format (such as '%d/%m/%Y'), or --ignore the column"

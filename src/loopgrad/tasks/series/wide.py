@@ -38,7 +38,7 @@ def long_table(table: Table, ignored: Sequence[str], keys: Sequence[str]) -> Tab
     if timed or is_matrix or (kept[0].holds == "numbers" and (np.nan_to_num(kept[0].numbers) % 1).any()):
         first = kept.index(timed[0]) if timed else 0
     names, across = kept[:first] or [Column("series", np.arange(len(table)) + 1)], timed or kept[first:]
-    if not across:
+    if all(c.holds == "nothing" for c in across):
         raise ValueError(f"{table.origin} has no values: with --wide, a row has a name and then its values")
     if not timed and len(set(zip(*(c.codes for c in [*map(table.column, keys)] or names[:1])))) < len(table):
         raise ValueError(f"{table.origin}: rows share a name; give each column that names them as --group")
