@@ -78,6 +78,45 @@ def test_each_kind_of_model(name, given, expected, trained, command, tmp_path):
     assert "steps back" in texts(tmp_path / "f.svg")
 
 
+def test_characters_that_the_model_never_saw_are_named(trained, command, tmp_path):
+    for kind in ("text", "texts"):
+        out = command("flow", trained(kind), "the Zebra", "--out", "f.svg").out
+        assert "never saw 'Z', 'r' in training" in out and re.findall(r"(\S) +unknown +\d", out) == ["Z", "r"]
+        assert any("never saw 'Z', 'r'" in text for text in texts(tmp_path / "f.svg"))
+    assert "never saw" not in command("flow", trained("text"), "the cat", "--out", "f.svg").out
+
+
+@pytest.mark.parametrize(
+    ("layer", "expected"),
+    [
+        (lg.nn.LSTM, ["input gate i", "forget gate f", "candidate g", "output gate o"]),
+        (lg.nn.GRU, ["reset gate r", "update gate z", "candidate n"]),
+        (lg.nn.RNN, []),
+    ],
+)
+def test_gates_are_named_by_what_they_do(layer, expected):
+    xs = np.random.default_rng(0).normal(size=(5, 2, 3)).astype(np.float32)
+    (flow,) = lg.gradient_flow(lambda net: np.sum(net(xs, lengths=np.array([5, 2]))[0]), layer(3, 4))
+    assert list(flow.effects) == expected
+    if layer is lg.nn.LSTM:
+        live = np.concatenate([flow.values["f"][:, 0], flow.values["f"][:2, 1]])
+        assert flow.effects["forget gate f"].startswith(f"Mean level {live.mean():.3g}.")
+
+
+def test_a_gates_effect_is_the_one_that_is_measured():
+    def loss(b):
+        def step(h, x):
+            f = lg.sigmoid(b + x)  # despite its letter, it lets in the new
+            return (1 - f) * h + f * x, None
+
+        return lg.scan(step, 1.0, np.zeros(30))[0]
+
+    (flow,) = lg.gradient_flow(loss, np.log(1 / 4))
+    words = flow.effects["update gate f"]
+    assert "Mean level 0.2." in words and "by 1 − f" in words and "0.8 a step" in words
+    assert f"under 1% after {flow.reach + 1} steps" in words
+
+
 def test_mistakes(trained, command, tmp_path):
     (tmp_path / "page.html").write_text("my text")
     assert "is an input" in command("flow", trained("text"), "page.html", "--out", "page.html").err

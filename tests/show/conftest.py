@@ -1,26 +1,18 @@
-import shutil
-
 import pytest
 
+from tests.browsers import Chromium, Firefox
 
-@pytest.fixture(scope="module")
-def browser():
-    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
-        pytest.skip("needs Chromium on PATH")
-    with pytest.importorskip("playwright.sync_api").sync_playwright() as playwright:
-        yield (browser := playwright.chromium.launch(executable_path=chromium))
-        browser.close()
+
+@pytest.fixture(scope="module", params=[Chromium, Firefox], ids=["chromium", "firefox"])
+def browser(request):
+    yield (browser := request.param())
+    browser.close()
 
 
 @pytest.fixture
 def tab(browser):
-    """A tab with no network, in which no script may fail."""
-    context = browser.new_context(offline=True, viewport={"width": 1400, "height": 900})
-    tab, errors = context.new_page(), []
-    tab.on("pageerror", errors.append)
-    tab.on(
-        "request", lambda request: request.url.startswith(("file:", "data:")) or errors.append(request.url)
-    )
-    yield tab
-    context.close()
-    assert not errors
+    """The browser's one tab, in which no script may fail and nothing may be fetched."""
+    yield browser
+    assert not browser.run("() => window.failures")
+    fetched = browser.run("() => performance.getEntriesByType('resource').map((x) => x.name)")
+    assert all(url.startswith("data:") for url in fetched)

@@ -1,5 +1,6 @@
 """What pictures say, and that in a real browser no two labels overlap."""
 
+import functools
 import json
 import re
 import subprocess
@@ -12,6 +13,7 @@ import loopgrad as lg
 from examples import bptt, circuit, softmax
 from loopgrad.show.pictures.layout import graphviz
 from tests.show.functions import CASES, squares
+from tests.show.looks import CLASHES, TEXT_SIZES
 
 SOFTMAX = softmax.classifier, softmax.W, softmax.b, softmax.x, softmax.y
 BPTT = bptt.rnn, *bptt.WEIGHTS.values()
@@ -25,31 +27,25 @@ PICTURES = {
     "unrolled": (BPTT, {"unroll": True}),
     "unrolled in reverse": (CASES["delay_line"], {"unroll": True}),
     "lstm": (CASES["lstm"], {}),
+    "lstm with its numbers": (CASES["lstm"], {"step": 2}),
     "unrolled lstm": ((squares, lg.nn.LSTM(3, 16)), {"unroll": True}),
     "gru": (CASES["gru"], {}),
     "korean": (CASES["두번"], {}),
     "stacked": (CASES["stacked_both_ways"], {}),
 }
-CLASHES = """async () => {
-  document.body.offsetWidth;
-  await document.fonts.ready;
-  const room = (item, inset) => {
-    const r = item.getBoundingClientRect();
-    return { item, left: r.left, right: r.right, top: r.top + inset, bottom: r.bottom - inset };
-  };
-  const meet = (a, b) => a.left < b.right && b.left < a.right && a.top < b.bottom && b.top < a.bottom;
-  const holds = (a, b) => a.left <= b.left && b.right <= a.right && a.top <= b.top && b.bottom <= a.bottom;
-  const all = (selector, inset) => [...document.querySelectorAll(selector)].map((x) => room(x, inset));
-  const texts = all("text", 3), shapes = all(".box > rect, .box > circle", 0), [whole] = all("svg", 0);
-  const found = texts.filter((text) => !holds(whole, text)).map((text) => text.item.textContent);
-  for (const [i, text] of texts.entries()) {
-    const own = (shape) => shape.item.parentNode === text.item.closest(".box");
-    const others = texts.slice(0, i).filter((other) => meet(text, other));
-    others.push(...shapes.filter((shape) => (own(shape) ? !holds(shape, text) : meet(shape, text))));
-    found.push(...others.map((other) => `${text.item.textContent} on ${other.item.parentNode.textContent}`));
-  }
-  return [texts.length, found];
-}"""
+
+
+@functools.cache
+def picture(name):
+    """With a wide font in place of the viewer's, which thus plays no part."""
+    arguments, options = PICTURES[name]
+    return lg.explain(*arguments).svg(**options).replace("'Times New Roman',Times,serif", "monospace")
+
+
+def clashes(svg, tab, folder):
+    (folder / "picture.html").write_text(f'<meta charset="utf-8">{svg}', "utf-8")
+    assert len(tab.open(folder / "picture.html").run(TEXT_SIZES)) > 20
+    return tab.run(CLASHES)
 
 
 def lines(svg):
@@ -59,26 +55,13 @@ def lines(svg):
 
 
 @pytest.mark.parametrize("name", PICTURES)
-def test_no_label_overlaps_another(name, tab):
-    arguments, options = PICTURES[name]
-    svg = lg.explain(*arguments).svg(**options)
-    tab.set_content(
-        svg.replace("'Times New Roman',Times,serif", "monospace")
-    )  # the viewer's fonts play no part
-    count, clashes = tab.evaluate(CLASHES)
-    assert count > 20
-    assert clashes == []
+def test_no_label_overlaps_another(name, tab, tmp_path):
+    assert clashes(picture(name), tab, tmp_path) == []
 
 
-def test_an_overlap_would_be_seen(tab):
-    tab.set_content(lg.explain(*CASES["두번"]).svg().replace('font-size="16"', 'font-size="30"'))
-    assert tab.evaluate(CLASHES)[1]
-
-
-def test_without_its_own_font_a_picture_would_overlap(tab):
-    svg = lg.explain(*SOFTMAX).svg().replace("'Times New Roman',Times,serif", "monospace")
-    tab.set_content(re.sub("<style>.*</style>", "", svg))
-    assert tab.evaluate(CLASHES)[1]
+def test_an_overlap_would_be_seen(tab, tmp_path):
+    assert clashes(picture("korean").replace('font-size="16"', 'font-size="30"'), tab, tmp_path)
+    assert clashes(re.sub("<style>.*</style>", "", picture("softmax")), tab, tmp_path)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's limit on address space")

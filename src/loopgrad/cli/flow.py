@@ -19,6 +19,7 @@ from loopgrad.cli.common import (
     say,
 )
 from loopgrad.show.flow import Flow, gradient_flow, page, shading
+from loopgrad.tasks.model import FlowCase
 from loopgrad.tasks.model_file import load_model
 from loopgrad.tasks.paths import check_picture
 from loopgrad.tasks.source import Source
@@ -51,18 +52,20 @@ def flow(
     flows = gradient_flow(case.loss, *case.args)
 
     print(f"The gradient of {shading.printable(case.description)}.")
+    if case.unseen:
+        print(shading.unknown(case.unseen))
     labels = shading.checked_labels(flows, case.labels)
     if labels:
         which = f"each of the last {MOST_ROWS} steps" if len(labels) > MOST_ROWS else "each step"
         print(f"Its norm at {which}, as a share of the largest:")
-        Console(markup=False, highlight=False, emoji=False).print(_table(flows, labels))
+        Console(markup=False, highlight=False, emoji=False).print(_table(flows, labels, case))
     for each in flows:
         print(each)
-    page.save(out, flows, case.labels, case.description)
+    page.save(out, flows, case.labels, case.description, unseen=case.unseen)
     say(f"Wrote {out}")
 
 
-def _table(flows: Sequence[Flow], labels: Sequence[str]) -> Table:
+def _table(flows: Sequence[Flow], labels: Sequence[str], case: FlowCase) -> Table:
     """A row for each step, or for each of the last ones, shaded by the norm of its deltas."""
     table = Table("step", "", box=None)
     columns = []
@@ -73,5 +76,10 @@ def _table(flows: Sequence[Flow], labels: Sequence[str]) -> Table:
             [Text(f"{100 * share:.3g}%".rjust(9), f"{ink} on {back}") for share, (back, ink) in shares]
         )
     for t in range(len(labels))[-MOST_ROWS:]:
-        table.add_row(str(t), Text(f" {labels[t]} ", columns[0][t].style), *[column[t] for column in columns])
+        mark = " unknown" if case.labels and case.labels[t] in case.unseen else ""
+        table.add_row(
+            str(t),
+            Text.assemble((f" {labels[t]} ", columns[0][t].style), mark),
+            *[column[t] for column in columns],
+        )
     return table

@@ -22,11 +22,12 @@ from loopgrad.show.circuit.wiring import Wiring
 from loopgrad.show.derivation.writing import Derivation
 from loopgrad.show.formulas.styles import MARKED, PLAIN, Style
 from loopgrad.show.nonfinite.origin import search
+from loopgrad.show.pictures.cells import closed, is_crowded
 from loopgrad.show.pictures.circuits import draw
 from loopgrad.show.pictures.dot import dot
 from loopgrad.show.pictures.drawing import Block, Drawing
 from loopgrad.show.pictures.neurons import draw_neurons
-from loopgrad.show.pictures.svg import svg
+from loopgrad.show.pictures.svg import Picture
 from loopgrad.show.table import table
 from loopgrad.storage import PathLike, write_atomically
 
@@ -181,8 +182,13 @@ class Work(Mapping[str, Quantity]):
         return latex.document(body) if document else body
 
     def svg(self, *, unroll: bool = False, neurons: bool = False, step: int | None = None) -> str:
-        """The circuit. A cell is drawn once, with the numbers of ``step`` (from 1), or unrolled."""
-        return svg(self._drawing(unroll, neurons, step, MARKED))
+        """The circuit. A cell is drawn once, with the numbers of ``step`` (from 1), or unrolled.
+
+        A cell of arrays, or of many variables, has only its formulas unless a ``step`` is named.
+        """
+        small = is_crowded(self._circuit) and not unroll and not neurons and step is None
+        drawing = self._drawing(unroll, neurons, step, MARKED, small)
+        return str(Picture(closed(drawing, still=True) if small else drawing))
 
     def dot(self, *, unroll: bool = False, neurons: bool = False, step: int | None = None) -> str:
         """The circuit for Graphviz, with the options of ``svg``."""
@@ -194,10 +200,16 @@ class Work(Mapping[str, Quantity]):
         notes = self._warnings + self._circuit.notes
         return page.page(self._circuit, self._derivation, self.title, notes, view, step)
 
-    def _drawing(self, unroll: bool, neurons: bool, step: int | None, style: Style) -> Drawing:
+    def _drawing(
+        self, unroll: bool, neurons: bool, step: int | None, style: Style, matrix: bool = False
+    ) -> Drawing:
         if neurons and (unroll or step is not None):
             raise ValueError("neurons=True draws layers outside a scan, and takes neither unroll nor step")
-        drawing = draw_neurons(self._circuit, style) if neurons else draw(self._circuit, unroll, step, style)
+        drawing = (
+            draw_neurons(self._circuit, style)
+            if neurons
+            else draw(self._circuit, unroll, step, style, matrix)
+        )
         drawing.captions += [
             Block("note", [[line]]) for x in self._warnings for line in textwrap.wrap(x, 110)
         ]

@@ -30,6 +30,8 @@ class FlowCase:
     """A name for each time step, such as its character."""
     description: str = ""
     """Which loss this is, in words."""
+    unseen: frozenset[str] = frozenset()
+    """The characters that are not in the model's vocabulary."""
 
 
 @dataclass(eq=False, repr=False)

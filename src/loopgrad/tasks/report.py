@@ -1,7 +1,5 @@
 """One self-contained page on a training run: its score, its pictures, and how its gradient flows."""
 
-import io
-import warnings
 from html import escape
 from pathlib import Path
 from typing import Any
@@ -9,58 +7,59 @@ from typing import Any
 import numpy as np
 
 import loopgrad as lg
-from loopgrad.extras import require
+from loopgrad.show import plots
+from loopgrad.show.flow import page
+from loopgrad.show.plots import Panel, line, short
 from loopgrad.storage import write_atomically
 from loopgrad.tasks.model import FlowCase
-from loopgrad.tasks.pictures import Confusion, Curves
+from loopgrad.tasks.pictures import Confusion, Curves, Forecast
 from loopgrad.tasks.run import Run
-from loopgrad.tasks.task import Task
+from loopgrad.tasks.task import Score, Task
 
 MOST_CLASSES = 24
+CLOSE_UP = 120  # steps before a forecast
+SLIGHT = 0.02  # of a baseline's error: a smaller gain may well be chance
 _MEASURES = {"nats_per_char": "nats per character", "rmse": "RMSE", "esr": "error to signal"}
 _COLOURS = ["#222222", "#0072b2", "#e69f00", "#009e73"]
-_STYLE = """
-body { font: 16px/1.5 system-ui, sans-serif; max-width: 58rem; margin: 2rem auto; padding: 0 1rem }
-h2 { font-size: 1.15rem; margin: 2rem 0 .5rem }
-svg { max-width: 100%; height: auto } li { overflow-wrap: anywhere }
-.score { font-size: 1.2rem } .warning { background: #fdecc8; padding: .5rem 1rem; font-weight: bold }
-.wide { overflow-x: auto } table { border-collapse: collapse; font-variant-numeric: tabular-nums }
-td, th { padding: .25rem .6rem; text-align: right; overflow-wrap: anywhere; max-width: 12rem }
-td { border: 1px solid #ddd; min-width: 1.6rem }
-"""
 
 
 def write_report(path: str | Path, run: Run, task: Task) -> None:
-    """Shows whatever the task offers of ``pictures(weights)`` and ``flow_example(model)``."""
+    """Shows what the task has of ``pictures(weights)`` and ``flow_example(model)``."""
     title = f"loopgrad: {run.model.kind} model" + (f" {run.path.name}" if run.path else "")
-    parts = [f"<h1>{escape(title)}</h1>", _score(run), "<h2>Learning curve</h2>", _learning_curve(run)]
-    for picture in task.pictures(run.model.weights) if hasattr(task, "pictures") else []:
-        parts.append(_confusion(picture) if isinstance(picture, Confusion) else _curves(picture))
+    pictures = task.pictures(run.model.weights) if hasattr(task, "pictures") else []
+    parts = [
+        _verdict(run.score),
+        _score(run.score),
+        _forecasts([x for x in pictures if isinstance(x, Forecast)]),
+    ]
+    parts += [_confusion(x) for x in pictures if isinstance(x, Confusion)]
+    parts += [plots.figures([_curves(x)]) for x in pictures if isinstance(x, Curves)]
+    parts += ["<h2>Learning curve</h2>", plots.figures(_learning_curves(run))]
     if hasattr(task, "flow_example"):
         parts.append(_flow(task.flow_example(run.model)))
     parts += ["<h2>How the data were read</h2>", _list(task.notes), "<h2>Settings</h2>", _settings(run)]
-    page = (
-        '<!doctype html>\n<html lang="en"><meta charset="utf-8">'
-        '<meta name="viewport" content="width=device-width, initial-scale=1">'
-        f"<title>{escape(title)}</title><style>{_STYLE}</style>\n" + "\n".join(parts) + "\n</html>\n"
-    )
-    write_atomically(path, page.encode())
+    write_atomically(path, plots.document(title, "\n".join(parts)))
 
 
-def _score(run: Run) -> str:
-    score = run.score
+def _verdict(score: Score) -> str:
+    """One sentence on whether the model is worth using, beside the strongest plain rule."""
+    mine, rule = (1 - x if score.metric == "accuracy" else x for x in (score.value, score.baseline))
+    name, error = escape(score.baseline_name), "error rate" if score.metric == "accuracy" else "error"
+    if not score.beats_baseline:
+        times = f"{mine / rule:,.1f} times" if rule > 0 and mine > 1.05 * rule else "no lower than"
+        return f'<p class="warning">This model is not worth using: its {error} is {times} that of {name}.</p>'
+    gain = 1 - mine / rule
+    lower = f"its {error} is {min(100 * gain, 99.9) if mine else 100:.3g}% lower than that of {name}."
+    if gain < SLIGHT:
+        return f'<p class="warning">This model is hardly worth using: {lower}</p>'
+    return f'<p class="lead"><b>This model is worth using:</b> {lower}</p>'
+
+
+def _score(score: Score) -> str:
     return (
-        f'<p class="score">Validation {_MEASURES.get(score.metric, score.metric)} <b>{score.value:#.4g}</b> '
+        f"<p>Validation {_MEASURES.get(score.metric, score.metric)} <b>{score.value:#.4g}</b> "
         f"on {score.count:,} items; {escape(score.baseline_name)} gives <b>{score.baseline:#.4g}</b>.</p>"
-        + (
-            ""
-            if score.beats_baseline
-            else '<p class="warning">This model is no better than the baseline.</p>'
-        )
-        + _list(
-            [*score.remarks, "these rows also chose the best epoch, so new data may score a little worse"]
-        )
-    )
+    ) + _list([*score.remarks, "these rows also chose the best epoch, so new data may score a little worse"])
 
 
 def _list(lines: Any) -> str:
@@ -73,80 +72,165 @@ def _settings(run: Run) -> str:
     return f"<p>{escape(', '.join(f'{k} {v}' for k, v in settings.items() if k not in unused))}</p>"
 
 
-def _learning_curve(run: Run) -> str:
-    def draw(figure: Any) -> None:
-        left, right = figure.subplots(1, 2, sharex=True)
-        trained = [epoch for epoch in run.history if epoch.train_loss is not None]
-        dot = "." if len(run.history) < 30 else ""
-        left.plot([e.number for e in trained], [e.train_loss for e in trained], marker=dot, color=_COLOURS[0])
-        values = [epoch.score.value for epoch in run.history]
-        right.plot([e.number for e in run.history], values, marker=dot, color=_COLOURS[1], label="model")
-        right.axhline(run.score.baseline, color="gray", linestyle="--", label=run.score.baseline_name)
-        right.plot(
+def _learning_curves(run: Run) -> list[Panel]:
+    def epochs(axes: Any, found: dict[int, float], **style: Any) -> None:
+        line(axes, list(found), np.array(list(found.values()), float), **style)
+        axes.set_xlabel("epoch")
+        axes.locator_params(axis="x", integer=True, min_n_ticks=1, nbins=6)
+
+    def training(axes: Any) -> None:
+        epochs(
+            axes, {e.number: e.train_loss for e in run.history if e.train_loss is not None}, color=_COLOURS[0]
+        )
+
+    def validation(axes: Any) -> None:
+        epochs(axes, {e.number: e.score.value for e in run.history}, color=_COLOURS[1], label="model")
+        axes.axhline(
+            run.score.baseline, color="gray", linestyle="--", label=short(run.score.baseline_name, 44)
+        )
+        axes.plot(
             run.best_epoch, run.score.value, "o", color=_COLOURS[2], label=f"kept: epoch {run.best_epoch}"
         )
-        left.set(xlabel="epoch", ylabel="training loss")
-        right.set(xlabel="epoch", ylabel=f"validation {_MEASURES.get(run.score.metric, run.score.metric)}")
-        left.xaxis.get_major_locator().set_params(integer=True, min_n_ticks=1)
-        right.legend(frameon=False)
 
-    return _svg(draw)
+    measure = _MEASURES.get(run.score.metric, run.score.metric)
+    return [
+        Panel("Training loss", 2.8, training, True),
+        Panel(f"Validation {measure}", 2.4, validation, True),
+    ]
 
 
-def _curves(curves: Curves) -> str:
-    def draw(figure: Any) -> None:
-        axes = figure.subplots()
+def _curves(curves: Curves) -> Panel:
+    def draw(axes: Any) -> None:
         for (name, (x, y)), colour in zip(curves.lines.items(), _COLOURS):
-            axes.plot(x, y, color=colour, linewidth=1.2, label=name, marker="." if len(x) < 40 else "")
-        axes.set(xlabel=curves.x_label, ylabel=curves.y_label)
-        figure.legend(frameon=False, loc="outside upper center", ncols=len(curves.lines))
+            line(axes, x, y, color=colour, label=short(name, 44))
+        axes.set(xlabel=short(curves.x_label, 40), ylabel=short(curves.y_label, 30))
+        _few_ticks(axes)
 
-    return f"<h2>{escape(curves.title)}</h2>{_svg(draw)}"
+    return Panel(curves.title, 3.0, draw)
 
 
-def _svg(draw: Any) -> str:
-    """Text stays text: the browser's fonts show any script, and a $ in a name starts no formula."""
-    matplotlib = require("matplotlib", "data")
-    style = {
-        "svg.fonttype": "none",
-        "text.parse_math": False,
-        "text.usetex": False,
-        "date.converter": "concise",
-    }
-    style |= {"axes.spines.top": False, "axes.spines.right": False, "svg.hashsalt": "loopgrad"}
-    with matplotlib.rc_context(style), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")
-        figure = require("matplotlib.figure", "data").Figure((9.5, 3.4), layout="constrained")
-        draw(figure)
-        file = io.StringIO()
-        figure.savefig(file, format="svg", metadata=dict.fromkeys(["Date", "Creator", "Format", "Type"]))
-    return file.getvalue()[file.getvalue().index("<svg") :]
+def _few_ticks(axes: Any) -> None:
+    """As many as a narrow figure has room for."""
+    most, locator = int(axes.figure.get_figwidth()) + 1, axes.xaxis.get_major_locator()
+    if hasattr(locator, "maxticks"):  # of dates
+        locator.minticks, locator.maxticks = 2, dict.fromkeys(locator.maxticks, most + 1)
+    else:
+        locator.set_params(nbins=most)
+
+
+def _forecasts(shown: list[Forecast]) -> str:
+    if not shown:
+        return ""
+    parts = ["<h2>Forecasts</h2>"]
+    if len(shown) < shown[0].among:
+        parts.append(
+            f"<p>Shown are {len(shown)} of the {shown[0].among:,} series. The score covers them all, "
+            "and <code>loopgrad predict</code> writes the forecasts of all.</p>"
+        )
+    for series in shown:
+        count, start = len(series.times), series.validation_start
+        near = max(0, count - max(CLOSE_UP, 3 * len(series.ahead)))
+        of = series.target + f" of {series.name}" * bool(series.name)
+        panels = [_series(series, f"The forecast of {of}", near)]
+        if start <= near:
+            panels.append(
+                _series(
+                    series, f"The whole validation part, for {of}", max(0, start - (count - start) // 4 - 1)
+                )
+            )
+        parts += [plots.figures(panels), _stated(series)]
+    return "\n".join(parts)
+
+
+def _band(series: Forecast) -> str:
+    return f"{100 * (series.band[1] - series.band[0]):.3g}% band" * (series.band[1] > series.band[0])
+
+
+def _series(series: Forecast, title: str, first: int) -> Panel:
+    def draw(axes: Any) -> None:
+        times, start = series.times[first:], series.validation_start
+        line(axes, times, series.actual[first:], color=_COLOURS[0], label="actual", zorder=3)
+        for (lead, values), colour in zip(series.checked.items(), _COLOURS[1:]):
+            label = f"forecast {lead:,} step{'s' * (lead != 1)} before"
+            line(axes, times, values[first:], color=colour, label=label, linewidth=1)
+        line(axes, series.ahead, series.mean, color=_COLOURS[3], label="forecast from the end", zorder=4)
+        look = {"color": _COLOURS[3], "alpha": 0.3, "label": _band(series)}
+        if len(series.ahead) > 1 and _band(series):
+            axes.fill_between(series.ahead, series.low, series.high, linewidth=0, **look)
+        elif _band(series):
+            axes.vlines(series.ahead, series.low, series.high, linewidth=6, **look)
+        if first <= start < len(series.times):
+            axes.axvline(series.times[start], color="0.4", linestyle="--", label="validation starts")
+        axes.set(xlabel=short(series.time_label, 40), ylabel=short(series.target, 30))
+        _few_ticks(axes)
+
+    return Panel(title, 3.0, draw)
+
+
+def _written(times: np.ndarray) -> list[str]:
+    """Dates in the coarsest unit that holds them all, or numbers in full."""
+    if times.dtype.kind != "M":
+        return [f"{time:.15g}" for time in times]
+    unit: Any = next((u for u in ("D", "m", "s", "ms") if np.all(times.astype(f"M8[{u}]") == times)), None)
+    return [time.replace("T", " ") for time in np.datetime_as_string(times, unit)]
+
+
+def _stated(series: Forecast) -> str:
+    """The forecast as a table, with the digits that its band leaves meaningful."""
+    columns = np.stack([series.mean, series.low, series.high][: 3 if _band(series) else 1], axis=1)
+    least = min(
+        [x for x in series.high - series.low if x > 0] or [x for x in abs(series.mean) if x > 0] or [1]
+    )
+    decimals = int(np.clip(2 - np.floor(np.log10(least)), 0, 20))
+    start = _written(series.times[series.validation_start :][:1])
+    rows = [
+        f"<td>{time}</td>"
+        + "".join(f"<td>{x:,.{decimals}f}</td>" if np.isfinite(x) else "<td></td>" for x in row)
+        for time, row in zip(_written(series.ahead), columns)
+    ]
+    table = _table(
+        "The forecast", [escape(series.time_label), "forecast", "low", "high"][: 1 + columns.shape[1]], rows
+    )
+    low, high = (f"{100 * quantile:g}%" for quantile in series.band)
+    words = f"Low and high bound the {_band(series)}: the {low} and {high} quantiles." * bool(_band(series))
+    return f'{table}<p class="note">{words}{"".join(f" Validation starts at {time}." for time in start)}</p>'
+
+
+def _table(label: str, headings: list[str], rows: list[str]) -> str:
+    """It scrolls where it does not fit, by key too."""
+    rows = ["".join(f"<th>{heading}</th>" for heading in headings), *rows]
+    table = "".join(f"<tr>{row}</tr>" for row in rows)
+    return f'<div class="table" tabindex="0" role="region" aria-label="{label}"><table>{table}</table></div>'
 
 
 def _confusion(confusion: Confusion) -> str:
-    sizes = np.bincount(confusion.actual, minlength=len(confusion.labels))
+    actual, predicted = confusion.actual, confusion.predicted
+    sizes = np.bincount(actual, minlength=len(confusion.labels))
     shown = np.sort(np.argsort(-sizes, kind="stable")[:MOST_CLASSES])
-    names = [escape(confusion.labels[code]) for code in shown]
-    if len(shown) < len(sizes):
-        names.append(f"{len(sizes) - len(shown):,} rarer classes")
-    place = np.full(len(sizes), len(shown))
-    place[shown] = np.arange(len(shown))
-    counts = np.zeros((len(names), len(names)), int)
-    np.add.at(counts, (place[confusion.actual], place[confusion.predicted]), 1)
-    rows = ["<tr><th>actual \\ predicted</th>" + "".join(f"<th>{name}</th>" for name in names) + "</tr>"]
-    for i, (name, row) in enumerate(zip(names, counts)):
+    names, rare = [escape(confusion.labels[code]) for code in shown], len(shown)
+    place = np.full(len(sizes), rare)
+    place[shown] = np.arange(rare)
+    # The rarer classes share a row, but two columns, so that a mistake among them is off the diagonal.
+    columns = place[predicted] + ((place[predicted] == rare) & (predicted != actual))
+    is_folded = rare < len(sizes)
+    counts = np.zeros((rare + is_folded, rare + 2 * is_folded), int)
+    np.add.at(counts, (place[actual], columns), 1)
+    rows = []
+    for i, (name, row) in enumerate(zip([*names, f"{len(sizes) - rare:,} rarer classes"], counts)):
         cells = (
             f'<td style="background: rgba({"86, 180, 233" if i == j else "230, 159, 0"}, '
             f'{np.sqrt(count / max(row.sum(), 1)):.2f})">{count or ""}</td>'
             for j, count in enumerate(row)
         )
-        rows.append(f"<tr><th>{name}</th>{''.join(cells)}</tr>")
-    table = f"<table>{''.join(rows)}</table>"
-    return f'<h2>Confusion matrix, on the validation part</h2><div class="wide">{table}</div>'
+        rows.append(f"<th>{name}</th>{''.join(cells)}")
+    headings = ["actual \\ predicted", *names, *["the right rarer class", "a wrong rarer class"] * is_folded]
+    return (
+        f"<h2>Confusion matrix, on the validation part</h2>{_table('The confusion matrix', headings, rows)}"
+        '<p class="note">Blue is right, orange is wrong; darker is a larger share of the row.</p>'
+    )
 
 
 def _flow(case: FlowCase) -> str:
-    from loopgrad.show.flow import page
-
     flows = lg.gradient_flow(case.loss, *case.args)
-    return f"<h2>Gradient flow</h2><p>Of {escape(case.description)}.</p>{page.fragment(flows, case.labels)}"
+    body = page.body(flows, case.labels, unseen=case.unseen)
+    return f"<h2>Gradient flow</h2><p>Of {escape(case.description)}.</p>{body}"

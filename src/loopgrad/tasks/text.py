@@ -182,7 +182,8 @@ class TextModel(Model):
             return np.sum(cross_entropy(weights["head"](ys[-1]), ids[-1]))
 
         description = f"the loss of predicting the last character, {text[-1]!r}, from those before it"
-        return FlowCase(loss, (self.weights, self.ids(text)[:, None]), list(text[:-1]), description)
+        unseen = frozenset(text) - set(self.meta["vocabulary"])
+        return FlowCase(loss, (self.weights, self.ids(text)[:, None]), list(text[:-1]), description, unseen)
 
 
 def read_text(source: Source) -> str:

@@ -1,27 +1,31 @@
 """Flows as a self-contained page, or as one picture."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from html import escape
 from pathlib import Path
 
-from loopgrad.show.flow import panels, picture, shading
+import numpy as np
+
+from loopgrad.show import plots
+from loopgrad.show.flow import panels, shading
 from loopgrad.show.flow.panels import Labels
 from loopgrad.show.flow.result import Flow
 from loopgrad.storage import write_atomically
 
 SUFFIXES = (".html", ".svg", ".png")
-MOST_LABELS = 2000
-_STYLE = """
-.lg-flow { font: 16px/1.5 system-ui, sans-serif; color: #111; background: #fff }
-.lg-flow { max-width: 960px; margin: auto }
-.lg-flow svg { max-width: 100%; height: auto } .lg-flow p { overflow-wrap: anywhere }
-.lg-flow .shaded { font-size: 1.3em; line-height: 1.9; white-space: break-spaces }
-.lg-flow .shaded span { padding: .12em .06em } .lg-flow .note { color: #555; font-size: .875em }
-.lg-flow .few { font-size: 2em; margin: .3em 0 } .lg-flow .few span { padding: .12em .2em }
-.lg-flow .words { font-size: .75em } .lg-flow .words span { display: inline-block; padding: 0 .4em }
-.lg-flow summary { cursor: pointer; font-weight: 600; margin: .6em 0 }
-"""
+MOST_LABELS, MOST_FLOWS = 2000, 8
+_TERMS = {
+    "state": "What a cell hands from one step to the next: its memory. Each of its numbers is a unit.",
+    "delta": "The gradient of the loss for the state after a step: how much a change there would matter.",
+    "norm": "The size of many numbers as one: the root of the sum of their squares.",
+    "own loss, carried back": "The parts of a delta: from that step's outputs, and from the steps after it.",
+    "reach": "The most steps back at which the gradient keeps 1% of its size, or has levelled off. What "
+    "happened before that teaches the weights almost nothing.",
+    "gate": "Numbers from 0 (shut) to 1 (open) that the cell computes, and multiplies a signal by.",
+    "share": "A weight's gradient is a sum over the steps. A step's share is the norm of its term, over the "
+    "sum of those norms.",
+}
 
 
 def check_suffix(path: Path) -> None:
@@ -36,58 +40,80 @@ def save(
     description: str = "",
     *,
     details: bool = True,
+    unseen: Collection[str] = (),
 ) -> None:
-    """``description`` says which loss this is. Without ``details`` the inside of each flow is not shown."""
+    """``description`` says which loss this is, and ``unseen`` which labels the model does not know.
+
+    Without ``details`` the inside of each flow is not shown.
+    """
     path = Path(path)
     check_suffix(path)
-    about = f"The gradient of {description}." * bool(description)
+    about = f"The gradient of {shading.printable(description)}." * bool(description)
     if path.suffix.lower() == ".html":
-        content = (
-            '<!doctype html>\n<html lang="en"><meta charset="utf-8"><title>Gradient flow</title>\n'
-            '<meta name="viewport" content="width=device-width, initial-scale=1">\n<body>'
-            f'<div class="lg-flow"><h1>Gradient flow</h1><p>{escape(shading.printable(about))}</p></div>\n'
-            f"{fragment(flows, labels, unfolded=details)}</body></html>\n"
-        ).encode()
+        content = plots.document(
+            "Gradient flow", f"<p>{escape(about)}</p>{body(flows, labels, details, unseen)}"
+        )
     else:
-        labels, drawn = shading.checked_labels(flows, labels), flows[: picture.MOST_FLOWS]
-        texts = [about, *[f"{flow.title}: {flow.verdict}" for flow in drawn], _folded(flows)]
-        stack = [panels.words(text) for text in texts if text]
+        labels, drawn = shading.checked_labels(flows, labels), flows[:MOST_FLOWS]
+        verdicts = [f"{flow.title}: {flow.verdict}" for flow in drawn]
+        stack = [panels.words(x) for x in (about, *verdicts, _folded(flows), shading.unknown(unseen)) if x]
         stack += [*panels.shaded(drawn, labels), panels.distance(drawn)]
         if details:
             stack += [part for flow in drawn for part in panels.parts(flow, labels)]
-            stack += panels.heat_maps(flows[0], labels) if len(flows) == 1 else []
-        content = picture.drawn(stack, path.suffix.lower()[1:])
+        if details and len(flows) == 1:
+            stack += panels.heat_maps(flows[0], labels)
+            stack += [panels.words(x) for x in [panels.not_drawn(flows[0])] if x]
+        content = plots.picture(stack, path.suffix.lower()[1:])
     write_atomically(path, content)
 
 
 def _folded(flows: Sequence[Flow]) -> str:
-    return f"Only the first {picture.MOST_FLOWS} of {len(flows)} flows are drawn." * (
-        len(flows) > picture.MOST_FLOWS
+    return f"Only the first {MOST_FLOWS} of {len(flows)} flows are drawn." * (len(flows) > MOST_FLOWS)
+
+
+def _note(words: str) -> str:
+    return f'<p class="note">{escape(words)}</p>' * bool(words)
+
+
+def body(
+    flows: Sequence[Flow], labels: Labels = None, unfolded: bool = False, unseen: Collection[str] = ()
+) -> str:
+    """HTML for ``plots.fragment`` or ``plots.document``. Details open on a click, unless ``unfolded``."""
+    places = {t for t, label in enumerate(() if labels is None else labels) if label in unseen}
+    labels, drawn = shading.checked_labels(flows, labels), flows[:MOST_FLOWS]
+    parts = [f'<p class="warning">{escape(shading.unknown(unseen))}</p>'] * bool(unseen)
+    for flow in flows:
+        parts.append(f"<p><b>{escape(flow.title)}.</b> {escape(flow.verdict)}</p>")
+        parts += [_shaded(flow, labels, places)] if labels else []
+    if labels:
+        key = "".join(
+            f'<span style="background:{back};color:{ink}">{share * 100:g}%</span>'
+            for share, (back, ink) in zip(shading.KEY, shading.colours(np.array(shading.KEY)))
+        )
+        key += ' <span class="unseen">unknown</span>' * bool(places)
+        parts.append(f'<p class="note key">The gradient at a step, as a share of the largest: {key}</p>')
+        parts.append(_note(f"The last {MOST_LABELS:,} steps are shown." * (len(labels) > MOST_LABELS)))
+    parts += [_note(_folded(flows)), plots.figures([panels.distance(drawn)])]
+    for flow in drawn:
+        gates = [f"<li><b>{escape(name)}.</b> {escape(words)}</li>" for name, words in flow.effects.items()]
+        parts += [
+            f'<p><b>The gates of {escape(flow.title)}</b></p><ul class="gates">{"".join(gates)}</ul>'
+        ] * bool(gates)
+        inside = plots.figures(panels.parts(flow, labels) + panels.heat_maps(flow, labels))
+        summary = f"<summary>Inside {escape(flow.title)}</summary>"
+        parts.append(
+            f"<details{' open' * unfolded}>{summary}{inside}{_note(panels.not_drawn(flow))}</details>"
+        )
+    terms = "".join(f"<dt>{term}</dt><dd>{meaning}</dd>" for term, meaning in _TERMS.items())
+    return "\n".join(
+        [*parts, f"<details{' open' * unfolded}><summary>The terms</summary><dl>{terms}</dl></details>"]
     )
 
 
-def fragment(flows: Sequence[Flow], labels: Labels = None, unfolded: bool = False) -> str:
-    """HTML to put in another page. Each flow's details open on a click, unless they are ``unfolded``."""
-    labels, drawn = shading.checked_labels(flows, labels), flows[: picture.MOST_FLOWS]
-    parts = [f"<style>{_STYLE}</style>"]
-    for flow in flows:
-        parts.append(f"<p><b>{escape(flow.title)}.</b> {escape(flow.verdict)}</p>")
-        parts += [_shaded(flow, labels)] if labels else []
-    folded = f" The last {MOST_LABELS:,} steps are shown." * (len(labels or ()) > MOST_LABELS)
-    parts += [f'<p class="note">{shading.CAPTION * bool(labels)}{folded} {_folded(flows)}</p>']
-    parts.append(picture.inline([panels.distance(drawn)]))
-    for flow in drawn:
-        inside = picture.inline(panels.parts(flow, labels) + panels.heat_maps(flow, labels))
-        summary = f"<summary>Inside {escape(flow.title)}</summary>"
-        parts.append(f"<details{' open' * unfolded}>{summary}{inside}</details>")
-    return '<div class="lg-flow">' + "\n".join(parts) + "</div>"
-
-
-def _shaded(flow: Flow, labels: Sequence[str]) -> str:
-    cells = list(zip(labels, shading.colours(flow.norms), flow.norms))
-    spans = [
-        f'<span style="background:{back};color:{ink}" title="step {t}: {norm:.3g}">{escape(label)}</span>'
-        for t, (label, (back, ink), norm) in list(enumerate(cells))[-MOST_LABELS:]
-    ]
+def _shaded(flow: Flow, labels: Sequence[str], unseen: Collection[int]) -> str:
+    spans, cells = [], zip(labels, shading.colours(flow.norms), flow.norms)
+    for t, (label, (back, ink), norm) in list(enumerate(cells))[-MOST_LABELS:]:
+        look = ' class="unseen"' * (t in unseen) + f' style="background:{back};color:{ink}"'
+        spans.append(f'<span{look} title="step {t}: {norm:.3g}">{escape(label)}</span>')
     kind = "words" if max(map(len, labels)) > 1 else "few" if len(labels) <= 40 else "many"
     return f'<p class="shaded {kind}">{"".join(spans)}</p>'

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from loopgrad.autodiff.tap import Arrays
+from loopgrad.show.flow.gates import effect
 from loopgrad.show.flow.scans import Tapped, Unrolled
 from loopgrad.show.flow.steps import Steps, lined_up, norms
 from loopgrad.show.flow.verdict import Verdict, judge
@@ -34,7 +35,7 @@ class Flow:
         )
         self.deltas = self._nested(scan.deltas)
         self.norms = norms(scan.deltas, (self.steps.count,))
-        self.gates = scan.gates
+        self.gates = list(scan.gates)
         """Which of ``values`` come straight out of a sigmoid, tanh, exp, softplus or relu."""
 
     def _nested(self, deltas: Arrays) -> Any:
@@ -58,6 +59,20 @@ class Flow:
     def values(self) -> dict[str, np.ndarray]:
         """The step's own variables by name, such as gates, each stacked over time; 0 in padding."""
         return self._scan.values()
+
+    def called(self, name: str) -> str:
+        """One of ``values`` with what it is for, such as "forget gate f"."""
+        kind = self._scan.gates[name].kind if name in self._scan.gates else "activation"
+        return name if kind in ("activation", name) else f"{kind} {name}"
+
+    @property
+    def effects(self) -> dict[str, str]:
+        """For each gate, as ``called`` names it: its level and what that does to the gradient, in words."""
+        return {
+            self.called(name): effect(name, role, self.values[name], not self.steps.live.all())
+            for name, role in self._scan.gates.items()
+            if role.kind != "activation"
+        }
 
     @cached_property
     def shares(self) -> dict[str, np.ndarray]:
@@ -130,9 +145,10 @@ class Flow:
         page.save(path, [self], labels)
 
     def _repr_html_(self) -> str:
+        from loopgrad.show import plots
         from loopgrad.show.flow import page
 
-        return page.fragment([self])
+        return plots.fragment(page.body([self]))
 
     def __repr__(self) -> str:
         return f"{self.title}: {self.verdict}"

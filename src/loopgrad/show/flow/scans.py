@@ -12,6 +12,7 @@ from loopgrad.autodiff.tape import backward_pass
 from loopgrad.graph import ops
 from loopgrad.graph.core import Graph, Node, ancestors
 from loopgrad.graph.tracer import Tracer
+from loopgrad.show.flow.gates import Role, role
 from loopgrad.show.running import Run
 
 _SQUASHING = (ops.SIGMOID, ops.TANH, ops.EXP, ops.SOFTPLUS, ops.RELU)
@@ -38,7 +39,8 @@ class Tapped:
             x for x in varying if x.args and x.name and x.line and (x.name.isidentifier() or not x.op.view)
         ]
         self._named = {str(x.name): x for x in sorted(named, key=lambda x: x.line.order)}
-        self.gates = [name for name, x in self._named.items() if x.op in _SQUASHING]
+        given = {inner: outer.value for inner, outer in zip(tap.loop.step.inputs, consts)}
+        self.gates = {name: role(x, tap.loop, given) for name, x in self._named.items() if x.op in _SQUASHING}
 
         # A step reads weights through whatever was computed from them alone, such as a transpose.
         self._read: dict[Node, Node] = {}
@@ -92,7 +94,7 @@ class Unrolled:
             [[x.node.value if type(x) is Tracer else x for x in step.states] for step in self._steps]
         )
         self.deltas = self.alone(self.leaving)
-        self.gates, self.weights = list[str](), dict[str, Node]()
+        self.gates, self.weights = dict[str, Role](), dict[str, Node]()
 
     def _stacked(self, steps: list[Arrays]) -> Arrays:
         return [np.stack(parts[:: self._order]) for parts in zip(*steps)]

@@ -26,7 +26,13 @@ Place = tuple[Node, int | None]
 """A gate, and which of its unrolled copies."""
 
 
-def draw(circuit: Circuit, unroll: bool = False, step: int | None = None, style: Style = MARKED) -> Drawing:
+def draw(
+    circuit: Circuit,
+    unroll: bool = False,
+    step: int | None = None,
+    style: Style = MARKED,
+    matrix: bool = False,
+) -> Drawing:
     """``step``, counted from 1, is the one whose numbers a cell shows."""
     longest = max((cell.steps for cell in circuit.cells), default=0)
     if unroll and not 0 < longest <= MOST_UNROLLED:
@@ -36,13 +42,12 @@ def draw(circuit: Circuit, unroll: bool = False, step: int | None = None, style:
         )
     if step is not None and step not in range(1, longest + 1):
         raise ValueError(f"step must be from 1 to {longest}, not {step}" if longest else "step= needs a scan")
-    return _Painter(circuit, unroll, step, style).drawing
+    return _Painter(circuit, unroll, step, Wording(circuit, style, matrix)).drawing
 
 
 class _Painter:
-    def __init__(self, circuit: Circuit, unroll: bool, step: int | None, style: Style) -> None:
-        self.circuit, self.unroll, self.style = circuit, unroll, style
-        self.words = Wording(circuit, style)
+    def __init__(self, circuit: Circuit, unroll: bool, step: int | None, words: Wording) -> None:
+        self.circuit, self.unroll, self.words, self.style = circuit, unroll, words, words.style
         self.drawing = Drawing(ways=("TB",)) if unroll else Drawing()
         self.pull = functools.cache(self._pull)
         self.steps: dict[Cell | None, Sequence[int | None]] = {None: [None]}
@@ -69,7 +74,7 @@ class _Painter:
         if self.unroll:
             drawing.groups[SHARED] = {None: [note("shared by all steps; a gradient is the sum of theirs")]}
             drawing.groups |= {(cell, t): {None: [note(f"step {t + 1}")]} for t in steps}
-            drawing.panels |= {SHARED: "TB"} | {(cell, t): "TB" for t in steps}
+            drawing.panels |= {SHARED: ("TB",)} | {(cell, t): ("TB",) for t in steps}
             drawing.rows.append([(cell, t) for t in steps])
         else:
             drawing.shown[cell] = shown
@@ -147,7 +152,16 @@ class _Painter:
             group = SHARED
         position = circuit.variables.index(variable) if variable else -1
         is_given = gate.op is kinds.PREVIOUS or not is_computed
-        return Box((gate, t), position, kind, self.words.title(gate, t), text, group, is_given)
+        return Box(
+            (gate, t),
+            position,
+            kind,
+            self.words.title(gate, t),
+            text,
+            group,
+            is_given,
+            name=self.words.name(gate, t),
+        )
 
     def _gradient(self, gate: Node, t: int | None, at: int | None) -> Block:
         """A number that is used several times shows its gradient as the sum that it is."""

@@ -8,7 +8,7 @@ import numpy as np
 
 from loopgrad.show.figures import figure, grid, is_small, norm, shape_text
 
-Role = Literal["formula", "value", "grad", "slope", "note"]
+Role = Literal["formula", "value", "grad", "slope", "note", "state"]
 MOST_ACROSS = 4
 
 
@@ -29,7 +29,7 @@ Text = dict[int | None, list[Block]]
 class Box:
     key: Hashable
     variable: int
-    kind: Literal["input", "constant", "computed", "output", "fold", "neuron", "heading", "panel"]
+    kind: Literal["input", "constant", "computed", "output", "fold", "neuron", "heading", "panel", "port"]
     title: list[str]
     text: Text
     group: Hashable | None = None
@@ -37,6 +37,9 @@ class Box:
     """Whether its value is known before its variable's turn in the forward pass."""
     column: int = 0
     inside: "Drawing | None" = None
+    name: str = ""
+    card: "Box | None" = None
+    """The box with all its numbers, which a page shows on demand."""
 
 
 @dataclass
@@ -62,25 +65,31 @@ class Drawing:
     """For each group that is a whole cell, the step whose numbers are visible."""
     ways: tuple[str, ...] = ("LR", "TB")
     """How it may be laid out: left to right, top to bottom, or in ``columns``."""
-    panels: dict[Hashable, str] = field(default_factory=dict)
+    panels: dict[Hashable, tuple[str, ...]] = field(default_factory=dict)
     """The groups that are laid out apart, and how. Arrows from outside end at their edge."""
     rows: list[list[Hashable]] = field(default_factory=list)
     """Panels that stand side by side, in this order."""
+    lanes: list[list[Hashable]] = field(default_factory=list)
+    """Boxes that stand in a straight line, from one side of their panel to the other."""
+    across: int = 0
+    """The most boxes without arrows that stand side by side in a panel; 0 for any number."""
 
     def add(self, box: Box) -> None:
         self.boxes[box.key] = box
 
     def nested(self) -> "Drawing":
         """The same picture with each panel as one box."""
-        outer = replace(self, boxes={}, arrows=[], panels={})
+        outer = replace(self, boxes={}, arrows=[], panels={}, lanes=[], across=0)
         outer.groups = {key: text for key, text in self.groups.items() if key not in self.panels}
-        inner = {key: Drawing(ways=(way,)) for key, way in self.panels.items()}
+        inner = {key: Drawing(ways=ways, across=self.across) for key, ways in self.panels.items()}
         holder = {key: box.group if box.group in inner else key for key, box in self.boxes.items()}
         for key, box in self.boxes.items():
             if box.group in inner:
                 inner[box.group].add(box)
                 box = Box(box.group, -1, "panel", [], self.groups[box.group], inside=inner[box.group])
             outer.boxes[holder[key]] = box
+        for lane in self.lanes:
+            inner[holder[lane[-1]]].lanes.append(lane)
         bundles: dict[Any, Arrow] = {}
         for arrow in self.arrows:
             a, b = ends = holder[arrow.source], holder[arrow.target]
@@ -88,7 +97,7 @@ class Drawing:
                 inner.get(a, outer).arrows.append(arrow)
             else:
                 bundle = bundles.setdefault(ends, Arrow(a, b, {None: []}, is_state=arrow.is_state))
-                bundle.text[None] += arrow.summary
+                bundle.text[None] += [x for x in arrow.summary if x not in bundle.text[None]]
         outer.arrows += bundles.values()
         return outer
 

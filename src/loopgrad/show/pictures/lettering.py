@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from html import escape, unescape
+from typing import NamedTuple
 
 from loopgrad.show.formulas.styles import END, ITALIC, SUBSCRIPT, SUPERSCRIPT
 from loopgrad.show.pictures import fonts
@@ -15,36 +16,64 @@ COLOURS: dict[Role, str] = {
     "grad": "#b42318",
     "slope": "#1d6b3c",
     "note": "#57606a",
+    "state": "#8250df",
 }
 FAMILY = f"{fonts.SERIF_FAMILY},'Times New Roman',Times,serif"
 _SIZES: dict[Role, float] = {"formula": 18, "value": 15, "grad": 15, "slope": 16, "note": 15}
 _LABEL_SIZE, _GAP = 16, 10
 _SCRIPT = 0.75  # also of a script's own scripts, which would otherwise be too small to read
-_SHIFTS = {SUBSCRIPT: 0.26, SUPERSCRIPT: -0.4}
+_SHIFTS = {SUBSCRIPT: 0.26, SUPERSCRIPT: -0.42}
 
 
-def _runs(marked: str) -> Iterator[tuple[str, float, float, bool]]:
-    """Each stretch of one style: its text, its scale, how far it is lowered, and whether it is italic."""
-    stack = [(1.0, 0.0, False)]
-    for part in re.split(f"([{SUBSCRIPT}{SUPERSCRIPT}{ITALIC}{END}])", marked):
-        scale, shift, italic = stack[-1]
+class _Run(NamedTuple):
+    """A stretch of one style. ``shift`` lowers it, and it reaches from ``left`` to ``right``; all in em."""
+
+    text: str
+    scale: float
+    shift: float
+    italic: bool
+    left: float
+    right: float
+
+
+def _runs(marked: str) -> Iterator[_Run]:
+    """A character that the font lacks, as it does Korean ones, is the viewer's and is given a whole em."""
+    stack = [("", 0.0, 0.0, 0.0)]  # each open mark, its shift, and where it starts and ends at the least
+    x, ended = 0.0, stack[0]
+    for part in filter(None, re.split(f"([{SUBSCRIPT}{SUPERSCRIPT}{ITALIC}{END}])", marked)):
+        mark, shift, _, least = stack[-1]
+        scale = _SCRIPT if any(each[0] in _SHIFTS for each in stack) else 1.0
         if part == END:
-            stack.pop()
-        elif part == ITALIC:
-            stack.append((scale, shift, True))
-        elif part in _SHIFTS:
-            stack.append((_SCRIPT, shift + _SHIFTS[part] * scale, False))
-        elif part:
-            yield part, scale, shift, italic
+            x, ended = max(x, least), stack.pop()
+            continue
+        if part == ITALIC or part in _SHIFTS:
+            start = ended[2] if {ended[0], part} == _SHIFTS.keys() else x  # one script stands over the other
+            stack.append((part, shift + _SHIFTS.get(part, 0) * scale, start, x))
+            x = start
+        else:
+            advances = fonts.advances(fonts.ITALIC if mark == ITALIC else fonts.UPRIGHT)
+            left, x = x, x + scale * sum(advances.get(c, 1.0) for c in part)
+            yield _Run(part, scale, shift, mark == ITALIC, left, x)
+        ended = stack[0]
 
 
 def width(marked: str, size: float) -> float:
-    """A character that the font lacks, as it does Korean ones, is the viewer's and is given a whole em."""
-    return size * sum(
-        scale * fonts.advances(fonts.ITALIC if italic else fonts.UPRIGHT).get(c, 1.0)
-        for text, scale, _, italic in _runs(marked)
-        for c in text
-    )
+    return size * max((run.right for run in _runs(marked)), default=0)
+
+
+def wrapped(lines: list[str], most: float) -> list[str]:
+    """Lines of at most ``most`` em, as far as breaks before the signs of sums allow."""
+    found: list[str] = []
+    for marked in lines:
+        first, *terms = re.split(r"(?<!\(1) (?=[+−] )", marked)
+        found.append(first)
+        for term in terms:
+            is_open = sum(map(found[-1].count, (*_SHIFTS, ITALIC))) > found[-1].count(END)
+            if is_open or width(f"{found[-1]} {term}", 1) <= most:
+                found[-1] += f" {term}"
+            else:
+                found.append(term)
+    return found
 
 
 def style(markup: str) -> str:
@@ -55,12 +84,13 @@ def style(markup: str) -> str:
 
 
 def line(marked: str, x: float, y: float, size: float, anchor: str) -> str:
-    spans, lowered = [], 0.0
-    for text, scale, shift, italic in _runs(marked):
-        style = f' dy="{(shift - lowered) * size:.1f}"' * (shift != lowered)
+    spans, lowered, reached = [], 0.0, 0.0
+    for text, scale, shift, italic, left, right in _runs(marked):
+        style = f' dx="{(left - reached) * size:.1f}"' * (left != reached)
+        style += f' dy="{(shift - lowered) * size:.1f}"' * (shift != lowered)
         style += f' font-size="{scale * size:.1f}"' * (scale != 1) + ' font-style="italic"' * italic
         spans.append(f"<tspan{style}>{escape(text)}</tspan>" if style else escape(text))
-        lowered = shift
+        lowered, reached = shift, right
     place = f'x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}"'
     return f'<text {place} font-size="{size:g}">{"".join(spans)}</text>'
 

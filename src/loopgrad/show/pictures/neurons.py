@@ -129,7 +129,7 @@ class _Painter:
         whole, drawing.arrows = drawing.arrows, []
         moved: dict[Any, Any] = {}
         for panel, run in enumerate(runs):
-            drawing.groups[panel], drawing.panels[panel] = {}, "columns"
+            drawing.groups[panel], drawing.panels[panel] = {}, ("columns",)
             for column, variable in enumerate(run):
                 self._column(panel, column, variable)
                 moved.setdefault((variable.gate, None), (panel, variable))

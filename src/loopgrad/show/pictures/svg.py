@@ -1,19 +1,21 @@
 """A drawing as SVG. It has no script or id and styles only itself, so any number can share a page."""
 
 import math
+import re
 from collections.abc import Hashable
 from html import escape
 
 from loopgrad.show.formulas.styles import unmarked
 from loopgrad.show.pictures import lettering
 from loopgrad.show.pictures.columns import in_columns
-from loopgrad.show.pictures.drawing import Arrow, Block, Box, Drawing, Text
+from loopgrad.show.pictures.drawing import Arrow, Block, Box, Drawing, Text, note
 from loopgrad.show.pictures.layout import Point, Route, Size, Sizes, lay_out
 from loopgrad.show.pictures.lettering import Stack
 
 MARGIN, PADDING = 14, (10, 6)
 _FILLS = {"input": "#eef5fd", "constant": "#f3f4f6", "output": "#fff6dd", "fold": "#f3f4f6"}
-_INK, _STATE = "#6e7781", "#8250df"
+_INK, _STATE = "#6e7781", lettering.COLOURS["state"]
+READABLE = 9.05  # pixels
 _FRAME = 'rx="12" fill="#faf8ff" stroke="#d8cff0"'
 _HALO = 'stroke="#fff" stroke-width="4" stroke-linejoin="round" paint-order="stroke"'
 
@@ -29,38 +31,66 @@ class _Label:
             max(x.height for x in self.stacks.values()),
         )
 
-    def svg(self, middle: Point, shown: int | None, every_step: bool) -> str:
+    def svg(self, middle: Point, shown: int | None, live: bool) -> str:
         parts = []
         for t, stack in self.stacks.items():
             text = stack.svg(middle[0], middle[1] - stack.height / 2)
-            if t is None or (t == shown and not every_step):
+            if t is None or (t == shown and not live):
                 parts.append(text)
-            elif every_step:
+            elif live:
                 hidden = ' display="none"' * (t != shown)
                 parts.append(f'<g data-step="{t + 1}"{hidden}>{text}</g>')
         return "".join(parts)
 
 
-def svg(drawing: Drawing, every_step: bool = False, screen: Size = (1200, 1000)) -> str:
-    """With ``every_step`` the numbers of the other steps are there too, hidden, for a page to choose from."""
-    body, size = _body(drawing.nested(), every_step, screen)
-    captions, caption_width, bottom = _captions(drawing.captions, size[1] + 26)
-    width, height = math.ceil(max(size[0], caption_width)) + 2 * MARGIN, math.ceil(bottom) + 2 * MARGIN
-    names = ", ".join(unmarked(box.title[0]) for box in drawing.boxes.values() if box.kind == "output")
-    background = _rectangle(-MARGIN, -MARGIN, width, height, 'fill="#fff"')
-    return (
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" '
-        f'viewBox="{-MARGIN} {-MARGIN} {width} {height}" font-family="{lettering.FAMILY}" '
-        f'text-rendering="geometricPrecision" role="img" aria-label="The circuit of {escape(names)}">\n'
-        f"<style>{lettering.style(body + captions)}</style>\n{background}\n{body}\n{captions}\n</svg>\n"
-    )
+class Picture:
+    """A drawing laid out for a ``screen``; ``str`` gives its SVG.
+
+    A ``live`` one is for a page, which brings the font. It also holds the cards and all steps, hidden.
+    """
+
+    def __init__(self, drawing: Drawing, screen: Size = (1200, 1000), live: bool = False) -> None:
+        body, size = _body(drawing.nested(), live, screen)
+        captions, caption_width, bottom = _captions(drawing.captions, size[1] + 26)
+        self.width = math.ceil(max(size[0], caption_width)) + 2 * MARGIN
+        self.height = math.ceil(bottom) + MARGIN + 8
+        self.content, self.live = f"{body}\n{captions}", live
+        self.name = ", ".join(
+            unmarked(box.title[0]) for box in drawing.boxes.values() if box.kind == "output"
+        )
+        self.least_scale = READABLE / min(map(float, re.findall('font-size="(.*?)"', self.content)))
+        self.fits = min(screen[0] / self.width, screen[1] / self.height) >= self.least_scale
+
+    def __str__(self) -> str:
+        style = "" if self.live else f"<style>{lettering.style(self.content)}</style>\n"
+        role = f'role="group" data-least-scale="{self.least_scale:.4f}"' if self.live else 'role="img"'
+        background = _rectangle(-MARGIN, -MARGIN, self.width, self.height, 'fill="#fff"')
+        return (
+            f'<svg xmlns="http://www.w3.org/2000/svg" {_frame(-MARGIN, self.width, self.height)} {role} '
+            f'aria-label="The circuit of {escape(self.name)}">\n{style}{background}\n{self.content}\n</svg>\n'
+        )
 
 
-def _body(drawing: Drawing, every_step: bool, screen: Size) -> tuple[str, Size]:
+def _frame(corner: int, width: int, height: int) -> str:
+    size = f'width="{width}" height="{height}" viewBox="{corner} {corner} {width} {height}"'
+    return f'{size} font-family="{lettering.FAMILY}" text-rendering="geometricPrecision"'
+
+
+def _card(box: Box) -> str:
+    text = {
+        t: blocks if t is None else [*blocks, note(f"at step {t + 1:,}")] for t, blocks in box.text.items()
+    }
+    label = _Label(text, box.title)
+    width, height = map(math.ceil, _outer(box, label.size))
+    content = label.svg((width / 2, height / 2), None, True)
+    return f'<svg class="card" display="none" {_frame(0, width, height)}>{content}</svg>'
+
+
+def _body(drawing: Drawing, live: bool, screen: Size) -> tuple[str, Size]:
     contents = {key: _Label(box.text, box.title) for key, box in drawing.boxes.items()}
     labels = [_Label(arrow.text) for arrow in drawing.arrows]
     titles = {key: _Label(text) for key, text in drawing.groups.items()}
-    panels = {key: _body(box.inside, every_step, screen) for key, box in drawing.boxes.items() if box.inside}
+    panels = {key: _body(box.inside, live, screen) for key, box in drawing.boxes.items() if box.inside}
     boxes = {key: _outer(drawing.boxes[key], label.size) for key, label in contents.items()}
     for key, (_, (width, height)) in panels.items():
         boxes[key] = max(boxes[key][0], width + 2 * PADDING[0]), boxes[key][1] + height + PADDING[1]
@@ -68,7 +98,7 @@ def _body(drawing: Drawing, every_step: bool, screen: Size) -> tuple[str, Size]:
     layout = in_columns(drawing, sizes) if drawing.ways == ("columns",) else lay_out(drawing, sizes, screen)
 
     def text(label: _Label, middle: Point, group: Hashable) -> str:
-        return label.svg(middle, drawing.shown.get(group), every_step)
+        return label.svg(middle, drawing.shown.get(group), live)
 
     parts = []
     for (left, top), (right, bottom), _ in layout.groups.values():
@@ -93,6 +123,9 @@ def _body(drawing: Drawing, every_step: bool, screen: Size) -> tuple[str, Size]:
         else:
             data = f'data-variable="{box.variable}"' + ' data-given=""' * box.is_given
             inside = _shape(box, (x, y), boxes[key]) + text(contents[key], (x, y), box.group)
+            if live and box.kind != "port":
+                data += ' tabindex="0" role="button"'
+                inside += _card(box.card) if box.card else ""
             parts.append(f'<g class="box" {data}>{inside}</g>')
     return "\n".join(parts), layout.size
 
@@ -100,7 +133,8 @@ def _body(drawing: Drawing, every_step: bool, screen: Size) -> tuple[str, Size]:
 def _outer(box: Box, size: Size) -> Size:
     if box.kind == "neuron":
         return (max(math.hypot(*size), 36) + 4,) * 2
-    return size[0] + 2 * PADDING[0], size[1] + 2 * PADDING[1]
+    across, up = PADDING if box.text else (7, 3)
+    return size[0] + 2 * across, size[1] + 2 * up
 
 
 def _ends(drawing: Drawing, arrow: Arrow) -> str:
@@ -113,7 +147,7 @@ def _rectangle(x: float, y: float, width: float, height: float, style: str) -> s
 
 
 def _shape(box: Box, middle: Point, size: Size) -> str:
-    if box.kind == "heading":
+    if box.kind in ("heading", "port"):
         return ""
     dashes = ' stroke-dasharray="5 3"' * (box.kind == "fold")
     style = f'fill="{_FILLS.get(box.kind, "#fff")}" stroke="{_INK}"{dashes}'

@@ -17,8 +17,8 @@ LINE, MOST_LINES = 44, 4  # of a formula in a box
 class Wording:
     """Where a step ``t`` is given, formulas have its number in place of the letter."""
 
-    def __init__(self, circuit: Circuit, style: Style) -> None:
-        self.circuit, self.style = circuit, style
+    def __init__(self, circuit: Circuit, style: Style, matrix: bool = False) -> None:
+        self.circuit, self.style, self.matrix = circuit, style, matrix
 
     def write(self, expr: Expr) -> str:
         return Printer(self.circuit.notation, self.style, [expr])(expr)
@@ -57,7 +57,7 @@ class Wording:
         if variable is None or not variable.pieces or gate in self.circuit.grouping.folded:
             return [f"{name}, at every step" if gate.op is kinds.STACKED else name]
         lines: list[str] = []
-        for equation in definitions(variable):
+        for equation in definitions(variable, self.matrix):
             side: Any = equation.forms[0]
             to = {} if t is None else {side.indices[0].terms[0][0]: Index((), t)}
             side, formula = (substitute(form, to) for form in equation.forms)

@@ -142,4 +142,5 @@ class SequencesModel(Classifier):
 
         labels = list(unicodedata.normalize("NFC", sequence) or " ") if self.reads_text else None
         description = f"the loss on the predicted label{which}, {self.meta['labels'][chosen[0]]}"
-        return FlowCase(loss, (self.weights, inputs), labels, description)
+        unseen = frozenset(labels or ()) - set(self.meta.get("vocabulary", ""))
+        return FlowCase(loss, (self.weights, inputs), labels, description, unseen)
