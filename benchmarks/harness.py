@@ -34,6 +34,8 @@ CONTENDERS = {
     "jax": Contender("JAX", "jax_scan", JAX_FORMS),
     "jax-0.4.31": Contender("JAX 0.4.31", "jax_scan", JAX_FORMS),
     "onnxruntime": Contender("ONNX Runtime", "onnx_runtime", ({"threads": 1}, {"threads": 0})),
+    "gcc": Contender("GCC", "exported_c", ({"compiler": "gcc"},)),
+    "clang": Contender("Clang", "exported_c", ({"compiler": "clang"},)),
     "numpy": Contender("NumPy", "blas"),
 }
 TOLERANCE = 1e-3  # of each array's norm: float32 sums over 100,000 terms, in different orders

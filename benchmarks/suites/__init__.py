@@ -11,6 +11,7 @@ SUITES = {
     "first": speed.first_step,
     "text": speed.text_epochs,
     "predict": speed.predict,
+    "c": speed.exported_c,
     "peak": scaling.peak,
     "memory": scaling.memory,
     "steps": scaling.steps,

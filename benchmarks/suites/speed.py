@@ -1,5 +1,6 @@
 """Speed, as ratios to the peers in the same run."""
 
+import shutil
 import statistics
 
 from ..cases import EXAMPLES, MAIN, MODELS, ODD, SIZES, Standard, Synthetic
@@ -146,4 +147,16 @@ def predict(bench):
     table = Table("Prediction alone against ONNX Runtime")
     for case in bench.select([Standard("lstm", 1, 44_100, 1, 32)]):
         table.rows.append(heading(case) | compare(bench, "prediction", case, ["onnxruntime"], ["loopgrad"]))
+    return table
+
+
+def exported_c(bench):
+    """the time for a sample of sound in exported C, against our own kernel"""
+    table, compilers = Table("Exported C"), [name for name in ("gcc", "clang") if shutil.which(name)]
+    for case in bench.select([Standard(cell, 1, 44_100, 1, H) for cell, H in (("lstm", 40), ("gru", 24))]):
+        timings = bench.race("prediction", case, ["loopgrad", *compilers])
+        times = {who: timing.median / case.T * 1e9 for who, timing in timings.items()}
+        row = {f"{CONTENDERS[who].title} ns": times.get(who) for who in ("loopgrad", "gcc", "clang")}
+        slowest = max((times[who] for who in compilers if who in times), default=None)
+        table.rows.append(heading(case) | row | {"slower C / kernel": ratio(slowest, times.get("loopgrad"))})
     return table

@@ -1,5 +1,7 @@
 import numpy as np
 import onnxruntime
+import pytest
+from onnx.reference import ReferenceEvaluator
 
 from loopgrad import pytree
 
@@ -10,10 +12,18 @@ def session(model):
     return onnxruntime.InferenceSession(model.SerializeToString(), options)
 
 
-def run(model, *inputs):
+def run(model, *inputs, runtime="onnxruntime"):
     """Feeds the leaves of ``inputs`` in order."""
     names = [value.name for value in model.graph.input]
-    return session(model).run(None, dict(zip(names, map(np.asarray, pytree.leaves(inputs)), strict=True)))
+    given = dict(zip(names, map(np.asarray, pytree.leaves(inputs)), strict=True))
+    if runtime == "openvino":
+        core = pytest.importorskip("openvino").Core()
+        options = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": 1}
+        return core.compile_model(core.read_model(model.SerializeToString()), "CPU", options)(
+            given
+        ).to_tuple()
+    with np.errstate(all="ignore"):
+        return (ReferenceEvaluator if runtime == "reference" else session)(model).run(None, given)
 
 
 def assert_matches(actual, expected, tolerance=1e-5, least=0):

@@ -9,8 +9,9 @@ import pytest
 import torch
 
 from loopgrad import pytree
-from loopgrad.export import plug_ins, to_guitarml
+from loopgrad.export import plug_ins, to_c, to_guitarml, to_nam
 from loopgrad.tasks.model_file import load_model
+from tests.export.compilers import run_c
 from tests.export.models import OWN_CELL
 from tests.export.runtime import assert_matches, operators, run
 
@@ -75,7 +76,9 @@ def test_sequences(name, exported):
     model, file = exported(name)
     for lengths in ([1], [12, 1, 5, 7]):
         xs, lengths = inputs_for(model, lengths[0], len(lengths)), np.array(lengths)
-        assert_matches(run(file, xs, lengths), model.forward(model.weights, xs, None, lengths)[0])
+        for runtime in ("onnxruntime", "reference"):
+            expected = model.forward(model.weights, xs, None, lengths)[0]
+            assert_matches(run(file, xs, lengths, runtime=runtime), expected)
 
 
 @pytest.mark.parametrize("rows", [1, 30])
@@ -130,8 +133,85 @@ def test_guitarml_refusals_and_advice(trained):
             to_guitarml(unfit)
     assert "NeuralPi takes" in plug_ins(stirred(model, hidden=20))
     assert "--hidden 40" in plug_ins(model)
+    knobs = dataclasses.replace(stirred(model, hidden=40), meta=model.meta | {"mean": [0, 0, 0]})
+    assert "Proteus does not take it" in plug_ins(knobs)
     faster = dataclasses.replace(stirred(model, hidden=40), meta=model.meta | {"rate": 48_000})
     assert "48,000 Hz" in plug_ins(faster)
+
+
+def play_nam(file, sound):
+    """A player that knows only the format's rules, in float32."""
+    assert (file["version"].split(".")[:2], file["architecture"]) == (["0", "5"], "LSTM")
+    numbers, config, layers = iter(file["weights"]), file["config"], []
+    H = config["hidden_size"]
+
+    def take(*shape):
+        return np.fromiter(numbers, np.float32, np.prod(shape)).reshape(shape)
+
+    for inputs in [config["input_size"]] + [H] * (config["num_layers"] - 1):
+        layers.append([take(4 * H, inputs + H), take(4 * H), take(H), take(H)])
+    head, offset = take(H), take(1)
+    assert next(numbers, None) is None
+    for x in sound:
+        for layer in layers:
+            w, b, h, c = layer
+            a = (w @ np.concatenate([x, h]) + b).reshape(4, H)
+            i, f, _, o = 1 / (1 + np.exp(-a))
+            c = f * c + i * np.tanh(a[2])
+            layer[2:] = (x := o * np.tanh(c)), c
+        yield head @ x + offset
+
+
+@pytest.mark.parametrize("layers", [1, 3])
+def test_nam_in_a_player_of_its_own(layers, trained, command, tmp_path):
+    model = load_model(trained("audio"))
+    model = stirred(
+        dataclasses.replace(model, meta=model.meta | {"mean": [0.02], "gain": [9]}), layers=layers
+    )
+    model.save("m")
+    assert command("export m m.nam").status == 0
+    file = json.loads((tmp_path / "m.nam").read_text())
+    assert file["sample_rate"] == 44_100
+    for level in (0.001, 2):
+        sound = level * np.random.default_rng(0).uniform(-1, 1, (200, 1)).astype(np.float32)
+        assert_matches(np.array(list(play_nam(file, sound))), model.predict(sound))
+
+
+def test_nam_refusals(trained):
+    model = load_model(trained("audio"))
+    for unfit, cause in (
+        (model, "reads 2 channels"),
+        (stirred(model, cell="gru"), "cell is gru"),
+        (dataclasses.replace(model, meta=model.meta | {"mean": [0], "outputs": 2}), "one output channel"),
+        (load_model(trained("table")), "table model"),
+    ):
+        with pytest.raises(ValueError, match=cause):
+            to_nam(unfit)
+
+
+@pytest.mark.parametrize("name", ["text", "own cell", "series", "grouped series", "audio", "table"])
+def test_c_of_models_that_stream(name, trained, command, tmp_path):
+    cell = ["--cell", OWN_CELL] * (name == "own cell")
+    model = stirred(load_model(trained(name), *cell[1:]))
+    model.save("m")
+    assert command("export m net.c", *cell).status == 0
+    xs = inputs_for(model, 40) if name == "table" else inputs_for(model, 40, 1)
+    expected = model.forward(model.weights, xs)[0]
+    assert_matches(run_c(tmp_path / "net.c", xs).reshape(expected.shape), expected)
+
+
+@pytest.mark.parametrize("name", ["texts", "signals"])
+def test_c_of_sequences(name, trained, tmp_path):
+    model = stirred(load_model(trained(name)), layers=2)
+    to_c(model, tmp_path / "net.c", max_steps=100)
+    xs, lengths = inputs_for(model, 12, 1), np.arange(1, 13)
+    expected = model.forward(model.weights, np.repeat(xs, 12, axis=1), None, lengths)[0]
+    main = """
+    net_classify(&state, xs, ys, net_MAX_STEPS + 1);
+    if (!state.error) return 1;
+    net_classify(&state, xs, ys, steps);
+    if (!net_labels[1][0]) return 1;"""
+    assert_matches(run_c(tmp_path / "net.c", xs, then=main), np.concatenate([expected[-1:], expected[1:]]))
 
 
 def test_nothing_is_written_over(trained, command, tmp_path):
@@ -141,5 +221,8 @@ def test_nothing_is_written_over(trained, command, tmp_path):
     assert "--force" in command("export m.onnx old.onnx").err
     assert (tmp_path / "old.onnx").read_text() == "mine"
     assert command("export m.onnx old.onnx --force").status == 0
-    assert ".onnx or .json" in command("export m.onnx out.pt").err
+    assert ".onnx, .c, .nam or .json" in command("export m.onnx out.pt").err
+    (tmp_path / "old.h").write_text("mine")
+    assert "--force" in command("export m.onnx old.c").err
+    assert (tmp_path / "old.h").read_text() == "mine"
     assert "--cell" in command("export", trained("own cell"), "own.onnx").err

@@ -1,5 +1,6 @@
 """Layers, steps and functions in ONNX Runtime, at other sizes than the export saw."""
 
+import dataclasses
 import json
 from functools import partial
 
@@ -11,9 +12,10 @@ import loopgrad as lg
 from examples.own_cell import MinimalGatedUnit
 from loopgrad import pytree
 from loopgrad.export import function_to_onnx, step_to_onnx, to_onnx
+from loopgrad.graph import ops
 from tests.engine.numpy_calls import EXEMPT, MIXING, ROWWISE, function
-from tests.engine.random_steps import generate
 from tests.export.runtime import assert_matches, operators, run
+from tests.export.steps import STEPS, normal, random_step
 
 LAYERS = {
     "RNN": lg.nn.RNN,
@@ -25,10 +27,6 @@ LAYERS = {
     "Scan of own cell": partial(lg.nn.Recurrent, MinimalGatedUnit),
     "Scan in float64": partial(lg.nn.LSTM, dtype=np.float64),
 }
-
-
-def normal(*shape, dtype=np.float32):
-    return np.random.default_rng(sum(shape)).normal(size=shape).astype(dtype)
 
 
 @pytest.mark.parametrize("both_ways", [False, True])
@@ -47,6 +45,16 @@ def test_layers(name, both_ways):
         xs[~lg.mask(lengths, T)] = np.nan
         args = xs.transpose(axes), state, np.array(lengths)
         assert_matches(run(ragged, *args), layer(*args))
+
+
+@pytest.mark.parametrize("runtime", ["reference", "openvino"])
+@pytest.mark.parametrize("name", ["RNN", "GRU", "LSTM"])
+def test_other_run_times_with_and_without_lengths(name, runtime):
+    layer, xs, lengths = LAYERS[name](3, 5, bidirectional=True), normal(6, 4, 3), np.array([6, 0, 2, 5])
+    state = layer(xs)[1]
+    assert_matches(run(to_onnx(layer), xs, state, runtime=runtime), layer(xs, state))
+    ragged = to_onnx(layer, lengths=True)
+    assert_matches(run(ragged, xs, state, lengths, runtime=runtime), layer(xs, state, lengths))
 
 
 @pytest.mark.parametrize("name", ["LSTM", "Scan of own cell"])
@@ -104,14 +112,6 @@ def test_small_values_keep_their_relative_precision(f):
     x = np.concatenate([x, -x])
     with np.errstate(all="ignore"):
         np.testing.assert_allclose(run(function_to_onnx(f, {"x": x}, axes={}), x)[0], f(x), rtol=1e-5)
-
-
-def random_step(seed):
-    """A random trial, its step and that step's arguments."""
-    trial, scope = generate(seed), {"np": np, "lg": lg, "float32": np.float32, "float64": np.float64}
-    exec(trial.code, scope)
-    w, r, h, x = (dict(sorted((trial.weights[kind] | trial.fixed[kind]).items())) for kind in "wrhx")
-    return trial, scope["step"], w, r, h, x
 
 
 @pytest.mark.parametrize("seed", [1, 2, 3, 9, 15])
@@ -227,3 +227,27 @@ def test_an_input_gradient_stays_truncated(reverse):
     xs = normal(8, 3)
     assert np.count_nonzero(lg.grad(total)(xs)) == 2 * 3
     assert_matches(run(model, xs), lg.grad(total)(xs))
+
+
+@pytest.mark.parametrize("name", STEPS)
+def test_steps_with_state_of_every_kind(name):
+    step, init, xs = STEPS[name]()
+    model = step_to_onnx(step, init, xs[:2], batched=False)
+    assert_matches(run(model, xs, init), lg.scan(step, init, xs)[::-1])
+
+
+def test_a_gradient_for_weights_through_jit():
+    def loss(w, xs):
+        return np.sum(lg.scan(lambda h, x: (np.tanh(h @ w + x), None), np.zeros_like(xs[0]), xs)[0])
+
+    w, xs, f = normal(3, 3), normal(5, 4, 3), lg.jit(lg.grad(loss))
+    model = function_to_onnx(f, {"w": w, "xs": xs[:2, :1]}, axes={"xs": ("time", "batch")})
+    assert_matches(run(model, w, xs), lg.grad(loss)(w, xs))
+
+
+def test_a_new_operation_is_decomposed_or_refused():
+    cube = dataclasses.replace(ops.TANH, name="cube", run=lambda x: x**3, decompose=lambda x: x * x * x)
+    x = normal(4)
+    assert_matches(run(function_to_onnx(cube, {"x": x}, axes={}), x), x**3)
+    with pytest.raises(ValueError, match="no operator for cube"):
+        function_to_onnx(dataclasses.replace(cube, decompose=None), {"x": x}, axes={})

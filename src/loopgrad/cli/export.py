@@ -6,27 +6,42 @@ from typing import Annotated
 import typer
 
 from loopgrad.cli.common import CellOption, ForceOption, ModelArgument, check_output, say
-from loopgrad.export import plug_ins, to_guitarml, to_onnx
+from loopgrad.export import c, plug_ins, to_guitarml, to_nam, to_onnx
 from loopgrad.tasks.model_file import load_model
 
 
 def export(
     path: ModelArgument,
     out: Annotated[
-        Path, typer.Argument(metavar="OUT.onnx|OUT.json", help="ONNX, or the JSON of GuitarML's plug-ins.")
+        Path,
+        typer.Argument(
+            metavar="OUT", help="A file ending in .onnx, .c, .nam (Neural Amp Modeler) or .json (GuitarML)."
+        ),
     ],
     cell: CellOption = None,
     lengths: Annotated[
         bool, typer.Option("--lengths", help="Let the ONNX model take each row's length as an input.")
     ] = False,
+    max_steps: Annotated[
+        int, typer.Option(help="The longest sequence that the C of a sequences model has room for.")
+    ] = c.MAX_STEPS,
     force: ForceOption = False,
 ) -> None:
     """Write a model for another run-time."""
-    if out.suffix.lower() not in (".onnx", ".json"):
-        raise ValueError(f"the output must end in .onnx or .json, and {out} does not")
-    check_output(out, [path], force)
+    ending = out.suffix.lower()
+    if ending not in (".onnx", ".c", ".nam", ".json"):
+        raise ValueError(f"the output must end in .onnx, .c, .nam or .json, and {out} does not")
+    if lengths and ending != ".onnx":
+        raise ValueError("--lengths is for .onnx alone")
+    files = c.files(out) if ending == ".c" else [out]
+    for file in files:
+        check_output(file, [path], force)
     model = load_model(path, cell)
-    if out.suffix.lower() == ".json":
+    if ending == ".c":
+        c.to_c(model, out, max_steps=max_steps)
+    elif ending == ".nam":
+        to_nam(model, out)
+    elif ending == ".json":
         to_guitarml(model, out)
         say(plug_ins(model))
     else:
@@ -35,4 +50,4 @@ def export(
             for value in values:
                 sizes = [str(axis.dim_param or axis.dim_value) for axis in value.type.tensor_type.shape.dim]
                 say(f"{way} {value.name} ({', '.join(sizes)})")
-    say(f"Wrote {out}")
+    say(f"Wrote {' and '.join(map(str, files))}")

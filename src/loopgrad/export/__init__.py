@@ -1,10 +1,17 @@
-"""Models for other run-times: ONNX for any cell, and the JSON of GuitarML's plug-ins.
+"""Models for other run-times: ONNX and C for any cell, and the files of audio plug-ins."""
 
-On the way to ONNX, ``lowering`` traces a function into operations that ONNX has, ``sizes`` frees time and
-batch, and ``writer`` names each node's operator.
-"""
-
+from loopgrad.export.c import step_to_c, to_c
 from loopgrad.export.guitarml import plug_ins, to_guitarml
-from loopgrad.export.interfaces import function_to_onnx, step_to_onnx, to_onnx
+from loopgrad.export.nam import to_nam
+from loopgrad.export.onnx import function_to_onnx, step_to_onnx, to_onnx
 
-__all__ = ["function_to_onnx", "plug_ins", "step_to_onnx", "to_guitarml", "to_onnx"]
+__all__ = [
+    "function_to_onnx",
+    "plug_ins",
+    "step_to_c",
+    "step_to_onnx",
+    "to_c",
+    "to_guitarml",
+    "to_nam",
+    "to_onnx",
+]

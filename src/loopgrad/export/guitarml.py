@@ -11,7 +11,7 @@ _RATE = 44_100
 _PLUG_INS = {"Proteus": 40, "NeuralPi": 20}  # each is compiled for an LSTM of one size
 
 
-def _obstacle(model: Any) -> str | None:
+def _unfit(model: Any) -> str | None:
     settings = model.settings
     if model.kind != "audio":
         return f"holds audio models, and this is a {model.kind} model"
@@ -24,15 +24,21 @@ def _obstacle(model: Any) -> str | None:
     return None
 
 
+def unscaled(model: Any) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
+    """The weights of an audio model's recurrent layer and read-out, with its scaling folded into them."""
+    rnn = {name: x.astype(float) for name, x in model.weights["rnn"].state_dict().items()}
+    rnn["weight_ih_l0"] *= np.array(model.meta["gain"], np.float32)
+    rnn["bias_ih_l0"] -= rnn["weight_ih_l0"] @ np.array(model.meta["mean"], np.float32)
+    head = model.weights["head"].state_dict()
+    return rnn, {name: model.meta["output_scale"] * x.astype(float) for name, x in head.items()}
+
+
 def to_guitarml(model: Any, path: PathLike | None = None) -> dict[str, Any]:
     """The JSON object of a trained audio model, with its scaling folded into the weights."""
-    if obstacle := _obstacle(model):
-        raise ValueError(f"GuitarML's JSON {obstacle}; export it to .onnx instead")
-    weights = {f"rec.{name}": x.astype(float) for name, x in model.weights["rnn"].state_dict().items()}
-    weights["rec.weight_ih_l0"] *= np.array(model.meta["gain"], np.float32)
-    weights["rec.bias_ih_l0"] -= weights["rec.weight_ih_l0"] @ np.array(model.meta["mean"], np.float32)
-    for name, x in model.weights["head"].state_dict().items():
-        weights[f"lin.{name}"] = model.meta["output_scale"] * x.astype(float)
+    if reason := _unfit(model):
+        raise ValueError(f"GuitarML's JSON {reason}; export it to .onnx instead")
+    parts = zip(("rec", "lin"), unscaled(model))
+    weights = {f"{part}.{name}": x for part, arrays in parts for name, x in arrays.items()}
     result = {
         "model_data": {
             "model": "SimpleRNN",
@@ -58,9 +64,11 @@ def plug_ins(model: Any) -> str:
     if not takers:
         sizes = ", and ".join(f"{name} needs --cell lstm --hidden {size}" for name, size in _PLUG_INS.items())
         return f"No ready-made plug-in takes this {settings.cell.upper()} of {settings.hidden}: {sizes}."
+    if inputs > 2:
+        return f"{takers[0]} does not take it: it reads at most one control, and this model has {inputs - 1}."
     words = f"{takers[0]} takes this size, an LSTM of {settings.hidden}."
     if inputs > 1:
-        words += f" It must be a version that reads {inputs} inputs: the sound, and then each control."
+        words += " It sets the model's one control from its gain knob, between 0 and 1."
     if rate != _RATE:
         words += (
             f" But it is made for {_RATE:,} Hz, and this model learned at {rate:,} Hz, so it will sound off."

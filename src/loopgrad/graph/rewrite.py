@@ -1,9 +1,9 @@
 """From one graph to another, by evaluating it on traced values."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from loopgrad.graph.core import Graph, Node, Rule, evaluate
+from loopgrad.graph.core import Graph, Node, Op, Rule, evaluate
 from loopgrad.graph.trace import Trace
 
 
@@ -19,16 +19,20 @@ def rewrite(graph: Graph, rule: Rule) -> tuple[Graph, dict[Node, Node]]:
     return Graph([new[x] for x in graph.inputs], [new[y] for y in graph.outputs]), new
 
 
-def decomposing(known: Callable[[Node], bool]) -> Rule:
-    """The rule that writes out each operation that is not ``known``, as far as decompositions go."""
+def decomposing(known: Callable[[Node], bool], instead: Mapping[Op, Callable[..., Any]] = {}) -> Rule:
+    """The rule that writes out each operation that is not ``known``, as far as decompositions go.
+
+    ``instead`` has a back end's own decompositions, which come first.
+    """
 
     def rule(node: Node, args: list[Any]) -> Any:
-        if node.op.decompose is None or known(node):
+        decompose = instead.get(node.op, node.op.decompose)
+        if decompose is None or (node.op not in instead and known(node)):
             return evaluate(node, args)
         with Trace(fixed=True) as trace:
             trace.watcher = None
             inputs = [trace.input(x.shape, x.dtype) for x in node.args]
-            result = node.op.decompose(*inputs, **node.params)
+            result = decompose(*inputs, **node.params)
             if result is None:
                 return evaluate(node, args)
             many = isinstance(result, Sequence)

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from loopgrad.export.lowering import refused
+from loopgrad.export.program import Refused
 from loopgrad.graph import ops
 from loopgrad.graph.core import CONSTANT, Graph, Node, Op, constant, placeholder
 from loopgrad.graph.loop import Loop
@@ -45,7 +45,7 @@ def fitted(numbers: Sequence[Any]) -> int | Size:
 
 
 def _differs(what: str) -> ValueError:
-    return refused(
+    return Refused(
         f"{what} depends on the number of steps or rows in a way that cannot be left free; "
         "loop with lg.scan, and pass in any array that is made from those sizes"
     )

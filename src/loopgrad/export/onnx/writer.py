@@ -10,16 +10,16 @@ from typing import Any
 import numpy as np
 
 from loopgrad.autodiff.scan_op import SCAN
-from loopgrad.export.composed import ARCTAN32, FMOD
-from loopgrad.export.lowering import RECURRENT, refused
-from loopgrad.export.sizes import RANGE, SIZE, Size
+from loopgrad.export.onnx.lowering import FMOD, RECURRENT, SHIFT
+from loopgrad.export.onnx.sizes import RANGE, SIZE, Size
+from loopgrad.export.program import Refused
 from loopgrad.extras import require
 from loopgrad.graph import ops
 from loopgrad.graph.core import CONSTANT, ITEM, Graph, Node
 from loopgrad.graph.numerics import labels
 
 OPSET, IR_VERSION = 18, 8
-_TYPES = tuple(map(np.dtype, (np.float32, np.float64, np.int32, np.int64, bool)))
+_TYPES = tuple(map(np.dtype, (np.float32, np.float64, np.int32, np.int64, np.uint32, np.uint64, bool)))
 _SAME = {
     ops.ADD: "Add",
     ops.SUBTRACT: "Sub",
@@ -33,7 +33,7 @@ _SAME = {
     ops.SIN: "Sin",
     ops.COS: "Cos",
     ops.TANH: "Tanh",
-    ARCTAN32: "Atan",
+    ops.ARCTAN: "Atan",
     ops.ABS: "Abs",
     ops.SIGN: "Sign",
     ops.FLOOR: "Floor",
@@ -101,7 +101,7 @@ class _Writer:
 
     def _type(self, dtype: np.dtype) -> int:
         if dtype not in _TYPES:
-            raise refused(f"values of type {dtype}; use {', '.join(map(str, _TYPES))}")
+            raise Refused(f"values of type {dtype}; use {', '.join(map(str, _TYPES))}")
         return self.helper.np_dtype_to_tensor_dtype(dtype)
 
     def _name(self, kind: str) -> str:
@@ -143,7 +143,7 @@ class _Writer:
             name, axis = self._axes[size]
             return self._add("Shape", name, scope=0, start=axis, end=axis + 1)
         if size.name or size.coefficients is None:
-            raise refused("a size that does not follow plainly from the numbers of steps and rows")
+            raise Refused("a size that does not follow plainly from the numbers of steps and rows")
         B, T = Size((0, 1, 0, 0)), Size((0, 0, 1, 0))
         total = self._numbers(size.coefficients[0])
         for coefficient, factors in zip(size.coefficients[1:], ([B], [T], [T, B])):
@@ -176,6 +176,8 @@ class _Writer:
         match op:
             case _ if op is FMOD:
                 return self._add("Mod", *args, fmod=int(node.dtype.kind == "f"))
+            case _ if op is SHIFT:
+                return self._add("BitShift", *args, direction="LEFT" if params["left"] else "RIGHT")
             case ops.CAST:
                 return self._add("Cast", *args, to=self._type(node.dtype))
             case ops.CUMSUM:
@@ -201,7 +203,7 @@ class _Writer:
             return self._scan(args, params["loop"])
         if op is RECURRENT:
             return self._recurrent(args, **params)
-        raise refused(f"ONNX has no operator for np.{op.name}")
+        raise Refused(f"it has no operator for {op.name}")
 
     def _reshape(self, x: str, old: tuple[Any, ...], new: tuple[Any, ...]) -> str:
         """Axes of size 1 come and go without a word about the others, which keeps their sizes known."""
@@ -233,15 +235,8 @@ class _Writer:
         step, shared = loop.step, loop.consts
         inputs = args[:shared] + [self._name("step_input") for _ in args[shared:]]
         body = self.graph(step, inputs, [self._name("step_output") for _ in step.outputs], shared)
-        xs, attributes = len(args) - shared - loop.carries, {}
-        if loop.reverse:
-            attributes["scan_input_directions"] = [1] * xs
-            attributes |= {"scan_output_directions": [1] * loop.ys} if loop.ys else {}
-        return self._several(
-            "Scan", args[shared:], len(step.outputs), -1, body=body, num_scan_inputs=xs, **attributes
-        )
+        xs = len(args) - shared - loop.carries
+        return self._several("Scan", args[shared:], len(step.outputs), body=body, num_scan_inputs=xs)
 
-    def _recurrent(
-        self, args: list[str], kind: str, states: int, masked: bool, **attributes: Any
-    ) -> list[str]:
-        return self._several(kind, args if masked else [*args[:4], "", *args[4:]], 1 + states, **attributes)
+    def _recurrent(self, args: list[str], kind: str, states: int, **attributes: Any) -> list[str]:
+        return self._several(kind, [*args[:4], "", *args[4:]], 1 + states, **attributes)
