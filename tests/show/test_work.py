@@ -13,6 +13,7 @@ import loopgrad as lg
 from loopgrad import pytree
 from loopgrad.show.pictures import layout
 from tests.show.functions import CASES, XS, layer, normal, squares
+from tests.show.reader import check
 
 
 def circuit(x, y, z):
@@ -118,6 +119,19 @@ def test_a_name_gives_the_last_value_that_it_held():
     assert (work["y"].value, work["v"].value) == (2, 7)
     assert [x.value for x in work.history("y")] == [2, 3, 2]
     assert [x.value for x in work.history("n")] == [3]
+
+
+def test_an_assignment_gives_a_variable_its_next_value():
+    def f(x):
+        z = 2 * x
+        q = lg.softmax(z)
+        z[0] = 5 * x[1]
+        return np.sum(q * z)
+
+    work = lg.explain(f, np.array([1.0, 2.0]))
+    assert [z.value.tolist() for z in work.history("z")] == [[2, 4], [10, 4]]
+    assert_allclose(work["z"].grad, lg.softmax(np.array([2.0, 4])))
+    assert "q[k] = exp(z#1[k])" in work.text() and check(work)[1] == 0
 
 
 def test_a_variable_that_holds_a_nest():

@@ -1,6 +1,7 @@
 """The user's own name and line for each node, read from the frames that are running as it is recorded."""
 
 import bisect
+import copy
 import dis
 import functools
 import linecache
@@ -132,7 +133,7 @@ class Names:
         if ours is not None:
             if self._call is None or self._call[0] is not ours:
                 code = ours.f_code
-                given = {name: ours.f_locals[name] for name in code.co_varnames[: code.co_argcount]}
+                given = {name: _as_now(ours.f_locals[name]) for name in code.co_varnames[: code.co_argcount]}
                 self._call = ours, Call(code.co_name, given)
             (call := self._call[1]).nodes.append(node)
         frame = line or (stack[0] if stack else None)
@@ -179,9 +180,10 @@ class Names:
 
     def _read(self, frame: FrameType, visit: _Visit, again: bool = False) -> None:
         for name, value in frame.f_locals.items():
-            if name == "_" or (visit.seen.get(name) is value and not (again and isinstance(value, _NESTS))):
+            held = value.node if type(value) is Tracer else value  # an assignment gives a tracer a new node
+            if name == "_" or (visit.seen.get(name) is held and not (again and isinstance(value, _NESTS))):
                 continue
-            visit.seen[name] = value
+            visit.seen[name] = held
             if type(value) is Tracer:
                 self._bind(name, value, visit, False)
             elif isinstance(value, _NESTS) and (isinstance(value, Layer) or len(value) <= MOST_LEAVES):
@@ -198,6 +200,11 @@ class Names:
                 visit.named.add(name)
             if is_own and (node not in self._best or (visit.depth, path) < self._best[node]):
                 self._best[node], node.name = (visit.depth, path), name
+
+
+def _as_now(x: Any) -> Any:
+    """``x``, safe from later assignments into it."""
+    return Tracer(x.interpreter, x.node) if type(x) is Tracer else copy.copy(x)
 
 
 def _paths(root: str, nest: Any) -> list[tuple[str, Tracer]]:

@@ -1,6 +1,5 @@
 """Gradient flow: how much of a loss's gradient reaches the state at each step of each scan."""
 
-from loopgrad.show.flow.follow import gradient_flow
-from loopgrad.show.flow.result import Flow
+from loopgrad.show.flow.follow import Flow, gradient_flow
 
 __all__ = ["Flow", "gradient_flow"]

@@ -1,15 +1,32 @@
 """``gradient_flow``: one run of a loss in float64, and a look inside every scan."""
 
 import inspect
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from loopgrad import nn
 from loopgrad.autodiff.record import Scanned
 from loopgrad.graph.loop import Loop
 from loopgrad.show import running
-from loopgrad.show.flow.result import Flow
+from loopgrad.show.flow.result import FlowData
 from loopgrad.show.flow.scans import Tapped, Unrolled
+
+
+class Flow(FlowData):
+    """The gradient's way back through one scan, which can draw itself. Drawing is loaded on first use."""
+
+    def save(self, path: str | os.PathLike[str], labels: Sequence[str] | None = None) -> None:
+        """Writes an .html page, or an .svg or .png picture. ``labels`` name the steps."""
+        from loopgrad.show.flow import page
+
+        page.save(path, [self], labels)
+
+    def _repr_html_(self) -> str:
+        from loopgrad.show import plots
+        from loopgrad.show.flow import page
+
+        return plots.fragment(page.body([self]))
 
 
 def gradient_flow(loss: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Flow, ...]:

@@ -10,7 +10,7 @@ import numpy as np
 from loopgrad.show import plots
 from loopgrad.show.flow import panels, shading
 from loopgrad.show.flow.panels import Labels
-from loopgrad.show.flow.result import Flow
+from loopgrad.show.flow.result import FlowData
 from loopgrad.storage import write_atomically
 
 SUFFIXES = (".html", ".svg", ".png")
@@ -35,7 +35,7 @@ def check_suffix(path: Path) -> None:
 
 def save(
     path: str | os.PathLike[str],
-    flows: Sequence[Flow],
+    flows: Sequence[FlowData],
     labels: Labels = None,
     description: str = "",
     *,
@@ -67,7 +67,7 @@ def save(
     write_atomically(path, content)
 
 
-def _folded(flows: Sequence[Flow]) -> str:
+def _folded(flows: Sequence[FlowData]) -> str:
     return f"Only the first {MOST_FLOWS} of {len(flows)} flows are drawn." * (len(flows) > MOST_FLOWS)
 
 
@@ -76,7 +76,7 @@ def _note(words: str) -> str:
 
 
 def body(
-    flows: Sequence[Flow], labels: Labels = None, unfolded: bool = False, unseen: Collection[str] = ()
+    flows: Sequence[FlowData], labels: Labels = None, unfolded: bool = False, unseen: Collection[str] = ()
 ) -> str:
     """HTML for ``plots.fragment`` or ``plots.document``. Details open on a click, unless ``unfolded``."""
     places = {t for t, label in enumerate(() if labels is None else labels) if label in unseen}
@@ -110,7 +110,7 @@ def body(
     )
 
 
-def _shaded(flow: Flow, labels: Sequence[str], unseen: Collection[int]) -> str:
+def _shaded(flow: FlowData, labels: Sequence[str], unseen: Collection[int]) -> str:
     spans, cells = [], zip(labels, shading.colours(flow.norms), flow.norms)
     for t, (label, (back, ink), norm) in list(enumerate(cells))[-MOST_LABELS:]:
         look = ' class="unseen"' * (t in unseen) + f' style="background:{back};color:{ink}"'

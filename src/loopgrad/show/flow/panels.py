@@ -11,7 +11,7 @@ import numpy as np
 
 from loopgrad import pytree
 from loopgrad.show.flow import shading
-from loopgrad.show.flow.result import Flow
+from loopgrad.show.flow.result import FlowData
 from loopgrad.show.flow.steps import norms
 from loopgrad.show.flow.verdict import FADED
 from loopgrad.show.plots import Panel, line, short
@@ -73,7 +73,7 @@ def words(text: str) -> Panel:
     return Panel("", 0.19 * len(lines) + 0.1, draw)
 
 
-def shaded(flows: Sequence[Flow], labels: Labels) -> list[Panel]:
+def shaded(flows: Sequence[FlowData], labels: Labels) -> list[Panel]:
     """The labels on their shades, if a few lines can hold them."""
     if not labels:
         return []
@@ -96,7 +96,7 @@ def shaded(flows: Sequence[Flow], labels: Labels) -> list[Panel]:
     return [Panel(title, 0.35 + 0.32 * len(flows) * (lines + 0.3), draw)] if lines <= MOST_LINES else []
 
 
-def distance(flows: Sequence[Flow]) -> Panel:
+def distance(flows: Sequence[FlowData]) -> Panel:
     def draw(axes: Any) -> None:
         for i, flow in enumerate(flows):
             title, first = short(flow.title, 20), flow.by_distance[0] if len(flow.by_distance) else 1.0
@@ -116,7 +116,7 @@ def distance(flows: Sequence[Flow]) -> Panel:
     )
 
 
-def _split(flow: Flow, labels: Labels, axes: Any) -> None:
+def _split(flow: FlowData, labels: Labels, axes: Any) -> None:
     _curve(axes, flow.norms, color="0.8", linewidth=4.5, markersize=7, label="delta")
     for name, part, colour in (("own loss", flow.own, "C1"), ("carried back", flow.carried, "C0")):
         _curve(axes, norms(pytree.leaves(part), flow.norms.shape), color=colour, label=name)
@@ -124,7 +124,7 @@ def _split(flow: Flow, labels: Labels, axes: Any) -> None:
     _time_axis(axes, len(flow.norms), labels)
 
 
-def _shares(flow: Flow, labels: Labels, axes: Any) -> None:
+def _shares(flow: FlowData, labels: Labels, axes: Any) -> None:
     names = list(flow.shares)[:MOST_WEIGHTS]
     owners = {name[: name.rfind(".") + 1] for name in names}
     owner = len(owners.pop()) if len(owners) == 1 else 0
@@ -138,14 +138,14 @@ def _shares(flow: Flow, labels: Labels, axes: Any) -> None:
     _time_axis(axes, len(flow.norms), labels)
 
 
-def parts(flow: Flow, labels: Labels) -> list[Panel]:
+def parts(flow: FlowData, labels: Labels) -> list[Panel]:
     split = Panel(f"{flow.title}: each delta, and its two parts", 2.4, partial(_split, flow, labels), True)
     folded = f" ({MOST_WEIGHTS} of {len(flow.shares)} weights)" * (len(flow.shares) > MOST_WEIGHTS)
     title = f"{flow.title}: each step's share of a weight's gradient{folded}"
     return [split] + [Panel(title, 2.4, partial(_shares, flow, labels), True)] * bool(flow.shares)
 
 
-def _heat_map(flow: Flow, name: str, labels: Labels) -> Panel:
+def _heat_map(flow: FlowData, name: str, labels: Labels) -> Panel:
     value, which = flow.values[name], ""
     live = flow.steps.live
     if value.ndim > 2 and value.shape[1] > 1 and live.shape[1] in (1, value.shape[1]):
@@ -173,18 +173,18 @@ def _heat_map(flow: Flow, name: str, labels: Labels) -> Panel:
     return Panel(f"{flow.title}: {flow.called(name)}{which}{averaged}", 1.6, draw, True)
 
 
-def _mapped(flow: Flow) -> list[str]:
+def _mapped(flow: FlowData) -> list[str]:
     """Gates come first where there is no room for every value."""
     filled = [name for name, value in flow.values.items() if value.size]
     chosen = sorted(filled, key=lambda name: name not in flow.gates)[:MOST_MAPS]
     return [name for name in filled if name in chosen]
 
 
-def heat_maps(flow: Flow, labels: Labels) -> list[Panel]:
+def heat_maps(flow: FlowData, labels: Labels) -> list[Panel]:
     return [_heat_map(flow, name, labels) for name in _mapped(flow)]
 
 
-def not_drawn(flow: Flow) -> str:
+def not_drawn(flow: FlowData) -> str:
     drawn = _mapped(flow)
     left = [name for name in flow.values if name not in drawn]
     return f"Not drawn, but in flow.values: {', '.join(left)}"[:400] * bool(left)

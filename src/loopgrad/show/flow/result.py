@@ -1,7 +1,5 @@
 """What ``gradient_flow`` gives for one scan."""
 
-import os
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -15,7 +13,7 @@ from loopgrad.show.flow.steps import Steps, lined_up, norms
 from loopgrad.show.flow.verdict import Verdict, judge
 
 
-class Flow:
+class FlowData:
     """The gradient's way back through one scan. Arrays are float64, in input order, with time first."""
 
     title: str
@@ -137,18 +135,6 @@ class Flow:
     @property
     def verdict(self) -> str:
         return self._judged.words
-
-    def save(self, path: str | os.PathLike[str], labels: Sequence[str] | None = None) -> None:
-        """Writes an .html page, or an .svg or .png picture. ``labels`` name the steps."""
-        from loopgrad.show.flow import page
-
-        page.save(path, [self], labels)
-
-    def _repr_html_(self) -> str:
-        from loopgrad.show import plots
-        from loopgrad.show.flow import page
-
-        return plots.fragment(page.body([self]))
 
     def __repr__(self) -> str:
         return f"{self.title}: {self.verdict}"

@@ -4,14 +4,14 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from loopgrad.show.flow.result import Flow
+from loopgrad.show.flow.result import FlowData
 
 DECADES = 3
 KEY = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0)  # shares of the largest norm
 _PALE, _DARK = np.array([255, 255, 255]), np.array([16, 78, 155])
 
 
-def checked_labels(flows: Sequence[Flow], labels: Sequence[str] | None) -> list[str] | None:
+def checked_labels(flows: Sequence[FlowData], labels: Sequence[str] | None) -> list[str] | None:
     """The labels as they can be printed."""
     if labels is None:
         return None

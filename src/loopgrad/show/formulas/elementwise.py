@@ -151,7 +151,7 @@ def slopes(function: Apply) -> list[Expr]:
         if node.op is ops.EQUAL and not function.ties:
             untied.append(set(args))
             return ZERO
-        return written(node, args)
+        return _ALGEBRA[ops.WHERE](*args) if node.op is ops.PATCH else written(node, args)
 
     def strict(e: Expr) -> Expr:
         if isinstance(e, Apply) and e.function in ("<=", ">=") and set(e.args) in untied:
