@@ -19,7 +19,7 @@ from loopgrad.graph.rows import reachable
 MOST_KERNELS = 64  # each takes a few passes over the graph
 CHEAP = 4  # instructions: such an operation is better done twice than stored
 SHORT = 8  # entries: a row of fewer fills vectors badly, so that costly work is better done outside
-CANONICAL = (0, 1)
+CANONICAL: Axes = (0, 1)
 _ROLES = {
     (True, True): Role.BOTH,
     (True, False): Role.STEP,
@@ -169,7 +169,7 @@ class _Loop:
             if found and all(found[0][i] == placed[node.args[i]] for i in given) and self._fits(node, *found):
                 moves[node] = found
                 if None not in found[1]:
-                    placed[node] = found[1]  # type: ignore[assignment]
+                    placed[node] = found[1]
         return moves
 
     def _role_of(self, item: Node) -> Role:

@@ -159,7 +159,7 @@ class Commands:
         )
         tasks = self._tasks(cycles, max(grains.values()))
         scratch = self._scratch(sum(code.areas) * c.base.dtype.itemsize, tasks)
-        words = [
+        words: list[Any] = [
             *sizes,
             cut,
             self._address(a),

@@ -151,14 +151,14 @@ class _GraphLowering(Lowering):
             if (panels := packing.product.args[1].base) in used:
                 call.operands[panels] = self._packed(args[packing.source], packing)
         call.args += [*call.operands.values(), *first.values(), *filter(None, [call.lengths])]
-        for own, role in zip(code.outputs, program.outputs):
+        for view, role in zip(code.outputs, program.outputs):
             lead = leading(role, program, steps, rows)
-            whole = call.operands[own.base] = self._new((*lead, own.base.size), own.base.dtype)
+            whole = call.operands[view.base] = self._new((*lead, view.base.size), view.base.dtype)
             call.targets.append(
-                result := View(whole.base, lead + own.shape, whole.strides[:-1] + own.strides)
+                result := View(whole.base, lead + view.shape, whole.strides[:-1] + view.strides)
             )
             if role is Role.STATE:
-                call.states.append((result, first[own.base]))
+                call.states.append((result, first[view.base]))
             elif role is not Role.BOTH:
                 call.sums.append((whole, not role.by_row))
                 self._sums.update([] if role.by_row else [whole.base])

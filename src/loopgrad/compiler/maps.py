@@ -156,7 +156,7 @@ class _Emitter:
         self.serial = any(x.stores and not self.varying.isdisjoint(x.args[1:]) for x in lines)
         narrow = any(x.dtype.itemsize <= 4 and x.dtype.kind != "b" for x in lines)
         self.lanes = 1 if self.serial or not rank else target.lanes(F32 if narrow else F64)
-        spans = [(0, size) for size in sizes]
+        spans: list[Any] = [(0, size) for size in sizes]
         spans[:1] = [share(self.table, sizes[0], GRAIN if rank == 1 else 1)] if rank else []
         for pointers in self._rows(arrays, spans[:-1]):
             self.pointers = pointers

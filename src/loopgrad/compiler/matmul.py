@@ -59,16 +59,8 @@ class MatMulCode:
             start, stop = share(table, size, grain)
             spans.append((cut.equals(axis).choose(start, 0), cut.equals(axis).choose(stop, size)))
         pitch = 16 if self.a_by_columns else most + 16
-        code = TileCode(
-            tile,
-            dtype,
-            (1, pitch)[:: 1 if self.a_by_columns else -1],
-            tile.width,
-            tile.width,
-            None,
-            0,
-            self.guard,
-        )  # type: ignore[arg-type]
+        a_steps = (1, pitch) if self.a_by_columns else (pitch, 1)
+        code = TileCode(tile, dtype, a_steps, tile.width, tile.width, None, 0, self.guard)
         zero = f.constant(0, Type(dtype, tile.lanes))
         for k in f.loop(0, self.areas[0], tile.lanes):  # spare rows must hold nothing slow
             rows.at(k, dtype).store(zero)

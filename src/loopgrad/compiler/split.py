@@ -137,7 +137,7 @@ def dropped(items: Any, axes: Sequence[int | None]) -> tuple[Any, ...]:
     return tuple(item for i, item in enumerate(items) if i not in axes)
 
 
-def without_axes(node: Node, args: list[Node], own: Shape, of_args: list[Shape]) -> Node:
+def without_axes(node: Node, args: list[Node], own: Shape, of_args: Sequence[Shape]) -> Node:
     """``node`` at one index of some axes: its ``own``, and those of its arguments, which ``args`` lack.
 
     Where the node sums over such an axis, this is one term of the sum.

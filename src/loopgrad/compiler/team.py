@@ -39,7 +39,7 @@ class Team:
                 box[slot] = lock = _new_lock()
                 _acquire(lock, 0)
             box[Box.WAIT], box[Box.WAKE] = (
-                ctypes.cast(f, ctypes.c_void_p).value for f in (_acquire, _release)
+                ctypes.cast(f, ctypes.c_void_p).value or 0 for f in (_acquire, _release)
             )
             self.size += 1
             _start(serve, box.ctypes.data)

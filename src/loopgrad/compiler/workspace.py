@@ -17,8 +17,8 @@ def lifetimes(commands: Sequence[Command | Jump]) -> dict[Value, list[int]]:
             for word in command.words:
                 if isinstance(word, Address):
                     spans.setdefault(word.base, [i, i])[1] = i
-    for i, jump in enumerate(commands):
-        for span in spans.values() if isinstance(jump, Jump) else ():
+    for i, jump in [(i, x) for i, x in enumerate(commands) if isinstance(x, Jump)]:
+        for span in spans.values():
             first, last = span
             if first < jump.start <= last < i:  # the next turn reads it again
                 span[1] = i
