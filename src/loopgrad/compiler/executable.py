@@ -1,7 +1,10 @@
 """A whole graph as one native call."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from copy import copy
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,8 +16,9 @@ from loopgrad.compiler.driver import as_callable, driver
 from loopgrad.compiler.expand import expanded
 from loopgrad.compiler.instructions import View
 from loopgrad.compiler.link import Linked, canonical
-from loopgrad.compiler.lower_graph import lower_graph
+from loopgrad.compiler.lower_graph import Lowered, lower_graph
 from loopgrad.compiler.native import forbidden_reason
+from loopgrad.compiler.units import KernelCall, Repeat
 from loopgrad.graph.core import Graph
 
 BYTE = np.dtype(np.uint8)
@@ -32,7 +36,7 @@ class Executable:
     """
 
     def __new__(cls, *args: Any, **options: Any) -> "Executable":
-        return super().__new__(_Evaluated if forbidden_reason() else cls)
+        return super().__new__(_Evaluated if args and forbidden_reason() else cls)
 
     def __init__(self, graph: Graph, donate: dict[int, int] | None = None, fuse: bool = True) -> None:
         self._tuning, self._donate = tuning.host_tuning(), donate or {}
@@ -42,15 +46,41 @@ class Executable:
         self._count = len(graph.inputs)
         self._loose: tuple[int, ...] = ()  # the inputs that have come in a form that the driver does not read
         self._plans: dict[int, tuple[Linked, list[Any]]] = {}
+        self._link: Callable[[int], Linked] = partial(Linked, self._lowered, self._donate, self._tuning)
         first = self._plan()
         self._run, self._serve = as_callable(run.address), serve.address
         self._serial = None if first[0].wants_threads else first
+
+    def shortened(self, steps: int, inputs: Sequence[int], outputs: Sequence[int]) -> "Executable | None":
+        """The same with only the first steps of these inputs and outputs, which takes no planning.
+
+        None unless one call of one kernel is all that touches them.
+        """
+        whole = self._lowered
+        timed = {whole.inputs[i].base for i in inputs} | {whole.outputs[i].base for i in outputs}
+        calls = [x for x in whole.units if isinstance(x, KernelCall)]
+        others = [view for x in whole.units if x not in calls for view in x.args + x.targets]
+        if len(calls) != 1 or Repeat in map(type, whole.units):
+            return None
+        if any(x.base in timed for x in others + [total for total, _ in calls[0].sums]):
+            return None
+        if calls[0].kernel.plan.cycles * calls[0].rows * calls[0].steps >= self._tuning.call_cycles:
+            return None
+
+        def cut(views: list[View]) -> list[View]:
+            return [replace(x, shape=(steps, *x.shape[1:])) if x.base in timed else x for x in views]
+
+        short, lowered = copy(self), Lowered(cut(whole.inputs), cut(whole.outputs), whole.units)
+        short._lowered, short._plans = lowered, {}
+        short._link = lambda _: self._plan()[0].shortened(lowered, steps)
+        short._serial = self._serial and short._plan()
+        return short
 
     def _plan(self) -> tuple[Linked, list[Any]]:
         """For the present number of threads, with the way to make each output."""
         count = threads.get_threads()
         if count not in self._plans:
-            plan = Linked(self._lowered, self._donate, self._tuning, count)
+            plan = self._link(count)
             large = [math.prod(y.shape) * y.base.dtype.itemsize >= pool.SMALLEST for y in plan.fresh]
             makers = [
                 (pool.aligned if big else np.empty, y.shape, y.base.dtype)

@@ -1,6 +1,8 @@
 """A plan as the words that the driver reads, with every array in its place."""
 
 import math
+from copy import copy
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -9,6 +11,7 @@ from loopgrad.compiler import workspace
 from loopgrad.compiler.commands import Address, Command, Commands, Jump
 from loopgrad.compiler.driver import IN_PYTHON, JUMP, Head, Order
 from loopgrad.compiler.elementwise import error_of
+from loopgrad.compiler.expand import is_native
 from loopgrad.compiler.instructions import Value, View
 from loopgrad.compiler.lower_graph import Lowered
 from loopgrad.compiler.table import Header
@@ -48,29 +51,30 @@ class Linked:
         offsets, self.bytes = workspace.offsets(inner, made.bytes_of, self._tables + self._apart * self.tasks)
         self.places |= {x: (WORKSPACE, offset) for x, offset in offsets.items()}
 
-        words = [
-            len(arrays) + 1,
-            len(lowered.inputs),
-            len(turns),
-            self._tables,
-            self._apart,
-            tuning.call_cycles,
-            0,
-            id(np.ndarray),
-        ]
+        words = [len(arrays) + 1, len(lowered.inputs), len(turns), self._tables, self._apart]
+        words += tuning.call_cycles, 0, id(np.ndarray)
+        self._shapes_at = []
         for x in lowered.inputs:
             dtype = canonical(x.base.dtype)
-            numbers = [0, 0] if x.shape else [id(dtype.type), id(float) if dtype == np.float64 else 0]
-            words += (
-                id(dtype),
-                *(numbers if dtype.kind in "biuf" and dtype.itemsize <= 8 else [0, 0]),
-                len(x.shape),
-                *x.shape,
-            )
+            scalar = id(dtype.type) if not x.shape and is_native(dtype) else 0
+            words += id(dtype), scalar, id(float) if scalar and dtype == np.float64 else 0, len(x.shape)
+            self._shapes_at.append(len(words))
+            words += x.shape
         # Once an input is being overwritten, Ctrl-C waits for the end.
         point_of_no_return = min([spans[lowered.outputs[j].base][0] for j in self.donated], default=math.inf)
         self._at = self._encode(words, point_of_no_return)
         self.words = np.array(words, np.int64)
+
+    def shortened(self, lowered: Lowered, steps: int) -> "Linked":
+        """For fewer steps of its one kernel, and the shorter arrays that ``lowered`` takes and gives."""
+        plan = copy(self)
+        plan.words, plan.fresh = self.words.copy(), lowered.outputs
+        for at, x in zip(self._shapes_at, lowered.inputs):
+            plan.words[at : at + len(x.shape)] = x.shape
+        for at, x in self._at.items():
+            if isinstance(x.unit, KernelCall) and x.function is x.unit.kernel.native:
+                plan.words[at + Order.WORDS + 1] = steps
+        return plan
 
     def _may_reuse(self, old: View, new: View, spans: dict[Value, list[int]]) -> bool:
         """Whether a region makes ``new`` after all else has read ``old``, and nothing later can fail."""
@@ -150,6 +154,7 @@ class Linked:
         return error_of(command.checks[check - 1], value, where)
 
 
+@cache
 def canonical(dtype: np.dtype) -> np.dtype:
     """The one object that NumPy uses for this type, which the driver knows it by."""
     return np.dtype(dtype.name)

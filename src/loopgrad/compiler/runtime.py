@@ -22,15 +22,22 @@ def run(loop: Loop, operands: Sequence[np.ndarray], steps: int) -> list[np.ndarr
         if not is_compiled(loop, steps):
             with np.errstate(all="ignore"):
                 return evaluate(loop, operands, steps)
-        consts, carries, xs = loop.split_inputs(loop.step.inputs)
-        inputs = [placeholder(x.shape, x.dtype) for x in consts + carries]
-        inputs += [placeholder((steps, *x.shape), x.dtype) for x in xs]
-        inputs += [placeholder(x.shape, x.dtype) for x in operands[len(inputs) :]]
-        node = Node(_SCAN, tuple(inputs), {"loop": loop, "steps": steps}, (), None)
-        outputs = [
-            Node(ITEM, (node,), {"index": i}, *kind) for i, kind in enumerate(loop.result_types(steps))
-        ]
         if len(plans) >= MOST_PLANS:
             plans.clear()
-        executable = plans[steps] = Executable(Graph(inputs, outputs), fuse=False)
+        # Planning takes longer than a small scan, so one plan serves a whole octave of T where it can.
+        most = 1 << (steps - 1).bit_length()
+        longer = plans[most] = plans.get(most) or _executable(loop, operands, most)
+        xs, ys = loop.split_inputs(range(len(operands)))[2], range(loop.carries, loop.carries + loop.ys)
+        executable = longer if most == steps else longer.shortened(steps, xs, ys)
+        executable = plans[steps] = executable or _executable(loop, operands, steps)
     return executable(*operands)
+
+
+def _executable(loop: Loop, operands: Sequence[np.ndarray], steps: int) -> Executable:
+    consts, carries, xs = loop.split_inputs(loop.step.inputs)
+    inputs = [placeholder(x.shape, x.dtype) for x in consts + carries]
+    inputs += [placeholder((steps, *x.shape), x.dtype) for x in xs]
+    inputs += [placeholder(x.shape, x.dtype) for x in operands[len(inputs) :]]
+    node = Node(_SCAN, tuple(inputs), {"loop": loop, "steps": steps}, (), None)
+    outputs = [Node(ITEM, (node,), {"index": i}, *kind) for i, kind in enumerate(loop.result_types(steps))]
+    return Executable(Graph(inputs, outputs), fuse=False)
