@@ -3,6 +3,7 @@
 import collections
 import cProfile
 import functools
+import gc
 import itertools
 import logging
 import pstats
@@ -230,7 +231,7 @@ def test_a_step_like_one_that_was_watched_is_not_watched_again(monkeypatch):
 
     calls(1.0)
     watches = []
-    monkeypatch.setattr(outside, "Watch", lambda roots: watches.append(roots))
+    monkeypatch.setattr(outside, "Watch", lambda *args: watches.append(args))
     calls(2.0)
     assert not watches
 
@@ -251,6 +252,15 @@ def test_another_threads_draws_are_not_the_steps():
     thread.start()
     assert run(adding(extra)) == [6, 6]
     thread.join()
+
+
+def test_the_garbage_collectors_callbacks_are_not_the_steps():
+    gc.callbacks.append(callback := lambda phase, info: count())
+    try:
+        assert run(adding(lambda: len([[] for _ in range(9999)]) > 0)) == [6, 6]
+    finally:
+        gc.callbacks.remove(callback)
+    assert gc.isenabled()
 
 
 def test_profilers_go_on():

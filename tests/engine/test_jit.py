@@ -3,6 +3,7 @@ import contextlib
 import copy
 import dataclasses
 import functools
+import operator
 import sys
 import threading
 import types
@@ -217,6 +218,10 @@ def stale_cases():
     def through(holder):
         return holder.scale
 
+    def optional(x):
+        holder = s
+        return x * getattr(holder, "later", 0)
+
     def in_a_step(x):
         return lg.scan(lambda h, _: (s(h), None), x, steps=2)[0]
 
@@ -232,6 +237,9 @@ def stale_cases():
         "passed on": (lambda x: x * through(s), bump(s, "scale")),
         "in a new list": (lambda x: x * sum(y.scale for y in [s]), bump(s, "scale")),
         "getattr": (lambda x: x * getattr(s, name), bump(s, "scale")),
+        "absent attribute": (optional, lambda: setattr(s, "later", getattr(s, "later", 0) + 1)),
+        "attrgetter": (lambda x, get=operator.attrgetter(name): x * get(s), bump(s, "scale")),
+        "key": (lambda x, d={s: 0}: x * sum(key.scale for key in d), bump(s, "scale")),
         "vars": (lambda x: x * vars(s)["scale"], bump(s, "scale")),
         "copy": (lambda x: x * copy.deepcopy(s).scale, bump(s, "scale")),
         "asdict": (lambda x: x * dataclasses.asdict(slotted)["scale"], bump(slotted, "scale")),

@@ -21,6 +21,7 @@ from loopgrad.graph.trace import Trace, same_values
 from loopgrad.graph.tracer import watch
 
 MOST_LOOPS, MOST_CHECKS = 256, 8
+MOST_ENTRIES = 10_000  # a step may pick from a list of data that is too long to look into
 StateType = tuple[np.dtype, bool]  # and whether it is a Python number
 _loops: OrderedDict[Any, Loop] = OrderedDict()
 _harmless: OrderedDict[Any, list[Callable[[Any], Any]]] = OrderedDict()
@@ -122,7 +123,7 @@ def _without_effects(request: Request, types: Sequence[StateType]) -> TracedStep
                 return first
             break
     for last in (False, True) if first is None else (True,):
-        seen = outside.Watch([(step, "step")])
+        seen = outside.Watch([(step, "step")], MOST_ENTRIES)
         traced = seen.run(partial(trace_once, request, types, Trace()))
         changes = seen.changes()
         if not (last or changes or seen.drawn or seen.doubtful):

@@ -39,7 +39,7 @@ class Program:
         reads = traced.watch.reach.reads
         self.watched = sorted({read.name for read in reads if read.holder and read.name})
         """The names outside the function that are checked on each call."""
-        self.arrays = {read.name: len(read.value.bits) for read in reads if read.expression == CONTENTS}
+        self.arrays = {read.name: read.value.size for read in reads if read.expression == CONTENTS}
         """The bytes of the arrays among those."""
         donate, i, j = {}, len(self.graph.inputs), len(self.graph.outputs)
         for state in reversed(traced.states):

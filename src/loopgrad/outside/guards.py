@@ -1,31 +1,20 @@
 """Reads as straight-line Python, which checks them in some tens of nanoseconds each."""
 
 import functools
-from collections.abc import Callable
+import random
+import re
+from collections.abc import Callable, Iterator
 from types import CodeType, FunctionType, GeneratorType, MethodType, ModuleType
 from typing import Any
 
-import numpy as np
-
 from loopgrad.graph.tracer import Tracer
 from loopgrad.outside import reads
-from loopgrad.outside.reach import APPENDED, CONTENTS, Reach, is_library, package
+from loopgrad.outside.reach import APPENDED, CONTENTS, SCIENTIFIC, Reach, is_library, package
 from loopgrad.outside.reads import NUMBERS, Read, is_a, is_atom
 
 _CLOSURES = (FunctionType, MethodType, functools.partial)
-_CHANCE = (
-    "numpy.random",
-    "random",
-    "secrets",
-    "os",
-    "posix",
-    "nt",
-    "uuid",
-    "time",
-    "datetime",
-    "torch",
-    "scipy",
-)
+_CHANCE = re.compile(r"(numpy\.random|random|secrets|uuid|time|datetime)\.|.*(urandom|getrandom)")
+_DRAWS = re.compile("rand|rvs|sampl|bernoulli|normal|uniform|dropout|multinomial|poisson")
 
 
 class Source:
@@ -89,7 +78,7 @@ def resembling(reach: Reach, function: Any) -> Callable[[Any], Any] | None:
     """A check that another function can reach only what is as harmless as what ``function`` reaches.
 
     It gives MISSING, or the numbers and arrays in reach, to be compared after the call. There is no such
-    check if a source of randomness or an iterator is in reach, on whichever branch.
+    check if something is in reach, on whichever branch, whose use only the hook can see.
     """
     while unrun := [
         x for code, found in reach.functions.items() if _is_unrun(code, x := found[0].value, reach)
@@ -101,22 +90,28 @@ def resembling(reach: Reach, function: Any) -> Callable[[Any], Any] | None:
         return None
     source, seen = Source(), []
     names: dict[Read, str] = {}
+    long = {read.holder for read in reach.reads if isinstance(read.value, reads.Entries)}
     for read in reach.reads:
         if read.holder is None:
-            names[read] = "function" if read.value is function else source.constant(read.value)
+            if not _is_scientific(read.value):
+                names[read] = "function" if read.value is function else source.constant(read.value)
+            continue
+        x, first = read.value, reach.first.get(id(read.value))
+        # Long containers and the insides of such things as data frames would take longer than the trace.
+        if read.holder not in names or read.holder in long or _is_scientific(read.holder.value):
+            if reads.is_generator(read.holder.value) or is_a(read.holder.value, Iterator):
+                return None
+            if isinstance(x, reads.Entries) and read.holder in names:
+                seen.append(f"len({names[read.holder]})")
             continue
         now = read.expression.format(names[read.holder], source.constant(read.key))
-        x, first = read.value, reach.first.get(id(read.value))
         if read.expression == CONTENTS:
-            seen += [f"{now}.tobytes()"] if reach.writes else []
-        elif read.derived and not isinstance(x, reads.Entries):
-            seen.append(now)
-            if read.expression in ("len({0})", "tuple({0})"):  # more entries might be anything
-                source.require(f"{now} == {source.constant(x)}")
+            seen += [f"sample({now})"] if reach.writes else []
         elif read.derived:
             seen.append(now)
-            source.require(f"[*map(type, {now}.entries)] == {source.constant([*map(type, x.entries)])}")
-        elif first is not None and first is not read and type(x) is not Tracer:
+            if read.expression.startswith(("len(", "tuple(", "(type(")):  # more entries might be anything
+                source.require(f"{now} == {source.constant(x)}")
+        elif first in names and type(x) is not Tracer:
             source.require(f"{now} is {names[first]}")
         else:
             names[read] = name = source.variable(now)
@@ -131,21 +126,27 @@ def resembling(reach: Reach, function: Any) -> Callable[[Any], Any] | None:
     return source.function("function")
 
 
+def _is_scientific(x: Any) -> bool:
+    return package((x if is_a(x, type) else type(x)).__module__) in SCIENTIFIC and not reads.is_generator(x)
+
+
 def _is_unrun(code: CodeType, function: FunctionType, reach: Reach) -> bool:
     return code not in reach.entered and not is_library(function.__globals__.get("__name__"))
 
 
 def _is_chancy(x: Any) -> bool:
-    if is_a(x, GeneratorType) or (reads.has_hidden_state(x)):
+    """Whether using ``x`` may give another result each time, and leave no state changed that can be read."""
+    if is_a(x, GeneratorType | random.SystemRandom):
         return True
-    if is_a(x, ModuleType) or is_a(x, np.ufunc):
+    if is_a(x, ModuleType) or reads.has_hidden_state(x):
         return False
-    module = (
-        getattr(x, "__module__", None) if is_a(x, (FunctionType, type, type(len))) else type(x).__module__
+    if not (is_a(x, (FunctionType, type, type(len))) or "cython" in type(x).__name__):
+        return False
+    module = getattr(x, "__module__", None)
+    return bool(
+        _CHANCE.match(f"{module}.{x.__name__}")
+        or (package(module) in SCIENTIFIC and _DRAWS.search(x.__name__))
     )
-    if "cython" in type(x).__name__:
-        module = x.__module__
-    return isinstance(module, str) and (package(module) in _CHANCE or module.startswith(_CHANCE[0]))
 
 
 def _may_differ(x: Any) -> bool:

@@ -5,6 +5,7 @@ import contextvars
 import functools
 import gc
 import importlib.util
+import operator
 import os
 import sys
 import sysconfig
@@ -18,6 +19,7 @@ from types import (
     MappingProxyType,
     MemberDescriptorType,
     ModuleType,
+    SimpleNamespace,
 )
 from typing import Any
 
@@ -33,6 +35,10 @@ MOST_READS = 200_000
 FEW = 16  # entries of a container that are each checked by a line of their own
 TRUSTED = frozenset({"loopgrad", "numpy", "optree"})
 """Packages whose results depend on their arguments alone. They may read all of an object of their own."""
+SCIENTIFIC = frozenset(
+    {"scipy", "pandas", "torch", "jax", "jaxlib", "sklearn", "statsmodels", "xarray", "einops", "sympy"}
+)
+"""Large packages whose globals, like the standard library's, are taken to be settled."""
 _GIVEN = TRUSTED.union(sys.builtin_module_names)
 
 APPENDED = "{0}.__len__()"
@@ -67,7 +73,9 @@ class Reach:
     read, and of any other object the attributes that some code names.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, most_entries: float) -> None:
+        self.most_entries = most_entries
+        """Of a longer container, the entries are read but not looked into."""
         self.reads: list[Read] = []
         self.first: dict[int, Read] = {}
         """By the id of an object, the read that reached it first."""
@@ -105,7 +113,12 @@ class Reach:
         self.entered.add(code)
         found = paths_of(code)
         self.writes |= found.writes
-        if not is_standard(code):
+        if is_standard(code) or package(namespace.get("__name__")) in SCIENTIFIC:
+            if namespace is vars(os) and "environ" in found.globals:
+                self._waiting.append((self.root(os.environ, "os.environ"), ()))
+            if {"np", "random"} <= set(code.co_names):  # it may fall back on NumPy's global generator
+                self._waiting.append((self.root(np.random.random.__self__, "np.random"), ()))  # type: ignore[attr-defined]
+        else:
             scope = self.root(namespace, "")
             for name, paths in (
                 dict.fromkeys(namespace, ((),)) if found.any_global else found.globals
@@ -116,10 +129,8 @@ class Reach:
             for function in self.functions.get(code, ()):
                 self._open(function)
         self._loosen([*found.loose, ((ATTRIBUTE, code.co_name),)])
-        if found.any_attribute and not self._any_attribute:
-            self._any_attribute = True
-            for read in list(self._escaped.values()):
-                self._attributes(read)
+        if found.any_attribute and package(namespace.get("__name__")) not in SCIENTIFIC:
+            self._read_any_attribute()
         self._work()
 
     def call(self, code: CodeType, variables: Mapping[str, Any] | None) -> None:
@@ -230,10 +241,14 @@ class Reach:
             self._state(read, "tuple({0})")
             if len(x) > FEW:
                 self._state(read, "Entries({0}.values())")
-            keys = [key for key, value in list(x.items()) if len(x) <= FEW or not is_atom(value)]
+            items = list(x.items()) if len(x) <= self.most_entries else []
+            keys = [key for key, value in items if len(x) <= FEW or not is_atom(value)]
             more = [self._read(read, _ENTRY, key, f"{name}[{key!r:.40}]") for key in keys]
+            more += [self.root(key, f"a key of {name}") for key, _ in items if not is_atom(key)]
         elif is_a(x, _COLLECTIONS):
             self._entries(read, list(x), "{0}", "{0}[{1}]" if is_a(x, list | tuple) else "tuple({0})[{1}]")
+        elif is_a(x, operator.attrgetter):
+            self._read_any_attribute()
         elif is_a(x, GeneratorType):
             self.generators[id(x.gi_frame)] = read
         elif is_a(x, FunctionType):
@@ -241,7 +256,7 @@ class Reach:
             self.functions.setdefault(x.__code__, []).append(read)
             if package(x.__globals__.get("__name__")) in TRUSTED or is_standard(x.__code__):
                 more = [self._cell(read, i) for i in range(len(x.__closure__ or ()))]
-            elif x.__code__ in self.entered:
+            elif x.__code__ in self.entered and package(x.__globals__.get("__name__")) not in SCIENTIFIC:
                 self._open(read)
         elif is_a(x, contextvars.ContextVar | weakref.ref):
             more = [self._read(read, "{0}()" if callable(x) else "{0}.get(None)", None, name)]
@@ -260,7 +275,7 @@ class Reach:
     def _entries(self, read: Read, entries: list[Any], every: str, one: str) -> None:
         many = len(entries) > FEW
         self._state(read, f"Entries({every})" if many else f"len({every})")
-        for i, entry in enumerate(entries):
+        for i, entry in enumerate(entries if len(entries) <= self.most_entries else ()):
             if not (many and is_atom(entry)):
                 self._waiting.append((self._read(read, one, i, f"{read.name}[{i}]"), ()))
 
@@ -278,12 +293,23 @@ class Reach:
         elif self._any_attribute or any(package(cls.__module__) in TRUSTED for cls in classes):
             slots = [k for cls in classes for k, v in vars(cls).items() if is_a(v, MemberDescriptorType)]
             whole = [name for name in own + slots if name[:2] != "__"]
+        if (own or is_a(x, SimpleNamespace) or not is_library(type(x).__module__)) and not is_a(
+            x, ModuleType
+        ):
+            # An attribute that code looks for, and does not find, may be there the next time.
+            self._state(read, "(type({0}), len({0}.__dict__))" if _own(x) is not None else "type({0})")
         if (callable(x) or "__get__" in names) and not is_a(x, type):
             whole = [*whole, *names.intersection(_WRAPPED)]
         self._waiting += [(read, ((ATTRIBUTE, name),)) for name in whole]
         for name in names:
             self._having.setdefault(name, []).append(read)
             self._waiting += [(read, path) for path in self._loose.get(name, ())]
+
+    def _read_any_attribute(self) -> None:
+        if not self._any_attribute:
+            self._any_attribute = True
+            for read in list(self._escaped.values()):
+                self._attributes(read)
 
     def _loosen(self, paths: list[Path]) -> None:
         for path in paths:

@@ -6,6 +6,7 @@ import io
 import operator
 import random
 import sys
+import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
@@ -15,8 +16,9 @@ from typing import Any
 import numpy as np
 
 MISSING: Any = type("Missing", (), {"__repr__": lambda self: "nothing"})()
+HUGE = 1 << 26  # bytes
 NUMBERS = (int, float, complex, np.number)
-_ATOMS = (type(None), type(MISSING), type(...), str, bytes, range, np.dtype, np.bool_, enum.Enum, CodeType)
+_ATOMS = (type(None), type(MISSING), type(...), str, bytes, range, np.dtype, np.bool_, CodeType)
 GENERATORS = (np.random.Generator, np.random.RandomState, np.random.BitGenerator, random.Random)
 
 
@@ -27,6 +29,8 @@ def is_a(x: Any, kinds: Any) -> bool:
 
 def is_atom(x: Any) -> bool:
     """Whether ``x`` can never change, and holds nothing that can."""
+    if is_a(x, enum.Enum):
+        return is_atom(x._value_)
     return is_a(x, _ATOMS + NUMBERS) or (type(x) in (tuple, frozenset) and all(map(is_atom, x)))
 
 
@@ -51,25 +55,31 @@ class Entries:
 
 
 class Contents:
-    """A copy of an array's bits, equal to an array that has them."""
+    """A copy of an array's bits, equal to an array that has them. Of a huge array it keeps checksums."""
 
     __array_ufunc__ = None  # so that array == contents comes here
 
     def __init__(self, x: np.ndarray) -> None:
-        self.shape, self.dtype, self.strides = x.shape, x.dtype, x.strides
+        self.layout, self.size = (x.shape, x.dtype, x.strides), x.nbytes
         self.bits = bytearray(_bits(x))
 
     def __eq__(self, x: Any) -> bool:
-        return (x.shape, x.dtype, x.strides) == (self.shape, self.dtype, self.strides) and self.bits == _bits(
-            x
-        )
+        return (x.shape, x.dtype, x.strides) == self.layout and self.bits == _bits(x)
 
 
 def _bits(x: np.ndarray) -> Any:
     if x.nbytes < 4096:
         return np.ndarray.tobytes(x)
     x = np.asarray(x)[tuple(slice(None if stride else 1) for stride in x.strides)]
-    return x.ravel("K").view(np.uint8).data
+    if x.nbytes <= HUGE:
+        return x.ravel("K").view(np.uint8).data
+    blocks = np.nditer(x, ["external_loop", "buffered"], [["readonly", "contig"]], buffersize=1 << 16)
+    return b"".join(zlib.crc32(block.view(np.uint8)).to_bytes(4) for block in blocks)  # type: ignore[attr-defined]
+
+
+def sample(x: np.ndarray) -> bytes:
+    """The bits of a small array, and of entries spread through a larger one."""
+    return x.tobytes() if x.size <= 8192 else x.flat[:: x.size // 512 | 1].tobytes()
 
 
 def is_frozen(x: Any) -> bool:
@@ -79,15 +89,18 @@ def is_frozen(x: Any) -> bool:
     return x is None or (not isinstance(x, np.ndarray) and memoryview(x).readonly)
 
 
+def is_generator(x: Any) -> bool:
+    """Of random numbers."""
+    return is_a(x, GENERATORS) or is_a(x, getattr(sys.modules.get("torch"), "Generator", ()))
+
+
 def has_hidden_state(x: Any) -> bool:
     if is_a(x, io.IOBase):
         return not (x.closed or x.writable())
     if is_a(x, Iterator):  # one that is written in Python keeps its state in attributes
         return not hasattr(type(x).__next__, "__code__") and not is_a(x, GeneratorType)
-    torch = sys.modules.get("torch")
-    return is_a(x, (*GENERATORS, bytearray, array.array, memoryview)) or (
-        is_a(x, (getattr(torch, "Generator", ()), getattr(torch, "Tensor", ())))
-    )
+    tensor = getattr(sys.modules.get("torch"), "Tensor", ())
+    return is_generator(x) or is_a(x, (bytearray, array.array, memoryview, np.void, tensor))
 
 
 def hidden_state(x: Any) -> Any:
@@ -106,7 +119,8 @@ def hidden_state(x: Any) -> Any:
         if is_a(x, Iterator):
             return repr(x) if type(x).__name__ in ("count", "repeat") else _plain(x.__reduce__()[1:])
         if type(x).__module__.startswith("torch"):
-            return x._version if hasattr(x, "_version") else x.get_state().numpy().tobytes()
+            tensor = x.get_state() if hasattr(x, "get_state") else x
+            return tensor._version, attempt(lambda: tensor.detach().numpy().tobytes())
         return bytes(x)
     except (TypeError, ValueError, OSError, RuntimeError, DeprecationWarning):
         return object()
@@ -134,6 +148,7 @@ NAMES = {
     "hidden_state": hidden_state,
     "is_frozen": is_frozen,
     "same": same,
+    "sample": sample,
 }
 """What the expressions of reads may use."""
 

@@ -1,5 +1,7 @@
 """Seeing, through Python's profiling hook, which code runs while a function is traced."""
 
+import gc
+import math
 import sys
 import threading
 from collections.abc import Callable, Iterable
@@ -12,7 +14,7 @@ from loopgrad.graph.source import tracing_error
 from loopgrad.graph.tracer import Tracer
 from loopgrad.outside.paths import ATTRIBUTE
 from loopgrad.outside.reach import APPENDED, TRUSTED, Reach, is_standard, package
-from loopgrad.outside.reads import GENERATORS, Read, is_a
+from loopgrad.outside.reads import Read, is_generator
 
 _IGNORED, _MUTED, _STANDARD, _WATCHED = range(4)
 # What these do, and all that they call, is no part of a function's result.
@@ -43,8 +45,8 @@ def current() -> "Watch | None":
 class Watch:
     """One run of a function, and what it could reach from ``roots``, which come with their names."""
 
-    def __init__(self, roots: Iterable[tuple[Any, str]]) -> None:
-        self.reach = Reach()
+    def __init__(self, roots: Iterable[tuple[Any, str]], most_entries: float = math.inf) -> None:
+        self.reach = Reach(most_entries)
         self.drawn: str | None = None
         """Where randomness came from that no object's state shows."""
         self.doubtful = False
@@ -89,7 +91,7 @@ class Watch:
     def refuse(self, changes: list[Read], subject: str, advice: str) -> Exception:
         """The error for a function that does not do the same each time."""
         holders = [read.holder for read in changes if read.holder and read.derived]
-        drawn = self.drawn or next((x.name for x in holders if _is_generator(x.value)), None)
+        drawn = self.drawn or next((x.name for x in holders if is_generator(x.value)), None)
         if drawn:
             what = f"draws random numbers (from {drawn})"
         elif changes:
@@ -115,10 +117,6 @@ def is_leak(change: Read) -> bool:
     return bool(stored) and all(type(x) is Tracer for x in stored)
 
 
-def _is_generator(x: Any) -> bool:
-    return is_a(x, GENERATORS) or type(x).__name__ == "Generator"
-
-
 @lru_cache(None)
 def _kind_of(module: str, standard: bool) -> int:
     if module.startswith(_MUTED_MODULES):
@@ -142,7 +140,8 @@ class _Hook:
         self.until: tuple[str, ...] = ()
 
     def run(self, f: Callable[[], Any]) -> Any:
-        hook, tracer = self._hook(), sys.gettrace()
+        hook, tracer, collecting = self._hook(), sys.gettrace(), gc.isenabled()
+        gc.disable()  # a collection runs callbacks and finalizers that are not the function's
         sys.setprofile(hook)
         try:
             if self._is_heard():
@@ -157,6 +156,8 @@ class _Hook:
                 raise tracing_error("a profiler cannot be started inside a traced function; start it outside")
             return result
         finally:
+            if collecting:
+                gc.enable()
             if sys.getprofile() in (hook, None):
                 if callable(self.previous) or not hasattr(self.previous, "enable"):
                     sys.setprofile(self.previous if callable(self.previous) else None)
