@@ -103,7 +103,7 @@ class Optimizer(ABC):
         gradients = _matching(grads, structure, weights)
         self._check_keys(state)
         slots = {name: _matching(state[name], structure, weights, f"state[{name!r}]") for name in self._slots}
-        steps = state["steps"] if type(state["steps"]) is Tracer else int(state["steps"])
+        steps: Any = state["steps"] if type(state["steps"]) is Tracer else int(state["steps"])
         try:
             lr = self.lr(steps) if callable(self.lr) else self.lr
         except TypeError:  # a rate in plain Python is asked when the step is known

@@ -127,8 +127,8 @@ def _without_effects(request: Request, types: Sequence[StateType]) -> TracedStep
         traced = seen.run(partial(trace_once, request, types, Trace()))
         changes = seen.changes()
         if not (last or changes or seen.drawn or seen.doubtful):
-            if check := outside.resembling(seen.reach, step):
-                _harmless[code] = [check, *_harmless.pop(code, ())][:MOST_CHECKS]
+            if alike := outside.resembling(seen.reach, step):
+                _harmless[code] = [alike, *_harmless.pop(code, ())][:MOST_CHECKS]
                 if len(_harmless) > MOST_LOOPS:
                     _harmless.popitem(last=False)
             return traced

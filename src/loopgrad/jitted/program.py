@@ -41,7 +41,7 @@ class Program:
         """The names outside the function that are checked on each call."""
         self.arrays = {read.name: read.value.size for read in reads if read.expression == CONTENTS}
         """The bytes of the arrays among those."""
-        donate, i, j = {}, len(self.graph.inputs), len(self.graph.outputs)
+        donate, i, j = dict[int, int](), len(self.graph.inputs), len(self.graph.outputs)
         for state in reversed(traced.states):
             donate |= {i - k: j - k for k in range(1, len(state.outputs) + 1)}
             i, j = i - len(state.inputs), j - len(state.outputs)

@@ -19,7 +19,7 @@ _PYTHON_NUMBERS = (float, int, complex)
 VALUE, STATIC = "value", "static"
 
 
-def static_key(x: Any) -> Hashable:
+def static_key(x: Any) -> Any:
     """Equal for two static values only where a function cannot tell them apart."""
     kind = type(x)
     if kind is tuple or kind is list:
@@ -55,7 +55,7 @@ class Tree:
         self.labels: Any = None
         """A dict's keys, a layer's fixed fields, or the structure of any other container."""
         items: Any = ()
-        own: Hashable = None
+        own: Any = None
         if static or x is None:
             self.kind = STATIC
         elif is_value(x):

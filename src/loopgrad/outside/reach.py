@@ -128,13 +128,17 @@ class Reach:
                 self._import(name, level, namespace)
             for function in self.functions.get(code, ()):
                 self._open(function)
-        self._loosen([*found.loose, ((ATTRIBUTE, code.co_name),)])
+        self._loosen(list(found.loose))
         if found.any_attribute and package(namespace.get("__name__")) not in SCIENTIFIC:
             self._read_any_attribute()
         self._work()
 
     def call(self, code: CodeType, variables: Mapping[str, Any] | None) -> None:
         """Note the arguments with which ``code`` is about to run. None stands for any."""
+        if variables and code.co_argcount and code.co_name[:2] == "__":  # a method that no code need name
+            kind = type(variables.get(code.co_varnames[0]))
+            if package(kind.__module__) not in _GIVEN:
+                self._waiting.append((self.root(kind, kind.__name__), ((ATTRIBUTE, code.co_name),)))
         for name, paths in paths_of(code).variables.items():
             if name in code.co_freevars:
                 continue

@@ -73,8 +73,9 @@ def _bits(x: np.ndarray) -> Any:
     x = np.asarray(x)[tuple(slice(None if stride else 1) for stride in x.strides)]
     if x.nbytes <= HUGE:
         return x.ravel("K").view(np.uint8).data
-    blocks = np.nditer(x, ["external_loop", "buffered"], [["readonly", "contig"]], buffersize=1 << 16)
-    return b"".join(zlib.crc32(block.view(np.uint8)).to_bytes(4) for block in blocks)  # type: ignore[attr-defined]
+    flags: Any = ["external_loop", "buffered"], [["readonly", "contig"]]
+    blocks: Any = np.nditer(x, flags[0], flags[1], buffersize=1 << 16)
+    return b"".join(zlib.crc32(block.view(np.uint8)).to_bytes(4) for block in blocks)
 
 
 def sample(x: np.ndarray) -> bytes:

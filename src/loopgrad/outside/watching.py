@@ -193,13 +193,16 @@ class _Hook:
         if kind == _MUTED:
             if frame.f_code not in (Watch.run.__code__, _under.__code__):
                 self.muted_by, self.until = frame, ("return",)
-        elif kind == _WATCHED or (
-            kind == _STANDARD and frame.f_back and self._kind(frame.f_back) >= _STANDARD
-        ):
+        elif kind == _WATCHED or (kind == _STANDARD and self._serves_user(frame)):
             for watch in _thread.watches:
                 watch._call(frame)
         if kind == _STANDARD and frame.f_code.co_qualname == "Random.seed" and frame.f_locals["a"] is None:
             self._drawn("a generator with no seed")
+
+    def _serves_user(self, frame: FrameType) -> bool:
+        while self._kind(frame) == _STANDARD and frame.f_back is not None:
+            frame = frame.f_back
+        return self._kind(frame) == _WATCHED
 
     def _called_builtin(self, frame: FrameType, function: Any) -> None:
         name, module = function.__name__, package(getattr(function, "__module__", None))
