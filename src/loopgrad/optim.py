@@ -9,13 +9,14 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from loopgrad import outside, pytree
+from loopgrad import compiler, outside, pytree
 from loopgrad.autodiff import stop_gradient
 from loopgrad.autodiff.hoisting import current_step
 from loopgrad.graph import ops
 from loopgrad.graph.core import Node, Op, Value, placeholder
 from loopgrad.graph.numpy_api.operands import is_weak
 from loopgrad.graph.source import tracing_error
+from loopgrad.graph.trace import to_graph
 from loopgrad.graph.tracer import Tracer
 from loopgrad.jitted.state import WholeTrace, tracing
 
@@ -24,11 +25,13 @@ Rate = float | Callable[[int], float]
 Slots = dict[str, list[Value]]
 """Each running average, for each weight."""
 
-_BLOCK = 1 << 14  # Entries updated at once: the passes over a block stay in the cache.
+_LARGE = 1 << 15  # entries from which an eager update is worth machine code
+_MOST_KERNELS = 256
 # Where the gradient stays 0, as for a rare word, averages decay into slow subnormal numbers and stay.
 _FLUSH_EVERY, _FLUSH_BELOW = 64, 1e-32
 _FLOAT = np.dtype(np.float64)
 _RATE = Op("learning rate", lambda step, *, lr: np.float64(lr(int(step))), lambda step, *, lr: ((), _FLOAT))
+_kernels: dict[Any, compiler.Executable] = {}
 
 
 class Optimizer(ABC):
@@ -79,9 +82,7 @@ class Optimizer(ABC):
             results = trace.states[id(self)].step(weights, gradients)  # type: ignore[attr-defined]
         elif trace is not None and self._made_in == (current_step() or trace).level:
             self._prepare(weights)
-            results, self._slots = self._updated(
-                self._rate(0), self._steps + 1, weights, gradients, self._slots
-            )
+            results, self._slots = self._updated(self._next_factors(0), weights, gradients, self._slots)
             self._steps += 1
         elif trace is not None or Tracer in map(type, weights + gradients):
             raise _not_here()
@@ -110,7 +111,9 @@ class Optimizer(ABC):
             if type(steps) is not Tracer:
                 raise
             lr = _RATE(steps, lr=self.lr)
-        results, slots = self._updated(_as_python(lr), _as_python(steps + 1), weights, gradients, slots)
+        results, slots = self._updated(
+            self._factors(_as_python(lr), _as_python(steps + 1)), weights, gradients, slots
+        )
         state = {"steps": state["steps"] + 1} | {name: structure.unflatten(x) for name, x in slots.items()}
         return structure.unflatten(map(_like, leaves, results)), state
 
@@ -126,41 +129,57 @@ class Optimizer(ABC):
         self.steps = int(state["steps"])
 
     @abstractmethod
-    def _update(self, lr: Any, steps: Any, p: Value, g: Value, *slots: Value) -> tuple[Value, ...]:
-        """The new ``p`` and slots at step number ``steps``, from 1. It may write into the slots."""
+    def _update(self, factors: Sequence[Any], p: Value, g: Value, *slots: Value) -> tuple[Value, ...]:
+        """The new ``p`` and slots. It may write into plain slots."""
+
+    def _factors(self, lr: Any, steps: Any) -> tuple[Any, ...]:
+        """The numbers that all weights share at step number ``steps``, counted from 1."""
+        return (lr,)
 
     def _in_place(self, weights: list[np.ndarray], gradients: list[np.ndarray]) -> list[np.ndarray]:
         self._prepare(weights)
-        lr = self._rate(0)
+        factors = self._next_factors(0)
         self.steps = steps = self._steps + 1
         results = []
-        for weight, *arrays in zip(weights, gradients, *self._slots.values()):
-            if weight.size <= _BLOCK:
-                results.append(self._update(lr, steps, weight, *arrays)[0])
-                continue
-            results.append(np.empty(weight.shape, weight.dtype))
-            result, *flat = [array.reshape(-1) for array in (results[-1], weight, *arrays)]
-            for block in (slice(start, start + _BLOCK) for start in range(0, weight.size, _BLOCK)):
-                result[block] = self._update(lr, steps, *[array[block] for array in flat])[0]
-        if steps % _FLUSH_EVERY == 0:
-            for slot in self._slots.values():
-                slot[:] = [np.asarray(_flushed(x), order="C") for x in slot]
+        for i, (weight, *arrays) in enumerate(zip(weights, gradients, *self._slots.values())):
+            if weight.size < _LARGE:
+                result, *slots = self._update(factors, weight, *arrays)
+                slots = [np.asarray(_flushed(x)) for x in slots] if steps % _FLUSH_EVERY == 0 else []
+            else:
+                flat = [x.reshape(-1) for x in (weight, *arrays)]
+                outputs = self._kernel(len(factors), flat)(np.array(factors), *flat)
+                result, *slots = [x.reshape(weight.shape) for x in outputs]
+            results.append(result)
+            for slot, new in zip(self._slots.values(), slots):
+                slot[i] = new
         return results
 
+    def _kernel(self, count: int, arrays: list[np.ndarray]) -> compiler.Executable:
+        """``_update`` in one pass over memory, from a vector of ``count`` factors."""
+        settings = str([getattr(self, name) for name in self._watched])
+        key = type(self), settings, len(arrays), arrays[0].size, arrays[0].dtype
+        if (kernel := _kernels.get(key)) is None:
+            like = [placeholder((count,), _FLOAT), *arrays]
+            graph, _ = to_graph(lambda v, *xs: self._update([*map(_as_python, v)], *xs), like, fixed=True)
+            kernel = compiler.Executable(graph, donate={i + 2: i for i in range(1, len(graph.outputs))})
+            if len(_kernels) >= _MOST_KERNELS:
+                _kernels.clear()
+            _kernels[key] = kernel
+        return kernel
+
     def _updated(
-        self, lr: Any, steps: Any, weights: list[Value], gradients: list[Value], slots: Slots
+        self, factors: Sequence[Any], weights: list[Value], gradients: list[Value], slots: Slots
     ) -> tuple[list[Value], Slots]:
         rows = [
-            self._update(lr, steps, p, g, *[x.copy() for x in own])
+            self._update(factors, p, g, *[x.copy() for x in own])
             for p, g, *own in zip(weights, gradients, *slots.values())
         ]
-        return [row[0] for row in rows], {
-            name: [_flushed(row[i]) for row in rows] for i, name in enumerate(slots, 1)
-        }
+        slots = {name: [_flushed(row[i]) for row in rows] for i, name in enumerate(slots, 1)}
+        return [row[0] for row in rows], slots
 
-    def _rate(self, ahead: int) -> Any:
+    def _next_factors(self, ahead: int) -> tuple[Any, ...]:
         lr = self._lr(self._steps + ahead) if callable(self._lr) else self._lr
-        return _as_python(lr) if type(lr) is Tracer else float(lr)
+        return self._factors(_as_python(lr), self._steps + ahead + 1)
 
     def _decayed(self, p: Value, g: Value) -> Value:
         return g + self.weight_decay * p if self.weight_decay else g
@@ -173,14 +192,18 @@ class Optimizer(ABC):
             )
 
     def _prepare(self, weights: Sequence[Value]) -> None:
-        shapes = [weight.shape for weight in weights]
+        kinds = [(weight.shape, weight.dtype) for weight in weights]
         for slot in self._slots.values():
             if self._steps == 0 and not slot:
                 slot.extend(np.zeros(weight.shape, weight.dtype) for weight in weights)
-            elif (known := [array.shape for array in slot]) != shapes:
-                raise ValueError(
-                    f"one optimizer serves one model: it knows weights shaped {known}, not {shapes}"
-                )
+            elif [(x.shape, x.dtype) for x in slot] != kinds:
+                known, shapes = [x.shape for x in slot], [weight.shape for weight in weights]
+                if known != shapes:
+                    raise ValueError(
+                        f"one optimizer serves one model: it knows weights shaped {known}, not {shapes}"
+                    )
+                slot[:] = [x.astype(weight.dtype) for x, weight in zip(slot, weights)]
+                self._slots = dict(self._slots)  # so that a jitted program looks at them again
 
 
 class _Jitted:
@@ -189,10 +212,9 @@ class _Jitted:
     def __init__(self, optimizer: Optimizer, trace: WholeTrace, weights: list[Value]) -> None:
         optimizer._prepare(weights)
         self.optimizer, self.trace, self.count = optimizer, trace, 0
-        self.steps = trace.input((), _FLOAT, weak=True)
         self.slots = {name: [trace.input(x.shape, x.dtype) for x in weights] for name in optimizer._slots}
         self.outputs = [x for slot in self.slots.values() for x in slot]
-        self.inputs: list[Node] = [x.node for x in (self.steps, *self.outputs)]
+        self.inputs: list[Node] = [x.node for x in self.outputs]
         self.like = [placeholder(x.shape, x.dtype) for x in weights]
         self.last: Slots | None = None
 
@@ -200,23 +222,19 @@ class _Jitted:
         if any(type(x) is Tracer and x.interpreter.level > self.trace.level for x in weights + gradients):
             raise _not_here()
         self.optimizer._prepare(weights)
-        lr = self.trace.input((), _FLOAT, weak=True)
-        self.inputs.insert(self.count, lr.node)
+        vector = self.trace.input((len(self.optimizer._factors(0.0, 1)),), _FLOAT)
+        self.inputs.insert(self.count, vector.node)
         self.count += 1
-        results, self.slots = self.optimizer._updated(
-            lr, self.steps + self.count, weights, gradients, self.slots
-        )
+        factors = [_as_python(x) for x in vector]
+        results, self.slots = self.optimizer._updated(factors, weights, gradients, self.slots)
         self.outputs = [x for slot in self.slots.values() for x in slot]
         return results
 
     def read(self) -> list[Any]:
         optimizer = self.optimizer
-        values = [optimizer._rate(0)] if self.count == 1 else [*map(optimizer._rate, range(self.count))]
-        values.append(float(optimizer._steps))
+        values = [np.array(optimizer._next_factors(i)) for i in range(self.count)]
         if optimizer._slots is not self.last:  # as after load_state_dict
             optimizer._prepare(self.like)
-            for slot in optimizer._slots.values():
-                slot[:] = [x.astype(like.dtype, copy=False) for x, like in zip(slot, self.like)]
             self.last = optimizer._slots
         for slot in optimizer._slots.values():
             values += slot
@@ -246,11 +264,14 @@ class SGD(Optimizer):
         super().__init__(lr, weight_decay, ["momentum_buffer"] if momentum else [])
         self.momentum, self.dampening, self.nesterov = float(momentum), float(dampening), nesterov
 
-    def _update(self, lr: Any, steps: Any, p: Value, g: Value, *slots: Value) -> tuple[Value, ...]:
-        g = self._decayed(p, g)
+    def _factors(self, lr: Any, steps: Any) -> tuple[Any, ...]:
+        return lr, 1 - self.dampening * (steps > 1)
+
+    def _update(self, factors: Sequence[Any], p: Value, g: Value, *slots: Value) -> tuple[Value, ...]:
+        (lr, undamped), g = factors, self._decayed(p, g)
         if not slots:
             return (p - lr * g,)
-        damped = g * (1 - self.dampening * (steps > 1)) if self.dampening else g
+        damped = g * undamped if self.dampening else g
         velocity = _decay_and_add(slots[0], self.momentum, damped)
         return p - lr * (g + self.momentum * velocity if self.nesterov else velocity), velocity
 
@@ -278,8 +299,8 @@ class RMSprop(Optimizer):
             centered,
         )
 
-    def _update(self, lr: Any, steps: Any, p: Value, g: Value, *slots: Value) -> tuple[Value, ...]:
-        g = self._decayed(p, g)
+    def _update(self, factors: Sequence[Any], p: Value, g: Value, *slots: Value) -> tuple[Value, ...]:
+        (lr,), g = factors, self._decayed(p, g)
         variance = _decay_and_add(slots[0], self.alpha, g * g * (1 - self.alpha))
         new = [variance]
         if self.centered:
@@ -308,17 +329,20 @@ class Adam(Optimizer):
         super().__init__(lr, weight_decay, ["exp_avg", "exp_avg_sq"])
         self.betas, self.eps = (float(betas[0]), float(betas[1])), float(eps)
 
-    def _update(self, lr: Any, steps: Any, p: Value, g: Value, *slots: Value) -> tuple[Value, ...]:
-        beta1, beta2 = self.betas
+    def _factors(self, lr: Any, steps: Any) -> tuple[Any, ...]:
+        # Both corrections for the averages' start at 0 are folded into these.
+        root = (1 - self.betas[1] ** steps) ** 0.5
+        return lr * root / (1 - self.betas[0] ** steps), self.eps * root, 1 - lr * self.weight_decay
+
+    def _update(self, factors: Sequence[Any], p: Value, g: Value, *slots: Value) -> tuple[Value, ...]:
+        (rate, eps, kept), (beta1, beta2) = factors, self.betas
         if not self._decoupled:
             g = self._decayed(p, g)
         elif self.weight_decay:
-            p = p * (1 - lr * self.weight_decay)
+            p = p * kept
         m = _decay_and_add(slots[0], beta1, g * (1 - beta1))
         v = _decay_and_add(slots[1], beta2, g * g * (1 - beta2))
-        # Both corrections for the averages' start at 0 are folded into scalars.
-        root = (1 - beta2**steps) ** 0.5
-        return p - m / (np.sqrt(v) + self.eps * root) * (lr * root / (1 - beta1**steps)), m, v
+        return p - m / (np.sqrt(v) + eps) * rate, m, v
 
 
 class AdamW(Adam):
