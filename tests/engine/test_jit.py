@@ -137,6 +137,7 @@ def test_static_arguments():
     [
         lambda x, n: x if n > 0 else -x,
         lambda x, n: x[:n],
+        lambda x, n: x.reshape(1, 1, 1, 3).sum(axis=n),
         lambda x, n: np.zeros(n),
         lambda x, n: np.zeros((n, 2)),
         lambda x, n: x.reshape(n, -1),
@@ -202,6 +203,8 @@ def stale_cases():
     view.flags.writeable, module.rate, big, name = False, 1.0, np.ones((100, 60)).T, "scale"
     layer, queue, optimizer = lg.nn.Linear(3, 3), collections.deque([1.0]), lg.optim.SGD(1.0)
 
+    wide = np.ones((100, 100))
+
     def rebind():
         nonlocal cell
         cell += 1
@@ -255,6 +258,7 @@ def stale_cases():
         "array": (lambda x: x * array, add(array, 1)),
         "computed array": (lambda x: x * np.exp(s.inner.table).sum(), add(s.inner.table, 1)),
         "large array": (lambda x: x * big.sum(), add(big, (59, 99))),
+        "large operand": (lambda x: (x[0] * wide)[-1, :3], add(wide, (99, 0))),
         "read-only view": (lambda x: x * view.sum(), add(array, 1)),
         "default": (default, add(array, 1)),
         "partial": (functools.partial(np.multiply, array), add(array, 1)),
@@ -332,6 +336,8 @@ def test_a_data_frame_that_changes_is_seen():
     assert jitted(ONES).tolist() == [1, 7, 3]
     frame["a"] = [4.0, 5, 6]
     assert jitted(ONES).tolist() == [4, 5, 6]
+    with pytest.raises(TypeError, match="Series of pandas has arithmetic of its own"):
+        lg.jit(lambda x: x.std())(frame["a"])
 
 
 def test_effects_are_refused_but_print_and_caches_are_not(capsys):
@@ -358,7 +364,17 @@ def test_it_composes():
     assert_same(lg.jit(lambda: lg.grad(loss)(P, X))(), expected)
     cell = lg.jit(lambda h, x: (np.tanh(h + x), None))
     assert_same(lg.scan(cell, X[0], X)[0], lg.scan(cell.__wrapped__, X[0], X)[0])
+    xs = np.stack([X, 2 * X])
+    for f in (lg.vmap(jitted, (None, 0)), lg.jit(lg.vmap(loss, (None, 0)))):
+        assert_same(f(P, xs), np.array([loss(P, x) for x in xs]))
+    assert str(lg.explain(lg.jit(scaled), x=3.0)) == str(lg.explain(scaled, x=3.0))
     assert str(lg.gradient_flow(jitted, P, X)) == str(lg.gradient_flow(loss, P, X))
+
+
+def test_an_export_sees_through_it():
+    pytest.importorskip("onnx")
+    plain, jitted = (lg.export.function_to_onnx(f, {"x": X}, axes={}) for f in (scaled, lg.jit(scaled)))
+    assert plain.graph.node == jitted.graph.node
 
 
 def test_the_program_can_be_printed():

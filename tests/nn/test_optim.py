@@ -23,7 +23,7 @@ CASES = [
 
 
 def draw(seed):
-    """One leaf is transposed, and large enough to be updated in several blocks."""
+    """One leaf is transposed, and large enough to be updated by machine code."""
     rng = np.random.default_rng(seed)
     return {"b": rng.normal(size=3), "w": rng.normal(size=(300, 250)).T, "z": np.array(rng.normal())}
 

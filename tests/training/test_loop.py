@@ -118,6 +118,20 @@ def test_lengths_make_few_programs_and_each_step_drops_out_other_units():
     assert sum(f.traces for f in learner._compiled.values()) == 2
 
 
+def test_a_loss_that_needs_values_trains_without_jit():
+    class Masking(Task):
+        model = types.SimpleNamespace(settings=Settings())
+        batches = validate = None
+
+        def loss(self, weights, batch, state):
+            return np.sum(weights[batch["x"] > 0]), None
+
+    learner = Learner(Masking(), np.ones(3, np.float32), World())
+    for _ in range(2):
+        learner.step(Batch({}, {"x": np.array([1, 0, 1])}, np.ones(3)), 0.25, [0])
+    np.testing.assert_allclose(learner.weights, [0.5, 1, 0.5], atol=0.01)
+
+
 def test_a_full_disk_leaves_the_last_good_file(text, tmp_path, monkeypatch):
     def full(_):
         raise OSError(errno.ENOSPC, "No space left on device")

@@ -303,7 +303,10 @@ class Tracer:
         if self.dtype.kind != "f":
             if value is not None:
                 return value
-            what, instead = "plain_array[traced_ids], or the like,", "write lg.take(plain_array, traced_ids)"
+            what, instead = (
+                "a size, a slice, plain_array[traced_ids] or the like",
+                "write lg.take(plain_array, traced_ids)",
+            )
         raise _needs_plain(
             self,
             what,

@@ -11,11 +11,12 @@ import numpy as np
 from loopgrad import compiler, outside
 from loopgrad.graph.core import Graph
 from loopgrad.graph.source import warn
+from loopgrad.graph.trace import unchanged
 from loopgrad.graph.tracer import Tracer
 from loopgrad.jitted.signature import Tree
 from loopgrad.jitted.tracing import Traced
 from loopgrad.outside import Source
-from loopgrad.outside.reach import CONTENTS
+from loopgrad.outside.reach import CONTENTS, FROZEN
 
 LARGE = 1 << 22  # bytes of outside arrays from which comparing them may be what takes the time
 
@@ -65,7 +66,7 @@ class Program:
         constant = source.constant
         timed = sum(self.arrays.values()) >= LARGE
         args, kwargs = call.children
-        inputs = [*map(constant, traced.constants), *args.write_taking(source, "args")]
+        inputs = [*map(constant, _passed(traced)), *args.write_taking(source, "args")]
         inputs += kwargs.write_taking(source, "kwargs")
         start = source.variable(f"{constant(time.perf_counter)}()") if timed else ""
         outside.unchanged(traced.watch.reach, source)
@@ -97,6 +98,20 @@ class Program:
 
         source.lines.append(f"return {traced.result.write_making(source, leaf)}")
         return source.function("args, kwargs")
+
+
+def _passed(traced: Traced) -> list[np.ndarray]:
+    """The constants, in C's order. A large one that copies a watched array gives way to that array."""
+    found = [
+        read.holder.value
+        for read in traced.watch.reach.reads
+        if read.holder and read.expression in (CONTENTS, FROZEN)
+    ]
+    watched = [x for x in found if type(x) is np.ndarray and x.nbytes >= 1 << 16 and x.flags.c_contiguous]
+    return [
+        next((x for x in watched if x.shape == copy.shape and unchanged(x, copy)), np.ascontiguousarray(copy))
+        for copy in traced.constants
+    ]
 
 
 class _Advice:

@@ -9,7 +9,7 @@ import numpy as np
 import optree
 
 from loopgrad import pytree
-from loopgrad.graph.numpy_api.operands import operand
+from loopgrad.graph.numpy_api.operands import operand, ordinary
 from loopgrad.graph.tracer import Tracer
 from loopgrad.nn.layer import Layer
 from loopgrad.outside import Source
@@ -60,10 +60,8 @@ class Tree:
             self.kind = STATIC
         elif is_value(x):
             self.kind = VALUE
-            like = (
-                x if isinstance(x, np.ndarray | np.generic | Tracer | float | int | complex) else operand(x)
-            )
-            own = type(x), getattr(like, "shape", ()), getattr(like, "dtype", None)
+            like = x if type(x) in _PYTHON_NUMBERS else operand(ordinary(x))
+            own = type(x), getattr(like, "shape", ()), getattr(like, "dtype", None), _is_native(x)
         elif self.kind is tuple or self.kind is list:
             items = x
         elif self.kind is dict:
@@ -172,6 +170,10 @@ class Tree:
 
 def _one_level(x: Any) -> tuple[list[Any], pytree.Structure]:
     return optree.tree_flatten(x, is_leaf=lambda y: y is not x, namespace=pytree.NAMESPACE)
+
+
+def _is_native(x: Any) -> bool:
+    return not isinstance(x, np.ndarray) or x.dtype.isnative
 
 
 def _order(x: Any) -> Hashable:

@@ -3,7 +3,10 @@
 from contextvars import ContextVar
 from typing import Any, Protocol
 
-from loopgrad.graph.core import Node, Value
+import numpy as np
+
+from loopgrad.graph import ops
+from loopgrad.graph.core import Node, Value, made
 from loopgrad.graph.trace import Trace
 
 
@@ -27,6 +30,11 @@ class WholeTrace(Trace):
         super().__init__(keeps_loops=True)
         self.states: dict[int, State] = {}
         """By the id of the object that they belong to."""
+
+    def node(self, x: Value) -> Node:
+        if type(x) is np.ndarray and x.size > 1 and not any(x.strides):  # such as zeros that take no memory
+            return made(ops.BROADCAST, super().node(x.flat[0]), shape=x.shape)
+        return super().node(x)
 
 
 tracing: ContextVar[WholeTrace | None] = ContextVar("tracing", default=None)

@@ -147,7 +147,9 @@ def _explained(error: Exception) -> Exception:
     if isinstance(error, TracingError):
         if "np.where" not in text and "plain value" not in text:
             return error
-    elif "Tracer" in text:  # NumPy and Python say only that they did not expect one
+    elif (
+        "Tracer" in text or "unsized object" in text
+    ):  # NumPy and Python say only that they did not expect one
         lines = [
             f" (at {frame.f_code.co_filename}:{line})"
             for frame, line in traceback.walk_tb(error.__traceback__)

@@ -42,7 +42,7 @@ SCIENTIFIC = frozenset(
 _GIVEN = TRUSTED.union(sys.builtin_module_names)
 
 APPENDED = "{0}.__len__()"
-CONTENTS = "{0}"
+CONTENTS, FROZEN = "{0}", "(is_frozen({0}), {0}.shape)"
 _ENTRY, _OWN, _ANY = "{0}.get({1}, MISSING)", "{0}.__dict__.get({1}, MISSING)", "getattr({0}, {1}, MISSING)"
 _WRAPPED = ("__self__", "__func__", "__wrapped__", "func", "args", "keywords", "fget", "fset")
 _COLLECTIONS = (list, tuple, set, frozenset, collections.deque, *map(type, ({}.keys(), {}.values())))
@@ -236,7 +236,7 @@ class Reach:
         more: list[Read] = []
         if is_a(x, np.ndarray) and not x.dtype.hasobject:
             frozen = reads.attempt(reads.is_frozen, x) is True
-            self._state(read, "(is_frozen({0}), {0}.shape)" if frozen else CONTENTS)
+            self._state(read, FROZEN if frozen else CONTENTS)
             if type(x) is np.ndarray:
                 return
         elif is_a(x, np.ndarray):
