@@ -32,7 +32,7 @@ def piano_rolls(chorales):
 def nats_per_step(logits, rolls, lengths):
     """The cross-entropy of each next chord, summed over the keys."""
     nats = np.sum(lg.binary_cross_entropy(logits, rolls[1:]), axis=-1)
-    return np.sum(np.where(lg.mask(lengths - 1, len(nats)), nats, 0)) / float(np.sum(lengths - 1))
+    return np.sum(np.where(lg.mask(lengths - 1, len(nats)), nats, 0)) / np.sum(lengths - 1).astype(nats.dtype)
 
 
 def loss(model, rolls, lengths):
