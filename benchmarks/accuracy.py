@@ -2,7 +2,8 @@
 
     python -m benchmarks.accuracy [ROW ...] [--data FOLDER] [--seeds N]
 
-Each run is ``loopgrad train`` on a file of the training part, then ``loopgrad evaluate`` on the test part.
+Each run is ``loopgrad train`` on a file of the training part, then ``loopgrad evaluate`` on the test part;
+or, for a forecasting competition, ``loopgrad predict``.
 """
 
 import argparse
@@ -65,12 +66,52 @@ def last_two_seconds(*names: str) -> Split:
     return split
 
 
+def basins_in_2002(data: Path, scratch: Path) -> tuple[list, list]:
+    file = data / "camels/four_basins.csv"
+    (scratch / "train").write_bytes(
+        b"\n".join(x for x in file.read_bytes().splitlines() if b",2002-" not in x)
+    )
+    return [scratch / "train"], [file, "--last", 365]
+
+
+def competition(name: str) -> Split:
+    """The test file holds the steps after the training file's end."""
+    return lambda data, scratch: ([data / f"forecast/{name}_train.csv"], [data / f"forecast/{name}_test.csv"])
+
+
+def competition_score(model: Path, training: Path, test: Path, options: list[str]) -> dict:
+    """MASE of the median, and the share of values inside the band, for one forecast from each series' end."""
+    import numpy as np
+    import pandas as pd
+
+    def series(file: Path) -> dict[str, np.ndarray]:
+        table = pd.read_csv(file, index_col=0).rename(index=str)
+        rows = table.iterrows() if "--wide" in options else table.iloc[:, -1].groupby(level=0)
+        return {name: values.dropna().to_numpy(float) for name, values in rows}
+
+    subprocess.run(
+        [*LOOPGRAD, "predict", model, training, "--out", f"{model}.csv"], check=True, capture_output=True
+    )
+    season, past, future = int(options[options.index("--season") + 1]), series(training), series(test)
+    errors, inside = [], []
+    for name, rows in pd.read_csv(f"{model}.csv", index_col=0).rename(index=str).groupby(level=0):
+        y, actual = past[name], future[name]
+        inside += list((rows["q0.1"] <= actual) & (actual <= rows["q0.9"]))
+        if unit := np.abs(y[season:] - y[:-season]).mean():
+            forecasts = rows["q0.5"].to_numpy(), np.resize(y[-season:], len(actual))
+            errors.append([np.abs(forecast - actual).mean() / unit for forecast in forecasts])
+    value, baseline = np.mean(errors, axis=0)
+    return {"metric": "mase", "value": value, "baseline": baseline, "coverage": np.mean(inside)}
+
+
 @dataclass(frozen=True)
 class Row:
     task: str
     split: Split
     mark: float
     target: str | None = None
+    options: str = ""
+    coverage: tuple[float, float] | None = None  # where the share inside the 80% band must lie
 
 
 ROWS = {
@@ -82,6 +123,19 @@ ROWS = {
     "airline": Row("series", last_fifth("series/airline-passengers.csv"), 20),
     "pollution": Row("series", last_fifth("series/pollution.csv"), 21.3, "pm2.5"),
     "ETTh1": Row("series", last_fifth("series/ETTh1.csv"), 0.654),
+    "M3": Row(
+        "series",
+        competition("m3_monthly"),
+        0.865,
+        None,
+        "--group series --season 12 --horizon 18",
+        (0.72, 0.88),
+    ),
+    "M4": Row(
+        "series", competition("m4_hourly"), 0.77, None, "--wide --season 24 --horizon 48", (0.72, 0.88)
+    ),
+    "carparts": Row("series", competition("carparts"), 0.85, None, "--wide --season 12 --horizon 12"),
+    "basins": Row("series", basins_in_2002, 0.70, "q", "--group basin --horizon 0"),
     "JapaneseVowels": Row("sequences", archive("JapaneseVowels"), 0.95),
     "BasicMotions": Row("sequences", archive("BasicMotions"), 0.95),
     "GunPoint": Row("sequences", archive("GunPoint"), 0.92),
@@ -117,9 +171,15 @@ def measure(row: Row, data: Path, seed: int) -> tuple[dict, float, float]:
             seed,
             "--json",
             *(["--target", row.target] if row.target else []),
+            *row.options.split(),
         ]
         _, wall, cpu = run(*LOOPGRAD, "train", row.task, *training, *options)
-        return run(*LOOPGRAD, "evaluate", model, *test, "--json")[0], wall, cpu
+        if "--season" in options:
+            return competition_score(model, training[0], test[0], options), wall, cpu
+        score = run(*LOOPGRAD, "evaluate", model, *test, "--json")[0]
+        if "nse" in score:  # Each series' own mean scores 0.
+            score = {"metric": "nse", "value": score["nse"], "baseline": 0.0}
+        return score, wall, cpu
 
 
 def main(args: list[str] | None = None) -> int:
@@ -143,9 +203,15 @@ def main(args: list[str] | None = None) -> int:
             continue
         scores, walls, cpus = zip(*(measure(row, options.data, seed) for seed in range(options.seeds)))
         mean, metric = statistics.mean(score["value"] for score in scores), scores[0]["metric"]
-        met = mean >= row.mark if metric == "accuracy" else mean <= row.mark
-        missed += not met
+        met = mean >= row.mark if metric in ("accuracy", "nse") else mean <= row.mark
         each = ", ".join(f"{score['value']:#.4g}" for score in scores)
+        if row.coverage:
+            inside = statistics.mean(score["coverage"] for score in scores)
+            met, each = (
+                met and row.coverage[0] <= inside <= row.coverage[1],
+                f"{each}; {inside:.1%} in the band",
+            )
+        missed += not met
         cells = [name, metric, f"{mean:#.4g}", each, row.mark, "yes" if met else "NO"]
         cells += [f"{scores[0]['baseline']:#.3g}", f"{max(walls):.0f}", f"{max(cpus):.0f}"]
         print("|", " | ".join(map(str, cells)), "|", flush=True)

@@ -28,10 +28,8 @@ def inputs_for(model, *lead):
         return rng.integers(len(model.meta["vocabulary"]), size=lead)
     x = rng.normal(size=(*lead, example.shape[-1]))
     if model.kind == "series":
-        grouped = model.meta["group"] is not None
-        x[..., : -1 if grouped else None] = (
-            model.meta["center"][0] + x[..., grouped:] * model.meta["scale"][0]
-        )
+        grouped, measured = model.meta["group"] is not None, len(model.meta["center"][0])
+        x[..., :measured] = model.meta["center"][0] + x[..., :measured] * model.meta["scale"][0]
         x[..., -1] = x[..., -1] > 0 if grouped else x[..., -1]
     else:
         x = model.meta["mean"] + x / model.meta["gain"]
@@ -52,7 +50,7 @@ def exported(trained, command):
     return export
 
 
-@pytest.mark.parametrize("name", ["text", "own cell", "series", "grouped series", "audio"])
+@pytest.mark.parametrize("name", ["text", "own cell", "series", "grouped series", "series by step", "audio"])
 def test_models_that_stream(name, exported):
     model, file = exported(name)
     assert ("Scan" if name == "own cell" else model.settings.cell.upper()) in operators(file)
@@ -61,6 +59,12 @@ def test_models_that_stream(name, exported):
     early, *state = run(file, xs[:1], pytree.map_leaves(np.zeros_like, expected[1]))
     late, *state = run(file, xs[1:], state)
     assert_matches((np.concatenate([early, late]), state), expected)
+
+
+def test_quantiles_on_request(exported):
+    model, file = exported("series", "--quantiles")
+    xs = inputs_for(model, 8, 3)
+    assert_matches(run(file, xs, model.initial_state(3)), model.with_quantiles().forward(model.weights, xs))
 
 
 @pytest.mark.parametrize("name", ["text", "series"])
@@ -189,7 +193,9 @@ def test_nam_refusals(trained):
             to_nam(unfit)
 
 
-@pytest.mark.parametrize("name", ["text", "own cell", "series", "grouped series", "audio", "table"])
+@pytest.mark.parametrize(
+    "name", ["text", "own cell", "series", "grouped series", "series by step", "audio", "table"]
+)
 def test_c_of_models_that_stream(name, trained, command, tmp_path):
     cell = ["--cell", OWN_CELL] * (name == "own cell")
     model = stirred(load_model(trained(name), *cell[1:]))

@@ -3,7 +3,7 @@ import pytest
 
 from loopgrad import pytree
 from loopgrad.readers import as_table
-from loopgrad.tasks.series import SeriesTask, train_series
+from loopgrad.tasks.series import series_task, train_series
 
 QUICK = {"hidden": 8, "epochs": 2}
 TRAIN = "train series a.csv --out m --hidden 8 --epochs 2 --json"
@@ -22,7 +22,7 @@ def months(n):
 
 
 def task(data, horizon=1, group=None):
-    return SeriesTask(as_table(data), None, horizon, group, None, (), QUICK)
+    return series_task(as_table(data), QUICK, horizon=horizon, group=group)
 
 
 def test_a_trend_and_a_season_are_continued_in_the_files_units(command, write, predict):
@@ -39,14 +39,24 @@ def test_a_trend_and_a_season_are_continued_in_the_files_units(command, write, p
 
 def test_the_score_is_that_of_the_predictions_and_skips_missing_targets():
     values = np.cumsum(noise(80))
-    values[[0, 1, 40, 76]] = np.nan
+    values[[0, 1, 40, 74, 79]] = np.nan
     model = train_series(values, **QUICK).model
     score = model.evaluate(values, last=5)
-    rows = [75, 77, 78, 79]
-    errors = [model.predict(values[:t])[0] - values[t] for t in rows]
+    rows = np.array([75, 76, 77, 78])
+    errors = [
+        model.forward(model.weights, np.float32(values[:t, None, None]))[0][-1] - values[t] for t in rows
+    ]
     assert score.count == 4
     assert score.value == pytest.approx(np.sqrt(np.mean(np.square(errors))), rel=1e-4)
-    assert score.baseline == pytest.approx(np.sqrt(np.mean((values[rows] - values[[74, 75, 77, 78]]) ** 2)))
+    rules = {
+        "the last value": values[[73, 75, 76, 77]],
+        "the mean of the last 12 steps": [np.nanmean(values[t - 12 : t]) for t in rows],
+        "the mean so far": [np.nanmean(values[:t]) for t in rows],
+    }
+    expected = {name: np.sqrt(np.mean((values[rows] - rule) ** 2)) for name, rule in rules.items()}
+    assert score.extra["baselines"] == pytest.approx(expected)
+    assert score.baseline == pytest.approx(min(expected.values()))
+    assert score.baseline_name == min(expected, key=expected.get)
 
 
 def test_another_columns_past_is_used_but_not_its_present():
@@ -60,7 +70,7 @@ def test_the_net_learns_what_the_linear_path_cannot():
     values = [0.3]
     for shock in noise(1200):
         values.append(1 - 1.8 * abs(values[-1]) + 0.01 * shock)
-    run = train_series(np.array(values), hidden=8, epochs=30, window=8, lr=0.03)
+    run = train_series(np.array(values), hidden=8, epochs=8, window=8, lr=0.02, dropout=0)
     assert run.score.value < 0.4 * run.history[0].score.value
 
 
@@ -72,10 +82,13 @@ def test_the_validation_part_reaches_neither_scales_nor_training_batches():
     second = task(
         {"x": data["x"] + 50 * later, "kind": np.where(later, "c", data["kind"]), "y": data["y"] - 99 * later}
     )
-    for name in ("center", "scale", "change_gain", "shown", "features"):
+    for name in ("center", "scale", "quiet", "shown", "features", "negative"):
         assert first.model.meta[name] == second.model.meta[name]
-    np.testing.assert_array_equal(first.followed.level[~later], second.followed.level[~later])
-    assert np.isnan(first.residuals[later.argmax() - 1 :]).all()
+    second._fit(
+        second.model.settings, first.model.meta, second.training
+    )  # Validation chooses the linear form.
+    for one, other in zip(*(each.batches(np.random.default_rng(0)) for each in (first, second))):
+        np.testing.assert_equal((one.steps, one.rows), (other.steps, other.rows))
 
 
 def test_forward_streams_and_agrees_with_the_tables_path():
@@ -86,13 +99,18 @@ def test_forward_streams_and_agrees_with_the_tables_path():
     }
     data["y"] *= 1 + 0.02 * noise(90, 1)
     data["y"][50] = np.nan
-    model = train_series(data, horizon=3, **QUICK).model
+    data["y"][[0, -3, -2, -1]] = data["x"][[0, 1, 70]] = np.nan
+    data["z"] = noise(90, 2)
+    model = train_series(data, "y", horizon=3, known="x", **QUICK).model
     model.weights = pytree.map_leaves(lambda w: w + 0.1, model.weights)
-    assert model.meta["log_floor"] is not None
     inputs = model.lay_out(data)[2][:, None].astype(np.float32)
     _, state = model.forward(model.weights, inputs[:51], model.initial_state(1))
-    streamed, _ = model.forward(model.weights, inputs[51:], state)
-    np.testing.assert_allclose(streamed[-1, 0], model.predict(data), rtol=1e-4)
+    streamed, _ = model.with_quantiles().forward(model.weights, inputs[51:], state)
+    np.testing.assert_allclose(streamed[-4, 0], model.predict_frame(data).iloc[:, 1:], rtol=1e-3)
+    early = {name: cells[:9] for name, cells in data.items()} | {"y": np.r_[data["y"][:6], [np.nan] * 3]}
+    np.testing.assert_allclose(
+        model.forward(model.weights, inputs[:6])[0][-1, 0], model.predict(early), rtol=1e-3
+    )
 
 
 def stores(sizes):
@@ -150,7 +168,7 @@ HOURS = [moment.tolist() for moment in np.datetime64("2023-12-29T12") + np.arang
 def test_times_are_continued_as_they_were_written(command, write, predict, times, following):
     write("a.csv", times | {"y": noise(len(next(iter(times.values()), DAYS)))})
     assert command(TRAIN).status == 0
-    assert {name: cells[0] for name, cells in predict("a.csv").items() if name != "prediction"} == following
+    assert {name: cells[0] for name, cells in list(predict("a.csv").items())[:-4]} == following
 
 
 def test_an_absent_date_is_a_missing_value():
@@ -178,7 +196,12 @@ def test_exact_series_are_continued(values):
     [
         (noise(6), {}, "too short"),
         (noise(30), {"horizon": 25}, "too short"),
-        (noise(30), {"horizon": 0}, "horizon must be"),
+        (noise(30), {"horizon": -1}, "horizon must be"),
+        (noise(60), {"quantiles": [10, 90]}, "between 0 and 1"),
+        (noise(60), {"season": 0}, "--season must be"),
+        ({"x": noise(60), "y": noise(60)}, {"known": "y"}, "does not read"),
+        ({"x": noise(60), "y": noise(60)}, {"horizon": 0, "known": "x"}, "not for --horizon 0"),
+        (noise(60), {"horizon": 0}, "no other column"),
         ({"y": noise(60), "d": DAYS}, {}, "no numbers to forecast"),
         ({"date": ["the first"] * 60, "y": noise(60)}, {}, "--date-format"),
     ],

@@ -7,6 +7,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from loopgrad.tasks.model_file import Checkpoint, load_model, write
+
 FOLDER = Path(__file__).parent / "format-1"
 
 
@@ -18,3 +20,9 @@ def test_a_first_format_model_predicts_and_scores_as_it_did(command, name, rmse)
     assert now[0] == then[0] and [row[:-1] for row in now] == [row[:-1] for row in then]
     np.testing.assert_allclose(*([float(row[-1]) for row in rows[1:]] for rows in (now, then)), rtol=1e-5)
     assert command("evaluate", *files, "--last", 9, "--json").json["value"] == pytest.approx(rmse, rel=1e-4)
+
+
+def test_a_first_format_model_exports_and_flows_but_does_not_resume(command):
+    write("m", load_model(FOLDER / "months.safetensors"), Checkpoint("", [], 0, {}))
+    assert command("export m m.onnx").status == command("flow m", FOLDER / "months.csv").status == 0
+    assert "earlier release" in command("train series", FOLDER / "months.csv", "--out", "m", "--resume").err

@@ -11,11 +11,13 @@ from loopgrad.cli.common import (
     EncodingOption,
     JsonOption,
     ModelArgument,
+    figure,
     print_json,
     say,
     score_lines,
 )
 from loopgrad.tasks.model_file import load_model
+from loopgrad.tasks.series import SeriesModel
 from loopgrad.tasks.source import Source
 
 
@@ -27,6 +29,10 @@ def evaluate(
         int | None,
         typer.Option(metavar="N", min=1, help="Score only a series' last N rows; the rest is history."),
     ] = None,
+    by: Annotated[
+        str | None,
+        typer.Option(metavar="lead|series", help="Also score a series model by lead or by series."),
+    ] = None,
     cell: CellOption = None,
     encoding: EncodingOption = None,
     date_format: DateFormatOption = None,
@@ -34,10 +40,20 @@ def evaluate(
 ) -> None:
     """Score a model on a file, beside a plain baseline."""
     model = load_model(path, cell)
-    score = model.evaluate_file(
-        Source(file, encoding, date_format), None if target is None else Source(target), last
-    )
+    source = Source(file, encoding, date_format)
+    if by is None:
+        score = model.evaluate_file(source, None if target is None else Source(target), last)
+    elif isinstance(model, SeriesModel) and target is None:
+        score = model.evaluate(source, last, by)
+    else:
+        raise ValueError("--by is for a series model, scored on one file")
     if json:
         print_json(score.summary())
     for line in score_lines(score):
         (say if json else print)(line)
+    if by is not None and not json:
+        rows = score.extra[f"by_{by}"]
+        cells = [[figure(x) if isinstance(x, float) else str(x) for x in row.values()] for row in rows]
+        widths = [max(map(len, column)) for column in zip(rows[0], *cells)]
+        for row in (rows[0], *cells):
+            print("  ".join(cell.rjust(width) for cell, width in zip(row, widths)))

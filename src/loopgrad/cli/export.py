@@ -8,6 +8,7 @@ import typer
 from loopgrad.cli.common import CellOption, ForceOption, ModelArgument, check_output, say
 from loopgrad.export import c, plug_ins, to_guitarml, to_nam, to_onnx
 from loopgrad.tasks.model_file import load_model
+from loopgrad.tasks.series import Forecaster
 
 
 def export(
@@ -25,6 +26,9 @@ def export(
     max_steps: Annotated[
         int, typer.Option(help="The longest sequence that the C of a sequences model has room for.")
     ] = c.MAX_STEPS,
+    quantiles: Annotated[
+        bool, typer.Option("--quantiles", help="Let a forecaster give its quantiles after the mean.")
+    ] = False,
     force: ForceOption = False,
 ) -> None:
     """Write a model for another run-time."""
@@ -37,6 +41,10 @@ def export(
     for file in files:
         check_output(file, [path], force)
     model = load_model(path, cell)
+    if quantiles:
+        if not isinstance(model, Forecaster):
+            raise ValueError(f"--quantiles is for a forecaster that has them, and {path} has none")
+        model = model.with_quantiles()
     if ending == ".c":
         c.to_c(model, out, max_steps=max_steps)
     elif ending == ".nam":

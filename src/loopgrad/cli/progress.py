@@ -116,6 +116,11 @@ class ProgressWatcher(Watcher):
             f"{epoch.seconds:.1f} s{'  (best)' * is_best}"
         )
 
+    def last_fit(self, task: Task) -> None:
+        say("a last fit learns from the validation part too")
+        self.total, self.current = self.steps + task.steps_per_epoch, 0
+        self.bar.update(self.row, total=self.total)
+
     def note(self, text: str) -> None:
         say(text)
 
@@ -124,4 +129,4 @@ class ProgressWatcher(Watcher):
             self.bar.stop()
 
     def _title(self) -> str:
-        return f"epoch {self.current}/{self.epochs}"
+        return f"epoch {self.current}/{self.epochs}" if self.current else "last fit"

@@ -11,7 +11,7 @@ from loopgrad.cli.training import TrainingOptions, with_training_options
 from loopgrad.readers import read_table, read_wav
 from loopgrad.tasks.audio import AudioTask
 from loopgrad.tasks.sequences import Examples, SequencesTask, is_ts
-from loopgrad.tasks.series import SeriesTask
+from loopgrad.tasks.series import series_task
 from loopgrad.tasks.source import Source
 from loopgrad.tasks.table import TableTask
 
@@ -55,13 +55,28 @@ def table(
 def series(
     file: TableFile,
     target: Target = None,
-    horizon: Annotated[int, typer.Option(metavar="N", help="Steps to forecast.")] = 1,
+    horizon: Annotated[
+        int, typer.Option(metavar="N", help="Steps to forecast; 0 for each step's target from other columns.")
+    ] = 1,
     group: Annotated[
-        str | None, typer.Option(metavar="COLUMN", help="What tells the series of a long table apart.")
+        list[str] | None, typer.Option(metavar="COLUMN", help="What tells the series apart. Repeatable.")
     ] = None,
+    wide: Annotated[bool, typer.Option("--wide", help="Each row is a series: a name, then values.")] = False,
     time: Annotated[
         str | None, typer.Option(metavar="COLUMN", help="The column of times, if it is not found.")
     ] = None,
+    season: Annotated[int | None, typer.Option(metavar="N", help="Steps in a season; 1 for none.")] = None,
+    known: Annotated[
+        list[str] | None, typer.Option(metavar="COLUMN", help="A column known in advance. Repeatable.")
+    ] = None,
+    quantiles: Annotated[
+        str | None, typer.Option(metavar="P,P,...", help="Quantiles to forecast; else 0.1,0.5,0.9.")
+    ] = None,
+    classes: Annotated[
+        bool | None, typer.Option("--classes/--regression", help="With --horizon 0: are numbers labels?")
+    ] = None,
+    gaps: Annotated[str, typer.Option(metavar="missing|zero", help="What an absent row means.")] = "missing",
+    missing: MissingOption = None,
     ignore: Ignore = None,
     encoding: EncodingOption = None,
     date_format: DateFormatOption = None,
@@ -70,9 +85,28 @@ def series(
     *,
     options: TrainingOptions,
 ) -> None:
-    """Forecast one column from the past of all."""
-    rows = read_table(file, encoding, date_format, header=header, decimal=decimal)
-    options.train(partial(SeriesTask, rows, target, horizon, group, time, ignore or ()), [file])
+    """Forecast one column from the past of all, or predict it at each step from the others."""
+    try:
+        levels = None if quantiles is None else [float(level) for level in quantiles.split(",")]
+    except ValueError:
+        raise ValueError(f"--quantiles takes numbers such as 0.05,0.5,0.95, not {quantiles!r}") from None
+    task = partial(
+        series_task,
+        read_table(file, encoding, date_format, header=header, decimal=decimal, wide=wide),
+        target=target,
+        horizon=horizon,
+        season=season,
+        known=known or (),
+        quantiles=levels,
+        classes=classes,
+        group=group or (),
+        time=time,
+        ignore=ignore or (),
+        wide=wide,
+        gaps=gaps,
+        missing=missing or (),
+    )
+    options.train(task, [file])
 
 
 @with_training_options

@@ -104,7 +104,8 @@ class TrainingOptions:
             check_picture(self.report, [*inputs, cell_file])
 
     def _announce(self, run: Run) -> None:
-        say(f"{run.path} holds the weights of epoch {run.best_epoch}, the best on validation")
+        more = "" if run.validated is None else ", after a last fit; the score is from before it"
+        say(f"{run.path} holds the weights of epoch {run.best_epoch}, the best on validation{more}")
         if self.json:
             print_json(
                 run.score.summary()

@@ -12,7 +12,7 @@ from loopgrad.autodiff import scan
 from loopgrad.graph import ops
 from loopgrad.graph.numpy_api.operands import operand
 
-_DESCRIBING = ("labels", "vocabulary", "inputs", "features", "groups", "horizon", "rate")
+_DESCRIBING = ("labels", "vocabulary", "inputs", "features", "groups", "horizon", "quantiles", "rate")
 
 
 @dataclass(frozen=True)

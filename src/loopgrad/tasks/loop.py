@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 
 from loopgrad import optim, storage
+from loopgrad.nn.checks import under
 from loopgrad.parallel import World
 from loopgrad.tasks import model_file
 from loopgrad.tasks.learner import Learner
-from loopgrad.tasks.model import Model
+from loopgrad.tasks.model import Model, Weights
 from loopgrad.tasks.model_file import Checkpoint
 from loopgrad.tasks.paths import check_output, fresh_path
 from loopgrad.tasks.run import Epoch, Run, Watcher, best_of
@@ -23,6 +24,7 @@ from loopgrad.tasks.task import Task
 # Random streams. Each is drawn from the seed and the place in the run, so neither resuming nor the
 # number of ranks changes it.
 _WEIGHTS, _BATCHES, _NOISE = range(3)
+_WARM_UP = 20  # batches
 
 
 def train(
@@ -62,21 +64,25 @@ def train(
         if world.rank == 0
         else None
     )
-    learner, history = Learner(task, best.weights, world), []
+    learner, history, was_last_fitted = Learner(task, best.weights, world), [], False
     if saved is not None:
         _check_same(path, saved, checkpoint, task)
         learner.restore(checkpoint.arrays, checkpoint.steps)
         history = list(checkpoint.history)
+        if was_last_fitted := bool(validated := under("validated.", checkpoint.arrays)):
+            best = dataclasses.replace(task.model, weights=storage.fill(saved.weights, validated))
     done = history[-1].number if history else 0
-    if saved and (
+    finished = saved is not None and (
         done >= settings.epochs or (_stalled(history, settings) and settings.epochs <= saved.settings.epochs)
-    ):
+    )
+    if saved and finished and (was_last_fitted or not task.has_last_fit):
         watcher.note(f"{path} has finished training, at epoch {done}; raise --epochs to go on")
-        return Run(saved, history, path)
+        return Run(saved, history, path, best.weights if was_last_fitted else None)
 
     watcher.start(task, done)
     ours = resume or force
-    for number in range(0 if task.starts_fitted and not history else done + 1, settings.epochs + 1):
+    first = 0 if task.starts_fitted and not history else done + 1
+    for number in () if finished else range(first, settings.epochs + 1):
         history.append(_epoch(number, learner, watcher))
         is_best = best_of(history) is history[-1]
         best = dataclasses.replace(task.model, weights=learner.result if is_best else best.weights)
@@ -92,7 +98,31 @@ def train(
         if _stalled(history, settings) and number < settings.epochs:
             watcher.note(f"stopping early: no better score in {settings.patience} epochs")
             break
-    return Run(best, history, world.broadcast(path))
+    if not task.has_last_fit:
+        return Run(best, history, world.broadcast(path))
+
+    scores = {epoch.number: epoch.score for epoch in history}
+    final = _last_fit(task.last_fit(scores), best.weights, world, watcher)
+    if path is not None and world.rank == 0:
+        arrays = learner.arrays() | storage.named_arrays({"validated": best.weights})
+        model_file.write(path, final, Checkpoint(task.fingerprint, history, learner.optimizer.steps, arrays))
+    return Run(final, history, world.broadcast(path), best.weights)
+
+
+@np.errstate(all="ignore")
+def _last_fit(task: Task, weights: Weights, world: World, watcher: Watcher) -> Model:
+    """Goes on from the best epoch's weights for one pass of the task's batches, at half the rate."""
+    learner, seed = Learner(task, weights, world), task.model.settings.seed
+    schedule = optim.CosineSchedule(task.model.settings.lr / 2, max(1, task.steps_per_epoch))
+    watcher.last_fit(task)
+    for index, batch in enumerate(task.batches(np.random.default_rng([seed, _BATCHES, 0]))):
+        warming = min(1, (index + 1) / _WARM_UP)  # A fresh optimizer's first steps are its largest.
+        try:
+            loss = learner.step(batch, warming * schedule(index), [seed, _NOISE, 0, index])
+        except FloatingPointError as error:
+            raise FloatingPointError(f"in the last fit, batch {index + 1}, {error}") from None
+        watcher.step(loss, float(batch.counts.sum()))
+    return dataclasses.replace(task.model, weights=learner.result)
 
 
 @np.errstate(all="ignore")  # What is not finite is found and explained here; NumPy's warnings add nothing.
@@ -164,6 +194,11 @@ def _read(path: Path, cell: model_file.CellChoice) -> tuple[Model, Checkpoint]:
 def _check_same(path: Path | None, saved: Model, checkpoint: Checkpoint, task: Task) -> None:
     if saved.kind != task.model.kind:
         raise ValueError(f"cannot resume {path}: it is a {saved.kind} model, not a {task.model.kind} model")
+    if saved.format_version != task.model.format_version:
+        raise ValueError(
+            f"cannot resume {path}: it holds an earlier release's {saved.kind} model, which still predicts; "
+            "train a new one without --resume"
+        )
     for name in SIZES:
         before, now = getattr(saved.settings, name), getattr(task.model.settings, name)
         if before != now:

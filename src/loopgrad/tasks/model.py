@@ -37,6 +37,8 @@ class FlowCase:
 @dataclass(eq=False, repr=False)
 class Model(ABC):
     kind: ClassVar[str]
+    format_version: ClassVar[int] = 1
+    """Of the model file: the first that can hold this model."""
 
     settings: Settings
     meta: dict[str, Any]
@@ -48,13 +50,13 @@ class Model(ABC):
     def fresh_weights(self, rng: np.random.Generator) -> Weights:
         """Untrained weights, from the settings and meta alone."""
 
-    @abstractmethod
     def encode(self, weights: Weights, inputs: Any) -> Any:
         """From inputs in the user's units to what the recurrent layer reads."""
+        raise NotImplementedError(f"a {self.kind} model runs only as a whole, through forward")
 
-    @abstractmethod
     def decode(self, weights: Weights, inputs: Any, ys: Any, lengths: Any) -> Any:
         """From the recurrent layer's outputs to probabilities, or to values in the user's units."""
+        raise NotImplementedError(f"a {self.kind} model runs only as a whole, through forward")
 
     @abstractmethod
     def example_input(self) -> np.ndarray:
@@ -82,6 +84,11 @@ class Model(ABC):
         importlib.import_module("loopgrad.tasks.model_file").write(path, self)
 
     @classmethod
+    def reads(cls, meta: dict[str, Any]) -> bool:
+        """Of the classes of one kind, whether this is the one for a file with that meta."""
+        return True
+
+    @classmethod
     def from_arrays(cls, settings: Settings, meta: dict[str, Any], arrays: dict[str, np.ndarray]) -> Self:
         model = cls(settings, meta)
         model.weights = storage.fill(model.fresh_weights(np.random.default_rng(0)), arrays)
@@ -95,9 +102,12 @@ class Model(ABC):
         return f"{type(self).__name__}({self.settings})"
 
 
-def model_class(kind: str) -> type[Model]:
+def model_class(kind: str, meta: dict[str, Any]) -> type[Model]:
     if kind not in KINDS:
         raise ValueError(f"there is no kind of model called {kind!r}")
     module = importlib.import_module(f"loopgrad.tasks.{kind}")
     classes = (value for value in vars(module).values() if isinstance(value, type))
-    return next(cls for cls in classes if issubclass(cls, Model) and getattr(cls, "kind", None) == kind)
+    for cls in classes:
+        if issubclass(cls, Model) and getattr(cls, "kind", None) == kind and cls.reads(meta):
+            return cls
+    raise ValueError(f"this is no {kind} model that loopgrad knows")

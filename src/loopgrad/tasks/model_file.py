@@ -19,7 +19,7 @@ from loopgrad.tasks.run import Epoch
 from loopgrad.tasks.settings import BUILT_IN, Settings
 from loopgrad.tasks.task import Score
 
-FORMAT, FORMAT_VERSION = "loopgrad-model", 1
+FORMAT, FORMAT_VERSION = "loopgrad-model", 2
 CellChoice = str | type[nn.Cell] | None
 
 
@@ -53,7 +53,7 @@ def write(path: PathLike, model: Model, checkpoint: Checkpoint | None = None) ->
         )
     header = {
         "format": FORMAT,
-        "format_version": str(FORMAT_VERSION),
+        "format_version": str(model.format_version),
         "checksum": _checksum(arrays, metadata),
     }
     storage.write_arrays(path, arrays, header | metadata)
@@ -63,15 +63,16 @@ def read(path: PathLike, cell: CellChoice = None) -> tuple[Model, Checkpoint | N
     arrays, metadata = storage.read_arrays(path)
     if metadata.get("format") != FORMAT:
         raise ValueError(f"{path} holds arrays, but is not a model that `loopgrad train` wrote")
-    if (version := metadata.get("format_version")) != str(FORMAT_VERSION):
+    if (version := metadata.get("format_version")) not in map(str, range(1, FORMAT_VERSION + 1)):
         raise ValueError(
-            f"{path} has format version {version}, but this loopgrad reads {FORMAT_VERSION}: upgrade it"
+            f"{path} has format version {version}, but this loopgrad reads up to {FORMAT_VERSION}: upgrade it"
         )
     if metadata.get("checksum") != _checksum(arrays, metadata):
         raise ValueError(f"{path} is damaged: its content does not match its checksum")
     try:
         saved = Settings(**json.loads(metadata["settings"]))
-        kind, meta = model_class(metadata["kind"]), json.loads(metadata["meta"])
+        meta = json.loads(metadata["meta"])
+        kind = model_class(metadata["kind"], meta)
         checkpoint = _checkpoint(json.loads(metadata["training"]), arrays) if "training" in metadata else None
     except (KeyError, TypeError, ValueError) as error:
         raise ValueError(f"{path} is damaged: its metadata cannot be read ({error!r})") from None

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from loopgrad.tasks.model import Model
+from loopgrad.tasks.model import Model, Weights
 from loopgrad.tasks.task import Score, Task
 
 
@@ -24,9 +24,11 @@ def best_of(history: list[Epoch]) -> Epoch:
 @dataclass(frozen=True)
 class Run:
     model: Model
-    """With the best epoch's weights."""
+    """With the best epoch's weights, trained on by the last fit if the task has one."""
     history: list[Epoch]
     path: Path | None
+    validated: Weights | None = None
+    """After a last fit, the best epoch's own weights, which ``score`` describes."""
 
     @property
     def score(self) -> Score:
@@ -49,6 +51,9 @@ class Watcher:
 
     def epoch(self, epoch: Epoch, is_best: bool, path: Path | None) -> None:
         """After each epoch has been scored, and written to ``path``."""
+
+    def last_fit(self, task: Task) -> None:
+        """Before the ``task.steps_per_epoch`` batches that also learn from the validation part."""
 
     def note(self, text: str) -> None:
         pass

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
@@ -122,6 +122,12 @@ class Task(ABC):
     """What ``Batch.counts`` counts, such as "characters", for the progress bar's speed."""
     starts_fitted = False
     """Whether the first weights are good enough to compete for best."""
+    has_last_fit = False
+    """Whether training ends with the batches of ``last_fit``."""
+
+    def last_fit(self, scores: Mapping[int, Score]) -> Task:
+        """Given each epoch's score, the task with validation joined to training; its one epoch is the fit."""
+        raise NotImplementedError
 
     def first_weights(self, rng: np.random.Generator) -> Weights:
         return self.model.fresh_weights(rng)

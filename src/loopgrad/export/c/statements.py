@@ -206,6 +206,8 @@ class Printer:
         x = array(name, like, is_scalar=size == 1)
         if source is not None:
             self.assign(x, source)
+            if size == 1 and like.dtype.kind == "i":  # A table whose entries are equal never reads its index.
+                self.line(f"(void){name};")
         return x
 
     def zeros(self, like: Any) -> Array:

@@ -1,6 +1,17 @@
-"""Forecasts of one column from the past of all: a linear autoregression, corrected by a recurrent net."""
+"""Series: forecasts of one column from the past of all, or that column at each step from the others."""
 
+from loopgrad.tasks.series.forecaster import Forecaster
+from loopgrad.tasks.series.format_1 import FirstForecaster
 from loopgrad.tasks.series.model import SeriesModel
-from loopgrad.tasks.series.task import SeriesTask, train_series
+from loopgrad.tasks.series.stepwise import StepClassifier, StepRegressor
+from loopgrad.tasks.series.train import series_task, train_series
 
-__all__ = ["SeriesModel", "SeriesTask", "train_series"]
+__all__ = [
+    "FirstForecaster",
+    "Forecaster",
+    "SeriesModel",
+    "StepClassifier",
+    "StepRegressor",
+    "series_task",
+    "train_series",
+]

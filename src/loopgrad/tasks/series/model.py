@@ -1,259 +1,181 @@
-"""The forecaster: scaling, filling, a linear path, and a recurrent net that corrects it."""
+"""What every series model does with a table: lay it out, choose the rows to score, and write predictions."""
 
-from dataclasses import dataclass
+import zlib
+from abc import abstractmethod
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
-import loopgrad as lg
-from loopgrad import nn
+from loopgrad.extras import require
 from loopgrad.readers import Table
-from loopgrad.readers.table import as_column, listed
-from loopgrad.tasks import columns, ragged
+from loopgrad.readers.table import as_column, counted
+from loopgrad.tasks import columns
 from loopgrad.tasks.levels import level_codes
-from loopgrad.tasks.model import FlowCase, Model, Weights
+from loopgrad.tasks.model import FlowCase, Model
 from loopgrad.tasks.series.reading import read_series_like
-from loopgrad.tasks.series.scores import Scorer
 from loopgrad.tasks.series.timeline import Timeline
 from loopgrad.tasks.source import Source
 from loopgrad.tasks.task import Score
 
-LIMIT = 8.0  # standard deviations, for what the net and the linear path read beside the target's changes
-FADE = 1 / 32  # the share of the newest step in the running size of the changes
-
-
-@dataclass(frozen=True)
-class Followed:
-    """What ``SeriesModel.follow`` gives at each step of a timeline, and each step's scale."""
-
-    features: np.ndarray  # (steps, F)
-    level: np.ndarray  # (steps, 1)
-    change: np.ndarray  # (steps, 1)
-    linear: np.ndarray  # (steps, horizon)
-    center: np.ndarray  # (steps, 1)
-    scale: np.ndarray  # (steps, 1)
+OPENING = 16  # steps by which a series without times is known again
 
 
 class SeriesModel(Model):
-    """Reads (T, B, inputs) in the table's units, NaN where missing, and gives forecasts (T, B, horizon).
+    """``forward`` reads (T, B, inputs) in the table's units, NaN where missing.
 
-    ``meta["inputs"]`` names the inputs: the target, the other columns, the calendar's waves and, for a
-    model of many series, the index into ``meta["groups"]``.
+    ``meta["inputs"]`` names them. For a model of many series, the last is the index into ``meta["groups"]``.
     """
 
     kind = "series"
+    format_version = 2
+    variant: ClassVar[str | None] = ""
 
-    def fresh_weights(self, rng: np.random.Generator) -> Weights:
-        rnn = self.settings.recurrent(len(self.meta["shown"]) + 2, rng)
-        return {"rnn": rnn, "head": nn.Linear(self.settings.hidden, self.meta["horizon"], rng=rng)}
+    @classmethod
+    def reads(cls, meta: dict[str, Any]) -> bool:
+        return meta.get("variant") == cls.variant
 
-    @cached_property
-    def _fixed(self) -> dict[str, np.ndarray]:
-        names = ("change_gain", "shown", "linear", "residual", "center", "scale")
-        return {name: np.array(self.meta[name], np.float32) for name in names}
+    @abstractmethod
+    def evaluate(self, data: Any, last: int | None = None, by: str | None = None) -> Score:
+        """The score on each series' ``last`` rows, or on all, with the earlier rows as history.
 
-    def initial_state(self, batch_size: int) -> Any:
-        """Zeros: the latest values, whether each has been known, the target's changes and its unrest."""
-        measured, lags = len(self.meta["change_gain"]), len(self.meta["linear"]) - len(self.meta["shown"]) - 1
-        memory = tuple(np.zeros((batch_size, size), np.float32) for size in (measured, measured, lags, 1))
-        return memory, self.weights["rnn"].initial_state(batch_size) if self.weights else None
+        ``by`` is "lead" or "series", and adds a table of scores to ``extra["by_lead"]`` or ``["by_series"]``.
+        """
 
-    def follow(self, scaled: Any, memory: Any = None, lengths: Any = None) -> tuple[Any, Any]:
-        """Runs what comes before the net. A missing value is the latest known one, never a later one."""
-        gain, shown, linear = (self._fixed[name] for name in ("change_gain", "shown", "linear"))
-        measured, width = len(gain), len(shown)
-        bias, on_features, on_changes = linear[0], linear[1 : 1 + width], linear[1 + width :]
-        calendar = len(shown) > 2 * measured + 1
+    @abstractmethod
+    def predicted_columns(self, data: Any, typed: bool) -> tuple[dict[str, Any], list[str]]:
+        """Each prediction's series, time and values, and notes. Unless ``typed``, times are as written."""
 
-        def step(memory: Any, x: Any) -> tuple[Any, Any]:
-            latest, seen, changes, unrest = memory
-            missing = np.isnan(x[:, :measured]).astype(np.float32)
-            level = np.where(missing > 0, latest, x[:, :measured])
-            change = (level - latest) * seen * gain
-            changes = np.concatenate([change[:, :1], changes[:, :-1]], axis=1)
-            parts = [level, change, missing[:, :1], *([x[:, measured:]] if calendar else [])]
-            features = np.clip(np.concatenate(parts, axis=1), -LIMIT, LIMIT) * shown
-            ahead = bias + features @ on_features + changes @ on_changes
-            # A running mean square of the changes, less the 1 that it has over all of training.
-            unrest = unrest + FADE * (1 - missing[:, :1]) * (change[:, :1] ** 2 - 1 - unrest)
-            # The net is also told what the linear path expects, which brings it the seasons.
-            told = np.concatenate([ahead[:, :1] * gain[0], np.sqrt(np.maximum(1 + unrest, 0))], axis=1)
-            features = np.concatenate([features, np.clip(told, -LIMIT, LIMIT)], axis=1)
-            outputs = features, level[:, :1], change[:, :1], level[:, :1] + ahead
-            return (level, np.maximum(seen, 1 - missing), changes, unrest), outputs
-
-        memory = self.initial_state(scaled.shape[1])[0] if memory is None else memory
-        return lg.scan(step, memory, scaled, lengths=lengths)
-
-    def correct(self, weights: Weights, features: Any, ys: Any) -> Any:
-        """The net's correction, in step with the size of recent changes: a calm spell gets a small one."""
-        return weights["head"](ys) * features[..., -1:]
-
-    def transformed(self, inputs: Any) -> Any:
-        """With the target's logarithm, if that is what the model forecasts."""
-        if self.meta["log_floor"] is None:
-            return inputs
-        is_target = np.arange(inputs.shape[-1]) == 0
-        return np.where(is_target, np.log(np.maximum(inputs, self.meta["log_floor"])), inputs)
-
-    def in_units(self, linear: Any, correction: Any, center: Any, scale: Any) -> Any:
-        forecasts = center + scale * (linear + self._fixed["residual"] * correction)
-        return forecasts if self.meta["log_floor"] is None else np.exp(forecasts)
-
-    def _scaled(self, inputs: Any) -> tuple[Any, Any, Any]:
-        """The scaled inputs, and the target's center and scale."""
-        center, scale = self._fixed["center"], self._fixed["scale"]
-        if self.meta["group"] is None:
-            center, scale = center[0], scale[0]
-        else:
-            inputs, group = inputs[..., :-1], inputs[..., -1].astype(np.int64)
-            center, scale = lg.take(center, group), lg.take(scale, group)
-        return (self.transformed(inputs) - center) / scale, center[..., :1], scale[..., :1]
-
-    def encode(self, weights: Weights, inputs: Any) -> Any:
-        return self.follow(self._scaled(inputs)[0])[1][0]
-
-    def decode(self, weights: Weights, inputs: Any, ys: Any, lengths: Any) -> Any:
-        scaled, center, scale = self._scaled(inputs)
-        features, _, _, linear = self.follow(scaled)[1]
-        return self.in_units(linear, self.correct(weights, features, ys), center, scale)
-
-    def forward(
-        self, weights: Weights, inputs: Any, state: Any = None, lengths: Any = None
-    ) -> tuple[Any, Any]:
-        """The state is a pair: the memory of ``follow``, and the recurrent layer's."""
-        memory, hidden = (None, None) if state is None else state
-        scaled, center, scale = self._scaled(inputs)
-        memory, (features, _, _, linear) = self.follow(scaled, memory, lengths)
-        ys, hidden = weights["rnn"](features, hidden, lengths)
-        return self.in_units(linear, self.correct(weights, features, ys), center, scale), (memory, hidden)
+    @abstractmethod
+    def flow_at_end(self, timeline: Timeline, inputs: np.ndarray) -> FlowCase:
+        """The gradient of the longest series' last prediction."""
 
     def example_input(self) -> np.ndarray:
         return np.zeros((3, 2, len(self.meta["inputs"])), np.float32)
 
-    # Tables. Unlike ``forward``, these scale in float64, and can take a series that training did not see.
+    def read(self, data: Any) -> tuple[Table, Timeline, np.ndarray]:
+        """The table, its timeline, and each step's columns and calendar."""
+        table, timeline = read_series_like(data, self.meta)
+        return table, timeline, timeline_inputs(table, timeline, self.meta["features"], noting_unseen=True)
 
     def lay_out(self, data: Any) -> tuple[Table, Timeline, np.ndarray]:
-        """The table, its timeline, and the inputs (steps, inputs) without the group's index."""
-        table, timeline = read_series_like(data, self.meta)
-        return table, timeline, timeline_inputs(table, timeline, self.meta, noting_unseen=True)
+        """The table, its timeline, and the inputs of ``forward``, (steps, inputs), less the group's index."""
+        return self.read(data)
 
-    def scales(
-        self, timeline: Timeline, inputs: np.ndarray, history: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Each series' center and scale: from training, or for a new series from its ``history`` steps."""
-        known = self._group_indices(timeline)
-        center, scale = (np.array(self.meta[name])[np.maximum(known, 0)] for name in ("center", "scale"))
-        for series, span in enumerate(timeline.spans):
-            if known[series] < 0:
-                past = self.transformed(inputs[span][history[span]])
-                center[series], scale[series] = own_scale(past, self.meta["is_number"])
-        return center, scale
+    def predict_frame(self, data: Any) -> Any:
+        """What ``loopgrad predict`` writes, as a DataFrame: ids, times and predictions."""
+        return require("pandas", "data").DataFrame(self.predicted_columns(data, typed=True)[0])
 
-    def _group_indices(self, timeline: Timeline) -> np.ndarray:
-        if self.meta["group"] is None:
-            return np.zeros(1, int)
-        return level_codes(as_column("", timeline.names), self.meta["groups"])
-
-    def follow_all(self, timeline: Timeline, inputs: np.ndarray, history: np.ndarray) -> Followed:
-        center, scale = (values[timeline.series] for values in self.scales(timeline, inputs, history))
-        scaled = ((self.transformed(inputs) - center) / scale).astype(np.float32)
-        parts = ragged.along(timeline.spans, scaled, lambda xs, lengths: self.follow(xs, None, lengths)[1])
-        return Followed(*parts, center[:, :1].copy(), scale[:, :1].copy())  # type: ignore[call-arg]
-
-    def forecasts(self, weights: Weights, followed: Followed, spans: list[slice]) -> np.ndarray:
-        """(steps, horizon) in the table's units; outside the spans, from the linear path alone."""
-
-        def corrections(xs: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray]:
-            return (self.correct(weights, xs, weights["rnn"](xs, None, lengths)[0]),)
-
-        (correction,) = ragged.along(spans, followed.features, corrections)
-        return self.in_units(followed.linear, correction, followed.center, followed.scale)
-
-    def evaluate(self, data: Any, last: int | None = None) -> Score:
-        """The error on each series' ``last`` rows, or on all, with the earlier rows as history."""
-        table, timeline, inputs = self.lay_out(data)
-        rows = np.bincount(timeline.series[timeline.rows >= 0])
-        if last is not None and not 1 <= last <= rows.max():
-            raise ValueError(f"--last must be from 1 to the {rows.max():,} rows that a series here has")
-        new = self._group_indices(timeline) < 0
-        chosen = timeline.last_rows(np.minimum(last or rows, np.where(new, rows - rows // 5 - 1, rows)))
-        if new.any():
-            names = listed([name for name, is_new in zip(timeline.names, new) if is_new])
-            table.note(f"new to the model, so scaled by rows that are not scored (at least a fifth): {names}")
-        scorer = Scorer(timeline, inputs[:, 0], chosen, self.meta["horizon"])
-        if not len(scorer.steps):
-            raise ValueError(f"{table.origin} has no row to score: each needs a target, and an earlier one")
-        forecasts = self.forecasts(self.weights, self.follow_all(timeline, inputs, ~chosen), timeline.spans)
-        return scorer.score(forecasts, self.meta["season"], table.notes)
-
-    def _ahead(self, data: Any) -> tuple[Table, Timeline, np.ndarray]:
-        table, timeline, inputs = self.lay_out(data)
-        for name, span in zip(timeline.names, timeline.spans):
-            if np.isnan(inputs[span, 0]).all():
-                which = f" for {name}" if name else ""
-                raise ValueError(f"{table.origin} has no value of the target{which} to forecast from")
-        if (shortest := np.diff(timeline.starts).min()) <= (lags := self.initial_state(1)[0][2].shape[1]):
-            table.note(f"the model looks {lags + 1} steps back, but a series here has only {shortest}")
-        followed = self.follow_all(timeline, inputs, np.ones(len(inputs), bool))
-        return (
-            table,
-            timeline,
-            self.forecasts(self.weights, followed, timeline.spans)[timeline.starts[1:] - 1],
-        )
-
-    def predict(self, data: Any) -> np.ndarray:
-        """The values after the data's end: (horizon,), or (series, horizon), sorted by name."""
-        forecasts = self._ahead(data)[2]
-        return forecasts if self.meta["group"] else forecasts[0]
+    def predict_file(self, source: Source) -> tuple[dict[str, Any], list[str]]:
+        return self.predicted_columns(source, typed=False)
 
     def evaluate_file(self, source: Source, target: Source | None = None, last: int | None = None) -> Score:
         if target is not None:
             raise ValueError("a series model is scored on one file, which holds its target column")
         return self.evaluate(source, last)
 
-    def predict_file(self, source: Source) -> tuple[dict[str, Any], list[str]]:
-        table, timeline, forecasts = self._ahead(source)
-        series, leads = np.indices(forecasts.shape).reshape(2, -1)
-        times = timeline.after(timeline.starts[series + 1] - 1, leads + 1)
-        return timeline.written(series, times) | {"prediction": forecasts.ravel()}, table.notes
-
     def flow_case(self, source: str | Source) -> FlowCase:
         if isinstance(source, str):
             raise ValueError(f"a series model follows a table, and there is no file {source!r}")
-        _, timeline, inputs = self.lay_out(source)
-        return self.flow_at_end(timeline, self.follow_all(timeline, inputs, np.ones(len(inputs), bool)))
+        return self.flow_at_end(*self.read(source)[1:])
 
-    def flow_at_end(self, timeline: Timeline, followed: Followed) -> FlowCase:
-        """The gradient of the last forecast of the longest series, back through two training windows."""
-        longest = int(np.diff(timeline.starts).argmax())
-        span = timeline.spans[longest]
-        span = slice(max(span.start, span.stop - 2 * self.settings.window), span.stop)
+    def group_indices(self, timeline: Timeline) -> np.ndarray:
+        """Each series' index into ``meta["groups"]``, negative if it is new to the model."""
+        if not self.meta["group"]:
+            return np.zeros(1, int)
+        return level_codes(as_column("", timeline.names), self.meta["groups"])
 
-        in_use = self.weights["head"].weight.any()
+    def fixed(self, name: str) -> np.ndarray:
+        """An entry of the meta, as a float32 array."""
+        if name not in self._arrays:
+            self._arrays[name] = np.array(self.meta[name], np.float32)
+        return self._arrays[name]
 
-        def correction(weights: Weights, features: np.ndarray) -> Any:
-            ys, _ = weights["rnn"](features)
-            return np.sum((self.correct(weights, features, ys) if in_use else ys)[-1])
+    @cached_property
+    def _arrays(self) -> dict[str, np.ndarray]:
+        return {}
 
-        labels = [timeline.clock.label(time) for time in timeline.times[span]]
-        end = f"{labels[-1]} {timeline.names[longest]}".strip()
-        description = f"the net's part of the forecast after {end}"
-        if not in_use:
-            description = f"the untrained net's state at {end}, since the linear path alone forecast best"
-        return FlowCase(correction, (self.weights, followed.features[span, None]), labels, description)
+    def last_rows(self, timeline: Timeline, actual: np.ndarray, last: int | None) -> np.ndarray:
+        """Whether each step is among its series' ``last`` rows, not counting those after its last target."""
+        rows = np.bincount(timeline.series[timeline.rows >= 0])
+        if last is not None and not 1 <= last <= rows.max():
+            raise ValueError(f"--last must be from 1 to the {rows.max():,} rows that a series here has")
+        blank = (timeline.rows >= 0) & (
+            np.arange(len(actual)) > last_known(timeline, actual)[timeline.series]
+        )
+        return timeline.last_rows((last or rows) + np.bincount(timeline.series, blank).astype(int))
+
+    def note_overlap(self, table: Table, timeline: Timeline, actual: np.ndarray, chosen: np.ndarray) -> int:
+        """Says how many of the scored steps training saw, and gives that number."""
+        if "seen" not in self.meta:
+            return 0
+        index, seen = self.group_indices(timeline), np.zeros(len(actual), bool)
+        for series in np.flatnonzero(index >= 0):
+            span, (first, last, opening) = timeline.spans[series], self.meta["seen"][index[series]]
+            count = min(OPENING, int(last) + 1)
+            if timeline.clock.roles or opening == _digest(actual[span][:count]):
+                seen[span] = (first <= timeline.times[span]) & (timeline.times[span] <= last)
+        scored = chosen & ~np.isnan(actual)
+        if overlap := int(np.sum(seen & scored)):
+            table.note(
+                f"training saw {overlap:,} of the {counted(int(scored.sum()), 'scored row')}, so the score "
+                "flatters the model; for a clean one, score only later rows, with --last"
+            )
+        return overlap
 
 
-def timeline_inputs(
-    table: Table, timeline: Timeline, meta: dict[str, Any], noting_unseen: bool
-) -> np.ndarray:
-    values = timeline.spread(columns.feature_matrix(table, meta["features"], noting_unseen))
+def timeline_inputs(table: Table, timeline: Timeline, features: Any, noting_unseen: bool) -> np.ndarray:
+    values = timeline.spread(columns.feature_matrix(table, features, noting_unseen))
     return np.concatenate([values, timeline.clock.calendar(timeline.times)], axis=1)
 
 
-def own_scale(values: np.ndarray, is_number: list[bool]) -> tuple[np.ndarray, np.ndarray]:
-    """The center and scale of one series' inputs. Categories and waves stay as they are."""
-    mean, spread = columns.moments(values)
-    spread = np.where(spread > 0, spread, np.where(mean == 0, 1, np.abs(mean)))
-    return np.where(is_number, mean, 0), np.where(is_number, spread, 1)
+def latest_known(timeline: Timeline, values: np.ndarray) -> np.ndarray:
+    """For ``values`` (steps, ...), the latest step of the same series where each was known, or -1."""
+    shape = (-1,) + (1,) * (values.ndim - 1)
+    latest = np.maximum.accumulate(np.where(np.isnan(values), -1, np.arange(len(values)).reshape(shape)))
+    return np.where(latest >= timeline.starts[timeline.series].reshape(shape), latest, -1)
+
+
+def filled(timeline: Timeline, values: np.ndarray, before: float = np.nan) -> np.ndarray:
+    """A missing value becomes the latest known one, never a later one; with none yet, ``before``."""
+    latest = latest_known(timeline, values)
+    return np.where(latest >= 0, np.take_along_axis(values, latest, axis=0), before)
+
+
+def last_known(timeline: Timeline, actual: np.ndarray) -> np.ndarray:
+    """Each series' last step with a target, or -1."""
+    return latest_known(timeline, actual)[timeline.starts[1:] - 1]
+
+
+def periods_seen(timeline: Timeline, actual: np.ndarray, steps: np.ndarray) -> list[list[float]]:
+    """For ``meta["seen"]``: each series' first and last time among the steps, and a digest of its opening."""
+    ends = np.maximum(last_known(timeline, np.where(steps, actual, np.nan)), timeline.starts[:-1])
+    return [
+        [timeline.times[start], timeline.times[end], _digest(actual[start : min(start + OPENING, end + 1)])]
+        for start, end in zip(timeline.starts, ends)
+    ]
+
+
+def _digest(values: np.ndarray) -> int:
+    return zlib.crc32(np.nan_to_num(values, nan=np.inf).astype("<f4").tobytes())
+
+
+def series_moments(
+    timeline: Timeline, values: np.ndarray, steps: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each series' mean and standard deviation, (series, columns), over those steps. Never a scale of 0."""
+    known = steps[:, None] & ~np.isnan(values)
+    count = np.maximum(np.add.reduceat(known, timeline.starts[:-1], dtype=int), 1)
+    mean = np.add.reduceat(np.where(known, values, 0), timeline.starts[:-1]) / count
+    squares = np.where(known, values - mean[timeline.series], 0) ** 2
+    spread = np.sqrt(np.add.reduceat(squares, timeline.starts[:-1]) / count)
+    return mean, np.where(spread > 1e-12 * np.abs(mean), spread, np.where(mean == 0, 1, np.abs(mean)))
+
+
+def mean_change(timeline: Timeline, values: np.ndarray, steps: np.ndarray, lag: int) -> np.ndarray:
+    """Each series' mean absolute change over ``lag`` steps, among those steps; 0 where it has none."""
+    later = np.flatnonzero(steps & (timeline.age >= lag))
+    changes = np.abs(values[later] - values[later - lag])
+    series, count = timeline.series[later[~np.isnan(changes)]], len(timeline.names)
+    summed = np.bincount(series, changes[~np.isnan(changes)], count)
+    return summed / np.maximum(np.bincount(series, minlength=count), 1)

@@ -1,316 +1,385 @@
-"""Trains the forecaster. All that is fitted, scales included, sees only steps before the validation part."""
+"""Trains the forecaster. Until the last fit, nothing that is fitted sees the validation part."""
 
+import copy
+import dataclasses
 import math
-from collections.abc import Iterable, Iterator
-from functools import partial
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from loopgrad import nn
-from loopgrad.readers import Table, as_table
-from loopgrad.readers.table import counted
+from loopgrad import pytree
+from loopgrad.readers.table import counted, listed
 from loopgrad.tasks import columns
-from loopgrad.tasks.loop import Run, train
-from loopgrad.tasks.model import FlowCase, Weights
-from loopgrad.tasks.pictures import Curves
-from loopgrad.tasks.series.linear import Problem, fit_linear
-from loopgrad.tasks.series.model import Followed, SeriesModel, own_scale, timeline_inputs
-from loopgrad.tasks.series.reading import read_series
-from loopgrad.tasks.series.scores import Scorer, find_seasons
+from loopgrad.tasks.model import FlowCase, Model, Weights
+from loopgrad.tasks.pictures import Forecast
+from loopgrad.tasks.series import linear
+from loopgrad.tasks.series.data import (
+    LARGEST_BATCH,
+    LAST_FIT_SHARE,
+    describe_split,
+    dropout_mask,
+    group_input,
+    shared_scales,
+    training_steps,
+    trending,
+)
+from loopgrad.tasks.series.forecaster import HEAD, Forecaster, Past, series_scales
+from loopgrad.tasks.series.model import last_known, periods_seen, timeline_inputs
+from loopgrad.tasks.series.reading import SeriesData
+from loopgrad.tasks.series.scores import Scorer, leads_of, origins_of, pinball
+from loopgrad.tasks.series.seasons import LONGEST_SEASON, find_seasons
 from loopgrad.tasks.series.time_columns import as_dates
 from loopgrad.tasks.series.timeline import Timeline
+from loopgrad.tasks.series.windows import RECENT, Shape
 from loopgrad.tasks.settings import Settings
 from loopgrad.tasks.task import Batch, Score, Task, fingerprint
 
 if TYPE_CHECKING:
     from loopgrad.parallel import World
 
-VALIDATION_SHARE = 0.15
-LONGEST_HORIZON = 1000
-WARM_UP = 500  # steps that the net reads before the validation part
-UPDATES = 1500
-Name = str | int | None
+QUANTILES = (0.1, 0.5, 0.9)
+MOST_QUANTILES = 99
+LINEAR_ORIGINS = 30_000  # a fit of a few hundred weights gains nothing from more
+VALIDATION_ORIGINS = 4000
+MEAN_WEIGHT = 0.25  # of the mean's squared error in the loss, beside the quantiles' pinball loss
+WILD = 50  # usual errors, beyond which the mean's loss grows no faster than the error
+WILD_ROW = 4  # in the linear fit, a row counts no more than this many times most others
+FORGIVEN = 0.97  # of how far a quantile lies below 0, where the actual value is above it
+LONG_SERIES = 500
+EPOCH_BATCHES = 150  # at most
+RECENCY = 2.0  # the logarithm of how much likelier the last window of a series, among many, is than its first
+PICTURED = 6
 
 
-class SeriesTask(Task):
-    model: SeriesModel
-    starts_fitted = True  # the net's read-out starts at 0, so epoch 0 is the linear path alone
+class ForecastTask(Task):
+    model: Forecaster
+    has_last_fit = True
+    starts_fitted = True  # the head starts at 0, so epoch 0 is the linear path alone
 
     def __init__(
         self,
-        table: Table,
-        target: Name,
+        data: SeriesData,
         horizon: int,
-        group: Name,
-        time: Name,
-        ignore: Iterable[str | int],
+        season: int | None,
+        known: Iterable[str | int],
+        quantiles: Sequence[float] | None,
         choices: dict[str, Any],
     ) -> None:
-        if not 1 <= horizon <= LONGEST_HORIZON:
-            raise ValueError(f"the horizon must be from 1 to {LONGEST_HORIZON} steps, not {horizon}")
-        self.horizon = horizon
-        meta, readings = self._read(table, target, group, time, ignore)
-        self.fingerprint = fingerprint(self.inputs, self.timeline.times, meta)
-        actual = self.inputs[:, 0]
-        self.scorer = Scorer(self.timeline, actual, ~self.training, horizon)
-        self.seasons = find_seasons(self.timeline, actual, self.training)
-        meta["season"] = self.seasons[0] if self.seasons else None
-        settings = _recipe(int(self.training.sum()), choices)
-
-        # A series that grows by a rate, with swings that grow too, is linear in its logarithm.
-        least = float(np.nanmin(actual[self.training]))
-        fits = [
-            self._fit_linear(settings, meta | {"log_floor": f}) for f in [None, *[least / 10] * (least > 0)]
-        ]
-        _, self.model, self.followed, self.residuals = min(fits, key=lambda fit: fit[0])
-        self.steps_per_epoch = _steps_per_epoch(int(self.training.sum()), settings)
-        self.notes = [*table.notes, *readings, *self._describe()]
-
-    def _read(
-        self, table: Table, target: Name, group: Name, time: Name, ignore: Iterable[str | int]
-    ) -> tuple[dict[str, Any], list[str]]:
-        """Sets the timeline, its inputs and which steps train; gives the meta, and notes on columns."""
-        data = read_series(table, target, group, time, ignore)
-        table, column, timeline = data.table, data.target, data.timeline
+        table, column, self.timeline, self.horizon = data.table, data.target, data.timeline, horizon
         if column.holds != "numbers":
             raise ValueError(
-                f"{table.origin}: column {column.name!r} has no numbers to forecast; use --target"
+                f"{table.origin}: column {column.name!r} has no numbers to forecast; use --target, "
+                "or --horizon 0 for a class at each step"
             )
-        self.timeline = timeline
-        actual = timeline.spread(table.numbers(column)[:, None])[:, 0]
-        self.training = _training_steps(timeline, actual, self.horizon)
-        self.origins = [self._origins(actual, part) for part in (self.training, ~self.training)]
-        if len(self.origins[0]) < 8 or not len(self.origins[1]):
+        timeline = self.timeline
+        self.actual = actual = timeline.spread(table.numbers(column)[:, None])[:, 0]
+        self.training = training = training_steps(timeline, actual, horizon)
+        if len(self._whole_origins(training)) < 8 or not len(self._whole_origins(~training)):
             values = counted(np.sum(~np.isnan(actual)), "value")
             raise ValueError(
                 f"{table.origin} is too short: {values} of {column.name!r} "
-                f"cannot both train and validate a forecast {counted(self.horizon, 'step')} ahead"
+                f"cannot both train and validate a forecast {counted(horizon, 'step')} ahead"
             )
+        meta, readings = self._read(data, known)
+        written = _checked_quantiles(QUANTILES if quantiles is None else quantiles)
+        self.seasons = find_seasons(timeline, actual, training) if season is None else [season] * (season > 1)
+        if season is not None and 1 < season >= (
+            longest := int(np.bincount(timeline.series, training).max())
+        ):
+            raise ValueError(
+                f"--season {season} is too long: no series has more than {longest} steps to train on"
+            )
+        meta |= {"written": written, "quantiles": sorted({0.5, *written})}
+        meta["season"] = self.seasons[0] if self.seasons else None
+        self.fingerprint = fingerprint(self.inputs, timeline.times, meta)
 
+        window, shape = self._shape(choices.get("window"), season, len(meta["pooled"]) - 1)
+        origins = len(origins_of(timeline, actual, training & ~np.isnan(actual), horizon))
+        width = shape.width(len(meta["pooled"]) - 1)
+        settings, self.steps_per_epoch = _recipe(origins, horizon, window, width, choices)
+        if min(settings.batch, origins) * width > LARGEST_BATCH:
+            raise ValueError(
+                f"a batch of {min(settings.batch, origins):,} windows of {shape.length:,} steps would take "
+                f"gigabytes: it may hold {LARGEST_BATCH:,} values at most; lower --batch or --window"
+            )
+        self._fit(settings, meta | {"shape": dataclasses.asdict(shape)}, training)
+        self.scorer = Scorer(timeline, actual, ~training, horizon, meta["season"], VALIDATION_ORIGINS)
+        self.notes = [*table.notes, *readings, describe_split(timeline, actual, training), self._describe()]
+
+    def _read(self, data: SeriesData, known: Iterable[str | int]) -> tuple[dict[str, Any], list[str]]:
+        """Sets the inputs; gives the meta that describes them, and notes on the columns."""
+        table, column, timeline = data.table, data.target, self.timeline
         rows = timeline.rows[self.training & (timeline.rows >= 0)]
         features, _, readings = columns.choose_features(table, data.others, rows)
+        in_advance = list(dict.fromkeys(table.column(name).name for name in known))
+        for name in in_advance:
+            if name not in [feature["name"] for feature in features]:
+                why = next(
+                    (line for line in readings if name in line), "it is the target, a time, a key or ignored"
+                )
+                raise ValueError(
+                    f"{table.origin}: --known names {name!r}, which the model does not read ({why})"
+                )
+        is_known = [f["name"] in in_advance for f in features for _ in columns.input_names([f])]
+        names = np.array(columns.input_names(features), object)[is_known]
+
         own = columns.Feature(
             name=column.name, kind="number", spelling=table.decimal_to_keep(column), levels=[]
         )
         features, waves = [own, *features], timeline.clock.calendar_names()
+        self.inputs = timeline_inputs(table, timeline, features, noting_unseen=False)
+        measured = self.inputs[:, : self.inputs.shape[1] - len(waves)]
+        pooled = shared_scales(timeline, measured, self.training, columns.number_inputs(features))
+        ahead = [f"{name} +{lead}" for lead in range(1, self.horizon + 1) for name in names]
         meta = data.meta | {
+            "variant": Forecaster.variant,
             "features": features,
-            "inputs": columns.input_names(features)
-            + waves
-            + ([", ".join(keys)] if (keys := data.meta["group"]) else []),
-            "is_number": columns.number_inputs(features) + [False] * len(waves),
+            "inputs": columns.input_names(features) + waves + ahead + group_input(data.meta),
+            "waves": len(waves),
+            "known": np.flatnonzero(is_known).tolist(),
+            "known_columns": in_advance,
+            "pooled": [None, *pooled[1:]],
+            # The future would hold levels that training never saw, so only such a column's changes are read.
+            "shown": (~trending(timeline, measured, self.training)).astype(int).tolist(),
+            "groups": timeline.names,
             "horizon": self.horizon,
         }
-        self.inputs = timeline_inputs(table, timeline, meta, noting_unseen=False)
-        missing = int(np.isnan(actual[timeline.rows >= 0]).sum())
+        missing = int(np.isnan(self.actual[timeline.rows >= 0]).sum())
         notes = [f"{column.name}: the target" + (f", {missing:,} missing" if missing else "")]
-        return meta, notes + data.notes + readings
+        notes += [*data.notes, *readings]
+        return meta, notes + ([f"{listed(in_advance, 100)}: known in advance"] if in_advance else [])
 
-    def _origins(self, actual: np.ndarray, part: np.ndarray) -> np.ndarray:
-        """The steps whose whole horizon lies in that part of their own series."""
-        first = Scorer(self.timeline, actual, part, 1).steps
-        first = first[first + self.horizon <= self.timeline.starts[1:][self.timeline.series[first]]]
-        return first[part[first + self.horizon - 1]] - 1
+    def _shape(self, window: int | None, season: int | None, others: int) -> tuple[int, Shape]:
+        """Eight seasons or seven horizons, unless the series are shorter; never less than two patches."""
+        lengths = np.bincount(self.timeline.series, self.training)
+        season = min((s for s in self.seasons if s <= LONGEST_SEASON or season), default=None)
+        wanted = max(min(8 * season, 2 * season + 2400) if season else 32, 7 * self.horizon + (season or 0))
+        length = min(window, lengths.max()) if window else min(wanted, np.quantile(lengths, 0.75))
+        length = max(int(length), RECENT + 1)
+        patch = season or max(1, length // 16)
+        lag = patch if 2 * self.horizon >= patch else 1
+        other_lags = int(np.clip(min(max(RECENT, self.horizon), 128 // max(others, 1)), 1, length - 1))
+        return length, Shape(patch, max(2, math.ceil(length / patch)), self.horizon, lag, other_lags)
 
-    def _fit_linear(
-        self, settings: Settings, meta: dict[str, Any]
-    ) -> tuple[float, SeriesModel, Followed, np.ndarray]:
-        """Completes the meta. Gives a measure of error, the model, its inputs and the net's targets."""
-        timeline, training, horizon = self.timeline, self.training, self.horizon
-        values = SeriesModel(settings, meta).transformed(self.inputs)
-        spans = [(name, span) for name, span in zip(timeline.names, timeline.spans) if training[span].any()]
-        scales = [own_scale(values[span][training[span]], meta["is_number"]) for _, span in spans]
-        waves = len(timeline.clock.calendar_names())
-        measured = values.shape[1] - waves
-        width = 2 * measured + 1 + waves
+    def _whole_origins(self, part: np.ndarray) -> np.ndarray:
+        """The origins whose whole horizon lies in that part of their own series, before its last target."""
+        origins = origins_of(self.timeline, self.actual, part & ~np.isnan(self.actual), 1)
+        ends = last_known(self.timeline, self.actual)[self.timeline.series[origins]]
+        origins = origins[origins + self.horizon <= ends]
+        return origins[part[origins + self.horizon]]
+
+    def _fit(self, settings: Settings, meta: dict[str, Any], steps: np.ndarray) -> None:
+        """Sets the model, with its scales and linear path fitted to those steps, and what batches draw on."""
+        timeline, meta = self.timeline, dict(meta)
+        meta |= {name: x.tolist() for name, x in series_scales(timeline, self.inputs, steps, meta).items()}
+        meta |= {"seen": periods_seen(timeline, self.actual, steps), "effects": [0.0] * len(meta["known"])}
+        past = Past(Forecaster(settings, meta), timeline, self.inputs, steps)
+        if meta["known"]:
+            later = np.flatnonzero(steps & (timeline.age > 0))
+            changes = (values[later] - values[later - 1] for values in (past.plain, past.known))
+            meta["effects"] = linear.known_effects(*changes).tolist()
+            past = Past(Forecaster(settings, meta), timeline, self.inputs, steps)
+
+        if "form" not in meta:
+            meta["form"] = self._choose_form(past)
+            meta["shown"] = [int(3 in meta["form"]["extras"]), *meta["shown"][1:]]
+        rows = _rows(past, self._whole_origins(steps), meta["form"]["lags"])
+        weights = linear.fit(rows, meta["form"])
+        errors = rows.y - rows.x @ weights
+        error = np.maximum(np.abs(errors).mean(axis=0), 1e-4)
+        levels = np.quantile(errors, meta["quantiles"], axis=0).T
         meta |= {
-            "groups": [name for name, _ in spans],
-            "center": [center.tolist() for center, _ in scales],
-            "scale": [scale.tolist() for _, scale in scales],
-            "change_gain": [1.0] * measured,
-            "shown": [1.0] * width,
-            "linear": np.zeros((width + 2, horizon)).tolist(),
-            "residual": [1.0] * horizon,
+            "linear": weights.tolist(),
+            "error": error.tolist(),
+            "median": levels[:, meta["quantiles"].index(0.5)].tolist(),
+            "gaps": np.maximum(np.diff(levels), np.diff(meta["quantiles"]) * error[:, None]).tolist(),
         }
-        bare = SeriesModel(settings, meta).follow_all(timeline, self.inputs, training)
-        gain = columns.reciprocal(columns.moments(bare.features[training, measured : 2 * measured])[1])
-        gain[0] = columns.reciprocal(columns.moments(bare.change[training])[1])[0] or 1
-        shown = columns.moments(bare.features[training, :width])[1] > 0
-        shown[:measured] &= ~_trending(timeline, values[:, :measured], training)
-        meta |= {"change_gain": gain.tolist(), "shown": shown.astype(float).tolist()}
+        self.model = past.model = Forecaster(settings, meta)
+        self.past, self.targets = past, np.where(steps, past.plain, np.nan)
 
-        bare = SeriesModel(settings, meta).follow_all(timeline, self.inputs, training)
-        problem = Problem(
-            bare.features[:, :width], bare.change[:, 0], bare.level[:, 0], timeline.age, horizon
+        # As in MASE, a series' errors count by its seasonal changes, and short series as much as long.
+        seasonal, single = (_changes_so_far(timeline, self.targets, lag) for lag in (meta["season"] or 1, 1))
+        self.units = np.where(seasonal > 0, seasonal, single)
+        self.origins = origins_of(timeline, self.actual, ~np.isnan(self.targets), self.horizon)
+        series = timeline.series[self.origins]
+        counts = np.bincount(series)[series]
+        place = (np.arange(len(series)) - np.searchsorted(series, series)) / counts
+        chances = np.exp(RECENCY * place * (len(timeline.names) > 1)) / np.maximum(
+            counts, np.median(counts) / 4
         )
-        calendar = np.arange(width - waves, width)
-        extras = [calendar[:0], calendar, np.r_[1:measured, measured + 1 : width]]
-        sets = {tuple(i for i in (*level, *extra) if shown[i]) for level in ([], [0]) for extra in extras}
-        choices = [np.array(used, int) for used in sorted(sets)]
-        meta["linear"] = fit_linear(problem, self.origins[0], self.origins[1], self.seasons, choices).tolist()
+        self.chances = np.cumsum(chances) / chances.sum()
 
-        followed = SeriesModel(settings, meta).follow_all(timeline, self.inputs, training)
-        scaled = np.where(training, (values[:, 0] - followed.center[:, 0]) / followed.scale[:, 0], np.nan)
-        residuals = np.full((len(scaled), horizon), np.nan, np.float32)
-        taught = Scorer(timeline, scaled, training, horizon)
-        for h in range(horizon):
-            steps = taught.scored(h + 1)
-            residuals[steps - h - 1, h] = scaled[steps] - followed.linear[steps - h - 1, h]
-        spread = np.maximum(columns.moments(residuals)[1], 1e-6)
-        model = SeriesModel(settings, meta | {"residual": spread.tolist()})
-        forecasts = model.in_units(followed.linear, 0, followed.center, followed.scale)
-        # As in choosing the lags, a short validation part is not trusted alone.
-        settled = training & (timeline.age >= timeline.age[training].max() // 3)
-        error = self.scorer.rmse(forecasts) * Scorer(timeline, self.inputs[:, 0], settled, horizon).rmse(
-            forecasts
-        )
-        return error, model, followed, (residuals / spread).astype(np.float32)
-
-    def _describe(self) -> list[str]:
-        meta, first = self.model.meta, self.timeline.times[~self.training].min()
-        since = (
-            f", from {self.timeline.clock.label(first)}"
-            if self.timeline.clock.roles or not meta["group"]
-            else ""
-        )
-        lags = len(meta["linear"]) - len(meta["shown"]) - 1
-        return [
-            f"{self.training.sum():,} steps train and the latest {np.sum(~self.training):,} validate{since}",
-            f"the linear path reads the last {counted(lags, 'change')} of the target"
-            + ("'s logarithm" if meta["log_floor"] else ""),
+    def _choose_form(self, past: Past) -> linear.Form:
+        shape, meta = past.model.shape, past.model.meta
+        lengths = np.bincount(self.timeline.series, self.training)
+        longest = min(shape.length - 1, LONGEST_SEASON, lengths.max() // 2)
+        orders = {
+            1,
+            2,
+            4,
+            8,
+            16,
+            32,
+            *(lag for s in self.seasons for lag in (s, s + 1, 2 * s + 1, 7 * s + 1)),
+        }
+        orders = {order for order in orders if order <= longest}
+        parts = [
+            _rows(past, self._whole_origins(part), max(orders)) for part in (self.training, ~self.training)
         ]
+        # The places of ``View.regressors``.
+        others, calendar = len(meta["pooled"]) - 1, 4 + meta["waves"]
+        ends = calendar + others * (1 + shape.other_lags)
+        now = [*range(calendar + others), *range(ends - others, ends)]
+        contexts = [[], list(range(4, calendar)), now[4:], list(range(4, ends))]
+        # The mean of a short series holds much of each window's future, which only the real future lacks.
+        has_level = meta["shown"][0] and (len(lengths) == 1 or np.median(lengths) >= LONG_SERIES)
+        levels = [[], [0], [1], [0, 1], *([[2, 3]] if has_level else [])]
+        sets = sorted({(*level, *context) for level in levels for context in contexts})
+        return linear.choose_form(*parts, orders, [list(extras) for extras in sets])
+
+    def _describe(self) -> str:
+        shape, season = self.model.shape, self.model.meta["season"]
+        return (
+            f"{f'the season is {season} steps' if season else 'no season was found or named (--season)'}; "
+            f"the net reads the last {shape.length:,} steps, {shape.patch} at a time"
+        )
 
     def first_weights(self, rng: np.random.Generator) -> Weights:
         weights = self.model.fresh_weights(rng)
-        head = weights["head"]
-        return weights | {"head": head.replace(weight=0 * head.weight, bias=0 * head.bias)}
+        outputs = {name: weights[name] for name in ("head", "gates", "lead_head") if name in weights}
+        return weights | pytree.map_leaves(np.zeros_like, outputs)
 
     def batches(self, rng: np.random.Generator) -> Iterator[Batch]:
-        """Random windows. Each starts from a blank state, so its first quarter only warms the state up."""
-        timeline, settings = self.timeline, self.model.settings
-        window = min(settings.window, int(timeline.age[self.training].max()) + 1)
+        """Random windows, later ones more often, each with its targets as the net is to give them."""
+        settings, rate = self.model.settings, self.model.settings.dropout
         for _ in range(self.steps_per_epoch):
-            ends = rng.choice(self.origins[0], settings.batch) + rng.integers(
-                0, window - window // 4, settings.batch
+            origins = self.origins
+            if settings.batch < len(origins):
+                origins = origins[np.searchsorted(self.chances[:-1], rng.random(settings.batch))]
+            view = self.past.view(origins)
+            base, rows = self.model.net_inputs(view)
+            steps, exist = leads_of(self.timeline, origins, self.horizon)
+            counting = exist & ~np.isnan(self.targets[steps])
+            units = self.units[origins, None]
+            weight = np.minimum(view.size / np.where(units > 0, units, np.inf), 4) + 0.05
+            rows["target"] = np.where(counting, (self.targets[steps] - base) / view.size, 0).astype(
+                np.float32
             )
-            ends = np.minimum(ends, len(timeline.times) - 1)
-            starts = ends - np.minimum(timeline.age[ends], window - 1)
-            offsets = np.arange(window)[:, None]
-            steps = np.minimum(starts + offsets, ends)
-            counting = (starts + offsets <= ends) & ((offsets >= window // 4) | (timeline.age[starts] == 0))
-            targets = np.where(counting[..., None], self.residuals[steps], np.nan)
-            known = np.sum(~np.isnan(targets), axis=(0, 2))
-            yield Batch({"x": self.followed.features[steps], "y": targets}, {}, known)
+            rows["weight"] = (counting * weight / self.model.fixed("error").mean()).astype(np.float32)
+            # The target, less the actual value in sizes, is where 0 lies.
+            above = self.actual[steps] / (self.past.scale[self.timeline.series[origins], None] * view.size)
+            rows["floor"] = (rows["target"] - np.where(counting, above, 0)).astype(np.float32)
+            has_floor = self.past.floor[origins, None] == 0
+            rows["forgiven"] = (has_floor * np.where(above > 0, FORGIVEN, 1)).astype(np.float32)
+            rows["keep read"] = dropout_mask(
+                rng, rate, len(origins), settings.hidden + rows["latest"].shape[1]
+            )
+            rows["keep hidden"] = dropout_mask(rng, rate, len(origins), HEAD * settings.hidden)
+            yield Batch({"patches": rows.pop("patches")}, rows, counting.sum(axis=1))
 
     def loss(self, weights: Weights, batch: Batch, state: Any) -> tuple[Any, Any]:
-        # With every column and the calendar in view, a net could learn each moment by heart.
-        features = nn.dropout(batch["x"], self.model.settings.dropout, batch.rng)
-        ys, _ = weights["rnn"](features, rng=batch.rng)
-        known = ~np.isnan(batch["y"])
-        errors = self.model.correct(weights, batch["x"], ys) - np.where(known, batch["y"], 0)
-        return np.sum(np.where(known, errors**2, 0)), None
-
-    def _forecasts(self, weights: Weights) -> np.ndarray:
-        spans = []
-        for span in self.timeline.spans:
-            if not self.training[span.stop - 1]:
-                first = span.start + int(self.training[span].sum())
-                spans.append(slice(max(span.start, first - self.horizon - WARM_UP), span.stop))
-        return self.model.forecasts(weights, self.followed, spans)
+        outputs = self.model.net(weights, batch, (batch["keep read"], batch["keep hidden"]))
+        errors = batch["target"][..., None] - outputs
+        usual, off = self.model.fixed("error"), abs(errors[..., 0])
+        held = np.minimum(off, WILD * usual)
+        squared = held * (off - held / 2) * (MEAN_WEIGHT / usual)
+        # A quantile below 0 will be given as 0, and is judged nearly so; that lets it be exactly 0.
+        below = np.minimum(outputs[..., 1:] - batch["floor"][..., None], 0) * batch["forgiven"][..., None]
+        quantiles = np.mean(pinball(errors[..., 1:] + below, self.model.fixed("quantiles")), axis=2)
+        return np.sum(batch["weight"] * (2 * quantiles + squared)), None
 
     def validate(self, weights: Weights, world: "World") -> Score:
-        return self.scorer.score(self._forecasts(weights), self.model.meta["season"])
+        return self.scorer.score(lambda origins: self.past.forecasts(weights, origins), self.model.quantiles)
 
-    def pictures(self, weights: Weights) -> list[Curves]:
-        timeline, clock, forecasts = self.timeline, self.timeline.clock, self._forecasts(weights)
-        axis = as_dates if clock.spelling else np.asarray
+    def last_fit(self, scores: Mapping[int, Score]) -> "ForecastTask":
+        task = copy.copy(self)
+        task._fit(self.model.settings, self.model.meta, np.ones_like(self.training))
+        best_epoch = min(scores, key=lambda epoch: scores[epoch].objective)
+        task.steps_per_epoch = math.ceil(LAST_FIT_SHARE * best_epoch * self.steps_per_epoch)
+        return task
+
+    def pictures_of(self, model: Model, validated: Weights) -> list[Forecast]:
+        """The validation part as the ``validated`` weights forecast it, and the final model's forecast."""
+        assert isinstance(model, Forecaster)
+        timeline, horizon, ends = self.timeline, self.horizon, last_known(self.timeline, self.actual)
+        axis = as_dates if timeline.clock.spelling else np.asarray
+        final = model.forecasting(timeline, self.inputs, np.ones_like(self.training))
         pictures = []
-        for series in np.unique(timeline.series[self.scorer.steps])[:3]:
-            span = timeline.spans[series]
-            steps = np.arange(span.start, span.stop)[-max(200, 3 * self.horizon) :]
-            lines = {"actual": (axis(timeline.times[steps]), self.inputs[steps, 0])}
-            for lead in sorted({1, self.horizon}):
-                held = steps[~self.training[steps] & (timeline.age[steps] >= lead)]
-                lines[f"forecast {counted(lead, 'step')} before"] = (
-                    axis(timeline.times[held]),
-                    forecasts[held - lead, lead - 1],
+        for series in np.unique(timeline.series[self.scorer.origins])[:PICTURED]:
+            steps = np.arange(timeline.starts[series], ends[series] + 1)
+            shown, checked = min(len(steps) - 1, max(500, 3 * horizon) + horizon), {}
+            forecasts = self.past.forecasts(validated, steps[-shown - 1 :])
+            for lead in sorted({1, horizon}):
+                made = np.r_[np.full(len(steps) + lead, np.nan), forecasts[:, lead - 1, 0]][:-lead][
+                    -len(steps) :
+                ]
+                checked[lead] = np.where(self.training[steps], np.nan, made)
+            ahead = final(steps[-1:])[0]
+            pictures.append(
+                Forecast(
+                    name=timeline.names[series],
+                    among=len(timeline.names),
+                    time_label=", ".join(timeline.clock.roles.values()) or "row",
+                    target=model.meta["layout"]["target"],
+                    times=axis(timeline.times[steps]),
+                    actual=self.actual[steps],
+                    validation_start=int(self.training[steps].sum()),
+                    checked=checked,
+                    ahead=axis(timeline.after(np.full(horizon, steps[-1]), np.arange(1, horizon + 1))),
+                    mean=ahead[:, 0],
+                    low=ahead[:, 1],
+                    high=ahead[:, -1],
+                    band=(model.quantiles[0], model.quantiles[-1]),
                 )
-            if self.horizon > 1:
-                ahead = clock.after(
-                    np.full(self.horizon, timeline.times[steps[-1]]),
-                    1 + np.arange(self.horizon),
-                    timeline.times,
-                )
-                lines["forecast from the end"] = axis(ahead), forecasts[steps[-1]]
-            title = "Forecasts on the validation part" + (
-                f": {name}" if (name := timeline.names[series]) else ""
             )
-            time = ", ".join(clock.roles.values()) or "row"
-            pictures.append(Curves(title, time, self.model.meta["layout"]["target"], lines))
         return pictures
 
-    def flow_example(self, model: SeriesModel) -> FlowCase:
-        return model.flow_at_end(self.timeline, self.followed)
+    def flow_example(self, model: Forecaster) -> FlowCase:
+        return model.flow_at_end(self.timeline, self.inputs)
 
 
-def _training_steps(timeline: Timeline, actual: np.ndarray, horizon: int) -> np.ndarray:
-    """The steps before one moment, the same for every series; or, with no times, each series' early ones."""
-    known = ~np.isnan(actual)
-    # Without times, series line up at their ends.
-    times = (
-        timeline.times if timeline.clock.roles else timeline.age - np.diff(timeline.starts)[timeline.series]
-    )
-    moments = np.sort(times[known])
-    if not len(moments):
-        return known
-    cut = min(moments[int(len(moments) * (1 - VALIDATION_SHARE))], np.unique(moments)[-horizon - 2 :][0])
-    training = times < cut
-    # A series that begins after the cut has no past to be scaled by; its first fifth becomes one.
-    late = np.bincount(timeline.series, training & known)[timeline.series] == 0
-    seen = np.cumsum(known) - known
-    seen -= seen[timeline.starts[:-1]][timeline.series]
-    return training | (late & (seen <= np.bincount(timeline.series, known)[timeline.series] // 5))
+def _rows(past: Past, origins: np.ndarray, lags: int) -> linear.Rows:
+    """The linear path's regression, in each window's own size, so that calm spells count as much as wild."""
+    origins = np.sort(np.random.default_rng(0).permutation(origins)[:LINEAR_ORIGINS])
+    xs, ys = [], []
+    for some in past.chunks(origins):
+        view, steps = past.view(some), leads_of(past.timeline, some, past.model.shape.horizon)[0]
+        xs.append(view.regressors(lags) / view.size)
+        ys.append((past.steps[0][steps] - view.last) / view.size)
+    x, y = np.concatenate(xs), np.concatenate(ys)
+    moves = np.abs(np.c_[x[:, -lags:], y]).max(axis=1, keepdims=True)
+    calming = np.maximum(1, moves / (WILD_ROW * np.quantile(moves, 0.75) + 1))
+    return linear.Rows(x / calming, y / calming, past.timeline.age[origins])
 
 
-def _trending(timeline: Timeline, values: np.ndarray, training: np.ndarray) -> np.ndarray:
-    """For each input, whether it leaves its earlier range in the last fifth of training.
-
-    The future would hold levels that training never saw, so only such an input's changes are read.
-    """
-    outside, count = np.zeros(values.shape[1]), 0
-    for span in timeline.spans:
-        past = values[span][training[span]]
-        if len(past) >= 5:
-            early, late = np.split(past, [len(past) * 4 // 5])
-            outside += np.sum((late < np.fmin.reduce(early)) | (late > np.fmax.reduce(early)), axis=0)
-            count += len(late)
-    return outside > 0.2 * count
+def _changes_so_far(timeline: Timeline, values: np.ndarray, lag: int) -> np.ndarray:
+    """At each step, its series' mean absolute change over ``lag`` steps up to there; 0 with none yet."""
+    changes = np.where(timeline.age >= lag, np.abs(values - np.roll(values, lag)), np.nan)
+    summed, count = (np.cumsum(x) for x in (np.nan_to_num(changes), ~np.isnan(changes)))
+    first = timeline.starts[timeline.series]
+    return (summed - summed[first]) / np.maximum(count - count[first], 1)
 
 
-def _steps_per_epoch(steps: int, settings: Settings) -> int:
-    return max(4, math.ceil(steps / (settings.batch * 0.75 * settings.window)))
+def _checked_quantiles(quantiles: Sequence[float]) -> list[float]:
+    levels = sorted({float(f"{level:g}") for level in quantiles})
+    if not 0 < len(levels) <= MOST_QUANTILES or not all(0 < level < 1 for level in levels):
+        raise ValueError(
+            f"--quantiles takes 1 to {MOST_QUANTILES} numbers between 0 and 1, such as 0.05,0.5,0.95, "
+            f"not {listed([f'{level:g}' for level in levels]) or 'none'}"
+        )
+    return levels
 
 
-def _recipe(steps: int, choices: dict[str, Any]) -> Settings:
-    recipe: dict[str, Any] = {"hidden": 48, "batch": 16, "window": 64, "lr": 0.004, "weight_decay": 0.05}
-    epochs = int(np.clip(UPDATES // _steps_per_epoch(steps, Settings(**recipe | choices)), 10, 80))
-    recipe |= {"epochs": epochs, "patience": max(4, epochs // 4), "average": 0.95, "dropout": 0.1}
-    return Settings(**recipe | choices)
-
-
-def train_series(
-    data: Any,
-    target: Name = None,
-    horizon: int = 1,
-    *,
-    group: Name = None,
-    time: Name = None,
-    ignore: Iterable[str | int] = (),
-    **options: Any,
-) -> Run:
-    """Trains a forecaster on a vector, a matrix (steps, columns), a dict of columns, a DataFrame or a table.
-
-    The target is by default the last column. ``options`` are those of ``loopgrad.tasks.loop.train``.
-    """
-    return train(partial(SeriesTask, as_table(data), target, horizon, group, time, ignore), **options)
+def _recipe(
+    origins: int, horizon: int, window: int, width: int, choices: dict[str, Any]
+) -> tuple[Settings, int]:
+    """The settings, and the batches in an epoch. A small file gets a small net, held back more."""
+    batch = int(np.clip(2 ** round(math.log2(min(origins / 128, 2**20 / width))), 32, 256))
+    # From 0 for 50,000 target values or fewer, to 1 for a million: more of them teach a larger net, faster.
+    plenty = float(np.clip(math.log(origins * horizon / 50_000, 20), 0, 1))
+    recipe = {"hidden": 16 + 16 * round(2 * plenty), "batch": batch, "window": window, "weight_decay": 0.05}
+    recipe |= {"lr": round(0.001 + 0.002 * plenty, 4), "dropout": round(0.3 - 0.2 * plenty, 2)}
+    recipe |= {"epochs": 14, "patience": 7, "average": 0.99}
+    settings = Settings(**recipe | choices)
+    return settings, int(np.clip(origins // settings.batch, 4, EPOCH_BATCHES))

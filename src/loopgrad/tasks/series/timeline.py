@@ -39,7 +39,7 @@ class Timeline:
         """How many steps of its series come before each step."""
         return np.arange(len(self.times)) - self.starts[self.series]
 
-    @property
+    @cached_property
     def spans(self) -> list[slice]:
         return [slice(start, end) for start, end in zip(self.starts, self.starts[1:])]
 

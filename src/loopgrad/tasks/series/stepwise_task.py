@@ -1,0 +1,301 @@
+"""Trains a model of a target at each step, by backpropagation through windows of the series."""
+
+import copy
+import math
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+import loopgrad as lg
+from loopgrad.readers import Column, Table
+from loopgrad.readers.table import counted, listed
+from loopgrad.tasks import columns
+from loopgrad.tasks.classes import MOST_CLASSES
+from loopgrad.tasks.levels import find_levels
+from loopgrad.tasks.model import FlowCase, Model, Weights
+from loopgrad.tasks.pictures import Confusion, Curves
+from loopgrad.tasks.series.data import (
+    LARGEST_BATCH,
+    LAST_FIT_SHARE,
+    describe_split,
+    dropout_mask,
+    group_input,
+    training_steps,
+)
+from loopgrad.tasks.series.model import periods_seen, series_moments, timeline_inputs
+from loopgrad.tasks.series.reading import SeriesData
+from loopgrad.tasks.series.stepwise import StepClassifier, StepRegressor, Stepwise, members
+from loopgrad.tasks.series.time_columns import as_dates
+from loopgrad.tasks.series.timeline import Timeline
+from loopgrad.tasks.settings import Settings
+from loopgrad.tasks.task import Batch, Score, Task, fingerprint
+
+if TYPE_CHECKING:
+    from loopgrad.parallel import World
+
+MEMBERS = 3
+LONGEST_WINDOW = 256  # unless the user says otherwise
+UNLIKE = 10  # series whose spreads differ by more than this factor are each scaled by their own
+NAMELESS = 0.1  # the share of windows whose series is hidden, so that the net can serve a new one
+NOISE = 0.5  # standard deviations, added to the inputs of every other window
+STEPS = 40  # in an epoch, at least
+PICTURED = 3
+
+
+class StepwiseTask(Task):
+    model: Stepwise
+    has_last_fit = True
+
+    def __init__(self, data: SeriesData, classes: bool | None, choices: dict[str, Any]) -> None:
+        table, column, timeline = data.table, data.target, data.timeline
+        self.timeline, kind = timeline, StepRegressor
+        meta = dict(data.meta)
+        if _holds_labels(table, column) if classes is None else classes:
+            kind, labels = StepClassifier, find_levels(table, column, labels=True)
+            if not 2 <= len(labels) <= min(MOST_CLASSES, len(table) / 2):
+                raise ValueError(
+                    f"{table.origin}: column {column.name!r} has {counted(len(labels), 'value')} in "
+                    f"{len(table):,} rows, which cannot be classes; name the column to predict with --target"
+                )
+            meta |= {"labels": labels, "numeric_labels": column.floats is not None}
+            target = (
+                f"{column.name}: the target at each step, with {len(labels):,} classes ({listed(labels)})"
+            )
+        elif column.holds == "numbers":
+            spelling = table.decimal_to_keep(column)
+            meta["target"] = columns.Feature(name=column.name, kind="number", spelling=spelling, levels=[])
+            target = f"{column.name}: the target at each step, a number"
+        else:
+            raise ValueError(
+                f"{table.origin}: column {column.name!r} has no numbers to predict; use --target"
+            )
+        self.actual = actual = kind(Settings(), meta).targets(table, timeline)
+        self.training = training = training_steps(timeline, actual, 0)
+        known = ~np.isnan(actual)
+        if np.sum(training & known) < 8 or not np.any(known & ~training):
+            values = counted(known.sum(), "value")
+            raise ValueError(
+                f"{table.origin} is too short: {values} of {column.name!r} cannot both train and validate"
+            )
+
+        rows = timeline.rows[training & (timeline.rows >= 0)]
+        features, ids, readings = columns.choose_features(table, data.others, rows)
+        if not features:
+            raise ValueError(
+                f"{table.origin} has no other column to predict {column.name!r} from, and --horizon 0 never "
+                f"reads the target itself{''.join(f'; {line}' for line in readings)}"
+            )
+        waves = timeline.clock.calendar_names()
+        self.inputs = timeline_inputs(table, timeline, features, noting_unseen=False)
+        meta |= {
+            "variant": kind.variant,
+            "layout": meta["layout"] | {"ids": ids + meta["layout"]["ids"]},
+            "features": features,
+            "inputs": columns.input_names(features) + waves + group_input(data.meta),
+            "waves": len(waves),
+            "groups": timeline.names,
+            "horizon": 0,
+            "members": MEMBERS,
+        }
+        self.fingerprint = fingerprint(self.inputs, actual, timeline.times, meta)
+        settings = self._recipe(choices)
+        self._scale(kind, settings, meta, columns.number_inputs(features))
+        self._draw_on(training)
+        self.notes = [
+            *table.notes,
+            target,
+            *data.notes,
+            *readings,
+            describe_split(timeline, actual, training),
+        ]
+
+    def _recipe(self, choices: dict[str, Any]) -> Settings:
+        """Also sets the window and the batches in an epoch."""
+        longest = int(np.diff(self.timeline.starts).max())
+        recipe = {
+            "cell": "lstm",
+            "hidden": 32,
+            "batch": 8,
+            "window": min(longest, LONGEST_WINDOW),
+            "lr": 0.01,
+        }
+        recipe |= {"epochs": 25, "weight_decay": 0.01, "dropout": 0.2, "average": 0.97}
+        if longest < LONGEST_WINDOW:
+            recipe["batch"] = min(64, 8 * LONGEST_WINDOW // longest)
+        settings = Settings(**recipe | choices)
+        self.window, self.rows = min(settings.window, longest), min(settings.batch, int(self.training.sum()))
+        if self.rows * self.window * (2 * self.inputs.shape[1] + MEMBERS * settings.hidden) > LARGEST_BATCH:
+            raise ValueError(
+                f"a batch of {self.rows:,} windows of {self.window:,} steps takes gigabytes: it may hold "
+                f"{LARGEST_BATCH:,} values at most; lower --batch or --window"
+            )
+        # Noise keeps a net from learning a short record by heart; a long one needs less.
+        self.noise = NOISE * min(1, math.sqrt(5000 / self.training.sum()))
+        self.steps_per_epoch = int(np.clip(self.training.sum() / (self.rows * self.window), STEPS, 100))
+        return settings
+
+    def _scale(
+        self, kind: type[Stepwise], settings: Settings, meta: dict[str, Any], is_number: list[bool]
+    ) -> None:
+        """Sets the model, with scales from the training steps, and the features."""
+        timeline, training = self.timeline, self.training
+        center, scale = _scales(timeline, self.inputs[:, : len(is_number)], training)
+        center, scale = np.where(is_number, center, 0), np.where(is_number, scale, 1)
+        scaled = (self.inputs[:, : len(is_number)] - center[timeline.series]) / scale[timeline.series]
+        changes = np.diff(scaled, axis=0)[(training & (timeline.age > 0))[1:]]
+        gain = columns.reciprocal(columns.moments(changes)[1]) / 2
+        meta |= {"center": center.tolist(), "scale": scale.tolist(), "change_gain": gain.tolist()}
+        if kind is StepRegressor:
+            values = self.actual[:, None]
+            own = series_moments(timeline, values, training)
+            mean, spread = (np.r_[x, [pooled]] for x, pooled in zip(own, columns.moments(values[training])))
+            center, scale = _scales(timeline, values, training)
+            scales = {
+                "center": center,
+                "scale": scale,
+                "mean": mean,
+                "spread": np.maximum(spread, scale / UNLIKE),
+            }
+            meta |= {f"target_{name}": x[:, 0].tolist() for name, x in scales.items()}
+        else:
+            meta["commonest"] = int(
+                np.bincount(self.actual[training & ~np.isnan(self.actual)].astype(int)).argmax()
+            )
+        self.model = kind(settings, meta)
+        self.features, self.groups = self.model.features(timeline, self.inputs), self.model.groups(timeline)
+
+    def _draw_on(self, steps: np.ndarray) -> None:
+        """Lets batches draw on those steps."""
+        timeline, meta = (
+            self.timeline,
+            self.model.meta | {"seen": periods_seen(self.timeline, self.actual, steps)},
+        )
+        self.taught = np.flatnonzero(steps & ~np.isnan(self.actual))
+        self.targets, self.weights = (
+            np.nan_to_num(self.actual).astype(np.int64),
+            np.zeros(len(steps), np.float32),
+        )
+        self.weights[self.taught] = 1
+        if isinstance(self.model, StepRegressor):
+            negative = (np.bincount(timeline.series, steps & (self.actual < 0)) > 0).tolist()
+            meta["negative"] = [*negative, any(negative)]
+            zero = -np.divide(meta["target_center"], meta["target_scale"])
+            meta["floor"] = np.where(meta["negative"], -1e4, zero).tolist()
+            center, scale, spread = (
+                np.array(meta[f"target_{x}"])[self.groups] for x in ("center", "scale", "spread")
+            )
+            self.targets = (np.nan_to_num((self.actual - center) / scale) * self.weights).astype(np.float32)
+            self.weights *= (scale / spread) ** 2  # as in NSE, each series' errors count by its own variance
+        self.model = type(self.model)(self.model.settings, meta)
+
+    def batches(self, rng: np.random.Generator) -> Iterator[Batch]:
+        """Random windows. Each starts from a blank state, so its first quarter only warms the state up."""
+        timeline, settings, window = self.timeline, self.model.settings, self.window
+        offsets = np.arange(window)[:, None]
+        for _ in range(self.steps_per_epoch):
+            chosen = rng.choice(self.taught, self.rows)
+            series = timeline.series[chosen]
+            starts = np.maximum(
+                chosen - rng.integers(window // 4, window, self.rows), timeline.starts[series]
+            )
+            ends = timeline.starts[1:][series]
+            steps = np.minimum(starts + offsets, ends - 1)
+            counting = (starts + offsets < ends) & ((offsets >= window // 4) | (timeline.age[starts] == 0))
+            group = np.where(rng.random(self.rows) < NAMELESS, len(timeline.names), self.groups[steps])
+            weight = self.weights[steps] * counting
+            noise = rng.standard_normal((window, self.rows, self.features.shape[1]), np.float32)
+            noise *= self.noise * (rng.random((self.rows, 1)) < 0.5)
+            arrays = {
+                "x": self.features[steps] + noise,
+                "y": self.targets[steps],
+                "group": group,
+                "weight": weight,
+            }
+            keep = dropout_mask(rng, settings.dropout, self.rows, MEMBERS, settings.hidden)
+            yield Batch(arrays, {"keep": keep}, np.count_nonzero(weight, axis=0))
+
+    def loss(self, weights: Weights, batch: Batch, state: Any) -> tuple[Any, Any]:
+        total = 0
+        for index, net in enumerate(members(weights)):
+            outputs = self.model.member(net, batch["x"], batch["group"], keep=batch["keep"][:, index])[0]
+            if isinstance(self.model, StepRegressor):
+                losses = (outputs[..., 0] - batch["y"]) ** 2
+            else:
+                losses = lg.cross_entropy(outputs, batch["y"])
+            total = total + np.sum(batch["weight"] * losses)
+        return total / MEMBERS, None
+
+    def _validation(self, weights: Weights) -> tuple[np.ndarray, np.ndarray]:
+        """The validation steps that have a target, and the outputs there."""
+        spans = []
+        for span in self.timeline.spans:
+            if not self.training[span.stop - 1]:
+                first = span.start + int(self.training[span].sum())
+                spans.append(slice(max(span.start, first - 4 * self.window), span.stop))
+        steps = np.flatnonzero(~self.training & ~np.isnan(self.actual))
+        return steps, self.model.outputs(weights, self.features, self.groups, spans)[steps]
+
+    def validate(self, weights: Weights, world: "World") -> Score:
+        steps, outputs = self._validation(weights)
+        return self.model.score_steps(
+            outputs, self.actual[steps], self.timeline.series[steps], self.groups[steps]
+        )
+
+    def last_fit(self, scores: Mapping[int, Score]) -> "StepwiseTask":
+        """Also makes up the later epochs that validation cannot tell from the best, by one standard error.
+
+        Where errors last for weeks, validation has few independent ones, and its best epoch is luck.
+        """
+        best = min(scores, key=lambda epoch: scores[epoch].objective)
+        doubt = math.sqrt(2 / scores[best].extra.get("effective_count", math.inf))
+        latest = max(
+            n for n, score in scores.items() if score.objective <= (1 + doubt) * scores[best].objective
+        )
+        task = copy.copy(self)
+        task._draw_on(np.ones_like(self.training))
+        task.steps_per_epoch = math.ceil((LAST_FIT_SHARE * best + latest - best) * self.steps_per_epoch)
+        return task
+
+    def pictures_of(self, model: Model, validated: Weights) -> list[Confusion | Curves]:
+        timeline, (steps, outputs) = self.timeline, self._validation(validated)
+        if isinstance(self.model, StepClassifier):
+            return [self.model.confusion(outputs, self.actual[steps].astype(int))]
+        times = (as_dates if timeline.clock.spelling else np.asarray)(timeline.times[steps])
+        pictures: list[Confusion | Curves] = []
+        for series in np.unique(timeline.series[steps])[:PICTURED]:
+            own, name = np.flatnonzero(timeline.series[steps] == series)[-1000:], timeline.names[series]
+            lines = {
+                "actual": (times[own], self.actual[steps[own]]),
+                "predicted": (times[own], outputs[own, 0]),
+            }
+            title = "Predictions on the validation part" + (f": {name}" if name else "")
+            time = ", ".join(timeline.clock.roles.values()) or "row"
+            pictures.append(Curves(title, time, model.meta["layout"]["target"], lines))
+        return pictures
+
+    def flow_example(self, model: Stepwise) -> FlowCase:
+        return model.flow_at_end(self.timeline, self.inputs)
+
+
+def _holds_labels(table: Table, column: Column) -> bool:
+    """Words are labels, and so are two whole numbers, such as 0 and 1."""
+    if column.holds != "numbers":
+        return column.holds == "words"
+    values = table.numbers(column)
+    values = np.unique(values[~np.isnan(values)])
+    return len(values) == 2 and not (values % 1).any()
+
+
+def _scales(timeline: Timeline, values: np.ndarray, steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """(series + 1, columns) centers and scales; the last row, for a new series, is that of all together.
+
+    Unless their sizes are unlike, series share a scale: a millimetre of rain is the same everywhere.
+    """
+    center, scale = series_moments(timeline, values, steps)
+    mean, spread = columns.moments(values[steps])
+    spread = np.where(spread > 0, spread, np.where(mean == 0, 1, np.abs(mean)))
+    deviations = np.where(steps[:, None], values - center[timeline.series], np.nan)
+    varies = np.add.reduceat(np.abs(deviations) > 1e-9 * scale[timeline.series], timeline.starts[:-1]) > 0
+    own = spread > UNLIKE * np.where(varies, scale, np.inf).min(axis=0)
+    return np.r_[np.where(own, center, mean), [mean]], np.r_[np.where(own, scale, spread), [spread]]
