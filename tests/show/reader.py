@@ -300,7 +300,7 @@ class Reader:
             args += [] if self.take(r"\ldots") else [self.sum()]
 
         def apply(at):
-            if (f := FUNCTIONS.get((name[1] or name[2]).replace(r"\_", "_"))) is None:
+            if (f := FUNCTIONS.get((name[1] or name[2]).replace("-", "_"))) is None:
                 raise Unstated
             return np.float64(f(*[arg(at) for arg in args]))
 

@@ -11,6 +11,7 @@ from loopgrad import pool, threads
 from loopgrad.graph.core import Shape
 
 Index = tuple[range | None, ...]  # one range for each axis; None is the whole axis
+MOST_TERMS = 1024  # that are added one by one in a narrow type, which in float32 loses at most 3e-5
 LARGE = pool.SMALLEST // 4  # elements
 
 
@@ -152,11 +153,11 @@ def scatter(g: Any, ids: Any, *, batch: int, shape: Shape) -> np.ndarray:
     out = pool.zeros(shape, g.dtype)
     sums = table = out.reshape(math.prod(shape[: batch + 1]), math.prod(shape[batch + 1 :]))
     ids, rows = np.ravel(_flat_ids(ids, shape, batch)), slice(None)
-    if ids.size > 64 and g.dtype.kind in "fc":  # terms are added one by one, and a row may get millions
+    if g.dtype.kind in "fc" and ids.size > MOST_TERMS and np.bincount(ids).max() > MOST_TERMS:
         rows, ids = np.unique(ids, return_inverse=True) if len(table) > ids.size else (rows, ids)
         sums = np.zeros_like(table[rows], np.promote_types(g.dtype, np.float64))
     entries = ids[:, None] * sums.shape[1] + np.arange(sums.shape[1])
-    np.add.at(sums.reshape(-1), entries.reshape(-1), np.ravel(np.asarray(g, sums.dtype)))  # fast only in 1-D
+    np.add.at(sums.reshape(-1), entries.reshape(-1), np.asarray(g, sums.dtype).reshape(-1))  # fast only in 1-D
     if sums is not table:
         table[rows] = sums
     return out
