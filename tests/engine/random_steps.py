@@ -19,6 +19,7 @@ import numpy as np
 import loopgrad as lg
 from loopgrad.pytree import map_leaves
 from tests.engine import oracle
+from tests.engine.numpy_calls import NAMES
 from tests.engine.step_writer import StepWriter
 
 # (T, B), with None for no batch axis. The long and the wide ones cross chunks and fill several threads.
@@ -59,7 +60,7 @@ class Trial:
         return compile(self.source, "<random step>", "exec")
 
     def run(self, weights, *, compiled, float32=np.float32):
-        scope = {"np": np, "lg": lg, "float32": float32, "float64": np.float64}
+        scope = NAMES | {"float32": float32, "float64": np.float64}
         scope["scan"] = lg.scan if compiled else oracle.loop
         exec(self.code, scope)
         fixed = self.fixed if float32 is np.float32 else oracle.cast(self.fixed, float32)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-import loopgrad as lg
+from tests.engine.numpy_calls import NAMES
 from tests.engine.oracle import loop
 
 WIDTHS = [1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 20, 31, 33, 48, 64, 65, 100]
@@ -16,6 +16,9 @@ SMOOTH = [
     "np.tanh({v})**3", "(1 + {v} * {v})**-0.7", "np.sinh(np.sin({v}))", "1 / (1 + np.exp(-{v}))",
     "{v} + {u}", "{u} - {v}", "{v} * {u}", "{u} * {v} + {v}", "{v} / (1 + {u} * {u})",
     "np.logaddexp({v}, {u})", "(1.5 + np.sin({v}))**np.tanh({u})",
+    "np.arcsinh({v})", "np.arctan2({v}, 2 + np.sin({u}))", "np.hypot({v}, 1)", "np.sinc({v})",
+    "np.log2(1 + np.exp2(np.sin({v})))", "sp.erf({v})", "sp.log_ndtr(np.sin({v}))",
+    "sp.gammaln(2 + np.sin({v}))",
     "lg.binary_cross_entropy({v}, lg.sigmoid({u}))",
     "lg.sigmoid({u}) * {v} + (1 - lg.sigmoid({u})) * np.tanh({v})",
 ]  # fmt: skip
@@ -25,6 +28,7 @@ KINKED = [
     "np.clip({v} + {w}, -0.5, 0.6)", "np.where({v} > {w}, {v}, {u})", "np.where({u} < {w}, 0.5, {v})",
     "({v} > {w}) * {u}", "np.sign({v} + {w}) * {u}", "np.floor({v} + {w}) + {u}",
     "np.where(({v} > {w}) & ~({u} > -{w}), {v}, {u} * {v})",
+    "put({v}, np.s_[..., -1], np.sin({v}[..., 0]))", "put({v}, {v} > {w}, 0.3)",
     "np.where({v} > {w}, np.sqrt({v} - {w})**3, {u})",
 ]  # fmt: skip
 ALONG_AN_AXIS = [
@@ -34,7 +38,7 @@ ALONG_AN_AXIS = [
     "np.linalg.norm({v} + {w}, axis={axis})", "np.cumsum({v}, axis={axis})",
     "np.prod(1 + 0.2 * np.sin({v}), axis={axis})", "{v} - {v}.mean(axis={axis}, keepdims=True)",
     "{v} / np.sqrt(0.1 + np.var({v}, axis={axis}, keepdims=True))", "np.flip({v}, axis={axis})",
-    "np.roll({v}, 2, axis={axis})",
+    "np.roll({v}, 2, axis={axis})", "np.cumprod(1 + 0.2 * np.sin({v}), axis={axis})",
 ]  # fmt: skip
 ACROSS_ROWS = [
     "{v} - {v}.mean(axis=0)", "{v} * np.sin(np.sum({v}) / {v}.size)", "np.roll({v}, 1, axis=0)",
@@ -73,7 +77,7 @@ class StepWriter:
         self.rng, self.T, self.rows, self.dtypes, self.apart = rng, T, rows, dtypes, apart
         self.widths = [self.choose(WIDTHS), self.choose(WIDTHS[:9]), *(rows if 0 < sum(rows) < 40 else ())]
         self.arrays = {"w": {}, "r": {}, "h": {}, "x": {}}
-        self.scope = {"np": np, "lg": lg, "float32": np.float32, "float64": np.float64, "scan": loop}
+        self.scope = NAMES | {"float32": np.float32, "float64": np.float64, "scan": loop}
         self.preamble, self.trained = ["scan = globals().get('scan', lg.scan)"], {"h0"}
         self.lines, self.values, self.unused = [], [], []
 

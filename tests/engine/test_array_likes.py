@@ -31,6 +31,11 @@ def test_arrays_with_arithmetic_of_their_own_are_refused(call, other):
         lg.scan(lambda h, _: (h * other, None), np.ones(3), steps=2)
 
 
+def test_jit_refuses_an_argument_whose_own_arithmetic_it_would_lose():
+    with refused("arithmetic of its own"):
+        lg.jit(lambda s: s.sum())(SERIES)
+
+
 def test_a_series_is_taken_where_numpy_reads_it_as_an_array():
     known = pd.Series([1.0, 2.0, 3.0], index=[2, 0, 1])
     gradient = lg.grad(lambda w: np.dot(known, np.where(known > 1, w, 0)) + w[known.index][0])(np.ones(3))

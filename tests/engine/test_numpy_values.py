@@ -185,3 +185,7 @@ def test_second_derivatives_at_the_tip_of_a_norm(call, right, stepped):
     loss = (lambda x: lg.scan(lambda x, _: (x, f(x)), x, steps=1)[1][0]) if stepped else f
     assert not lg.grad(loss)(np.zeros(2)).any()
     np.testing.assert_allclose(lg.hessian(loss)(np.zeros(2)), np.broadcast_to(right, (2, 2)))
+    assert lg.jvp(loss, (np.zeros(2),), (np.eye(2)[0],))[1] == 0
+    if "where" not in call:
+        _, column = lg.jvp(lg.grad(loss), (np.zeros(2),), (np.eye(2)[0],))
+        np.testing.assert_allclose(column[0], np.ravel(right)[0])

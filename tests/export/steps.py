@@ -3,6 +3,7 @@
 import numpy as np
 
 import loopgrad as lg
+from tests.engine.numpy_calls import NAMES
 from tests.engine.random_steps import generate
 
 
@@ -48,7 +49,7 @@ STEPS = {f.__name__: f for f in (echo, read_after_writing, swap, nested)}
 
 def random_step(seed):
     """A random trial, its step and that step's arguments."""
-    trial, scope = generate(seed), {"np": np, "lg": lg, "float32": np.float32, "float64": np.float64}
+    trial, scope = generate(seed), NAMES | {"float32": np.float32, "float64": np.float64}
     exec(trial.code, scope)
     w, r, h, x = (dict(sorted((trial.weights[kind] | trial.fixed[kind]).items())) for kind in "wrhx")
     return trial, scope["step"], w, r, h, x

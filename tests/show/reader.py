@@ -17,7 +17,6 @@ from loopgrad.show.formulas.styles import LATEX
 FUNCTIONS = {
     **{name: f for module in (scipy.special, np) for name, f in vars(module).items() if type(f) is np.ufunc},
     "polygamma": lambda x, n: scipy.special.polygamma(int(n), x),
-    "patch": np.where,
     "max": lambda *args: functools.reduce(np.maximum, args),
     "min": lambda *args: functools.reduce(np.minimum, args),
     "sigma": lambda x: 1 / (1 + np.exp(-x)),

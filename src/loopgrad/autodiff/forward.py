@@ -20,6 +20,9 @@ from loopgrad.graph.tracer import Interpreter, Tracer
 Tangents = Sequence[Value | None]
 
 
+_FLAT_TIP = replace(ops.TIP, vjp=lambda i, g, y, a, slope, length: ops.TIP(g, slope, length))
+
+
 class _Dual(Node):
     __slots__ = ("tangent",)
     tangent: Value
@@ -66,6 +69,8 @@ class Forward(Interpreter):
             with np.errstate(all="ignore"):  # its Jacobian is diagonal, and so its own transpose
                 parts = [op.vjp(i, t, y, *values, **params) for i, t in enumerate(tangents) if t is not None]
                 parts = [part for part in parts if part is not None]
+                if op is ops.TIP and tangents[1] is not None:  # as NaN as the second derivative in reverse
+                    parts.append(np.where((values[2] == 0) & (tangents[1] != 0), y.dtype.type(np.nan), 0))
                 return self.dual(y, broadcast(functools.reduce(ops.ADD, parts), y.shape) if parts else None)
         (y,), (tangent,) = _transposed(op, values, tangents, params)
         return self.dual(y, tangent)
@@ -99,7 +104,7 @@ def _transposed(op: Op, values: list[Value], tangents: Tangents, params: Any) ->
         seeds = [(y.node, g) for y, g in zip(results, gs) if tape.owns(y)]
         pulled = backward_pass(tape.nodes, seeds, [x.node for x in args if tape.owns(x)])
     for node in second.nodes:  # the slope at the tip of a norm is 0 in this direction too
-        node.op = ops.WHERE if node.op is ops.PATCH else node.op
+        node.op = _FLAT_TIP if node.op is ops.TIP else node.op
     given = [t for t in tangents if t is not None]
     seeds = [(g.node, t) for g, t in zip(pulled, given) if g is not None and second.owns(g)]
     pushed = backward_pass(second.nodes, seeds, [g.node for g in gs])

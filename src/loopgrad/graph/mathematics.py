@@ -6,6 +6,7 @@ Compiled, they are within ``BOUND`` units in the last place.
 import math
 from collections.abc import Callable, Sequence
 from functools import reduce
+from typing import Any
 
 import numpy as np
 
@@ -17,7 +18,7 @@ BOUND = 6
 LN2 = math.log(2)
 
 
-def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+def polynomial(x: Value, coefficients: Sequence[Any]) -> Value:
     """The sum of ``coefficients[k] * x**k``."""
     return reduce(lambda total, c: total * x + float(c), coefficients[-2::-1], float(coefficients[-1]))
 
@@ -117,8 +118,8 @@ smooth(
 elementwise(
     "hypot",
     np.hypot,
-    lambda g, y, a, b: ops.at_tip(g, y, a / y),
-    lambda g, y, a, b: ops.at_tip(g, y, b / y),
+    lambda g, y, a, b: ops.TIP(g, a / y, y),
+    lambda g, y, a, b: ops.TIP(g, b / y, y),
     save_for_backward=True,
     decompose=_hypot,
 )

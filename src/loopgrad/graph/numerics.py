@@ -152,12 +152,15 @@ def gather(x: Any, ids: Any, *, batch: int) -> Any:
 def scatter(g: Any, ids: Any, *, batch: int, shape: Shape) -> np.ndarray:
     out = pool.zeros(shape, g.dtype)
     sums = table = out.reshape(math.prod(shape[: batch + 1]), math.prod(shape[batch + 1 :]))
-    ids, rows = np.ravel(_flat_ids(ids, shape, batch)), slice(None)
+    ids = np.ravel(_flat_ids(ids, shape, batch))
+    rows: Any = slice(None)
     if g.dtype.kind in "fc" and ids.size > MOST_TERMS and np.bincount(ids).max() > MOST_TERMS:
         rows, ids = np.unique(ids, return_inverse=True) if len(table) > ids.size else (rows, ids)
         sums = np.zeros_like(table[rows], np.promote_types(g.dtype, np.float64))
     entries = ids[:, None] * sums.shape[1] + np.arange(sums.shape[1])
-    np.add.at(sums.reshape(-1), entries.reshape(-1), np.asarray(g, sums.dtype).reshape(-1))  # fast only in 1-D
+    np.add.at(
+        sums.reshape(-1), entries.reshape(-1), np.asarray(g, sums.dtype).reshape(-1)
+    )  # fast only in 1-D
     if sums is not table:
         table[rows] = sums
     return out

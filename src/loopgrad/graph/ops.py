@@ -109,11 +109,17 @@ MULTIPLY = elementwise(
 DIVIDE = elementwise(
     "divide", np.divide, lambda g, y, a, b: scale(g, 1 / b), lambda g, y, a, b: scale(g, y * (-1 / b))
 )
+
+
+def _vjp_scale(g: Value, y: Value, a: Value, slope: Value) -> Value:
+    return scale(np.where((a == 0) & ~np.isfinite(g), 0, g), a)
+
+
 SCALE: Op = elementwise(
     "scale",
     numerics.scale,
     lambda g, y, a, slope: scale(g, slope),
-    lambda g, y, a, slope: scale(np.where((a == 0) & ~np.isfinite(g), 0, g), a),
+    _vjp_scale,
     decompose=lambda g, slope: np.where(g == 0, g, g * slope),
 )
 FLOOR_DIVIDE = elementwise("floor_divide", np.floor_divide, None, None)
@@ -263,15 +269,20 @@ PATCH = elementwise(  # where(c, a, b), with the derivative of b everywhere
 )
 
 
-def at_tip(g: Value, length: Value, slope: Value) -> Value:
-    """``g * slope`` for a norm, whose slope is 0 / 0 where its ``length`` is 0.
-
-    The gradient there is 0, but its own derivative must stay NaN: as 0, it would make the Hessian of the
-    squared norm 0 too.
-    """
-    return PATCH(length == 0, np.where(g != g, g, 0), scale(g, slope))
+def _at_tip(g: Value, slope: Value, length: Value) -> Value:
+    return np.where((length == 0) & (g == g), 0, SCALE(g, slope))
 
 
+# `g * slope` for a norm, whose slope is 0 / 0 where its `length` is 0. The gradient there is 0, but its own
+# derivative must stay NaN: as 0, it would make the Hessian of a smooth function of the norm 0 too.
+TIP = elementwise(
+    "tip",
+    _at_tip,
+    lambda g, y, a, slope, length: scale(g, slope),
+    lambda g, y, a, slope, length: _vjp_scale(g, y, a, slope),
+    None,
+    decompose=_at_tip,
+)
 STOP_GRADIENT = elementwise("stop_gradient", lambda x: x.copy())
 CHECK_INDEX = elementwise(
     "check_index", numerics.checked_index

@@ -1,9 +1,10 @@
 """Errors that point at the user's own line."""
 
+import ast
+import contextlib
 import inspect
 import linecache
 import os
-import re
 import sys
 import warnings
 from collections.abc import Callable
@@ -38,10 +39,14 @@ def library_call() -> str | None:
     if _package(frame) not in _LIBRARIES:
         return None
     at = inspect.getframeinfo(user, 0).positions
-    if at and at.lineno:
-        line = linecache.getline(user.f_code.co_filename, at.lineno).encode()[at.col_offset :].decode()
-        if written := re.match(r"[\w.]+(?=\()", line):
-            return written[0]
+    if at and at.lineno and at.lineno == at.end_lineno:
+        line = linecache.getline(user.f_code.co_filename, at.lineno).encode()[
+            at.col_offset : at.end_col_offset
+        ]
+        with contextlib.suppress(SyntaxError, ValueError):
+            match ast.parse(line, mode="eval").body:
+                case ast.Call(ast.Attribute() as function):
+                    return ast.unparse(function)
     return f"{frame.f_globals['__name__'].partition('._')[0]}.{frame.f_code.co_name}"
 
 

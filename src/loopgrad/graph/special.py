@@ -55,7 +55,7 @@ def _gaussian(x: Value, factor: float) -> Value:
 
 
 @cache
-def _erfcx_series(terms: int) -> list[float]:
+def _erfcx_series(terms: int) -> list[Any]:
     """``(1 + 2x) erfcx(x)`` as a polynomial in ``t = (x - 4) / (x + 4)``, from Chebyshev's points."""
     t = np.cos(np.pi * (np.arange(8 * terms) + 0.5) / (8 * terms))
     x = 4 * (1 + t) / (1 - t)

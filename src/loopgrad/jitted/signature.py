@@ -39,6 +39,8 @@ def is_value(x: Any) -> bool:
     """Whether ``x`` is a number or an array, or becomes one."""
     if type(x) in _PYTHON_NUMBERS or type(x) is Tracer:
         return True
+    if type(x) is not np.ndarray and hasattr(x, "__array_ufunc__"):  # which the function would have followed
+        ordinary(x)
     if isinstance(x, np.ndarray | np.generic):
         return x.dtype.kind in "fiubc"
     return hasattr(type(x), "__array__")

@@ -28,7 +28,7 @@ def handles(*functions: Any) -> Callable[[F], F]:
 
 def ordinary(x: Any) -> Any:
     """``x``, unless it has arithmetic of its own, such as pandas' alignment, which tracing would lose."""
-    if _has_own_arithmetic(type(x)):
+    if _has_own_arithmetic(type(x)):  # type: ignore[arg-type]
         library = type(x).__module__.partition(".")[0]
         raise tracing_error(
             f"a {type(x).__name__} of {library} has arithmetic of its own, which a traced value would not "

@@ -98,9 +98,10 @@ def _norm(x: Value, *, axes: Shape, ord: float, count: float) -> Value:
 
 def _vjp_norm(i: int, g: Value, y: Value, x: Value, *, axes: Shape, ord: float, count: float) -> Value:
     if ord == 2:
-        return ops.at_tip(g, y, x * _divided(1 / y, count))
-    slope = np.sign(x) * (abs(x) / y) ** (ord - 1)
-    return ops.at_tip(g, y, slope if ord > 1 else np.where((x == 0) & (y != 0), 0, slope))
+        return ops.TIP(g, x * _divided(1 / y, count), y)
+    ratio = x / y
+    slope = np.sign(x) * abs(ratio) ** (ord - 1)
+    return ops.TIP(g, np.where((y == 0) | ((x == 0) & (ord < 1)), 0 * ratio, slope), y)
 
 
 NORM = Op(  # for ord 2, the root of the sum of squares over `count`

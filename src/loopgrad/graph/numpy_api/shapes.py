@@ -61,8 +61,8 @@ def _at_least(widen: Any, *arys: Any) -> Any:
 HANDLERS.update({f: partial(_at_least, f) for f in (np.atleast_1d, np.atleast_2d, np.atleast_3d)})
 # NumPy's own code for these only calls functions that take traced values.
 HANDLERS.update({f: inspect.unwrap(f) for f in (np.hsplit, np.vsplit, np.dsplit, np.rollaxis, np.unstack)})
-HANDLERS[np.fliplr] = lambda m: flip(m, 1)
-HANDLERS[np.flipud] = lambda m: flip(m, 0)
+HANDLERS[np.fliplr] = lambda m: np.flip(m, 1)
+HANDLERS[np.flipud] = lambda m: np.flip(m, 0)
 HANDLERS[np.matrix_transpose] = lambda x: x.mT
 
 
@@ -260,8 +260,8 @@ def rot90(m: Value, k: int = 1, axes: Any = (0, 1)) -> Value:
     return m
 
 
-HANDLERS[np.tril] = lambda m, k=0: np.where(np.tri(*m.shape[-2:], k=k, dtype=bool), m, m.dtype.type(0))
-HANDLERS[np.triu] = lambda m, k=0: np.where(np.tri(*m.shape[-2:], k=k - 1, dtype=bool), m.dtype.type(0), m)
+HANDLERS[np.tril] = lambda m, k=0: np.where(np.tril(np.ones(m.shape[-2:], bool), k), m, m.dtype.type(0))
+HANDLERS[np.triu] = lambda m, k=0: np.where(np.triu(np.ones(m.shape[-2:], bool), k), m, m.dtype.type(0))
 
 
 @handles(np.linspace)

@@ -28,7 +28,7 @@ def _order_by_ranks(x: Value, *, how: Any) -> Value:
         return None
     a, b, places = x[..., :, None], x[..., None, :], np.arange(x.shape[-1], dtype=np.int32)
     less, more = (b < a) | ((a != a) & (b == b)), (a < b) | ((b != b) & (a == a))  # NaN comes last
-    ranks = np.sum(less | (~more & (places < places[:, None])), -1, np.int32)
+    ranks = (less | (~more & (places < places[:, None]))).sum(-1, np.int32)
     return cast(np.where(ranks[..., None, :] == places[:, None], places, 0).max(-1), ops.INT)
 
 

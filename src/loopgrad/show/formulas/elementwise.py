@@ -54,6 +54,8 @@ _ALGEBRA: dict[Op, Callable[..., Expr]] = {
     ops.NEGATIVE: lambda x: multiply(-1, x),
     ops.MULTIPLY: multiply,
     ops.SCALE: multiply,
+    ops.TIP: lambda g, slope, length: multiply(g, slope),
+    ops.PATCH: lambda where, value, same: same,
     ops.DIVIDE: divide,
     ops.FLOOR_DIVIDE: lambda a, b: call(ops.FLOOR, divide(a, b)),
     ops.POWER: power,
