@@ -99,7 +99,7 @@ def check_canaries(plan, space):
             and command.function is command.unit.kernel.native
         ):
             schedule, scratch = command.unit.kernel.plan, command.words[Slot.SCRATCH - len(Header)]
-            starts = sorted(v.address for v in schedule.values if isinstance(v.memory_space, Scratch))
+            starts = sorted({v.address for v in schedule.values if isinstance(v.memory_space, Scratch)})
             for task, end in product(
                 range(command.tasks), [*starts[1:], schedule.scratch_bytes] * bool(starts)
             ):

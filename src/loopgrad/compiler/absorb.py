@@ -9,7 +9,8 @@ from dataclasses import replace
 from typing import Any
 
 from loopgrad.compiler import elementwise
-from loopgrad.compiler.expand import KERNEL, has_code, inverse, leading, to_front, widened
+from loopgrad.compiler.expand import KERNEL, has_code, leading, to_front, widened
+from loopgrad.compiler.instructions import inverse
 from loopgrad.compiler.padding import Axes, follow, same_lengths, zero_on_padding
 from loopgrad.compiler.split import Program, Role, dropped, without_axes
 from loopgrad.graph import ops

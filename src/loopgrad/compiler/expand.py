@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from loopgrad.compiler import elementwise
+from loopgrad.compiler.instructions import inverse
 from loopgrad.compiler.native import forbidden_reason
 from loopgrad.compiler.simplify import Builder
 from loopgrad.compiler.split import Program, Role, Split, split
@@ -28,7 +29,7 @@ LOWERED = {
         ops.GATHER,
         ops.SCATTER,
     ),
-    *(ops.RESHAPE, ops.BROADCAST, ops.TRANSPOSE, ops.SLICE, ops.PLACE, ops.CONCATENATE),
+    *(ops.RESHAPE, ops.BROADCAST, ops.TRANSPOSE, ops.SLICE, ops.PLACE, ops.CONCATENATE, ops.UPDATE),
     *elementwise.PLAIN,
     *elementwise.CHECKED,
 }
@@ -113,10 +114,6 @@ def widened(total: Node) -> Node:
 
 def to_front(axes: Sequence[int], rank: int) -> Shape:
     return (*axes, *[i for i in range(rank) if i not in axes])
-
-
-def inverse(axes: Shape) -> Shape:
-    return tuple(map(axes.index, range(len(axes))))
 
 
 class _Expander(Builder):

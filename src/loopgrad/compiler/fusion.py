@@ -52,8 +52,7 @@ def in_waves(instructions: list[Instruction], level: dict[Instruction, Any]) -> 
         for user in instructions
     }
     for user in instructions:
-        if isinstance(user, Write) and user.after and level[user.after] == level[user]:
-            links[user].append((user.after, True))
+        links[user] += [(x, True) for x in getattr(user, "after", ()) if level[x] == level[user]]
     wave = waves(links)
     return sorted(instructions, key=lambda i: (i.target.base.memory_space is Scratch.STATE, wave[i]))
 
@@ -88,7 +87,7 @@ class Fuser:
         serial = (
             isinstance(instruction, Write)
             and len(instruction.args) > 1
-            and instruction.args[1].strides[-1:] != (0,)
+            and (instruction.args[1].strides[-1:] != (0,) or instruction.target.strides[-1:] == (0,))
         )
         bounds = [0]
         for i, arg in enumerate(instruction.args):
@@ -99,8 +98,7 @@ class Fuser:
                 if maker in self.position and arg.base.memory_space is not Scratch.STATE
             ]
         if isinstance(instruction, Write):
-            if instruction.after in self.position:
-                bounds.append(self.position[instruction.after] + 1)
+            bounds += [self.position[x] + 1 for x in instruction.after if x in self.position]
             if (
                 instruction.target.base.memory_space is Scratch.STATE
             ):  # not before the old state has been read

@@ -18,6 +18,7 @@ class Scratch(Enum):
 
     LOCAL = "each row of the current step"
     STATE = "each row, from step to step"
+    VERSION = "in a state's own memory, after a change by index"
     CHUNK = "each row of each step of the chunk"
     ONE = "one for the thread"
 
@@ -39,6 +40,7 @@ class Value:
     stride: int = 0  # from one row to the next, in elements
     address: int = 0  # the operand's number, or the offset in scratch memory in bytes
     literal: Any = None  # a number; in a whole graph also a contiguous array
+    state: "Value | None" = field(default=None, repr=False)  # that it is a version of
     makers: list[Any] = field(default_factory=list, repr=False)
 
     @property
@@ -49,6 +51,10 @@ class Value:
 
 def dense(shape: Shape) -> Shape:
     return tuple(math.prod(shape[i + 1 :]) for i in range(len(shape)))
+
+
+def inverse(axes: Shape) -> Shape:
+    return tuple(map(axes.index, range(len(axes))))
 
 
 @dataclass(frozen=True)
@@ -124,7 +130,7 @@ class Write:
     combine: Op | None = None
     fresh: bool = False
     params: dict[str, Any] = field(default_factory=dict)
-    after: "Write | None" = None
+    after: Sequence[Any] = ()  # instructions that must have run, beside the makers of its arguments
 
 
 @dataclass(frozen=True)

@@ -85,9 +85,12 @@ def _give_addresses(plan: Schedule, products: list[Product]) -> None:
     ]
     multiplied = {view.base: view.strides[0] if view.shape[0] > 1 else view.base.stride for view in matrices}
     for value in values:
-        if isinstance(value.memory_space, Scratch):
+        if isinstance(value.memory_space, Scratch) and not value.state:
             value.address = plan.scratch_bytes
             size = rows[value.memory_space] * value.stride + SLACK_ROWS * multiplied.get(value, 0)
             plan.scratch_bytes += (
                 -(-(size * value.dtype.itemsize + SLACK_BYTES) // 64) * 64 + 64
             )  # a spare line, against aliasing
+    for value in values:
+        if value.state:
+            value.address = value.state.address

@@ -130,9 +130,18 @@ class Lowering:
         if op is ops.GATHER:
             table, ids, jump = self._look_up(args[0], args[1], node.shape, params["batch"])
             return self._compute(op, [table, ids], node.shape, node.dtype, **jump)
+        if op is ops.UPDATE:
+            out = self._new(node.shape, node.dtype)
+            self._update(node, out, [self._write(out, args[0])])
+            return out
         if op is ops.EINSUM and (product := self._product(node)):
             return product
         return self._reduced(node)
+
+    def _update(self, node: Node, out: View, after: list[Any]) -> Write:
+        _, ids, new = (self.views[arg] for arg in node.args)
+        target, ids, jump = self._look_up(out, ids, new.shape, node.params["batch"])
+        return self._write(target, new, ids, params=jump, after=after)
 
     def _reshaped(self, view: View, shape: Shape) -> View:
         return view.reshaped(shape) or View.of(self._copy(view).base, shape)
@@ -141,10 +150,10 @@ class Lowering:
         indices, out = node.params["indices"], self._new(node.shape, node.dtype)
         overlap = len(indices) > MOST_PAIRS or any(_overlap(a, b) for a, b in combinations(indices, 2))
         covered = sum(math.prod(piece.shape) for piece in pieces) == out.base.size
-        last = self._fill(out, node.dtype.type(0)) if overlap or not covered else None
+        last = [self._fill(out, node.dtype.type(0))] if out.base.size and (overlap or not covered) else []
         for piece, index in zip(pieces, indices):
             write = self._write(out.sliced(index), piece, combine=ops.ADD if overlap else None, after=last)
-            last = write if overlap and 0 not in piece.shape and self.sums_in_turn else last
+            last = [write] if overlap and 0 not in piece.shape and self.sums_in_turn else last
         return out
 
     @staticmethod
@@ -191,7 +200,7 @@ class Lowering:
         """``out``, once all the terms are in it."""
         shape = args[0].squeezed().shape
         fresh = not jump and out.base.size == 1 and len(shape) == 1 and 0 not in shape
-        fill = None if fresh else self._fill(out, neutral(combine, out.base.dtype))
+        fill = [] if fresh else [self._fill(out, neutral(combine, out.base.dtype))]
         self._write(target, *args, combine=combine, fresh=fresh, params=jump, after=fill)
         return out
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from loopgrad.compiler.in_place import Change, changes_in_place
 from loopgrad.compiler.instructions import Instruction, Product, Scratch, Value, View, Write
 from loopgrad.compiler.lower import AsMatrices, Lowering, literal
 from loopgrad.compiler.simplify import simplify
@@ -13,6 +14,7 @@ from loopgrad.compiler.tuning import Tuning
 from loopgrad.graph import numerics, ops
 from loopgrad.graph.core import Node, Shape
 
+KEPT = (Scratch.STATE, Scratch.VERSION)
 SMALL_TOTAL = 64  # a row's own total of up to this size is summed in two levels
 
 
@@ -62,16 +64,41 @@ class _StepLowering(Lowering):
                 if state.base.size:
                     self.code.enter.append(Write(state.squeezed(), [operand.squeezed()]))
                     self.code.leave.append(Write(operand.squeezed(), [state.squeezed()]))
-        read = {arg for node in graph.nodes for arg in node.args}
-        read |= {y for y, role in zip(graph.outputs, program.outputs) if role in (Role.STATE, Role.BOTH)}
-        for node in graph.nodes:
-            if node in read:  # the others only feed sums, and are added straight into them
+        olds = [x for x, role in zip(graph.inputs, program.inputs) if role is Role.STATE]
+        news = [y for y, role in zip(graph.outputs, program.outputs) if role is Role.STATE]
+        changes, order = changes_in_place(graph, dict(zip(olds, news)))
+        read = {y for y, role in zip(graph.outputs, program.outputs) if role in (Role.STATE, Role.BOTH)}
+        outputs = set(graph.outputs)
+        for node in reversed(order):
+            if node in changes and node.op is ops.ADD:
+                read.update([changes[node].old], *[x.args for x, _ in changes[node].scatters])
+            elif node in read or node in outputs:
+                read.update(node.args)
+        for node in order:
+            if node in changes:
+                self.views[node] = self._changed(node, changes[node])
+            elif node in read:
                 self.views[node] = self._value(node)
+            elif (
+                node in outputs
+                and changes
+                and any(self.views[x].base.memory_space in KEPT for x in node.args)
+            ):
+                self.views[node] = self._value(
+                    node
+                )  # the other sums wait, and are added straight into totals
         updates: list[tuple[View, View]] = []
         for node, role in zip(graph.outputs, program.outputs):
             if role is Role.STATE:
                 (target, state), new = states[len(updates)], self.views[node]
-                updates.append((state, self._copy(new) if new.base.memory_space is Scratch.STATE else new))
+                updates.append(
+                    (
+                        state,
+                        self._copy(new)
+                        if new.base.memory_space in KEPT and new.base.state is not state.base
+                        else new,
+                    )
+                )
             elif role is Role.BOTH:
                 self._write(target := self._new(node.shape, node.dtype, role), self.views[node])
             else:
@@ -81,7 +108,26 @@ class _StepLowering(Lowering):
             if view.base.size:
                 self.code.blanks.append(Write(view, [literal(view.base.dtype.type(0), view.shape)]))
         for target, new in updates:
-            self._write(target, new)
+            if new.base.state is target.base:  # all that reads it belongs to the state's cycle
+                target.base.makers += new.base.makers + self._readers(new.base)
+            else:
+                self._write(target, new)
+
+    def _readers(self, value: Value) -> list[Instruction]:
+        return [i for i in self.instructions if any(arg.base is value for arg in i.args)]
+
+    def _changed(self, node: Node, change: Change) -> View:
+        """The next version of a state, made in its memory once the last has been read."""
+        old = self.views[change.old]
+        state = old.base.state or old.base
+        new = replace(old, base=Value(state.size, state.dtype, Scratch.VERSION, state=state))
+        after = old.base.makers + self._readers(old.base)
+        if node.op is ops.UPDATE:
+            self._update(node, new, after)
+        for scatter, view in change.scatters:
+            target, args, jump = self._terms(scatter, replace(view, base=new.base))
+            after = [self._write(target, *args, combine=ops.ADD, params=jump, after=after)]
+        return new
 
     def _total(self, node: Node, role: Role) -> View:
         """The operand in which ``node`` is summed over steps, rows or both."""

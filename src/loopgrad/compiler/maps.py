@@ -153,7 +153,9 @@ class _Emitter:
             if x.step or not self.varying.isdisjoint(x.args) or (x.stores and rank):
                 self.varying.add(i)
         # The lanes of a scatter could hit one address.
-        self.serial = any(x.stores and not self.varying.isdisjoint(x.args[1:]) for x in lines)
+        self.serial = any(
+            x.stores and (not self.varying.isdisjoint(x.args[1:]) or not (x.step or x.op)) for x in lines
+        )
         narrow = any(x.dtype.itemsize <= 4 and x.dtype.kind != "b" for x in lines)
         self.lanes = 1 if self.serial or not rank else target.lanes(F32 if narrow else F64)
         spans: list[Any] = [(0, size) for size in sizes]

@@ -17,7 +17,7 @@ def in_order(instructions: list[Any], results: list[View], tuning: Tuning) -> li
     links: Links = {}
     for user in instructions:
         makers = [(x, not in_register(user, i)) for i, arg in enumerate(user.args) for x in arg.base.makers]
-        makers += [(user.after, True)] if isinstance(user, Write) and user.after else []
+        makers += [(x, True) for x in getattr(user, "after", ())]
         links[user] = [link for link in makers if link[0] in links]
     bodies = _fused(links, tuning)
     unit_of: dict[Any, Any] = {x: x for x in links}

@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from loopgrad.compiler.elementwise import cost_of
-from loopgrad.compiler.instructions import Compute, Instruction, Product, Scratch, Value, View, Write
+from loopgrad.compiler.instructions import Compute, Instruction, Product, Scratch, Value, View
 from loopgrad.graph.rows import reachable
 
 LEAST_GAIN = 24  # instructions; fewer hide behind the latency of the state
@@ -17,7 +17,8 @@ LEAST_GAIN = 24  # instructions; fewer hide behind the latency of the state
 
 def _needs(instruction: Instruction) -> list[Instruction]:
     needs = [maker for arg in instruction.args for maker in arg.base.makers]
-    return [*needs, instruction.after] if isinstance(instruction, Write) and instruction.after else needs
+    state = instruction.target.base.state
+    return [*needs, *getattr(instruction, "after", ()), *(state.makers if state else ())]
 
 
 def live(instructions: list[Instruction]) -> list[Instruction]:
@@ -28,7 +29,7 @@ def live(instructions: list[Instruction]) -> list[Instruction]:
 
 def _hoisted(instructions: list[Instruction], users: dict[Any, list[Any]], one_row: bool) -> set[Instruction]:
     if one_row:
-        writes = [i for i in instructions if i.target.base.memory_space is Scratch.STATE]
+        writes = [i for i in instructions if i.target.base.memory_space in (Scratch.STATE, Scratch.VERSION)]
         needs = {i: _needs(i) for i in instructions}
         held = reachable(writes, users) & reachable(writes, needs)
         for i in instructions:  # what is made in parts is made in one place
