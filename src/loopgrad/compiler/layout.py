@@ -83,7 +83,10 @@ def _give_addresses(plan: Schedule, products: list[Product]) -> None:
     matrices = [
         view for p in products for view in (p.target, *p.args) if view.base.memory_space is not Scratch.ONE
     ]
-    multiplied = {view.base: view.strides[0] if view.shape[0] > 1 else view.base.stride for view in matrices}
+    multiplied = {
+        view.base.state or view.base: view.strides[0] if view.shape[0] > 1 else view.base.stride
+        for view in matrices
+    }
     for value in values:
         if isinstance(value.memory_space, Scratch) and not value.state:
             value.address = plan.scratch_bytes
