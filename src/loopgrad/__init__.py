@@ -1,6 +1,6 @@
 """Backpropagation through time for plain NumPy: compiled, and shown."""
 
-from loopgrad import export, nn, optim, parallel
+from loopgrad import export, nn, optim, parallel, random
 from loopgrad.autodiff import (
     check_grad,
     custom_vjp,
@@ -57,6 +57,7 @@ __all__ = [
     "nn",
     "optim",
     "parallel",
+    "random",
     "relu",
     "save",
     "scan",
