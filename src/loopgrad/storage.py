@@ -246,7 +246,9 @@ def _from_outline(outline: Any, values: Mapping[str, Any]) -> Any:
     parts = [_from_outline(part, values) for part in outline["parts"]]
     if kind == "layer":
         cls = Layer.classes.get(name)
-        if cls is None or set(outline["keys"]) != {*cls.weight_fields, *cls.fixed_fields}:
+        # A fixed field with a default may be newer than the file.
+        keys = {*outline["keys"], *[key for key in getattr(cls, "fixed_fields", ()) if hasattr(cls, key)]}
+        if cls is None or keys != {*cls.weight_fields, *cls.fixed_fields}:
             raise ValueError(f"it holds a {name}, which is not defined here with the same fields; pass like=")
         return cls.from_fields(dict(zip(outline["keys"], parts)))
     if kind == "namedtuple":

@@ -153,3 +153,50 @@ def test_files_that_numpy_cannot_read_say_what_to_do(tmp_path):
         lg.load(tmp_path / "half")
     with pytest.raises(ValueError, match=r"torch\.save"):
         lg.load(tmp_path / "pickled")
+
+
+@pytest.mark.parametrize(
+    ("outputs", "size", "options"),
+    [
+        (4, 1, {}),
+        (4, 3, {"stride": 2, "padding": 2, "bias": False}),
+        (4, 2, {"padding": "same", "dilation": 3}),
+        (4, 3, {"groups": 2, "stride": 3}),
+        (6, 4, {"groups": 6, "causal": True}),
+        (12, 3, {"groups": 6, "dilation": 2, "causal": True}),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+def test_convolution(outputs, size, options):
+    causal = options.get("causal")
+    theirs = torch.nn.Conv1d(6, outputs, size, **{k: v for k, v in options.items() if k != "causal"})
+    layer = lg.nn.Conv1d.from_state_dict(theirs.state_dict(), **unknowable(options))
+    xs = torch.randn(T, B, 6, requires_grad=True)
+    before = (size - 1) * options.get("dilation", 1) if causal else 0
+    ys = theirs(torch.nn.functional.pad(xs.permute(1, 2, 0), (before, 0))).permute(2, 0, 1)
+    ys.sin().sum().backward()
+
+    x = xs.detach().numpy()
+    grads = lg.grad(lambda layer, x: np.sin(layer(x)).sum(), (0, 1))(layer, x)
+    assert_close((layer(x), grads), (ys, [p.grad for p in theirs.parameters()], xs.grad))
+    assert_close(layer(x[:, 1]), ys[:, 1])
+    assert_close(layer.replace(batch_first=True)(x.swapaxes(0, 1)), ys.swapaxes(0, 1))
+    fresh = lg.nn.Conv1d(6, outputs, size, **options).state_dict()
+    assert {k: v.shape for k, v in fresh.items()} == {k: v.shape for k, v in theirs.state_dict().items()}
+
+
+@pytest.mark.parametrize("kind", ["RNN", "GRU", "LSTM"])
+def test_recurrent_dropout_drops_columns_of_the_recurrent_weights_for_a_whole_sequence(kind):
+    theirs = getattr(torch.nn, kind)(INPUTS, H)
+    layer = getattr(lg.nn, kind).from_state_dict(theirs.state_dict(), recurrent_dropout=0.5)
+    masks = torch.tensor(lg.nn.dropout(np.ones((B, H), np.float32), 0.5, 7))
+    xs, weights = torch.randn(T, B, INPUTS), dict(theirs.named_parameters())
+    rows = [
+        torch.func.functional_call(theirs, {"weight_hh_l0": weights["weight_hh_l0"] * masks[b]}, xs[:, b])[0]
+        for b in range(B)
+    ]
+    torch.stack(rows).sin().sum().backward()
+    assert_close(layer(xs.numpy(), rng=7)[0], torch.stack(rows, 1))
+    grads = lg.grad(lambda layer: np.sin(layer(xs.numpy(), rng=7)[0]).sum())(layer)
+    assert_close(grads.state_dict(), {name: p.grad for name, p in weights.items()})
+    assert_close(layer(xs.numpy())[0], theirs(xs)[0])

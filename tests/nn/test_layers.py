@@ -217,3 +217,52 @@ def test_mistakes_in_a_call_name_the_cause(call, message):
 def test_positions_that_mean_something_else_in_pytorch_are_refused(call):
     with pytest.raises(TypeError, match=r"positional|keyword"):
         call()
+
+
+def test_a_key_gives_each_layer_its_own_masks():
+    layer, key = lg.nn.GRU(2, 4, 2, dropout=0.5, recurrent_dropout=0.5), lg.random.key(0)
+    keys = lg.random.split(key, 3)
+    each = np.stack([layer(XS, rng=key)[0] for key in keys])
+    np.testing.assert_allclose(lg.vmap(lambda key: layer(XS, rng=key)[0])(keys), each, atol=1e-6)
+    assert np.array_equal(layer(XS, rng=keys[0])[0], each[0]) and not np.allclose(each[0], each[1])
+    y = lg.nn.dropout(np.ones((100, 100), np.float32), 0.25, key)
+    assert y.dtype == np.float32 and y.max() == np.float32(4 / 3) and y.mean() == pytest.approx(1, abs=0.03)
+
+
+def test_recurrent_dropout_masks_the_state_of_a_cell_that_takes_no_mask():
+    class Echo(lg.nn.Cell):
+        def __init__(self, input_size, hidden_size, rng):
+            pass
+
+        def initial_state(self, batch_size):
+            return np.ones((batch_size, 4))
+
+        def step(self, h, x):
+            return np.ones_like(h), h
+
+    ys, _ = lg.nn.Recurrent(Echo, 2, 4, recurrent_dropout=0.5)(XS, rng=0)
+    assert set(ys.flat) == {0, 2} and (ys == ys[0]).all() and (ys[0] != ys[0, 0]).any()
+
+
+def test_convolution_does_not_read_past_a_rows_length():
+    layer, lengths = lg.nn.Conv1d(2, 4, 3, padding="same"), [6, 2, 4]
+    ys = layer(np.where(lg.mask(lengths, 6)[..., None], XS, np.nan), lengths)
+    for b, n in enumerate(lengths):
+        np.testing.assert_allclose(ys[:n, b], layer(XS[:n, b]), atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("call", "pattern"),
+    [
+        (lambda: lg.nn.Conv1d(3, 4, 2, groups=2), "groups"),
+        (lambda: lg.nn.Conv1d(2, 4, 2, 2, "same"), "stride 1"),
+        (lambda: lg.nn.Conv1d(2, 4, 2, padding=1, causal=True), "causal"),
+        (lambda: lg.nn.Conv1d(2, 4, 7)(XS), "spans 7 steps"),
+        (lambda: lg.nn.Conv1d(3, 4, 2)(XS), "3 features"),
+        (lambda: lg.nn.Conv1d(2, 4, 2)(XS, [1]), "1 rows"),
+        (lambda: lg.nn.GRU(2, 4, recurrent_dropout=2), "recurrent_dropout"),
+    ],
+)
+def test_mistakes_in_convolution_and_recurrent_dropout(call, pattern):
+    with pytest.raises(ValueError, match=pattern):
+        call()

@@ -124,3 +124,13 @@ def test_flatten_serves_scipy():
 
     found = scipy.optimize.minimize(lg.value_and_grad(loss), start, jac=True, method="L-BFGS-B")
     np.testing.assert_allclose(found.x, [1, 2, 3], atol=1e-6)
+
+
+def test_a_file_from_before_a_field_with_a_default(tmp_path, monkeypatch):
+    layer = lg.nn.GRU(2, 3)
+    monkeypatch.setattr(lg.nn.GRU, "fixed_fields", tuple(set(layer.fixed_fields) - {"recurrent_dropout"}))
+    lg.save(tmp_path / "old", layer)
+    monkeypatch.undo()
+    assert b"recurrent_dropout" not in (tmp_path / "old").read_bytes()
+    assert lg.flatten(lg.load(tmp_path / "old"))[0].tolist() == lg.flatten(layer)[0].tolist()
+    assert repr(lg.load(tmp_path / "old")) == repr(layer)

@@ -3,6 +3,7 @@
 from loopgrad.nn.basic import Embedding, LayerNorm, Linear, dropout, uniform
 from loopgrad.nn.built_in import GRU, LSTM, RNN
 from loopgrad.nn.cells import Cell, GRUCell, LSTMCell, RNNCell
+from loopgrad.nn.convolution import Conv1d
 from loopgrad.nn.layer import Layer, fixed
 from loopgrad.nn.recurrent import Recurrent
 
@@ -11,6 +12,7 @@ __all__ = [
     "LSTM",
     "RNN",
     "Cell",
+    "Conv1d",
     "Embedding",
     "GRUCell",
     "LSTMCell",

@@ -6,6 +6,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import DTypeLike
 
+from loopgrad import random
 from loopgrad.functions import take
 from loopgrad.nn.checks import as_array, check_features, check_sizes, checked_weights, shape_of, under
 from loopgrad.nn.layer import Layer, fixed
@@ -13,7 +14,7 @@ from loopgrad.nn.layer import Layer, fixed
 Seed = int | np.random.Generator
 
 
-def generator(rng: Seed) -> np.random.Generator:
+def generator(rng: Any) -> np.random.Generator:
     if isinstance(rng, bool | np.bool_):  # PyTorch has bias or training where we have rng
         raise TypeError(f"rng must be a seed or a NumPy generator, not {rng}; pass other options by keyword")
     return np.random.default_rng(rng)
@@ -27,19 +28,22 @@ def uniform(
     return generator(rng).uniform(-bound, bound, shape).astype(dtype)
 
 
-def check_rate(rate: float) -> None:
+def check_rate(rate: float, name: str = "dropout") -> None:
     if not 0 <= rate <= 1:
-        raise ValueError(f"dropout must be from 0 to 1, not {rate!r}")
+        raise ValueError(f"{name} must be from 0 to 1, not {rate!r}")
 
 
-def dropout(x: Any, rate: float, rng: Seed | None) -> Any:
-    """Zeroes a share ``rate`` of the entries and scales up the rest. Without an ``rng`` it does nothing."""
+def dropout(x: Any, rate: float, rng: Seed | np.ndarray | None) -> Any:
+    """Zeroes a share ``rate`` of the entries and scales up the rest.
+
+    ``rng`` is a generator, a seed or a key of ``lg.random``. Without one it does nothing.
+    """
     check_rate(rate)
     if rng is None or rate == 0:
         return x
-    kept = generator(rng).random(x.shape, np.float32) >= rate
-    scale = 1 / (1 - rate) if rate < 1 else 0.0
-    return x * (kept * np.result_type(x.dtype, np.float32).type(scale))
+    u = random.uniform(rng, x.shape) if random.is_key(rng) else generator(rng).random(x.shape, np.float32)
+    scale = np.result_type(x.dtype, np.float32).type(1 / (1 - rate) if rate < 1 else 0)
+    return x * ((u >= rate) * scale)
 
 
 class Linear(Layer):

@@ -15,7 +15,7 @@ class Cell(Layer):
     """The base of a user's own cell, which ``Recurrent`` stacks and runs.
 
     Give it ``__init__(self, input_size, hidden_size, rng)``, where ``rng`` is a NumPy generator, and the
-    two methods below.
+    two methods below. If ``step`` also takes ``mask=None``, it gets the mask of ``recurrent_dropout``.
     """
 
     def initial_state(self, batch_size: int) -> Any:
@@ -56,9 +56,13 @@ class StandardCell(Cell):
     def initial_state(self, batch_size: int) -> Any:
         return np.zeros((batch_size, self.weight_hh.shape[1]), self.weight_hh.dtype)
 
-    def _both_products(self, x: Any, h: Any) -> Any:
+    def _both_products(self, x: Any, h: Any, mask: Any = None) -> Any:
         bias = None if self.bias_ih is None or self.bias_hh is None else self.bias_ih + self.bias_hh
-        return _affine(x, self.weight_ih, bias) + h @ self.weight_hh.T
+        return _affine(x, self.weight_ih, bias) + _masked(h, mask) @ self.weight_hh.T
+
+
+def _masked(h: Any, mask: Any) -> Any:
+    return h if mask is None else h * mask
 
 
 def _affine(x: Any, weight: Any, bias: Any) -> Any:
@@ -78,8 +82,8 @@ class RNNCell(StandardCell):
         super().__init__(input_size, hidden_size, rng, **options)
         self.nonlinearity = nonlinearity
 
-    def step(self, h: Any, x: Any) -> tuple[Any, Any]:
-        a = self._both_products(x, h)
+    def step(self, h: Any, x: Any, mask: Any = None) -> tuple[Any, Any]:
+        a = self._both_products(x, h, mask)
         h = np.tanh(a) if self.nonlinearity == "tanh" else relu(a)
         return h, h
 
@@ -87,9 +91,9 @@ class RNNCell(StandardCell):
 class GRUCell(StandardCell):
     gates = 3
 
-    def step(self, h: Any, x: Any) -> tuple[Any, Any]:
+    def step(self, h: Any, x: Any, mask: Any = None) -> tuple[Any, Any]:
         from_x = np.split(_affine(x, self.weight_ih, self.bias_ih), 3, axis=-1)
-        from_h = np.split(_affine(h, self.weight_hh, self.bias_hh), 3, axis=-1)
+        from_h = np.split(_affine(_masked(h, mask), self.weight_hh, self.bias_hh), 3, axis=-1)
         r = sigmoid(from_x[0] + from_h[0])
         z = sigmoid(from_x[1] + from_h[1])
         n = np.tanh(from_x[2] + r * from_h[2])
@@ -103,9 +107,9 @@ class LSTMCell(StandardCell):
     def initial_state(self, batch_size: int) -> Any:
         return super().initial_state(batch_size), super().initial_state(batch_size)
 
-    def step(self, state: Any, x: Any) -> tuple[Any, Any]:
+    def step(self, state: Any, x: Any, mask: Any = None) -> tuple[Any, Any]:
         h, c = state
-        a = np.split(self._both_products(x, h), 4, axis=-1)
+        a = np.split(self._both_products(x, h, mask), 4, axis=-1)
         i = sigmoid(a[0])
         f = sigmoid(a[1])
         g = np.tanh(a[2])

@@ -184,7 +184,7 @@ def _same(a: Any, b: Any) -> bool:
 
 def _flatten(layer: Layer) -> tuple[list[Any], _Frame, tuple[str, ...]]:
     fields = vars(layer)
-    frame = _Frame(type(layer), tuple(fields[name] for name in layer.fixed_fields))
+    frame = _Frame(type(layer), tuple(getattr(layer, name) for name in layer.fixed_fields))
     return [fields[name] for name in layer.weight_fields], frame, layer.weight_fields
 
 

@@ -1,12 +1,15 @@
 """Stacking, directions, lengths and dropout, for any cell."""
 
+import functools
+import inspect
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from loopgrad import pytree
+from loopgrad import pytree, random
 from loopgrad.autodiff import scan
 from loopgrad.nn.basic import Seed, check_rate, dropout, generator
 from loopgrad.nn.cells import Cell
@@ -34,6 +37,7 @@ class Recurrent(Layer):
     bidirectional: bool = fixed()
     dropout: float = fixed()
     batch_first: bool = fixed()
+    recurrent_dropout: float = fixed(0.0)
 
     def __init__(
         self,
@@ -44,12 +48,15 @@ class Recurrent(Layer):
         *,
         bidirectional: bool = False,
         dropout: float = 0.0,
+        recurrent_dropout: float = 0.0,
         batch_first: bool = False,
         rng: Seed = 0,
         dtype: DTypeLike = np.float32,
     ) -> None:
         check_sizes(input_size=input_size, hidden_size=hidden_size, num_layers=num_layers)
         check_rate(dropout)
+        check_rate(recurrent_dropout, "recurrent_dropout")
+        self.recurrent_dropout = float(recurrent_dropout)
         self.input_size, self.hidden_size, self.num_layers = (
             int(input_size),
             int(hidden_size),
@@ -107,14 +114,14 @@ class Recurrent(Layer):
         state: Any = None,
         lengths: Any = None,
         *,
-        rng: Seed | None = None,
+        rng: Seed | np.ndarray | None = None,
         truncate: int | None = None,
         memory: int | None = None,
     ) -> tuple[Any, Any]:
         """``(ys, state)`` from ``xs``, ``(T, B, input_size)``; ``ys`` is ``(T, B, output_size)``.
 
         With ``batch_first``, B comes before T in both. One sequence may also come without its B axis.
-        Dropout acts between layers, and only given an ``rng``. The other options are those of ``scan``.
+        Both kinds of dropout act only given an ``rng``. The other options are those of ``scan``.
         """
         xs = as_array(xs)
         if xs.ndim not in (2, 3):
@@ -133,13 +140,20 @@ class Recurrent(Layer):
         # The widest type is taken at the start, so that no state widens on the way.
         dtype = np.result_type(self.dtype, *_float_types((xs, state)))
         ys, finals = (xs if xs.dtype == dtype else xs.astype(dtype)), []
-        rng = None if rng is None else generator(rng)
+        if random.is_key(rng):
+            rngs = iter(random.split(rng, 2 * len(self.cells)))
+        else:
+            rngs = itertools.repeat(None if rng is None else generator(rng))
         for start in range(0, len(self.cells), self.directions):
-            xs, outputs = (dropout(ys, self.dropout, rng) if start else ys), []
+            xs, outputs = (dropout(ys, self.dropout, next(rngs)) if start else ys), []
             for index in range(start, start + self.directions):
                 cell, first = self.cells[index], _cast(firsts[index], dtype)
+                step: Callable[[Any, Any], Any] = cell.step
+                if self.recurrent_dropout and rng is not None:
+                    ones = np.ones((xs.shape[1], self.hidden_size), dtype)
+                    step = _with_mask(cell, dropout(ones, self.recurrent_dropout, next(rngs)))
                 final, ys = scan(
-                    cell.step,
+                    step,
                     first,
                     xs,
                     lengths=lengths,
@@ -202,6 +216,23 @@ class Recurrent(Layer):
         cell = f"{type(self.cells[0]).__name__}, " if type(self) is Recurrent else ""
         options = ", ".join(f"{name}={getattr(self, name)}" for name in Recurrent.fixed_fields)
         return f"{type(self).__name__}({cell}{options})"
+
+
+def _with_mask(cell: Any, mask: Any) -> Callable[[Any, Any], Any]:
+    """The cell's step with recurrent dropout. A cell that takes no mask gets its first state masked."""
+    if "mask" in inspect.signature(cell.step).parameters:
+        return functools.partial(cell.step, mask=mask)
+
+    def step(state: Any, x: Any) -> Any:
+        (h, *others), structure = pytree.flatten(state)
+        if h.shape != mask.shape:
+            raise ValueError(
+                f"for recurrent_dropout, {type(cell).__name__}.step must take mask=None, or the first array "
+                f"of its state must be (B, hidden_size), not {h.shape}"
+            )
+        return cell.step(structure.unflatten([h * mask, *others]), x)
+
+    return step
 
 
 def _is_float(leaf: Any) -> bool:
