@@ -29,7 +29,7 @@ P = {"w": normal(H, H), "h": normal(B, H), "xs": normal(T, B, H)}
 
 
 @pytest.fixture(autouse=True)
-def never_unrolled(monkeypatch, strict):
+def never_unrolled(monkeypatch):
     monkeypatch.setattr(scanning, "MOST_UNROLLED", 0)
 
 
@@ -124,6 +124,10 @@ def test_each_step_may_give_the_inner_loop_other_lengths():
         return scan(step, p["h"], (p["xs"], np.arange(T * B).reshape(T, B) % 4))
 
     assert_like_loop(f, P)
+    with refused("between 0 and T"):
+        lg.scan(
+            lambda h, n: lg.scan(lambda h, _: (h, None), h, steps=3, lengths=n), P["h"], np.full((2, B), 4)
+        )
 
 
 def test_a_step_may_take_the_gradient_of_an_inner_loop():

@@ -85,9 +85,9 @@ class Batching(Interpreter):
             return broadcast(op(*values, **shifted), (self.size, *shape))
         if op is ops.EINSUM:
             new = next(c for c in ascii_letters if c not in params["spec"])
-            *names, out = labels(params["spec"])
+            *names, kept = labels(params["spec"])
             spec = ",".join(new + name if self.owns(x) else name for x, name in zip(args, names))
-            return op(*map(self.lowered, args), **params | {"spec": f"{spec}->{new}{out}"})
+            return op(*map(self.lowered, args), **params | {"spec": f"{spec}->{new}{kept}"})
         if op is ops.GATHER and not self.owns(args[0]):
             ids = moved(args[1].node.stack, 0, params["batch"])
             return moved(op(args[0], ids, **params), params["batch"], 0)
@@ -142,7 +142,12 @@ class Batching(Interpreter):
             results = op(*operands, **params | {"loop": counted, "truncate": None})
             return results[: loop.carries] + results[loop.carries + 1 :]
 
-        key = (Batching, self.size, keeps_rows, *map(self.owns, args[: len(loop.step.inputs)]))
+        key: tuple[Any, ...] = (
+            Batching,
+            self.size,
+            keeps_rows,
+            *map(self.owns, args[: len(loop.step.inputs)]),
+        )
         if key not in loop.memo:
             loop.memo[key] = _batched_loop(loop, self.size, keeps_rows, list(key[3:]))
         batched, ins, outs = loop.memo[key]

@@ -58,10 +58,10 @@ class Forward(Interpreter):
             [x.node.tangent if self.owns(x) else None for x in args],
         )
         if op.linearize:
-            results, tangents = _transposed(op, values, tangents, params)
+            results, pushed = _transposed(op, values, tangents, params)
             if any(map(self.owns, results)):
                 raise closes_over_weights()
-            return list(map(self.dual, results, tangents))
+            return list(map(self.dual, results, pushed))
         if op.vjp is None or op.infer(*args, **params)[1].kind not in "fc":
             return op(*values, **params)
         if op.elementwise and op is not ops.CAST and all(x.dtype.kind != "c" for x in args):
@@ -80,7 +80,7 @@ class Forward(Interpreter):
             counted, operands = truncated(loop, args, truncate)
             results = self._scan(operands, loop=counted, **options)
             return results[: loop.carries] + results[loop.carries + 1 :]
-        key = (Forward, *map(self.owns, args[: len(loop.step.inputs)]))
+        key: tuple[Any, ...] = (Forward, *map(self.owns, args[: len(loop.step.inputs)]))
         if key not in loop.memo:
             loop.memo[key] = _with_tangents(loop, key[1:])
         both, ins, outs = loop.memo[key]
@@ -157,5 +157,5 @@ def _with_tangents(loop: Loop, given: Sequence[bool]) -> tuple[Loop, list[Slot],
     batch = [0 if i is None else axes_in[i] for i, _ in ins[len(consts) :]]
     batch += [0 if i is None else axes_out[i] for i, _ in outs]
     ys = sum(i in range(loop.carries, loop.carries + loop.ys) for i, _ in outs)
-    counts = {"consts": len(consts), "carries": len(carries + marker), "ys": ys, "saved": 0}
+    counts: dict[str, Any] = {"consts": len(consts), "carries": len(carries + marker), "ys": ys, "saved": 0}
     return replace(loop, step=graph, batch=tuple(batch), memo={}, **counts), ins, outs

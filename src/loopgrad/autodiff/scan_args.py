@@ -145,6 +145,11 @@ def request(
     )
 
 
+def checked_when_run(lengths: Value, steps: int) -> Value:
+    error = ValueError, "lengths must lie between 0 and T"
+    return ops.CHECK((lengths >= 0) & (lengths <= steps), lengths, error=error)
+
+
 def checked_lengths(lengths: Any, steps: int) -> Value:
     lengths = operand(lengths)
     if lengths.ndim != 1 or (lengths.dtype.kind not in "iu" and lengths.size):
@@ -153,9 +158,7 @@ def checked_lengths(lengths: Any, steps: int) -> Value:
         )
     trace = innermost_trace([lengths])
     if type(lengths) is Tracer and (trace is None or (trace.keeps_loops and not trace.fixed)):
-        lengths = cast(lengths, ops.INT)  # under jit they come with each call, under vmap with each example
-        error = ValueError, "lengths must lie between 0 and T"
-        return ops.CHECK((lengths >= 0) & (lengths <= steps), lengths, error=error)
+        return checked_when_run(cast(lengths, ops.INT), steps)  # under jit or vmap
     if type(lengths) is not Tracer and (bad := np.flatnonzero((lengths < 0) | (lengths > steps))).size:
         raise ValueError(
             f"lengths[{bad[0]}] is {lengths[bad[0]]}, but lengths must lie between 0 and T = {steps}"

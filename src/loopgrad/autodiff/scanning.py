@@ -11,7 +11,7 @@ from loopgrad.autodiff import scan_args
 from loopgrad.autodiff.hoisting import keeping_step
 from loopgrad.autodiff.nesting import is_nested, run_nested
 from loopgrad.autodiff.plain_loop import plain_loop
-from loopgrad.autodiff.scan_args import Request
+from loopgrad.autodiff.scan_args import Request, checked_when_run
 from loopgrad.autodiff.scan_op import SCAN, warn_not_compiled
 from loopgrad.autodiff.step_tracing import TracedStep, refuse_interaction, trace_step
 from loopgrad.autodiff.stepwise import uncompiled
@@ -22,7 +22,7 @@ from loopgrad.graph.source import NeedsValues
 from loopgrad.graph.trace import Trace, innermost_trace, to_graph
 from loopgrad.graph.tracer import Tracer, is_watched
 
-MOST_UNROLLED = 5000  # operations that a scan inside a step may add to that step
+MOST_UNROLLED = 500  # operations that a scan inside a step may add to it; at 1,000 a loop is faster
 
 Runner = Callable[[Request], tuple[Any, Any]]
 _runner: ContextVar[Runner | None] = ContextVar("runner", default=None)
@@ -107,8 +107,10 @@ def compiled(request: Request) -> tuple[Any, Any]:
 
 def _is_short(steps: int, loop: Loop, outer: Trace) -> bool:
     """Whether to unroll a loop into the step that holds it, where it is fused with the rest."""
-    added = steps * max(len(loop.step.nodes), 1)
-    return 0 < added <= MOST_UNROLLED and len(outer.nodes) + added <= 4 * MOST_UNROLLED
+    added, most = steps * max(len(loop.step.nodes), 1), MOST_UNROLLED
+    if outer.has_lengths and loop.rows and loop.rows.sums:  # only unrolled can these leave idle rows out
+        most *= 10
+    return 0 < added <= most and len(outer.nodes) + added <= 4 * most
 
 
 def run(request: Request, traced: TracedStep) -> tuple[Any, Any]:
@@ -121,6 +123,8 @@ def run(request: Request, traced: TracedStep) -> tuple[Any, Any]:
         outer = innermost_trace(operands + lengths) or keeping_step(SCAN, operands, {"loop": loop})
         if outer is not None and not outer.keeps_loops and _is_short(request.steps, loop, outer):
             return plain_loop(request)
+        if outer is not None and not outer.keeps_loops:
+            lengths = [checked_when_run(n, request.steps) for n in lengths]
     if reason := compiler.unsupported_reason(loop):
         warn_not_compiled(reason)
     options: dict[str, Any] = {

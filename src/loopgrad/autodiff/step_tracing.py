@@ -52,6 +52,7 @@ def _common(a: StateType, b: StateType) -> StateType:
 
 
 def trace_once(request: Request, types: Sequence[StateType], trace: Trace) -> TracedStep:
+    trace.has_lengths = request.lengths is not None
     with trace, stepping(trace):
         state = [trace.input(shape_of(leaf), *kind) for leaf, kind in zip(request.init, types)]
         xs = [trace.input(x.shape[1:], x.dtype) for x in request.xs]

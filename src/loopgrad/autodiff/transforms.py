@@ -206,7 +206,8 @@ def jvp(
     with Forward() as forward:
         args = []
         names = pytree.leaf_names(structure, "primals")
-        for name, leaf, t in zip(names, leaves, structure.flatten_up_to(tuple(tangents))):
+        given: Any = tuple(tangents)
+        for name, leaf, t in zip(names, leaves, list[Any](structure.flatten_up_to(given))):
             if t is not None:
                 x, t = floating(leaf), operand(t)
                 if t.shape != x.shape:
@@ -245,8 +246,9 @@ def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable
             found = ", ".join(f"{name} has {size}" for size, name in sizes.items())
             raise ValueError(f"vmap needs the same number of examples in each argument, but {found}")
         with Batching(*sizes) as batch:
-            args, kwargs = structure.unflatten(
-                [batch.example(stacks[i]) if i in stacks else leaf for i, leaf in enumerate(leaves)]
+            args, kwargs = pytree.unflatten(
+                structure,
+                [batch.example(stacks[i]) if i in stacks else leaf for i, leaf in enumerate(leaves)],
             )
             result = call_user(f, *args, **kwargs)
         leaves, structure = pytree.flatten(result)

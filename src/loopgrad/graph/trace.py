@@ -28,13 +28,14 @@ class Trace(Interpreter):
     """Builds nodes without values. What the function closes over becomes further inputs, ``captured``.
 
     With ``fixed``, plain values become constants of the graph instead. With ``keeps_loops``, a scan stays
-    one node, where inside a step it would be unrolled.
+    one node, where inside a step a short one would be unrolled.
     """
 
     def __init__(self, fixed: bool = False, keeps_loops: bool = False) -> None:
         super().__init__()
         self.fixed = fixed
         self.keeps_loops = keeps_loops
+        self.has_lengths = False  # whether it records the step of a scan with lengths
         self.captured: dict[Node, Value] = {}
         self.nodes: list[Node] = []
         self._known: dict[Any, Node] = {}
