@@ -13,10 +13,12 @@ import traceback
 import warnings
 from dataclasses import dataclass
 from functools import cached_property, partial
+from unittest import mock
 
 import numpy as np
 
 import loopgrad as lg
+from loopgrad.autodiff import scanning
 from loopgrad.pytree import map_leaves
 from tests.engine import oracle
 from tests.engine.numpy_calls import NAMES
@@ -47,12 +49,13 @@ class Trial:
     threads: int
     tolerance: float
     second_order: bool
+    unrolled: bool = True  # whether a scan in the step may be
     summed: bool = False  # with lengths: the step adds up its outputs over the rows
 
     def __str__(self):
         names = " ".join(name for arrays in self.weights.values() for name in arrays)
         T = len(next(iter((self.weights["x"] | self.fixed["x"]).values())))
-        options = self.options | {"summed": self.summed}
+        options = self.options | {"summed": self.summed, "unrolled": self.unrolled}
         return f"{self.source}\n# T = {T}, {options}, {self.threads} threads; gradients for {names}"
 
     @cached_property
@@ -114,7 +117,15 @@ def generate(seed):
     tolerance = 1e-4 if np.float32 in dtypes else 1e-11
     threads, second_order = writer.choose([1, 2, 3, 8]), writer.chance(0.1)
     return Trial(
-        source, weights, fixed, options, threads, tolerance, second_order, apart and writer.chance(0.4)
+        source,
+        weights,
+        fixed,
+        options,
+        threads,
+        tolerance,
+        second_order,
+        summed=apart and writer.chance(0.4),
+        unrolled=writer.chance(0.5),
     )
 
 
@@ -169,7 +180,8 @@ def check(trial):
     """Raises on a fault. Returns whether the step was well enough conditioned for the full comparison."""
     with warnings.catch_warnings(), np.errstate(all="ignore"), oracle.threads(trial.threads):
         warnings.simplefilter("error")
-        actual = trial.outcome(trial.weights, compiled=True)
+        with mock.patch.object(scanning, "MOST_UNROLLED", scanning.MOST_UNROLLED if trial.unrolled else 0):
+            actual = trial.outcome(trial.weights, compiled=True)
         sharp = compare_with_the_loop(trial, actual)
         if (
             sharp

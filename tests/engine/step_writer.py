@@ -20,6 +20,7 @@ SMOOTH = [
     "np.log2(1 + np.exp2(np.sin({v})))", "sp.erf({v})", "sp.log_ndtr(np.sin({v}))",
     "sp.gammaln(2 + np.sin({v}))",
     "lg.binary_cross_entropy({v}, lg.sigmoid({u}))",
+    "np.arcsin(0.9 * np.sin({v}))", "np.cbrt(1 + {v}**2)", "sp.xlogy({v}, 1 + {u}**2)",
     "lg.sigmoid({u}) * {v} + (1 - lg.sigmoid({u})) * np.tanh({v})",
 ]  # fmt: skip
 # A fresh weight {w} moves each kink off the exact ties that rounding could break either way.
@@ -288,6 +289,25 @@ class StepWriter:
         alone = self.chance(0.4) and not (self.apart and name == "surrogate_squash")
         self.write(f"{v.name} * {name}({w})" if alone else f"{name}({v.name} + {w})")
 
+    def assigned(self):
+        v = self.of_rank(1)
+        (n,), name = v.shape, f"a{len(self.lines)}"
+        at = self.indices(n, low=-n)
+        index = self.choose([f"np.arange(len({name})), {at}" if self.rows else at, "..., -1"])
+        new = self.like(()).name
+        # Adding 0 makes the array traced whenever the index or the new entry is.
+        lines = [f"{name} = {v.name} + 0 * ({new} + ({at} == 0))[..., None]"]
+        lines.append(f"{name}[{index}] {self.choose(['=', '+='])} {new}")
+        exec("\n".join(lines), self.scope)
+        self.lines += lines
+        self.write(f"np.sin({name})")
+
+    def noise(self):
+        v = self.pick()
+        keys = self.array("x", (2,), draw=lambda shape: self.rng.integers(2**32, size=shape, dtype=np.uint32))
+        draw = f"lambda key: lg.random.{self.choose(['normal', 'uniform'])}(key, {v.shape})"
+        self.write(f"{v.name} * {'lg.vmap' if self.rows else ''}({draw})({keys})")
+
     def transformed(self):
         self.fill(self.choose(TRANSFORMED).replace("{each}", "lg.vmap" if self.rows else ""), self.pick())
 
@@ -347,8 +367,8 @@ class StepWriter:
         self.source_value("x", self.any_shape())
         kinds = [self.smooth] * 5 + [self.kinked, self.product, self.along_an_axis] * 2
         kinds += [self.gates, self.einsum, self.matrix_product, self.look_up, self.masked, self.sliced]
-        kinds += [self.joined, self.rearranged]
-        kinds += [self.custom_rule, self.masked_nan_rows, self.transformed] * 2 * self.chance(0.5)
+        kinds += [self.joined, self.rearranged, self.assigned]
+        kinds += [self.custom_rule, self.masked_nan_rows, self.transformed, self.noise] * 2 * self.chance(0.5)
         kinds += [self.converted] * self.chance(0.4)
         kinds += [self.across_rows] * 2 * (bool(self.rows) and not self.apart and self.chance(0.3))
         if self.chance(0.3):  # a step of few kinds goes deeper into each

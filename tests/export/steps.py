@@ -1,5 +1,7 @@
 """Steps for every format. Those in ``STEPS`` give ``(step, init, xs)``, without a batch axis."""
 
+import itertools
+
 import numpy as np
 
 import loopgrad as lg
@@ -48,8 +50,9 @@ STEPS = {f.__name__: f for f in (echo, read_after_writing, swap, nested)}
 
 
 def random_step(seed):
-    """A random trial, its step and that step's arguments."""
-    trial, scope = generate(seed), NAMES | {"float32": np.float32, "float64": np.float64}
+    """A random trial without keys, which ONNX lacks, its step and that step's arguments."""
+    trial = next(x for x in map(generate, itertools.count(seed, 100)) if "lg.random" not in x.source)
+    scope = NAMES | {"float32": np.float32, "float64": np.float64}
     exec(trial.code, scope)
     w, r, h, x = (dict(sorted((trial.weights[kind] | trial.fixed[kind]).items())) for kind in "wrhx")
     return trial, scope["step"], w, r, h, x
