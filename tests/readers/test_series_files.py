@@ -211,6 +211,14 @@ def test_a_wide_table_has_a_series_in_each_row(read, tmp_path, name):
     assert following(read_series_like(Source(tmp_path / "t.csv"), data.meta)[1]) == WIDE[name][1]
 
 
+@pytest.mark.parametrize("header", [range(1980, 1988), "abcdefgh"])
+@pytest.mark.parametrize("corner", ["name", ""])
+def test_a_series_that_counts_is_no_header(read, header, corner):
+    rows = [[corner, *header], ["up", *range(1, 9)], ["down", *range(100, 84, -2)]]
+    data = read("".join(",".join(map(str, row)) + "\n" for row in rows), wide=True)
+    assert data.timeline.names == ["down", "up"]
+
+
 def test_a_matrix_has_no_names_and_a_files_rows_need_their_own(read):
     assert values(read_series(as_table(np.arange(6).reshape(2, 3)), wide=True)).tolist() == list(range(6))
     text = "a,x,1,2\na,y,3,4\n"

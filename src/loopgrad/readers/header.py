@@ -112,17 +112,25 @@ class Margins:
     def _is_run(self, i: int) -> bool:
         """Whether the columns are named by a run of numbers, as in ``0,1,2`` or ``city,2021,2022,2023``."""
 
-        def run(row: list[str]) -> bool:
+        def run(row: list[str]) -> str:
             cells = [cell for cell in row[:200] if kind_of(cell) == "numbers"]
             if len(cells) < 3 or not all(cell.isdecimal() and len(cell) < 12 for cell in cells):
-                return False
+                return ""
             steps = np.diff(np.array(cells, np.int64))
-            if all(map(_TIME.fullmatch, cells)):
-                is_even = np.median(abs(steps - np.median(steps))) <= 1
-                return bool(is_even and abs(np.sign(steps).sum()) == len(steps))
-            return bool((steps == 1).all()) and (row[0] == "0" or len(row) > 5 or not all(self._fits(i)))
+            is_even = np.median(abs(steps - np.median(steps))) <= 1 and abs(np.sign(steps).sum()) == len(
+                steps
+            )
+            if is_even and all(map(_TIME.fullmatch, cells)):
+                return "times"
+            return (
+                "counts"
+                if (steps == 1).all() and (row[0] == "0" or len(row) > 5 or not all(self._fits(i)))
+                else ""
+            )
 
-        return run(self.rows[i]) and i + 1 < len(self.rows) and not any(map(run, self.rows[i + 1 : i + 51]))
+        kind, below = run(self.rows[i]), self.rows[i + 1 : i + 51]
+        is_second = any(_filled(row) >= _filled(self.rows[i]) - 1 for row in self.rows[:i])
+        return bool(kind and below) and not (is_second and kind == "counts") and kind not in map(run, below)
 
     def _after_units(self, head: int) -> int:
         row = self.rows[head + 1] if head + 1 < len(self.rows) and self.kinds else []
