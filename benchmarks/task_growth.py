@@ -35,7 +35,7 @@ def repeat(task: str, source: Path, copy: Path, times: int) -> Path:
     header, rows = ([], lines) if task == "table" else (lines[:1], lines[1:])
     rows = rows * times
     if task == "series":  # The counter and the hours must go on.
-        hours = (np.datetime64("2010-01-01T00") + np.arange(len(rows))).tolist()
+        hours = (np.datetime64("2010-01-01T00") + np.arange(len(rows)).astype("m8[h]")).tolist()
         rows = [f"{i},{t:%Y,%m,%d,%H},{row.split(',', 5)[5]}" for i, (t, row) in enumerate(zip(hours, rows))]
     copy.write_text("\n".join(header + rows), "utf-8")
     return copy

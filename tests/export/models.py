@@ -40,7 +40,7 @@ def write_files(folder):
         colour=rng.choice(["red", "blue"], 80),
         kind=np.where(size > 4000, "큰", "small"),
     )
-    days = np.datetime64("2020-01-01") + np.arange(120)
+    days = np.datetime64("2020-01-01") + np.arange(120).astype("m8[D]")
     sales = (500 + 80 * np.sin(np.arange(120)) + rng.normal(0, 9, 120)).round(1)
     table("series.csv", day=days, price=rng.uniform(1, 2, 120).round(2), sales=sales)
     table("groups.csv", day=np.tile(days, 2), shop=np.repeat(["a", "b"], 120), sales=[*sales, *sales * 9])

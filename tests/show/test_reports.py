@@ -17,7 +17,7 @@ from tests.browsers import LAPTOP, PHONE
 from tests.show import looks
 
 LONG = "sales_of_the_northern_region_" * 3
-DAYS = np.datetime64("2024-01-01") + np.arange(150)
+DAYS = np.datetime64("2024-01-01") + np.arange(150).astype("m8[D]")
 SALES = (500 + 80 * np.sin(np.arange(150) * 2 * np.pi / 7) + np.arange(150) % 5).round(1)
 CELLS = """() => [...document.querySelectorAll(".table tr")].map((row) => [...row.children].map((cell) => {
   const range = document.createRange();

@@ -11,7 +11,7 @@ from loopgrad.tasks.series import train_series
 
 QUICK = {"hidden": 8, "epochs": 2}
 TRAIN = "train series a.csv --out m --hidden 8 --epochs 2 --json"
-DAYS = np.datetime64("2024-01-01") + np.arange(400)
+DAYS = np.datetime64("2024-01-01") + np.arange(400).astype("m8[D]")
 
 
 @pytest.fixture

@@ -37,7 +37,7 @@ def test_a_report_shows_the_task_and_keeps_users_text_as_text(command, write, tm
     x = np.random.default_rng(0).standard_normal(2500) / 4
     texts = [f"{MARKUP} {value}" for value in x[:60]]
     write("classes.csv", {"x": x[:60], "text": texts, "y": np.where(x[:60] > 0, MARKUP, "b")})
-    write("series.csv", {"day": np.datetime64("2024-01-01") + np.arange(60), MARKUP: x[:60]})
+    write("series.csv", {"day": np.datetime64("2024-01-01") + np.arange(60).astype("m8[D]"), MARKUP: x[:60]})
     (tmp_path / "a.wav").write_bytes(wav_bytes(Sound(x[:, None], 8000)))
     result = command(f"train {task} --hidden 8 --layers 1 --epochs 2 --out m --report r.html")
     assert result.status == 0, result.err

@@ -18,7 +18,7 @@ def monthly(t):
 
 
 def months(n):
-    return np.datetime64("2000-01") + np.arange(n)
+    return np.datetime64("2000-01") + np.arange(n).astype("m8[M]")
 
 
 def task(data, horizon=1, group=None):
@@ -93,7 +93,7 @@ def test_the_validation_part_reaches_neither_scales_nor_training_batches():
 
 def test_forward_streams_and_agrees_with_the_tables_path():
     data = {
-        "day": np.datetime64("2020-01-01") + np.arange(90),
+        "day": np.datetime64("2020-01-01") + np.arange(90).astype("m8[D]"),
         "x": noise(90),
         "y": np.exp(np.arange(90) / 20),
     }
@@ -114,7 +114,7 @@ def test_forward_streams_and_agrees_with_the_tables_path():
 
 
 def stores(sizes):
-    days = np.datetime64("2024-01-01") + np.arange(70)
+    days = np.datetime64("2024-01-01") + np.arange(70).astype("m8[D]")
     week = 1 + 0.3 * (np.arange(70) % 7 == 1)
     return {
         "date": np.repeat(days, len(sizes)),
@@ -138,8 +138,8 @@ def test_groups_are_scaled_and_forecast_apart(command, write, predict):
     assert command("evaluate m b.csv --last 7 --json").json["count"] == 21
 
 
-DAYS = np.datetime64("2023-12-01") + np.arange(60)
-HOURS = [moment.tolist() for moment in np.datetime64("2023-12-29T12") + np.arange(60)]
+DAYS = np.datetime64("2023-12-01") + np.arange(60).astype("m8[D]")
+HOURS = [moment.tolist() for moment in np.datetime64("2023-12-29T12") + np.arange(60).astype("m8[h]")]
 
 
 @pytest.mark.parametrize(
@@ -147,7 +147,7 @@ HOURS = [moment.tolist() for moment in np.datetime64("2023-12-29T12") + np.arang
     [
         ({"d": [f"{day.tolist():%d/%m/%Y}" for day in DAYS]}, {"d": "30/01/2024"}),
         ({"d": np.busday_offset("2024-01-01", np.arange(60))}, {"d": "2024-03-25"}),
-        ({"d": (months(49) + 1).astype("datetime64[D]") - 1}, {"d": "2004-02-29"}),
+        ({"d": months(50)[1:] - np.timedelta64(1, "D")}, {"d": "2004-02-29"}),
         ({"d": [f"{2000 + i // 4}Q{i % 4 + 1}" for i in range(42)]}, {"d": "2010Q3"}),
         ({"date": [f"{day.tolist():%Y%m%d}" for day in DAYS]}, {"date": "20240130"}),
         ({"date": np.arange(45_261, 45_321)}, {"date": "2024-01-30"}),
@@ -226,7 +226,10 @@ def test_another_step_is_refused():
 
 @pytest.mark.parametrize("spelling", ["%d/%m/%Y %H:%M", "%Y%m%d_%Hh"])
 def test_a_date_format_with_hours_is_remembered(command, write, predict, spelling):
-    *times, after = [t.strftime(spelling) for t in (np.datetime64("2020-01-01T00") + np.arange(61)).tolist()]
+    *times, after = [
+        t.strftime(spelling)
+        for t in (np.datetime64("2020-01-01T00") + np.arange(61).astype("m8[h]")).tolist()
+    ]
     write("a.csv", {"when": times, "y": noise(60)})
     assert command(TRAIN, "--date-format", spelling).status == 0
     assert predict("a.csv")["when"] == [after]
@@ -244,7 +247,7 @@ def test_a_date_format_with_hours_is_remembered(command, write, predict, spellin
 def test_dates_that_look_like_numbers_are_ordered_and_continued(
     command, write, predict, name, spelling, unit, option
 ):
-    days = np.datetime64("2020-01", unit) + np.arange(61)
+    days = np.datetime64("2020-01", unit) + np.arange(61).astype(f"m8[{unit}]")
     *times, after = [day.strftime(spelling) for day in days.tolist()]
     write("a.csv", {name: times[::-1], "y": np.arange(60)[::-1]})
     assert command(f"{TRAIN} {option}").status == 0
@@ -260,10 +263,8 @@ def test_a_date_format_that_fits_no_column_is_refused(command, write):
 
 @pytest.mark.parametrize("day", [28, 30, 31])
 def test_monthly_dates_keep_their_day_after_february(command, write, predict, day):
-    each = months(64)
-    dates = np.minimum(each.astype("datetime64[D]") + day - 1, (each + 1).astype("datetime64[D]") - 1).astype(
-        str
-    )
+    each, one = months(65), np.timedelta64(1, "D")
+    dates = np.minimum(each[:-1] + (day - 1) * one, each[1:] - one).astype(str)
     write("a.csv", {"date": dates[:-2], "y": noise(62)})
     assert command(f"{TRAIN} --horizon 2").status == 0
     assert predict("a.csv")["date"] == list(dates[-2:])
@@ -276,7 +277,7 @@ def test_an_hour_of_the_day_that_is_taken_for_the_time_says_what_to_do(command, 
 
 
 def test_dates_are_not_continued_past_the_year_9999(command, write):
-    dates = list((np.datetime64("2020-01-01") + np.arange(60)).astype(str))
+    dates = list((np.datetime64("2020-01-01") + np.arange(60).astype("m8[D]")).astype(str))
     write("a.csv", {"date": dates, "y": noise(60)})
     write("b.csv", {"date": [*dates[1:], "9999-12-31"], "y": noise(60)})
     assert command(TRAIN).status == 0

@@ -13,7 +13,7 @@ def tanks():
     """Each tank holds its rain, and lets a share of it out at every step."""
     rain = np.random.default_rng(0).exponential(size=(2, 300))
     flow = [np.convolve(fall, (1 - k) * k ** np.arange(50))[:300] for fall, k in zip(rain, (0.3, 0.8))]
-    days = np.tile(np.datetime64("2020-01-01") + np.arange(300), 2)
+    days = np.tile(np.datetime64("2020-01-01") + np.arange(300).astype("m8[D]"), 2)
     frame = pd.DataFrame({"tank": np.repeat(["a", "b"], 300), "day": days, "rain": rain.ravel()})
     return frame.assign(flow=np.ravel(flow)).sample(frac=1, random_state=0).reset_index(drop=True)
 
