@@ -47,7 +47,7 @@ ROWWISE = {
     "more functions": [
         "np.arcsin(a - 1)", "np.arccos(a - 1)", "np.arctan2(a - 1, b - 1)", "np.arcsinh(5 * a - 5)",
         "np.arccosh(a + 0.6)", "np.arctanh(a - 1)", "np.hypot(a, b)", "np.exp2(a)", "np.cbrt(a + b)",
-        "np.logaddexp2(a, b)", "np.fmax(a, np.where(keep, b, np.nan))", "np.fmin(a, b)", "np.sinc(a - 1)",
+        "np.logaddexp2(a, b)", "np.fmax(a, np.where(keep, b, np.nan))", "np.fmin(a, b)", "np.sinc(a - 0.9)",
         "np.heaviside(np.floor(3 * a - 3), b)", "np.nan_to_num(np.where(keep, a, np.nan), nan=2)",
         "np.deg2rad(a)", "np.rad2deg(a)", "np.copysign(a, b - 1)", "np.float_power(a, b)",
     ],

@@ -4,14 +4,17 @@ import numpy as np
 import pytest
 
 import loopgrad as lg
+from loopgrad.autodiff.tape import Tape
 from tests.engine.oracle import (
     assert_like_loop,
     assert_same,
     assert_slopes,
+    curvature,
     normal,
     refused,
     results_and_gradients,
     score,
+    slope,
 )
 
 PROGRAMS = [
@@ -42,7 +45,7 @@ PROGRAMS = [
 
 def program(text):
     def f(x):
-        names = {"np": np, "x": x, "a": np.sin(x)}
+        names = {"np": np, "lg": lg, "x": x, "a": np.sin(x)}
         exec(text, names)
         return names["r"]
 
@@ -57,6 +60,35 @@ def test_a_write_is_seen_where_numpy_shows_it(text):
     assert_slopes(lambda x: score(f(x)), x, gradient)
     assert_same(lg.jvp(f, (x,), (x,))[0], f(x))
     assert_same(lg.vmap(f)(np.stack([x, -x])), np.stack([f(x), f(-x)]))
+
+
+FILLS = [
+    "for t in range(1, 20): a[t] = np.sin(a[t - 1]) + x[t]\nr = a",
+    "for t in range(3, 19): a[t, 1] += a[t - 3 : t].sum() / 9; a[t, 0] = 2\nr = a[::-1]",
+    "a[3] = x[0]; b = a.copy(); a[3] = 1; b[4] *= x[1]; a[5] = b[3]; r = a * b",
+    "row = a[2]; a[2] = x[0]; a[2, 1] = a.sum(); a[7] = row; row *= 2; r = a[8:1:-1]",
+    "a[1] = x[0]; r = lg.scan(lambda h, _: (h * a[1] + a.sum(0), None), x[2], steps=2)[0]",
+    "b = a.T; b[:, 5] = x[0]; b[1, 6] = b[0, 5]; r = np.stack([a.T, b])",
+    "z = np.zeros_like(x[:, 0]); z[0] = 1\nfor t in range(19): z[t + 1] = z[t] * x[t, 1]\nr = z",
+]
+
+
+@pytest.mark.parametrize("text", FILLS)
+def test_filling_rows_in_a_loop(text):
+    f, x = program(text), normal(20, 2)
+    result, gradient = results_and_gradients(f, x)
+    assert_same(result, f(x))
+    assert_same(lg.vjp(f, x)[0], f(x))
+    assert_slopes(lambda x: score(f(x)), x, gradient)
+    second = curvature(lambda x: score(f(x)), x, x)
+    assert_same(second, slope(lambda x: results_and_gradients(f, x)[1], x, x), 1e-6)
+
+
+def test_filling_rows_keeps_no_copy_for_each():
+    x = normal(20, 2)
+    with Tape() as tape:
+        program(FILLS[0])(tape.input(x)).sum()
+    assert sum(node.shape == x.shape for node in tape.nodes) <= 3
 
 
 def test_writes_in_a_step():

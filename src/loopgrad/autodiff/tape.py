@@ -20,6 +20,8 @@ class Tape(Interpreter):
     to higher derivatives. A node with a list of results holds their pullback as its value.
     """
 
+    keeps_values = True
+
     def __init__(self) -> None:
         super().__init__()
         self.nodes: list[Node] = []

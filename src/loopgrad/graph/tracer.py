@@ -42,6 +42,9 @@ def is_watched() -> bool:
 class Interpreter:
     """Records operations while it is entered. Where several meet, the one made last takes the call."""
 
+    keeps_values = False
+    """Whether it keeps each value that it computes, in its list ``nodes``."""
+
     def __init__(self) -> None:
         global _newest
         self.level: float = next(_levels)

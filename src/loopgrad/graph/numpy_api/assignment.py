@@ -8,7 +8,8 @@ import numpy as np
 from loopgrad.graph import ops
 from loopgrad.graph.core import Value
 from loopgrad.graph.numerics import Index, as_slices
-from loopgrad.graph.numpy_api.indexing import as_table, getitem, parsed, sliced
+from loopgrad.graph.numpy_api.filling import filled, sliced
+from loopgrad.graph.numpy_api.indexing import as_table, getitem, parsed
 from loopgrad.graph.numpy_api.operands import (
     broadcast,
     cast,
@@ -55,6 +56,8 @@ def _with_slice(x: Value, index: Index, new: Value) -> Value:
     axis, part = next(((i, part) for i, part in enumerate(index) if part is not None), (0, None))
     if part is None or not new.size:
         return new if part is None else x
+    if (waiting := filled(x, index, new, _with_slice)) is not None:
+        return waiting
     rest = (*index[:axis], None, *index[axis + 1 :])
     new = _with_slice(sliced(x, ops.along(axis, x.ndim, part)), rest, new)
     if part.step == 1:
@@ -144,7 +147,8 @@ def _rebind(x: Tracer, new: Value | None, source: Tracer | None = None) -> None:
             ):
                 continue
             known = new is not None and _is_sure(view)
-            pending.append((view, view.origin[1](array, **view.origin[2]) if known else None))
+            _, op, params = view.origin
+            pending.append((view, (sliced if op is ops.SLICE else op)(array, **params) if known else None))
 
 
 def _overwrite(x: Tracer, new: Value | None) -> None:

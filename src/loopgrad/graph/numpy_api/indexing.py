@@ -10,6 +10,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from loopgrad.graph import ops
 from loopgrad.graph.core import Shape, Value
 from loopgrad.graph.numerics import Index
+from loopgrad.graph.numpy_api.filling import sliced
 from loopgrad.graph.numpy_api.operands import broadcast, cast, handles, operand, reshaped, transposed
 from loopgrad.graph.source import NeedsValues, tracing_error
 from loopgrad.graph.tracer import Tracer, concrete
@@ -75,9 +76,7 @@ def getitem(x: Value, index: Any) -> Value:
     if (
         type(index) is int and x.shape and 0 <= index < x.shape[0]
     ):  # quickly, since loops and unpacking do this
-        return ops.RESHAPE(
-            ops.SLICE(x, index=ops.along(0, x.ndim, range(index, index + 1))), shape=x.shape[1:]
-        )
+        return ops.RESHAPE(sliced(x, ops.along(0, x.ndim, range(index, index + 1))), shape=x.shape[1:])
     ranges, shape, arrays, first = parsed(x, index)
     part = reshaped(sliced(x, ranges), shape)
     if not arrays:
@@ -87,10 +86,6 @@ def getitem(x: Value, index: Any) -> Value:
     if k == 0 and type(x) is Tracer:  # NumPy gives a view for single integers
         return x.viewed_as(found, getitem, {"index": index})
     return transposed(found, [*range(k, k + first), *range(k), *range(k + first, found.ndim)])
-
-
-def sliced(x: Value, ranges: Index) -> Value:
-    return x if all(part is None for part in ranges) else ops.SLICE(x, index=ranges)
 
 
 def parsed(x: Value, index: Any) -> tuple[Index, Shape, dict[int, Value], int]:
