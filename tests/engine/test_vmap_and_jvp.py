@@ -78,7 +78,7 @@ def test_examples_become_the_rows_of_one_loop(axes, rows, loops):
         ((None, None, 0, 0), [[5], [0], [3]], [N]),
         ((0, None, None, None), [4], [N]),
         ((0, None, None, None), [5, 0, 3, 1], [B]),
-        ((None, None, None, 0), [[5, 0, 3, 1], [1, 2, 3, 4], [0, 0, 0, 0]], [B] * N),
+        ((None, None, None, 0), [[5, 0, 3, 1], [1, 2, 3, 4], [0, 0, 0, 0]], [None]),
     ],
 )
 def test_vmap_with_lengths(axes, lengths, ran, options, loops):
@@ -87,6 +87,15 @@ def test_vmap_with_lengths(axes, lengths, ran, options, loops):
     lg.vmap(f, axes)(*args, lengths)
     assert loops == ran
     assert_maps(f, axes, args, lengths)
+
+
+@pytest.mark.parametrize("options", OPTIONS, ids=["plain", "options"])
+def test_a_batch_that_fills_tiles_keeps_its_rows_inside_one_loop_over_examples(options, loops):
+    axes, f = (0, None, None), partial(rnn, **options)
+    args = arguments(axes, (16,))
+    lg.vmap(f, axes)(*args)
+    assert loops == [None]
+    assert_maps(f, axes, args)
 
 
 @pytest.mark.parametrize("count", [0, 1])

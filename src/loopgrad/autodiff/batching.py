@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from string import ascii_letters
 from typing import Any
 
@@ -17,6 +18,7 @@ from loopgrad.graph.source import NeedsValues
 from loopgrad.graph.trace import to_graph
 from loopgrad.graph.tracer import Interpreter, Tracer
 
+MANY_ROWS = 16
 _SHIFTED: dict[str, Callable[[Any], Any]] = {
     "axis": lambda axis: axis + 1,
     "batch": lambda count: count + 1,
@@ -133,9 +135,11 @@ class Batching(Interpreter):
 
     def _scan(self, op: Op, args: tuple[Any, ...], params: dict[str, Any]) -> list[Value]:
         loop: Loop = params["loop"]
-        # Lengths for each example and row would be two axes of rows. An axis of size 1 cannot be followed.
-        if self.size < 2 or (loop.masked and self.owns(args[-1]) and args[-1].shape != (1,)):
+        if self.size < 2:  # an axis of size 1 cannot be followed through a step
             return self._one_by_one(lambda *xs: op(*xs, **params), args)
+        # Lengths for each example and row would be two axes of rows.
+        if (loop.masked and self.owns(args[-1]) and args[-1].shape != (1,)) or _fills_tiles(loop):
+            return self._in_turn(args, params)
         keeps_rows = loop.masked and args[-1].shape != (1,)
         if keeps_rows and params.get("truncate"):  # which takes the rows to come first
             counted, operands = truncated(loop, args, params["truncate"])
@@ -160,6 +164,31 @@ class Batching(Interpreter):
             operands.append(args[-1] if keeps_rows else self.stacked(args[-1])[:, 0])
         results = op(*operands, **params | {"loop": batched})
         return [self.example(moved(y, int(i in ys), 0)) if outs[i] else y for i, y in enumerate(results)]
+
+    def _in_turn(self, args: tuple[Any, ...], params: dict[str, Any]) -> list[Value]:
+        """A loop over the examples, whose step is the scan."""
+        loop, order = params["loop"], sorted(range(len(args)), key=lambda i: self.owns(args[i]))
+        shared = len(args) - sum(map(self.owns, args))
+        key = (Batching, *map(self.owns, args))
+        if (known := loop.memo.get(key)) is None or known[
+            0
+        ] != params:  # the latest alone is kept, since T is among these
+            inputs = [placeholder(x.shape, x.dtype) for x in args]
+            step, _ = to_graph(partial(SCAN, **params), inputs, fixed=True, keeps_loops=True)
+            step = Graph([step.inputs[i] for i in order], step.outputs)
+            known = loop.memo[key] = (
+                params,
+                Loop(step, shared, 0, len(step.outputs), interpreted=loop.interpreted),
+            )
+        operands = [self.lowered(args[i]) for i in order]
+        results = SCAN(*operands, loop=known[1], steps=self.size, memory=params["memory"])
+        return list(map(self.example, results))
+
+
+def _fills_tiles(loop: Loop) -> bool:
+    """Whether its own rows are enough for fast products, which weights or sums for each row would spoil."""
+    rows = loop.rows
+    return bool(rows and rows.size >= MANY_ROWS and any(node.op is ops.EINSUM for node in rows.axis))
 
 
 def _batched(graph: Graph, size: int, ins: list[bool], outs: list[bool]) -> tuple[Graph, list[bool]]:
