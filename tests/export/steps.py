@@ -1,7 +1,5 @@
 """Steps for every format. Those in ``STEPS`` give ``(step, init, xs)``, without a batch axis."""
 
-import itertools
-
 import numpy as np
 
 import loopgrad as lg
@@ -46,12 +44,34 @@ def nested():
     return step, normal(4), normal(3, 4)
 
 
-STEPS = {f.__name__: f for f in (echo, read_after_writing, swap, nested)}
+def pondering():
+    def step(h, x):
+        turns = 1 + 2 * (x[:1] > 0)
+        h = lg.scan(lambda h, _: (np.sin(h + x), None), h, steps=3000, lengths=turns)[0]
+        return h, h[0]
+
+    return step, normal(1, 3), normal(6, 3)
+
+
+def noisy():
+    def step(state, x):
+        key, (a, b, c) = (keys := lg.random.split(state[0], 4))[0], keys[1:]
+        h = 0.5 * state[1] + x * lg.random.normal(a, 3) * lg.random.bernoulli(b, 0.7, 3)
+        return (key, h), h + lg.random.categorical(c, x).astype(h.dtype)
+
+    return step, (lg.random.key(7), normal(3)), normal(8, 3)
+
+
+def unread():
+    return lambda h, x: (h + lg.take(np.ones(3, np.float32), np.argmax(x)), h), normal(2), normal(4, 3)
+
+
+STEPS = {f.__name__: f for f in (pondering, noisy, unread, echo, read_after_writing, swap, nested)}
 
 
 def random_step(seed):
-    """A random trial without keys, which ONNX lacks, its step and that step's arguments."""
-    trial = next(x for x in map(generate, itertools.count(seed, 100)) if "lg.random" not in x.source)
+    """A random trial, its step and that step's arguments."""
+    trial = generate(seed)
     scope = NAMES | {"float32": np.float32, "float64": np.float64}
     exec(trial.code, scope)
     w, r, h, x = (dict(sorted((trial.weights[kind] | trial.fixed[kind]).items())) for kind in "wrhx")

@@ -197,6 +197,7 @@ def test_size_that_cannot_stay_free_is_refused(f):
         *zip(EXEMPT["linear algebra"], ["solve", "solve", "inv", "slogdet", "slogdet"]),
         ("np.sum(a[b > 1])", "boolean indexing"),
         ("a.astype(np.float16)", "float16"),
+        ("a.astype(np.uint32).max()", "max on uint32"),
     ],
 )
 def test_what_onnx_lacks_is_refused_by_name(call, name, tmp_path):

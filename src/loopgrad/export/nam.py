@@ -29,7 +29,7 @@ def to_nam(model: Any, path: PathLike | None = None) -> dict[str, Any]:
         bias = (rnn[f"bias_ih_l{layer}"] + rnn[f"bias_hh_l{layer}"]).reshape(4, size)
         parts.append(np.concatenate([from_x, np.pad(from_h, [(0, 0), (0, 1), (0, 1)])], axis=2))
         parts += [np.column_stack([bias, [OPEN, -OPEN, 0, OPEN]]), np.zeros((2, size + 1))]
-    parts += [head["weight"], [1 / SMALL], head["bias"]]
+    parts += [head["weight"], np.array(1 / SMALL), head["bias"]]
     result = {
         "version": VERSION,
         "architecture": "LSTM",

@@ -192,15 +192,15 @@ def _write(stream: streams.Stream, path: Path, macros: dict[str, Any]) -> None:
         fields.append(f"{c_type(leaf.dtype)} {field}{size};")
         state.append(array(f"state->{field}", leaf, is_scalar=not leaf.ndim))
         printer.assign(state[-1], printer.constant(leaf))
-    reset, printer.lines = "\n".join([*printer.lines, "    state->error = 0;"]), []
+    printer.line("state->error = 0;")
+    reset = printer.taken()
 
-    own = [printer.variable(leaf) for leaf in inputs]  # a copy, since y may overwrite x
-    for copy, x in zip(own, xs):
-        printer.assign(copy, x)
-        printer.line(f"(void){copy.name};")
+    own = list(map(printer.variable, inputs, xs))  # a copy, since y may overwrite x
     printer.step(graph, [*state, *own], state, ys)
-    if y_type.kind == "f" and any("&state->error" in line for line in printer.lines):
+    step = printer.taken()
+    if y_type.kind == "f" and "&state->error" in step:
         printer.each((writes,), lambda index: f"if (state->error) y[{index[0]}] = NAN")
+        step += "\n" + printer.taken()
     if printer.fields:
         fields += [
             "struct { /* what is too large for the stack */",
@@ -230,7 +230,6 @@ def _write(stream: streams.Stream, path: Path, macros: dict[str, Any]) -> None:
             declared.append(f"extern {head}; /* UTF-8 */")
             defined.append(f"{head} = {{\n" + "".join(f"    {string(text)},\n" for text in texts) + "};\n")
 
-    step = "\n".join(printer.lines)
     words |= {"macros": "\n".join(defines), "fields": "\n".join(f"    {x}" for x in fields)}
     words |= {"functions": "\n\n".join(definitions(step).values()), "step": step, "reset": reset}
     words |= {"constants": "\n\n".join(printer.constants(step + reset))}

@@ -76,7 +76,8 @@ def _fitting(y: Value, x_type: np.dtype) -> Value:
 def one_step(stream: Stream) -> tuple[Graph, dict[str, np.ndarray], dict[str, Any], list[str]]:
     """The graph from the state and x to the state and y; the first state and x by name; the names in y."""
     first, x = stream.first(1), stream.inputs(1, 1)
-    state, structure, names = named("state", first), pytree.flatten((first, x))[1], []
+    state, structure = named("state", first), pytree.flatten((first, x))[1]
+    names: list[str] = []
 
     x_type = np.result_type(*[leaf.dtype for leaf in pytree.leaves(x)])
 

@@ -24,6 +24,7 @@ TERMS = 4  # that a product adds to a sum between loading and storing it
 OPERATORS = {ops.ADD: "+", ops.SUBTRACT: "-", ops.MULTIPLY: "*", ops.DIVIDE: "/"}
 OPERATORS |= {ops.LESS: "<", ops.LESS_EQUAL: "<=", ops.EQUAL: "==", ops.NOT_EQUAL: "!="}
 _COMBINING = {ops.SUM: ops.ADD, ops.MAX: ops.MAXIMUM, ops.MIN: ops.MINIMUM}
+_DECLARATION = re.compile(r"\w+ (v\d+)(\[\d+\])?;$", re.MULTILINE)
 Index = Sequence[str]
 
 
@@ -89,6 +90,13 @@ def _grouped(expression: str) -> str:
     return expression
 
 
+def _wrapped(line: str) -> str:
+    whole_indices = re.sub(r"\[.*?\]", lambda index: index[0].replace(" ", "\0"), line)
+    indent = " " * (len(line) - len(line.lstrip()) + 4)
+    options: dict[str, Any] = {"break_long_words": False, "break_on_hyphens": False}
+    return textwrap.fill(whole_indices, 120, subsequent_indent=indent, **options).replace("\0", " ")
+
+
 def applied(op: Any, dtype: np.dtype, /, *args: str, **params: Any) -> str:
     """An elementwise operation on operands of this type."""
     if op is ops.CAST:
@@ -136,7 +144,7 @@ class Printer:
     """Collects the statements of one function, and the constants and large arrays that they use."""
 
     def __init__(self) -> None:
-        self.lines: list[str] = []
+        self._lines: list[str] = []
         self.fields: list[str] = []
         self._constants: dict[Any, Array] = {}
         self._depth = self._count = 0
@@ -162,11 +170,15 @@ class Printer:
         return self._constants.setdefault(key, array(f"w{len(self._constants)}", value, value=entries))
 
     def line(self, text: str) -> None:
-        indent = "    " * (self._depth + 1) + text[: len(text) - len(text.lstrip())]
-        breaks = {"break_long_words": False, "break_on_hyphens": False}
-        words = re.sub(r"\[.*?\]", lambda index: index[0].replace(" ", "\0"), text.lstrip())  # kept whole
-        lines = textwrap.wrap(words, 120, initial_indent=indent, subsequent_indent=indent + "    ", **breaks)
-        self.lines += [line.replace("\0", " ") for line in lines]
+        self._lines.append("    " * (self._depth + 1) + text)
+
+    def taken(self) -> str:
+        """The statements so far, which are then forgotten."""
+        code, self._lines = "\n".join(self._lines), []
+        reads = Counter(re.findall(r"\bv\d+\b", re.sub(r"(?m)^ *v\d+", "", code)))
+        # A variable that nothing reads would draw a warning.
+        code = _DECLARATION.sub(lambda m: m[0] if reads[m[1]] > 1 else f"{m[0]} (void){m[1]};", code)
+        return "\n".join(map(_wrapped, code.splitlines()))
 
     @contextmanager
     def loop(self, head: str) -> Iterator[None]:
@@ -206,8 +218,6 @@ class Printer:
         x = array(name, like, is_scalar=size == 1)
         if source is not None:
             self.assign(x, source)
-            if size == 1 and like.dtype.kind == "i":  # A table whose entries are equal never reads its index.
-                self.line(f"(void){name};")
         return x
 
     def zeros(self, like: Any) -> Array:
@@ -226,7 +236,9 @@ class Printer:
         base = {x: x for x in graph.inputs}  # the node whose memory each one shares
         for node in graph.nodes:
             base[node] = base[node.args[0]] if node.op.view else node
-        last = {base[x]: node for node in graph.nodes if not node.op.view for x in node.args}
+        last: dict[Node, Node | None] = {
+            base[x]: node for node in graph.nodes if not node.op.view for x in node.args
+        }
         last |= dict.fromkeys(base[y] for y in graph.outputs)
         updated = {base[node.args[0]] for node in graph.nodes if node.op is ops.UPDATE}
         own = {x for x, arg in zip(graph.inputs, args) if arg in carries}
@@ -236,7 +248,7 @@ class Printer:
             if not node.op.elementwise:
                 if node.op is ops.UPDATE:
                     old, table = base[node.args[0]], self.stored(args[0])
-                    whole = table.places.size == math.prod(old.shape) and table.places.flags.c_contiguous
+                    whole = np.unique(table.places).size == table.places.size == math.prod(old.shape)
                     free = (
                         whole and old in own and last[old] is node and old not in map(base.get, node.args[1:])
                     )
@@ -377,6 +389,4 @@ class Printer:
             self.step(
                 loop.step, [*consts, *carries, *[x.row(t) for x in xs]], carries, [y.row(t) for y in ys]
             )
-        for x in carries + ys:
-            self.line(f"(void){x.name};")  # or a result that nothing reads would draw a warning
         return carries + ys

@@ -97,6 +97,13 @@ def _checked_index(ids: Value, *, size: int, wrap: bool) -> Value:
     return np.where((ids < 0) | (ids >= size), _NO_INDEX, ids)
 
 
+def _check(ok: Value, x: Value, *, error: Any) -> Value:
+    """ONNX cannot raise. What fails is NaN, or for integers an index that the run-time refuses."""
+    if x.dtype.kind == "f":
+        return np.where(ok, x, np.nan)
+    return x + take(np.zeros(1, x.dtype), cast(~ok, ops.INT), 0)
+
+
 def _place(*pieces: Value, shape: Shape, indices: tuple[Index, ...]) -> Value:
     """Along each axis, an entry is looked up in the piece or in a zero that is joined to it."""
     total = pieces[0].dtype.type(0)
@@ -118,10 +125,11 @@ def _scatter(g: Value, ids: Value, *, batch: int, shape: Shape) -> Value:
 
 
 def _as_numbers(op: Op, *args: Value, **params: Any) -> Value | None:
-    if args[-1].dtype != bool:
+    """For types that ONNX Runtime lacks this operator on."""
+    if args[-1].dtype.kind not in ("bu" if op is ops.WHERE else "b"):
         return None
     numbers = [x if op is ops.WHERE and i == 0 else cast(x, ops.INT) for i, x in enumerate(args)]
-    return cast(op(*numbers, **params), ops.BOOL)
+    return cast(op(*numbers, **params), args[-1].dtype)
 
 
 def _shift(op: Op, a: Value, n: Value) -> Value:
@@ -147,7 +155,7 @@ INSTEAD: dict[Op, Callable[..., Any]] = {
     ops.REMAINDER: _remainder,
     ops.FLOOR_DIVIDE: _floor_divide,
     ops.STOP_GRADIENT: lambda x: x,
-    ops.CHECK: lambda ok, x, *, error: np.where(ok, x, np.nan) if x.dtype.kind == "f" else None,
+    ops.CHECK: _check,
     ops.CHECK_INDEX: _checked_index,
     ops.PLACE: _place,
     ops.SCATTER: _scatter,

@@ -46,6 +46,7 @@ _SAME = {
 }
 _LOGIC = {ops.AND: "And", ops.OR: "Or", ops.XOR: "Xor", ops.NOT: "Not"}
 _REDUCTIONS = {ops.SUM: "ReduceSum", ops.MAX: "ReduceMax", ops.MIN: "ReduceMin"}
+_SIGNED = (*_REDUCTIONS, ops.NEGATIVE, ops.POWER, ops.CUMSUM, ops.EINSUM)
 
 
 def written(graph: Graph, inputs: Sequence[str], outputs: Sequence[str], metadata: Mapping[str, str]) -> Any:
@@ -160,6 +161,8 @@ class _Writer:
             return self._array(node.value)
         if op is ITEM:
             return args[0][params["index"]]
+        if op in _SIGNED and node.dtype.kind == "u":
+            raise Refused(f"it has no operator for {op.name} on {node.dtype}; use int64")
         if op in _SAME:
             return self._add(_SAME[op], *args)
         if op in _LOGIC:
