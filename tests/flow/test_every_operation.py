@@ -113,3 +113,22 @@ def test_transformations_are_seen_through_or_refused_by_name(name):
     origin = find_origin(lambda args: loss(*args), (w, xs))
     assert (origin.operation, origin.step) == ("log", 2) and "np.log(x)" in str(origin)
     assert origin.row == 1 or name == "a scan in a step"
+
+
+def test_a_step_that_draws_from_a_key():
+    def loss(w, key, xs):
+        def step(state, x):
+            key, used = lg.random.split(state[1])
+            noise = lg.random.normal(used, (2,))
+            h = np.tanh(w * state[0] + np.log(x) + noise) * lg.random.bernoulli(key, 0.9, (2,))
+            return (h, key), h
+
+        return np.sum(lg.scan(step, (np.ones(2), key), xs)[1] ** 2)
+
+    args = 0.5, lg.random.key(0), np.ones((3, 2))
+    work, g = lg.explain(loss, *args), lg.grad(loss)(*args)
+    assert "noise[t] = normal(used[t])" in work.text() and check(work)[0] > 10
+    assert_allclose([work["w"].grad, lg.gradient_flow(loss, *args)[0].terms("w").sum()], g)
+    args[2][1, 1] = -1
+    origin = find_origin(loss, *args)
+    assert (origin.operation, origin.step) == ("log", 1)

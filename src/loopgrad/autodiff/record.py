@@ -185,13 +185,13 @@ def _widened(x: Any) -> Any:
     return to_graph(f, [placeholder(node.shape, _wide_type(node.dtype)) for node in x.inputs], fixed=True)[0]
 
 
-def _pulled(wanted: Sequence[bool], *gs: Value, of: Node, pullback: Any, present: list[bool]) -> Any:
+def _pulled(wanted: Sequence[bool], *gs: Value, forward: Node, pullback: Any, present: list[bool]) -> Any:
     found = pullback([g if there else None for g, there in zip(gs, present)])
-    return [ops.zeros(x.shape, x.dtype) if g is None else g for x, g in zip(of.args, found)], None
+    return [ops.zeros(x.shape, x.dtype) if g is None else g for x, g in zip(forward.args, found)], None
 
 
 PULLBACK = Op("derivative", NotImplemented, NotImplemented, linearize=_pulled)
-"""From the cotangents of the results of the node ``of``, such as a scan, to those of its operands."""
+"""From the cotangents of the results of the node ``forward``, such as a scan, to those of its operands."""
 
 
 def differentiated(
@@ -208,7 +208,7 @@ def differentiated(
         pull = node.value or node.op.linearize(wanted, *values, **node.params)[1]  # type: ignore[misc]
         like = node.op.infer(*node.args, **node.params) if node.op is SCAN else [((), ops.BOOL)] * len(gs)
         given = [ops.zeros(*kind) if g is None else g for g, kind in zip(gs, like)]
-        params = {"of": node, "pullback": pull, "present": [g is not None for g in gs]}
+        params = {"forward": node, "pullback": pull, "present": [g is not None for g in gs]}
         return [g if want else None for g, want in zip(tape.apply(PULLBACK, tuple(given), params), wanted)]
 
     # The usual pass runs over stand-ins whose values are the nodes themselves, and so is recorded.

@@ -17,7 +17,7 @@ from typing import Any, TypeGuard
 import numpy as np
 import optree
 
-from loopgrad import functions, pytree
+from loopgrad import functions, pytree, random
 from loopgrad.graph.core import CONSTANT, INPUT, Node, behind
 from loopgrad.graph.ops import SLICE
 from loopgrad.graph.tracer import Tracer, watch
@@ -118,7 +118,7 @@ class Names:
                 line = line or frame
             elif file == cells.__file__:
                 stack.append(frame)
-            elif file == functions.__file__ and not stack:
+            elif file in (functions.__file__, random.__file__) and not stack:
                 ours = frame
             frame = frame.f_back
         for frame in [frame for frame in self._visits if frame not in stack]:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from loopgrad import functions
+from loopgrad import functions, random
 from loopgrad.autodiff.scan_args import by_row
 from loopgrad.autodiff.tap import Inside, Tap, is_float
 from loopgrad.graph import ops
@@ -33,6 +33,9 @@ COMPOSITES = {
     for name in ("softmax", "log_softmax", "logsumexp", "cross_entropy")
 }
 SOFTMAX, LOG_SOFTMAX, LOGSUMEXP, CROSS_ENTROPY = COMPOSITES.values()
+COMPOSITES |= {
+    name: _composite(name, getattr(random, name)) for name in ("split", "uniform", "normal", "bernoulli")
+}
 PICK = _composite("pick", lambda x, *named, index, axes: ops.SLICE(x, index=index))  # q[y], for a number y
 
 # Where values enter and leave a cell. All but CURRENT and STACKED say which state they belong to.

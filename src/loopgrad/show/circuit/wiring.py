@@ -134,7 +134,7 @@ class Wiring:
         if not call or call.nodes[-1] is not node or call.function not in kinds.COMPOSITES:
             return None
         params, args = dict(call.arguments), []
-        for x in [params.pop(key) for key in ("x", "logits", "labels") if key in params]:
+        for x in [params.pop(key) for key in ("x", "key", "logits", "labels") if key in params]:
             if type(x) is not Tracer:
                 name = next(filter(None, (self.names.operand(user, x) for user in call.nodes)), None)
                 args.append(self._constant(np.array(x), name))
@@ -142,7 +142,9 @@ class Wiring:
                 args.append(self.of[x.node])
             else:
                 return None
-        return kinds.COMPOSITES[call.function], args, params
+        return (
+            None if Tracer in map(type, params.values()) else (kinds.COMPOSITES[call.function], args, params)
+        )
 
     def _open(self, scan: Node) -> list[Node]:
         """Add the gates of a scan's step, and give those of its results."""

@@ -87,6 +87,10 @@ def written(node: Node, args: Sequence[Expr]) -> Expr:
         return compare("!=", args[0], ZERO)
     if op is ops.CAST and kinds in ("fi", "fu"):
         return Apply("trunc", (args[0],), node=node)
+    if (
+        op is ops.CAST and kinds[1] == "u" and not np.can_cast(node.args[0].dtype, node.dtype)
+    ):  # it wraps round
+        return Apply(node.dtype.name, (args[0],), node=node)
     if op is ops.NOT_EQUAL and args[0] == args[1]:
         return Apply("isnan", (args[0],), node=node)
     if node.dtype.kind == "b" and op in (ops.OR, ops.ADD):

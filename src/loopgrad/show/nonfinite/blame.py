@@ -28,8 +28,10 @@ class Place:
 
     def axis_from_arguments(self, node: Node) -> int | None:
         if node.op is ITEM:  # a cotangent has the axes of its operand
-            of = node.args[0].params.get("of")
-            return of and self.axes.get(of.args[node.params["index"]])
+            parent = node.args[0]
+            return (
+                self.axes.get(_forward(parent).args[node.params["index"]]) if parent.op is PULLBACK else None
+            )
         args, out = axis_labels(node)
         along = [x[axis] for x, arg in zip(args, node.args) if (axis := self.axes.get(arg)) is not None]
         return next((i for i, x in enumerate(out) if x is not None and x in along), None)
@@ -49,6 +51,10 @@ class Site:
     index: Index
     place: Place
     given: tuple[Node, Index] | None = None
+
+
+def _forward(node: Node) -> Node:
+    return node.params["forward"] if node.op is PULLBACK else node
 
 
 def _first(mask: np.ndarray) -> Index:
@@ -80,7 +86,7 @@ class Blame:
                 place.axes[node] = place.axis_from_arguments(node)
         items: dict[Node, Blamed] = defaultdict(list)
         for node in reversed(nodes):
-            if "loop" in node.params.get("of", node).params:
+            if "loop" in _forward(node).params:
                 if node in items or node in self._entering:
                     self._scan(node, items.pop(node, []), place)
             elif node.dtype is None:
@@ -121,7 +127,7 @@ class Blame:
 
         The walk starts from the last state, and from the first step at which each other result is to blame.
         """
-        scan, back = node.params.get("of", node), node.op is PULLBACK
+        scan, back = _forward(node), node.op is PULLBACK
         tap = Tap(scan, [g.value for g in node.args] if back else ())
         loop, count = tap.loop, len(tap.loop.step.inputs)
         _, carries, xs = loop.split_inputs(range(count))

@@ -143,7 +143,9 @@ class _Teller:
         if not node.op.elementwise or (node.line and node.line.call) or node.shape != site.node.shape:
             return ""
         numbers = [f"{np.broadcast_to(x.value, node.shape)[site.index]:.4g}" for x in node.args]
-        return f"({', '.join(numbers + [str(n) for n in node.params.values()])})"
+        return (
+            f"({', '.join(numbers + [str(n) for n in node.params.values() if isinstance(n, int | float)])})"
+        )
 
     def _sentence(self, site: Site, verb: str) -> str:
         step, row = self._position(site)
