@@ -39,13 +39,14 @@ def _file(name: str) -> bytes:
 
 @functools.lru_cache(1024)
 def _math(latex: str, display: bool = False) -> str:
-    """MathML, less what browsers get wrong: bold, a sign in the middle of a row, and long braces."""
+    """MathML, less what browsers get wrong: bold, a sign in the middle of a row, ⊙ and long braces."""
     latex = latex.replace(r"\mathbf{1}", "\\text{\N{MATHEMATICAL BOLD DIGIT ONE}}").replace(
         r"\mathrm{d}", r"\text{d}"
     )
     markup = require("latex2mathml.converter", "explain").convert(latex, display="block")
     markup = _SIGN.sub(r'\1<mo form="prefix">&#x02212;</mo>', markup)
     markup = markup.replace("<mo>&#x0003D;", '<mo lspace="0.28em" rspace="0.28em">&#x0003D;')
+    markup = markup.replace("<mo>&#x02299;", '<mo largeop="false">&#x02299;')
     markup = _BRACE.sub('<mspace class="brace"/>', markup)
     return markup.replace('display="block"', f'displaystyle="{str(display).lower()}"', 1)
 

@@ -94,10 +94,10 @@ function whole() {
   return Math.min((room.offsetWidth - 2) / width, (room.offsetHeight - 2) / height, 1.1);
 }
 
-// The whole picture if that can be read, and else a part of it.
+// The whole picture if that can be read, and else a part. On a large screen, scripts may be a little smaller.
 function readable() {
   const least = Number(picture().dataset.leastScale);
-  return whole() >= least * (room.offsetWidth > 600 ? 0.85 : 1) ? whole() : least;
+  return whole() >= least * (room.offsetWidth > 600 ? 0.8 : 1) ? whole() : least;
 }
 
 // The point (x, y) of the pane stays where it is. `rule` finds the scale again when the pane or the picture changes.
