@@ -1,6 +1,7 @@
 """The page of ``explain``, in real browsers with no network."""
 
 import functools
+import re
 
 import numpy as np
 import pytest
@@ -30,7 +31,13 @@ def own_cell():
     return lg.explain(slstm.loss, slstm.weights(rng), *slstm.batch(rng, T=7, B=2))
 
 
+def last_state(w):
+    xs = np.float32([0.3, -0.7, 0.9, 0.1, 0.6])
+    return lg.scan(lambda h, x: (np.tanh(w * h + x), None), np.float32(0.1), xs)[0] ** 2
+
+
 WORKS = {
+    "last state": lambda: lg.explain(last_state, np.float32(0.7)),
     "circuit": lambda: lg.explain(circuit.circuit, 3, -1, 3),
     "softmax": lambda: lg.explain(*CASES["softmax_built_in"]),
     "bptt": lambda: lg.explain(bptt.rnn, **bptt.WEIGHTS),
@@ -94,6 +101,13 @@ def test_the_time_step_changes_the_picture_and_the_derivation(tab, pages):
     assert "carried back" in tab.text(".entry.now") and "carried back" not in tab.text("#picture")
     tab.choose("#view", "unrolled")
     assert "H3 = tanh(a3)" in tab.text("#picture")
+
+
+def test_a_step_without_a_loss_has_an_own_part_of_exactly_0(tab, pages):
+    tab.open(pages("last state")).press("End")
+    for step in range(1, 5):
+        tab.choose("#step", step)
+        assert re.findall(r"=(\S+?)own\+\S+carried back=", tab.text(".moment")) == ["0"]
 
 
 def test_mathematics_is_typeset_in_the_pages_own_font(tab, pages):

@@ -94,9 +94,36 @@ def test_all_can_be_read_and_reached(name, size, tab, pages):
     looks.assert_readable(tab)
 
 
+def test_a_forecast_of_one_step_is_stated_with_its_date_and_band(tab, pages):
+    heading, row = ([cell["text"] for cell in row] for row in tab.open(pages("series")).run(CELLS))
+    assert heading == ["day", "forecast", "low", "high"] and row[0] == "2024-05-30"
+    out = pages("series").with_suffix(".out.csv")
+    command("predict", out.with_name(f"{LONG}1"), out.with_name("series.csv"), "--out", out, "--force")
+    predicted = dict(zip(*[line.split(",") for line in out.read_text().splitlines()]))["prediction"]
+    value, low, high = (float(x.replace(",", "")) for x in row[1:])
+    assert value == pytest.approx(float(predicted), abs=(high - low) / 100) and low < high
+    text = tab.text(".lg")
+    assert "validation starts" in tab.text("svg") and re.search(
+        r"Validation starts at 2024-0[45]-\d\d\.", text
+    )
+    assert "worth using" in text and "Shown are" not in text
+
+
+def test_a_known_value_between_missing_ones_is_drawn(tab, pages):
+    dots = """() => [...document.querySelector("figure").querySelectorAll("[clip-path] > use")]
+      .filter((x) => x.getClientRects().length && getComputedStyle(x).fill === "rgb(34, 34, 34)").length"""
+    assert tab.open(pages("series")).run(dots) == 1
+
+
+def test_a_grouped_report_says_how_many_series_it_shows(tab, pages):
+    shown = tab.open(pages("groups")).run("() => document.querySelectorAll('.table').length")
+    assert f"Shown are {shown} of the 8 series" in tab.text(".lg")
+
+
 def test_a_better_rule_is_a_warning(tab, pages):
     warning = "This model is not worth using: its error is 17.0 times that of the seasonal rule."
     assert tab.open(pages("beaten")).text(".warning") == warning
+    assert "the value a season" in tab.open(pages("series")).text(".lead, .warning")
 
 
 def test_mistakes_among_rarer_classes_are_mistakes_and_numbers_do_not_break(tab, pages):

@@ -27,9 +27,7 @@ def write_report(path: str | Path, run: Run, task: Task) -> None:
     """Shows what the task has of ``pictures(weights)`` and ``flow_example(model)``."""
     title = f"loopgrad: {run.model.kind} model" + (f" {run.path.name}" if run.path else "")
     pictures = task.pictures(run.model.weights) if hasattr(task, "pictures") else []
-    if hasattr(
-        task, "pictures_of"
-    ):  # A task with a last fit shows the weights before it, and the model after.
+    if hasattr(task, "pictures_of"):  # a task with a last fit also shows the weights from before it
         pictures = task.pictures_of(run.model, run.validated)
     parts = [
         _verdict(run.score),

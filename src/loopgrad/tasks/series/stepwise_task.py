@@ -269,7 +269,8 @@ class StepwiseTask(Task):
                 "actual": (times[own], self.actual[steps[own]]),
                 "predicted": (times[own], outputs[own, 0]),
             }
-            title = "Predictions on the validation part" + (f": {name}" if name else "")
+            title = f"Predictions for the last {len(own):,} steps of the validation part"
+            title += f": {name}, one of {len(timeline.names):,} series" if name else ""
             time = ", ".join(timeline.clock.roles.values()) or "row"
             pictures.append(Curves(title, time, model.meta["layout"]["target"], lines))
         return pictures
