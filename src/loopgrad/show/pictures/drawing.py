@@ -97,7 +97,9 @@ class Drawing:
                 inner.get(a, outer).arrows.append(arrow)
             else:
                 bundle = bundles.setdefault(ends, Arrow(a, b, {None: []}, is_state=arrow.is_state))
-                bundle.text[None] += [x for x in arrow.summary if x not in bundle.text[None]]
+                bundle.text[None] += [
+                    x for x in arrow.summary if x.role == "grad" or x not in bundle.text[None]
+                ]
         outer.arrows += bundles.values()
         return outer
 
