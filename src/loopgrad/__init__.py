@@ -27,7 +27,7 @@ from loopgrad.functions import (
     softplus,
     take,
 )
-from loopgrad.graph import numpy_api as _numpy_api  # noqa: F401 (importing it teaches tracers NumPy)
+from loopgrad.graph.numpy_api.linalg import expm, solve_triangular
 from loopgrad.jitted import jit
 from loopgrad.show.explaining import explain
 from loopgrad.show.flow import gradient_flow
@@ -40,6 +40,7 @@ __all__ = [
     "cross_entropy",
     "custom_vjp",
     "explain",
+    "expm",
     "export",
     "flatten",
     "get_threads",
@@ -65,6 +66,7 @@ __all__ = [
     "sigmoid",
     "softmax",
     "softplus",
+    "solve_triangular",
     "stop_gradient",
     "take",
     "value_and_grad",

@@ -44,6 +44,19 @@ ROWWISE = {
         "np.tan(a - 1)", "np.arctan(5 * a - 5)", "np.sinh(3 * a - 3)", "np.cosh(3 * a - 3)",
         "np.tanh(3 * a - 3)",
     ],
+    "small matrices": [
+        "np.linalg.solve(a[..., :3] + 3 * eye[::-1], b)", "np.linalg.solve(a[..., :3] + 3 * eye, u[:3])",
+        "np.linalg.inv(a[..., :2, :2] + 3 * eye[1:, :2])", "np.linalg.slogdet(a[..., :3] - 5 * eye)[1]",
+        "np.linalg.slogdet(a[..., :3] - 5 * eye)[0]", "np.linalg.det(a[..., :3])",
+    ],
+    "factors": [
+        "np.linalg.cholesky(a[..., :3] + 3 * eye)", "np.linalg.qr(a[..., :2, :3] + 2 * eye[:2]).R",
+        "lg.solve_triangular(a[..., :3] + eye, b, lower=True)",
+        "np.linalg.qr(a[..., :2] + 2 * eye[:, :2]).Q", "np.linalg.cholesky(b[..., 1:] + 3 * eye, upper=True)",
+    ],
+    "matrix exponential": [
+        "lg.expm(a[..., :2, :2] - b[..., 1:, 1:3] / 2)",
+    ],
     "more functions": [
         "np.arcsin(a - 1)", "np.arccos(a - 1)", "np.arctan2(a - 1, b - 1)", "np.arcsinh(5 * a - 5)",
         "np.arccosh(a + 0.6)", "np.arctanh(a - 1)", "np.hypot(a, b)", "np.exp2(a)", "np.cbrt(a + b)",
@@ -173,11 +186,6 @@ MIXING = {
 
 # These may run by the NumPy loop, with a warning.
 EXEMPT = {
-    "linear algebra": [
-        "np.linalg.solve(a[..., :3] + 3 * eye, b)", "np.linalg.solve(a[..., :3] + 3 * eye, u[:3])",
-        "np.linalg.inv(a[..., :3] + 3 * eye)", "np.linalg.slogdet(a[..., :3] - 5 * eye)[1]",
-        "np.linalg.slogdet(a[..., :3] - 5 * eye)[0]",
-    ],
     "boolean indexing": ["a[..., keep]", "np.sum(a[b > 1])"],
 }  # fmt: skip
 

@@ -343,9 +343,7 @@ def test_a_traced_value_that_escapes_raises_when_used():
 @pytest.mark.parametrize(
     ("name", "f"),
     [
-        ("solve", lambda h, x: np.linalg.solve(np.eye(B) * 5 + x[:, :B], h)),
-        ("inv", lambda h, x: np.linalg.inv(np.eye(B) * 5 + x[:, :B]) @ h),
-        ("slogdet", lambda h, x: h * np.linalg.slogdet(h[:, :B] + x[:, :B])[1]),
+        ("solve", lambda h, x: h * np.linalg.solve(np.eye(40) * 9 + x[0, 0] / 9, np.ones(40))[0]),
         ("boolean|mask", lambda h, x: h * np.sum(h[x > 0]) / 9),
         (r"lg\.take", lambda h, x: h * normal(H, H)[np.argmax(x, axis=1)]),
     ],

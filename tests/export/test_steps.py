@@ -13,7 +13,7 @@ from examples.own_cell import MinimalGatedUnit
 from loopgrad import pytree
 from loopgrad.export import function_to_onnx, step_to_onnx, to_onnx
 from loopgrad.graph import ops
-from tests.engine.numpy_calls import EXEMPT, MIXING, ROWWISE, function
+from tests.engine.numpy_calls import MIXING, ROWWISE, function
 from tests.export.runtime import assert_matches, operators, run
 from tests.export.steps import STEPS, normal, random_step
 
@@ -194,7 +194,7 @@ def test_size_that_cannot_stay_free_is_refused(f):
 @pytest.mark.parametrize(
     ("call", "name"),
     [
-        *zip(EXEMPT["linear algebra"], ["solve", "solve", "inv", "slogdet", "slogdet"]),
+        ("np.linalg.inv(np.eye(30, dtype=a.dtype) * a.sum())", "linalg.inv"),
         ("np.sum(a[b > 1])", "boolean indexing"),
         ("a.astype(np.float16)", "float16"),
         ("a.astype(np.uint32).max()", "max on uint32"),

@@ -5,6 +5,7 @@ import pytest
 
 import loopgrad as lg
 from loopgrad.compiler import Executable, native
+from loopgrad.compiler.expand import expanded
 from loopgrad.graph import ops
 from loopgrad.graph.core import Op
 from loopgrad.graph.trace import to_graph
@@ -22,7 +23,9 @@ def loaded(monkeypatch):
     """What machine code is compiled or read from the disk."""
     found, real = [], native.NativeFunction.__init__
     monkeypatch.setattr(
-        native.NativeFunction, "__init__", lambda self, *args: found.append(args[0]) or real(self, *args)
+        native.NativeFunction,
+        "__init__",
+        lambda self, *args, **more: found.append(args[0]) or real(self, *args, **more),
     )
     return found
 
@@ -38,6 +41,17 @@ def test_a_new_t_or_b_makes_no_new_code(seed, loaded):
         for T, B in ((16, 16), (50, 21), (21, 130)):
             trial.trained(T, B, jit=True)
     assert not loaded
+
+
+@pytest.mark.parametrize("n", [3, 9])
+def test_matrices_are_factored_once_by_code_for_any_number_of_them(n, loaded):
+    both = lg.jit(lambda a: (np.linalg.solve(a, a[..., :2]), np.linalg.slogdet(a)[1]))
+    for count in (5, 11, 70):
+        loaded.clear()
+        both(a := np.random.default_rng(0).normal(size=(count, n, n)))
+        assert count == 5 or not loaded
+    divisions = [node for node in expanded(both.program(a).graph).nodes if node.op.name == "divide"]
+    assert len(divisions) == n + (n * (n - 1) // 2 if n == 3 else n - 1)
 
 
 def classifier_loss(p, ids, labels, lengths):

@@ -18,8 +18,7 @@ from tests.show.reader import check
 
 CALLS = [call for calls in FAMILIES.values() for call in calls]
 NO_FORMULA = (
-    "linalg.solve",
-    "linalg.inv",
+    *("linalg.solve", "linalg.inv", "linalg.det", "cholesky", "linalg.qr", "solve_triangular"),
     "np.argsort",
     "slogdet(a[..., :3] - 5 * eye)",
     "np.diag(a.ravel",

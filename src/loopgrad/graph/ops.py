@@ -6,12 +6,10 @@ The rest of NumPy is composed from these in ``numpy_api``.
 import math
 from collections.abc import Callable, Iterable
 from functools import lru_cache, partial
-from string import ascii_uppercase
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from loopgrad import threads
 from loopgrad.graph import numerics
 from loopgrad.graph.core import Labels, Op, Shape, Value, broadcast_labels
 from loopgrad.graph.numerics import Index, labels, pooled
@@ -359,58 +357,6 @@ EINSUM: Op = Op(
     _vjp_einsum,
     save_for_backward=True,
     axes=lambda out, a, b, *, spec, guard=(): (list(labels(spec)[:2]), labels(spec)[2]),
-)
-
-# Linear algebra, on stacks of matrices with equal leading shapes
-
-_transposed = partial(np.swapaxes, axis1=-1, axis2=-2)
-_lapack = threads.between_forks()
-
-
-def _matmul(a: Value, b: Value) -> Value:
-    """``a @ b``, which on plain arrays would call BLAS with no regard for our threads or a fork."""
-    stack = ascii_uppercase[: len(a.shape) - 2]
-    return EINSUM(a, b, spec=f"{stack}ij,{stack}jk->{stack}ik")
-
-
-def _stack_axes(out: Any, *args: Any) -> tuple[list[Labels], Labels]:
-    stack = len(args[0].shape) - 2
-    return [[*range(stack), None, None]] * len(args), _without(out, range(stack, stack + 2))
-
-
-SOLVE: Op = Op(
-    "linalg.solve",
-    _lapack(np.linalg.solve),
-    lambda a, b: (b.shape, b.dtype),
-    _each(
-        lambda g, y, a, b: -_matmul(SOLVE(_transposed(a), g), _transposed(y)),
-        lambda g, y, a, b: SOLVE(_transposed(a), g),
-    ),
-    save_for_backward=True,
-    axes=_stack_axes,
-)
-INV = Op(
-    "linalg.inv",
-    _lapack(np.linalg.inv),
-    lambda a: (a.shape, a.dtype),
-    _each(lambda g, y, a: -_matmul(_matmul(_transposed(y), g), _transposed(y))),
-    save_for_backward=True,
-    axes=_stack_axes,
-)
-LOGDET = Op(
-    "linalg.slogdet",
-    _lapack(lambda a: np.linalg.slogdet(a)[1]),
-    lambda a: (a.shape[:-2], a.dtype),
-    _each(lambda g, y, a: g[..., None, None] * _transposed(INV(a))),
-    save_for_backward=True,
-    axes=_stack_axes,
-)
-DET_SIGN = Op(
-    "linalg.slogdet",
-    _lapack(lambda a: np.linalg.slogdet(a)[0]),
-    lambda a: (a.shape[:-2], a.dtype),
-    save_for_backward=True,
-    axes=_stack_axes,
 )
 
 # Rearrangements

@@ -11,6 +11,7 @@ from loopgrad.graph.source import tracing_error
 from loopgrad.graph.tracer import Interpreter, Tracer, concrete
 
 MOST_OPERATIONS = 20_000
+MOST_COMPARED = 1024  # entries of a constant
 
 
 def unchanged(x: np.ndarray, snapshot: np.ndarray) -> bool:
@@ -53,6 +54,8 @@ class Trace(Interpreter):
         elif self.fixed:
             if x.size > 1 and not any(x.strides):  # keep the size, which may be B, out of the constant
                 return Node(ops.BROADCAST, (constant(x.flat[0]),), {"shape": x.shape}, x.shape, x.dtype)
+            if 1 < x.size <= MOST_COMPARED:  # so that equal work on equal tables is seen to be equal
+                return self._known.setdefault((x.shape, x.dtype, x.tobytes()), constant(x))
             return constant(x)
         # Equal numbers stay apart, so that a coincidence does not make another graph.
         key = x.node if type(x) is Tracer else id(x) if isinstance(x, np.ndarray) else None

@@ -4,6 +4,7 @@ from loopgrad.graph.numpy_api import (
     assignment,
     elementwise,
     indexing,
+    linalg,
     products,
     reductions,
     shapes,
@@ -11,4 +12,14 @@ from loopgrad.graph.numpy_api import (
     windows,
 )
 
-__all__ = ["assignment", "elementwise", "indexing", "products", "reductions", "shapes", "sorting", "windows"]
+__all__ = [
+    "assignment",
+    "elementwise",
+    "indexing",
+    "linalg",
+    "products",
+    "reductions",
+    "shapes",
+    "sorting",
+    "windows",
+]

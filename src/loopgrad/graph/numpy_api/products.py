@@ -1,6 +1,6 @@
-"""Matrix products, ``einsum`` and linear algebra."""
+"""Matrix products and ``einsum``."""
 
-from collections import Counter, namedtuple
+from collections import Counter
 from functools import lru_cache
 from string import ascii_letters
 from typing import Any
@@ -11,9 +11,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from loopgrad.graph import ops
 from loopgrad.graph.core import Shape, Value
 from loopgrad.graph.numpy_api.operands import (
-    broadcast,
     cast,
-    floating,
     handles,
     operand,
     ordinary,
@@ -25,7 +23,6 @@ from loopgrad.graph.source import tracing_error
 from loopgrad.graph.tracer import HANDLERS
 
 Term = tuple[Value, str]  # an operand and its labels
-SlogdetResult = namedtuple("SlogdetResult", ["sign", "logabsdet"])
 
 
 def _only(term: Term, wanted: str) -> Term:
@@ -179,34 +176,3 @@ def cross(a: Any, b: Any, axisa: int = -1, axisb: int = -1, axisc: int = -1, axi
     return np.stack(
         [a[..., i] * b[..., j] - a[..., j] * b[..., i] for i, j in ((1, 2), (2, 0), (0, 1))], axisc
     )
-
-
-def _square(a: Any) -> Value:
-    a = floating(a)
-    if a.ndim < 2 or a.shape[-1] != a.shape[-2]:
-        raise np.linalg.LinAlgError(
-            f"the last two axes of the matrix must be square, but its shape is {a.shape}"
-        )
-    return a
-
-
-@handles(np.linalg.solve)
-def solve(a: Any, b: Any) -> Value:
-    a, b = promoted([_square(a), floating(b)])
-    if b.ndim == 1:
-        return solve(a, b[:, None])[..., 0]
-    if b.ndim < 2 or b.shape[-2] != a.shape[-1]:
-        raise ValueError(f"solve: shapes {a.shape} and {b.shape} do not fit")
-    stack = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
-    return ops.SOLVE(broadcast(a, stack + a.shape[-2:]), broadcast(b, stack + b.shape[-2:]))
-
-
-@handles(np.linalg.inv)
-def inv(a: Any) -> Value:
-    return ops.INV(_square(a))
-
-
-@handles(np.linalg.slogdet)
-def slogdet(a: Any) -> SlogdetResult:
-    a = _square(a)
-    return SlogdetResult(ops.DET_SIGN(a), ops.LOGDET(a))
