@@ -19,7 +19,7 @@ import safetensors.numpy
 
 from loopgrad import pytree
 from loopgrad.nn.checks import key_faults
-from loopgrad.nn.layer import Layer
+from loopgrad.nn.layer import Layer, children_of, named_arrays, named_entries
 
 PathLike = str | os.PathLike[str]
 FORMAT_VERSION = 1
@@ -29,7 +29,7 @@ _PLAIN = (bool, int, float, str)
 
 def save(path: PathLike, nest: Any) -> None:
     """Writes any nest of weights, or an optimizer's ``state_dict()``. A failure leaves the old file whole."""
-    entries = _entries(nest)
+    entries = named_entries(nest)
     record = {
         "version": FORMAT_VERSION,
         "outline": _outline(nest, iter(entries.items())),
@@ -89,22 +89,9 @@ def flatten(nest: Any) -> tuple[np.ndarray, Callable[[Any], Any]]:
     return np.concatenate([np.empty(0), *(array.ravel() for array in arrays)], dtype=np.float64), unflatten
 
 
-def named_arrays(nest: Any) -> dict[str, np.ndarray]:
-    """The weights and fixed arrays, by dotted name."""
-    arrays = {}
-    for name, (leaf, is_array) in _entries(nest).items():
-        if is_array:
-            arrays[name] = np.asarray(leaf)
-            if arrays[name].dtype.kind not in "biuf":
-                raise TypeError(
-                    f"cannot store {name} ({type(leaf).__name__}): it is not made of real numbers"
-                )
-    return arrays
-
-
 def fill(like: Any, arrays: Mapping[str, np.ndarray], constants: Mapping[str, Any] | None = None) -> Any:
     """``like``, with the values that are stored under its names."""
-    entries = _entries(like)
+    entries = named_entries(like)
     wanted = [name for name, (_, is_array) in entries.items() if is_array]
     if faults := key_faults(wanted, arrays):
         raise ValueError(faults)
@@ -160,42 +147,8 @@ def write_atomically(path: PathLike, content: bytes) -> None:
             temporary.unlink()
 
 
-def _children(node: Any) -> dict[Any, Any] | None:
-    """A container's parts by key, with a layer's fixed fields; None for a leaf."""
-    if isinstance(node, Layer):
-        return {name: getattr(node, name) for name in node.weight_fields + node.fixed_fields}
-    if isinstance(node, dict):
-        return dict(node)
-    if isinstance(node, list | tuple):
-        return dict(zip(getattr(node, "_fields", range(len(node))), node))
-    return {} if node is None else None
-
-
-def _walk(node: Any, fixed: bool) -> Iterator[tuple[str | None, Any, bool]]:
-    children = _children(node)
-    if children is None:
-        yield None, node, isinstance(node, np.ndarray | np.generic) or not (fixed or isinstance(node, str))
-        return
-    layer = node if isinstance(node, Layer) else None
-    for key, child in children.items():
-        for rest, leaf, is_array in _walk(child, fixed or (layer is not None and key in layer.fixed_fields)):
-            path = str(key) if rest is None else f"{key}.{rest}"
-            yield path if layer is None else layer.entry_name(path), leaf, is_array
-
-
-def _entries(nest: Any) -> dict[str, tuple[Any, bool]]:
-    """Each leaf by name, and whether it is stored as an array."""
-    entries: dict[str, tuple[Any, bool]] = {}
-    for path, leaf, is_array in _walk(nest, False):
-        name = "value" if path is None else path
-        while name in entries or name == "__metadata__":  # {"a.b": x, "a": {"b": y}}
-            name += "'"
-        entries[name] = leaf, is_array
-    return entries
-
-
 def _rebuild(node: Any, leaves: Iterator[Any]) -> Any:
-    children = _children(node)
+    children = children_of(node)
     if children is None:
         return next(leaves)
     parts = {key: _rebuild(child, leaves) for key, child in children.items()}
@@ -219,7 +172,7 @@ def _as_form(form: str, array: np.ndarray) -> Any:
 
 
 def _outline(node: Any, entries: Iterator[tuple[str, tuple[Any, bool]]]) -> Any:
-    children = _children(node)
+    children = children_of(node)
     if children is None:
         name, (leaf, is_array) = next(entries)
         kind = _form(leaf) if is_array else "constant" if isinstance(leaf, _PLAIN) else "object"

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -82,8 +82,6 @@ class Layer:
 
     def state_dict(self) -> dict[str, np.ndarray]:
         """Copies of the arrays, named as PyTorch would name them."""
-        from loopgrad.storage import named_arrays
-
         return {name: array.copy() for name, array in named_arrays(self).items()}
 
     def entry_name(self, path: str) -> str:
@@ -191,3 +189,50 @@ def _flatten(layer: Layer) -> tuple[list[Any], _Frame, tuple[str, ...]]:
 def _unflatten(frame: _Frame, weights: Iterable[Any]) -> Layer:
     cls = frame.cls
     return cls.from_fields(dict(zip(cls.weight_fields + cls.fixed_fields, (*weights, *frame.values))))
+
+
+def children_of(node: Any) -> dict[Any, Any] | None:
+    """A container's parts by key, with a layer's fixed fields; None for a leaf."""
+    if isinstance(node, Layer):
+        return {name: getattr(node, name) for name in node.weight_fields + node.fixed_fields}
+    if isinstance(node, dict):
+        return dict(node)
+    if isinstance(node, list | tuple):
+        return dict(zip(getattr(node, "_fields", range(len(node))), node))
+    return {} if node is None else None
+
+
+def _walk(node: Any, fixed: bool) -> Iterator[tuple[str | None, Any, bool]]:
+    children = children_of(node)
+    if children is None:
+        yield None, node, isinstance(node, np.ndarray | np.generic) or not (fixed or isinstance(node, str))
+        return
+    layer = node if isinstance(node, Layer) else None
+    for key, child in children.items():
+        for rest, leaf, is_array in _walk(child, fixed or (layer is not None and key in layer.fixed_fields)):
+            path = str(key) if rest is None else f"{key}.{rest}"
+            yield path if layer is None else layer.entry_name(path), leaf, is_array
+
+
+def named_entries(nest: Any) -> dict[str, tuple[Any, bool]]:
+    """Each leaf by name, and whether it is stored as an array."""
+    entries: dict[str, tuple[Any, bool]] = {}
+    for path, leaf, is_array in _walk(nest, False):
+        name = "value" if path is None else path
+        while name in entries or name == "__metadata__":  # {"a.b": x, "a": {"b": y}}
+            name += "'"
+        entries[name] = leaf, is_array
+    return entries
+
+
+def named_arrays(nest: Any) -> dict[str, np.ndarray]:
+    """The weights and fixed arrays, by dotted name."""
+    arrays = {}
+    for name, (leaf, is_array) in named_entries(nest).items():
+        if is_array:
+            arrays[name] = np.asarray(leaf)
+            if arrays[name].dtype.kind not in "biuf":
+                raise TypeError(
+                    f"cannot store {name} ({type(leaf).__name__}): it is not made of real numbers"
+                )
+    return arrays

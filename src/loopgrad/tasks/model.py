@@ -12,9 +12,9 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from loopgrad import storage
+from loopgrad.tasks.score import Score
 from loopgrad.tasks.settings import Settings
 from loopgrad.tasks.source import Source
-from loopgrad.tasks.task import Score
 
 Weights = dict[str, Any]
 KINDS = ("text", "table", "series", "sequences", "audio")
