@@ -26,6 +26,8 @@ Box = IntEnum(
     "Box", "STATE ASLEEP LOCK CALLER_ASLEEP CALLER_LOCK COMMAND SPACE TABLE TASK WAIT WAKE", start=0
 )
 """The words through which a worker is given a task."""
+Host = IntEnum("Host", "PARALLEL THREAD TASKS", start=0)
+"""The words of box 0, which has no worker: two functions of OpenMP, if its threads stand in for ours."""
 BOX_WORDS = 16
 IDLE, POSTED, RUNNING = range(3)
 
@@ -115,20 +117,31 @@ def _module(target: Target) -> Module:
     return module
 
 
+def _take(box: Register) -> None:
+    """Do the posted task, unless another thread has taken it."""
+    with box.function.when(_claim(box, RUNNING)):
+        words = [_word(box, i, POINTER) for i in (Box.COMMAND, Box.SPACE, Box.TABLE)]
+        box.function.call(None, "task", *words, _word(box, Box.TASK))
+        _set_state(box, IDLE, Box.CALLER_ASLEEP)
+
+
+def _emit_share(module: Module) -> None:
+    """``share(boxes)``, for each thread of OpenMP: the task of its own number, and then any that are left."""
+    f = module.function("share", [POINTER])
+    (boxes,) = f.parameters
+    thread = f.emit(Type(I32), f"call i32 {_word(boxes, Host.THREAD, POINTER).name}()").astype(I64)
+    tasks = _word(boxes, Host.TASKS)
+    for i in f.loop(0, tasks):
+        _take(boxes.at(((thread + i).modulo(tasks) + 1) * BOX_WORDS, I64))
+
+
 def _emit_worker(target: Target) -> str:
     module = _module(target)
     f = module.function("kernel", [POINTER])
     (box,) = f.parameters
     with f.until():
         _wait(box, POSTED, Box.ASLEEP, target)
-        with f.when(_claim(box, RUNNING)):
-            f.call(
-                None,
-                "task",
-                *[_word(box, i, POINTER) for i in (Box.COMMAND, Box.SPACE, Box.TABLE)],
-                _word(box, Box.TASK),
-            )
-            _set_state(box, IDLE, Box.CALLER_ASLEEP)
+        _take(box)
     return str(module)
 
 
@@ -169,6 +182,7 @@ def _emit_driver(target: Target) -> str:
     It returns 0 at the end, the position of the next command to pause, or 1 more than that of a failed one.
     """
     module = _module(target)
+    _emit_share(module)
     f = module.function("kernel", [POINTER, I64], gives=True)
     items = f.parameters[0].at(ITEMS, I8)
     plan, boxes, space = (_field(_word(items, i, POINTER), DATA, POINTER) for i in range(3))
@@ -195,12 +209,20 @@ def _emit_driver(target: Target) -> str:
             ):
                 f.finish(here)
             spent.set(spent.get() + cycles)
-            for task in f.loop(1, tasks):
-                box = boxes.at(task * BOX_WORDS, I64)
+            hosted = _word(boxes, Host.PARALLEL).differs(0) & (tasks > 1)
+            own = hosted.choose(f.constant(0), 1)  # the tasks that this thread keeps for itself
+            for task in f.loop(own, tasks):
+                box = boxes.at((task + 1 - own) * BOX_WORDS, I64)
                 for slot, value in zip(range(Box.COMMAND, Box.WAIT), (command, space, table(task), task)):
                     _put(box, slot, value)
                 _set_state(box, POSTED, Box.ASLEEP)
-            f.call(None, "task", command, space, table(0), 0)
+            with f.when(hosted):
+                # The whole team is asked for, since GNU's ends the threads that a smaller one leaves out.
+                _put(boxes, Host.TASKS, tasks)
+                parallel = _word(boxes, Host.PARALLEL, POINTER).name
+                f.statement(f"call void {parallel}(ptr @share, {boxes}, i32 0, i32 0)")
+            with f.when(own.equals(1)):
+                f.call(None, "task", command, space, table(0), 0)
             fault = Variable(_word(table(0), Header.FAULT))
             for task in f.loop(1, tasks):
                 box = boxes.at(task * BOX_WORDS, I64)

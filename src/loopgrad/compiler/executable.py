@@ -76,9 +76,9 @@ class Executable:
         short._serial = self._serial and short._plan()
         return short
 
-    def _plan(self) -> tuple[Linked, list[Any]]:
+    def _plan(self, host: team.OpenMP | None = None) -> tuple[Linked, list[Any]]:
         """For the present number of threads, with the way to make each output."""
-        count = threads.get_threads()
+        count = min(threads.get_threads(), host.count()) if host else threads.get_threads()
         if count not in self._plans:
             plan = self._link(count)
             large = [math.prod(y.shape) * y.base.dtype.itemsize >= pool.SMALLEST for y in plan.fresh]
@@ -89,17 +89,18 @@ class Executable:
             self._plans[count] = plan, makers
         return self._plans[count]
 
-    def __call__(self, *args: Any) -> list[np.ndarray]:
-        plan, makers = self._serial or self._plan()
+    def __call__(self, *args: Any, host: team.OpenMP | None = None) -> list[np.ndarray]:
+        plan, makers = self._serial or self._plan(host)
         if len(args) != self._count:
             raise TypeError(f"this program takes {self._count} arrays, not {len(args)}")
         if self._loose:
             args = self._as_operands(args)
         outputs = [make(shape, dtype) for make, shape, dtype in makers]
+        idle = host.idle if host else team.IDLE
         try:
-            crew = team.IDLE.pop()
+            crew = idle.pop()
         except IndexError:
-            crew = team.Team()
+            crew = host.team() if host else team.Team()
         try:
             if crew.size < plan.tasks:
                 crew.grow(plan.tasks, self._serve)
@@ -112,7 +113,7 @@ class Executable:
             while position and (position := plan.attend(position, objects[2:])):
                 position = self._run(objects, position)
         finally:
-            team.IDLE.append(crew)
+            idle.append(crew)
         if plan.donated:
             for j, i in sorted(plan.donated.items()):
                 outputs.insert(j, args[i])
@@ -136,7 +137,7 @@ class _Evaluated(Executable):
     def __init__(self, graph: Graph, donate: Any = None, fuse: bool = True) -> None:
         self._graph = graph
 
-    def __call__(self, *args: Any) -> list[np.ndarray]:
+    def __call__(self, *args: Any, host: Any = None) -> list[np.ndarray]:
         arrays = [np.asarray(x, node.dtype) for x, node in zip(args, self._graph.inputs, strict=True)]
         with np.errstate(all="ignore"):
             return [np.array(y) for y in self._graph(*arrays)]

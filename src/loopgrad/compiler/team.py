@@ -2,12 +2,14 @@
 
 import ctypes
 import os
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from loopgrad import pool, threads
-from loopgrad.compiler.driver import BOX_WORDS, Box
+from loopgrad.compiler.driver import BOX_WORDS, Box, Host
 
 KEPT_BYTES = 4 << 20  # of workspace; more comes from the pool
 
@@ -26,7 +28,7 @@ _start = _python("PyThread_start_new_thread", ctypes.c_ulong, ctypes.c_void_p, c
 class Team:
     def __init__(self) -> None:
         self.space = pool.aligned((KEPT_BYTES,), np.dtype(np.uint8))
-        self.boxes = np.zeros((threads.MOST_THREADS + 1, BOX_WORDS), np.int64)
+        self.boxes = np.zeros((threads.MOST_THREADS + 2, BOX_WORDS), np.int64)
         self.boxes = self.boxes.reshape(-1)[-self.boxes.ctypes.data % (8 * BOX_WORDS) // 8 :]
         self.size = 1
 
@@ -43,6 +45,31 @@ class Team:
             )
             self.size += 1
             _start(serve, box.ctypes.data)
+
+
+class OpenMP:
+    """Another library's threads, in place of ours. They spin for milliseconds after each of its operations,
+    on the cores that ours would need. ``count`` says how many it wants in use."""
+
+    def __init__(self, library: str, count: Callable[[], int]) -> None:
+        self.count = count
+        self.idle: list[Team] = []
+        self._functions: list[Any] = []
+        with suppress(OSError, AttributeError):  # it was built without OpenMP, or with Microsoft's
+            loaded = ctypes.CDLL(library)
+            self._functions = [loaded.GOMP_parallel, loaded.omp_get_thread_num]
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._give_up)
+
+    def _give_up(self) -> None:
+        """In a forked child, GNU's OpenMP would wait for ever for its parent's threads."""
+        self.idle, self._functions = [], []
+
+    def team(self) -> Team:
+        team = Team()
+        for slot, function in zip((Host.PARALLEL, Host.THREAD), self._functions):
+            team.boxes[slot], team.size = ctypes.cast(function, ctypes.c_void_p).value, threads.MOST_THREADS
+        return team
 
 
 IDLE: list[Team] = []

@@ -33,17 +33,22 @@ def jit(
     """
     if f is None:
         return functools.partial(jit, static_argnums=static_argnums, static_argnames=static_argnames)
+    return Jitted(f, static_arguments("jit", f, static_argnums, static_argnames))
+
+
+def static_arguments(
+    owner: str,
+    f: Callable[..., Any],
+    static_argnums: int | Sequence[int],
+    static_argnames: str | Sequence[str],
+) -> frozenset[int | str]:
+    """The static arguments, whether they come by position or by name."""
     if not callable(f):
-        raise TypeError(f"jit takes a function, not a {type(f).__name__}")
+        raise TypeError(f"{owner} takes a function, not a {type(f).__name__}")
     numbers = [static_argnums] if isinstance(static_argnums, int) else list(static_argnums)
     names = [static_argnames] if isinstance(static_argnames, str) else list(static_argnames)
     if not (all(isinstance(i, int) for i in numbers) and all(isinstance(name, str) for name in names)):
         raise TypeError("static_argnums holds positions, and static_argnames holds names")
-    return Jitted(f, _both_ways(f, numbers, names))
-
-
-def _both_ways(f: Callable[..., Any], numbers: list[int], names: list[str]) -> frozenset[int | str]:
-    """The static arguments, whether they come by position or by name."""
     try:
         parameters = inspect.signature(f).parameters if numbers or names else {}
     except (TypeError, ValueError):
@@ -70,6 +75,7 @@ class Jitted:
     """A function under ``jit``."""
 
     _watched = ("__wrapped__",)
+    _kind: Any = Program
     __wrapped__: Callable[..., Any]
 
     def __init__(self, f: Callable[..., Any], static: frozenset[int | str]) -> None:
@@ -99,7 +105,7 @@ class Jitted:
         """A call that is not like the last one."""
         call = Tree.of_call(args, kwargs, self._static)
         if Tracer in map(type, call.leaves()):
-            return self.__wrapped__(*args, **kwargs)
+            return self._without_program(args, kwargs)
         known = self._programs.get(call.key, [])
         for program in known:
             if (
@@ -110,17 +116,20 @@ class Jitted:
         else:
             traced = trace(self.__wrapped__, call)
             if traced.is_nested():
-                return self.__wrapped__(*args, **kwargs)
-            program = Program(traced, call)
+                return self._without_program(args, kwargs)
+            program = self._kind(traced, call)
             self.traces += 1
             if (result := self._run(program, args, kwargs)) is MISSING:  # another thread changed what it read
-                return self.__wrapped__(*args, **kwargs)
+                return self._without_program(args, kwargs)
         others = [other for other in known if other is not program and sum(other.arrays.values()) < LARGE]
         self._programs.pop(call.key, None)
         self._programs[call.key], self._latest = [program, *others][:MOST_VARIANTS], program.run
         if len(self._programs) > MOST_SIGNATURES:
             self._programs.pop(next(iter(list(self._programs))), None)
         return result
+
+    def _without_program(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return self.__wrapped__(*args, **kwargs)
 
     def _run(self, program: Program, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         try:
@@ -143,7 +152,7 @@ class Jitted:
         name = getattr(self, "__qualname__", "")
         if getattr(sys.modules.get(self.__module__), name, None) is self:
             return name
-        return Jitted, (self.__wrapped__, self._static)
+        return type(self), (self.__wrapped__, self._static)
 
     def __repr__(self) -> str:
         return f"jit({self.__wrapped__!r})"

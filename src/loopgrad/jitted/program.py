@@ -31,6 +31,22 @@ class _Shared:
 _executables: weakref.WeakValueDictionary[Any, _Shared] = weakref.WeakValueDictionary()
 
 
+def shared(graph: Graph, donate: dict[int, int]) -> _Shared:
+    key = graph.key, tuple(donate.items())
+    return _executables.get(key) or _executables.setdefault(key, _Shared(graph, donate))
+
+
+def compared_bytes(traced: Traced) -> dict[str, int]:
+    """The outside arrays whose contents each call must compare."""
+    return {read.name: read.value.size for read in traced.watch.reach.reads if read.expression == CONTENTS}
+
+
+def write_taking(source: Source, call: Tree) -> list[str]:
+    """Write the conditions that ``args`` and ``kwargs`` are like this call's. Gives their run-time values."""
+    args, kwargs = call.children
+    return args.write_taking(source, "args") + kwargs.write_taking(source, "kwargs")
+
+
 class Program:
     """A jitted function for arguments of some shapes and types. Printing it shows ``graph`` and ``plan``."""
 
@@ -40,14 +56,13 @@ class Program:
         reads = traced.watch.reach.reads
         self.watched = sorted({read.name for read in reads if read.holder and read.name})
         """The names outside the function that are checked on each call."""
-        self.arrays = {read.name: read.value.size for read in reads if read.expression == CONTENTS}
+        self.arrays = compared_bytes(traced)
         """The bytes of the arrays among those."""
         donate, i, j = dict[int, int](), len(self.graph.inputs), len(self.graph.outputs)
         for state in reversed(traced.states):
             donate |= {i - k: j - k for k in range(1, len(state.outputs) + 1)}
             i, j = i - len(state.inputs), j - len(state.outputs)
-        key = self.graph.key, tuple(donate.items())
-        self._shared = _executables.get(key) or _executables.setdefault(key, _Shared(self.graph, donate))
+        self._shared = shared(self.graph, donate)
         self.run: Callable[[tuple[Any, ...], dict[str, Any]], Any] = self._written(traced, call)
         """Gives the function's result for ``(args, kwargs)``, or MISSING if this program is not for them."""
 
@@ -65,9 +80,7 @@ class Program:
         source = Source()
         constant = source.constant
         timed = sum(self.arrays.values()) >= LARGE
-        args, kwargs = call.children
-        inputs = [*map(constant, _passed(traced)), *args.write_taking(source, "args")]
-        inputs += kwargs.write_taking(source, "kwargs")
+        inputs = [*map(constant, _passed(traced)), *write_taking(source, call)]
         start = source.variable(f"{constant(time.perf_counter)}()") if timed else ""
         outside.unchanged(traced.watch.reach, source)
         source.guarded()

@@ -99,7 +99,7 @@ def _watched(f: Callable[..., Any], call: Tree) -> Traced:
         states = list(whole.states.values())
         results = [x for x in result.leaves() if type(x) is Tracer]
         outputs = [whole.node(x) for x in results + [x for state in states for x in state.outputs]]
-    constants = _packed(whole.captured, outputs)
+    constants = packed(whole.captured, outputs)
     graph = Graph([*constants, *inputs, *[node for state in states for node in state.inputs]], outputs)
     return Traced(graph, list(constants.values()), result, states, watch)
 
@@ -109,7 +109,7 @@ def _shape(*nest: Any) -> list[tuple[int, int]]:
     return [(id(tree.value), len(tree.children)) for tree in Tree(nest).walk()][1:]
 
 
-def _packed(captured: dict[Node, Value], outputs: list[Node]) -> dict[Node, Value]:
+def packed(captured: dict[Node, Value], outputs: list[Node]) -> dict[Node, Value]:
     """What the outputs need of ``captured``, with all numbers of one type in one vector.
 
     They stay inputs, so that other numbers need no other machine code; one vector is passed sooner than many.

@@ -29,6 +29,8 @@ class Layer:
     fixed_fields: ClassVar[tuple[str, ...]] = ()
     classes: ClassVar[dict[str, type["Layer"]]] = {}
     """Every layer class defined so far. A file can name only these, so loading imports nothing."""
+    observers: ClassVar[list[Callable[[type["Layer"]], None]]] = []
+    """Each is told of every layer class that is defined from now on."""
     _has_own_init: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:
@@ -41,12 +43,14 @@ class Layer:
             cls.__init__ = _freezing(cls.__init__)  # type: ignore[method-assign]
         optree.register_pytree_node(
             cls,  # type: ignore[arg-type]
-            _flatten,  # type: ignore[arg-type]
-            _unflatten,  # type: ignore[arg-type]
+            flatten_layer,  # type: ignore[arg-type]
+            unflatten_layer,  # type: ignore[arg-type]
             path_entry_type=optree.GetAttrEntry,
             namespace=pytree.NAMESPACE,
         )
         Layer.classes[cls.full_name()] = cls
+        for observer in Layer.observers:
+            observer(cls)
 
     @classmethod
     def full_name(cls) -> str:
@@ -180,13 +184,13 @@ def _same(a: Any, b: Any) -> bool:
     return not (getattr(a, "ndim", 0) or getattr(b, "ndim", 0)) and bool(a == b)
 
 
-def _flatten(layer: Layer) -> tuple[list[Any], _Frame, tuple[str, ...]]:
+def flatten_layer(layer: Layer) -> tuple[list[Any], _Frame, tuple[str, ...]]:
     fields = vars(layer)
     frame = _Frame(type(layer), tuple(getattr(layer, name) for name in layer.fixed_fields))
     return [fields[name] for name in layer.weight_fields], frame, layer.weight_fields
 
 
-def _unflatten(frame: _Frame, weights: Iterable[Any]) -> Layer:
+def unflatten_layer(frame: _Frame, weights: Iterable[Any]) -> Layer:
     cls = frame.cls
     return cls.from_fields(dict(zip(cls.weight_fields + cls.fixed_fields, (*weights, *frame.values))))
 

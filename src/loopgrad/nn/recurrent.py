@@ -117,11 +117,13 @@ class Recurrent(Layer):
         rng: Seed | np.ndarray | None = None,
         truncate: int | None = None,
         memory: int | None = None,
+        masks: Sequence[Any] = (),
     ) -> tuple[Any, Any]:
         """``(ys, state)`` from ``xs``, ``(T, B, input_size)``; ``ys`` is ``(T, B, output_size)``.
 
         With ``batch_first``, B comes before T in both. One sequence may also come without its B axis.
-        Both kinds of dropout act only given an ``rng``. The other options are those of ``scan``.
+        Both kinds of dropout act only given an ``rng``. ``masks``, if given, multiply the time-major outputs
+        of each layer but the last. The other options are those of ``scan``.
         """
         xs = as_array(xs)
         if xs.ndim not in (2, 3):
@@ -145,6 +147,8 @@ class Recurrent(Layer):
         else:
             rngs = itertools.repeat(None if rng is None else generator(rng))
         for start in range(0, len(self.cells), self.directions):
+            if start and len(masks):
+                ys = ys * masks[start // self.directions - 1]
             xs, outputs = (dropout(ys, self.dropout, next(rngs)) if start else ys), []
             for index in range(start, start + self.directions):
                 cell, first = self.cells[index], _cast(firsts[index], dtype)

@@ -1,0 +1,109 @@
+import numpy as np
+import pytest
+
+import loopgrad as lg
+
+jax = pytest.importorskip("jax")
+import jax.numpy as jnp  # noqa: E402
+
+from loopgrad.jax import wrap  # noqa: E402
+
+
+def model(xp, scan):
+    def loss(p, xs, gain=1.0):
+        h, hs = scan(lambda h, x: (xp.tanh(x + h @ p["w"]),) * 2, xp.zeros(xs.shape[1:], xs.dtype), xs)
+        return gain * xp.sum(hs**2 * p["v"]), {"h": h, "best": xp.argmax(h, -1)}
+
+    return loss
+
+
+def gradient(f):
+    return jax.value_and_grad(f, (0, 1), has_aux=True)
+
+
+def curvature(f):
+    return jax.grad(lambda p, xs: jnp.sum(gradient(f)(p, xs)[1][1] ** 2))
+
+
+def close(ours, theirs):
+    assert jax.tree.structure(ours) == jax.tree.structure(theirs)
+    for a, b in zip(jax.tree.leaves(ours), jax.tree.leaves(theirs)):
+        assert isinstance(a, jax.Array) and (a.shape, a.dtype) == (b.shape, b.dtype)
+        np.testing.assert_allclose(a, b, rtol=1e-3, atol=1e-4)
+
+
+def draw(*shape, dtype=np.float32):
+    return jnp.asarray(np.random.default_rng(shape).normal(0, 0.5, shape).astype(dtype))
+
+
+OURS, THEIRS = wrap(model(np, lg.scan)), model(jnp, jax.lax.scan)
+USES = {
+    "plain": lambda f, p, xs: f(p, xs[0], gain=0.1),
+    "jit": lambda f, p, xs: jax.jit(f)(p, xs[0], 2.0),
+    "grad": lambda f, p, xs: gradient(f)(p, xs[0]),
+    "jit of grad": lambda f, p, xs: jax.jit(gradient(lambda p, x: f(p, x, 3)))(p, xs[0]),
+    "grad of jit": lambda f, p, xs: gradient(jax.jit(f))(p, xs[0]),
+    "vmap": lambda f, p, xs: jax.vmap(f, (None, 2), 0)(p, xs),
+    "vmap of grad": lambda f, p, xs: jax.jit(jax.vmap(gradient(f), (None, 0)))(p, xs),
+    "grad of vmap": lambda f, p, xs: jax.grad(lambda p: jax.vmap(lambda x: f(p, x, 0.5)[0])(xs).sum())(p),
+    "vmap of weights": lambda f, p, xs: jax.vmap(jax.vmap(lambda v: f(p | {"v": v}, xs[0])))(xs[:, :, 0]),
+    "jacrev": lambda f, p, xs: jax.jacrev(lambda p: f(p, xs[0])[1]["h"])(p),
+    "grad of grad": lambda f, p, xs: curvature(f)(p, xs[0]),
+    "grad of scan": lambda f, p, xs: jax.grad(lambda p: jax.lax.map(lambda x: f(p, x)[0], xs).sum())(p),
+}
+
+
+@pytest.mark.parametrize("use", USES)
+def test_it_is_what_jax_gives(use):
+    p, xs = {"w": draw(3, 3), "v": draw(3)}, draw(2, 5, 4, 3)
+    close(USES[use](OURS, p, xs), USES[use](THEIRS, p, xs))
+
+
+def test_float64():
+    with jax.enable_x64():
+        p, xs = {"w": draw(3, 3, dtype=float), "v": draw(3, dtype=float)}, draw(5, 4, 3, dtype=float)
+        ours, theirs = (jax.jit(gradient(f))(p, xs)[1][0]["w"] for f in (OURS, THEIRS))
+        np.testing.assert_allclose(ours, theirs, rtol=1e-12)
+
+
+def test_what_is_float64_inside_keeps_its_range():
+    f = wrap(lambda x, shift: np.log(np.exp(x.astype(np.float64) + shift)) - shift)
+    both = jax.jit(jax.vmap(jax.value_and_grad(lambda x: f(x, 300.0))))(jnp.array([1.0, 2.0]))
+    close(both, (jnp.array([1.0, 2.0]), jnp.ones(2)))
+
+
+def test_layers_are_pytrees():
+    class Head(lg.nn.Layer):
+        w: np.ndarray
+        used: np.ndarray = lg.nn.fixed()
+
+    def loss(model, xs, lengths):
+        return np.sum(model[0](xs, lengths=lengths)[0] @ (model[1].w * model[1].used))
+
+    p = lg.nn.GRU(3, 4), Head(np.ones(4, np.float32), np.arange(4) < 3)
+    data = np.asarray(draw(5, 2, 3)), np.array([5, 2])
+    grads = jax.jit(jax.grad(wrap(loss)))(p, *data)
+    close(grads, lg.grad(loss)(p, *data))
+    assert type(grads[0]) is lg.nn.GRU
+
+
+def test_a_gradient_is_that_of_its_call():
+    gain = np.full(2, 2.0, np.float32)
+    f = wrap(lambda x: gain * x)
+    _, pullback = jax.vjp(f, jnp.ones(2))
+    gain[:] = 5
+    assert f(jnp.ones(2)).tolist() == [5, 5] and pullback(jnp.ones(2))[0].tolist() == [2, 2]
+
+
+@pytest.mark.parametrize(
+    ("misuse", "words"),
+    [
+        (lambda f: f(jnp.ones(2, jnp.bfloat16)), "bfloat16"),
+        (lambda f: f(jax.random.key(0)), r"lg\.random\.key"),
+        (lambda f: jax.jvp(f, (jnp.ones(2),), (jnp.ones(2),)), "forward-mode"),
+        (lambda f: lg.grad(f)(np.ones(2)), "own transformations"),
+    ],
+)
+def test_what_cannot_be_done_is_refused_by_name(misuse, words):
+    with pytest.raises(TypeError, match=words):
+        misuse(wrap(np.sum))
