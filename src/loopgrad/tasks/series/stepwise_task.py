@@ -35,10 +35,10 @@ if TYPE_CHECKING:
     from loopgrad.parallel import World
 
 MEMBERS = 3
-LONGEST_WINDOW = 256  # unless the user says otherwise
+LONGEST_WINDOW = 366  # a year of days, unless the user says otherwise
 UNLIKE = 10  # series whose spreads differ by more than this factor are each scaled by their own
 NAMELESS = 0.1  # the share of windows whose series is hidden, so that the net can serve a new one
-NOISE = 0.5  # standard deviations, added to the inputs of every other window
+NOISE = 0.3  # standard deviations, added to the inputs of every other window
 STEPS = 40  # in an epoch, at least
 PICTURED = 3
 
@@ -120,7 +120,7 @@ class StepwiseTask(Task):
             "window": min(longest, LONGEST_WINDOW),
             "lr": 0.01,
         }
-        recipe |= {"epochs": 25, "weight_decay": 0.01, "dropout": 0.2, "average": 0.97}
+        recipe |= {"epochs": 12, "weight_decay": 0.01, "average": 0.97}
         if longest < LONGEST_WINDOW:
             recipe["batch"] = min(64, 8 * LONGEST_WINDOW // longest)
         settings = Settings(**recipe | choices)
@@ -132,7 +132,7 @@ class StepwiseTask(Task):
             )
         # Noise keeps a net from learning a short record by heart; a long one needs less.
         self.noise = NOISE * min(1, math.sqrt(5000 / self.training.sum()))
-        self.steps_per_epoch = int(np.clip(self.training.sum() / (self.rows * self.window), STEPS, 100))
+        self.steps_per_epoch = int(np.clip(3 * self.training.sum() / (self.rows * self.window), STEPS, 200))
         return settings
 
     def _scale(
