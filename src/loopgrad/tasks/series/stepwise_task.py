@@ -34,7 +34,7 @@ from loopgrad.tasks.task import Batch, Score, Task, fingerprint
 if TYPE_CHECKING:
     from loopgrad.parallel import World
 
-MEMBERS = 3
+MEMBERS = 5
 LONGEST_WINDOW = 366  # a year of days, unless the user says otherwise
 UNLIKE = 10  # series whose spreads differ by more than this factor are each scaled by their own
 NAMELESS = 0.1  # the share of windows whose series is hidden, so that the net can serve a new one
@@ -125,7 +125,7 @@ class StepwiseTask(Task):
             recipe["batch"] = min(64, 8 * LONGEST_WINDOW // longest)
         settings = Settings(**recipe | choices)
         self.window, self.rows = min(settings.window, longest), min(settings.batch, int(self.training.sum()))
-        if self.rows * self.window * (2 * self.inputs.shape[1] + MEMBERS * settings.hidden) > LARGEST_BATCH:
+        if self.rows * self.window * MEMBERS * (2 * self.inputs.shape[1] + settings.hidden) > LARGEST_BATCH:
             raise ValueError(
                 f"a batch of {self.rows:,} windows of {self.window:,} steps takes gigabytes: it may hold "
                 f"{LARGEST_BATCH:,} values at most; lower --batch or --window"
@@ -190,41 +190,38 @@ class StepwiseTask(Task):
         self.model = type(self.model)(self.model.settings, meta)
 
     def batches(self, rng: np.random.Generator) -> Iterator[Batch]:
-        """Random windows. Each starts from a blank state, so its first quarter only warms the state up."""
+        """Random windows, (T, B, members): nets that saw the same ones would err alike.
+
+        Each starts from a blank state, so its first quarter only warms the state up.
+        """
         timeline, settings, window = self.timeline, self.model.settings, self.window
-        offsets = np.arange(window)[:, None]
+        offsets, size = np.arange(window)[:, None, None], (self.rows, MEMBERS)
         for _ in range(self.steps_per_epoch):
-            chosen = rng.choice(self.taught, self.rows)
+            chosen = rng.choice(self.taught, size)
             series = timeline.series[chosen]
-            starts = np.maximum(
-                chosen - rng.integers(window // 4, window, self.rows), timeline.starts[series]
-            )
+            starts = np.maximum(chosen - rng.integers(window // 4, window, size), timeline.starts[series])
             ends = timeline.starts[1:][series]
             steps = np.minimum(starts + offsets, ends - 1)
             counting = (starts + offsets < ends) & ((offsets >= window // 4) | (timeline.age[starts] == 0))
-            group = np.where(rng.random(self.rows) < NAMELESS, len(timeline.names), self.groups[steps])
-            weight = self.weights[steps] * counting
-            noise = rng.standard_normal((window, self.rows, self.features.shape[1]), np.float32)
-            noise *= self.noise * (rng.random((self.rows, 1)) < 0.5)
-            arrays = {
-                "x": self.features[steps] + noise,
-                "y": self.targets[steps],
-                "group": group,
-                "weight": weight,
-            }
-            keep = dropout_mask(rng, settings.dropout, self.rows, MEMBERS, settings.hidden)
-            yield Batch(arrays, {"keep": keep}, np.count_nonzero(weight, axis=0))
+            group = np.where(rng.random(size) < NAMELESS, len(timeline.names), self.groups[steps])
+            weight, features = self.weights[steps] * counting, self.features[steps]
+            noise = (self.noise * (rng.random((*size, 1)) < 0.5)).astype(np.float32)
+            features += noise * rng.standard_normal(features.shape, np.float32)
+            arrays = {"x": features, "y": self.targets[steps], "group": group, "weight": weight}
+            keep = dropout_mask(rng, settings.dropout, *size, settings.hidden)
+            yield Batch(arrays, {"keep": keep}, np.count_nonzero(weight, axis=(0, 2)))
 
     def loss(self, weights: Weights, batch: Batch, state: Any) -> tuple[Any, Any]:
         total = 0
         for index, net in enumerate(members(weights)):
-            outputs = self.model.member(net, batch["x"], batch["group"], keep=batch["keep"][:, index])[0]
+            x, y, group, weight = (batch[name][:, :, index] for name in ("x", "y", "group", "weight"))
+            outputs = self.model.member(net, x, group, keep=batch["keep"][:, index])[0]
             if isinstance(self.model, StepRegressor):
-                losses = (outputs[..., 0] - batch["y"]) ** 2
+                losses = (outputs[..., 0] - y) ** 2
             else:
-                losses = lg.cross_entropy(outputs, batch["y"])
-            total = total + np.sum(batch["weight"] * losses)
-        return total / MEMBERS, None
+                losses = lg.cross_entropy(outputs, y)
+            total = total + np.sum(weight * losses)
+        return total, None
 
     def _validation(self, weights: Weights) -> tuple[np.ndarray, np.ndarray]:
         """The validation steps that have a target, and the outputs there."""
@@ -243,12 +240,12 @@ class StepwiseTask(Task):
         )
 
     def last_fit(self, scores: Mapping[int, Score]) -> "StepwiseTask":
-        """Also makes up the later epochs that validation cannot tell from the best, by one standard error.
+        """Also makes up the later epochs that validation cannot tell from the best, by two standard errors.
 
         Where errors last for weeks, validation has few independent ones, and its best epoch is luck.
         """
         best = min(scores, key=lambda epoch: scores[epoch].objective)
-        doubt = math.sqrt(2 / scores[best].extra.get("effective_count", math.inf))
+        doubt = 2 * math.sqrt(2 / scores[best].extra.get("effective_count", math.inf))
         latest = max(
             n for n, score in scores.items() if score.objective <= (1 + doubt) * scores[best].objective
         )
