@@ -10,12 +10,13 @@ from loopgrad.compiler import elementwise
 from loopgrad.compiler.frame import Frame, Slot, Step
 from loopgrad.compiler.fusion import in_register
 from loopgrad.compiler.instructions import Compute, Value, View, Write
-from loopgrad.compiler.ir import BOOL, F32, F64, I32, I64, Register, Type, Variable
+from loopgrad.compiler.ir import BOOL, F32, F64, I32, I64, Function, Register, Type, Variable
 from loopgrad.compiler.lower import neutral
 from loopgrad.compiler.plan import Nest
 from loopgrad.compiler.split import Role
 from loopgrad.compiler.table import report
 from loopgrad.graph import ops
+from loopgrad.graph.core import Op
 
 
 def emit_nest(frame: Frame, nest: Nest, step: Step) -> None:
@@ -30,12 +31,16 @@ def emit_nest(frame: Frame, nest: Nest, step: Step) -> None:
             ).emit()
         return
     axes = _loop_order(nest, views, lanes)
+    summed = _summed_axis(nest, axes)
     for r in f.loop(0, step.rows):
         row = _Row(frame, step, r, frame.row(step, r))
         for view in views:  # outside the inner loops
             if view.base.memory_space is not None:
                 row.address(view.base)
-        for index in _outer_loops(frame, axes[:-1]):
+        if summed:
+            _tiled_loops(row, nest, [axis for axis in axes if axis != summed], summed, lanes)
+            continue
+        for index in _ranges(f, [(axis, range(n)) for axis, n in axes[:-1]]):
             _inner_loop(row, nest, index, axes[-1] if axes else (None, 1), lanes)
 
 
@@ -49,7 +54,7 @@ def _loop_order(nest: Nest, views: list[View], lanes: int) -> list[Axis]:
         if axes and all(view.strides[axis - 1] == view.strides[axis] * n for view in views):
             n *= axes.pop()[1]
         axes.append((axis, n))
-    if len(axes) < 2 or any(isinstance(i, Write) and len(i.args) > 1 for i in nest.body):
+    if len(axes) < 2 or _scatters(nest):
         return axes
 
     def cost(candidate: Axis) -> float:
@@ -64,35 +69,86 @@ def _loop_order(nest: Nest, views: list[View], lanes: int) -> list[Axis]:
     return [axis for axis in axes if axis != best] + [best]
 
 
-def _outer_loops(frame: Frame, axes: list[Axis]) -> Iterator[list[tuple[int, Any]]]:
-    if not axes:
+def _scatters(nest: Nest) -> bool:
+    return any(isinstance(i, Write) and len(i.args) > 1 for i in nest.body)
+
+
+def _ranges(f: Function, loops: list[tuple[int, range]]) -> Iterator[list[tuple[int, Any]]]:
+    if not loops:
         yield []
         return
-    for i in frame.f.loop(0, axes[0][1]):
-        for inner in _outer_loops(frame, axes[1:]):
-            yield [(axes[0][0], i), *inner]
+    axis, span = loops[0]
+    for i in f.loop(span.start, span.stop, span.step):
+        for inner in _ranges(f, loops[1:]):
+            yield [(axis, i), *inner]
+
+
+def _vectors(f: Function, n: int, lanes: int) -> Iterator[tuple[range, Register | None]]:
+    """Whole vectors, then one narrower or masked vector for what is left: their starts, and the mask."""
+    whole, left = n - n % lanes, n % lanes
+    if whole:
+        yield range(0, whole, lanes), None
+    if left:
+        width = 1 << (left - 1).bit_length()
+        mask = f.vector([lane < left for lane in range(width)], BOOL) if left < width else None
+        yield range(whole, n, width), mask
+
+
+def _accumulators(f: Function, reductions: dict[Write, Op], lanes: int) -> dict[Write, Variable]:
+    return {
+        i: Variable(f.constant(neutral(op, i.target.base.dtype), Type(i.target.base.dtype, lanes)))
+        for i, op in reductions.items()
+    }
+
+
+def _reductions(nest: Nest, axis: int) -> dict[Write, Op]:
+    return {
+        i: i.combine for i in nest.body if isinstance(i, Write) and i.combine and not i.target.strides[axis]
+    }
+
+
+def _summed_axis(nest: Nest, axes: list[Axis]) -> Axis | None:
+    """An outer axis that is best run innermost, because a matrix product or the like reduces over it."""
+    if len(axes) < 2 or _reductions(nest, axes[-1][0]) or _scatters(nest):
+        return None
+    return max((a for a in axes[:-1] if _reductions(nest, a[0])), key=lambda a: a[1], default=None)
+
+
+def _tiled_loops(row: "_Row", nest: Nest, axes: list[Axis], summed: Axis, lanes: int) -> None:
+    """A few vectors of results stay in registers while all their terms pass."""
+    f, (*outer, (along, n)) = row.frame.f, axes
+    reductions = _reductions(nest, summed[0])
+    most = max(row.frame.plan.tuning.tile_cost // nest.cost, 1)
+    for starts, mask in _vectors(f, n, lanes):
+        loops = [*((axis, range(length)) for axis, length in outer), (along, starts)]
+        # The tile lies along the loop that it divides best.
+        count, tiled = max(
+            (c, k) for k, (_, r) in enumerate(loops) for c in range(1, 5) if len(r) % c == 0 and c <= most
+        )
+        (axis, span), width = loops[tiled], starts.step
+        loops[tiled] = axis, span[::count]
+        for index in _ranges(f, loops):
+            tile = [
+                [(a, i + c * span.step if c and a == axis else i) for a, i in index] for c in range(count)
+            ]
+            sums = [_accumulators(f, reductions, width) for _ in tile]
+            for k in f.loop(0, summed[1]):
+                for at, own in zip(tile, sums):
+                    _Body(row, nest, [(summed[0], k), *at], width, mask, sums=own).emit()
+            for at, own in zip(tile, sums):
+                for write, total in own.items():
+                    _Body(row, nest, at, width, mask).put(write, total.get())
 
 
 def _inner_loop(row: "_Row", nest: Nest, outer: list[tuple[int, Any]], along: Axis, lanes: int) -> None:
-    """Whole vectors, then one narrower or masked vector for what is left. Reductions stay in registers."""
+    """The loop over vectors. Reductions along it stay in registers."""
     f, (axis, n) = row.frame.f, along
-    reductions = {
-        i: i.combine
-        for i in nest.body
-        if isinstance(i, Write) and i.combine and lanes > 1 and n > 1 and i.target.strides[axis] == 0
-    }
-    whole, left = n - n % lanes, n % lanes
+    reductions = _reductions(nest, axis) if lanes > 1 and n > 1 else {}
     totals: dict[Write, Register] = {}
-    for start, stop, width in ((0, whole, lanes), (whole, n, 1 << max(left - 1, 0).bit_length())):
-        if start == stop:
-            continue
-        mask = f.vector([lane < left for lane in range(width)], BOOL) if stop - start < width else None
-        sums = {}
-        for write, op in reductions.items():
-            dtype = write.target.base.dtype
-            sums[write] = Variable(f.constant(neutral(op, dtype), Type(dtype, width)))
-        for j in f.loop(start, stop, width):
-            _Body(row, nest, outer + [(axis, j)] * (axis is not None), width, mask, sums=sums).emit()
+    for starts, mask in _vectors(f, n, lanes):
+        sums = _accumulators(f, reductions, starts.step)
+        for j in f.loop(starts.start, starts.stop, starts.step):
+            _Body(row, nest, outer + [(axis, j)] * (axis is not None), starts.step, mask, sums=sums).emit()
         for write, variable in sums.items():
             combine = partial(elementwise.combined, reductions[write])
             total = variable.get().fold(combine)
@@ -170,7 +226,7 @@ class _Body:
         ):
             self.put(write, value)
             return
-        if self.mask is not None:
+        if self.mask is not None and self.lane_stride(write.target) == 0:  # the lanes will be folded
             value = self.mask.choose(value, neutral(write.combine, value.dtype))
         if self.sums:
             self.sums[write].set(elementwise.combined(write.combine, self.sums[write].get(), value))

@@ -90,6 +90,8 @@ def _simpler(build: Builder, op: Op, args: tuple[Node, ...], params: dict[str, A
     x, rank = args[0], len(args[0].shape)
     if op is ops.STOP_GRADIENT or (op is ops.WHOLE_POWER and params["n"] == 1):
         return x
+    if op is ops.CONCATENATE and len(args) == 1:
+        return x
     if op is ops.WHERE and args[1] is args[2] and made(op, *args).shape == args[1].shape:
         return args[1]
     if op is ops.SCALE and args[1].op is CONSTANT and not args[1].shape and np.isfinite(args[1].value):

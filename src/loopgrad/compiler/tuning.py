@@ -33,6 +33,8 @@ class Tuning:
     """Rows of up to this size are fetched two steps ahead. The CPU streams longer ones by itself."""
     nest_cost: int = 400
     """Instructions in one loop body. LLVM's time grows faster than the size of a basic block."""
+    tile_cost: int = 40
+    """A loop body that sums is repeated for several results at once, up to this many instructions."""
     inline_cost: int = 1500
     """Past this many instructions, each loop nest becomes a function, to keep compile time linear."""
     thread_cycles: int = 20_000
