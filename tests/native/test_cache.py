@@ -106,3 +106,12 @@ def test_the_pool_is_bounded():
     arrays = [lender.lend(size << 16) for size in range(1, 20)]
     del arrays
     assert 0 < lender.idle_bytes <= 1 << 20
+
+
+def test_trimming_passes_over_an_entry_that_has_vanished(tmp_path, monkeypatch):
+    monkeypatch.setenv("LOOPGRAD_CACHE", str(tmp_path))
+    monkeypatch.setattr(disk, "MOST_BYTES", 0)
+    (tmp_path / f"gone{disk.SUFFIX}").symlink_to(tmp_path / "nothing")
+    (old := tmp_path / f"old{disk.SUFFIX}").write_bytes(b"code")
+    disk.trim()
+    assert not old.exists()

@@ -51,9 +51,12 @@ def write(key: str, code: bytes) -> None:
 
 def trim() -> None:
     """Delete the entries that were used longest ago, down to ``MOST_BYTES``."""
-    entries = [(entry.stat(), entry.path) for entry in os.scandir(folder()) if entry.name.endswith(SUFFIX)]
+    entries = []
+    for path in folder().glob("*" + SUFFIX):
+        with suppress(FileNotFoundError):  # another process has just renamed or deleted it
+            entries.append((path.stat(), path))
     total = 0
     for status, path in sorted(entries, key=lambda entry: -entry[0].st_mtime_ns):
         total += status.st_size
         if total > MOST_BYTES:
-            Path(path).unlink(missing_ok=True)
+            path.unlink(missing_ok=True)
