@@ -193,13 +193,13 @@ FAMILIES = ROWWISE | MIXING | EXEMPT
 
 
 def put(a, index, value):
-    a = a.copy()
+    a = np.copy(a)  # an array, also of a NumPy scalar
     a[index] = value
     return a
 
 
 def add(a, index, value):
-    a = a.copy()
+    a = np.copy(a)  # an array, also of a NumPy scalar
     a[index] += value
     return a
 
