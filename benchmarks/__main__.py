@@ -23,9 +23,10 @@ def parse(arguments):
     )
     add = parser.add_argument
     contenders = [who for who in CONTENDERS if who != "numpy"]
+    families = ["model", "example", "standard", "gallery"]
     add("suites", nargs="*", metavar="SUITE", help="default: all of them")
     add("--only", nargs="+", default=[], choices=contenders, help="these alone; loopgrad is with jit")
-    add("--family", nargs="+", default=[], choices=["model", "example", "standard"], help="these cases alone")
+    add("--family", nargs="+", default=[], choices=families, help="these cases alone")
     add("--cell", nargs="+", default=[], help="these cells alone, such as lstm or biquad")
     add("--size", nargs="+", default=[], metavar="B,T,inputs,H", help="these sizes alone, as in the tables")
     add("--seconds", type=float, default=0.3, help="time spent on each measurement (default: 0.3)")

@@ -1,7 +1,7 @@
 """What is measured. A case is a small record from which each process builds the same arrays."""
 
 import importlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
@@ -33,12 +33,12 @@ class Standard:
         """Products alone: two with the input weights (the inputs get no gradient), three with the others."""
         return 2 * self.T * self.B * cells.GATES[self.cell] * self.H * (2 * self.inputs + 3 * self.H)
 
-    def problem(self):
-        """The loss, its weights and its other arguments."""
+    def problem(self, source=cells):
+        """The loss, as ``source`` has it, its weights and its other arguments."""
         rng = np.random.default_rng(0)
         p = cells.weights(self.cell, rng, self.inputs, self.H)
         xs = rng.standard_normal((self.T, self.B, self.inputs), np.float32)
-        return partial(cells.loss, self.cell), p, (xs,)
+        return partial(source.loss, self.cell), p, (xs,)
 
 
 @dataclass(frozen=True)
@@ -52,9 +52,19 @@ class Example:
     def module(self):
         return importlib.import_module(f"examples.cells.{self.cell}")
 
-    def problem(self):
-        rng = np.random.default_rng(0)
-        return self.module.loss, self.module.weights(rng), self.module.batch(rng)
+    def problem(self, source=None):
+        rng, source = np.random.default_rng(0), source or self.module
+        function = source.loss if hasattr(source, "loss") else source.run
+        return function, self.module.weights(rng), self.module.batch(rng)
+
+
+@dataclass(frozen=True)
+class Gallery(Example):
+    """An example that uses more than a cell does, and the forms in which JAX is tried on it."""
+
+    jax_forms: tuple = field(default=({},), repr=False)
+    job: str = "training_step"
+    family = "gallery"
 
 
 @dataclass(frozen=True)
@@ -127,4 +137,16 @@ EXAMPLES = [
         "reset_gru",
         "decoder",
     )
+]
+_HOIST, _REWRITTEN, _FORWARD = {"hoist": True}, {"rewritten": True}, {"forward": True}
+GALLERY = [
+    Gallery("kalman", ({}, _REWRITTEN)),
+    Gallery("extended_kalman", (_FORWARD, _FORWARD | _REWRITTEN)),
+    Gallery("garch", ({}, _HOIST)),
+    Gallery("seasonal"),
+    Gallery("mamba"),
+    Gallery("spiking"),
+    Gallery("lyapunov", job="forward_pass"),
+    Gallery("rtrl", job="forward_pass"),
+    Gallery("ensemble"),
 ]

@@ -34,6 +34,7 @@ CONTENDERS = {
     "jax": Contender("JAX", "jax_scan", JAX_FORMS),
     "jax-0.4.31": Contender("JAX 0.4.31", "jax_scan", JAX_FORMS),
     "onnxruntime": Contender("ONNX Runtime", "onnx_runtime", ({"threads": 1}, {"threads": 0})),
+    "statsmodels": Contender("statsmodels", "state_space"),
     "gcc": Contender("GCC", "exported_c", ({"compiler": "gcc"},)),
     "clang": Contender("Clang", "exported_c", ({"compiler": "clang"},)),
     "numpy": Contender("NumPy", "blas"),
@@ -140,10 +141,12 @@ class Bench(ExitStack):
     def empty_cache(self):
         return self.enter_context(tempfile.TemporaryDirectory(prefix="loopgrad-benchmark-"))
 
-    def forms(self, who):
+    def forms(self, who, case):
         _, library, forms = CONTENDERS[who]
-        unrolls = self.options.unroll if library == "jax_scan" else []
-        return [*forms, *(form | {"unroll": unroll} for form in forms for unroll in unrolls)]
+        if library != "jax_scan":
+            return forms
+        forms = getattr(case, "jax_forms", forms)
+        return [*forms, *(form | {"unroll": unroll} for form in forms for unroll in self.options.unroll)]
 
     def time(self, *entries, rivals=False):
         """A timing for each entry, from its contender's standing process.
@@ -189,7 +192,10 @@ class Bench(ExitStack):
     def race(self, job, case, contenders):
         """Each wanted contender's timing in its fastest form. Every form must give the same answer."""
         entries = [
-            Entry(who, job, case, form) for who in contenders if self.wants(who) for form in self.forms(who)
+            Entry(who, job, case, form)
+            for who in contenders
+            if self.wants(who)
+            for form in self.forms(who, case)
         ]
         timings = self.time(*entries, rivals=True)
         check_agreement(case, {f"{e.who} {e.options or ''}": timing for e, timing in zip(entries, timings)})

@@ -75,7 +75,7 @@ def machine():
         processor = next(names, processor).strip()
     cores = lg.get_threads()
     versions = {"python": platform.python_version()}
-    for package in ("loopgrad", "numpy", "llvmlite", "torch", "jax", "onnxruntime"):
+    for package in ("loopgrad", "numpy", "llvmlite", "torch", "jax", "onnxruntime", "statsmodels"):
         with suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)
     # The kernel decides NumPy's rate, and OPENBLAS_CORETYPE can force a slower one than the processor's own.

@@ -5,6 +5,7 @@ from functools import partial
 import numpy as np
 
 import loopgrad as lg
+from examples.cells.training import minimize
 from loopgrad import pytree
 
 from .. import cells
@@ -54,6 +55,20 @@ def prediction(case):
 def call(case):
     function, arrays = case.problem()
     return partial(lg.jit(function), *arrays), lambda y: {"y": y}
+
+
+def forward_pass(case):
+    function, p, data = case.problem()
+    return partial(lg.jit(function), p, *data), dict
+
+
+def maximum_likelihood(case):
+    loss, p, (ys,) = case.problem()
+
+    def read(found):
+        return {"estimates": case.module.report(found[0]), "log-likelihood": -len(ys) * found[1]}
+
+    return partial(minimize, lg.jit(lg.value_and_grad(loss)), p, ys), read
 
 
 def model_loss(model, ids, labels):

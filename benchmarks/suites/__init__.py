@@ -4,6 +4,8 @@ from . import scaling, speed
 
 SUITES = {
     "training": speed.training,
+    "gallery": speed.gallery,
+    "kalman": speed.kalman_fit,
     "gradient": speed.gradient,
     "flops": speed.flops,
     "lengths": speed.lengths,

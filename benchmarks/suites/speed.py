@@ -3,7 +3,7 @@
 import shutil
 import statistics
 
-from ..cases import EXAMPLES, MAIN, MODELS, ODD, SIZES, Standard, Synthetic
+from ..cases import EXAMPLES, GALLERY, MAIN, MODELS, ODD, SIZES, Standard, Synthetic
 from ..cells import GATES
 from ..harness import CONTENDERS, Entry, check_agreement
 from ..report import SIZE, Table, geomean, ratio
@@ -51,6 +51,25 @@ def training(bench):
     for family in dict.fromkeys(table.column("family")):
         own = table.column("speed-up", lambda row, family=family: row["family"] == family)
         table.sum_up(f"speed-up of the {family} cases, geometric mean", geomean, own)
+    return table
+
+
+def gallery(bench):
+    """whole steps of the gallery's ten models, against JAX"""
+    table = Table("The gallery against the faster JAX")
+    for case in bench.select(GALLERY):
+        table.rows.append({"example": case.cell} | compare(bench, case.job, case, JAXES, ["loopgrad"]))
+    table.sum_up("speed-up, geometric mean", geomean, table.column("speed-up"))
+    table.sum_up("speed-up, worst", min, table.column("speed-up"))
+    return table
+
+
+def kalman_fit(bench):
+    """the gallery's Kalman filter fitted to its optimum, against statsmodels"""
+    table = Table("A Kalman filter's fit against statsmodels")
+    for case in bench.select([case for case in GALLERY if case.cell == "kalman"]):
+        times = compare(bench, "maximum_likelihood", case, ["statsmodels"], ["loopgrad"])
+        table.rows.append({"example": case.cell} | times)
     return table
 
 

@@ -1,4 +1,4 @@
-"""What the examples share: first weights, and a plain training loop."""
+"""What the examples share: first weights, a plain training loop, and maximum likelihood."""
 
 import numpy as np
 
@@ -28,3 +28,27 @@ def fit(loss, p, next_batch, steps, lr):
         if step == 1 or step % max(1, steps // 5) == 0:
             print(f"step {step:4}  loss {value:.4g}")
     return p
+
+
+def minimize(value_and_grad, p, *data):
+    """SciPy's L-BFGS, from the weights p. Returns the best weights and their loss."""
+    from scipy import optimize
+
+    start, unflatten = lg.flatten(p)
+
+    def objective(vector):
+        value, grads = value_and_grad(unflatten(vector), *data)
+        return value, lg.flatten(grads)[0]
+
+    found = optimize.minimize(objective, start, jac=True, method="L-BFGS-B")
+    if not found.success:
+        raise RuntimeError(f"L-BFGS found no optimum: {found.message}")
+    return unflatten(found.x), found.fun
+
+
+def estimates(negative_log_likelihood, report, p):
+    """``report(p)`` at an optimum, and its standard errors, from the exact Hessian by the delta method."""
+    best, unflatten = lg.flatten(p)
+    information = lg.hessian(lambda vector: negative_log_likelihood(unflatten(vector)))(best)
+    J = lg.jacobian(lambda vector: report(unflatten(vector)))(best)
+    return report(p), np.sqrt(np.diag(J @ np.linalg.solve(information, J.T)))

@@ -46,10 +46,14 @@ def test_the_command_prints_tables_and_writes_json(tmp_path, capsys):
         ("training_step", cases.Standard("lstm", 3, 5, 2, 4), "pytorch", {}),
         ("training_step", cases.Model("gru", 3, 5, 2, 4), "jax_scan", {"unroll": 2}),
         ("training_step", cases.Example("biquad"), "jax_scan", {}),
+        ("forward_pass", cases.Gallery("rtrl"), "jax_scan", {}),
+        ("maximum_likelihood", cases.Gallery("kalman"), "state_space", {}),
     ],
 )
 def test_the_peers_compute_what_we_do(job, case, peer, form):
     pytest.importorskip(f"benchmarks.contenders.{peer}", exc_type=ImportError)
+    if peer == "state_space":
+        pytest.importorskip("statsmodels")
     ours, theirs = prepare("", "ours", job, case, {}), prepare("", peer, job, case, form)
     check_agreement(case, {"loopgrad": Timing(*ours), peer: Timing(*theirs)})
 

@@ -1,0 +1,136 @@
+"""A module written for loopgrad, read as JAX: its ``np`` is ``jax.numpy``, and its ``lg`` is built here."""
+
+import ast
+import inspect
+import sys
+from functools import partial
+from types import ModuleType, SimpleNamespace
+
+import jax
+import jax.numpy as jnp
+import jax.scipy.linalg
+import jax.scipy.special
+from jax.extend.core import Literal
+
+jax.config.update("jax_threefry_partitionable", True)  # the default since 0.5, whose bits ours equal
+
+
+def hoisted_scan(step, init, xs, length, unroll):
+    """``lax.scan`` with whatever does not depend on the state, such as the input product, done beforehand."""
+    traced, shapes = jax.make_jaxpr(step, return_shape=True)(init, jax.tree.map(lambda x: x[0], xs))
+    graph, carried = traced.jaxpr, len(jax.tree.leaves(init))
+
+    def variables(atoms):
+        return [atom for atom in atoms if not isinstance(atom, Literal)]
+
+    def split(equations, sources):
+        """The equations that depend on ``sources``, the others, and every variable that does."""
+        reached, dependent, others = set(sources), [], []
+        for equation in equations:
+            if reached.intersection(variables(equation.invars)):
+                reached.update(equation.outvars)
+                dependent.append(equation)
+            else:
+                others.append(equation)
+        return dependent, others, reached
+
+    late, others, _ = split(graph.eqns, graph.invars[:carried])
+    early, fixed, from_x = split(others, graph.invars[carried:])
+    needed = variables([atom for equation in late for atom in equation.invars] + list(graph.outvars))
+    passed = [variable for variable in dict.fromkeys(needed) if variable in from_x]
+
+    if jax.__version_info__ < (0, 5):  # which checks the names of the inputs against their number
+        graph = graph.replace(debug_info=None)
+
+    def function(inputs, equations, outputs):
+        part = graph.replace(invars=inputs, eqns=fixed + equations, outvars=outputs)
+        return partial(jax.core.eval_jaxpr, part, traced.consts)
+
+    before = function(graph.invars[carried:], early, passed)
+    inside = function(graph.invars[:carried] + passed, late, graph.outvars)
+
+    def rest(state, x):
+        return jax.tree.unflatten(jax.tree.structure(shapes), inside(*jax.tree.leaves(state), *x))
+
+    return jax.lax.scan(rest, init, jax.vmap(before)(*jax.tree.leaves(xs)), length, unroll=unroll)
+
+
+def logsumexp(a, axis=-1):
+    """With a gradient of 0, not NaN, where every term is -inf."""
+    empty = jnp.all(a == -jnp.inf, axis)
+    return jnp.where(empty, -jnp.inf, jax.nn.logsumexp(jnp.where(jnp.expand_dims(empty, axis), 0, a), axis))
+
+
+def cross_entropy(logits, labels):
+    return -jnp.take_along_axis(jax.nn.log_softmax(logits), labels[..., None], axis=-1)[..., 0]
+
+
+def associative_recurrence(decays, drives):
+    """Every h[t] = decays[t] h[t-1] + drives[t], from h = 0, as a parallel prefix."""
+    pairs = jnp.broadcast_to(decays, drives.shape), drives
+    return jax.lax.associative_scan(lambda a, b: (a[0] * b[0], b[0] * a[1] + b[1]), pairs)[1]
+
+
+def cholesky_update(m, P, H, R, v):
+    """The Kalman update with one factorisation and one triangular solve."""
+    L = jnp.linalg.cholesky(H @ P @ H.T + R)
+    solved = jax.scipy.linalg.solve_triangular(L, jnp.column_stack([H @ P, v]), lower=True)
+    W, z = solved[:, :-1], solved[:, -1]
+    return m + W.T @ z, P - W.T @ W, jnp.log(jnp.diag(L)).sum() + z @ z / 2
+
+
+# Functions of the examples that JAX's users also write another way.
+REWRITTEN = {"recur": associative_recurrence, "update": cholesky_update}
+
+
+class Functional(ast.NodeTransformer):
+    """Drops the import of loopgrad, and in a ``step`` turns ``a[i] = v`` into ``a = a.at[i].set(v)``."""
+
+    in_step = False
+
+    def visit_Import(self, node):
+        return None if node.names[0].name == "loopgrad" else node
+
+    def visit_FunctionDef(self, node):
+        outer, self.in_step = self.in_step, node.name == "step"
+        self.generic_visit(node)
+        self.in_step = outer
+        return node
+
+    def visit_Assign(self, node):
+        if not (self.in_step and isinstance(target := node.targets[0], ast.Subscript)):
+            return node
+        array, index, value = map(ast.unparse, (target.value, target.slice, node.value))
+        return ast.parse(f"{array} = {array}.at[{index}].set({value})").body
+
+
+def translated(module, hoist=False, unroll=1, forward=False, rewritten=False):
+    """A copy of the module whose functions are JAX functions. The options choose among equal forms."""
+
+    def scan(step, init, xs=None, *, steps=None):
+        if hoist and xs is not None:
+            return hoisted_scan(step, init, xs, steps, unroll)
+        return jax.lax.scan(step, init, xs, steps, unroll=unroll)
+
+    copy = ModuleType(module.__name__)
+    copy.__package__ = module.__package__
+    copy.lg = SimpleNamespace(
+        scan=scan,
+        logsumexp=logsumexp,
+        cross_entropy=cross_entropy,
+        take=partial(jnp.take, axis=0),
+        jacobian=jax.jacfwd if forward else jax.jacrev,
+        stop_gradient=jax.lax.stop_gradient,
+        **{name: getattr(jax, name) for name in ("vmap", "jvp", "custom_vjp", "random")},
+        **{name: getattr(jax.nn, name) for name in ("sigmoid", "softplus", "softmax", "log_softmax")},
+    )
+    exec(
+        compile(Functional().visit(ast.parse(inspect.getsource(module))), module.__file__, "exec"), vars(copy)
+    )
+    copy.np, copy.special = jnp, jax.scipy.special  # only now, so that its constants are NumPy's
+    for name, value in list(vars(copy).items()):
+        if rewritten and name in REWRITTEN:
+            setattr(copy, name, REWRITTEN[name])
+        elif inspect.isfunction(value) and value.__globals__ is not vars(copy):  # imported from its neighbour
+            setattr(copy, name, getattr(translated(sys.modules[value.__module__], hoist, unroll), name))
+    return copy
