@@ -186,6 +186,31 @@ def test_an_effect_that_begins_in_a_later_call_is_seen():
         run(sometimes(np.array([True])))
 
 
+def decay_one(buffer):
+    buffer[7] *= 0.5
+
+
+@pytest.mark.parametrize(
+    "make, effect",
+    [
+        (lambda v: np.eye(1, 50_000, 7)[0] * v, decay_one),
+        (lambda v: np.eye(1, 50_000, 7)[0] * v, lambda buffer: np.multiply(buffer, 0.5, buffer)),
+        (lambda v: [0.0] * 7 + [v] + [0.0] * 50, decay_one),
+        (lambda v: [0.0] * 7 + [v] + [0.0] * 50, lambda items: items.append(items.pop(0))),
+        (lambda v: dict.fromkeys(range(50), 0.0) | {7: v}, decay_one),
+        (lambda v: [np.full(8, v) for _ in range(50)], lambda items: decay_one(items[3 + len(items) // 2])),
+        (lambda v: [0] * 10_000 + [[v] * 8], lambda items: decay_one(items[len(items) - 1])),
+    ],
+)
+def test_an_effect_that_changed_nothing_at_first_is_seen_in_large_things(make, effect):
+    def step(v):
+        return adding(closing(make(v), lambda x: (effect(x), 1)[1]))
+
+    assert run(step(0.0)) == [6, 6]
+    with pytest.raises(TypeError, match="outside itself"):
+        run(step(1.0))
+
+
 @functools.cache
 def cached(n):
     return np.ones(n)

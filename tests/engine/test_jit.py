@@ -1,9 +1,13 @@
 import collections
+import concurrent.futures
 import contextlib
 import copy
+import ctypes
 import dataclasses
 import functools
+import numbers
 import operator
+import pickle
 import sys
 import threading
 import types
@@ -112,6 +116,32 @@ def test_python_numbers_do_not_widen():
     assert jitted.traces == 1
 
 
+@pytest.mark.parametrize("x", [2, 2.0, np.float32(2), np.float64(2), np.int8(2), np.array(2.0), ONES])
+def test_a_run_time_value_passes_the_tests_of_its_type(x):
+    kinds = (int, float, np.ndarray, np.generic, np.floating, numbers.Integral, numbers.Real, list)
+    which = functools.singledispatch(lambda x: 0)
+    which.register(float, lambda x: 1)
+
+    def f(x):
+        ys = x, x * 2, x > 1, np.sum(x), x * ONES
+        return [[np.isscalar(y), which(y) == 1, *[isinstance(y, kind) for kind in kinds]] for y in ys]
+
+    assert lg.jit(f)(x) == f(x)
+
+
+def test_a_branch_on_a_type_goes_the_same_way_under_grad_and_in_a_step():
+    def f(x):
+        return np.sum(x * (2 if isinstance(x, np.ndarray) else 3 if isinstance(x, float) else 4))
+
+    assert lg.grad(f)(ONES).tolist() == [2] * 3 and lg.grad(f)(1.0) == 3
+    assert lg.scan(lambda h, x: (h + f(x), None), 0.0, np.ones((2, 3)))[0] == 12
+
+
+def test_text_made_from_a_run_time_value_is_refused():
+    with pytest.raises(TypeError, match="format it outside"):
+        lg.jit(lambda x: (x, f"loss {x.sum():.3f}"))(ONES)
+
+
 def test_static_arguments():
     def f(x, n, mode="add", act=None, flag=False):
         y = x[:n] + n if mode == "add" else x[:n] * n
@@ -203,7 +233,21 @@ def stale_cases():
     view.flags.writeable, module.rate, big, name = False, 1.0, np.ones((100, 60)).T, "scale"
     layer, queue, optimizer = lg.nn.Linear(3, 3), collections.deque([1.0]), lg.optim.SGD(1.0)
 
-    wide = np.ones((100, 100))
+    wide, frozen, huge, shared = np.ones((100, 100)), np.ones(3), np.ones(1 << 16), (ctypes.c_double * 1)(1)
+    frozen.flags.writeable = huge.flags.writeable = False
+    spaces = [types.SimpleNamespace(n=n) for n in (0, 0, 1, 2)]
+
+    def thawed(a):
+        def change():
+            a.flags.writeable = True
+            a[:] += 1
+            a.flags.writeable = False
+
+        return change
+
+    def in_a_thread(x):
+        with concurrent.futures.ThreadPoolExecutor(2) as pool:
+            return x * sum(pool.map(lambda i: scaled(i) * s.scale, range(3)))
 
     def rebind():
         nonlocal cell
@@ -246,6 +290,16 @@ def stale_cases():
         "vars": (lambda x: x * vars(s)["scale"], bump(s, "scale")),
         "copy": (lambda x: x * copy.deepcopy(s).scale, bump(s, "scale")),
         "asdict": (lambda x: x * dataclasses.asdict(slotted)["scale"], bump(slotted, "scale")),
+        "equal namespace": (lambda x: x * spaces.index(spaces[0], 1), bump(spaces[0], "n")),
+        "repr": (lambda x: x * float(repr(spaces[0])[-2]), bump(spaces[0], "n")),
+        "pickle": (lambda x: x * pickle.loads(pickle.dumps(slotted)).scale, bump(slotted, "scale")),
+        "pickled bytes": (lambda x: x * sum(pickle.dumps(slotted)), bump(slotted, "scale")),
+        "getattr renamed": (lambda x, get=getattr: x * get(s, name), bump(s, "scale")),
+        "ctypes": (lambda x: x * shared[0], add(shared, 0)),
+        "read-only array": (lambda x: x * frozen.sum(), thawed(frozen)),
+        "large read-only array": (lambda x: x * huge.sum(), thawed(huge)),
+        "global in a thread": (in_a_thread, add(globals(), "SCALE")),
+        "attribute in a thread": (in_a_thread, bump(s, "scale")),
         "slot": (lambda x: x * slotted.scale, bump(slotted, "scale")),
         "cached": (lambda x: x * cached_settings().scale, lambda: bump(cached_settings(), "scale")()),
         "module": (lambda x: x * module.rate, bump(module, "rate")),

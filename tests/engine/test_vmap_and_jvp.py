@@ -209,6 +209,35 @@ def test_jvp_follows_branches_and_custom_rules():
         assert_same(lg.jvp(g, (0.7,), (1.0,)), lg.value_and_grad(g)(0.7))
 
 
+def running_sum(g):
+    return lg.scan(lambda total, x: (total + x, total + x), np.zeros(()), g, reverse=True)[1]
+
+
+@pytest.mark.parametrize(
+    "bwd, linear",
+    [
+        (lambda x, g: g / (1 + x * x), True),
+        (lambda x, g: sum([np.where(x > 0, -g, 0), g[::-1] @ np.outer(x, x)]), True),
+        (lambda x, g: running_sum(g * x), True),
+        (lambda x, g: np.clip(g, -1, 1), False),
+        (lambda x, g: g * (g > 0), False),
+        (lambda x, g: np.sign(g), False),
+        (lambda x, g: g / (1 + np.linalg.norm(g)), False),
+        (lambda x, g: g + 0.1 * x, False),
+        (lambda x, g: lg.stop_gradient(g), False),
+        (lambda x, g: running_sum(np.tanh(g)), False),
+    ],
+)
+def test_jvp_refuses_a_rule_that_is_not_linear(bwd, linear):
+    f, x, t = custom(lambda x: x, lambda f, x: (x, x), lambda x, g: (bwd(x, g),)), normal(3), np.arange(3.0)
+    for g in (f, lambda x: lg.scan(lambda h, _: (f(h), None), x, steps=2)[0]):
+        if linear:
+            assert_same(lg.jvp(g, (x,), (t,))[1], lg.jacobian(g)(x) @ t)
+        else:
+            with pytest.raises(TypeError, match="not linear in its cotangent"):
+                lg.jvp(g, (x,), (t,))
+
+
 def test_jvp_is_one_loop_that_keeps_nothing_for_each_step(monkeypatch):
     stacked, run = [], compiler.run
     monkeypatch.setattr(compiler, "run", lambda loop, *args: stacked.append(loop.ys) or run(loop, *args))

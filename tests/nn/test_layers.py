@@ -229,7 +229,7 @@ def test_a_key_gives_each_layer_its_own_masks():
     assert y.dtype == np.float32 and y.max() == np.float32(4 / 3) and y.mean() == pytest.approx(1, abs=0.03)
 
 
-def test_recurrent_dropout_masks_the_state_of_a_cell_that_takes_no_mask():
+def test_recurrent_dropout_needs_a_cell_that_takes_the_mask():
     class Echo(lg.nn.Cell):
         def __init__(self, input_size, hidden_size, rng):
             pass
@@ -240,7 +240,13 @@ def test_recurrent_dropout_masks_the_state_of_a_cell_that_takes_no_mask():
         def step(self, h, x):
             return np.ones_like(h), h
 
-    ys, _ = lg.nn.Recurrent(Echo, 2, 4, recurrent_dropout=0.5)(XS, rng=0)
+    class Masked(Echo):
+        def step(self, h, x, mask=None):
+            return h, h * mask
+
+    with pytest.raises(ValueError, match=r"Echo.step\(self, state, x, mask=None\)"):
+        lg.nn.Recurrent(Echo, 2, 4, recurrent_dropout=0.5)(XS, rng=0)
+    ys, _ = lg.nn.Recurrent(Masked, 2, 4, recurrent_dropout=0.5)(XS, rng=0)
     assert set(ys.flat) == {0, 2} and (ys == ys[0]).all() and (ys[0] != ys[0, 0]).any()
 
 

@@ -1,21 +1,24 @@
 """The interpreter behind ``jvp``. It has no rules of its own: it transposes those of the backward pass."""
 
 import functools
+import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from loopgrad.autodiff.custom import CUSTOM
 from loopgrad.autodiff.derive import active_inputs, marking
 from loopgrad.autodiff.scan_op import SCAN, truncated
 from loopgrad.autodiff.tape import Tape, backward_pass, closes_over_weights
 from loopgrad.graph import ops
-from loopgrad.graph.core import VALUE, Node, Op, Value, placeholder
+from loopgrad.graph.core import INPUT, ITEM, VALUE, Graph, Node, Op, Value, ancestors, placeholder
 from loopgrad.graph.loop import Loop
 from loopgrad.graph.numpy_api.operands import broadcast
-from loopgrad.graph.trace import to_graph
-from loopgrad.graph.tracer import Interpreter, Tracer
+from loopgrad.graph.source import tracing_error
+from loopgrad.graph.trace import Trace, to_graph
+from loopgrad.graph.tracer import Interpreter, Tracer, concrete
 
 Tangents = Sequence[Value | None]
 
@@ -59,6 +62,8 @@ class Forward(Interpreter):
         )
         if op.linearize:
             results, pushed = _transposed(op, values, tangents, params)
+            if op is CUSTOM:
+                _require_linear(params["rule"], values, [t is not None for t in tangents])
             if any(map(self.owns, results)):
                 raise closes_over_weights()
             return list(map(self.dual, results, pushed))
@@ -109,6 +114,68 @@ def _transposed(op: Op, values: list[Value], tangents: Tangents, params: Any) ->
     seeds = [(g.node, t) for g, t in zip(pulled, given) if g is not None and second.owns(g)]
     pushed = backward_pass(second.nodes, seeds, [g.node for g in gs])
     return [y.node.value if tape.owns(y) else y for y in results], pushed
+
+
+def _require_linear(rule: Any, values: list[Value], wanted: list[bool]) -> None:
+    """Only a linear pullback has a transpose. Any other would pass for its slope at a cotangent of 0."""
+    results, pullback = rule.linearize(wanted, *values)
+    floats = [y for y in results if y.dtype.kind in "fc"]
+
+    def pulled(*gs: Value) -> list[Value]:
+        given = iter(gs)
+        grads = pullback([next(given) if y.dtype.kind in "fc" else None for y in results])
+        return [g for g, want in zip(grads, wanted) if want and g is not None]
+
+    graph, closed = to_graph(pulled, floats, keeps_loops=True)
+    at_zero = map(concrete, pulled(*[ops.zeros(y.shape, y.dtype) for y in floats]))
+    shifted = any(g is not None and np.any(abs(g) > 0) for g in at_zero)
+    unknown = {node: x.node for node, x in zip(graph.inputs, closed) if concrete(x) is None}
+    if shifted or not _is_linear(graph, graph.inputs[len(closed) :], unknown):
+        raise tracing_error(
+            f"jvp transposes the backward rule of {rule.name}, but that rule is not linear in its cotangent, "
+            "so no tangent goes with it; use grad or vjp"
+        )
+
+
+def _is_linear(graph: Graph, inputs: Sequence[Node], unknown: dict[Node, Node]) -> bool:
+    """``unknown`` says what the other inputs that have no values stand for."""
+
+    def may_be_zero(x: Node) -> bool:
+        while x.op.view or x in unknown:
+            if (x := unknown.get(x) or x.args[0]).op is INPUT and x.shape and x not in graph.inputs:
+                return False
+        return not x.args
+
+    moving = set(inputs)
+    for node in graph.nodes:
+        flags = [arg in moving for arg in node.args]
+        if not any(flags):
+            continue
+        moving.add(node)
+        if node.op in (ops.ADD, ops.SUBTRACT):
+            if not all(flag or may_be_zero(arg) for flag, arg in zip(flags, node.args)):
+                return False
+        elif node.op is SCAN or node.op is CUSTOM:
+            inner = node.params["loop"].step if node.op is SCAN else node.params["rule"].primal
+            flags = active_inputs(node.params["loop"], flags) if node.op is SCAN else flags
+            if not _is_linear(inner, list(itertools.compress(inner.inputs, flags)), {}):
+                return False
+        elif node.op is not ITEM and not _has_fixed_slopes(node, flags):
+            return False
+    return True
+
+
+def _has_fixed_slopes(node: Node, moving: list[bool]) -> bool:
+    """Whether the derivative by these arguments needs neither their values nor the result's."""
+    if node.op.vjp is None or node.dtype is None or node.dtype.kind not in "fc":
+        return False
+    with Trace() as trace:
+        g, y, *args = [trace.input(x.shape, x.dtype) for x in (node, node, *node.args)]
+        parts = [node.op.vjp(i, g, y, *args, **node.params) for i, flag in enumerate(moving) if flag]
+    if any(part is None for part in parts):
+        return False
+    needed = ancestors([part.node for part in parts if trace.owns(part)])
+    return {x.node for x in (y, *itertools.compress(args, moving))}.isdisjoint(needed)
 
 
 Slot = tuple[Any, bool]  # an input or output of the first loop, and whether this is its tangent

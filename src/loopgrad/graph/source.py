@@ -12,6 +12,7 @@ from types import FrameType
 from typing import Any
 
 _LIBRARIES = {"numpy", "scipy", "pandas", "xarray", "sklearn", "statsmodels", "torch", "jax", "statistics"}
+_TYPE_TESTS = {"abc", "typing", "functools", "optree"}
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
@@ -29,6 +30,13 @@ def user_frame() -> FrameType:
     while frame.f_back is not None and (_is_ours(frame) or _package(frame) in _LIBRARIES):
         frame = frame.f_back
     return frame
+
+
+def is_users(frame: FrameType | None) -> bool:
+    """Whether the user's code asks for an object's class here, itself or through a test of types."""
+    while frame and (_package(frame) in _TYPE_TESTS or frame.f_code.co_name == "isscalar"):
+        frame = frame.f_back
+    return frame is not None and not (_is_ours(frame) or _package(frame) in _LIBRARIES)
 
 
 def library_call() -> str | None:

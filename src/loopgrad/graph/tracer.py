@@ -14,7 +14,7 @@ from typing import Any, NoReturn, Self
 
 import numpy as np
 
-from loopgrad.graph.source import NeedsValues, library_call, tracing_error
+from loopgrad.graph.source import NeedsValues, is_users, library_call, tracing_error
 
 HANDLERS: dict[Any, Callable[..., Any]] = {}
 """What each NumPy function does with traced values. The package ``numpy_api`` fills it."""
@@ -128,7 +128,11 @@ def _method(function: Any) -> Callable[..., Any]:
 class Tracer:
     """Stands in for an array under ``grad``, or inside a step. ``weak`` marks a Python number's stand-in."""
 
-    __slots__ = ("__weakref__", "born", "copied", "dtype", "interpreter", "node", "origin", "views", "weak")
+    __slots__ = (
+        *("__weakref__", "born", "copied", "dtype", "interpreter", "node", "origin", "stands_for", "views"),
+        "weak",
+    )
+    stands_for: type  # set on an argument
     __pandas_priority__ = 5000  # pandas leaves its operators to ours, which refuse it by name
 
     def __init__(self, interpreter: Interpreter, node: Any, weak: bool = False) -> None:
@@ -160,6 +164,15 @@ class Tracer:
         return self.born >= _innermost.get() and (self.copied or self.node.op.name != "input")
 
     shape: Any = property(attrgetter("node.shape"))  # read-only, since assigning to it reshapes in NumPy
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """To the user's ``isinstance``, that of the plain value, so that a branch on it goes the same way."""
+        if not is_users(sys._getframe().f_back):
+            return Tracer
+        if self.weak:
+            return type(self.dtype.type(0).item())
+        return getattr(self, "stands_for", np.ndarray if self.shape else self.dtype.type)
 
     @property
     def ndim(self) -> int:
@@ -201,7 +214,10 @@ class Tracer:
         handler = HANDLERS.get(function)
         if handler is not None:
             try:
-                return handler(*args, **kwargs)
+                result = handler(*args, **kwargs)
+                if type(result) is Tracer and result.weak and function not in (np.copy, np.real, np.imag):
+                    return Tracer(result.interpreter, result.node)  # np.sum(2.0) is no Python number
+                return result
             except TypeError as error:
                 if error.__traceback__ is None or error.__traceback__.tb_next is not None:
                     raise
@@ -246,7 +262,12 @@ class Tracer:
     def flatten(self, order: str = "C") -> Any:
         return HANDLERS[np.ravel](self, order).copy()
 
-    round = __round__ = _method(np.round)
+    round = _method(np.round)
+
+    def __round__(self, digits: int | None = None) -> Any:
+        y = self.round(digits or 0)
+        y = y.astype(int) if digits is None and not self.shape else y
+        return Tracer(y.interpreter, y.node, True) if type(y) is Tracer and self.weak else y
 
     def reshape(self, *shape: Any, **kwargs: Any) -> Any:
         return np.reshape(self, shape[0] if len(shape) == 1 else shape, **kwargs)

@@ -72,6 +72,8 @@ def _watched(f: Callable[..., Any], call: Tree) -> Traced:
     watch = outside.Watch([(f, getattr(f, "__name__", "f")), *[(x, "argument") for x in call.statics()]])
     with WholeTrace() as whole:
         given = [whole.input(operand(x).shape, operand(x).dtype, is_weak(x)) for x in call.leaves()]
+        for x, plain in zip(given, call.leaves()):
+            x.stands_for = type(plain)
         inputs = [x.node for x in given]
         args, kwargs = call.filled(iter(given))
         before = _shape(args, kwargs)
@@ -95,6 +97,11 @@ def _watched(f: Callable[..., Any], call: Tree) -> Traced:
                 raise tracing_error(
                     "a jitted function returns arrays and numbers, in dicts, lists, tuples, named tuples "
                     f"and layers, but this one returned a {type(x).__name__}"
+                )
+            if tree.kind is STATIC and type(x) is str and "Tracer(" in x:
+                raise tracing_error(
+                    "the jitted function returns text made from a run-time value, which has no digits while "
+                    "it is traced; return the value, and format it outside"
                 )
         states = list(whole.states.values())
         results = [x for x in result.leaves() if type(x) is Tracer]

@@ -223,20 +223,13 @@ class Recurrent(Layer):
 
 
 def _with_mask(cell: Any, mask: Any) -> Callable[[Any, Any], Any]:
-    """The cell's step with recurrent dropout. A cell that takes no mask gets its first state masked."""
-    if "mask" in inspect.signature(cell.step).parameters:
-        return functools.partial(cell.step, mask=mask)
-
-    def step(state: Any, x: Any) -> Any:
-        (h, *others), structure = pytree.flatten(state)
-        if h.shape != mask.shape:
-            raise ValueError(
-                f"for recurrent_dropout, {type(cell).__name__}.step must take mask=None, or the first array "
-                f"of its state must be (B, hidden_size), not {h.shape}"
-            )
-        return cell.step(structure.unflatten([h * mask, *others]), x)
-
-    return step
+    """The cell's step with recurrent dropout. Only the cell knows where its state meets its weights."""
+    if "mask" not in inspect.signature(cell.step).parameters:
+        raise ValueError(
+            f"for recurrent_dropout, write {type(cell).__name__}.step(self, state, x, mask=None), and where "
+            "the mask is not None, multiply the state by it as it enters the recurrent product"
+        )
+    return functools.partial(cell.step, mask=mask)
 
 
 def _is_float(leaf: Any) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 
 from loopgrad.graph.tracer import Tracer
 from loopgrad.outside import reads
-from loopgrad.outside.reach import APPENDED, CONTENTS, SCIENTIFIC, Reach, is_library, package
+from loopgrad.outside.reach import APPENDED, CONTENTS, SCIENTIFIC, Reach, package
 from loopgrad.outside.reads import NUMBERS, Read, is_a, is_atom
 
 _CLOSURES = (FunctionType, MethodType, functools.partial)
@@ -80,12 +80,7 @@ def resembling(reach: Reach, function: Any) -> Callable[[Any], Any] | None:
     It gives MISSING, or the numbers and arrays in reach, to be compared after the call. There is no such
     check if something is in reach, on whichever branch, whose use only the hook can see.
     """
-    while unrun := [
-        x for code, found in reach.functions.items() if _is_unrun(code, x := found[0].value, reach)
-    ]:
-        for x in unrun:
-            reach.enter(x.__code__, x.__globals__)
-            reach.call(x.__code__, None)
+    reach.enter_all()
     if any(_is_chancy(read.value) for read in reach.first.values()):
         return None
     source, seen = Source(), []
@@ -101,12 +96,15 @@ def resembling(reach: Reach, function: Any) -> Callable[[Any], Any] | None:
         if read.holder not in names or read.holder in long or _is_scientific(read.holder.value):
             if reads.is_generator(read.holder.value) or is_a(read.holder.value, Iterator):
                 return None
-            if isinstance(x, reads.Entries) and read.holder in names:
-                seen.append(f"len({names[read.holder]})")
+            if read.holder in long and read.holder in names and read.derived:
+                whole = read.expression.format(names[read.holder], source.constant(read.key))
+                seen.append(whole if reach.writes else f"len({names[read.holder]})")
+            elif reach.writes and (read.holder in long or read.expression == CONTENTS):
+                return None  # a write there may have changed nothing this time
             continue
         now = read.expression.format(names[read.holder], source.constant(read.key))
         if read.expression == CONTENTS:
-            seen += [f"sample({now})"] if reach.writes else []
+            seen += [f"bits({now})"] if reach.writes else []
         elif read.derived:
             seen.append(now)
             if read.expression.startswith(("len(", "tuple(", "(type(")):  # more entries might be anything
@@ -128,10 +126,6 @@ def resembling(reach: Reach, function: Any) -> Callable[[Any], Any] | None:
 
 def _is_scientific(x: Any) -> bool:
     return package((x if is_a(x, type) else type(x)).__module__) in SCIENTIFIC and not reads.is_generator(x)
-
-
-def _is_unrun(code: CodeType, function: FunctionType, reach: Reach) -> bool:
-    return code not in reach.entered and not is_library(function.__globals__.get("__name__"))
 
 
 def _is_chancy(x: Any) -> bool:

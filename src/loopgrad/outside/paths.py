@@ -8,6 +8,8 @@ from functools import lru_cache
 from types import CodeType
 from typing import Any
 
+import numpy as np
+
 ATTRIBUTE, ITEM, LENGTH = ".", "[]", "len"
 Path = tuple[tuple[str, Any], ...]
 """Steps from an object. The code may do anything with the object at the end."""
@@ -18,17 +20,18 @@ _LOADS = {"LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM"}
 _LITERALS = {"LOAD_CONST", "LOAD_SMALL_INT"}
 _SKIPPED = {"EXTENDED_ARG", "NOP", "PRECALL", "PUSH_NULL", "NOT_TAKEN"}
 _ANY_ATTRIBUTE = {
-    "getattr",
-    "hasattr",
-    "setattr",
-    "vars",
-    "__dict__",
-    "__reduce_ex__",
-    "attrgetter",
-    "format",
+    *("getattr", "hasattr", "setattr", "vars", "dir", "attrgetter", "methodcaller", "format", "format_map"),
+    *("__dict__", "__getattribute__", "__getstate__", "__reduce__", "__reduce_ex__"),
 }
 _ANY_GLOBAL = {"globals", "eval", "exec"}
-_WRITERS = {"out", "fill", "sort", "put", "putmask", "place", "copyto", "fill_diagonal", "at", "shuffle"}
+_WRITERS = {
+    *("out", "fill", "sort", "partition", "put", "putmask", "put_along_axis", "place", "copyto", "at"),
+    *("fill_diagonal", "shuffle", "setitem", "__setitem__", "setattr", "inplace", "iadd", "isub", "imul"),
+    *("append", "appendleft", "extend", "insert", "pop", "popleft", "popitem", "remove", "clear", "reverse"),
+    *("rotate", "update", "setdefault", "discard", "move_to_end", "heappush", "heappop", "heapreplace"),
+}
+_STORES = {"STORE_SUBSCR", "STORE_SLICE", "DELETE_SUBSCR", "STORE_ATTR", "IN_PLACE"}
+_BEFORE_OUT = {"dot": 2, "clip": 3} | {name: f.nin for name, f in vars(np).items() if type(f) is np.ufunc}
 
 
 @dataclass
@@ -44,7 +47,7 @@ class Paths:
     any_attribute: bool = False
     any_global: bool = False
     writes: bool = False
-    """Whether it may write into an array."""
+    """Whether it may write into an array, a container or an attribute."""
 
 
 def tails(path: Path) -> list[Path]:
@@ -94,17 +97,29 @@ def _scan(code: CodeType) -> tuple[Paths, set[str]]:
             assigned.add(value)
         elif op == "IMPORT_NAME":
             found.imports.add((value, words[i - 2][1]))
-        found.writes |= op in ("STORE_SUBSCR", "STORE_SLICE", "IN_PLACE")
         found.any_attribute |= op == "MATCH_CLASS"
         i += 1
     attributes = {value for op, value in words if op in _LOADS}
     keywords = {word for c in code.co_consts if isinstance(c, tuple) for word in c if isinstance(word, str)}
     found.any_attribute |= not _ANY_ATTRIBUTE.isdisjoint(attributes)
     found.any_global = not _ANY_GLOBAL.isdisjoint(found.globals)
-    found.writes |= not _WRITERS.isdisjoint(attributes | keywords) or ("STORE_SUBSCR", None) in words
+    found.writes = not _WRITERS.isdisjoint({*attributes, *keywords, *found.globals})
+    found.writes |= any(op in _STORES for op, _ in words) or _passes_out(code)
     for inner in filter(inspect.iscode, code.co_consts):
         _merge(found, assigned, inner)
     return found, assigned
+
+
+def _passes_out(code: CodeType) -> bool:
+    """Whether a call may give ``out`` by position, as in ``np.multiply(x, 2, x)``."""
+    callees: dict[Any, Any] = {}  # by where their expression starts, which is where the call's does
+    for x in dis.get_instructions(code):
+        start = x.positions and (x.positions.lineno, x.positions.col_offset)
+        if x.opname in _LOADS or x.opname in _GLOBAL:
+            callees[start] = x.argval
+        elif x.opname == "CALL" and x.argval > _BEFORE_OUT.get(callees.get(start, ""), x.argval):
+            return True
+    return False
 
 
 def _merge(found: Paths, assigned: set[str], inner: CodeType) -> None:

@@ -5,6 +5,7 @@ import contextvars
 import functools
 import gc
 import importlib.util
+import math
 import operator
 import os
 import sys
@@ -32,6 +33,7 @@ from loopgrad.outside.paths import ATTRIBUTE, ITEM, LENGTH, Path, paths_of, tail
 from loopgrad.outside.reads import MISSING, Contents, Read, is_a, is_atom, look
 
 MOST_READS = 200_000
+TRUSTED_FROM = 1 << 18  # bytes; a smaller array is compared even if it is read-only, which can be undone
 FEW = 16  # entries of a container that are each checked by a line of their own
 TRUSTED = frozenset({"loopgrad", "numpy", "optree"})
 """Packages whose results depend on their arguments alone. They may read all of an object of their own."""
@@ -42,10 +44,11 @@ SCIENTIFIC = frozenset(
 _GIVEN = TRUSTED.union(sys.builtin_module_names)
 
 APPENDED = "{0}.__len__()"
-CONTENTS, FROZEN = "{0}", "(is_frozen({0}), {0}.shape)"
+CONTENTS, FROZEN = "{0}", "(is_frozen({0}), {0}.shape, sample({0}))"
 _ENTRY, _OWN, _ANY = "{0}.get({1}, MISSING)", "{0}.__dict__.get({1}, MISSING)", "getattr({0}, {1}, MISSING)"
 _WRAPPED = ("__self__", "__func__", "__wrapped__", "func", "args", "keywords", "fget", "fset")
 _COLLECTIONS = (list, tuple, set, frozenset, collections.deque, *map(type, ({}.keys(), {}.values())))
+_PRYING = (getattr, hasattr, vars, dir, operator.attrgetter, operator.methodcaller)
 _HEAP = 1 << 9  # the flag of a class that is not built in, and so can be changed
 _CACHED = type(functools.cache(len))
 _STANDARD = (os.path.join(sysconfig.get_path("stdlib"), ""), "<frozen")
@@ -75,7 +78,7 @@ class Reach:
 
     def __init__(self, most_entries: float) -> None:
         self.most_entries = most_entries
-        """Of a longer container, the entries are read but not looked into."""
+        """Of a longer container, the entries are read, and looked into only if some code writes."""
         self.reads: list[Read] = []
         self.first: dict[int, Read] = {}
         """By the id of an object, the read that reached it first."""
@@ -86,7 +89,8 @@ class Reach:
         self.absent: set[str] = set()
         """Modules that the code imports, and that had not been imported."""
         self.writes = False
-        self._scopes: set[tuple[CodeType, int]] = set()
+        self._scopes: dict[tuple[CodeType, int], dict[str, Any]] = {}
+        self._unopened: list[Read] = []
         self._made: dict[Any, Read] = {}
         self._followed: set[tuple[int, Path]] = set()
         self._escaped: dict[int, Read] = {}
@@ -109,10 +113,13 @@ class Reach:
         """Note that ``code``, which has these globals, is about to run."""
         if (code, id(namespace)) in self._scopes:
             return
-        self._scopes.add((code, id(namespace)))
+        self._scopes[code, id(namespace)] = namespace
         self.entered.add(code)
         found = paths_of(code)
-        self.writes |= found.writes
+        if found.writes and not self.writes:
+            self.writes, self.most_entries = True, math.inf
+            for read in self._unopened:
+                self._escape(read)
         if is_standard(code) or package(namespace.get("__name__")) in SCIENTIFIC:
             if namespace is vars(os) and "environ" in found.globals:
                 self._waiting.append((self.root(os.environ, "os.environ"), ()))
@@ -132,6 +139,19 @@ class Reach:
         if found.any_attribute and package(namespace.get("__name__")) not in SCIENTIFIC:
             self._read_any_attribute()
         self._work()
+
+    def enter_all(self) -> None:
+        """Take it that all of the user's code that is in reach runs, where the hook may not see it."""
+        while True:
+            scopes = [(code, found[0].value.__globals__) for code, found in self.functions.items()]
+            for (code, _), namespace in self._scopes.items():
+                scopes += [(inner, namespace) for inner in code.co_consts if is_a(inner, CodeType)]
+            unrun = [(code, at) for code, at in scopes if code not in self.entered]
+            if not (unrun := [(code, at) for code, at in unrun if not is_library(at.get("__name__"))]):
+                return
+            for code, namespace in unrun:
+                self.enter(code, namespace)
+                self.call(code, None)
 
     def call(self, code: CodeType, variables: Mapping[str, Any] | None) -> None:
         """Note the arguments with which ``code`` is about to run. None stands for any."""
@@ -235,7 +255,7 @@ class Reach:
         self._escaped[id(x)] = read
         more: list[Read] = []
         if is_a(x, np.ndarray) and not x.dtype.hasobject:
-            frozen = reads.attempt(reads.is_frozen, x) is True
+            frozen = x.nbytes >= TRUSTED_FROM and reads.attempt(reads.is_frozen, x) is True
             self._state(read, FROZEN if frozen else CONTENTS)
             if type(x) is np.ndarray:
                 return
@@ -245,13 +265,13 @@ class Reach:
             self._state(read, "tuple({0})")
             if len(x) > FEW:
                 self._state(read, "Entries({0}.values())")
-            items = list(x.items()) if len(x) <= self.most_entries else []
+            items = list(x.items()) if self._opens(read, len(x)) else []
             keys = [key for key, value in items if len(x) <= FEW or not is_atom(value)]
             more = [self._read(read, _ENTRY, key, f"{name}[{key!r:.40}]") for key in keys]
             more += [self.root(key, f"a key of {name}") for key, _ in items if not is_atom(key)]
         elif is_a(x, _COLLECTIONS):
             self._entries(read, list(x), "{0}", "{0}[{1}]" if is_a(x, list | tuple) else "tuple({0})[{1}]")
-        elif is_a(x, operator.attrgetter):
+        elif _may_read_any_attribute(x):
             self._read_any_attribute()
         elif is_a(x, GeneratorType):
             self.generators[id(x.gi_frame)] = read
@@ -279,9 +299,13 @@ class Reach:
     def _entries(self, read: Read, entries: list[Any], every: str, one: str) -> None:
         many = len(entries) > FEW
         self._state(read, f"Entries({every})" if many else f"len({every})")
-        for i, entry in enumerate(entries if len(entries) <= self.most_entries else ()):
+        for i, entry in enumerate(entries if self._opens(read, len(entries)) else ()):
             if not (many and is_atom(entry)):
                 self._waiting.append((self._read(read, one, i, f"{read.name}[{i}]"), ()))
+
+    def _opens(self, read: Read, entries: int) -> bool:
+        self._unopened += [read] if entries > self.most_entries else []
+        return entries <= self.most_entries
 
     def _attributes(self, read: Read) -> None:
         x = read.value
@@ -294,7 +318,11 @@ class Reach:
                 whole = [name for name in vars(x) if name[:2] != "__"]
         elif "_watched" in names and any(package(cls.__module__) == "loopgrad" for cls in classes):
             whole, names = type(x)._watched, names.difference(own)
-        elif self._any_attribute or any(package(cls.__module__) in TRUSTED for cls in classes):
+        elif (
+            self._any_attribute
+            or is_a(x, SimpleNamespace)  # its ==, in and repr run in C, and read all of it
+            or any(package(cls.__module__) in TRUSTED for cls in classes)
+        ):
             slots = [k for cls in classes for k, v in vars(cls).items() if is_a(v, MemberDescriptorType)]
             whole = [name for name in own + slots if name[:2] != "__"]
         if (own or is_a(x, SimpleNamespace) or not is_library(type(x).__module__)) and not is_a(
@@ -302,6 +330,7 @@ class Reach:
         ):
             # An attribute that code looks for, and does not find, may be there the next time.
             self._state(read, "(type({0}), len({0}.__dict__))" if _own(x) is not None else "type({0})")
+        whole = [*whole, *names.intersection(["__array_interface__"])]
         if (callable(x) or "__get__" in names) and not is_a(x, type):
             whole = [*whole, *names.intersection(_WRAPPED)]
         self._waiting += [(read, ((ATTRIBUTE, name),)) for name in whole]
@@ -351,6 +380,13 @@ def _own(x: Any) -> Mapping[str, Any] | None:
     """The object's ``__dict__``, without asking its ``__getattr__``."""
     found = reads.attempt(type(x).__getattribute__, x, "__dict__")
     return found if is_a(found, dict | MappingProxyType) else None
+
+
+def _may_read_any_attribute(x: Any) -> bool:
+    """Whether ``x`` is C code that reads attributes which no bytecode names, under whatever name it goes."""
+    if any(x is f or type(x) is f for f in _PRYING):
+        return True
+    return (x if is_a(x, type | type(len)) else type(x)).__module__ == "_pickle"
 
 
 def _cached_results(function: Callable[..., Any]) -> list[Any]:

@@ -1,6 +1,7 @@
 """One look at an outside object, which can be taken again, and the state that objects keep out of sight."""
 
 import array
+import ctypes
 import enum
 import io
 import operator
@@ -19,6 +20,7 @@ MISSING: Any = type("Missing", (), {"__repr__": lambda self: "nothing"})()
 HUGE = 1 << 26  # bytes
 NUMBERS = (int, float, complex, np.number)
 _ATOMS = (type(None), type(MISSING), type(...), str, bytes, range, np.dtype, np.bool_, CodeType)
+_BUFFERS = (bytearray, array.array, memoryview, np.void, ctypes.Array, ctypes.Structure)
 GENERATORS = (np.random.Generator, np.random.RandomState, np.random.BitGenerator, random.Random)
 
 
@@ -78,9 +80,13 @@ def _bits(x: np.ndarray) -> Any:
     return b"".join(zlib.crc32(block.view(np.uint8)).to_bytes(4) for block in blocks)
 
 
+def bits(x: np.ndarray) -> bytes:
+    return bytes(_bits(x))
+
+
 def sample(x: np.ndarray) -> bytes:
-    """The bits of a small array, and of entries spread through a larger one."""
-    return x.tobytes() if x.size <= 8192 else x.flat[:: x.size // 512 | 1].tobytes()
+    """The bits of entries spread through the array."""
+    return x.flat[:: x.size // 64 | 1].tobytes()
 
 
 def is_frozen(x: Any) -> bool:
@@ -101,7 +107,7 @@ def has_hidden_state(x: Any) -> bool:
     if is_a(x, Iterator):  # one that is written in Python keeps its state in attributes
         return not hasattr(type(x).__next__, "__code__") and not is_a(x, GeneratorType)
     tensor = getattr(sys.modules.get("torch"), "Tensor", ())
-    return is_generator(x) or is_a(x, (bytearray, array.array, memoryview, np.void, tensor))
+    return is_generator(x) or is_a(x, (*_BUFFERS, tensor))
 
 
 def hidden_state(x: Any) -> Any:
@@ -146,6 +152,7 @@ NAMES = {
     "MISSING": MISSING,
     "Entries": Entries,
     "attempt": attempt,
+    "bits": bits,
     "hidden_state": hidden_state,
     "is_frozen": is_frozen,
     "same": same,

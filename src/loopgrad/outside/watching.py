@@ -16,13 +16,14 @@ from loopgrad.outside.paths import ATTRIBUTE
 from loopgrad.outside.reach import APPENDED, TRUSTED, Reach, is_standard, package
 from loopgrad.outside.reads import Read, is_generator
 
-_IGNORED, _MUTED, _STANDARD, _WATCHED = range(4)
+_IGNORED, _MUTED, _STANDARD, _WATCHED, _ELSEWHERE = range(5)
 # What these do, and all that they call, is no part of a function's result.
 _MUTED_MODULES = (
     *("importlib", "_frozen_importlib", "logging", "warnings", "_py_warnings", "traceback", "bdb", "pdb"),
     *("debugpy", "_pydev", "pydevd", "ipykernel", "IPython", "_pytest", "tqdm", "rich.", "loguru"),
     *("loopgrad.compiler", "loopgrad.threads", "loopgrad.outside", "threadpoolctl"),
 )
+_THREAD_POOLS = ("threading", "concurrent.futures", "multiprocessing.pool", "multiprocessing.dummy")
 _OUTPUT = frozenset({"print", "breakpoint"})
 _ENTROPY = frozenset({"urandom", "getrandom"})
 _CLOCKS = frozenset(
@@ -100,6 +101,13 @@ class Watch:
             what = "draws random numbers, reads a clock or changes something outside itself"
         return tracing_error(f"{subject} {what}, but {advice}")
 
+    def _hand_over(self) -> None:
+        """Before code that may have another thread call something, which the hook would not see."""
+        try:
+            self.reach.enter_all()
+        except Exception as error:
+            self._error = self._error or error
+
     def _call(self, frame: FrameType) -> None:
         reach, code = self.reach, frame.f_code
         try:
@@ -121,6 +129,8 @@ def is_leak(change: Read) -> bool:
 def _kind_of(module: str, standard: bool) -> int:
     if module.startswith(_MUTED_MODULES):
         return _MUTED
+    if standard and module.startswith(_THREAD_POOLS):
+        return _ELSEWHERE
     return _IGNORED if package(module) in TRUSTED else _STANDARD if standard else _WATCHED
 
 
@@ -193,6 +203,9 @@ class _Hook:
         if kind == _MUTED:
             if frame.f_code not in (Watch.run.__code__, _under.__code__):
                 self.muted_by, self.until = frame, ("return",)
+        elif kind == _ELSEWHERE and frame.f_back and self._serves_user(frame.f_back):
+            for watch in _thread.watches:
+                watch._hand_over()
         elif kind == _WATCHED or (kind == _STANDARD and self._serves_user(frame)):
             for watch in _thread.watches:
                 watch._call(frame)
