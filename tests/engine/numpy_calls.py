@@ -168,6 +168,7 @@ MIXING = {
         "np.convolve(a.ravel(), b.ravel()[:4])", "np.convolve(u, a.ravel(), 'same')",
         "np.correlate(a.ravel(), b.ravel()[:5])", "np.correlate(b.ravel()[:4], a.ravel(), 'same')",
         "np.correlate(a.ravel(), u, 'full')", "np.kron(a[0], b[1])", "np.vdot(a, b)", "np.cumprod(a[0])",
+        "np.linalg.multi_dot([a.reshape(-1, 4), w, w.T])", "np.linalg.multi_dot([u, w, w.T, u])",
         "np.atleast_2d(a.ravel())", "np.atleast_3d(a[0])", "np.append(a, 1)", "np.dstack([a, b])",
         "np.column_stack([a.ravel(), b.ravel()])", "np.hsplit(a, [1])[1]", "np.vsplit(a, [1])[0]",
         "np.flipud(a)", "np.fliplr(a)", "np.rot90(a)", "np.gradient(a)[0]", "np.median(a)",

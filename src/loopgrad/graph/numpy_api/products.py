@@ -1,7 +1,7 @@
 """Matrix products and ``einsum``."""
 
 from collections import Counter
-from functools import lru_cache
+from functools import lru_cache, reduce
 from string import ascii_letters
 from typing import Any
 
@@ -155,6 +155,15 @@ def inner(a: Any, b: Any) -> Value:
 
 HANDLERS[np.vdot] = lambda a, b: inner(np.ravel(operand(a)), np.ravel(operand(b)))
 HANDLERS[np.vecdot] = lambda a, b: matmul(operand(a)[..., None, :], operand(b)[..., None])[..., 0, 0]
+
+
+@handles(np.linalg.multi_dot)
+def multi_dot(arrays: Any) -> Value:
+    """From the left, or from the right if that end is a vector."""
+    first, *middle, last = arrays = [operand(x) for x in arrays]
+    if any(x.ndim != 2 for x in middle) or not {first.ndim, last.ndim} <= {1, 2}:
+        raise np.linalg.LinAlgError("multi_dot takes matrices; only the first and the last may be vectors")
+    return reduce(matmul, arrays) if last.ndim == 2 else reduce(lambda b, a: matmul(a, b), arrays[::-1])
 
 
 @handles(np.kron)
