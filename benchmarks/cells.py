@@ -60,6 +60,11 @@ def weights(cell, rng, inputs, H):
     return {name: (rng.uniform(-1, 1, shape) / H**0.5).astype(np.float32) for name, shape in shapes.items()}
 
 
+def first_state(cell, B, H):
+    h = np.zeros((B, H), np.float32)
+    return (h, h) if GATES[cell] == 4 else h
+
+
 def unroll(cell, p, xs, **options):
     """The final state and the outputs (T, B, H), from a state of zeros."""
     h = np.zeros((xs.shape[1], p["wh"].shape[0]), xs.dtype)

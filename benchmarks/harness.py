@@ -31,6 +31,7 @@ CONTENDERS = {
     "loopgrad": Contender("loopgrad", "ours"),
     "eager": Contender("eager", "ours", ({"jit": False},)),
     "pytorch": Contender("PyTorch", "pytorch"),
+    "loopgrad.torch": Contender("loopgrad.torch", "pytorch", ({"home": "loopgrad.torch"},)),
     "jax": Contender("JAX", "jax_scan", JAX_FORMS),
     "jax-0.4.31": Contender("JAX 0.4.31", "jax_scan", JAX_FORMS),
     "onnxruntime": Contender("ONNX Runtime", "onnx_runtime", ({"threads": 1}, {"threads": 0})),

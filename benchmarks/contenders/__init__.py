@@ -16,6 +16,20 @@ def trained(loss, before, after, means):
     return {"loss": loss, "change of the weights": change} | {f"mean of {k}": m for k, m in means.items()}
 
 
+def streamed(step, first, xs):
+    """The job that feeds ``step(state, x)`` NumPy's arrays one at a time, and has each output as one at once."""
+    xs = list(xs)
+
+    def run():
+        state, ys = first, []
+        for x in xs:
+            state, y = step(state, x)
+            ys.append(np.asarray(y))
+        return ys
+
+    return run, lambda ys: {"ys": np.reshape(ys, (len(xs), -1))}
+
+
 def joined(parts):
     """One dict from those of a model's parts."""
     return {f"{k}.{name}": array for k, part in enumerate(parts) for name, array in part.items()}

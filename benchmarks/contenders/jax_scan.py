@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from . import joined, trained
+from . import joined, streamed, trained
 from .jax_source import cross_entropy, translated
 
 # Every call is waited for, so handing it to another thread would only add to its time.
@@ -29,6 +29,15 @@ def forward_pass(case, **form):
     function, p, data = case.problem(translated(case.module, **form))
     compiled, arrays = jax.jit(function), on_device((p, *data))
     return lambda: jax.block_until_ready(compiled(*arrays)), dict
+
+
+def stream(case, hoist=False, **_):
+    """There is no loop to hoist from, so the two forms have the weights as constants and as arguments."""
+    _, p, (xs,) = case.problem()
+    source = translated(case.module)
+    step = source.STEPS[case.cell]
+    p, first = on_device((p, case.module.first_state(case.cell, case.B, case.H)))
+    return streamed(jax.jit(partial(step, p)) if hoist else partial(jax.jit(step), p), first, xs)
 
 
 def gradient(case, **form):

@@ -9,7 +9,7 @@ from examples.cells.training import minimize
 from loopgrad import pytree
 
 from .. import cells
-from . import joined, trained
+from . import joined, streamed, trained
 
 
 def timed_gradient(loss, p, data, jit):
@@ -50,6 +50,12 @@ def subnormal_gradient(case, jit=True):
 def prediction(case):
     _, p, (xs,) = case.problem()
     return partial(lg.jit(lambda p, xs: cells.unroll(case.cell, p, xs)[1]), p, xs), lambda ys: {"ys": ys}
+
+
+def stream(case):
+    _, p, (xs,) = case.problem()
+    step = partial(lg.jit(cells.STEPS[case.cell]), p)
+    return streamed(step, cells.first_state(case.cell, case.B, case.H), xs)
 
 
 def call(case):

@@ -1,5 +1,7 @@
 """PyTorch's fused layers and fused Adam."""
 
+import importlib
+
 import torch
 
 from . import joined, trained
@@ -59,6 +61,29 @@ def gradient(case):
         return value, torch.autograd.grad(value, weights)
 
     return run, lambda result: {"loss": result[0].item()} | arrays(case, named, result[1])
+
+
+def sandwich(case, home="torch.nn"):
+    """A training step of a recurrent layer from ``home`` between two linear ones, as a user would write it."""
+    torch.manual_seed(0)
+    rnn = getattr(importlib.import_module(home), case.cell.upper())(case.H, case.H)
+    first, last = torch.nn.Linear(case.inputs, case.H), torch.nn.Linear(case.H, case.inputs)
+    named = joined(dict(layer.named_parameters()) for layer in (first, rnn, last))
+    xs, targets = torch.randn(2, case.T, case.B, case.inputs)
+    before, optimizer = arrays(case, named, named.values()), torch.optim.Adam(named.values(), case.lr)
+
+    def run():
+        optimizer.zero_grad()
+        value = torch.nn.functional.mse_loss(last(rnn(first(xs))[0]), targets)
+        value.backward()
+        optimizer.step()
+        return value
+
+    def read(value):
+        means = arrays(case, named, (optimizer.state[w]["exp_avg"] for w in named.values()))
+        return trained(value.item(), before, arrays(case, named, named.values()), means)
+
+    return run, read
 
 
 def training_step(case):

@@ -13,6 +13,8 @@ SUITES = {
     "first": speed.first_step,
     "text": speed.text_epochs,
     "predict": speed.predict,
+    "torch": speed.inside_pytorch,
+    "stream": speed.stream,
     "c": speed.exported_c,
     "peak": scaling.peak,
     "memory": scaling.memory,

@@ -169,6 +169,36 @@ def predict(bench):
     return table
 
 
+def inside_pytorch(bench):
+    """a PyTorch model's whole step with our layer in place of its own"""
+    table, contenders = Table("Inside PyTorch"), ["loopgrad.torch", "pytorch"]
+    for case in bench.select(
+        [Standard(cell, 32, 100, 16, H) for cell in ("gru", "lstm") for H in (32, 64, 128)]
+    ):
+        times = {who: timing.median * 1e3 for who, timing in bench.race("sandwich", case, contenders).items()}
+        row = {f"{CONTENDERS[who].title} ms": times.get(who) for who in contenders}
+        table.rows.append(heading(case) | row | {"speed-up": ratio(*map(times.get, contenders[::-1]))})
+    for cell in ("gru", "lstm"):
+        own = table.column("speed-up", lambda row, cell=cell: row["cell"] == cell)
+        table.sum_up(f"{cell.upper()}'s speed-up, worst", min, own)
+    return table
+
+
+def stream(bench):
+    """one step of a cell at a time from Python, against ONNX Runtime and JAX"""
+    table, peers = Table("A streamed step"), ["onnxruntime", *JAXES]
+    for case in bench.select(
+        [Standard(cell, 1, 100, 8, H) for cell, H in (("gru", 24), ("lstm", 40), ("lstm", 128))]
+    ):
+        timings = bench.race("stream", case, ["loopgrad", *peers])
+        times = {who: timing.median / case.T * 1e6 for who, timing in timings.items()}
+        row = {f"{CONTENDERS[who].title} µs": times.get(who) for who in ["loopgrad", *peers]}
+        fastest = min((times[who] for who in peers if who in times), default=None)
+        table.rows.append(heading(case) | row | {"speed-up": ratio(fastest, times.get("loopgrad"))})
+    table.sum_up("speed-up, worst", min, table.column("speed-up"))
+    return table
+
+
 def exported_c(bench):
     """the time for a sample of sound in exported C, against our own kernel"""
     table, compilers = Table("Exported C"), [name for name in ("gcc", "clang") if shutil.which(name)]
