@@ -17,7 +17,7 @@ def trained(loss, before, after, means):
 
 
 def streamed(step, first, xs):
-    """The job that feeds ``step(state, x)`` NumPy's arrays one at a time, and has each output as one at once."""
+    """The job that feeds ``step(state, x)`` one input at a time, and takes each output as a NumPy array."""
     xs = list(xs)
 
     def run():

@@ -64,7 +64,7 @@ def gradient(case):
 
 
 def sandwich(case, home="torch.nn"):
-    """A training step of a recurrent layer from ``home`` between two linear ones, as a user would write it."""
+    """A training step of a recurrent layer from ``home`` between two linear ones."""
     torch.manual_seed(0)
     rnn = getattr(importlib.import_module(home), case.cell.upper())(case.H, case.H)
     first, last = torch.nn.Linear(case.inputs, case.H), torch.nn.Linear(case.H, case.inputs)

@@ -10,7 +10,7 @@ from loopgrad.graph import ops
 from loopgrad.graph.core import Op
 from loopgrad.graph.trace import to_graph
 from tests.engine.oracle import threads
-from tests.native import random_programs
+from tests.native import harness, random_programs
 
 
 @pytest.mark.parametrize("seed", range(24))
@@ -52,6 +52,23 @@ def test_matrices_are_factored_once_by_code_for_any_number_of_them(n, loaded):
         assert count == 5 or not loaded
     divisions = [node for node in expanded(both.program(a).graph).nodes if node.op.name == "divide"]
     assert len(divisions) == n + (n * (n - 1) // 2 if n == 3 else n - 1)
+
+
+@pytest.mark.parametrize("target", harness.runnable())
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_one_row_times_a_matrix_in_either_layout(target, dtype):
+    def products(x, w, v):
+        return x[:, ::2] @ w, x[:, 1::2] @ v.T, v[::-1] @ x[0, ::2], x[0, 2::2] @ w[1:, :-1]
+
+    for seed, (depth, width) in enumerate([(3, 3), (16, 128), (37, 131), (300, 17), (1100, 700)]):
+        rng, shapes = np.random.default_rng(seed), [(1, 2 * depth), (depth, width), (width, depth)]
+        args = [rng.integers(-9, 9, shape).astype(dtype) for shape in shapes]
+        with harness.strain(seed, harness.runnable()[target]), threads(3):
+            executable = Executable(to_graph(products, args, fixed=True)[0])
+            found = executable(*args)
+        assert str(executable).count("product") == 4
+        for a, b in zip(found, products(*args)):
+            np.testing.assert_array_equal(a, b, strict=True)
 
 
 def classifier_loss(p, ids, labels, lengths):

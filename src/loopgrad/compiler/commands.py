@@ -13,6 +13,7 @@ from loopgrad.compiler.instructions import Compute, Value, View, Write
 from loopgrad.compiler.ir import I8, I64
 from loopgrad.compiler.lower import literal, neutral
 from loopgrad.compiler.matmul import MatMulCode, matmul_function
+from loopgrad.compiler.matvec import MatVecCode, matvec_function
 from loopgrad.compiler.native import NativeFunction
 from loopgrad.compiler.tuning import Tuning
 from loopgrad.compiler.units import KernelCall, MatMul, NumPyCall, Region, Repeat, Unit
@@ -79,7 +80,7 @@ class Commands:
             if isinstance(unit, Region):
                 self._map(unit, unit.body, {view.base for view in unit.targets})
             elif isinstance(unit, MatMul):
-                self._matmul(unit)
+                (self._matmul if unit.args[0].shape[1] > 1 else self._matvec)(unit)
             elif isinstance(unit, KernelCall):
                 self._kernel(unit)
             elif isinstance(unit, Repeat):
@@ -170,6 +171,16 @@ class Commands:
             scratch,
         ]
         self.commands.append(Command(unit, matmul_function(code), words, tasks, cycles / tasks))
+
+    def _matvec(self, unit: MatMul) -> None:
+        (a, b), (c,) = unit.args, unit.targets
+        (_, depth, width), (_, down, across) = b.shape, b.strides
+        assert 1 in (down, across)
+        code = MatVecCode(c.base.dtype, across != 1, self.tuning)
+        cycles = depth * width / code.kind.lanes
+        tasks = self._tasks(cycles, width / code.kind.lanes)
+        words: list[Any] = [depth, width, *map(self._address, (a, b, c)), across if code.by_columns else down]
+        self.commands.append(Command(unit, matvec_function(code), words, tasks, cycles / tasks))
 
     def _kernel(self, unit: KernelCall) -> None:
         plan, steps, rows = unit.kernel.plan, unit.steps, unit.rows

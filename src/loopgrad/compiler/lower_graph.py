@@ -39,6 +39,11 @@ def _is_dense(view: View) -> bool:
     return view.strides == dense(view.shape)
 
 
+def _is_given_matrix(view: View) -> bool:
+    """Any other factor of a vector is better fused with what makes it."""
+    return view.base.memory_space is Buffer.INPUT and len(view.shape) == 2 and 1 in view.strides
+
+
 def _in_numpy(node: Node, *args: Any) -> list[Any]:
     result = node.op.run(*args, **node.params)
     return result if node.dtype is None else [result]
@@ -121,7 +126,9 @@ class _GraphLowering(Lowering):
     def _product(self, node: Node) -> View | None:
         _, right, kept = numerics.labels(node.params["spec"])
         m = AsMatrices(node, swap=bool(kept) and kept[-1] not in right)
-        if node.dtype.kind != "f" or min(m.height, m.depth, m.width) < 2:
+        if node.dtype.kind != "f" or min(m.depth, m.width) < 2:
+            return None
+        if m.height < 2 and (m.stack or m.guard or not _is_given_matrix(self.views[m.args[1]])):
             return None
 
         def matrices(view: View, own: str, *groups: str) -> View:
@@ -131,7 +138,7 @@ class _GraphLowering(Lowering):
         a = matrices(self.views[m.args[0]], m.left, m.stack, m.rows, m.inner)
         b = matrices(self.views[m.args[1]], m.right, m.stack, m.inner, m.columns)
         out = self._new((a.shape[0], m.height, m.width), node.dtype)
-        self._call(MatMul([out], [a, b], m.guard))
+        self._call(MatMul([out], [a if m.height > 1 else self._dense(a), b], m.guard))
         return m.result(out)
 
     def _kernel(self, args: list[View], program: Program, steps: int, rows: int) -> list[View]:
