@@ -130,8 +130,8 @@ def guarded(at_end):
         used.append((plan, with_guards(plan.bytes, plan.pages)))
         return used[-1][1]
 
-    def fenced_plan(self):
-        plan, makers = plan_for(self)
+    def fenced_plan(self, host=None):
+        plan, makers = plan_for(self, host)
         return plan, [(partial(fenced, at_end=at_end), *kind) for _, *kind in makers]
 
     def fenced_call(self, *args):
