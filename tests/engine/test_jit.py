@@ -5,6 +5,7 @@ import copy
 import ctypes
 import dataclasses
 import functools
+import importlib
 import numbers
 import operator
 import pickle
@@ -137,6 +138,31 @@ def test_a_branch_on_a_type_goes_the_same_way_under_grad_and_in_a_step():
     assert lg.scan(lambda h, x: (h + f(x), None), 0.0, np.ones((2, 3)))[0] == 12
 
 
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda n: n * 2**62,
+        lambda n: 1 << n,
+        lambda n: n**9,
+        lambda n: 7 // (n - 300),
+        lambda n: np.arange(2, dtype=np.uint8) + n,
+        lambda n: np.minimum(np.arange(2, dtype=np.int8), n),
+    ],
+)
+def test_a_python_integer_does_not_wrap_round(f):
+    jitted = lg.jit(f)
+    assert_same(jitted(1), f(1))
+    with pytest.raises((ValueError, ArithmeticError), match=r"Python integer|by zero"):
+        jitted(300)
+
+
+def test_a_python_number_behaves_as_one():
+    def f(x):
+        return round(x), round(x, 1), x == "auto", x not in (None, "auto"), np.sum(x) * X
+
+    assert_same(lg.jit(f)(2.56), f(2.56))
+
+
 def test_text_made_from_a_run_time_value_is_refused():
     with pytest.raises(TypeError, match="format it outside"):
         lg.jit(lambda x: (x, f"loss {x.sum():.3f}"))(ONES)
@@ -169,6 +195,7 @@ def test_static_arguments():
         lambda x, n: x[:n],
         lambda x, n: x.reshape(1, 1, 1, 3).sum(axis=n),
         lambda x, n: np.zeros(n),
+        lambda x, n: [2.0] * n,
         lambda x, n: np.zeros((n, 2)),
         lambda x, n: x.reshape(n, -1),
         lambda x, n: sum(x for _ in range(n)),
@@ -237,6 +264,34 @@ def stale_cases():
     frozen.flags.writeable = huge.flags.writeable = False
     spaces = [types.SimpleNamespace(n=n) for n in (0, 0, 1, 2)]
 
+    named, pairs, lookup = types.ModuleType("logging_helpers"), d["a"].items(), {"k": 1.0}
+    exec("K = 1\ndef scaled(x): return x * K", vars(named))
+    kind = type("Meta", (type,), {"scale": 1.0})("Kind", (), {})
+    tagged, other = type("Tagged", (float,), {})(1), Settings()
+    tagged.scale, ufunc = 1.0, np.frompyfunc(lambda v: v * lookup["k"], 1, 1)
+    once = functools.cache(lambda: SCALE)
+
+    class Cell(lg.nn.Cell):
+        def __init__(self, *sizes):
+            pass
+
+        def initial_state(self, batch_size):
+            return np.zeros((batch_size, 3))
+
+        def step(self, h, x):
+            return h, x
+
+    recurrent = lg.nn.Recurrent(Cell, 3, 3)
+
+    def replace_step():
+        scale = RNG.normal()
+        Cell.step = lambda self, h, x: (h, x * scale)
+
+    def refill():
+        add(globals(), "SCALE")()
+        once.cache_clear()
+        once()
+
     def thawed(a):
         def change():
             a.flags.writeable = True
@@ -300,6 +355,19 @@ def stale_cases():
         "large read-only array": (lambda x: x * huge.sum(), thawed(huge)),
         "global in a thread": (in_a_thread, add(globals(), "SCALE")),
         "attribute in a thread": (in_a_thread, bump(s, "scale")),
+        "module named like a logger": (lambda x: named.scaled(x), bump(named, "K")),
+        "import_module": (lambda x: x * importlib.import_module(__name__).SCALE, add(globals(), "SCALE")),
+        "dataclass's repr": (lambda x: x * float(repr(slotted)[-4:-1]), bump(slotted, "scale")),
+        "items": (lambda x: x * sum(v for _, v in pairs), add(d["a"], "b")),
+        "metaclass": (lambda x: x * kind.scale, bump(type(kind), "scale")),
+        "class": (
+            lambda x: x * other.shared,
+            lambda: setattr(other, "__class__", type("New", (Settings,), {"shared": other.shared + 1})),
+        ),
+        "number with attributes": (lambda x: x * tagged.scale, bump(tagged, "scale")),
+        "frompyfunc": (lambda x: x * ufunc(1.0), add(lookup, "k")),
+        "refilled cache": (lambda x: x * once(), refill),
+        "cell's step": (lambda x: recurrent(x[None] * 1)[0][0], replace_step),
         "slot": (lambda x: x * slotted.scale, bump(slotted, "scale")),
         "cached": (lambda x: x * cached_settings().scale, lambda: bump(cached_settings(), "scale")()),
         "module": (lambda x: x * module.rate, bump(module, "rate")),
@@ -340,7 +408,7 @@ def test_it_is_never_stale_and_a_change_compiles_nothing(case, executables):
             assert_same(after, f(ONES))
         assert not np.array_equal(before, after)
         before = after
-    assert len(executables) <= 1
+    assert len(executables) <= 1 or case == "cell's step"
 
 
 def test_a_function_that_is_replaced_is_seen(monkeypatch):

@@ -19,6 +19,8 @@ from loopgrad.graph.source import NeedsValues, is_users, library_call, tracing_e
 HANDLERS: dict[Any, Callable[..., Any]] = {}
 """What each NumPy function does with traced values. The package ``numpy_api`` fills it."""
 
+_NO_NUMBERS = frozenset({type(None), str, list, tuple})
+_MAY_OVERFLOW = (np.add, np.subtract, np.multiply, np.power, np.left_shift)
 _levels = itertools.count()
 _newest = -1  # the level of the interpreter that was made last
 _innermost: ContextVar[float] = ContextVar("innermost", default=-1)  # that of the one entered last
@@ -44,6 +46,8 @@ class Interpreter:
 
     keeps_values = False
     """Whether it keeps each value that it computes, in its list ``nodes``."""
+    checks_integers = False
+    """Whether it is an error for a Python integer's stand-in to wrap round, as the integer would not."""
 
     def __init__(self) -> None:
         global _newest
@@ -91,6 +95,11 @@ def _operator(ufunc: np.ufunc, swap: bool = False) -> Callable[..., Any]:
     def method(self: Tracer, *other: Any) -> Any:
         if self.weak and all(type(x) in (bool, int, float) or getattr(x, "weak", False) for x in other):
             return _as_python(ufunc, *((*other, self) if swap else (self, *other)))
+        if other and type(other[0]) in _NO_NUMBERS and not self.shape:
+            if ufunc in (np.equal, np.not_equal) and type(other[0]) not in (list, tuple):
+                return ufunc is np.not_equal  # as in rate == "auto"
+            if ufunc is np.multiply and self.dtype.kind in "iu":
+                raise _needs_plain(self, "repeating a list or tuple by *", "make it an array to multiply it")
         return HANDLERS[ufunc](*other, self) if swap else HANDLERS[ufunc](self, *other)
 
     return method
@@ -108,6 +117,14 @@ def _as_python(ufunc: np.ufunc, *args: Any) -> Any:
     result = HANDLERS[ufunc](*args)
     if type(result) is not Tracer:
         return result.item()
+    if result.dtype.kind == "i" and result.interpreter.checks_integers:
+        a, b = args[0], args[-1]
+        if ufunc in _MAY_OVERFLOW:
+            a, b = np.multiply(a, 1.0), np.multiply(b, 1.0)
+            rough = a * np.exp2(np.minimum(b, 64)) if ufunc is np.left_shift else ufunc(a, b)
+            result = HANDLERS["checked integer"](abs(rough) < 2.0**63, result, "must fit in 64 bits")
+        elif ufunc in (np.floor_divide, np.remainder) and type(b) is Tracer:
+            result = HANDLERS["checked integer"](np.not_equal(b, 0), result, "cannot be divided by 0")
     result.weak = True
     return result
 

@@ -100,6 +100,8 @@ class Tree:
         for tree in self.walk():
             if isinstance(tree.value, Layer) and tree.kind is not STATIC:
                 found += [tree.kind, *tree.labels.values()]
+            elif isinstance(tree.value, dict):
+                found += [key for key in tree.value if not is_atom(key)]
         return found
 
     def filled(self, values: Iterator[Any]) -> Any:

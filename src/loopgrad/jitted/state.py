@@ -26,6 +26,8 @@ class State(Protocol):
 class WholeTrace(Trace):
     """The trace of a jitted function."""
 
+    checks_integers = True
+
     def __init__(self) -> None:
         super().__init__(keeps_loops=True)
         self.states: dict[int, State] = {}

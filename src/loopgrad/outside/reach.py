@@ -1,5 +1,6 @@
 """Following the paths of the code that runs through the objects that were there before it."""
 
+import builtins
 import collections
 import contextvars
 import functools
@@ -11,7 +12,7 @@ import os
 import sys
 import sysconfig
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from types import (
     CodeType,
     FunctionType,
@@ -48,6 +49,7 @@ CONTENTS, FROZEN = "{0}", "(is_frozen({0}), {0}.shape, sample({0}))"
 _ENTRY, _OWN, _ANY = "{0}.get({1}, MISSING)", "{0}.__dict__.get({1}, MISSING)", "getattr({0}, {1}, MISSING)"
 _WRAPPED = ("__self__", "__func__", "__wrapped__", "func", "args", "keywords", "fget", "fset")
 _COLLECTIONS = (list, tuple, set, frozenset, collections.deque, *map(type, ({}.keys(), {}.values())))
+_HOLDERS = (type({}.items()), np.ufunc)  # whose dict or Python function no attribute gives
 _PRYING = (getattr, hasattr, vars, dir, operator.attrgetter, operator.methodcaller)
 _HEAP = 1 << 9  # the flag of a class that is not built in, and so can be changed
 _CACHED = type(functools.cache(len))
@@ -90,6 +92,7 @@ class Reach:
         """Modules that the code imports, and that had not been imported."""
         self.writes = False
         self._scopes: dict[tuple[CodeType, int], dict[str, Any]] = {}
+        self._methods: set[tuple[CodeType, type]] = set()
         self._unopened: list[Read] = []
         self._made: dict[Any, Read] = {}
         self._followed: set[tuple[int, Path]] = set()
@@ -131,8 +134,11 @@ class Reach:
                 dict.fromkeys(namespace, ((),)) if found.any_global else found.globals
             ).items():
                 self._waiting += [(self._read(scope, _ENTRY, name, name), path) for path in paths]
+                if name not in namespace and not _is_built_in(name):
+                    added = self._read(self.root(vars(builtins), ""), _ENTRY, name, name)
+                    self._waiting += [(added, path) for path in paths]
             for name, level in found.imports:
-                self._import(name, level, namespace)
+                self.imports("." * level + name, namespace.get("__package__"))
             for function in self.functions.get(code, ()):
                 self._open(function)
         self._loosen(list(found.loose))
@@ -155,10 +161,13 @@ class Reach:
 
     def call(self, code: CodeType, variables: Mapping[str, Any] | None) -> None:
         """Note the arguments with which ``code`` is about to run. None stands for any."""
-        if variables and code.co_argcount and code.co_name[:2] == "__":  # a method that no code need name
+        if variables and code.co_argcount:  # it may be a method that no code names, or only ours
             kind = type(variables.get(code.co_varnames[0]))
-            if package(kind.__module__) not in _GIVEN:
-                self._waiting.append((self.root(kind, kind.__name__), ((ATTRIBUTE, code.co_name),)))
+            if kind is not Tracer and kind.__flags__ & _HEAP and (code, kind) not in self._methods:
+                self._methods.add((code, kind))
+                for name, x in [member for cls in kind.__mro__ for member in vars(cls).items()]:
+                    if name == code.co_name or (is_a(x, FunctionType) and x.__code__ is code):
+                        self._waiting.append((self.root(kind, kind.__name__), ((ATTRIBUTE, name),)))
         for name, paths in paths_of(code).variables.items():
             if name in code.co_freevars:
                 continue
@@ -187,7 +196,7 @@ class Reach:
             value = Contents(value) if expression == CONTENTS else value
             self._made[index] = read = Read(holder, expression, key, value, name, derived)
             self.reads.append(read)
-            if not (derived or is_atom(value)):
+            if not derived and (type(value).__dictoffset__ or not is_atom(value)):
                 self.first.setdefault(id(value), read)
         return self._made[index]
 
@@ -232,11 +241,15 @@ class Reach:
         x, name = read.value, f"{read.name}.{key}"
         found = [self._read(read, _OWN, key, name)] if _own(x) is not None and not is_a(x, type) else []
         plain = True
+        if not is_library(type(x).__module__):
+            self._state(read, "type({0})")
+            if is_a(x, type):  # its metaclass
+                self._waiting.append((self.root(type(x), read.name), ((ATTRIBUTE, key), *rest)))
         for cls in (x if is_a(x, type) else type(x)).__mro__:
             member = vars(cls).get(key, MISSING)
             if is_a(member, MemberDescriptorType | GetSetDescriptorType) and not is_a(x, type):
                 # A C type may compute the attribute anew each time; then there is nothing to hold on to.
-                if key[:2] != "__" or key in _WRAPPED:
+                if key[:2] != "__" or key in (*_WRAPPED, "__name__"):
                     stored = reads.same(look(_ANY, x, key), look(_ANY, x, key))
                     found += [self._read(read, _ANY, key, name)] if stored else []
                 plain &= is_a(member, MemberDescriptorType) and key != "__dict__"
@@ -279,14 +292,18 @@ class Reach:
             self._read(read, "{0}.__code__", None, name)
             self.functions.setdefault(x.__code__, []).append(read)
             if package(x.__globals__.get("__name__")) in TRUSTED or is_standard(x.__code__):
-                more = [self._cell(read, i) for i in range(len(x.__closure__ or ()))]
+                # The set that guards a repr against recursion is full when it is first seen.
+                cells = enumerate(x.__code__.co_freevars)
+                more = [self._cell(read, i) for i, cell in cells if cell != "repr_running"]
             elif x.__code__ in self.entered and package(x.__globals__.get("__name__")) not in SCIENTIFIC:
                 self._open(read)
         elif is_a(x, contextvars.ContextVar | weakref.ref):
             more = [self._read(read, "{0}()" if callable(x) else "{0}.get(None)", None, name)]
         elif type(x) is _CACHED and not is_library(getattr(x, "__module__", "")):
-            self._state(read, "{0}.cache_info()[1:]")
-            more = [self.root(result, f"{name}()") for result in _cached_results(x)]
+            self._state(read, "({0}.cache_info()[1:], Entries(cached_results({0})))")
+            more = [self.root(y, f"{name}()") for y in reads.cached_results(x) if not is_atom(y)]
+        elif is_a(x, _HOLDERS):
+            more = [self.root(y, name) for y in gc.get_referents(x) if is_a(y, dict) or callable(y)]
         elif reads.has_hidden_state(x):
             self._state(read, "hidden_state({0})")
             if is_a(x, collections.abc.Iterator):  # such as map(f, generator)
@@ -311,7 +328,8 @@ class Reach:
         x = read.value
         classes = (x if is_a(x, type) else type(x)).__mro__
         own = [] if is_a(x, type) else list(_own(x) or ())
-        names = {*own, *[name for cls in classes for name in vars(cls)]}
+        meta = type(x).__mro__[:-2] if is_a(x, type) else ()
+        names = {*own, *[name for cls in (*classes, *meta) for name in vars(cls)]}
         whole: Any = ()
         if is_a(x, type | ModuleType):
             if self._any_attribute and not is_library(x.__module__ if is_a(x, type) else x.__name__):
@@ -367,13 +385,14 @@ class Reach:
             expression = f"attempt(lambda: {expression})"
         return self._read(read, expression, i, read.value.__code__.co_freevars[i])
 
-    def _import(self, name: str, level: int, namespace: dict[str, Any]) -> None:
-        full = reads.attempt(importlib.util.resolve_name, "." * level + name, namespace.get("__package__"))
+    def imports(self, name: str, within: str | None) -> None:
+        full = reads.attempt(importlib.util.resolve_name, name, within)
         for module in {full, package(full)} if full is not MISSING else ():
             if module in sys.modules:
                 self._waiting.append((self.root(sys.modules[module], module), ()))
             else:
                 self.absent.add(module)
+        self._work()
 
 
 def _own(x: Any) -> Mapping[str, Any] | None:
@@ -382,19 +401,12 @@ def _own(x: Any) -> Mapping[str, Any] | None:
     return found if is_a(found, dict | MappingProxyType) else None
 
 
+def _is_built_in(name: str) -> bool:
+    return getattr(vars(builtins).get(name), "__module__", None) in ("builtins", "io", "_io")
+
+
 def _may_read_any_attribute(x: Any) -> bool:
     """Whether ``x`` is C code that reads attributes which no bytecode names, under whatever name it goes."""
     if any(x is f or type(x) is f for f in _PRYING):
         return True
     return (x if is_a(x, type | type(len)) else type(x)).__module__ == "_pickle"
-
-
-def _cached_results(function: Callable[..., Any]) -> list[Any]:
-    """What a function under ``functools.cache`` may return without running."""
-    held = [x for x in gc.get_referents(function) if x is not vars(function) and not is_a(x, type)]
-    results = [y for x in held for y in (x.values() if type(x) is dict and _is_memo(x, function) else [x])]
-    return [x for x in results if not is_atom(x)]
-
-
-def _is_memo(x: dict[Any, Any], function: Any) -> bool:
-    return len(x) == function.cache_info().currsize and function.cache_info().maxsize is None

@@ -3,6 +3,7 @@
 import array
 import ctypes
 import enum
+import gc
 import io
 import operator
 import random
@@ -141,6 +142,14 @@ def _plain(x: Any) -> Any:
     return repr(x) if is_atom(x) else hidden_state(x) if has_hidden_state(x) else None
 
 
+def cached_results(function: Any) -> list[Any]:
+    """What a function under ``functools.cache`` holds, and so may return without running."""
+    _, _, most, count = function.cache_info()
+    held = [x for x in gc.get_referents(function) if x is not vars(function) and not is_a(x, type)]
+    parts = [x.values() if type(x) is dict and len(x) == count and most is None else [x] for x in held]
+    return sorted([y for part in parts for y in part], key=id)
+
+
 def attempt(f: Any, *args: Any) -> Any:
     try:
         return f(*args)
@@ -153,6 +162,7 @@ NAMES = {
     "Entries": Entries,
     "attempt": attempt,
     "bits": bits,
+    "cached_results": cached_results,
     "hidden_state": hidden_state,
     "is_frozen": is_frozen,
     "same": same,

@@ -1,6 +1,7 @@
 """Seeing, through Python's profiling hook, which code runs while a function is traced."""
 
 import gc
+import importlib
 import math
 import sys
 import threading
@@ -19,9 +20,9 @@ from loopgrad.outside.reads import Read, is_generator
 _IGNORED, _MUTED, _STANDARD, _WATCHED, _ELSEWHERE = range(5)
 # What these do, and all that they call, is no part of a function's result.
 _MUTED_MODULES = (
-    *("importlib", "_frozen_importlib", "logging", "warnings", "_py_warnings", "traceback", "bdb", "pdb"),
-    *("debugpy", "_pydev", "pydevd", "ipykernel", "IPython", "_pytest", "tqdm", "rich.", "loguru"),
-    *("loopgrad.compiler", "loopgrad.threads", "loopgrad.outside", "threadpoolctl"),
+    *("importlib.", "_frozen_importlib", "logging.", "warnings.", "_py_warnings.", "traceback.", "bdb."),
+    *("pdb.", "debugpy.", "_pydev", "pydevd", "ipykernel.", "IPython.", "_pytest.", "tqdm.", "rich."),
+    *("loguru.", "loopgrad.compiler.", "loopgrad.threads.", "loopgrad.outside.", "threadpoolctl."),
 )
 _THREAD_POOLS = ("threading", "concurrent.futures", "multiprocessing.pool", "multiprocessing.dummy")
 _OUTPUT = frozenset({"print", "breakpoint"})
@@ -127,7 +128,7 @@ def is_leak(change: Read) -> bool:
 
 @lru_cache(None)
 def _kind_of(module: str, standard: bool) -> int:
-    if module.startswith(_MUTED_MODULES):
+    if f"{module}.".startswith(_MUTED_MODULES):
         return _MUTED
     if standard and module.startswith(_THREAD_POOLS):
         return _ELSEWHERE
@@ -203,6 +204,8 @@ class _Hook:
         if kind == _MUTED:
             if frame.f_code not in (Watch.run.__code__, _under.__code__):
                 self.muted_by, self.until = frame, ("return",)
+            for watch in _thread.watches if frame.f_code is importlib.import_module.__code__ else ():
+                watch.reach.imports(frame.f_locals["name"], frame.f_locals["package"])
         elif kind == _ELSEWHERE and frame.f_back and self._serves_user(frame.f_back):
             for watch in _thread.watches:
                 watch._hand_over()

@@ -89,7 +89,18 @@ def promotion_type(x: Any) -> Any:
 def cast(x: Any, dtype: np.dtype) -> Value:
     if type(x) in (float, int):
         return dtype.type(x)
-    return x if x.dtype == dtype else ops.CAST(x, dtype=dtype)
+    if x.dtype == dtype:
+        return x
+    if dtype.kind in "iu" and is_weak(x) and x.dtype.kind == "i" and x.interpreter.checks_integers:
+        fits = (x >= np.iinfo(dtype).min) & (x <= min(np.iinfo(dtype).max, np.iinfo(x.dtype).max))
+        x = _checked_integer(fits, x, f"must fit in the {dtype} that it meets")
+    return ops.CAST(x, dtype=dtype)
+
+
+@handles("checked integer")
+def _checked_integer(ok: Value, x: Value, rule: str) -> Value:
+    message = f"under jit a Python integer {rule}; list the argument that it comes from in static_argnums"
+    return ops.CHECK(ok, x, error=(ValueError, message))
 
 
 @lru_cache(256, typed=True)  # since np.dtype(float) == float
