@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from loopgrad.readers import Sound, read_ts, read_wav
-from loopgrad.readers.wav import wav_bytes
+from loopgrad.readers.wav import sound_bytes
 
 HEAD = "# a comment\n@problemName Toy\n@classLabel true Up Down\n@data\n"
 
@@ -58,7 +58,7 @@ def test_every_depth_has_full_scale_at_one(tmp_path, subtype, error):
 
 
 def test_written_sound_is_not_clipped(tmp_path):
-    (tmp_path / "a.wav").write_bytes(wav_bytes(Sound(np.float32([[1.5], [-2]]), 8000)))
+    (tmp_path / "a.wav").write_bytes(sound_bytes(Sound(np.float32([[1.5], [-2]]), 8000)))
     assert read_wav(tmp_path / "a.wav").samples.tolist() == [[1.5], [-2]]
 
 
@@ -67,7 +67,7 @@ def test_written_sound_is_not_clipped(tmp_path):
     [(None, "cannot be read as sound"), ([], "no samples"), ([0, np.nan], "not a finite")],
 )
 def test_broken_sound_names_the_cause(tmp_path, samples, message):
-    content = b"not sound" if samples is None else wav_bytes(Sound(np.float32(samples).reshape(-1, 1), 8000))
+    content = b"not sound" if samples is None else sound_bytes(Sound(np.float32(samples).reshape(-1, 1), 8000))
     (tmp_path / "a.wav").write_bytes(content)
     with pytest.raises(ValueError, match=message):
         read_wav(tmp_path / "a.wav")

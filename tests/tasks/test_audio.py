@@ -3,6 +3,7 @@ import pytest
 
 from loopgrad.readers import read_wav
 from loopgrad.tasks import audio
+from loopgrad.tasks.alignment import measure_delay
 from loopgrad.tasks.audio import train_audio
 
 soundfile = pytest.importorskip("soundfile")
@@ -31,12 +32,14 @@ def test_train_evaluate_and_predict(command, tmp_path):
     assert score["baseline"] == pytest.approx(1 - (dry @ target) ** 2 / (dry @ dry) / energy, rel=1e-3)
 
     soundfile.write(tmp_path / "fast.wav", target, 16_000)
-    soundfile.write(tmp_path / "short.wav", target[1:], 8000)
+    soundfile.write(tmp_path / "short.wav", target[:2999:-1], 8000)
     for line, message in {
         "train audio in.wav fast.wav": "8000 Hz for the input and 16000 Hz for the target",
-        "train audio in.wav short.wav": "6,000 samples of input and 5,999 of target",
+        "train audio in.wav short.wav": "6,000 samples of input and 3,000 of target",
         "predict m fast.wav": "sampled at 16000 Hz",
         "predict m out.wav": "has 1 channel, but the model reads 2",
+        "train audio in.wav out.wav --delay 6000": "within the recordings",
+        "predict m in.wav --out o.mp4": "written as .wav, .flac",
         "evaluate m in.wav": "two files",
     }.items():
         result = command(line)
@@ -63,3 +66,58 @@ def test_a_long_recording_is_run_in_pieces_with_the_state_carried(monkeypatch):
 def test_integer_samples_are_refused():
     with pytest.raises(ValueError, match="divide 16-bit integers"):
         train_audio(np.zeros(3000, np.int16), np.zeros(3000, np.int16))
+
+
+def plucks(count=12_000):
+    """Decaying notes: mostly periodic, with little above a few harmonics."""
+    rng, t = np.random.default_rng(0), np.arange(count)
+    pitch = rng.uniform(0.02, 0.1, 1 + count // 1500)[t // 1500]
+    return 0.3 * np.exp(-(t % 1500) / 500) * sum(np.sin(k * pitch * t) / k for k in (1, 2, 3))
+
+
+def late(x, delay):
+    return np.r_[np.zeros(delay), x] if delay >= 0 else x[-delay:]
+
+
+@pytest.mark.parametrize("delay", [0, 64, -13, 2500])
+@pytest.mark.parametrize(
+    "through",
+    [
+        lambda x: np.tanh(4 * x),
+        lambda x: -np.tanh(40 * x),
+        lambda x: np.convolve(np.tanh(4 * x), 0.7 ** np.arange(30))[: len(x)],
+        lambda x: 0.5 * x + 0.7 * late(x, 700)[: len(x)],
+    ],
+    ids=["drive", "inverted fuzz", "filter", "louder echo"],
+)
+def test_the_delay_is_where_the_response_starts(through, delay):
+    assert measure_delay(plucks(), late(through(plucks()), delay), 8000) == pytest.approx(delay, abs=1)
+
+
+def test_no_delay_is_made_up():
+    tone, noise = np.sin(np.arange(60_000) / 7), np.random.default_rng(0).standard_normal(12_000)
+    for sound, target in [(tone, np.tanh(3 * tone)), (plucks(), noise), (plucks(), 0 * noise)]:
+        assert measure_delay(sound, target, 8000) is None
+
+
+def test_recordings_are_lined_up_and_equal_channels_are_one(command, tmp_path):
+    sound = effect()[0][:, 0]
+    target = np.tanh(4 * sound) / 2
+    files = {"in": np.c_[sound, sound], "mono": sound, "lead": late(target, -13), "loud": 9 * sound}
+    files["lag"] = np.tile(np.r_[late(target, 64), np.zeros(300)][:, None], 2)
+    for name, samples in files.items():
+        soundfile.write(tmp_path / f"{name}.wav", samples, 8000, "FLOAT")
+    options = "--hidden 8 --window 32 --batch 8 --lr 0.03 --json"
+    trained = command(f"train audio in.wav lag.wav --out m --epochs 10 {options}")
+    assert trained.json["delay"] == 64 and trained.json["value"] < 0.005
+    assert "lags by 64 samples" in trained.err and "controls" not in trained.err
+    for pair, delay in {"in.wav lag.wav": 64, "mono.wav lead.wav": -13}.items():
+        score = command(f"evaluate m {pair} --json").json
+        assert score["delay"] == delay and score["value"] < 0.005
+    kept = command(f"train audio in.wav lead.wav --delay 0 --epochs 1 {options}").json
+    assert kept["delay"] == 0 and kept["value"] > 0.9
+
+    assert "clipped" not in command("predict m in.wav --out o.flac").err
+    assert (tmp_path / "o.flac").read_bytes()[:4] == b"fLaC"
+    np.testing.assert_allclose(read_wav(tmp_path / "o.flac").samples[:, 0], target, atol=0.1)
+    assert "are clipped" in command("predict m loud.wav --out loud.FLAC").err

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from loopgrad.readers import Sound
-from loopgrad.readers.wav import wav_bytes
+from loopgrad.readers.wav import sound_bytes
 
 pytest.importorskip("matplotlib")
 MARKUP = "<script>$x^$</script> 값"
@@ -38,7 +38,7 @@ def test_a_report_shows_the_task_and_keeps_users_text_as_text(command, write, tm
     texts = [f"{MARKUP} {value}" for value in x[:60]]
     write("classes.csv", {"x": x[:60], "text": texts, "y": np.where(x[:60] > 0, MARKUP, "b")})
     write("series.csv", {"day": np.datetime64("2024-01-01") + np.arange(60).astype("m8[D]"), MARKUP: x[:60]})
-    (tmp_path / "a.wav").write_bytes(wav_bytes(Sound(x[:, None], 8000)))
+    (tmp_path / "a.wav").write_bytes(sound_bytes(Sound(x[:, None], 8000)))
     result = command(f"train {task} --hidden 8 --layers 1 --epochs 2 --out m --report r.html")
     assert result.status == 0, result.err
     page = Page(tmp_path / "r.html")

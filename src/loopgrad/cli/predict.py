@@ -18,7 +18,7 @@ from loopgrad.cli.common import (
 )
 from loopgrad.readers import Sound
 from loopgrad.readers.csv_text import csv_text
-from loopgrad.readers.wav import wav_bytes
+from loopgrad.readers.wav import clipped_samples, sound_bytes, sound_format
 from loopgrad.storage import write_atomically
 from loopgrad.tasks.model_file import load_model
 from loopgrad.tasks.source import Source
@@ -42,11 +42,16 @@ def predict(
         raise ValueError(f"{path} is a {model.kind} model, which writes with `loopgrad sample`")
     if out is not None:
         check_output(out, [path, file, Path(cell.rpartition(":")[0]) if cell else None], force)
+    form = sound_format(out) if out is not None and model.kind == "audio" else "WAV"
     result, notes = model.predict_file(Source(file, encoding, date_format))
     for note in notes:
         say(note)
     if isinstance(result, Sound):
-        out, content = out or fresh_path(f"{file.stem}-predicted", ".wav"), wav_bytes(result)
+        out, content = out or fresh_path(f"{file.stem}-predicted", ".wav"), sound_bytes(result, form)
+        if clipped := clipped_samples(result, form):
+            say(
+                f"{form} holds nothing past full scale, so {clipped:,} samples are clipped; a .wav keeps them"
+            )
     else:
         content = csv_text(result).encode()
     if out is None:

@@ -141,8 +141,12 @@ def audio(
         Path, typer.Argument(metavar="INPUT.wav", help="The sound; more channels are controls.")
     ],
     target: Annotated[Path, typer.Argument(metavar="TARGET.wav", help="The same sound through the effect.")],
+    delay: Annotated[
+        int | None, typer.Option(metavar="N", help="Samples by which the target lags; else it is measured.")
+    ] = None,
     *,
     options: TrainingOptions,
 ) -> None:
     """Model an audio effect, sample by sample."""
-    options.train(partial(AudioTask, read_wav(source), read_wav(target)), [source, target], target.stem)
+    task = partial(AudioTask, read_wav(source), read_wav(target), delay=delay)
+    options.train(task, [source, target], target.stem)

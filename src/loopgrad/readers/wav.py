@@ -8,6 +8,9 @@ import numpy as np
 
 from loopgrad.extras import require
 
+# Floats keep peaks above full scale, but FLAC has none.
+SAMPLE_TYPES = {"WAV": "FLOAT", "FLAC": "PCM_24", "AIFF": "FLOAT", "CAF": "FLOAT", "W64": "FLOAT"}
+
 
 @dataclass(frozen=True)
 class Sound:
@@ -29,8 +32,23 @@ def read_wav(path: str | Path) -> Sound:
     return Sound(samples, rate)
 
 
-def wav_bytes(sound: Sound) -> bytes:
-    """A 32-bit float WAV, so that peaks above full scale are kept."""
-    file = io.BytesIO()
-    require("soundfile", "data").write(file, sound.samples, sound.rate, "FLOAT", format="WAV")
+def sound_format(path: Path) -> str:
+    """The format that a file's ending asks for; WAV if it has none."""
+    name = {"": "WAV", "WAVE": "WAV", "AIF": "AIFF"}.get(ending := path.suffix[1:].upper(), ending)
+    if name not in SAMPLE_TYPES:
+        raise ValueError(f"sound is written as .wav, .flac, .aiff, .caf or .w64, so it cannot go to {path}")
+    return name
+
+
+def clipped_samples(sound: Sound, form: str) -> int:
+    return 0 if SAMPLE_TYPES[form] == "FLOAT" else int(np.sum(np.abs(sound.samples) > 1))
+
+
+def sound_bytes(sound: Sound, form: str = "WAV") -> bytes:
+    soundfile, file, kind = require("soundfile", "data"), io.BytesIO(), SAMPLE_TYPES[form]
+    samples = sound.samples if kind == "FLOAT" else np.clip(sound.samples, -1, 1)
+    try:
+        soundfile.write(file, samples, sound.rate, kind, format=form)
+    except soundfile.LibsndfileError as error:
+        raise ValueError(f"{form} cannot hold this sound ({error.error_string}); write a .wav") from None
     return file.getvalue()

@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
+from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,6 +13,7 @@ from loopgrad import nn
 from loopgrad.activity import tracked
 from loopgrad.readers import Sound, read_wav
 from loopgrad.readers.table import counted
+from loopgrad.tasks.alignment import measure_delay, shifted
 from loopgrad.tasks.columns import moments, reciprocal
 from loopgrad.tasks.loop import Run, train
 from loopgrad.tasks.model import FlowCase, Model, Weights
@@ -27,6 +30,8 @@ WARM_UP = 512  # samples that settle a fresh state before its errors count
 CHUNK = 2**17  # samples run at once, which bounds the memory of a long recording
 SHORTEST = 2048
 UPDATES = 3500
+LONGEST_DELAY = 5  # seconds, either way, that are searched
+SAME = 1e-5  # of a channel's power: two that differ by less, as by dither, are one
 
 
 class AudioModel(Model):
@@ -47,14 +52,19 @@ class AudioModel(Model):
     def example_input(self) -> np.ndarray:
         return np.zeros((3, 2, len(self.meta["mean"])), np.float32)
 
-    def predict(self, samples: Any, weights: Weights | None = None) -> np.ndarray:
-        """The effect on samples (T,) or (T, channels), as (T, output channels)."""
-        samples, state, parts = _channels(samples), None, []
-        if samples.shape[1] != len(self.meta["mean"]):
+    def _inputs(self, samples: Any) -> np.ndarray:
+        samples, count = _channels(samples), len(self.meta["mean"])
+        inputs = samples if samples.shape[1] == count else _without_copies(samples)
+        if inputs.shape[1] != count:
             raise ValueError(
                 f"the input has {counted(samples.shape[1], 'channel')}, but the model reads "
-                f"{len(self.meta['mean'])}: the sound, then any controls"
+                f"{count}: the sound, then any controls"
             )
+        return inputs
+
+    def predict(self, samples: Any, weights: Weights | None = None) -> np.ndarray:
+        """The effect on samples (T,) or (T, channels), as (T, output channels), with no delay."""
+        samples, state, parts = self._inputs(samples), None, []
         for start in tracked(range(0, len(samples), CHUNK), "Running the model", len(samples) // CHUNK + 1):
             outputs, state = self.forward(
                 weights or self.weights, samples[start : start + CHUNK, None], state
@@ -63,14 +73,38 @@ class AudioModel(Model):
         return np.concatenate(parts)
 
     def evaluate(self, samples: Any, target: Any, last: int | None = None) -> Score:
-        """The score on the ``last`` samples, or on all."""
-        samples, target = _pair(Sound(samples, 1), Sound(target, 1))
-        if target.shape[1] != self.meta["outputs"]:
+        """The score on the ``last`` samples that the recordings share, or on all."""
+        inputs, target = self._inputs(samples), _channels(target)
+        targets = target if target.shape[1] == self.meta["outputs"] else _without_copies(target)
+        if targets.shape[1] != self.meta["outputs"]:
             raise ValueError(f"the target has {target.shape[1]} channels, not {self.meta['outputs']}")
-        if last is not None and not 1 <= last <= len(samples):
-            raise ValueError(f"--last must be from 1 to the {len(samples):,} samples that there are")
-        scored = slice(-(last or len(samples)), None)
-        return _score(samples[scored], self.predict(samples)[scored], target[scored])
+        outputs = self.predict(inputs)
+        delay = self._delay(outputs, targets)
+        inputs, outputs, targets = shifted(inputs, targets, delay)[0], *shifted(outputs, targets, delay)
+        if last is not None and not 1 <= last <= len(inputs):
+            raise ValueError(f"--last must be from 1 to the {len(inputs):,} samples that there are")
+        scored = slice(-(last or len(inputs)), None)
+        score = _score(inputs[scored], outputs[scored], targets[scored], delay)
+        return replace(score, remarks=[_describe(delay)] if delay else [])
+
+    def _delay(self, outputs: np.ndarray, targets: np.ndarray) -> int:
+        """The delay of training, unless these recordings clearly have another."""
+        usual = self.meta.get("delay")
+        if usual is None and len(outputs) == len(targets):  # a model of format 1 has learned its delay
+            return 0
+        found = measure_delay(outputs[:, 0], targets[:, 0], LONGEST_DELAY * self.meta["rate"])
+        if found is None:
+            _check_lengths(outputs, targets)
+
+        def error(delay: int) -> float:
+            a, b = shifted(outputs, targets, delay)
+            return float(np.mean((a - b) ** 2) / (np.mean(b**2) + SILENCE)) if len(a) else math.inf
+
+        near = range(
+            -4, 5
+        )  # What is measured is the response's start; here it is the best match that counts.
+        other = min([0, *(() if found is None else (found + step for step in near))], key=error)
+        return other if error(other) < 0.7 * error(usual or 0) else usual or 0
 
     def read(self, source: Source) -> Sound:
         sound = read_wav(source.path)
@@ -86,7 +120,7 @@ class AudioModel(Model):
             raise ValueError(
                 "an audio model is scored on two files: loopgrad evaluate MODEL INPUT.wav TARGET.wav"
             )
-        return self.evaluate(*_pair(self.read(source), self.read(target)), last)
+        return self.evaluate(self.read(source).samples, self.read(target).samples, last)
 
     def predict_file(self, source: Source) -> tuple[Sound, list[str]]:
         return Sound(self.predict(self.read(source).samples), self.meta["rate"]), []
@@ -98,10 +132,10 @@ class AudioModel(Model):
 
     def flow_at_peak(self, samples: np.ndarray, start: int = 0) -> FlowCase:
         """The gradient of the output at the loudest sample from ``start`` on, over two windows."""
+        samples = self._inputs(samples)
         steps = min(2 * self.settings.window, len(samples))
         start = max(start, steps - 1)
         end = start + 1 + int(np.abs(samples[start:, 0]).argmax())
-        self.predict(samples[:1])  # checks the channels
 
         def output(weights: Weights, inputs: np.ndarray) -> Any:
             return np.sum(self.forward(weights, inputs)[0][-1])
@@ -113,8 +147,11 @@ class AudioModel(Model):
 class AudioTask(Task):
     model: AudioModel
 
-    def __init__(self, source: Sound, target: Sound, choices: dict[str, Any]) -> None:
-        self.inputs, self.targets = inputs, targets = _pair(source, target)
+    def __init__(
+        self, source: Sound, target: Sound, choices: dict[str, Any], delay: int | None = None
+    ) -> None:
+        inputs, targets, delay, notes = _pair(source, target, delay)
+        self.inputs, self.targets = inputs, targets
         if len(inputs) < SHORTEST:
             raise ValueError(f"the sound has {len(inputs):,} samples; training needs at least {SHORTEST:,}")
         self.cut = cut = _validation_start(targets)
@@ -122,6 +159,7 @@ class AudioTask(Task):
         self.power = float(np.mean(targets[:cut] ** 2, dtype=np.float64)) + SILENCE
         meta = {
             "rate": source.rate,
+            "delay": delay,
             "outputs": targets.shape[1],
             "mean": mean.tolist(),
             "gain": reciprocal(spread).tolist(),
@@ -140,6 +178,7 @@ class AudioTask(Task):
         self.fingerprint = fingerprint(inputs, targets, source.rate)
         controls = inputs.shape[1] - 1
         self.notes = [
+            *notes,
             "input channel 1: the sound"
             + (f"; {counted(controls, 'more channel')}: controls" if controls else ""),
             f"{cut / source.rate:.2f} s at {source.rate} Hz train and the last "
@@ -185,7 +224,7 @@ class AudioTask(Task):
         return self.inputs[self.cut :], outputs, self.targets[self.cut :]
 
     def validate(self, weights: Weights, world: "World") -> Score:
-        return _score(*self._validation(weights))
+        return _score(*self._validation(weights), self.model.meta["delay"])
 
     def pictures(self, weights: Weights) -> list[Curves]:
         inputs, outputs, targets = self._validation(weights)
@@ -213,18 +252,56 @@ def _channels(samples: Any) -> np.ndarray:
     return samples.reshape(len(samples), -1).astype(np.float32, copy=False)
 
 
-def _pair(source: Sound, target: Sound) -> tuple[np.ndarray, np.ndarray]:
+def _without_copies(samples: np.ndarray) -> np.ndarray:
+    """Without the channels that repeat the first, as a mono sound saved in stereo does."""
+    first = samples[:, 0]
+    least = SAME * np.sum(first**2, dtype=float)
+    return samples[
+        :, [not i or np.sum((x - first) ** 2, dtype=float) > least for i, x in enumerate(samples.T)]
+    ]
+
+
+def _pair(source: Sound, target: Sound, delay: int | None) -> tuple[np.ndarray, np.ndarray, int, list[str]]:
+    """The recordings lined up, the delay between them, and notes on what was done."""
     if source.rate != target.rate:
         raise ValueError(
             f"the sample rates differ: {source.rate} Hz for the input and {target.rate} Hz for the target"
         )
-    inputs, targets = _channels(source.samples), _channels(target.samples)
-    if len(inputs) != len(targets):
+    given = {"input": _channels(source.samples), "target": _channels(target.samples)}
+    inputs, targets = kept = [_without_copies(samples) for samples in given.values()]
+    notes = [
+        f"the {name} has equal channels, which are read as one"
+        for (name, before), after in zip(given.items(), kept)
+        if after.shape != before.shape
+    ]
+    if delay is None:
+        delay = measure_delay(inputs[:, 0], targets[:, 0], LONGEST_DELAY * source.rate)
+        if delay is None:
+            _check_lengths(inputs, targets)
+            notes.append("no delay between the recordings could be measured; if there is one, give --delay N")
+    elif not isinstance(delay, Integral) or not -len(inputs) < delay < len(targets):
+        raise ValueError(f"--delay must be a whole number of samples, within the recordings, not {delay!r}")
+    delay = int(delay or 0)
+    notes += [f"{_describe(delay)}; --delay 0 keeps it"] if delay else []
+    inputs, targets = shifted(inputs, targets, delay)
+    if len(given["input"]) != len(given["target"]):
+        notes.append(f"the lengths differ, so the {len(inputs):,} samples that both cover are used")
+    return inputs, targets, delay, notes
+
+
+def _check_lengths(inputs: np.ndarray, targets: np.ndarray) -> None:
+    """Where nothing shows that two recordings belong together, their lengths must."""
+    if abs(len(inputs) - len(targets)) > len(inputs) / 10:
         raise ValueError(
-            f"the lengths differ: {len(inputs):,} samples of input and {len(targets):,} of target; "
-            "they must line up sample for sample"
+            f"the lengths differ: {len(inputs):,} samples of input and {len(targets):,} of target, and no "
+            "delay lines them up; if they are of one performance, cut them to match, or train with --delay N"
         )
-    return inputs, targets
+
+
+def _describe(delay: int) -> str:
+    return (
+        f"the target {'lags' if delay > 0 else 'leads'} by {counted(abs(delay), 'sample')}, which is removed"
+    )
 
 
 def _validation_start(targets: np.ndarray) -> int:
@@ -234,17 +311,20 @@ def _validation_start(targets: np.ndarray) -> int:
     return int(np.clip(loud_enough, len(targets) // 2, len(targets) * 9 // 10))
 
 
-def _score(inputs: np.ndarray, outputs: np.ndarray, targets: np.ndarray) -> Score:
+def _score(inputs: np.ndarray, outputs: np.ndarray, targets: np.ndarray, delay: int) -> Score:
     dry, targets = inputs[:, :1].astype(np.float64), targets.astype(np.float64)
     gain = np.mean(dry * targets, axis=0) / (np.mean(dry**2) or 1)
     errors = (np.mean((guess - targets) ** 2) for guess in (outputs, gain * dry))
     value, baseline = (float(error / (np.mean(targets**2) + SILENCE)) for error in errors)
-    return Score("esr", value, baseline, len(targets), "the best plain gain")
+    return Score("esr", value, baseline, len(targets), "the best plain gain", extra={"delay": delay})
 
 
-def train_audio(samples: Any, target: Any, rate: int = 44_100, **options: Any) -> Run:
+def train_audio(
+    samples: Any, target: Any, rate: int = 44_100, *, delay: int | None = None, **options: Any
+) -> Run:
     """Trains on float samples, (T,) or (T, channels); channels after the first are controls.
 
+    ``delay`` is the samples by which the target lags, and is measured if None.
     ``options`` are those of ``loopgrad.tasks.loop.train``.
     """
-    return train(partial(AudioTask, Sound(samples, rate), Sound(target, rate)), **options)
+    return train(partial(AudioTask, Sound(samples, rate), Sound(target, rate), delay=delay), **options)
