@@ -108,12 +108,13 @@ def competition_score(model: Path, training: Path, test: Path, options: list[str
 class Row:
     task: str
     split: Split
-    mark: float
+    mark: float | None  # None where it is the mean over SMALL_SETS that counts
     target: str | None = None
     options: str = ""
     coverage: tuple[float, float] | None = None  # where the share inside the 80% band must lie
 
 
+SMALL_SETS, SMALL_SETS_MARK = ("ArrowHead", "ItalyPowerDemand", "OSULeaf"), 0.87
 ROWS = {
     "penguins": Row("table", every_fifth_row("tables/penguins.csv"), 0.97, "species"),
     "digits": Row("table", every_fifth_row("tables/digits.csv", header=False), 0.95),
@@ -139,6 +140,7 @@ ROWS = {
     "JapaneseVowels": Row("sequences", archive("JapaneseVowels"), 0.95),
     "BasicMotions": Row("sequences", archive("BasicMotions"), 0.95),
     "GunPoint": Row("sequences", archive("GunPoint"), 0.92),
+    **{name: Row("sequences", archive(name), None) for name in SMALL_SETS},
     "NSMC": Row("sequences", as_published("labelled/nsmc_train_20k.tsv", "labelled/nsmc_test_5k.tsv"), 0.81),
     "SMS": Row("sequences", every_fifth_row("labelled/sms.tsv", header=False), 0.975),
     "flanger": Row("audio", last_two_seconds("audio/flanger-input.wav", "audio/flanger-target.wav"), 0.025),
@@ -197,13 +199,14 @@ def main(args: list[str] | None = None) -> int:
 
     print("| data | measure | mean | each seed | mark | met | baseline | seconds | CPU seconds |")
     print("|---" * 9 + "|")
-    missed = 0
+    missed, means = 0, {}
     for name, row in ROWS.items():
         if options.rows and not {name, row.task} & set(options.rows):
             continue
         scores, walls, cpus = zip(*(measure(row, options.data, seed) for seed in range(options.seeds)))
         mean, metric = statistics.mean(score["value"] for score in scores), scores[0]["metric"]
-        met = mean >= row.mark if metric in ("accuracy", "nse") else mean <= row.mark
+        met = row.mark is None or (mean >= row.mark if metric in ("accuracy", "nse") else mean <= row.mark)
+        means[name] = mean
         each = ", ".join(f"{score['value']:#.4g}" for score in scores)
         if row.coverage:
             inside = statistics.mean(score["coverage"] for score in scores)
@@ -212,9 +215,20 @@ def main(args: list[str] | None = None) -> int:
                 f"{each}; {inside:.1%} in the band",
             )
         missed += not met
-        cells = [name, metric, f"{mean:#.4g}", each, row.mark, "yes" if met else "NO"]
+        cells = [
+            name,
+            metric,
+            f"{mean:#.4g}",
+            each,
+            *([row.mark, "yes" if met else "NO"] if row.mark else ["", ""]),
+        ]
         cells += [f"{scores[0]['baseline']:#.3g}", f"{max(walls):.0f}", f"{max(cpus):.0f}"]
         print("|", " | ".join(map(str, cells)), "|", flush=True)
+    if means.keys() >= set(SMALL_SETS):
+        mean = statistics.mean(means[name] for name in SMALL_SETS)
+        missed += mean < SMALL_SETS_MARK
+        verdict = "yes" if mean >= SMALL_SETS_MARK else "NO"
+        print(f"| the three small sets | accuracy | {mean:#.4g} | | {SMALL_SETS_MARK} | {verdict} | | | |")
     return 1 if missed else 0
 
 

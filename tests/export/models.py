@@ -20,6 +20,8 @@ RECIPES = {
     "grouped series": ["series", "groups.csv", "--group", "shop"],
     "texts": ["sequences", "texts.csv"],
     "signals": ["sequences", "signals.ts"],
+    "table of numbers": ["table", "table.csv", "--target", "size"],
+    "signals to numbers": ["sequences", "measured.ts"],
     "audio": ["audio", "in.wav", "out.wav", "--window", "64"],
 }
 
@@ -51,6 +53,8 @@ def write_files(folder):
         for i in range(30)
     ]
     (folder / "signals.ts").write_text("\n".join(["@problemName x", "@classLabel true a b", "@data", *cases]))
+    measured = [f"{case[:-1]}{case.split(',')[1]}" for case in cases]
+    (folder / "measured.ts").write_text("\n".join(["@targetLabel true", "@data", *measured]))
     sound = np.stack([rng.normal(0.02, 0.1, 4000), np.repeat([0.2, 0.9], 2000)], 1)
     soundfile.write(folder / "in.wav", sound, 44_100, "FLOAT")
     soundfile.write(folder / "out.wav", np.tanh(5 * sound.prod(1)), 44_100, "FLOAT")

@@ -75,7 +75,7 @@ def test_lengths_on_request(name, exported):
     assert_matches(run(file, xs, state, lengths), model.forward(model.weights, xs, state, lengths))
 
 
-@pytest.mark.parametrize("name", ["texts", "signals"])
+@pytest.mark.parametrize("name", ["texts", "signals", "signals to numbers"])
 def test_sequences(name, exported):
     model, file = exported(name)
     for lengths in ([1], [12, 1, 5, 7]):
@@ -93,6 +93,15 @@ def test_table(rows, exported):
     metadata = {entry.key: entry.value for entry in file.metadata_props}
     assert sorted(json.loads(metadata["labels"])) == ["small", "큰"]
     assert len(json.loads(metadata["inputs"])) == x.shape[1]
+
+
+def test_a_regression_on_a_table(exported, tmp_path):
+    model, file = exported("table of numbers")
+    x = inputs_for(model, 30)
+    expected = model.forward(model.weights, x)[0]
+    assert_matches(run(file, x), expected)
+    to_c(model, tmp_path / "net.c")
+    assert_matches(run_c(tmp_path / "net.c", x).reshape(expected.shape), expected)
 
 
 @pytest.mark.parametrize("name", ["text", "texts"])

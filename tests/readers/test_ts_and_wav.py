@@ -40,7 +40,7 @@ def test_time_stamps_and_no_labels(ts):
         (HEAD + "1,2:Up\n1,2:3,4:Up\n", "line 6 has 2 channels"),
         (HEAD + "1,2:Up\n1,2", "line 6 ends in '1,2'"),
         (HEAD + "1,inf:Up\n", "infinite"),
-        ("@targetLabel true\n@data\n1,2:0.5\n", "classes are needed"),
+        ("@targetLabel true\n@data\n1,2:3,4\n", "one number to predict"),
     ],
 )
 def test_a_broken_ts_file_names_the_cause(ts, text, message):
@@ -67,7 +67,9 @@ def test_written_sound_is_not_clipped(tmp_path):
     [(None, "cannot be read as sound"), ([], "no samples"), ([0, np.nan], "not a finite")],
 )
 def test_broken_sound_names_the_cause(tmp_path, samples, message):
-    content = b"not sound" if samples is None else sound_bytes(Sound(np.float32(samples).reshape(-1, 1), 8000))
+    content = (
+        b"not sound" if samples is None else sound_bytes(Sound(np.float32(samples).reshape(-1, 1), 8000))
+    )
     (tmp_path / "a.wav").write_bytes(content)
     with pytest.raises(ValueError, match=message):
         read_wav(tmp_path / "a.wav")

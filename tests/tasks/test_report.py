@@ -27,6 +27,8 @@ class Page(HTMLParser):
     ("task", "headings"),
     [
         ("table classes.csv", ["Confusion matrix", MARKUP]),
+        ("table classes.csv --target x", ["Predictions on the validation part", "RMSE"]),
+        ("sequences classes.csv --target x", ["Predictions on the validation part", "Gradient flow"]),
         ("sequences classes.csv", ["Confusion matrix", "Gradient flow", MARKUP]),
         ("series series.csv --horizon 3", ["Forecasts", "forecast from the end", "Gradient flow", MARKUP]),
         ("audio a.wav a.wav --window 16", ["Waveform", "Gradient flow"]),

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from loopgrad.readers import as_table
-from loopgrad.tasks.sequences import Examples, SequencesTask, train_sequences
+from loopgrad.tasks.model_file import load_model
+from loopgrad.tasks.sequences import Examples, SequencesTask, kernels, train_sequences
 
 SMALL = "--out m --hidden 8 --lr 0.03 --json"
 
@@ -89,3 +90,73 @@ def test_two_text_columns_need_a_choice():
 def test_mistakes_name_the_cause(cases, labels, message):
     with pytest.raises(ValueError, match=message):
         train_sequences(cases, labels)
+
+
+def waves(count, seed=0):
+    """Noisy waves of any phase, (cases, 1, 40), and their frequencies."""
+    rng = np.random.default_rng(seed)
+    frequency, phase = rng.uniform(0.3, 1.2, (count, 1, 1)), rng.uniform(0, 7, (count, 1, 1))
+    return np.sin(frequency * np.arange(40) + phase) + 0.1 * rng.standard_normal(
+        (count, 1, 40)
+    ), frequency.ravel()
+
+
+def test_an_array_in_aeons_layout_is_a_question():
+    (x, frequency), (new, other) = waves(40), waves(40, seed=1)
+    for cases in (x, [case[:, : 30 + i % 5] for i, case in enumerate(x)]):
+        with pytest.raises(ValueError, match=r"1 channel of \d+ steps, as in aeon.*channels_first=True"):
+            train_sequences(cases, frequency > 0.75)
+    # One epoch of a small net learns nothing, so this is the convolutions' work.
+    model = train_sequences(x, frequency > 0.75, channels_first=True, hidden=4, epochs=1).model
+    assert model.evaluate(new, other > 0.75).value >= 0.9
+    with pytest.raises(ValueError, match=r"40 channels, but the model reads 1; each is \(channels, steps\)"):
+        model.predict(new.transpose(0, 2, 1))
+
+
+def test_kernel_features_are_those_of_plain_convolutions():
+    rng, lengths = np.random.default_rng(0), np.array([20, 7])
+    xs = rng.standard_normal((20, 2, 3)).astype(np.float32)
+    drawn = kernels.draw(xs, lengths, [1, 3], rng)
+    found = kernels.features(drawn, [1, 3], xs, lengths).reshape(2, 2, 2 * kernels.LEVELS + 1, -1)
+    for row, T in enumerate(lengths):
+        x = np.pad(xs[:T, row] @ drawn["mix"][1], [(12, 12), (0, 0)])
+        responses = np.array([x[t : t + 25 : 3].ravel() @ drawn["kernels"][1] for t in range(T)])
+        above = np.clip(responses[:, None] - drawn["levels"][1], 0, 1)
+        early = np.tensordot((T - 1 - 2 * np.arange(T)) / (T + 1), above, 1) / T
+        expected = [*above.mean(axis=0), *early, responses.max(axis=0).clip(0) / kernels.STEEPNESS]
+        np.testing.assert_allclose(found[row, 1], expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("form", ["ts", "csv"])
+def test_measurements_give_a_regression(command, write, predict, tmp_path, form):
+    (x, frequency), (new, other) = waves(60), waves(20, seed=1)
+    for name, cases, targets in (("a", x[:, 0], frequency), ("b", new[:, 0], other), ("c", new[:, 0], [])):
+        lines = [f"{','.join(map(str, case))}:{y}" for case, y in zip(cases, [*targets] or [""] * 20)]
+        (tmp_path / f"{name}.ts").write_text("\n".join(["@targetLabel true", "@data", *lines]))
+        extra = {"speed": targets, "batch": [7] * len(cases)} if len(targets) else {}
+        write(f"{name}.csv", extra | {f"v{t}": column for t, column in enumerate(cases.T)})
+    options = "--target speed --ignore batch" * (form == "csv")
+    assert command(f"train sequences a.{form} {options} --epochs 2 {SMALL}").json["metric"] == "rmse"
+    score = command(f"evaluate m b.{form} --json").json
+    errors = np.array(predict(f"c.{form}")["prediction"], float) - other
+    assert score["value"] == pytest.approx(np.sqrt(np.mean(errors**2)), 1e-4)
+    assert score["value"] < 0.4 * score["baseline"]
+    assert "the recurrent net's prediction" in command(f"flow m b.{form}").out
+
+
+def test_a_number_for_each_text(command, write, predict):
+    texts, labels = reviews(100)
+    stars = 2 + 2 * labels + np.random.default_rng(0).uniform(-0.2, 0.2, 100)
+    write("a.csv", {"text": texts, "stars": [-999, *stars[1:]]})
+    assert command(f"train sequences a.csv --epochs 12 {SMALL}").json["value"] < 0.4
+    assert command("evaluate m a.csv --json").json["count"] == 99
+    assert np.allclose(np.array(predict("a.csv")["prediction"], float), stars, atol=0.9)
+
+
+def test_a_model_comes_whole_from_its_file_and_resumes(tmp_path):
+    cases, labels = ramps(30)
+    options = {"out": tmp_path / "m", "hidden": 4}
+    model = train_sequences(cases, labels, epochs=1, **options).model
+    np.testing.assert_array_equal(load_model(tmp_path / "m").probabilities(cases), model.probabilities(cases))
+    resumed = train_sequences(cases, labels, epochs=2, resume=True, **options)
+    assert len(resumed.history) == 2 and resumed.model.evaluate(cases, labels).value == 1

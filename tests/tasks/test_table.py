@@ -6,7 +6,10 @@ import pytest
 from loopgrad.readers import as_table
 from loopgrad.tasks.columns import choose_features, feature_matrix
 from loopgrad.tasks.levels import find_levels
-from loopgrad.tasks.table import train_table
+from loopgrad.tasks.model_file import load_model
+from loopgrad.tasks.regression import holds_labels
+from loopgrad.tasks.ridge import PENALTIES, fit_ridge
+from loopgrad.tasks.table import TableTask, train_table
 
 
 @pytest.fixture
@@ -71,7 +74,9 @@ def test_a_model_that_learned_nothing_says_so(command, write, fruit):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ("--target grams", "too many to be classes"),
+        ("--target grams --classes", "too many to be classes"),
+        ("--regression", "has no numbers to predict"),
+        ("--hidden 16384 --layers 64", "layers × hidden² may be at most"),
         ("--target weight", "no column 'weight'"),
         ("--ignore grams,colour", "no column to learn from"),
         ("--ignore fruit", "both used and ignored"),
@@ -153,3 +158,100 @@ def test_a_column_too_fine_for_float32_is_named(command, write):
     write("a.csv", {"fine": 1.7e9 + x, "coarse": 1e4 + x, "y": (x > 0).astype(int)})
     said = command("train table a.csv --out m --epochs 1").err
     assert "'fine' varies only past" in said and "'coarse' varies" not in said
+
+
+def test_measurements_give_a_regression(command, write, predict, tmp_path):
+    a, b, noise = np.random.default_rng(0).uniform(-1, 1, (3, 400))
+    y = 3e7 + 30 * a + 20 * b**2 + noise  # a line leaves 6 of this, and float32 would round it to 2
+    write("a.csv", {"a": a, "b": b, "y": ["", *y[1:]]})
+    trained = command("train table a.csv --out m --epochs 40 --json")
+    assert trained.json["metric"] == "rmse" and trained.json["value"] < 0.75
+    assert "want of a target: 1 row" in trained.err
+    write("b.csv", {"id": range(400), "b": b, "a": a})
+    columns, score = predict("b.csv"), command("evaluate m a.csv --json").json
+    errors = (np.array(columns["prediction"], float) - y)[1:]
+    assert list(columns) == ["id", "prediction"] and score["count"] == 399
+    assert score["value"] == pytest.approx(np.sqrt(np.mean(errors**2)), rel=1e-3)
+    assert score["baseline"] == pytest.approx(y.std(), rel=0.02)
+    model = pickle.loads(pickle.dumps(load_model(tmp_path / "m")))
+    assert model.predict({"a": [0.5], "b": [0]}) - 3e7 == pytest.approx([15], abs=2)
+
+    write("c.csv", {"a": a, "y": y, "id": range(400)})
+    assert "its last column, 'id', is an id" in command("train table c.csv").err
+
+
+@pytest.mark.parametrize(
+    ("name", "draw", "is_labels"),
+    [
+        ("quality", lambda rng: rng.binomial(5, 0.5, 500) + 3, True),
+        ("digit", lambda rng: rng.integers(0, 60, 500), True),
+        ("zip code", lambda rng: rng.choice(rng.integers(10_000, 99_999, 50), 500), True),
+        ("version", lambda rng: rng.choice([1.1, 1.2, 2.5], 500), True),
+        ("age", lambda rng: rng.integers(18, 90, 500), False),
+        ("visits", lambda rng: rng.geometric(0.1, 500), False),
+        ("label", lambda rng: rng.uniform(0, 5, 500).round(1), False),
+    ],
+)
+def test_labels_are_told_from_measurements(name, draw, is_labels):
+    table = as_table({name: draw(np.random.default_rng(0))})
+    assert holds_labels(table, table.column()) == is_labels
+
+
+def test_grades_are_a_regression_on_request():
+    x = np.repeat(np.arange(5), 10)
+    assert train_table(x, 2 * x + 3, classes=False, epochs=1).model.predict([2.5]) == pytest.approx([8], 1e-3)
+
+
+@pytest.mark.parametrize("shape", [(30, 4), (12, 40)])
+def test_the_ridge_is_the_best_of_its_penalties_with_each_row_left_out(shape):
+    rng = np.random.default_rng(0)
+    x = rng.standard_normal(shape) + 3
+    y = x[:, :2] + rng.standard_normal((len(x), 2))
+
+    def outputs(rows, penalty):
+        centered = x - x[rows].mean(axis=0)
+        gram = centered[rows].T @ centered[rows] + penalty * np.eye(shape[1])
+        return y[rows].mean(axis=0) + centered @ np.linalg.solve(gram, centered[rows].T @ y[rows])
+
+    every = np.arange(len(x))
+    penalties = PENALTIES * np.sum((x - x.mean(axis=0)) ** 2) / min(shape)
+    left_out = {p: np.array([outputs(every != row, p)[row] for row in every]) for p in penalties}
+    best, ridge = min(left_out, key=lambda p: np.sum((left_out[p] - y) ** 2)), fit_ridge(x, y)
+    np.testing.assert_allclose(ridge.left_out, left_out[best], atol=1e-5)
+    np.testing.assert_allclose(x @ ridge.weight + ridge.bias, outputs(every, best), atol=1e-5)
+
+
+@pytest.fixture
+def room():
+    rng = np.random.default_rng(0)
+    return {
+        "date": (np.datetime64("2024-01-01T00:00") + np.arange(200)).astype(str),
+        "warmth": rng.standard_normal(200).cumsum(),
+        "damp": rng.standard_normal(200).cumsum(),
+        "busy": np.arange(200) // 10 % 2,
+    }
+
+
+@pytest.mark.parametrize("rows", ["in order", "newest first", "shuffled", "undated"])
+@pytest.mark.parametrize("target", ["busy", "damp"])
+def test_rows_that_follow_one_another_validate_on_the_latest(room, rows, target):
+    order = {"newest first": np.arange(200)[::-1], "shuffled": np.random.default_rng(0).permutation(200)}
+    order = order.get(rows, np.arange(200))
+    data = {name: x[order] for name, x in room.items() if (name, rows) != ("date", "undated")}
+    task = TableTask(as_table(data), target, (), {})
+    assert sorted(order[task.target.validation]) == list(range(170, 200))
+
+
+def test_a_class_that_comes_only_at_the_end_still_trains(room):
+    task = TableTask(as_table(room | {"busy": np.arange(200) // 180}), None, ["date"], {})
+    assert task.target.validation.tolist() == [*range(153, 180), 197, 198, 199]
+
+
+def test_a_table_that_is_merely_sorted_validates_at_random():
+    x, noise = np.linspace(0, 9, 200), np.random.default_rng(0).standard_normal((2, 200))
+    for data in (
+        {"x": x, "square": x**2, "y": np.sin(x)},
+        {"a": x + 0.1 * noise[0], "b": x + 0.1 * noise[1], "y": x},
+        {"a": x // 5 + 0.1 * noise[0], "y": x // 5},
+    ):
+        assert TableTask(as_table(data), None, (), {}).target.validation.min() < 50

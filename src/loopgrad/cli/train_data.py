@@ -1,5 +1,6 @@
 """``loopgrad train table``, ``series``, ``sequences`` and ``audio``."""
 
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -26,6 +27,9 @@ Ignore = Annotated[list[str] | None, typer.Option(metavar="COLUMN", help="Leave 
 Header = Annotated[
     bool | None, typer.Option("--header/--no-header", help="Whether the first row names the columns.")
 ]
+Classes = Annotated[
+    bool | None, typer.Option("--classes/--regression", help="Whether a target of numbers holds labels.")
+]
 Decimal = Annotated[
     str | None, typer.Option(metavar="MARK", help="The decimal mark, where 1,234 is unclear.")
 ]
@@ -35,6 +39,7 @@ Decimal = Annotated[
 def table(
     file: TableFile,
     target: Target = None,
+    classes: Classes = None,
     ignore: Ignore = None,
     encoding: EncodingOption = None,
     date_format: DateFormatOption = None,
@@ -44,11 +49,13 @@ def table(
     *,
     options: TrainingOptions,
 ) -> None:
-    """Classify a table's rows with a softmax classifier; --hidden adds a layer."""
+    """Give each row of a table a class or a number; --hidden sets a hidden layer."""
     if options.cell is not None or options.window is not None:
         raise ValueError("a table's rows have no time steps, so --cell and --window do not apply")
     rows = read_table(file, encoding, date_format, header=header, decimal=decimal)
-    options.train(partial(TableTask, rows, target, ignore or (), missing=missing or ()), [file])
+    options.train(
+        partial(TableTask, rows, target, ignore or (), missing=missing or (), classes=classes), [file]
+    )
 
 
 @with_training_options
@@ -72,9 +79,7 @@ def series(
     quantiles: Annotated[
         str | None, typer.Option(metavar="P,P,...", help="Quantiles to forecast; else 0.1,0.5,0.9.")
     ] = None,
-    classes: Annotated[
-        bool | None, typer.Option("--classes/--regression", help="With --horizon 0: are numbers labels?")
-    ] = None,
+    classes: Classes = None,
     gaps: Annotated[str, typer.Option(metavar="missing|zero", help="What an absent row means.")] = "missing",
     missing: MissingOption = None,
     ignore: Ignore = None,
@@ -113,6 +118,7 @@ def series(
 def sequences(
     file: Annotated[Path, typer.Argument(metavar="FILE", help="A .ts file, or a table with labels.")],
     target: Target = None,
+    classes: Classes = None,
     text: Annotated[
         str | None, typer.Option(metavar="COLUMN", help="The column of texts, if it is not plain which.")
     ] = None,
@@ -125,13 +131,14 @@ def sequences(
     *,
     options: TrainingOptions,
 ) -> None:
-    """Give each sequence, of numbers or of characters, one label."""
+    """Give each sequence, of numbers or of characters, one class or number."""
     if not is_ts(file):
         examples = Examples.from_table(read_table(file, encoding, header=header), target, text, ignore or ())
     elif target or text or ignore:
         raise ValueError("a .ts file has no columns, so --target, --text and --ignore do not apply")
     else:
         examples = Examples.from_ts(Source(file, encoding))
+    examples = examples if classes is None else replace(examples, classes=classes)
     options.train(partial(SequencesTask, examples.without(missing or ())), [file])
 
 

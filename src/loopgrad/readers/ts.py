@@ -18,6 +18,7 @@ _STAMPED = re.compile(r"\([^()]*,([^(),]*)\)")
 class Cases:
     sequences: list[np.ndarray]  # each (T, channels), NaN where missing
     labels: list[str] | None
+    is_measured: bool = False  # whether the labels are numbers to predict (@targetLabel)
 
 
 def read_ts(path: str | Path, encoding: str | None = None) -> Cases:
@@ -37,13 +38,17 @@ def read_ts(path: str | Path, encoding: str | None = None) -> Cases:
                 )
             tag, *words = line.split()
             tags[tag.lower()] = words
-            if _is_on(tags, "@targetlabel"):
-                raise ValueError(f"{path} has numbers to predict (@targetLabel), where classes are needed")
             continue
         if _is_on(tags, "@timestamps"):
             line = _STAMPED.sub(r"\1", line)
         channels = line.removesuffix(":").split(":")  # aeon ends a case that has no label with a colon
-        if _is_on(tags, "@classlabel") and not line.endswith(":"):
+        if _is_on(tags, "@targetlabel") and not line.endswith(":"):
+            labels.append(channels.pop().strip())
+            if "," in labels[-1]:
+                raise ValueError(
+                    f"{place} ends in {labels[-1][:40]!r}, where one number to predict should be"
+                )
+        elif _is_on(tags, "@classlabel") and not line.endswith(":"):
             labels.append(_label(channels.pop().strip(), tags["@classlabel"][1:], place))
         sequences.append(_case(channels, place))
         if len(channels) != sequences[0].shape[1]:
@@ -52,7 +57,7 @@ def read_ts(path: str | Path, encoding: str | None = None) -> Cases:
         raise ValueError(f"{path} has no cases: a .ts file lists them below a line that says @data")
     if 0 < len(labels) < len(sequences):
         raise ValueError(f"{path} has labels for only {len(labels):,} of its {len(sequences):,} cases")
-    return Cases(sequences, labels or None)
+    return Cases(sequences, labels or None, _is_on(tags, "@targetlabel"))
 
 
 def _is_on(tags: dict[str, list[str]], tag: str) -> bool:

@@ -37,14 +37,22 @@ class FlowCase:
 @dataclass(eq=False, repr=False)
 class Model(ABC):
     kind: ClassVar[str]
-    format_version: ClassVar[int] = 1
-    """Of the model file: the first that can hold this model."""
 
     settings: Settings
     meta: dict[str, Any]
     """Plain JSON with all else that using the model needs: scaling, labels, vocabulary."""
     weights: Weights = field(default_factory=dict)
     """The recurrent layer, if there is one, is ``weights["rnn"]``."""
+    fitted: dict[str, np.ndarray] = field(default_factory=dict)
+    """Arrays that are drawn or solved for, and that gradients do not train."""
+
+    @property
+    def format_version(self) -> int:
+        """Of the model file: the first that can hold this model."""
+        return 2 if self.fitted else 1
+
+    def fitted_shapes(self) -> dict[str, tuple[int, ...]]:
+        return {}
 
     @abstractmethod
     def fresh_weights(self, rng: np.random.Generator) -> Weights:
@@ -89,14 +97,20 @@ class Model(ABC):
         return True
 
     @classmethod
-    def from_arrays(cls, settings: Settings, meta: dict[str, Any], arrays: dict[str, np.ndarray]) -> Self:
-        model = cls(settings, meta)
+    def from_arrays(
+        cls,
+        settings: Settings,
+        meta: dict[str, Any],
+        arrays: dict[str, np.ndarray],
+        fitted: dict[str, np.ndarray],
+    ) -> Self:
+        model = cls(settings, meta, fitted=fitted)
         model.weights = storage.fill(model.fresh_weights(np.random.default_rng(0)), arrays)
         return model
 
     def __reduce__(self) -> tuple[Any, ...]:
         # By arrays, since another process cannot import a cell's class that was read from FILE.py.
-        return self.from_arrays, (self.settings, self.meta, storage.named_arrays(self.weights))
+        return self.from_arrays, (self.settings, self.meta, storage.named_arrays(self.weights), self.fitted)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.settings})"

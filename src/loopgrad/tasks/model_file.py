@@ -1,6 +1,7 @@
 """The model file: one safetensors file with the best weights, and all that using or resuming them needs.
 
-Arrays are named ``weights.*`` (the best) and ``resume.*``. The metadata are JSON; see docs/model-file.md.
+Arrays are named ``weights.*`` (the best), ``fitted.*`` and ``resume.*``. The metadata are JSON; see
+docs/model-file.md.
 """
 
 import dataclasses
@@ -43,7 +44,7 @@ def write(path: PathLike, model: Model, checkpoint: Checkpoint | None = None) ->
     settings = {**vars(model.settings), "cell": model.settings.cell_name}
     if model.settings.has_own_cell:  # Its path is left out: it is private, and is never to be run.
         settings["cell"] = f"FILE.py:{settings['cell']}"
-    arrays = storage.named_arrays({"weights": model.weights})
+    arrays = storage.named_arrays({"weights": model.weights, "fitted": model.fitted})
     metadata = {"kind": model.kind, "settings": _to_json(settings), "meta": _to_json(model.meta)}
     if checkpoint is not None:
         arrays |= storage.named_arrays({"resume": checkpoint.arrays})
@@ -81,6 +82,8 @@ def read(path: PathLike, cell: CellChoice = None) -> tuple[Model, Checkpoint | N
     try:
         _check_types(arrays, storage.named_arrays(template))
         model.weights = storage.fill(template, under("weights.", arrays))
+        like = {name: np.broadcast_to(np.float32(0), shape) for name, shape in model.fitted_shapes().items()}
+        model.fitted = storage.fill(like, under("fitted.", arrays))
     except ValueError as error:
         cause = (
             f"does not fit the cell {saved.cell_name} as it is now" if saved.has_own_cell else "is damaged"

@@ -71,14 +71,17 @@ class Settings:
     def cell_name(self) -> str:
         return self.cell.rpartition(":")[2] if isinstance(self.cell, str) else self.cell.__name__
 
-    def recurrent(
-        self, input_size: int, rng: np.random.Generator, bidirectional: bool = False
-    ) -> nn.Recurrent:
+    def check_size(self) -> None:
         if self.layers * self.hidden**2 > _LARGEST:
             raise ValueError(
                 f"{self.layers} layer(s) of {self.hidden} units would take many gigabytes to train; "
                 f"layers × hidden² may be at most {_LARGEST:,}, as with 2 layers of 4096"
             )
+
+    def recurrent(
+        self, input_size: int, rng: np.random.Generator, bidirectional: bool = False
+    ) -> nn.Recurrent:
+        self.check_size()
         sizes = (input_size, self.hidden, self.layers)
         options: dict[str, Any] = {"bidirectional": bidirectional, "dropout": self.dropout, "rng": rng}
         if isinstance(self.cell, str) and self.cell in BUILT_IN:

@@ -1,4 +1,4 @@
-"""The softmax classifier on a table's rows, with hidden layers on request."""
+"""A class or a number for each row of a table: a linear model, with hidden layers on request."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -18,7 +18,11 @@ from loopgrad.tasks import columns
 from loopgrad.tasks.classes import Classifier, Labelled
 from loopgrad.tasks.loop import Run, train
 from loopgrad.tasks.model import Weights
-from loopgrad.tasks.pictures import Confusion
+from loopgrad.tasks.pictures import Confusion, Curves
+from loopgrad.tasks.predictor import Predictor
+from loopgrad.tasks.regression import Measured, Regressor, holds_labels
+from loopgrad.tasks.ridge import affordable, fit_ridge
+from loopgrad.tasks.row_order import time_order
 from loopgrad.tasks.settings import Settings
 from loopgrad.tasks.source import Source
 from loopgrad.tasks.task import Batch, Score, Task, fingerprint
@@ -27,20 +31,28 @@ if TYPE_CHECKING:
     from loopgrad.parallel import World
 
 LIMIT = 6.0  # standard deviations, or as far as training went; one wild cell should not decide a row
+GIVEN = "(labels)"  # the column of targets that were given apart
 UPDATES = 3000
+CHUNK = 2**22  # of a hidden layer's values at a time
 
 
-class TableModel(Classifier):
+class TableNet(Predictor):
     """Reads a float32 matrix (rows, inputs) in the table's units, whose columns ``meta["inputs"]`` names."""
 
     kind = "table"
 
+    @property
+    def width(self) -> int:
+        """Of what ``encode`` gives."""
+        return len(self.meta["inputs"]) * (1 + any(self.meta["flagged"]))
+
     def fresh_weights(self, rng: np.random.Generator) -> Weights:
-        inputs, classes = len(self.meta["inputs"]), len(self.meta["labels"])
-        sizes = [inputs * (1 + any(self.meta["flagged"]))]
+        if self.settings.layers > 1:  # One layer has no square matrix.
+            self.settings.check_size()
+        sizes = [self.width]
         sizes += [self.settings.hidden] * self.settings.layers if self.settings.hidden else []
         hidden = tuple(nn.Linear(a, b, rng=rng) for a, b in pairwise(sizes))
-        return {"hidden": hidden, "head": nn.Linear(sizes[-1], classes, rng=rng)}
+        return {"hidden": hidden, "head": nn.Linear(sizes[-1], self.output_count, rng=rng)}
 
     def encode(self, weights: Weights, inputs: Any) -> Any:
         """Standard scores, 0 where missing; then flags for the inputs that training saw missing."""
@@ -65,17 +77,23 @@ class TableModel(Classifier):
         table = columns.named_like(as_table(data), self.meta["layout"])
         return columns.feature_matrix(table, self.meta["features"]).astype(np.float32)
 
-    def probabilities(self, data: Any) -> np.ndarray:
-        return self.forward(self.weights, self.matrix(data))[0]
+    def run(self, weights: Weights, encoded: np.ndarray) -> np.ndarray:
+        parts = np.array_split(encoded, 1 + len(encoded) * self.settings.hidden // CHUNK)
+        return self.reported(
+            np.concatenate([self.activation(self.logits(weights, None, x, None)) for x in parts])
+        )
+
+    def results(self, data: Any) -> np.ndarray:
+        return self.run(self.weights, self.encode(self.weights, self.matrix(data)))
 
     def evaluate(self, data: Any, labels: Any = None) -> Score:
-        """The score on rows whose labels are given apart, or else are in the target column."""
+        """The score on rows whose targets are given apart, or else are in the target column."""
         table = columns.named_like(as_table(data), self.meta["layout"])
         if labels is None:
             (column,) = columns.needed(table, [self.meta["layout"]["target"]])
         else:
             column = as_column("labels", labels)
-        return self.score_column(self.probabilities(table), table, column)
+        return self.score_column(self.results(table), table, column)
 
     def evaluate_file(self, source: Source, target: Source | None = None, last: int | None = None) -> Score:
         self.refuse_options(target, last)
@@ -86,11 +104,26 @@ class TableModel(Classifier):
         table = columns.read_like(source, self.meta["layout"])
         used = [feature["name"] for feature in self.meta["features"]]
         ids = columns.id_columns(table, self.meta["layout"], used)
-        return self.prediction_columns(self.probabilities(table), ids), table.notes
+        return self.prediction_columns(self.results(table), ids), table.notes
+
+
+class TableModel(TableNet, Classifier):
+    pass
+
+
+class TableRegressor(TableNet, Regressor):
+    """A ridge regression, and a net that learns what that leaves."""
+
+    def fitted_shapes(self) -> dict[str, tuple[int, ...]]:
+        return {"weight": (self.width, 1), "bias": (1,)}
+
+    def logits(self, weights: Weights, inputs: Any, ys: Any, lengths: Any) -> Any:
+        line = ys @ self.fitted["weight"] + self.fitted["bias"]
+        return line + self.meta["left"] * super().logits(weights, inputs, ys, lengths)
 
 
 class TableTask(Task):
-    model: TableModel
+    model: TableNet
 
     def __init__(
         self,
@@ -99,14 +132,26 @@ class TableTask(Task):
         ignore: Iterable[str | int],
         choices: dict[str, Any],
         missing: Iterable[Any] = (),
+        classes: bool | None = None,
     ) -> None:
         table = cleaned(
             table, missing, columns.other_columns(table, [], ignore)[1], table.column(target).name
         )
         column = table.column(target)
-        self.labelled = labelled = Labelled(table, column, Settings(**choices).seed)
+        seed, classes = Settings(**choices).seed, holds_labels(table, column) if classes is None else classes
+        if (
+            not classes
+            and target is None
+            and column.name != GIVEN
+            and (kind := columns.id_kind(table, column))
+        ):
+            raise ValueError(
+                f"{table.origin}: its last column, {column.name!r}, is {kind}; name the --target"
+            )
+        order, why = time_order(table, column, classes)
+        self.target = goal = (Labelled if classes else Measured)(table, column, seed, order)
         others, ignored = columns.other_columns(table, [column], ignore)
-        features, ids, readings = columns.choose_features(table, others, labelled.training)
+        features, ids, readings = columns.choose_features(table, others, goal.training)
         if not features:
             raise ValueError(
                 f"{table.origin} has no column to learn from. {'; '.join(readings)}"
@@ -120,49 +165,56 @@ class TableTask(Task):
                 f"column {str(name)!r} varies only past its seventh digit, which the model's float32 input "
                 "does not keep; subtract a constant from it"
             )
-        mean, spread = columns.moments(self.inputs[labelled.training])
+        mean, spread = columns.moments(self.inputs[goal.training])
         # Scaling a rare level's 0/1 input would make it the loudest.
         gain = np.where(columns.number_inputs(features), columns.reciprocal(spread), 1)
-        meta = labelled.meta | {
+        meta = goal.meta | {
             "layout": columns.layout_of(table, column, ids + ignored),
             "features": features,
             "inputs": columns.input_names(features),
             "mean": mean.tolist(),
             "gain": gain.tolist(),
-            "reach": np.fmax.reduce(
-                abs(self.inputs[labelled.training] - mean) * gain, initial=LIMIT
-            ).tolist(),
-            "flagged": np.isnan(self.inputs[labelled.training]).any(axis=0).tolist(),
+            "reach": np.fmax.reduce(abs(self.inputs[goal.training] - mean) * gain, initial=LIMIT).tolist(),
+            "flagged": np.isnan(self.inputs[goal.training]).any(axis=0).tolist(),
         }
-        settings = _recipe(len(labelled.training), choices)
-        self.model = TableModel(settings, meta)
+        settings = _recipe(len(goal.training), choices if classes else {"hidden": 64} | choices)
+        self.model = (TableModel if classes else TableRegressor)(settings, meta)
         self.encoded = self.model.encode({}, self.inputs)
-        self.steps_per_epoch = math.ceil(len(labelled.training) / settings.batch)
-        self.fingerprint = fingerprint(self.inputs, labelled.codes, meta)
-        self.notes = [*table.notes, *readings, *(f"{name}: ignored" for name in ignored), *labelled.notes]
+        self.steps_per_epoch = math.ceil(len(goal.training) / settings.batch)
+        self.fingerprint = fingerprint(self.inputs, goal.actual, meta)
+        self.notes = [*table.notes, *readings, *(f"{name}: ignored" for name in ignored), *goal.notes, *why]
+        if not classes:
+            rows = affordable(goal.training, self.model.width, np.random.default_rng(seed))
+            line = fit_ridge(self.encoded[rows], goal.matrix(rows))
+            self.model.fitted = {
+                "weight": line.weight.astype(np.float32),
+                "bias": line.bias.astype(np.float32),
+            }
+            meta["left"] = float(np.std(goal.matrix(rows) - line.left_out))
+            self.starts_fitted = True
 
     def first_weights(self, rng: np.random.Generator) -> Weights:
         weights = self.model.fresh_weights(rng)
         head = weights["head"]
-        bias = np.log(self.labelled.shares).astype(np.float32)
+        bias = np.log(self.target.shares if isinstance(self.target, Labelled) else [1]).astype(np.float32)
         return weights | {"head": head.replace(weight=np.zeros_like(head.weight), bias=bias - bias.mean())}
 
     def batches(self, rng: np.random.Generator) -> Iterator[Batch]:
-        for rows in np.array_split(rng.permutation(self.labelled.training), self.steps_per_epoch):
-            yield Batch({}, {"x": self.encoded[rows], "y": self.labelled.codes[rows]}, np.ones(len(rows)))
+        for rows in np.array_split(rng.permutation(self.target.training), self.steps_per_epoch):
+            yield Batch({}, {"x": self.encoded[rows], "y": self.target.wanted[rows]}, np.ones(len(rows)))
 
     def loss(self, weights: Weights, batch: Batch, state: Any) -> tuple[Any, Any]:
-        return np.sum(lg.cross_entropy(self.model.logits(weights, None, batch["x"], None), batch["y"])), None
+        return self.model.summed_loss(self.model.logits(weights, None, batch["x"], None), batch["y"]), None
 
     def _validation(self, weights: Weights) -> tuple[np.ndarray, np.ndarray]:
-        rows = self.labelled.validation
-        return self.model.forward(weights, self.inputs[rows])[0], self.labelled.codes[rows]
+        rows = self.target.validation
+        return self.model.run(weights, self.encoded[rows]), self.target.actual[rows]
 
     def validate(self, weights: Weights, world: "World") -> Score:
         return self.model.score(*self._validation(weights))
 
-    def pictures(self, weights: Weights) -> list[Confusion]:
-        return [self.model.confusion(*self._validation(weights))]
+    def pictures(self, weights: Weights) -> list[Confusion | Curves]:
+        return [self.model.picture(*self._validation(weights))]
 
 
 def _recipe(rows: int, choices: dict[str, Any]) -> Settings:
@@ -180,17 +232,18 @@ def train_table(
     target: str | int | None = None,
     ignore: Iterable[str | int] = (),
     missing: Iterable[Any] = (),
+    classes: bool | None = None,
     **options: Any,
 ) -> Run:
-    """Trains a classifier on a matrix, a dict of columns, a DataFrame or a ``read_table`` result.
+    """Trains a classifier or a regression on a matrix, a dict of columns, a DataFrame or a read table.
 
-    The labels are given apart, or are the ``target`` column (by default the last). ``options`` are those
-    of ``loopgrad.tasks.loop.train``.
+    The targets are given apart, or are the ``target`` column (by default the last); ``classes`` says whether
+    numbers there are labels. ``options`` are those of ``loopgrad.tasks.loop.train``.
     """
     table = as_table(data)
     if labels is not None:
-        column = as_column("(labels)", labels)
+        column = as_column(GIVEN, labels)
         if len(column) != len(table):
             raise ValueError(f"there are {len(table):,} rows but {len(column):,} labels")
         table, target = replace(table, columns=[*table.columns, column]), None
-    return train(partial(TableTask, table, target, ignore, missing=missing), **options)
+    return train(partial(TableTask, table, target, ignore, missing=missing, classes=classes), **options)

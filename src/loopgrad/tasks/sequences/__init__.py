@@ -1,7 +1,7 @@
-"""One label for each sequence, of numbers or of characters."""
+"""One label or number for each sequence, of numbers or of characters."""
 
 from loopgrad.tasks.sequences.examples import Examples, is_ts
-from loopgrad.tasks.sequences.model import SequencesModel
+from loopgrad.tasks.sequences.model import SequencesModel, SequencesRegressor
 from loopgrad.tasks.sequences.task import SequencesTask, train_sequences
 
-__all__ = ["Examples", "SequencesModel", "SequencesTask", "is_ts", "train_sequences"]
+__all__ = ["Examples", "SequencesModel", "SequencesRegressor", "SequencesTask", "is_ts", "train_sequences"]

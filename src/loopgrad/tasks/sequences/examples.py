@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from loopgrad.readers import Table, read_table, read_ts
+from loopgrad.readers import Column, Table, read_table, read_ts
 from loopgrad.readers.cleaning import cleaned
-from loopgrad.readers.table import as_column
+from loopgrad.readers.table import as_column, counted
 from loopgrad.readers.text import format_of
 from loopgrad.tasks import columns
 from loopgrad.tasks.levels import find_levels, level_codes
@@ -25,10 +25,17 @@ class Examples:
     table: Table
     meta: dict[str, Any]
     notes: Sequence[str] = ()
+    classes: bool | None = None  # whether the targets are labels, if that is known
 
     @classmethod
     def from_ts(cls, source: Source) -> "Examples":
-        return cls(*read_cases(source), {})
+        cases = read_ts(source.path, source.encoding)
+        column = as_column(
+            "target" if cases.is_measured else "class", cases.labels or [""] * len(cases.sequences)
+        )
+        return cls(
+            cases.sequences, Table([column], origin=str(source.path)), {}, classes=not cases.is_measured
+        )
 
     @classmethod
     def from_table(
@@ -40,7 +47,10 @@ class Examples:
     ) -> "Examples":
         """The text is the one column of free text. The labels are in the last of the others."""
         if text is None and _is_numeric(table):
-            return cls(*row_cases(table, target, ignore), {}, ["each row is a sequence of numbers"])
+            sequences, found = row_cases(table, target, ignore)
+            layout = columns.layout_of(table, found.column(), columns.other_columns(table, [], ignore)[1])
+            notes = ["each row is a sequence of numbers"]
+            return cls(sequences, found, {"layout": layout}, notes, True if target is None else None)
         named = [table.column(wanted) for wanted in (text, target) if wanted is not None]
         others, ignored = columns.other_columns(table, named, ignore)
         if text is None:
@@ -101,21 +111,54 @@ def row_cases(
             if 1 < len(find_levels(table, c)) <= len(c) / 2 and not (table.numbers(c) % 1).any()
         ]
     if len(ends) > 1 or not (ends or labels):
-        raise ValueError(
-            f"{table.origin}: say which column holds the labels with --target, such as --target 1"
-        )
-    values = np.column_stack([table.numbers(c) for c in kept if c not in ends])
+        raise ValueError(f"{table.origin}: name the column to predict with --target, such as --target 1")
+    return _sequences(table, [c for c in kept if c not in ends], ends)
+
+
+def _sequences(
+    table: Table, steps: Sequence[Column], ends: Sequence[Column]
+) -> tuple[list[np.ndarray], Table]:
+    values = np.column_stack([table.numbers(c) for c in steps])
     lengths = values.shape[1] - np.argmax(~np.isnan(values[:, ::-1]), axis=1)  # short cases are padded
-    column = ends[0] if ends else as_column("class", [""] * len(table))
+    column = ends[0] if ends else as_column("target", [""] * len(table))
     return [row[:length] for row, length in zip(values, lengths)], replace(table, columns=[column])
 
 
-def read_cases(source: Source, labels: Sequence[str] = ()) -> tuple[list[np.ndarray], Table]:
-    if not is_ts(source.path):
-        return row_cases(read_table(source.path, source.encoding), labels=labels)
-    cases = read_ts(source.path, source.encoding)
-    column = as_column("class", cases.labels or [""] * len(cases.sequences))
-    return cases.sequences, Table([column], origin=str(source.path))
+def read_cases(source: Source, meta: dict[str, Any]) -> tuple[list[np.ndarray], Table]:
+    """The sequences of numbers in a file, and the table of their targets, for a model with that meta."""
+    if is_ts(source.path):
+        examples = Examples.from_ts(source)
+        return examples.sequences, examples.table
+    layout = meta.get("layout")
+    is_plain = not layout or (
+        not layout["ids"] and layout["target"] in (layout["names"][0], layout["names"][-1])
+    )
+    if "labels" in meta and is_plain:
+        return row_cases(read_table(source.path, source.encoding), labels=meta["labels"])
+    if not layout:
+        raise ValueError(
+            f"this model cannot tell which column of {source.path} is a target; give it a .ts file"
+        )
+    table = columns.read_like(source, layout)
+    target, *ignored = (table.find(name) for name in (layout["target"], *layout["ids"]))
+    steps = [c for c in table.columns if c not in (target, *ignored) and not columns.has_id_name(c.name)]
+    return _sequences(table, steps, [] if target is None else [target])
+
+
+def time_first(sequences: Any, channels_first: bool | None) -> Any:
+    """Each case as (steps, channels). Unless told, asks about cases that look like (channels, steps)."""
+    if channels_first:
+        return [item if isinstance(item, str) else np.transpose(item) for item in sequences]
+    shapes = set() if channels_first is False else {np.shape(x) for x in sequences if not isinstance(x, str)}
+    if shapes and {len(shape) for shape in shapes} == {2} and len({shape[0] for shape in shapes}) == 1:
+        rows, width = max(shapes)
+        if width > rows or len(shapes) > 1:
+            raise ValueError(
+                f"does a case of shape {(rows, width)} have {counted(rows, 'channel')} of "
+                f"{counted(width, 'step')}, as in aeon? Then pass channels_first=True; for "
+                f"{counted(rows, 'step')} of {counted(width, 'channel')}, channels_first=False"
+            )
+    return sequences
 
 
 def checked(sequences: Any) -> list[Any]:

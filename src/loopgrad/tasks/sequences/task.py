@@ -1,41 +1,56 @@
-"""Trains the sequence classifier."""
+"""Trains a model of one class or number for each sequence."""
 
+import copy
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-import loopgrad as lg
 from loopgrad import nn
 from loopgrad.readers import Table
+from loopgrad.readers.cleaning import cleaned
 from loopgrad.readers.table import as_column, counted
 from loopgrad.tasks import columns, ragged
 from loopgrad.tasks.classes import Labelled
 from loopgrad.tasks.loop import Run, train
-from loopgrad.tasks.model import FlowCase, Weights
-from loopgrad.tasks.pictures import Confusion
-from loopgrad.tasks.sequences.examples import Examples, checked
-from loopgrad.tasks.sequences.model import UNKNOWN, SequencesModel
+from loopgrad.tasks.model import FlowCase, Model, Weights
+from loopgrad.tasks.pictures import Confusion, Curves
+from loopgrad.tasks.regression import Measured, holds_labels
+from loopgrad.tasks.sequences import kernels
+from loopgrad.tasks.sequences.examples import Examples, checked, time_first
+from loopgrad.tasks.sequences.model import (
+    UNKNOWN,
+    SequencesModel,
+    SequencesNet,
+    SequencesRegressor,
+    each_case,
+)
+from loopgrad.tasks.sequences.read_out import with_read_out
 from loopgrad.tasks.settings import Settings
 from loopgrad.tasks.task import Batch, Score, Task, fingerprint
 
 if TYPE_CHECKING:
     from loopgrad.parallel import World
 
+SHARES = np.linspace(0.025, 0.975, 20)  # that the net may have in the answer
+PRIOR = (1 - SHARES) ** 2  # Where validation has too few cases to tell, the net has had too few to learn.
+LAST_FIT = 0.25  # of the best epoch's number
+
 
 class SequencesTask(Task):
-    model: SequencesModel
+    model: SequencesNet
 
     def __init__(self, examples: Examples, choices: dict[str, Any]) -> None:
         self.items = items = checked(examples.sequences)
         if len(items) != len(examples.table):
             raise ValueError(f"there are {len(items):,} sequences but {len(examples.table):,} labels")
-        self.labelled = labelled = Labelled(examples.table, examples.table.column(), Settings(**choices).seed)
-        training = [items[row] for row in labelled.training]
-        meta: dict[str, Any] = labelled.meta | examples.meta
+        self.target, meta = _target(examples, Settings(**choices).seed)
+        target, meta = self.target, meta | examples.meta
+        training = [items[row] for row in target.training]
         if isinstance(items[0], str):
             # Characters seen once stand in for the unseen ones, so that their shared id is trained too.
             counts = Counter("".join(training))
@@ -50,21 +65,45 @@ class SequencesTask(Task):
             _, change = columns.moments(np.concatenate([np.diff(item, axis=0) for item in training]))
             gains = {"gain": columns.reciprocal(spread), "change_gain": columns.reciprocal(change)}
             meta |= {name: values.tolist() for name, values in {"mean": mean, **gains}.items()}
+            meta["dilations"] = kernels.dilations_for(int(np.median([len(item) for item in training])))
+            meta["net_share"] = float(np.average(SHARES, weights=PRIOR))
             content = counted(len(mean), "channel") + " of numbers"
-        settings = _recipe(training, choices)
-        self.model = SequencesModel(settings, meta)
+        kind = SequencesModel if isinstance(target, Labelled) else SequencesRegressor
+        self.model = kind(_recipe(training, choices), meta)
         self.arrays = self.model.arrays(items)
         self.lengths = np.array([len(array) for array in self.arrays])
-        # One very long sequence would pad a whole batch to its length, so those go in small batches.
-        is_long = self.lengths[labelled.training] > max(1000, 10 * self.lengths.mean())
-        self.usual, long = labelled.training[~is_long], labelled.training[is_long]
-        self.long_batches = [long[rows] for rows in ragged.of_like_length(self.lengths[long].tolist())]
-        self.steps_per_epoch = math.ceil(len(self.usual) / settings.batch) + len(self.long_batches)
-        self.fingerprint = fingerprint(np.concatenate(self.arrays), self.lengths, labelled.codes, meta)
+        self.fingerprint = fingerprint(np.concatenate(self.arrays), self.lengths, target.actual, meta)
         sizes = f"sequences of {self.lengths.min():,} to {self.lengths.max():,} steps, with {content}"
-        self.notes = [*examples.table.notes, *examples.notes, sizes, *labelled.notes]
+        self.notes = [*examples.table.notes, *examples.notes, sizes, *target.notes]
+        self.has_last_fit = not self.model.reads_text
+        self._learn_from(target.training)
+        self.held = [self.arrays[row] for row in target.validation]
+        self.kernel_outputs = each_case(self.model.kernel_outputs, self.held) if self.model.fitted else None
+
+    def _learn_from(self, rows: np.ndarray, passes: int = 1) -> None:
+        # One very long sequence would pad a whole batch to its length, so those go in small batches.
+        is_long = self.lengths[rows] > max(1000, 10 * self.lengths.mean())
+        self.usual, long, self.passes = rows[~is_long], rows[is_long], passes
+        self.long_batches = [long[part] for part in ragged.of_like_length(self.lengths[long].tolist())]
+        batches = math.ceil(len(self.usual) / self.model.settings.batch) + len(self.long_batches)
+        self.steps_per_epoch = passes * batches
+        if not self.model.reads_text:
+            self.model = with_read_out(self.model, self.arrays, self.target, rows)
+
+    def last_fit(self, scores: Mapping[int, Score]) -> "SequencesTask":
+        best = min(scores, key=lambda epoch: scores[epoch].objective)
+        task = copy.copy(self)
+        task.model = replace(
+            self.model, meta=self.model.meta | {"net_share": scores[best].extra["net_share"]}
+        )
+        task._learn_from(np.union1d(self.target.training, self.target.validation), math.ceil(LAST_FIT * best))
+        return task
 
     def batches(self, rng: np.random.Generator) -> Iterator[Batch]:
+        for _ in range(self.passes):
+            yield from self._pass(rng)
+
+    def _pass(self, rng: np.random.Generator) -> Iterator[Batch]:
         rows = rng.permutation(self.usual)
         # Rows of like length go together, which saves padding; the noise keeps each batch a mixed one.
         rows = rows[np.argsort(self.lengths[rows] * rng.lognormal(0, 0.3, len(rows)))]
@@ -74,12 +113,15 @@ class SequencesTask(Task):
             if self.model.reads_text:
                 inputs = np.where(rng.random(inputs.shape) < 0.05, UNKNOWN, inputs)
             yield Batch(
-                {"x": inputs}, {"lengths": lengths, "y": self.labelled.codes[part]}, np.ones(len(part))
+                {"x": inputs}, {"lengths": lengths, "y": self.target.wanted[part]}, np.ones(len(part))
             )
 
     def _varied(self, array: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        """Numbers lose up to a tenth at each end, so that a few cases are not simply learned by heart."""
-        if self.model.reads_text:
+        """Numbers lose up to a tenth at each end, so that a few cases are not simply learned by heart.
+
+        A measurement, such as a total, may depend on every step, so its sequences stay whole.
+        """
+        if self.model.reads_text or isinstance(self.target, Measured):
             return array
         start, cut = rng.integers(0, len(array) // 10 + 1, 2)
         return array[start : len(array) - cut]
@@ -89,27 +131,53 @@ class SequencesTask(Task):
         xs = model.encode(weights, batch["x"])
         ys, _ = weights["rnn"](xs, None, batch["lengths"], rng=batch.rng, truncate=self._truncate)
         summary = nn.dropout(model.summary(ys, batch["lengths"]), rate, batch.rng)
-        return np.sum(lg.cross_entropy(weights["head"](summary), batch["y"])), None
+        return model.summed_loss(weights["head"](summary), batch["y"]), None
 
     @property
     def _truncate(self) -> int | None:
         window = self.model.settings.window
         return window if window < self.lengths.max() else None
 
-    def _validation(self, weights: Weights) -> tuple[np.ndarray, np.ndarray]:
-        rows = self.labelled.validation
-        return self.model.run(weights, [self.arrays[row] for row in rows]), self.labelled.codes[rows]
+    def _validation(self, weights: Weights) -> tuple[np.ndarray, np.ndarray, float]:
+        """The results, the actual targets, and the net's share in those results: its posterior mean."""
+        model, actual = self.model, self.target.actual[self.target.validation]
+        net, other = each_case(partial(model.net_outputs, weights), self.held), self.kernel_outputs
+        if other is None:
+            return model.reported(net), actual, 1.0
+
+        def results(share: float) -> np.ndarray:
+            return model.reported(share * net + (1 - share) * other)
+
+        surprise = len(actual) * np.array([model.score(results(x), actual).objective for x in SHARES])
+        share = float(np.average(SHARES, weights=PRIOR * np.exp(surprise.min() - surprise)))
+        return results(share), actual, share
 
     def validate(self, weights: Weights, world: "World") -> Score:
-        return self.model.score(*self._validation(weights))
+        results, actual, share = self._validation(weights)
+        score = self.model.score(results, actual)
+        if self.kernel_outputs is None:
+            return score
+        remark = f"the recurrent net gives {share:.0%} of the answer, and the convolutions the rest"
+        return replace(score, extra=score.extra | {"net_share": share}, remarks=[remark])
 
-    def pictures(self, weights: Weights) -> list[Confusion]:
-        return [self.model.confusion(*self._validation(weights))]
+    def pictures_of(self, model: Model, validated: Weights | None) -> list[Confusion | Curves]:
+        return [self.model.picture(*self._validation(validated or model.weights)[:2])]
 
-    def flow_example(self, model: SequencesModel) -> FlowCase:
-        rows = self.labelled.validation
+    def flow_example(self, model: SequencesNet) -> FlowCase:
+        rows = self.target.validation
         typical = rows[np.argsort(self.lengths[rows])[len(rows) // 2]]
         return model.flow_on(self.items[typical], " of a validation case")
+
+
+def _target(examples: Examples, seed: int) -> tuple[Labelled | Measured, dict[str, Any]]:
+    """The target, and what the model keeps of it."""
+    table, name = examples.table, examples.table.column().name
+    if holds_labels(table, table.column()) if examples.classes is None else examples.classes:
+        labelled = Labelled(table, table.column(), seed)
+        return labelled, labelled.meta
+    table = cleaned(table, table.cleaning.get(name, {}).get("codes", ()))
+    measured = Measured(table, table.column(), seed)
+    return measured, measured.meta | {"target_cleaning": table.cleaning[name]}
 
 
 def _recipe(training: Sequence[Any], choices: dict[str, Any]) -> Settings:
@@ -122,10 +190,20 @@ def _recipe(training: Sequence[Any], choices: dict[str, Any]) -> Settings:
     return Settings(**recipe | choices)
 
 
-def train_sequences(sequences: Any, labels: Any, **options: Any) -> Run:
-    """Trains a classifier on texts, or on arrays (steps,) or (steps, channels) of any lengths.
+def train_sequences(
+    sequences: Any,
+    labels: Any,
+    *,
+    classes: bool | None = None,
+    channels_first: bool | None = None,
+    **options: Any,
+) -> Run:
+    """Learns a class or a number from texts, or from arrays (steps,) or (steps, channels) of any lengths.
 
-    ``options`` are those of ``loopgrad.tasks.loop.train``.
+    ``classes`` says whether numbers are labels. With ``channels_first``, arrays are (channels, steps), here
+    and for the model. ``options`` are those of ``loopgrad.tasks.loop.train``.
     """
-    examples = Examples(sequences, Table([as_column("labels", labels)]), {})
+    sequences = time_first(sequences if isinstance(sequences, str) else list(sequences), channels_first)
+    meta = {"channels_first": True} if channels_first else {}
+    examples = Examples(sequences, Table([as_column("labels", labels)]), meta, classes=classes)
     return train(partial(SequencesTask, examples), **options)

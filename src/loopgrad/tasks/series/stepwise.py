@@ -264,7 +264,7 @@ class StepClassifier(Stepwise, Classifier):
     def logits(self, weights: Weights, inputs: Any, ys: Any, lengths: Any) -> Any:
         return np.log(self.forward(weights, inputs, None, lengths)[0])
 
-    def probabilities(self, data: Any) -> np.ndarray:
+    def results(self, data: Any) -> np.ndarray:
         return self._by_row(data)
 
     def targets(self, table: Table, timeline: Timeline) -> np.ndarray:

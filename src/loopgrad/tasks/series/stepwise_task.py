@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 import loopgrad as lg
-from loopgrad.readers import Column, Table
 from loopgrad.readers.table import counted, listed
 from loopgrad.tasks import columns
 from loopgrad.tasks.classes import MOST_CLASSES
 from loopgrad.tasks.levels import find_levels
 from loopgrad.tasks.model import FlowCase, Model, Weights
 from loopgrad.tasks.pictures import Confusion, Curves
+from loopgrad.tasks.regression import holds_labels
 from loopgrad.tasks.series.data import (
     LARGEST_BATCH,
     LAST_FIT_SHARE,
@@ -51,7 +51,7 @@ class StepwiseTask(Task):
         table, column, timeline = data.table, data.target, data.timeline
         self.timeline, kind = timeline, StepRegressor
         meta = dict(data.meta)
-        if _holds_labels(table, column) if classes is None else classes:
+        if holds_labels(table, column, graded=False) if classes is None else classes:
             kind, labels = StepClassifier, find_levels(table, column, labels=True)
             if not 2 <= len(labels) <= min(MOST_CLASSES, len(table) / 2):
                 raise ValueError(
@@ -257,7 +257,7 @@ class StepwiseTask(Task):
     def pictures_of(self, model: Model, validated: Weights) -> list[Confusion | Curves]:
         timeline, (steps, outputs) = self.timeline, self._validation(validated)
         if isinstance(self.model, StepClassifier):
-            return [self.model.confusion(outputs, self.actual[steps].astype(int))]
+            return [self.model.picture(outputs, self.actual[steps].astype(int))]
         times = (as_dates if timeline.clock.spelling else np.asarray)(timeline.times[steps])
         pictures: list[Confusion | Curves] = []
         for series in np.unique(timeline.series[steps])[:PICTURED]:
@@ -274,15 +274,6 @@ class StepwiseTask(Task):
 
     def flow_example(self, model: Stepwise) -> FlowCase:
         return model.flow_at_end(self.timeline, self.inputs)
-
-
-def _holds_labels(table: Table, column: Column) -> bool:
-    """Words are labels, and so are two whole numbers, such as 0 and 1."""
-    if column.holds != "numbers":
-        return column.holds == "words"
-    values = table.numbers(column)
-    values = np.unique(values[~np.isnan(values)])
-    return len(values) == 2 and not (values % 1).any()
 
 
 def _scales(timeline: Timeline, values: np.ndarray, steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
