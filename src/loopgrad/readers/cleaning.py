@@ -12,7 +12,10 @@ from loopgrad.activity import tracked
 from loopgrad.readers.numbers import parse_number
 from loopgrad.readers.table import Column, Table, counted, kind_of, listed
 
-_SENTINEL = re.compile(r"-?99+(\.9+)?|-(7777|8888|3276[78])|-?1e\+20|9\.9692\d*e\+36")
+_SENTINEL = re.compile(
+    r"-?99+(\.9+)?|-(6{3,}|7{3,}|8{3,}|[67]999|32768)|-?(32767|65535|1e\+[23]0|3\.4\d*e\+38)|9\.9692\d*e\+36"
+)
+FLAG = re.compile(r"(?<=\d)( ?\*+| ?[(\[][a-zA-Z][)\]]| [bdepru]{1,3})$")  # provisional, estimated, ...
 _MEASURE = re.compile(r"([^\d\s.,+-]{1,4}\.? ?)?([-+]?\d[\d.,]{0,30})( ?[^\d\s.,:/-]\D{0,11}\d?)?")
 
 
@@ -33,6 +36,7 @@ def cleaned(table: Table, missing: Any = (), spare: Container[str] = (), labels:
         guesses &= column.name != labels or len(column.distinct) > 12
         unit = None if column.name in spare or column.floats is not None else _unit(table, column)
         plans[column.name] = {"codes": own, "unit": unit, "guesses": guesses}
+        plans[column.name]["flags"] = column.name != labels and column.holds in ("numbers", "dates")
     return cleaned_like(table, plans, asks=not codes)
 
 
@@ -49,6 +53,9 @@ def cleaned_like(table: Table, plans: dict[str, Any], asks: bool = False) -> Tab
                 old.name, (c.removeprefix(before).removesuffix(after).strip() for c in old.cells())
             )
             table.note(f"column {name!r} is read as numbers of {before}{after}")
+        elif plan.get("flags") and old.floats is None and (flagged := [*filter(FLAG.search, old.distinct)]):
+            column = Column(old.name, old.each(lambda cell: FLAG.sub("", cell), object))
+            table.note(f"column {name!r}: the flags are dropped from {listed(flagged, 3)}")
         if plan["guesses"] and column.holds == "numbers":
             codes = list(dict.fromkeys(codes + _sentinels(table, name, column.numbers, asks)))
         if any(codes):
@@ -69,12 +76,6 @@ def _sentinels(table: Table, name: str, values: np.ndarray, asks: bool) -> list[
     suspects = [i for i in sorted(ends) if _SENTINEL.fullmatch(f"{distinct[i]:.7g}")]
     rest = np.delete(distinct, suspects)
     low, high = (rest[0], rest[-1]) if len(rest) else (0, np.inf)
-    is_lone = len(rest) > 12 and low < 0 <= rest[1] and (low <= -99 or rest[1] - low > high - rest[1])
-    if asks and is_lone and (values == low).sum() > 2:
-        raise ValueError(
-            f"{table.origin}: column {name!r} often has {low:g}, far below its other values; pass "
-            f"--missing {low:g} if that means missing, or --missing '' if it is a value"
-        )
 
     def is_far(value: float, count: int) -> bool:
         if value < 0:
@@ -83,7 +84,17 @@ def _sentinels(table: Table, name: str, values: np.ndarray, asks: bool) -> list[
         is_clear = (value >= 999 or value > 3 * high) if count > 1 else value >= max(999, 10 * high)
         return len(values) >= 20 and len(rest) > 2 and is_clear and value - high > max(high - low, high / 2)
 
-    return [f"{distinct[i]:.17g}" for i in suspects if is_far(distinct[i], counts[i])]
+    far = [i for i in suspects if is_far(distinct[i], counts[i])]
+    doubts = [distinct[i] for i in suspects if i not in far and distinct[i] - high > high - low]
+    if asks and len(rest) > 12:
+        is_odd = low <= -99 or rest[1] - low > high - rest[1] or (low == -1 and rest[1] % 1 + rest[2] % 1 > 0)
+        doubts += [low] if low < 0 <= rest[1] and is_odd else []
+        for doubt in (value for value in doubts if (values == value).sum() > 2):
+            raise ValueError(
+                f"{table.origin}: column {name!r} often has {doubt:.10g}, unlike its other values; pass "
+                f"--missing {doubt:.10g} if that means missing, or --missing '' if it is a value"
+            )
+    return [f"{distinct[i]:.17g}" for i in far]
 
 
 def _unit(table: Table, column: Column) -> list[str] | None:

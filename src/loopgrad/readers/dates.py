@@ -1,4 +1,4 @@
-"""Dates and times as people write them. A whole column settles which number is the day."""
+"""Dates and times as people write them. A whole column settles the format, and pandas reads by it."""
 
 import calendar
 import re
@@ -10,11 +10,22 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from loopgrad.extras import require
+
 # What a date's parts can mean, by their shapes: Y has four digits, j three and n fewer; b names a month;
 # q follows a Q, and w a W. The meanings are strptime's letters.
 _MEANINGS = {"Ynn": "Ymd", "nnY": "dmY mdY", "nnn": "dmy mdy ymd", "Yn": "Ym", "nY": "mY", "Yj": "Yj"}
 _MEANINGS |= {"nbY": "dbY", "nbn": "dby", "bnY": "bdY", "bnn": "bdy", "Ybn": "Ybd", "bn": "by"}
-_MEANINGS |= {"bY": "bY", "Yb": "Yb", "Yq": "Yq", "qY": "qY", "Yw": "GV", "wY": "VG", "Ywn": "GVu"}
+_MEANINGS |= {
+    "bY": "bY",
+    "Yb": "Yb",
+    "Yq": "Yq",
+    "qY": "qY",
+    "qn": "qy",
+    "Yw": "GV",
+    "wY": "VG",
+    "Ywn": "GVu",
+}
 _DIGITS = {6: "%Y%m %G%V", 7: "%Y%j", 8: "%Y%m%d", 10: "%Y%m%d%H", 12: "%Y%m%d%H%M", 14: "%Y%m%d%H%M%S"}
 _NAMES: dict[str, Any] = {
     "B": calendar.month_name,
@@ -27,6 +38,7 @@ _CLOCK = re.compile(
     r"(?:^|T|,? +)(오전|오후)? ?(\d{1,2})(:\d\d(?::\d\d(?:[.,]\d+)?)?) ?([AaPp][Mm])? ?"
     r"(?:(Z|(?:UTC|GMT)?[-+]\d\d(?::?\d\d)?|UTC|GMT)|[A-Z]{2,3}T)?$"
 )
+_DOTTED_CLOCK = re.compile(r"(?<=[-./]\d\d|\d{3})[ T]\d\d?(\.\d\d){1,2}$")  # after a date
 
 
 class Dates(NamedTuple):
@@ -36,14 +48,14 @@ class Dates(NamedTuple):
 
 
 def time_of_day(cell: str) -> float | None:
-    """The seconds since midnight for a cell that holds only a time, such as ``14:30`` or ``2:30 PM``."""
-    day, clock, _ = _split(cell)
+    """The seconds since midnight for a cell that is only a time, such as ``2:30 PM`` or ``14.30.00``."""
+    day, clock, _ = _split(cell.replace(".", ":") if cell.count(".") == 2 else cell)
     return clock if cell and not day else None
 
 
 def is_date(cell: str) -> bool:
     day = _split(cell)[0]
-    return not day.isdecimal() and any(_parse(day, spelling) for spelling in formats(day))
+    return not day.isdecimal() and any(_fitting([day], spelling) for spelling in formats(day))
 
 
 def formats(day: str) -> list[str]:
@@ -54,12 +66,12 @@ def formats(day: str) -> list[str]:
         return []
     pieces = re.split(r"([0-9]+|[A-Za-z]{3,})", day)
     marks, words = pieces[::2], pieces[1::2]
-    if not all(re.fullmatch(r"[-/., 년월일年月日]*[MQW]?", mark) for mark in marks):
+    if not all(re.fullmatch(r"[-/., 년월일年月日]*[MQWmqw]?", mark) for mark in marks):
         return []
     shapes = [
         "?nnjY?"[min(len(word), 5)] if word.isdecimal() else _LETTERS.get(word.lower(), "?") for word in words
     ]
-    shapes = [mark[-1].lower() if mark.endswith(("Q", "W")) else s for mark, s in zip(marks, shapes)]
+    shapes = [mark[-1].lower() if mark.endswith(tuple("QWqw")) else s for mark, s in zip(marks, shapes)]
     found = []
     for meaning in _MEANINGS.get(re.sub("[aA]", "", "".join(shapes)).replace("B", "b"), "").split():
         letters = iter(meaning.replace("b", ""))
@@ -79,37 +91,56 @@ def parse_dates(
 
     Where the day could be in either of two places, ``usual`` settles it, or it is an error.
     """
-    whole = next((s for s in (given, usual) if s and re.search("%[HI]", s)), None)  # it reads the clock too
-    parts = [(cell, 0.0, np.nan) if whole and _parse(cell, whole) else _split(cell) for cell in cells]
-    days = list(dict.fromkeys(day for day, _, _ in parts))
-    sample = days[:: max(1, len(days) // 12)]
     known = [usual, re.split("[ T,]*%[HI]", usual)[0]] if usual else []
-    spellings = [given] if given else dict.fromkeys(known + [s for day in sample for s in formats(day)])
-    readings = {s: [_parse(day, s) for day in days] for s in spellings if any(_parse(d, s) for d in sample)}
-    best = max(readings, key=lambda s: sum(map(bool, readings[s])), default=given or "%Y-%m-%d")
-    read = readings.get(best, [None] * len(days))
-    for rival, other in readings.items():
-        is_rival = "%d" in rival and best not in known and sum(map(bool, other)) == sum(map(bool, read))
-        if is_rival and other != read and (not rival.startswith("%y") or _span(other) < _span(read)):
+    whole = next((s for s in (given, usual) if s and re.search("%[HI]", s)), None)  # it reads the clock too
+    unsplit = ~np.isnat(_parse(cells, whole)) if whole else np.zeros(len(cells), bool)
+    texts, clocks, zones = zip(
+        *((c, 0.0, np.nan) if is_whole else _split(c) for c, is_whole in zip(cells, unsplit))
+    )
+    which, days = require("pandas", "data").factorize(np.array(texts, object))
+    months = {day[5:] for day in days if day[4:5] == "."}
+    if "1" in months and not months & set("23456789") and (len(months) > 1 or usual == "%Y.%m"):
+        days = np.array(
+            [re.sub(r"^\d{4}\.1$", r"\g<0>0", day) for day in days], object
+        )  # 2024.10, as a number
+    sample = days[:: max(1, len(days) // 12)]
+    spellings = [given] if given else [*dict.fromkeys(known + [s for day in sample for s in formats(day)])]
+    # Several years with no week past 31 have something else: months and their average, or days.
+    if max(day[4:] for day in days) <= "31" and len({day[:4] for day in days if day}) > 1:
+        spellings = [s for s in spellings if s != "%G%V" or s in (given, usual)]
+    counts = {s: _fitting(days, s) for s in spellings if _fitting(sample, s)}
+    best = max(counts, key=counts.__getitem__, default=given or "%Y-%m-%d")
+    read = _parse(days, best)
+    for rival in (s for s in counts if "%d" in s and counts[s] == counts[best] and best not in (s, *known)):
+        other = _parse(days, rival)
+        differ = (other < read) | (other > read)
+        if differ.any() and (not rival.startswith("%y") or _span(other) < _span(read)):
             raise ValueError(
-                f"{name}: {next(day for day, a, b in zip(days, read, other) if a != b)!r} can be read in "
-                f"two ways; say which with --date-format '{best}' or --date-format '{rival}'"
+                f"{name}: {days[differ][0]!r} can be read in two ways; "
+                f"say which with --date-format '{best}' or --date-format '{rival}'"
             )
-    found = dict(zip(days, _in_one_run(read) if "%y" in best else read))
-    midnights = [found[day] for day, _, _ in parts]
-    offsets = np.array([o if not m or not m.tzinfo else _offset(m) for m, (_, _, o) in zip(midnights, parts)])
-    late = np.array([clock for _, clock, _ in parts]) - np.nan_to_num(offsets)
-    values = np.array([m and m.replace(tzinfo=None) for m in midnights], "datetime64[us]")
-    values += np.round(late * 1e6).astype(np.int64).astype("timedelta64[us]")
+    offsets = np.array(zones)
+    late = np.round((clocks - np.nan_to_num(offsets)) * 1e6).astype(np.int64).astype("timedelta64[us]")
+    values = (_in_one_run(read) if "%y" in best else read)[which] + late
+    if "%z" in best:
+        local = _parse([re.sub(r"(:\d\d[.\d]* ?)[-+][\d:]+", r"\1+0000", day) for day in days], best)
+        offsets = ((local - read) / np.timedelta64(1, "s"))[which]
     # Rows that were added later are often spelled another way.
     rest = [i for i in np.flatnonzero(np.isnat(values)).tolist() if not given and is_date(cells[i])]
     if 0 < len(rest) < len(cells):
         values[rest], other_format, offsets[rest] = parse_dates([cells[i] for i in rest], name=name)
-        if {best[:5], other_format[:5]} in ({"%d/%m", "%m/%d"}, {"%d-%m", "%m-%d"}):
+        is_early = values - values.astype("datetime64[M]") < np.timedelta64(12, "D")
+        # A spreadsheet of another country converts, wrongly, just the dates up to the 12th.
+        is_converted = len(rest) > 12 and rest in (
+            np.flatnonzero(side).tolist() for side in (is_early, ~is_early)
+        )
+        if is_converted or {best[:5], other_format[:5]} in ({"%d/%m", "%m/%d"}, {"%d-%m", "%m-%d"}):
             raise ValueError(
                 f"{name}: some dates have the day first and some the month, such as {cells[rest[0]]!r}; "
                 "spell them alike, or name the right form with --date-format"
             )
+        if ("%q" in best) != ("%q" in other_format):
+            raise ValueError(f"{name}: quarters are mixed with other dates; keep the rows of one kind")
     return Dates(values, best, offsets)
 
 
@@ -125,25 +156,23 @@ def write_date(moment: datetime, spelling: str, with_clock: bool = False, offset
     )
 
 
-def _offset(moment: datetime) -> float:
-    return (moment.utcoffset() or timedelta()).total_seconds()
+def _span(days: np.ndarray) -> np.timedelta64:
+    return np.nanmax(days) - np.nanmin(days)
 
 
-def _span(days: list[datetime | None]) -> timedelta:
-    return max(filter(None, days)) - min(filter(None, days))
-
-
-def _in_one_run(days: list[datetime | None]) -> list[datetime | None]:
+def _in_one_run(days: np.ndarray) -> np.ndarray:
     """Gives two-digit years the centuries that keep them closest together, the last from 1950 to 2049."""
-    years = sorted({day.year % 100 for day in days if day}) or [0]
-    _, last = max(((after - year) % 100, year) for year, after in zip(years, years[1:] + years[:1]))
+    months, years = days.astype("datetime64[M]"), days.astype("datetime64[Y]").astype(int) + 1970
+    seen = np.unique(years[~np.isnat(days)] % 100).tolist() or [0]
+    _, last = max(((after - year) % 100, year) for year, after in zip(seen, seen[1:] + seen[:1]))
     last += 2000 if last < 50 else 1900
-    return [day and day.replace(year=last - (last - day.year) % 100) for day in days]
+    return months + (12 * (last - (last - years) % 100 - years)).astype("timedelta64[M]") + (days - months)
 
 
 def _split(cell: str) -> tuple[str, float, float]:
     """The date as written, the seconds since its midnight, and the offset from UTC or NaN."""
     cell = unicodedata.normalize("NFKC", cell[:80]).replace("Sept ", "Sep ").replace("Sept-", "Sep-")
+    cell = _DOTTED_CLOCK.sub(lambda clock: clock[0].replace(".", ":"), cell)
     found = _CLOCK.search(cell) if ":" in cell else None
     clock = found and _clock(*found.groups())
     return (cell[: found.start()], *clock) if found and clock else (cell, 0.0, np.nan)
@@ -159,15 +188,24 @@ def _clock(before: str, hour: str, rest: str, half: str, zone: str) -> tuple[flo
     except ValueError:
         return None
     since = 3600 * hours + 60 * past.minute + past.second + past.microsecond / 1e6
-    return (since, _offset(datetime.combine(datetime.min, past)) if zone else np.nan) if hours <= 24 else None
+    offset = past.utcoffset()
+    return (since, np.nan if offset is None else offset.total_seconds()) if hours <= 24 else None
 
 
-def _parse(text: str, spelling: str) -> datetime | None:
+def _fitting(texts: Any, spelling: str) -> int:
+    return int(np.sum(~np.isnat(_parse(texts, spelling))))
+
+
+def _parse(texts: Any, spelling: str) -> np.ndarray:
+    """NaT where a text does not fit. ``%q`` is a quarter, and a week stands for its Monday."""
     if "%q" in spelling:
-        text = re.sub(r"Q0?([1-4])", lambda quarter: f"Q{int(quarter[1]) * 3 - 2:02}", text)
-    if "%V" in spelling and "%u" not in spelling:  # A week stands for its Monday.
-        text, spelling = text + " 1", spelling + " %u"
+        tries = {spelling.replace("%q", f"{q:0{width}}"): 3 * q - 2 for q in (1, 2, 3, 4) for width in (1, 2)}
+        return np.fmin.reduce([_parse([f"{t} {m}" for t in texts], f"{s} %m") for s, m in tries.items()])
+    if "%V" in spelling and "%u" not in spelling:
+        return _parse([f"{text} 1" for text in texts], f"{spelling} %u")
+    texts = ["" if text in ("now", "today") else text for text in texts]  # pandas would look at the clock
     try:
-        return datetime.strptime(text, spelling.replace("%q", "%m"))
+        read = require("pandas", "data").to_datetime(texts, format=spelling, errors="coerce", utc=True)
     except (ValueError, re.error):
-        return None
+        return np.full(len(texts), "NaT", "datetime64[us]")
+    return read.tz_convert(None).to_numpy("datetime64[us]")

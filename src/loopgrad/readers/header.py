@@ -44,10 +44,10 @@ class Margins:
         top, keys = [i for i in self.full if i >= first][:100], set(map(name_key, expected))
         if given is False or (keys and not self.kinds and all(re.fullmatch(r"column\d+", k) for k in keys)):
             return None, first
-        for i in self.full[:100]:
-            known = sum(name_key(cell) in keys for cell in self.rows[i] if cell)
-            if 2 * known > min(len(keys), _filled(self.rows[i])) > 0:
-                return i, self._after_units(i)
+        known = {i: sum(name_key(cell) in keys for cell in self.rows[i] if cell) for i in self.full[:100]}
+        head = max(known, key=known.__getitem__)
+        if 2 * known[head] > min(len(keys), _filled(self.rows[head])) > 0:
+            return head, self._after_units(head)
         data = next((n for n, i in enumerate(top) if self._is_data(i)), 2)
         heads = [i for i in top[: data if self.kinds else min(data, 2)] if self._has_names(i)]
         if not heads:
@@ -72,7 +72,8 @@ class Margins:
         rest = Counter(map(kind_of, cells[j + 1 :]))
         if _TOTAL.fullmatch(first) and rest["numbers"] and not rest["words"]:
             return "a row of totals"
-        is_prose = _filled(cells) == 1 or (bool(re.search("[ :]", first)) and rest["numbers"] <= 1)
+        most_numbers = 0 if first[:2].isdecimal() else 1  # "2019-11 (p)" and a value are data
+        is_prose = _filled(cells) == 1 or (bool(re.search("[ :]", first)) and rest["numbers"] <= most_numbers)
         is_odd = j in self.kinds or len(cells) < (2 if self.ragged else self.width)
         return "a footnote" if j == 0 and is_prose and is_odd and (self.width > 1 or " " in first) else None
 

@@ -9,18 +9,17 @@ from collections.abc import Iterable
 # only among numbers and dates.
 MISSING = frozenset({"", "na", "n/a", "n.a.", "nan", "null", "<na>", "nat", "?", "#n/a", "\\n"})
 NO_NUMBER = MISSING | {"none", "nil", "missing", "unknown", "-", "--", "–", "—", ".", "..", "-nan"}
-NO_NUMBER |= {"#div/0!", "#value!", "#ref!", "#num!", "#name?", "#null!"}
+NO_NUMBER |= {"#div/0!", "#value!", "#ref!", "#num!", "#name?", "#null!", ":", "...", "…"}
 
 _UNIT = re.compile(r"^([-+]?)[$€£¥₩] ?| ?[%$€£¥₩]$")
 _IN_ACCOUNTS = re.compile(r"\((.+)\)|(.+)-")  # negatives as (5) or 5-
 _INFINITY = re.compile(r"[-+]?inf(inity)?", re.IGNORECASE)
 _PLAIN = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
+_LAKHS = r"[1-9]\d?(,\d\d)+,\d{3}"  # as in India
+_WHOLE = {".": rf"[1-9]\d{{0,2}}([, '’]\d{{3}})+|{_LAKHS}|\d+", ",": r"[1-9]\d{0,2}([. '’]\d{3})+|\d+"}
 _WRITTEN = {
-    mark: re.compile(
-        rf"[-+]?(([1-9]\d{{0,2}}([{other} '’]\d{{3}})+|\d+)([{mark}]\d*)?|[{mark}]\d+)([eE][-+]?\d+)?",
-        re.ASCII,
-    )
-    for mark, other in (".,", ",.")
+    mark: re.compile(rf"[-+]?(({whole})([{mark}]\d*)?|[{mark}]\d+)([eE][-+]?\d+)?", re.ASCII)
+    for mark, whole in _WHOLE.items()
 }
 _GROUPING = {mark: str.maketrans(mark, ".", other + " '’") for mark, other in (".,", ",.")}
 

@@ -35,6 +35,8 @@ def kind_of(cell: str) -> str:
 class Column:
     """Row ``i`` holds ``distinct[codes[i]]``, so each spelling is stored and parsed once."""
 
+    zone: Any = None  # of a frame's times
+
     def __init__(self, name: str, cells: Any) -> None:
         """Cells that are given as an array of numbers are spelled out only if their text is asked for."""
         self.name, self._given = name, cells
@@ -96,7 +98,10 @@ class Column:
         """The commonest ``kind_of`` its different cells, or "nothing"."""
         if self.floats is not None:
             return "nothing" if np.isnan(self.floats).all() else "numbers"
-        kinds = Counter(filter(None, map(kind_of, self.distinct[:: max(1, len(self.distinct) // 100)])))
+        sample = [cell for cell in self.distinct[:: max(1, len(self.distinct) // 100)] if kind_of(cell)]
+        kinds = Counter(map(kind_of, sample))
+        if kinds["clocks"] and None not in map(time_of_day, sample):  # 10.01.10 may be a date; 10.00.00 not
+            return "clocks"
         usual = (kind for kind in ("numbers", "dates", "clocks") if 2 * kinds[kind] >= kinds.total())
         return next(usual, "words") if kinds else "nothing"
 
@@ -184,6 +189,13 @@ class Table:
     def decimal_to_keep(self, column: Column) -> str | None:
         """The column's mark, if it shows what a comma means there."""
         mark = None if column.floats is not None else self.decimal_of(column)
+        if mark and not (self.decimal or column.mark or self._common_decimal):
+            dotted = [cell for cell in column.distinct if re.fullmatch(r"-?\d+\.\d{3}", cell)]
+            if dotted and any(re.fullmatch(r"-?\d{3}", cell) for cell in column.distinct):  # 998, 1.002
+                raise ValueError(
+                    f"{self.origin}: the dot in {dotted[0]!r} (column {column.name!r}) may mark thousands; "
+                    "pass --decimal , if it does, or --decimal . if not"
+                )
         return mark if mark == "," or (mark and any("," in cell for cell in column.distinct)) else None
 
     @cached_property
@@ -241,6 +253,7 @@ def as_table(data: Any) -> Table:
 
 
 def as_column(name: str, values: Any) -> Column:
+    zone = getattr(getattr(values, "dtype", None), "tz", None)
     if str(getattr(values, "dtype", "")).startswith("period"):
         values = values.array.to_timestamp()
     if hasattr(values, "isna") and np.asarray(values).dtype.kind not in "biuf":  # pandas has several blanks
@@ -254,7 +267,9 @@ def as_column(name: str, values: Any) -> Column:
     if array.dtype.kind in "biuf":
         return Column(name, array.astype(int) if array.dtype == bool else array)
     cells = ("" if value is None or value != value else str(value) for value in array)
-    return Column(name, (unicodedata.normalize("NFC", cell).strip() for cell in cells))
+    column = Column(name, (unicodedata.normalize("NFC", cell).strip() for cell in cells))
+    column.zone = zone
+    return column
 
 
 def counted(count: int | np.integer, noun: str) -> str:

@@ -10,7 +10,7 @@ import numpy as np
 from loopgrad.extras import require
 from loopgrad.readers.dates import write_date
 from loopgrad.readers.table import counted
-from loopgrad.tasks.series.time_columns import DAY, PARTS, as_dates, seconds
+from loopgrad.tasks.series.time_columns import DAY, PARTS, as_dates, seconds, week_start
 
 YEAR = 365.2425 * DAY
 CYCLES = {"day": DAY, "week": 7 * DAY, "year": YEAR}
@@ -30,7 +30,8 @@ class Clock:
     roles: dict[str, str]  # the time's columns; none where rows are taken in the file's order
     spelling: str | None = None
     zoned: bool = False
-    unit: str = "plain"  # or "month"; or "weekday" or "monthday": only the ``slots`` of each week or month
+    # Or "month"; "week", of 52 in every year; "weekday" or "monthday": the ``slots`` of each week or month.
+    unit: str = "plain"
     step: float = 1.0  # in units
     cycles: Sequence[str] = ()
     grain: float = DAY  # the seconds in a slot
@@ -55,6 +56,8 @@ class Clock:
             self.spelling and 8 * DAY < step < 18 * DAY and len(moments) > 7 and len(set(_days(moments))) <= 3
         ):
             clock = replace(clock, unit="monthday", slots=np.unique(_days(moments)).tolist())
+        elif "%V" in (self.spelling or "") and step == 7 * DAY and _skips_week_53(moments):
+            clock = replace(clock, unit="week")
         elif self.spelling and (slots := _open_slots(moments, step, sparse)):
             clock = replace(clock, unit="weekday", grain=step, slots=slots)
         clock = replace(clock, step=_usual(np.diff(clock.ticks(times))[follows], sparse))
@@ -64,12 +67,20 @@ class Clock:
     @property
     def seconds(self) -> float:
         month = YEAR / 12 / (len(self.slots) if self.unit == "monthday" else 1)
-        return self.step * {"plain": 1, "weekday": self.grain}.get(self.unit, month)
+        return self.step * {"plain": 1, "week": 7 * DAY, "weekday": self.grain}.get(self.unit, month)
+
+    @property
+    def counts_elapsed_time(self) -> bool:
+        """Whether steps go on evenly when summer time begins or ends."""
+        return self.zoned and self.unit == "plain" and self.step < DAY
 
     def ticks(self, times: np.ndarray, late: bool = True) -> np.ndarray:
         """The times in the clock's unit. A time between slots takes the later one, or the earlier."""
         if self.unit in ("plain", "month"):
             return times if self.unit == "plain" else _months(times).astype(float)
+        if self.unit == "week":
+            year, week = _iso_weeks(times)
+            return 52.0 * year + np.minimum(week, 52) - 1
         turn, slot = np.divmod(times // self.grain, 7 * DAY // self.grain)
         if self.unit == "monthday":
             turn, slot = _months(times).astype(float), _days(times)
@@ -80,6 +91,8 @@ class Clock:
         ticks = self.ticks(times, late=False) + steps * self.step
         if self.unit == "plain":
             return ticks
+        if self.unit == "week":
+            return week_start(ticks.astype(int) // 52, ticks % 52 + 1)
         turn, slot = np.divmod(ticks.astype(int), 1 if self.unit == "month" else len(self.slots))
         months, day = turn.astype("datetime64[M]"), np.array(self.slots)[slot]
         if self.unit == "weekday":
@@ -122,7 +135,8 @@ class Clock:
             return f"{self.step:g}"
         units = (("week", 7 * DAY), ("day", DAY), ("hour", 3600), ("minute", 60))
         whole = (counted(int(self.seconds / size), name) for name, size in units if self.seconds % size == 0)
-        return next(whole, f"{self.seconds:g} s") + f" ({len(self.slots)} a week)" * (self.unit == "weekday")
+        how_many = {"week": " (52 a year)", "weekday": f" ({len(self.slots)} a week)"}.get(self.unit, "")
+        return next(whole, f"{self.seconds:g} s") + how_many
 
     def written(self, times: np.ndarray, offsets: Any = np.nan) -> dict[str, Any]:
         """The cells of the time's columns, spelled as the table spelled them."""
@@ -130,7 +144,8 @@ class Clock:
             if "clock" in self.roles:
                 return {self.roles["clock"]: [str(timedelta(seconds=time % DAY)) for time in times]}
             name = self.roles.get("number", self.counter)
-            return {name: [f"{time + (not self.roles):.15g}" for time in times]}
+            digits = 7 - int(np.log10(self.step))  # The step has nine.
+            return {name: [f"{round(time + (not self.roles), max(0, digits)):.15g}" for time in times]}
         if as_dates(times.max()) >= np.datetime64("9999-12-29"):
             raise ValueError("the dates run past the year 9999; leave a date empty where it is not known")
         moments = as_dates(times + 3 * DAY * ("week" in self.roles)).tolist()  # a week's year is its middle's
@@ -177,6 +192,16 @@ def _days(times: np.ndarray) -> np.ndarray:
     """The day of the month from 0, and 30 for its last."""
     is_last = _months(times + DAY) != _months(times)
     return np.where(is_last, 30, (times - seconds(_months(times))) // DAY).astype(int)
+
+
+def _iso_weeks(times: np.ndarray) -> np.ndarray:
+    """The years and the weeks."""
+    return require("pandas", "data").DatetimeIndex(as_dates(times)).isocalendar().to_numpy(int).T[:2]
+
+
+def _skips_week_53(moments: np.ndarray) -> bool:
+    """Whether no year has a week 53, though the calendar gave one to a year among them."""
+    return 53 not in _iso_weeks(moments)[1] and 53 in _iso_weeks(moments[:-1] + 7 * DAY)[1]
 
 
 def _open_slots(moments: np.ndarray, step: float, sparse: bool) -> list[int]:

@@ -90,7 +90,8 @@ class Forecasting(SeriesModel):
         own = {"prediction": forecasts[given, 0]}
         for level in self.meta.get("written", []):
             own[f"q{level:g}"] = forecasts[given, 1 + self.quantiles.index(level)]
-        keys = timeline.written(series, np.where(exist, timeline.times[steps], later), typed)
+        times = np.where(exist, timeline.times[steps], later)
+        keys = timeline.written(series, times, typed, np.where(exist, steps, ends))
         return {f"{name} (input)" if name in own else name: x for name, x in keys.items()} | own, table.notes
 
 

@@ -163,7 +163,7 @@ class Stepwise(SeriesModel):
             table, self.meta["layout"], [feature["name"] for feature in self.meta["features"]]
         )
         keys = {name: [cells[row] for row in timeline.rows[steps]] for name, cells in ids.items()}
-        keys |= timeline.written(timeline.series[steps], timeline.times[steps], typed)
+        keys |= timeline.written(timeline.series[steps], timeline.times[steps], typed, steps)
         own = self.output_columns(outputs[steps])
         return {f"{name} (input)" if name in own else name: x for name, x in keys.items()} | own, table.notes
 

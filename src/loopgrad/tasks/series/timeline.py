@@ -2,16 +2,20 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from datetime import timedelta, timezone
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from loopgrad.extras import require
 from loopgrad.readers import Column, Table
 from loopgrad.readers.table import counted
+from loopgrad.tasks.columns import needed
 from loopgrad.tasks.levels import find_levels, level_codes
 from loopgrad.tasks.series.clock import Clock
-from loopgrad.tasks.series.time_columns import DAY, as_dates, read_times
+from loopgrad.tasks.series.questions import ask_about_lacking
+from loopgrad.tasks.series.time_columns import AVERAGES, DAY, as_dates, read_times
 
 GAP_LIMITS = (1000, 100, 10, 1)  # the first that keeps gaps to twice the rows is taken
 MOST_STEPS = 20_000_000  # where no gap may be shortened
@@ -27,7 +31,8 @@ class Timeline:
     times: np.ndarray  # (steps,)
     rows: np.ndarray  # (steps,) the table's row, or -1 in a gap
     keys: dict[str, np.ndarray] = field(default_factory=dict)  # each series' cell of each key column
-    offsets: Any = np.nan  # each series' last offset from UTC
+    offsets: Any = np.nan  # each step's offset from UTC
+    zone: Any = None  # of a frame's times
 
     @cached_property
     def series(self) -> np.ndarray:
@@ -57,16 +62,32 @@ class Timeline:
         """The times that lie ``leads`` steps after those steps."""
         return self.clock.after(self.times[steps], np.asarray(leads), self.times)
 
-    def written(self, series: np.ndarray, times: np.ndarray, typed: bool = False) -> dict[str, Any]:
-        """The key and time columns: as the table spelled them, or ``typed`` as numbers and local dates."""
-        cells = self.clock.written(times, np.broadcast_to(self.offsets, len(self.names))[series])
+    def written(
+        self, series: np.ndarray, times: np.ndarray, typed: bool = False, steps: Any = None
+    ) -> dict[str, Any]:
+        """The key and time columns: as the table spelled them, or ``typed`` as numbers and dates.
+
+        A time has the offset from UTC of its step among ``steps``, by default its series' last.
+        """
+        steps = self.starts[1:][series] - 1 if steps is None else steps
+        offsets = np.broadcast_to(self.offsets, len(self.times))[steps]
+        cells = self.clock.written(times, offsets)
         for role, name in (self.clock.roles or {"number": self.clock.counter}).items() if typed else ():
             if role == "number":
                 numbers = np.array(cells[name], float)
                 cells[name] = numbers if (numbers % 1).any() else numbers.astype(int)
             elif role != "clock" and isinstance(cells[name][0], str):
-                cells[name] = as_dates(times)
+                cells[name] = self._in_zone(times, offsets) if self.clock.zoned else as_dates(times)
         return {name: levels[series] for name, levels in self.keys.items()} | cells
+
+    def _in_zone(self, times: np.ndarray, offsets: np.ndarray) -> Any:
+        """Local times in the frame's zone, or else at the last offset."""
+        index, offsets = require("pandas", "data").DatetimeIndex, np.nan_to_num(offsets)
+        if self.zone and not self.clock.counts_elapsed_time:
+            earlier = np.ones(len(times), bool)
+            return index(as_dates(times)).tz_localize(self.zone, earlier, nonexistent="shift_forward")
+        zone = self.zone or timezone(timedelta(seconds=offsets[-1]))
+        return index(as_dates(times - offsets), tz="UTC").tz_convert(zone)
 
 
 def lay_out(table: Table, clock: Clock, keys: Sequence[Column], fit: bool, sparse: bool = False) -> Timeline:
@@ -74,16 +95,26 @@ def lay_out(table: Table, clock: Clock, keys: Sequence[Column], fit: bool, spars
 
     If ``sparse``, every gap is kept whole, and every series runs on to the table's last time.
     """
-    clock, times, offsets = _local_times(table, clock, fit)
+    clock, times, offsets, zone = _local_times(table, clock, fit)
     instants, levels = times - np.nan_to_num(offsets), [find_levels(table, key) for key in keys]
     codes = np.array(list(map(level_codes, keys, levels)) or [np.zeros(len(table), int)])
-    for what, lacking in (("time", np.isnan(times)), ("group", (codes < 0).any(axis=0))):
+    untimed, unnamed = np.isnan(times), (codes < 0).all(axis=0)
+    for what, lacking in (("time", untimed), ("group", unnamed)):
         if lacking.any():
             where = f"{counted(lacking.sum(), 'row')}, the first on {table.place(int(lacking.argmax()))}"
             table.note(f"left out for want of a {what}: {where}")
-    rows = np.flatnonzero(~np.isnan(times) & (codes >= 0).all(axis=0))
+    timing = needed(table, list(clock.roles.values()))
+    if fit:
+        is_spare = np.any([c.each(AVERAGES.__contains__, bool) for c in timing if c.floats is None], axis=0)
+        is_spare = is_spare | np.minimum.accumulate(untimed)  # what stands above the first time
+        ask_about_lacking(table, untimed & ~is_spare, "time", timing)
+        ask_about_lacking(table, unnamed & ~untimed, "group", keys)
+    rows = np.flatnonzero(~untimed & ~unnamed)
     if not len(rows):
-        raise ValueError(f"{table.origin} has no row with a time{' and a group' if keys else ''}")
+        first = ", ".join(f"{c.name} {c.cell(0)!r}" for c in [*timing, *keys])
+        raise ValueError(
+            f"{table.origin} has no row with a time{' and a group' * bool(keys)}; the first has {first}"
+        )
     rows = rows[np.lexsort((instants[rows], *codes[::-1, rows]))]
     follows = np.count_nonzero(np.diff(codes[:, rows]), axis=0) == 0
     rows, again = _in_order(table, clock, rows, instants, follows, keys)
@@ -97,8 +128,7 @@ def lay_out(table: Table, clock: Clock, keys: Sequence[Column], fit: bool, spars
             f"but the model learned steps of {clock.describe_step()}"
         )
     clock = found if fit else clock
-    is_elapsed = clock.zoned and clock.unit == "plain" and clock.step < DAY  # Summer time moves no hour.
-    ticks = clock.ticks(instants[rows] if is_elapsed else times)
+    ticks = clock.ticks(instants[rows] if clock.counts_elapsed_time else times)
     exact = np.r_[np.where(follows & ~again, np.diff(ticks) / clock.step, 1), 1]  # from each row to the next
     lasts = np.r_[firsts[1:], len(rows)] - 1
     exact[lasts] += np.round((ticks.max() - ticks[lasts]) / clock.step) if sparse and clock.roles else 0
@@ -106,24 +136,27 @@ def lay_out(table: Table, clock: Clock, keys: Sequence[Column], fit: bool, spars
     at, source = np.r_[0, np.cumsum(steps)], np.repeat(np.arange(len(rows)), steps)
     late = np.arange(at[-1]) - at[source]
     moments = np.where(late == 0, times[source], clock.after(times[source], late, times))
-    cells = {k.name: np.array(ls, object)[code] for k, ls, code in zip(keys, levels, codes[:, rows[firsts]])}
+    own = zip(keys, levels, codes[:, rows[firsts]])
+    cells = {key.name: np.array([*known, ""], object)[code] for key, known, code in own}  # MISSING is -1
     names = [" / ".join(parts) for parts in zip(*cells.values())] or [""]
     placed = np.where(late == 0, rows[source], -1)
-    return Timeline(clock, names, np.r_[at[firsts], at[-1]], moments, placed, cells, offsets[rows[lasts]])
+    starts = np.r_[at[firsts], at[-1]]
+    return Timeline(clock, names, starts, moments, placed, cells, offsets[rows[source]], zone)
 
 
-def _local_times(table: Table, clock: Clock, fit: bool) -> tuple[Clock, np.ndarray, np.ndarray]:
-    """The times and their offsets. Those of another zone than the model's are moved into that one."""
+def _local_times(table: Table, clock: Clock, fit: bool) -> tuple[Clock, np.ndarray, np.ndarray, Any]:
+    """The times, their offsets and a frame's zone. Times of another zone are moved into the model's."""
     times, offsets, spelling = read_times(table, clock.roles, clock.spelling)
     zoned = not np.isnan(offsets).all()
+    zone = table.column(clock.roles["date"]).zone if zoned else None
     if fit:
         clock = replace(
             clock, offset=float(np.nan_to_num(offsets[np.nan_to_num(times, nan=-np.inf).argmax()]))
         )
     elif zoned and (clock.offset is None or (clock.zoned and np.nanmin(abs(offsets - clock.offset)) > 3600)):
         shift = offsets - (clock.offset or 0)
-        times, offsets = times - np.nan_to_num(shift), offsets - shift
-    return replace(clock, spelling=spelling, zoned=zoned), times, offsets
+        times, offsets, zone = times - np.nan_to_num(shift), offsets - shift, None
+    return replace(clock, spelling=spelling, zoned=zoned), times, offsets, zone
 
 
 def _steps(table: Table, clock: Clock, exact: np.ndarray, sparse: bool) -> np.ndarray:
@@ -163,6 +196,10 @@ def _in_order(
         fix = "if the table holds several series, name each column that tells them apart with --group"
         if "number" in clock.roles:
             fix += f"; if {clock.roles['number']} is not the time, --ignore it or name the time with --time"
+        elif table.lines is not None and table.lines[rows[i]] == table.lines[rows[i + 1]]:
+            fix = "with --wide, the header must tell the times apart; else give each time a row of its own"
+        elif clock.roles.keys() == {"date"} and not (now % DAY).any():
+            fix += "; if a column holds the time of day, write it as 18:30"
         time = f"{replace(clock, step=DAY).label(now[i])} ({', '.join(clock.roles.values())})"
         within = "".join(f" for {key.name} {key.cell(rows[i])}" for key in keys)
         raise ValueError(
