@@ -286,6 +286,8 @@ def dual(layer, xs):
         (lambda layer, xs: lt.wrap(lambda x: x * layer.bias_hh_l0[0])(xs), "Tensor|torch"),
         (lambda layer, xs: torch.func.vmap(layer)(xs), r"torch\.func"),
         (lambda layer, xs: torch.jit.trace(layer, xs), r"torch\.jit\.trace"),
+        (lambda layer, xs: torch.jit.script(torch.nn.Sequential(layer)), r"torch\.jit\.script"),
+        (lambda layer, xs: torch.autograd.functional.jacobian(layer, xs, vectorize=True), "vectorize"),
         (dual, "forward mode"),
     ],
 )

@@ -34,14 +34,18 @@ class Wrapped(Staging):
 
     def _call(self, args: Any, kwargs: Any) -> Any:
         if torch.jit.is_tracing():
-            raise NotImplementedError(
-                "torch.jit.trace cannot record loopgrad's machine code; load the state_dict into PyTorch's "
-                "own layer, or use lg.export"
-            )
+            raise NotImplementedError(unrecordable("torch.jit.trace"))
         staged, values = self.stage(args, kwargs, _stand_in)
         # An array is copied, since no change to it before the backward pass would be noticed.
         tensors = [x if isinstance(x, torch.Tensor) else torch.from_numpy(np.array(x)) for x in values]
         return staged.nested(_apply(staged.function, tensors), torch.from_numpy)
+
+
+def unrecordable(tool: str) -> str:
+    return (
+        f"{tool} cannot record loopgrad's machine code; load the state_dict into PyTorch's own layer, "
+        "or use lg.export"
+    )
 
 
 def _stand_in(x: Any) -> Any:
@@ -57,8 +61,8 @@ def _stand_in(x: Any) -> Any:
         raise TypeError(f"loopgrad cannot compute in {x.dtype}; use .float(), outside any autocast") from None
     except RuntimeError as error:
         raise NotImplementedError(
-            "loopgrad needs tensors that have values, which those of torch.func and torch.export lack; "
-            "use lg.vmap, lg.jvp or lg.grad inside the wrapped function"
+            "loopgrad needs tensors that have values, which those of torch.func, torch.export and "
+            "vectorize=True lack; use lg.vmap, lg.jvp or lg.grad inside the wrapped function"
         ) from error
 
 
@@ -69,7 +73,7 @@ def _apply(function: Closed, tensors: Sequence[torch.Tensor]) -> Sequence[torch.
 
 
 def _run(function: Closed, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    arrays = [x.contiguous().numpy(force=True) for x in tensors]
+    arrays = [_stand_in(x.contiguous()) for x in tensors]
     return [torch.from_numpy(y) for y in function(*arrays, host=_THREADS)]
 
 

@@ -12,6 +12,7 @@ from torch.nn.utils.rnn import PackedSequence
 from loopgrad import nn, pytree, storage
 from loopgrad.graph.trace import unchanged
 from loopgrad.nn.cells import GRUCell, LSTMCell, RNNCell, StandardCell
+from loopgrad.torch.function import unrecordable
 from loopgrad.torch.sequences import Runner
 
 _FLOATS = {torch.float32: np.float32, torch.float64: np.float64}
@@ -51,7 +52,7 @@ def _forward(module: Any, cells: tuple[nn.Cell, ...], size: int, input: Any, hx:
 
 
 def _check(module: Any, xs: Any, hx: Any, packed: bool) -> None:
-    """What PyTorch's layers refuse, with errors of the same types. Shapes of the state are checked later."""
+    """What PyTorch's layers refuse. The state's shapes are checked when the layer is traced."""
     name = type(module).__name__
     if not isinstance(xs, torch.Tensor):
         raise TypeError(f"{name} takes a tensor or a PackedSequence, not a {type(xs).__name__}")
@@ -65,7 +66,8 @@ def _check(module: Any, xs: Any, hx: Any, packed: bool) -> None:
     if weight.dtype not in _FLOATS:
         raise TypeError(f"{name} computes in float32 or float64, but its weights are {weight.dtype}")
     if xs.dtype != weight.dtype:
-        raise ValueError(f"the input of {name} is {xs.dtype}, but its weights are {weight.dtype}")
+        advice = "; call it outside autocast" if xs.dtype in (torch.bfloat16, torch.float16) else ""
+        raise ValueError(f"the input of {name} is {xs.dtype}, but its weights are {weight.dtype}{advice}")
     if not packed and not xs.shape[int(module.batch_first and xs.dim() == 3)]:
         raise RuntimeError(f"{name} needs at least one step, but its input has shape {tuple(xs.shape)}")
     for leaf in pytree.leaves(hx):
@@ -89,7 +91,12 @@ class ProjectedLSTMCell(LSTMCell):
         return (h, c), h
 
 
-class _Standard(torch.nn.RNNBase):
+class _Compiled(torch.nn.Module):
+    def __prepare_scriptable__(self) -> None:
+        raise NotImplementedError(unrecordable("torch.jit.script"))
+
+
+class _Standard(_Compiled, torch.nn.RNNBase):
     """All but the call is PyTorch's own: the constructor, the weights and the attributes."""
 
     _cell: ClassVar[type[StandardCell]]
@@ -122,7 +129,7 @@ class LSTM(_Standard, torch.nn.LSTM):
     _cell = LSTMCell
 
 
-class Recurrent(torch.nn.Module):
+class Recurrent(_Compiled):
     """A cell of your own, with the options and the call of ``torch.nn.GRU``.
 
     Its weights are parameters and its fixed arrays buffers, named as ``lg.nn.Recurrent`` names them.
