@@ -9,7 +9,7 @@ from loopgrad.autodiff.scanning import fused
 from loopgrad.graph import ops
 from loopgrad.graph.core import Value
 from loopgrad.graph.numpy_api import indexing
-from loopgrad.graph.numpy_api.operands import floating, operand, promoted
+from loopgrad.graph.numpy_api.operands import floating, operand, promoted, real_only
 
 FUSED_SIZE = 4096  # from so many logits on, the cross-entropy is one kernel and not a dozen passes
 
@@ -21,7 +21,7 @@ def sigmoid(x: Any) -> Value:
 
 def relu(x: Any) -> Value:
     """``maximum(x, 0)``, with slope 0 at 0."""
-    return ops.RELU(operand(x))
+    return ops.RELU(real_only(operand(x)))
 
 
 def softplus(x: Any) -> Value:
@@ -93,7 +93,7 @@ def _label_loss(logits: Value, labels: Value) -> Value:
 
 def binary_cross_entropy(logits: Any, targets: Any) -> Value:
     """The loss of each entry, not reduced, for ``targets`` from 0 to 1 shaped like ``logits``."""
-    logits, targets = floating(logits), operand(targets)
+    logits, targets = floating(logits), real_only(operand(targets))
     if np.broadcast_shapes(logits.shape, targets.shape) != logits.shape:
         raise ValueError(f"targets of shape {targets.shape} do not fit logits of shape {logits.shape}")
     if targets.dtype.kind != "f" or not targets.shape:

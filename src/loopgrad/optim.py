@@ -132,6 +132,13 @@ class Optimizer(ABC):
     def _update(self, factors: Sequence[Any], p: Value, g: Value, *slots: Value) -> tuple[Value, ...]:
         """The new ``p`` and slots. It may write into plain slots."""
 
+    def _by_parts(self, factors: Sequence[Any], *arrays: Value) -> tuple[Value, ...]:
+        """``_update``, for which a complex weight is two real ones, as in PyTorch."""
+        if arrays[0].dtype.kind != "c":
+            return self._update(factors, *arrays)
+        parts = (self._update(factors, *map(part, arrays)) for part in (ops.REAL, ops.IMAG))
+        return tuple(map(ops.COMPLEX, *parts))
+
     def _factors(self, lr: Any, steps: Any) -> tuple[Any, ...]:
         """The numbers that all weights share at step number ``steps``, counted from 1."""
         return (lr,)
@@ -143,7 +150,7 @@ class Optimizer(ABC):
         results = []
         for i, (weight, *arrays) in enumerate(zip(weights, gradients, *self._slots.values())):
             if weight.size < _LARGE:
-                result, *slots = self._update(factors, weight, *arrays)
+                result, *slots = self._by_parts(factors, weight, *arrays)
                 slots = [np.asarray(_flushed(x)) for x in slots] if steps % _FLUSH_EVERY == 0 else []
             else:
                 flat = [x.reshape(-1) for x in (weight, *arrays)]
@@ -160,7 +167,7 @@ class Optimizer(ABC):
         key = type(self), settings, len(arrays), arrays[0].size, arrays[0].dtype
         if (kernel := _kernels.get(key)) is None:
             like = [placeholder((count,), _FLOAT), *arrays]
-            graph, _ = to_graph(lambda v, *xs: self._update([*map(_as_python, v)], *xs), like, fixed=True)
+            graph, _ = to_graph(lambda v, *xs: self._by_parts([*map(_as_python, v)], *xs), like, fixed=True)
             kernel = compiler.Executable(graph, donate={i + 2: i for i in range(1, len(graph.outputs))})
             if len(_kernels) >= _MOST_KERNELS:
                 _kernels.clear()
@@ -171,7 +178,7 @@ class Optimizer(ABC):
         self, factors: Sequence[Any], weights: list[Value], gradients: list[Value], slots: Slots
     ) -> tuple[list[Value], Slots]:
         rows = [
-            self._update(factors, p, g, *[x.copy() for x in own])
+            self._by_parts(factors, p, g, *[x.copy() for x in own])
             for p, g, *own in zip(weights, gradients, *slots.values())
         ]
         slots = {name: [_flushed(row[i]) for row in rows] for i, name in enumerate(slots, 1)}
@@ -381,6 +388,7 @@ class CosineSchedule:
 def global_norm(nest: Any) -> Any:
     """The Euclidean norm of all the leaves together. It overflows only if the result itself must."""
     leaves = [_as_floats(leaf) for leaf in pytree.leaves(nest)]
+    leaves = [part for x in leaves for part in ((x.real, x.imag) if x.dtype.kind == "c" else [x])]
     if Tracer not in map(type, leaves):
         return math.hypot(*(_norm(leaf.ravel(order="K")) for leaf in leaves))
     # No square of a float32 leaves the range of float64, so only wider leaves need a pass to find a scale.
@@ -435,17 +443,19 @@ def _decay_and_add(mean: Value, decay: float, value: Value) -> Value:
 
 
 def _flushed(x: Value) -> Value:
+    if x.dtype == np.complex64:
+        return ops.COMPLEX(_flushed(x.real), _flushed(x.imag))
     return np.where(abs(x) < _FLUSH_BELOW, np.float32(0), x) if x.dtype == np.float32 else x
 
 
 def _as_floats(leaf: Any) -> Value:
     array = Tracer(leaf.interpreter, leaf.node) if type(leaf) is Tracer else np.asarray(leaf)
-    if array.dtype.kind not in "fiu":
+    if array.dtype.kind not in "fciu":
         raise TypeError(
             f"an array of {array.dtype} is no weight: close over it, pass it apart, "
             "or keep it in a layer's lg.nn.fixed() field"
         )
-    return array if array.dtype.kind == "f" else array.astype(np.float64)
+    return array if array.dtype.kind in "fc" else array.astype(np.float64)
 
 
 def _as_python(x: Any) -> Any:
@@ -458,7 +468,7 @@ def _as_python(x: Any) -> Any:
 
 def _like(leaf: Any, result: Value) -> Any:
     if is_weak(leaf):
-        return _as_python(result)
+        return Tracer(result.interpreter, result.node, weak=True) if type(result) is Tracer else result.item()
     return np.asarray(result) if isinstance(leaf, np.ndarray) and type(result) is not Tracer else result
 
 

@@ -59,7 +59,10 @@ class World:
         self._comm.Allreduce(require("mpi4py.MPI", "mpi").IN_PLACE, total)
         parts = np.split(total, np.cumsum([array.size for array in arrays[:-1]], dtype=int))
         sums = [
-            part.reshape(like.shape).astype(like.dtype, copy=False)[()] for part, like in zip(parts, arrays)
+            (part if like.dtype.kind == "c" else part.real)
+            .reshape(like.shape)
+            .astype(like.dtype, copy=False)[()]
+            for part, like in zip(parts, arrays)
         ]
         return pytree.unflatten(structure, sums)
 
@@ -73,7 +76,7 @@ class World:
         weighted = pytree.map_leaves(lambda leaf: leaf * float(count) if count else np.zeros_like(leaf), nest)
         dtype = np.result_type(np.float32, *pytree.leaves(weighted))
         sums, total = self.sum((weighted, dtype.type(count)))
-        return pytree.map_leaves(lambda leaf: leaf / (float(total) or 1.0), sums)
+        return pytree.map_leaves(lambda leaf: leaf / (float(total.real) or 1.0), sums)
 
     def broadcast(self, value: Any) -> Any:
         """Rank 0's value."""

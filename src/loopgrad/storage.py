@@ -5,6 +5,7 @@ a file runs no code and imports nothing.
 """
 
 import collections
+import itertools
 import json
 import os
 import secrets
@@ -22,6 +23,7 @@ from loopgrad.nn.checks import key_faults
 from loopgrad.nn.layer import Layer, children_of, named_arrays, named_entries
 
 PathLike = str | os.PathLike[str]
+_COMPLEX = "loopgrad.complex."  # and an array's name, in the metadata: safetensors has no complex128
 FORMAT_VERSION = 1
 _KEY = "loopgrad.nest"
 _PLAIN = (bool, int, float, str)
@@ -68,19 +70,21 @@ def flatten(nest: Any) -> tuple[np.ndarray, Callable[[Any], Any]]:
     leaves, structure = pytree.flatten(nest)
     arrays = [np.asarray(leaf) for leaf in leaves]
     for name, array in zip(pytree.leaf_names(structure, "nest"), arrays):
-        if array.dtype.kind not in "fiu":
+        if array.dtype.kind not in "fciu":
             raise TypeError(f"{name} is {array.dtype}, so it is no weight; keep it out of the nest")
-    forms = [(array.shape, array.dtype if array.dtype.kind == "f" else np.dtype(float)) for array in arrays]
-    numbers = [type(leaf) in (int, float) for leaf in leaves]
+    forms = [(array.shape, array.dtype if array.dtype.kind in "fc" else np.dtype(float)) for array in arrays]
+    numbers = [type(leaf) in (int, float, complex) for leaf in leaves]
+    arrays = list(map(_real_view, arrays))
     ends = np.cumsum([0] + [array.size for array in arrays]).tolist()
 
     def unflatten(vector: Any) -> Any:
         vector = vector if hasattr(vector, "__array_function__") else np.asarray(vector)
         if vector.shape != (ends[-1],):
             raise ValueError(f"this nest needs a vector of shape {(ends[-1],)}, not {vector.shape}")
+        parts = [vector[start:end] for start, end in itertools.pairwise(ends)]
         parts = [
-            vector[start:end].reshape(shape).astype(dtype)
-            for start, end, (shape, dtype) in zip(ends, ends[1:], forms)
+            (x[::2] + 1j * x[1::2] if dtype.kind == "c" else x).reshape(shape).astype(dtype)
+            for x, (shape, dtype) in zip(parts, forms)
         ]
         if isinstance(vector, np.ndarray):  # Python's numbers stay weakly typed
             parts = [part.item() if number else part for part, number in zip(parts, numbers)]
@@ -113,15 +117,28 @@ def read_arrays(path: PathLike) -> tuple[dict[str, np.ndarray], dict[str, str]]:
             for name in names:
                 if (dtype := file.get_slice(name).get_dtype()).startswith(("BF", "F8_", "F6_", "F4")):
                     raise ValueError(f"{name} in {path} is {dtype}, which NumPy lacks: save it as float32")
-            return {name: np.array(file.get_tensor(name)) for name in names}, file.metadata() or {}
+            arrays = {name: np.array(file.get_tensor(name)) for name in names}
+            metadata = file.metadata() or {}
     except safetensors.SafetensorError as error:
         advice = "; if torch.save wrote it, use safetensors.torch.save_file" if start == b"PK\3\4" else ""
         raise ValueError(f"{path} is damaged, or is not a safetensors file ({error}){advice}") from None
+    for name, x in arrays.items():
+        if metadata.pop(_COMPLEX + name, None):
+            if x.shape[-1:] != (2,) or x.dtype not in (np.float32, np.float64):
+                raise ValueError(f"{path} is damaged: {name} is not the two parts of complex numbers")
+            arrays[name] = x.view(np.promote_types(x.dtype, np.complex64))[..., 0]
+    return arrays, metadata
+
+
+def _real_view(x: np.ndarray) -> np.ndarray:
+    """Complex numbers with a last axis of their two parts."""
+    return x[..., None].view(x.real.dtype) if x.dtype.kind == "c" else x
 
 
 def write_arrays(path: PathLike, arrays: Mapping[str, np.ndarray], metadata: dict[str, str]) -> None:
     # safetensors copies raw memory, so a transposed or strided array must be laid out first.
-    packed = {name: np.asarray(array, order="C") for name, array in arrays.items()}
+    packed = {name: np.asarray(_real_view(np.asarray(array)), order="C") for name, array in arrays.items()}
+    metadata = metadata | {_COMPLEX + name: "pairs" for name, x in arrays.items() if np.iscomplexobj(x)}
     write_atomically(path, safetensors.numpy.save(packed, metadata))
 
 
@@ -164,7 +181,13 @@ def _rebuild(node: Any, leaves: Iterator[Any]) -> Any:
 
 
 def _form(leaf: Any) -> str:
-    return "scalar" if isinstance(leaf, np.generic) else "number" if isinstance(leaf, _PLAIN) else "array"
+    return (
+        "scalar"
+        if isinstance(leaf, np.generic)
+        else "number"
+        if isinstance(leaf, (*_PLAIN, complex))
+        else "array"
+    )
 
 
 def _as_form(form: str, array: np.ndarray) -> Any:

@@ -57,6 +57,17 @@ ROWWISE = {
     "matrix exponential": [
         "lg.expm(a[..., :2, :2] - b[..., 1:, 1:3] / 2)",
     ],
+    "complex": [
+        "parts((a + 1j * b) * (b - 2j) / (1j + a))", "parts(np.exp(1j * a - b))", "np.log(a * 1j - b).imag",
+        "parts(np.sqrt(1j * b - a).conj())", "np.angle(a - 1 + 1j * b)", "abs(a + 1j * b)",
+        "parts((a + 1j) ** (1j * b))", "np.real((a * 1j + b) @ (w + 1j * w[::-1]))",
+        "parts(np.where(keep, a * 1j, b)[..., ::-1].sum(-2) ** 2)", "parts(np.tanh(a + 0.5j * b))",
+    ],
+    "more complex": [
+        "parts(np.expm1(1j * a - b))", "parts(np.sin(a + 1j * b) + np.cos(b - 1j * a))",
+        "parts(np.sinh(a + 1j) * np.cosh(1j * b + 1))", "parts(np.vecdot(a + 1j * b, b - 1j))",
+        "parts(np.linalg.solve(a[..., :2, :2] + 3j * eye[1:, :2], b[..., :2, :]))",
+    ],
     "more functions": [
         "np.arcsin(a - 1)", "np.arccos(a - 1)", "np.arctan2(a - 1, b - 1)", "np.arcsinh(5 * a - 5)",
         "np.arccosh(a + 0.6)", "np.arctanh(a - 1)", "np.hypot(a, b)", "np.exp2(a)", "np.cbrt(a + b)",
@@ -210,12 +221,16 @@ def add_at(a, index, value):
     return a
 
 
+def parts(z):
+    return np.stack([z.real, z.imag], -1)
+
+
 def rows(a):
     return [np.arange(n) for n in a.shape[:-2]]
 
 
 NAMES = {"np": np, "lg": lg, "sp": scipy.special, "s": np.s_, "windows": sliding_window_view}
-NAMES |= {f.__name__: f for f in (put, add, add_at, rows)}
+NAMES |= {f.__name__: f for f in (put, add, add_at, parts, rows)}
 
 
 def function(call, dtype):

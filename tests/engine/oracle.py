@@ -45,6 +45,7 @@ def score(nest):
     """A number in which every entry counts differently, and which has curvature."""
     total = 0.0
     for k, y in enumerate(pytree.leaves(nest)):
+        y = np.stack([y.real, y.imag]) if y.dtype.kind == "c" else y
         if y.dtype.kind == "f":
             w = np.cos(k + 1.7 * np.arange(y.size)).reshape(y.shape).astype(y.dtype)
             total = total + np.sum(w * y * (1 + 0.25 * y))
@@ -120,7 +121,7 @@ def assert_same(actual, expected, tolerance=1e-10):
         assert isinstance(a, np.ndarray | np.generic), f"{name} is a {type(a)}"
         e = np.asarray(e)
         assert (a.shape, a.dtype) == (e.shape, e.dtype), f"{name}: {a.dtype}{a.shape}, not {e.dtype}{e.shape}"
-        if e.dtype.kind == "f":
+        if e.dtype.kind in "fc":
             size = np.max(np.abs(e[np.isfinite(e)]), initial=1)
             np.testing.assert_allclose(a, e, rtol=0, atol=tolerance * size, err_msg=name)
         else:

@@ -21,6 +21,7 @@ SMOOTH = [
     "sp.gammaln(2 + np.sin({v}))",
     "lg.binary_cross_entropy({v}, lg.sigmoid({u}))",
     "np.arcsin(0.9 * np.sin({v}))", "np.cbrt(1 + {v}**2)", "sp.xlogy({v}, 1 + {u}**2)",
+    "np.real(np.exp(1j * {v}) * ({u} - 1j))", "abs(np.sqrt({v} + 1j) + 1)", "(1 / ({v} - 2j)).imag",
     "lg.sigmoid({u}) * {v} + (1 - lg.sigmoid({u})) * np.tanh({v})",
 ]  # fmt: skip
 # A fresh weight {w} moves each kink off the exact ties that rounding could break either way.
@@ -40,6 +41,11 @@ ALONG_AN_AXIS = [
     "np.prod(1 + 0.2 * np.sin({v}), axis={axis})", "{v} - {v}.mean(axis={axis}, keepdims=True)",
     "{v} / np.sqrt(0.1 + np.var({v}, axis={axis}, keepdims=True))", "np.flip({v}, axis={axis})",
     "np.roll({v}, 2, axis={axis})", "np.cumprod(1 + 0.2 * np.sin({v}), axis={axis})",
+]  # fmt: skip
+# {a} is a positive definite matrix made of {v}.
+FACTORED = [
+    "np.linalg.solve({a}[..., ::-1, :], {v})", "np.linalg.slogdet({a})[1]", "np.linalg.inv({a})",
+    "lg.solve_triangular(np.linalg.cholesky({a}), {v}, lower=True)",
 ]  # fmt: skip
 ACROSS_ROWS = [
     "{v} - {v}.mean(axis=0)", "{v} * np.sin(np.sum({v}) / {v}.size)", "np.roll({v}, 1, axis=0)",
@@ -242,6 +248,11 @@ class StepWriter:
         else:
             self.write(f"np.swapaxes({v.name}, -1, -2) @ {v.name}")
 
+    def factored(self):
+        v = self.pick(lambda v: len(v.shape) == 2 and v.shape[0] < 6) or self.like((3, 2))
+        a = f"({v.name} @ {v.name}.mT / {v.shape[1]} + 4 * np.eye({v.shape[0]}, dtype={v.name}.dtype))"
+        self.fill(self.choose(FACTORED).replace("{a}", a), v)
+
     def look_up(self):
         v, form = self.of_rank(1), self.rng.integers(5)
         (n,) = v.shape
@@ -368,6 +379,7 @@ class StepWriter:
         kinds = [self.smooth] * 5 + [self.kinked, self.product, self.along_an_axis] * 2
         kinds += [self.gates, self.einsum, self.matrix_product, self.look_up, self.masked, self.sliced]
         kinds += [self.joined, self.rearranged, self.assigned]
+        kinds += [self.factored] * self.chance(0.5)
         kinds += [self.custom_rule, self.masked_nan_rows, self.transformed, self.noise] * 2 * self.chance(0.5)
         kinds += [self.converted] * self.chance(0.4)
         kinds += [self.across_rows] * 2 * (bool(self.rows) and not self.apart and self.chance(0.3))

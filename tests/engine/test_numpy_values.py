@@ -176,7 +176,7 @@ def test_a_refusal_names_what_the_user_wrote(message, f):
         ("np.sum(abs(x)**2)", 2 * np.eye(2)),
         ("np.cos(np.linalg.norm(x))", nan),
         ("np.linalg.norm(x, 3)**2", nan),
-        ("np.hypot(*x)**2", nan),
+        ("np.hypot(*x)**2", 2 * np.eye(2)),
         ("np.where(x[0] > 1, np.cos(np.linalg.norm(x)), 0)", 0),
     ],
 )
@@ -189,3 +189,9 @@ def test_second_derivatives_at_the_tip_of_a_norm(call, right, stepped):
     if "where" not in call:
         _, column = lg.jvp(lg.grad(loss), (np.zeros(2),), (np.eye(2)[0],))
         np.testing.assert_allclose(column[0], np.ravel(right)[0])
+
+
+def test_weights_that_sum_to_zero_are_refused():
+    for f in (lg.grad(np.average, 2), lg.jit(np.average)):
+        with pytest.raises(ZeroDivisionError, match="Weights sum to zero"):
+            f(np.ones(2), None, np.array([1.0, -1.0]))

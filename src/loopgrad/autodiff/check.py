@@ -13,7 +13,12 @@ MOST_ENTRIES = 2000  # of each leaf
 
 
 def _widened(x: Any) -> Any:
-    return x.astype(np.float64) if isinstance(x, np.ndarray | np.generic) and x.dtype.kind == "f" else x
+    inexact = isinstance(x, np.ndarray | np.generic) and x.dtype.kind in "fc"
+    return x.astype(_wide(x)) if inexact else x
+
+
+def _wide(x: Any) -> type:
+    return np.complex128 if np.iscomplexobj(x) else np.float64
 
 
 def check_grad(
@@ -25,7 +30,7 @@ def check_grad(
     sample of that many is checked, and the whole leaf along one random direction.
     """
     leaves, structure = weights(args[0])
-    point = [np.array(leaf, np.float64) for leaf in leaves]
+    point = [np.array(leaf, _wide(leaf)) for leaf in leaves]
     rest = pytree.map_leaves(_widened, args[1:])
 
     def at(function: Callable[..., Any], k: int = -1, shift: Any = 0.0) -> Any:
@@ -36,7 +41,7 @@ def check_grad(
     found = structure.flatten_up_to(at(claimed or grad(f)))
     rng = np.random.default_rng(0)
     for k, (name, x) in enumerate(zip(pytree.leaf_names(structure, _first_parameter(f)), point)):
-        slopes = np.asarray(found[k], np.float64)
+        slopes = np.asarray(found[k], x.dtype)
         if slopes.shape != x.shape:
             raise AssertionError(f"the gradient for {name} has the shape {slopes.shape}, not {x.shape}")
 
@@ -61,19 +66,21 @@ def check_grad(
         entries = (
             np.arange(x.size) if x.size <= MOST_ENTRIES else np.sort(rng.choice(x.size, MOST_ENTRIES, False))
         )
-        for entry in entries:
-            direction = np.zeros(x.shape)
-            direction.flat[entry] = 1
-            index = ", ".join(map(str, np.unravel_index(entry, x.shape))) if x.ndim else ""
-            compare(
-                f"{name} at index [{index}]" if index else name,
-                direction,
-                slopes.flat[entry],
-                abs(x.flat[entry]),
-            )
-        if x.size > MOST_ENTRIES:
-            direction = rng.standard_normal(x.shape) / np.sqrt(x.size)
-            compare(f"{name} along a random direction", direction, np.sum(slopes * direction), 1.0)
+        for unit, part in (
+            [(1, "the real part of "), (1j, "the imaginary part of ")] if x.dtype.kind == "c" else [(1, "")]
+        ):
+            along = (slopes / unit).real
+            for entry in entries:
+                direction = np.zeros(x.shape, x.dtype)
+                direction.flat[entry] = unit
+                index = ", ".join(map(str, np.unravel_index(entry, x.shape))) if x.ndim else ""
+                where = f"{part}{name} at index [{index}]" if index else part + name
+                compare(where, direction, along.flat[entry], abs(x.flat[entry]))
+            if x.size > MOST_ENTRIES:
+                direction = rng.standard_normal(x.shape) / np.sqrt(x.size)
+                compare(
+                    f"{part}{name} along a random direction", unit * direction, np.sum(along * direction), 1.0
+                )
 
 
 def _first_parameter(f: Any) -> str:

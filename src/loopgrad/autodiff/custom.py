@@ -125,7 +125,7 @@ class _Call:
         ]
 
     def _checked(self, g: Any, x: Value) -> Value | None:
-        if g is None or x.dtype.kind != "f":
+        if g is None or x.dtype.kind not in "fc":
             return None
         if operand(g).shape != x.shape:
             raise ValueError(

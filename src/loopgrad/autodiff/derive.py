@@ -62,7 +62,7 @@ class Derivative:
         self._residuals = _worth_saving(loop, self._inputs, list(cotangents.values()), outputs)
         split = loop.carries + loop.ys
         # An output that the backward loop needs is not saved again. Only floats are out of the user's reach.
-        stacked = {y: i for i, y in enumerate(outputs) if loop.carries <= i < split and y.dtype.kind == "f"}
+        stacked = {y: i for i, y in enumerate(outputs) if loop.carries <= i < split and y.dtype.kind in "fc"}
         extra = [node for node in self._residuals if node not in stacked]
         self._result_of = stacked | {node: split + k for k, node in enumerate(extra)}
         step = Graph(self._inputs, [*outputs[:split], *extra, *outputs[split:]])
@@ -210,13 +210,13 @@ def active_inputs(loop: Loop, wanted: Sequence[bool]) -> list[bool]:
 def _sources(loop: Loop) -> dict[Node, list[Node]]:
     """For each value, those to which it passes a cotangent. A carry passes it to the step before."""
     sources = {
-        node: [arg for arg in node.args if arg.dtype is None or arg.dtype.kind == "f"]
+        node: [arg for arg in node.args if arg.dtype is None or arg.dtype.kind in "fc"]
         for node in loop.step.nodes
-        if node.op.linearize or ((node.op.vjp or node.op is ITEM) and node.dtype.kind == "f")
+        if node.op.linearize or ((node.op.vjp or node.op is ITEM) and node.dtype.kind in "fc")
     }
     _, carries, _ = loop.split_inputs(loop.step.inputs)
     return sources | {
-        carry: [new] for carry, new in zip(carries, loop.step.outputs) if carry.dtype.kind == "f"
+        carry: [new] for carry, new in zip(carries, loop.step.outputs) if carry.dtype.kind in "fc"
     }
 
 

@@ -69,7 +69,7 @@ class Forward(Interpreter):
             return list(map(self.dual, results, pushed))
         if op.vjp is None or op.infer(*args, **params)[1].kind not in "fc":
             return op(*values, **params)
-        if op.elementwise and op is not ops.CAST and all(x.dtype.kind != "c" for x in args):
+        if op.elementwise and op not in (ops.CAST, ops.COMPLEX) and all(x.dtype.kind != "c" for x in args):
             y = op(*values, **params)
             with np.errstate(all="ignore"):  # its Jacobian is diagonal, and so its own transpose
                 parts = [op.vjp(i, t, y, *values, **params) for i, t in enumerate(tangents) if t is not None]

@@ -53,7 +53,7 @@ def _sketch(node: Node, args: list[Any]) -> Any:
         return evaluate(node, args)
     loop, steps = node.params["loop"], node.params["steps"]
     consts, state, xs = loop.split_inputs(args)
-    xs = [np.max(x, 0) if steps else ops.zeros(x.shape[1:], x.dtype) for x in xs]
+    xs = [ops.MAX(x, axes=(0,))[0] if steps else ops.zeros(x.shape[1:], x.dtype) for x in xs]
     for _ in range(loop.carries + 1):
         env = loop.step.values([*consts, *state, *xs], _sketch)
         new, ys, totals = loop.split_outputs([env[y] for y in loop.step.outputs])

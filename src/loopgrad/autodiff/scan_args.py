@@ -90,7 +90,7 @@ def by_row(flags: Value, like: Value) -> Value:
 
 
 def cut_gradient(cut: Value, state: Value) -> Value:
-    if type(state) is not Tracer or state.dtype.kind != "f":
+    if type(state) is not Tracer or state.dtype.kind not in "fc":
         return state
     return np.where(by_row(cut, state), ops.STOP_GRADIENT(state), state)
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from loopgrad.graph import numerics, ops
 from loopgrad.graph.core import CONSTANT, INPUT, ITEM, Node, Op, Value, constant
-from loopgrad.graph.numpy_api.operands import reshaped
+from loopgrad.graph.numpy_api.operands import conjugate, reshaped
 from loopgrad.graph.source import tracing_error
 from loopgrad.graph.trace import unchanged
 from loopgrad.graph.tracer import Interpreter, Tracer
@@ -65,7 +65,7 @@ class Tape(Interpreter):
         return [self._record(ITEM, (parent,), {"index": i}, y) for i, y in enumerate(results)]
 
     def _record(self, op: Op, args: tuple[Node, ...], params: dict[str, Any], value: Value) -> Value:
-        if value.dtype.kind != "f":
+        if value.dtype.kind not in "fc":
             return value
         node = Node(op, args, params, value.shape, value.dtype, value)
         self._keep(node)
@@ -101,6 +101,8 @@ def contributions(node: Node, g: Any) -> Iterator[tuple[Node, Any]]:
     values = [g, node.value]
     if node.op is not ops.PLACE:  # whose rule needs none of its arguments, which may be very many
         values += [arg.value for arg in node.args]
+    if node.dtype.kind == "c" and node.op not in ops.LINEAR:
+        values[1:] = map(conjugate, values[1:])
     pooled = (
         node.op.save_for_backward
         and node.op.elementwise

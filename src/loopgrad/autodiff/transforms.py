@@ -13,13 +13,13 @@ from loopgrad.autodiff.forward import Forward
 from loopgrad.autodiff.tape import Tape, backward_pass
 from loopgrad.graph import ops
 from loopgrad.graph.core import Node, Value
-from loopgrad.graph.numpy_api.operands import cast, floating, is_weak, operand
+from loopgrad.graph.numpy_api.operands import cast, inexact, is_weak, operand
 from loopgrad.graph.source import call_user
 from loopgrad.graph.tracer import Tracer
 
 Argnums = int | Sequence[int]
 JACOBIAN_BYTES = 1 << 28  # the cotangents of one batched pass; a larger Jacobian takes several
-_NUMBERS = (Tracer, np.ndarray, np.generic, float, int)
+_NUMBERS = (Tracer, np.ndarray, np.generic, float, int, complex)
 
 
 def released(x: Value) -> Value:
@@ -34,7 +34,7 @@ def weights(nest: Any) -> tuple[list[Any], pytree.Structure]:
     leaves, structure = pytree.flatten(nest)
     for i, leaf in enumerate(leaves):
         kind = getattr(leaf, "dtype", np.dtype(type(leaf))).kind if isinstance(leaf, _NUMBERS) else "O"
-        if kind not in "fiu":
+        if kind not in "fciu":
             name = pytree.leaf_names(structure, "argument")[i]
             what = f"an array of {leaf.dtype}" if isinstance(leaf, np.ndarray) else f"a {type(leaf).__name__}"
             raise TypeError(
@@ -64,7 +64,7 @@ class Recording:
         with Tape() as self.tape:
             for i in chosen:
                 leaves, structure = weights(args[i])
-                traced = [self.tape.input(floating(leaf), is_weak(leaf)) for leaf in leaves]
+                traced = [self.tape.input(inexact(leaf), is_weak(leaf)) for leaf in leaves]
                 args[i] = structure.unflatten(traced)
                 self.structures.append(structure)
                 self.inputs += [x.node for x in traced]
@@ -121,6 +121,8 @@ def value_and_grad(f: Callable[..., Any], argnums: Argnums = 0, has_aux: bool = 
                 f"this returned {_what(loss)}; "
                 "sum it, use lg.jacobian, or pass has_aux=True if it returns (loss, more)"
             )
+        if np.iscomplexobj(loss):
+            raise TypeError("a gradient needs a real loss, but this one is complex; take .real or abs")
         grads = recording.pull([loss], [operand(loss).dtype.type(1)])
         return recording.value(recording.result), recording.nested(grads)
 
@@ -163,8 +165,10 @@ def vjp(f: Callable[..., Any], *args: Any, has_aux: bool = False) -> tuple[Any, 
 def jacobian(f: Callable[..., Any], argnums: Argnums = 0) -> Callable[..., Any]:
     """The function that gives every derivative of ``f``, shaped ``output.shape + input.shape``."""
 
-    def pulled(recording: Recording, y: Value, entries: np.ndarray) -> list[Value]:
-        basis = (entries[:, None] == np.arange(y.size)).astype(y.dtype).reshape(len(entries), *y.shape)
+    def pulled(recording: Recording, y: Value, entries: np.ndarray, unit: complex = 1) -> list[Value]:
+        basis = np.where(entries[:, None] == np.arange(y.size), y.dtype.type(unit), 0).reshape(
+            len(entries), *y.shape
+        )
         try:
             with Batching(len(basis)) as batch:
                 return list(map(batch.stacked, recording.pull([y], [batch.example(basis)])))
@@ -175,7 +179,13 @@ def jacobian(f: Callable[..., Any], argnums: Argnums = 0) -> Callable[..., Any]:
         nodes = [*recording.inputs, *recording.tape.nodes, y]
         each = sum(math.prod(x.shape) * x.dtype.itemsize for x in nodes if x.dtype is not None)
         passes = np.array_split(np.arange(y.size), max(min(y.size * each // JACOBIAN_BYTES + 1, y.size), 1))
-        blocks = zip(*[pulled(recording, y, entries) for entries in passes])
+        found = [pulled(recording, y, entries) for entries in passes]
+        if y.dtype.kind == "c":
+            if any(x.dtype.kind == "c" for x in recording.inputs):
+                raise TypeError("a jacobian from complex to complex values is not one array; use vjp")
+            turned = [pulled(recording, y, entries, 1j) for entries in passes]
+            found = [[re + 1j * im for re, im in zip(*both)] for both in zip(found, turned)]
+        blocks = zip(*found)
         return recording.nested(
             [
                 np.concatenate(parts).reshape(y.shape + x.shape)[()]
@@ -209,7 +219,7 @@ def jvp(
         given: Any = tuple(tangents)
         for name, leaf, t in zip(names, leaves, list[Any](structure.flatten_up_to(given))):
             if t is not None:
-                x, t = floating(leaf), operand(t)
+                x, t = inexact(leaf), operand(t)
                 if t.shape != x.shape:
                     raise ValueError(f"the tangent of {name} must have the shape {x.shape}, not {t.shape}")
                 weak, leaf = is_weak(leaf), forward.dual(released(x), cast(t, x.dtype))

@@ -20,6 +20,7 @@ from loopgrad.compiler.lower_graph import Lowered, lower_graph
 from loopgrad.compiler.native import forbidden_reason
 from loopgrad.compiler.units import KernelCall, Repeat
 from loopgrad.graph.core import Graph
+from loopgrad.graph.pairs import has_complex, is_complex, paired
 
 BYTE = np.dtype(np.uint8)
 
@@ -36,7 +37,9 @@ class Executable:
     """
 
     def __new__(cls, *args: Any, **options: Any) -> "Executable":
-        return super().__new__(_Evaluated if args and forbidden_reason() else cls)
+        if not args:
+            return super().__new__(cls)
+        return super().__new__(_Evaluated if forbidden_reason() else _Paired if has_complex(args[0]) else cls)
 
     def __init__(self, graph: Graph, donate: dict[int, int] | None = None, fuse: bool = True) -> None:
         self._tuning, self._donate = tuning.host_tuning(), donate or {}
@@ -129,6 +132,26 @@ class Executable:
         plan, _ = self._plan()
         head = f"{len(plan.commands)} commands, {plan.tasks} threads, {plan.bytes:,} bytes of workspace"
         return "\n".join([head, *map(str, self._lowered.units)])
+
+
+class _Paired(Executable):
+    """For a graph with complex values. The machine code sees the two real parts, in the same memory."""
+
+    def __init__(self, graph: Graph, donate: Any = None, fuse: bool = True) -> None:
+        super().__init__(paired(graph), donate, fuse)
+        self._takes = [
+            (i, x.dtype, np.finfo(x.dtype).dtype) for i, x in enumerate(graph.inputs) if is_complex(x)
+        ]
+        self._gives = [(i, y.dtype) for i, y in enumerate(graph.outputs) if is_complex(y)]
+
+    def __call__(self, *args: Any) -> list[np.ndarray]:
+        arrays = list(args)
+        for i, whole, part in self._takes:
+            arrays[i] = np.asarray(args[i], whole)[..., None].view(part)
+        outputs = super().__call__(*arrays)
+        for i, whole in self._gives:
+            outputs[i] = outputs[i].view(whole)[..., 0]
+        return outputs
 
 
 class _Evaluated(Executable):

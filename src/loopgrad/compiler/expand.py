@@ -14,6 +14,7 @@ from loopgrad.compiler.split import Program, Role, Split, split
 from loopgrad.graph import ops
 from loopgrad.graph.core import CONSTANT, ITEM, Graph, Node, Op, Shape, constant, made, placeholder
 from loopgrad.graph.loop import Loop
+from loopgrad.graph.pairs import has_complex, is_complex, paired_loop
 from loopgrad.graph.rewrite import decomposed
 
 F32, F64 = np.dtype(np.float32), np.dtype(np.float64)
@@ -91,6 +92,12 @@ def unsupported_reason(loop: Loop) -> str | None:
 
 
 def _reasons(loop: Loop) -> Any:
+    if has_complex(loop.flat):
+        loop = paired_loop(loop)
+        stay = [
+            x for x in loop.flat.nodes if any(map(is_complex, x.args)) and x.op not in (ops.REAL, ops.IMAG)
+        ]
+        yield from (f"{x.op.name} has no machine code for complex values" for x in stay)
     for node in (*loop.flat.inputs, *loop.flat.nodes):
         if node.dtype is not None and not is_native(node.dtype):
             yield f"{node.dtype} has no machine code"

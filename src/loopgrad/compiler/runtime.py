@@ -12,7 +12,7 @@ from loopgrad.graph.loop import Loop, evaluate
 
 MOST_PLANS = 512  # for one loop, each for another number of steps
 
-_SCAN = Op("scan", NotImplemented, NotImplemented)
+_SCAN = Op("scan", NotImplemented, lambda *_, loop, steps: loop.result_types(steps), linearize=NotImplemented)
 
 
 def run(loop: Loop, operands: Sequence[np.ndarray], steps: int) -> list[np.ndarray]:

@@ -14,6 +14,7 @@ from loopgrad.graph import numerics, ops
 from loopgrad.graph.core import Graph, Node, Op, Value, placeholder
 from loopgrad.graph.loop import Loop
 from loopgrad.graph.numpy_api.operands import operand
+from loopgrad.graph.pairs import has_complex, is_complex, paired
 from loopgrad.graph.rewrite import decomposing, rewrite
 from loopgrad.graph.source import NeedsValues, call_user
 from loopgrad.graph.trace import to_graph
@@ -43,7 +44,9 @@ def traced(f: Callable[..., Sequence[Value]], like: Sequence[Any]) -> Graph:
 def lowered(graph: Graph, known: Callable[[Node], bool], instead: Mapping[Op, Callable[..., Any]]) -> Graph:
     """The graph and the steps in it, with each operation as ``instead`` writes it, or else as its own record
     decomposes it unless it is ``known``. What is left that the format lacks is for its writer to refuse."""
-    expand = decomposing(known, instead)
+    if any(map(is_complex, graph.inputs + graph.outputs)):
+        raise Refused("a complex input, state or output; pass z.real and z.imag, and join them inside")
+    graph, expand = paired(graph) if has_complex(graph) else graph, decomposing(known, instead)
 
     def rule(node: Node, args: list[Any]) -> Any:
         return np.zeros(node.shape, node.dtype) if 0 in node.shape else expand(node, args)

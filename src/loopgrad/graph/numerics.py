@@ -1,5 +1,6 @@
 """The NumPy meaning of the primitives that take more than one call. Large results come from the pool."""
 
+import cmath
 import math
 from collections.abc import Callable
 from functools import cache, partial
@@ -72,7 +73,7 @@ def scale(g: Any, slope: Any) -> Any:
         return g if g == 0 and product != product else product
     if product.size == 0 or (not any(g.strides) and g.flat[0] != 0):
         return product
-    return np.where(g == 0, g, product) if math.isnan(np.minimum.reduce(compact(product), None)) else product
+    return np.where(g == 0, g, product) if cmath.isnan(np.minimum.reduce(compact(product), None)) else product
 
 
 def where(condition: Any, a: Any, b: Any) -> Any:
@@ -89,6 +90,12 @@ def where(condition: Any, a: Any, b: Any) -> Any:
 def sigmoid(x: Any) -> Any:
     small = np.exp(-np.abs(x))
     return np.maximum(small, x >= 0) / (1 + small)
+
+
+def from_parts(re: Any, im: Any) -> Any:
+    out = pool.empty(np.broadcast(re, im).shape, np.promote_types(re.dtype, np.complex64))
+    out.real, out.imag = re, im
+    return out
 
 
 def whole_power(x: Any, *, n: int) -> Any:
@@ -198,7 +205,7 @@ def einsum(a: Any, b: Any, *, spec: str, guard: Shape = ()) -> Any:
     if guard:  # what is not finite in an operand shows in the product, so the smaller of them tells
         other = (b, a)[guard[0]]
         witness = other if len(guard) == 1 and other.size < product.size else product
-        if witness.size and not math.isfinite(np.add.reduce(witness, None)):
+        if witness.size and not cmath.isfinite(np.add.reduce(witness, None)):
             return guarded(partial(_einsum, spec=spec), a, b, guard)
     return product
 
@@ -212,7 +219,7 @@ def guarded(times: Callable[[Any, Any], Any], a: Any, b: Any, guard: Shape) -> A
         finite[1 - i] = np.where(ok, factors[1 - i], 0)
         met = (factors[i] != 0).astype(a.dtype), (~ok).astype(a.dtype)
         spoiled.append(times(*(met[::-1] if i else met)))
-    return np.where(sum(spoiled[1:], spoiled[0]) > 0, times(a, b), times(*finite))
+    return np.where(sum(spoiled[1:], spoiled[0]) != 0, times(a, b), times(*finite))
 
 
 def _einsum(a: Any, b: Any, spec: str) -> Any:

@@ -6,6 +6,7 @@ The rest of NumPy is composed from these in ``numpy_api``.
 import math
 from collections.abc import Callable, Iterable
 from functools import lru_cache, partial
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -292,12 +293,38 @@ CHECK = Op(  # x, if all of `ok` (shaped like x) is true; `error` is an exceptio
     _each(None, lambda g, *_, error: g),
     True,
 )
+
+
+def _vjp_cast(g: Value, y: Value, x: Value, *, dtype: np.dtype) -> Value:
+    g = REAL(g) if dtype.kind == "c" != x.dtype.kind else g
+    return g if g.dtype == x.dtype else CAST(g, dtype=x.dtype)
+
+
 CAST: Op = Op(
     "cast",
     lambda x, *, dtype: x.astype(dtype),
     lambda x, *, dtype: (x.shape, dtype),
-    _each(lambda g, y, x, *, dtype: CAST(g, dtype=x.dtype)),
+    _each(_vjp_cast),
     elementwise=True,
+)
+
+# Complex numbers. A cotangent is that of the real part plus i times that of the imaginary part, as in
+# PyTorch. The backward pass therefore gives every other rule conjugate values.
+
+
+def _part(name: str, rule: Callable[..., Value]) -> Op:
+    return Op(name, attrgetter(name), lambda z: (z.shape, np.finfo(z.dtype).dtype), _each(rule), True)
+
+
+REAL: Op = _part("real", lambda g, y, z: CAST(g, dtype=z.dtype))
+IMAG: Op = _part("imag", lambda g, y, z: COMPLEX(zeros(g.shape, g.dtype), g))
+CONJ: Op = elementwise("conj", np.conjugate, lambda g, y, z: CONJ(g))
+COMPLEX: Op = Op(  # of two parts with one shape
+    "complex",
+    numerics.from_parts,
+    lambda re, im: (re.shape, np.promote_types(re.dtype, np.complex64)),
+    _each(lambda g, *_: REAL(g), lambda g, *_: IMAG(g)),
+    True,
 )
 
 # Reductions. They keep the reduced axes, with size 1.
@@ -505,3 +532,9 @@ UPDATE: Op = (
         decompose=_update_by_choice,
     )
 )
+
+LINEAR = {
+    *(ADD, SUBTRACT, NEGATIVE, WHERE, PATCH, STOP_GRADIENT, CHECK, CAST, SUM, CUMSUM),
+    *(RESHAPE, BROADCAST, TRANSPOSE, SLICE, PLACE, CONCATENATE, GATHER, SCATTER, UPDATE),
+}
+"""The operations that treat real and imaginary parts alike and apart."""

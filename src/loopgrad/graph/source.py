@@ -81,6 +81,17 @@ def tracing_error(message: str, kind: type[TracingError] = TracingError) -> Trac
     return kind(f"{message} (at {user_line()})")
 
 
+def not_for_complex() -> TracingError:
+    """The refusal of complex values, in the name of the function that the user called."""
+    frame, user, name = sys._getframe(1), user_frame(), ""
+    while frame.f_back is not None and frame is not user and frame.f_code is not call_user.__code__:
+        if _is_ours(frame):
+            numpy = frame.f_locals.get("function", frame.f_locals.get("ufunc"))  # as the tracer calls them
+            name = getattr(numpy, "__name__", frame.f_code.co_name)
+        frame = frame.f_back
+    return tracing_error(f"{name} does not take complex values here; give it z.real, z.imag or abs(z)")
+
+
 def call_user(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call ``f``, and bring out a refusal that NumPy has wrapped, as it does for ``buffer[i] = x``."""
     try:

@@ -93,7 +93,9 @@ def concrete(x: Any) -> Any:
 
 def _operator(ufunc: np.ufunc, swap: bool = False) -> Callable[..., Any]:
     def method(self: Tracer, *other: Any) -> Any:
-        if self.weak and all(type(x) in (bool, int, float) or getattr(x, "weak", False) for x in other):
+        if self.weak and all(
+            type(x) in (bool, int, float, complex) or getattr(x, "weak", False) for x in other
+        ):
             return _as_python(ufunc, *((*other, self) if swap else (self, *other)))
         if other and type(other[0]) in _NO_NUMBERS and not self.shape:
             if ufunc in (np.equal, np.not_equal) and type(other[0]) not in (list, tuple):
@@ -286,6 +288,9 @@ class Tracer:
         y = y.astype(int) if digits is None and not self.shape else y
         return Tracer(y.interpreter, y.node, True) if type(y) is Tracer and self.weak else y
 
+    real, imag = property(_method(np.real)), property(_method(np.imag))
+    conj = conjugate = _operator(np.conjugate)
+
     def reshape(self, *shape: Any, **kwargs: Any) -> Any:
         return np.reshape(self, shape[0] if len(shape) == 1 else shape, **kwargs)
 
@@ -341,7 +346,7 @@ class Tracer:
         value = concrete(self)
         if value is not None and _constants([self]):
             return value
-        if self.dtype.kind != "f":
+        if self.dtype.kind not in "fc":
             if value is not None:
                 return value
             what, instead = (

@@ -72,14 +72,17 @@ class Layer:
         return layer
 
     def astype(self, dtype: DTypeLike) -> Self:
-        """A copy whose floating-point arrays, fixed ones too, have this type."""
+        """A copy whose floating-point arrays, fixed ones too, have this type; complex ones, in each part."""
         if np.dtype(dtype) not in (np.float32, np.float64):
             raise ValueError(f"weights are float32 or float64, not {np.dtype(dtype)}")
+
+        types: dict[Any, Any] = {"f": dtype, "c": np.promote_types(dtype, np.complex64)}
 
         def cast(leaf: Any) -> Any:
             if isinstance(leaf, Layer):
                 return leaf.astype(dtype)
-            return leaf.astype(dtype) if hasattr(leaf, "dtype") and leaf.dtype.kind == "f" else leaf
+            kind = leaf.dtype.kind if hasattr(leaf, "dtype") else None
+            return leaf.astype(types[kind]) if kind in types else leaf
 
         fields = optree.tree_map(cast, vars(self), is_leaf=lambda node: isinstance(node, Layer))  # type: ignore[arg-type]
         return self.replace(**fields)
@@ -140,7 +143,7 @@ def _freeze(layer: Layer) -> None:
     for name in layer.weight_fields:
         for leaf in pytree.leaves(fields[name]):
             dtype = getattr(leaf, "dtype", None)
-            if not isinstance(leaf, float) and getattr(dtype, "kind", None) != "f":
+            if not isinstance(leaf, float | complex) and getattr(dtype, "kind", None) not in ("f", "c"):
                 raise TypeError(
                     f"{owner}.{name} holds {dtype or type(leaf).__name__}, but weights are floating-point; "
                     f"if it is no weight, declare it as `{name}: ... = lg.nn.fixed()`"
@@ -180,7 +183,7 @@ def _same(a: Any, b: Any) -> bool:
     if a is b:
         return True
     if isinstance(a, np.ndarray | float) and isinstance(b, np.ndarray | float):
-        return np.array_equal(a, b, equal_nan=np.result_type(a, b).kind == "f")
+        return np.array_equal(a, b, equal_nan=np.result_type(a, b).kind in "fc")
     return not (getattr(a, "ndim", 0) or getattr(b, "ndim", 0)) and bool(a == b)
 
 
@@ -235,8 +238,6 @@ def named_arrays(nest: Any) -> dict[str, np.ndarray]:
     for name, (leaf, is_array) in named_entries(nest).items():
         if is_array:
             arrays[name] = np.asarray(leaf)
-            if arrays[name].dtype.kind not in "biuf":
-                raise TypeError(
-                    f"cannot store {name} ({type(leaf).__name__}): it is not made of real numbers"
-                )
+            if arrays[name].dtype.kind not in "biufc":
+                raise TypeError(f"cannot store {name} ({type(leaf).__name__}): it is not made of numbers")
     return arrays

@@ -12,7 +12,7 @@ from loopgrad import pytree
 from loopgrad.autodiff.record import Recorder, Scanned
 from loopgrad.autodiff.tape import backward_pass
 from loopgrad.graph.core import Node, constant
-from loopgrad.graph.numpy_api.operands import floating, is_weak, operand
+from loopgrad.graph.numpy_api.operands import inexact, is_weak, operand
 from loopgrad.graph.source import TracingError, call_user
 from loopgrad.graph.tracer import Tracer
 from loopgrad.show.names import Names
@@ -104,7 +104,7 @@ def run(f: Function, given: dict[str, Any], differentiated: Collection[Leaf], wi
                     f"{name} is being differentiated already; call this outside grad, jit and scan"
                 )
             traced = [
-                tape.input(floating(x), is_weak(x)) if (name, i) in differentiated else x
+                tape.input(inexact(x), is_weak(x)) if (name, i) in differentiated else x
                 for i, x in enumerate(leaves)
             ]
             nodes = [x.node if tape.owns(x) else None for x in traced]
@@ -118,6 +118,8 @@ def run(f: Function, given: dict[str, Any], differentiated: Collection[Leaf], wi
         raise TypeError(
             f"a gradient needs a function that returns one number, but this returned {what}; sum it"
         )
+    if np.iscomplexobj(loss):
+        raise TypeError("a gradient needs a real loss, but this one is complex")
     output = loss.node if type(loss) is Tracer and tape.owns(loss) else constant(operand(loss))
     return Run(arguments, names, tape.nodes, output, tape.scans)
 
@@ -151,7 +153,7 @@ def run_for_all(f: Function, given: dict[str, Any]) -> Run:
 def _takes_a_float(f: Function, given: dict[str, Any], key: Leaf) -> bool:
     name, i = key
     leaves, structure = pytree.flatten(given[name])
-    leaves[i] = floating(leaves[i])
+    leaves[i] = inexact(leaves[i])
     try:
         with np.errstate(all="ignore"):
             f(given | {name: structure.unflatten(leaves)}, Names())

@@ -17,14 +17,20 @@ from loopgrad.graph.numpy_api.operands import (
     ordinary,
     promoted,
     promotion_type,
+    real_only,
     reshaped,
     weak_operand,
 )
 from loopgrad.graph.numpy_api.reductions import NORM
-from loopgrad.graph.source import tracing_error
+from loopgrad.graph.source import not_for_complex, tracing_error
 from loopgrad.graph.tracer import HANDLERS, Tracer
 
 _COMPARISONS = (np.less, np.less_equal, np.greater, np.greater_equal, np.equal, np.not_equal)
+_FOR_COMPLEX = {
+    *(np.add, np.subtract, np.multiply, np.divide, np.negative, np.positive, np.conjugate, np.absolute),
+    *(np.power, np.float_power, np.square, np.reciprocal, np.sqrt, np.exp, np.expm1, np.log),
+    *(np.sin, np.cos, np.sinh, np.cosh, np.tanh, np.equal, np.not_equal, np.isnan, np.isinf, np.isfinite),
+}
 
 
 def _typed(ufunc: np.ufunc, compute: Callable[..., Value]) -> Callable[..., Value]:
@@ -41,6 +47,8 @@ def _typed(ufunc: np.ufunc, compute: Callable[..., Value]) -> Callable[..., Valu
 
     def handler(*args: Any) -> Value:
         operands = [weak_operand(ordinary(x)) for x in args]
+        if ufunc not in _FOR_COMPLEX and any(map(np.iscomplexobj, operands)):
+            raise not_for_complex()
         return compute(*map(cast, operands, resolve(*map(promotion_type, operands))))
 
     def unary(x: Tracer) -> Value:
@@ -67,6 +75,9 @@ def _square(x: Value) -> Value:
         node = x.node.args[0] if x.node.op is ops.RESHAPE else x.node
         if node.op is ops.ABS and node.args[0].dtype == x.dtype:
             return reshaped(_square(Tracer(x.interpreter, node.args[0])), x.shape)
+        if node.op is ops.UFUNCS[np.hypot] and x.dtype != np.float16:
+            a, b = (_square(Tracer(x.interpreter, arg)) for arg in node.args)
+            return reshaped(a + b, x.shape)
         if node.op is NORM and node.params["ord"] == 2 and node.args[0].dtype == x.dtype != np.float16:
             total = ops.SUM(_square(Tracer(x.interpreter, node.args[0])), axes=node.params["axes"])
             return reshaped(total / node.params["count"], x.shape)
@@ -79,8 +90,8 @@ def _multiply(a: Value, b: Value) -> Value:
 
 def _power(a: Value, b: Value) -> Value:
     if type(b) is not Tracer and not b.shape:
-        if b in (0, 1, 2, 3) or (b == -1 and a.dtype.kind == "f"):
-            return _square(a) if b == 2 else ops.WHOLE_POWER(a, n=int(b))
+        if b in (0, 1, 2, 3) or (b == -1 and a.dtype.kind in "fc"):
+            return _square(a) if b == 2 else ops.WHOLE_POWER(a, n=int(b.real))
         if b == 0.5:
             return ops.SQRT(a)
     return ops.POWER(a, b)
@@ -110,10 +121,12 @@ _COMPOSED: dict[np.ufunc, Callable[..., Any]] = {
     np.float_power: _power,
     np.square: _square,
     np.positive: duplicate,
-    np.reciprocal: lambda x: ops.WHOLE_POWER(x, n=-1) if x.dtype.kind == "f" else (1 / x).astype(x.dtype),
+    np.reciprocal: lambda x: ops.WHOLE_POWER(x, n=-1) if x.dtype.kind in "fc" else (1 / x).astype(x.dtype),
     np.divmod: lambda a, b: (a // b, a % b),
     np.fmod: _fmod,
     np.fabs: ops.ABS,
+    np.absolute: lambda x: np.hypot(x.real, x.imag) if x.dtype.kind == "c" else ops.ABS(x),
+    np.conjugate: lambda x: ops.CONJ(x) if x.dtype.kind == "c" else duplicate(x),
     np.fmax: _unless_nan(ops.MAXIMUM),
     np.fmin: _unless_nan(ops.MINIMUM),
     np.heaviside: lambda x, h: np.where(x == 0, h, np.maximum(np.sign(x), 0)),
@@ -124,7 +137,7 @@ _COMPOSED: dict[np.ufunc, Callable[..., Any]] = {
     np.greater_equal: lambda a, b: ops.LESS_EQUAL(b, a),
     np.isnan: lambda x: ops.NOT_EQUAL(x, x),
     np.isinf: lambda x: abs(x) == np.inf,
-    np.isfinite: lambda x: abs(x) < np.inf,
+    np.isfinite: lambda x: abs(x) < np.inf if x.dtype.kind != "c" else x - x == 0,
     np.logical_and: lambda a, b: ops.AND(_truth(a), _truth(b)),
     np.logical_or: lambda a, b: ops.OR(_truth(a), _truth(b)),
     np.logical_xor: lambda a, b: ops.XOR(_truth(a), _truth(b)),
@@ -133,6 +146,23 @@ _COMPOSED: dict[np.ufunc, Callable[..., Any]] = {
 HANDLERS.update({ufunc: _typed(ufunc, compute) for ufunc, compute in (ops.UFUNCS | _COMPOSED).items()})
 # SciPy's ufuncs are met by name, so that SciPy is imported by those who use it.
 HANDLERS.update({f"scipy.special.{name}": partial(_typed, compute=f) for name, f in special.UFUNCS.items()})
+
+
+HANDLERS[np.real] = lambda z: z.viewed_as(ops.REAL(z), ops.REAL, {}) if z.dtype.kind == "c" else z
+HANDLERS[np.imag] = lambda z: (
+    z.viewed_as(ops.IMAG(z), ops.IMAG, {}) if z.dtype.kind == "c" else np.zeros_like(z)
+)
+HANDLERS[np.iscomplexobj] = lambda x: x.dtype.kind == "c"
+HANDLERS[np.isrealobj] = lambda x: x.dtype.kind != "c"
+
+
+@handles(np.angle)
+def angle(z: Value, deg: bool = False) -> Value:
+    """At 0 its gradient is 0, as in PyTorch."""
+    zero = z == 0
+    y = np.arctan2(z.imag, np.where(zero, np.copysign(1, z.real), z.real))
+    y = np.where(zero, ops.STOP_GRADIENT(y), y)
+    return y * (180 / np.pi) if deg else y
 
 
 @handles(np.where)
@@ -187,7 +217,7 @@ def isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool 
 
 @handles(np.nan_to_num)
 def nan_to_num(x: Value, copy: bool = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Value:
-    result = duplicate(x)
+    result = duplicate(real_only(x))
     if x.dtype.kind == "f":
         top = np.finfo(x.dtype).max
         fills = nan, top if posinf is None else posinf, -top if neginf is None else neginf
@@ -217,7 +247,7 @@ def polyval(p: Any, x: Any) -> Value:
 @handles(np.astype)
 def astype(x: Value, dtype: Any, *, copy: bool = True) -> Value:
     dtype = np.dtype(dtype)
-    if dtype.kind not in "fiub":
+    if dtype.kind not in "fciub":
         raise tracing_error(f"a traced value cannot become {dtype}")
     if x.dtype != dtype or not (copy or x.weak):
         return cast(x, dtype)

@@ -10,7 +10,7 @@ from numpy.linalg import LinAlgError
 from loopgrad.graph import linalg, ops
 from loopgrad.graph.core import Value
 from loopgrad.graph.linalg import T, identity, times
-from loopgrad.graph.numpy_api.operands import broadcast, floating, handles, promoted
+from loopgrad.graph.numpy_api.operands import broadcast, conjugate, handles, inexact, promoted, real_only
 from loopgrad.graph.source import tracing_error
 from loopgrad.graph.tracer import HANDLERS, concrete
 
@@ -20,7 +20,7 @@ MOST_SQUARINGS = 20  # in expm where values are not known, so that each of them 
 
 
 def _matrix(a: Any, square: bool = True) -> Value:
-    a = floating(a)
+    a = inexact(a)
     if a.ndim < 2 or (square and a.shape[-1] != a.shape[-2]):
         kind = "square" if square else "rows and columns"
         raise LinAlgError(f"the last two axes of the matrix must be {kind}, but its shape is {a.shape}")
@@ -28,7 +28,7 @@ def _matrix(a: Any, square: bool = True) -> Value:
 
 
 def _solved(how: Any, a: Any, b: Any) -> Value:
-    a, b = promoted([_matrix(a), floating(b)])
+    a, b = promoted([_matrix(a), inexact(b)])
     if b.shape[-2:][:1] != a.shape[-1:]:
         raise ValueError(f"solve: shapes {a.shape} and {b.shape} do not fit")
     if b.ndim == 1:
@@ -44,19 +44,19 @@ HANDLERS[np.linalg.det] = lambda a: linalg.DET(_matrix(a))
 
 @handles(np.linalg.slogdet)
 def slogdet(a: Any) -> SlogdetResult:
-    a = _matrix(a)
+    a = real_only(_matrix(a))
     return SlogdetResult(linalg.DET_SIGN(a), linalg.LOGDET(a))
 
 
 @handles(np.linalg.cholesky)
 def cholesky(a: Any, *, upper: bool = False) -> Value:
-    a = _matrix(a)
+    a = real_only(_matrix(a))
     return T(linalg.CHOLESKY(np.tril(T(a)))) if upper else linalg.CHOLESKY(np.tril(a))
 
 
 @handles(np.linalg.qr)
 def qr(a: Any, mode: str = "reduced") -> Any:
-    a = _matrix(a, square=False)
+    a = real_only(_matrix(a, square=False))
     m, n = a.shape[-2:]
     if mode not in ("reduced", "r") and (mode != "complete" or m > n):
         raise tracing_error(f"np.linalg.qr of shape {a.shape} takes traced values in mode 'reduced' or 'r'")
@@ -81,7 +81,7 @@ def solve_triangular(
     if unit_diagonal:
         a = np.where(np.eye(a.shape[-1], dtype=bool), 1, a)
     if trans not in (0, "N"):
-        a, lower = T(a), not lower
+        a, lower = T(conjugate(a) if trans in (2, "C") else a), not lower
     return _solved(linalg.solve_lower if lower else linalg.SOLVE_UPPER, a, b).copy()
 
 

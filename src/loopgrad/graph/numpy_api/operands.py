@@ -8,10 +8,11 @@ import numpy as np
 
 from loopgrad.graph import ops
 from loopgrad.graph.core import Shape, Value
-from loopgrad.graph.source import tracing_error
+from loopgrad.graph.source import not_for_complex, tracing_error
 from loopgrad.graph.tracer import HANDLERS, Tracer
 
 _USUAL = frozenset(map(np.dtype, (np.float32, np.float64, np.int64, bool)))
+_PYTHON = (float, int, complex)
 F = TypeVar("F", bound=Callable[..., Any])
 
 
@@ -51,7 +52,7 @@ def _has_own_arithmetic(kind: type) -> bool:
 
 
 def operand(x: Any) -> Value:
-    """``x`` as a traced or a plain array of real numbers."""
+    """``x`` as a traced or a plain array of numbers."""
     if type(x) is Tracer or (type(x) is np.ndarray and x.dtype in _USUAL):
         return x
     if isinstance(x, list | tuple) and _holds_traced(x):
@@ -59,10 +60,8 @@ def operand(x: Any) -> Value:
     if hasattr(x, "__array_function__"):  # NumPy would leave any of its functions to it
         ordinary(x)
     array = x if isinstance(x, np.generic) else np.asarray(x)
-    if array.dtype.kind not in "fiub":
-        raise tracing_error(
-            f"only real numbers, integers and booleans can be traced, not {array.dtype} ({x!r:.40})"
-        )
+    if array.dtype.kind not in "fciub":
+        raise tracing_error(f"only numbers and booleans can be traced, not {array.dtype} ({x!r:.40})")
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
 
@@ -72,25 +71,29 @@ def _holds_traced(x: Any) -> bool:
 
 def weak_operand(x: Any) -> Any:
     """As ``operand``, but a Python number stays one."""
-    return x if type(x) in (Tracer, float, int) else operand(x)
+    return x if type(x) is Tracer or type(x) in _PYTHON else operand(x)
 
 
 def is_weak(x: Any) -> bool:
-    return x.weak if type(x) is Tracer else type(x) in (float, int)
+    return x.weak if type(x) is Tracer else type(x) in _PYTHON
 
 
 def promotion_type(x: Any) -> Any:
-    """A dtype, or ``float`` or ``int`` for a Python number, which adapts to the arrays that it meets."""
+    """A dtype, or the type of a Python number, which adapts to the arrays that it meets."""
     if type(x) is Tracer:
-        return (float if x.dtype.kind == "f" else int) if x.weak and x.dtype.kind != "b" else x.dtype
-    return type(x) if type(x) in (float, int) else x.dtype
+        return (
+            {"f": float, "c": complex}.get(x.dtype.kind, int) if x.weak and x.dtype.kind != "b" else x.dtype
+        )
+    return type(x) if type(x) in _PYTHON else x.dtype
 
 
 def cast(x: Any, dtype: np.dtype) -> Value:
-    if type(x) in (float, int):
+    if type(x) in _PYTHON and (type(x) is not complex or dtype.kind == "c"):
         return dtype.type(x)
-    if x.dtype == dtype:
+    if (x := np.complex128(x) if type(x) is complex else x).dtype == dtype:
         return x
+    if x.dtype.kind == "c" != dtype.kind:
+        return x != 0 if dtype.kind == "b" else real_only(x)
     if dtype.kind in "iu" and is_weak(x) and x.dtype.kind == "i" and x.interpreter.checks_integers:
         fits = (x >= np.iinfo(dtype).min) & (x <= min(np.iinfo(dtype).max, np.iinfo(x.dtype).max))
         x = _checked_integer(fits, x, f"must fit in the {dtype} that it meets")
@@ -101,6 +104,12 @@ def cast(x: Any, dtype: np.dtype) -> Value:
 def _checked_integer(ok: Value, x: Value, rule: str) -> Value:
     message = f"under jit a Python integer {rule}; list the argument that it comes from in static_argnums"
     return ops.CHECK(ok, x, error=(ValueError, message))
+
+
+def real_only(x: Value) -> Value:
+    if x.dtype.kind == "c":
+        raise not_for_complex()
+    return x
 
 
 @lru_cache(256, typed=True)  # since np.dtype(float) == float
@@ -117,6 +126,16 @@ def promoted(values: Sequence[Any]) -> list[Value]:
 def floating(x: Any) -> Value:
     x = operand(x)
     return x if x.dtype.kind == "f" else cast(x, np.dtype(np.float64))
+
+
+def inexact(x: Any) -> Value:
+    """As ``floating``, for a function that takes complex values too."""
+    x = operand(x)
+    return x if x.dtype.kind in "fc" else cast(x, np.dtype(np.float64))
+
+
+def conjugate(x: Value) -> Value:
+    return ops.CONJ(x) if x.dtype.kind == "c" else x
 
 
 def reshaped(x: Value, shape: Shape) -> Value:

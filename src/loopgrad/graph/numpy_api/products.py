@@ -12,6 +12,7 @@ from loopgrad.graph import ops
 from loopgrad.graph.core import Shape, Value
 from loopgrad.graph.numpy_api.operands import (
     cast,
+    conjugate,
     handles,
     operand,
     ordinary,
@@ -153,8 +154,10 @@ def inner(a: Any, b: Any) -> Value:
     return tensordot(a, b, (-1, -1)) if a.ndim and b.ndim else a * b
 
 
-HANDLERS[np.vdot] = lambda a, b: inner(np.ravel(operand(a)), np.ravel(operand(b)))
-HANDLERS[np.vecdot] = lambda a, b: matmul(operand(a)[..., None, :], operand(b)[..., None])[..., 0, 0]
+HANDLERS[np.vdot] = lambda a, b: inner(np.ravel(conjugate(operand(a))), np.ravel(operand(b)))
+HANDLERS[np.vecdot] = lambda a, b: matmul(conjugate(operand(a))[..., None, :], operand(b)[..., None])[
+    ..., 0, 0
+]
 
 
 @handles(np.linalg.multi_dot)

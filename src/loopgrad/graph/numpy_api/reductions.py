@@ -15,7 +15,9 @@ from loopgrad.graph.numpy_api.operands import (
     cast,
     floating,
     handles,
+    inexact,
     operand,
+    real_only,
     reshaped,
     transposed,
     weak_operand,
@@ -36,7 +38,7 @@ def _dropped(shape: Shape, axes: Shape) -> Shape:
 
 def _reduce(op: Op, a: Value, axis: Any = None, *, keepdims: bool = False) -> Value:
     axes = _axes(a, axis)
-    if op is not ops.SUM and 0 in [a.shape[i] for i in axes]:
+    if op is not ops.SUM and 0 in [real_only(a).shape[i] for i in axes]:
         raise ValueError(f"zero-size array to reduction operation {op.name}imum which has no identity")
     kept = op(a, axes=axes) if axes else a.copy()
     return kept if keepdims else reshaped(kept, _dropped(a.shape, axes))
@@ -44,7 +46,7 @@ def _reduce(op: Op, a: Value, axis: Any = None, *, keepdims: bool = False) -> Va
 
 def _widened(a: Value, dtype: Any) -> Value:
     """``a`` in the type in which NumPy would sum it."""
-    if dtype is None and a.dtype.kind != "f":
+    if dtype is None and a.dtype.kind not in "fc":
         dtype = np.uint64 if a.dtype.kind == "u" else np.int64
     return a if dtype is None else cast(a, np.dtype(dtype))
 
@@ -64,7 +66,7 @@ def sum(a: Value, axis: Any = None, dtype: Any = None, *, keepdims: bool = False
 
 def _divided(total: Value, count: Any) -> Value:
     """A quotient in the type of ``total``, which the count need not fit."""
-    wide = total.dtype if total.dtype.kind == "f" and total.dtype.itemsize > 2 else np.dtype(np.float64)
+    wide = total.dtype if total.dtype.kind in "fc" and total.dtype.itemsize > 2 else np.dtype(np.float64)
     return cast(cast(total, wide) / cast(weak_operand(count), wide), total.dtype)
 
 
@@ -72,7 +74,7 @@ def _divided(total: Value, count: Any) -> Value:
 def mean(a: Value, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Value:
     if dtype is None and a.dtype == np.float16:
         return cast(mean(a, axis, np.float32, keepdims=keepdims), a.dtype)
-    return _divided(sum(floating(a) if dtype is None else a, axis, dtype, keepdims=keepdims), _count(a, axis))
+    return _divided(sum(inexact(a) if dtype is None else a, axis, dtype, keepdims=keepdims), _count(a, axis))
 
 
 @handles(np.average)
@@ -80,13 +82,17 @@ def average(a: Any, axis: Any = None, weights: Any = None, *, keepdims: bool = F
     if weights is None:
         return mean(a, axis, keepdims=keepdims)
     a, weights = operand(a), operand(weights)
-    dtype = np.result_type(a.dtype, weights.dtype, *([] if a.dtype.kind == "f" else [np.float64]))
+    dtype = np.result_type(a.dtype, weights.dtype, *([] if a.dtype.kind in "fc" else [np.float64]))
     if weights.shape != a.shape:
         if not isinstance(axis, int | np.integer) or weights.shape != (a.shape[axis],):
             raise ValueError(f"weights of shape {weights.shape} do not fit {a.shape} along axis={axis}")
         weights = weights.reshape(-1, *[1] * (a.ndim - 1 - axis % a.ndim))
     weights = broadcast(cast(weights, dtype), a.shape)
-    return sum(a * weights, axis, keepdims=keepdims) / sum(weights, axis, keepdims=keepdims)
+    total = sum(weights, axis, keepdims=keepdims)
+    total = ops.CHECK(
+        total != 0, total, error=(ZeroDivisionError, "Weights sum to zero, can't be normalized")
+    )
+    return sum(a * weights, axis, keepdims=keepdims) / total
 
 
 def _norm(x: Value, *, axes: Shape, ord: float, count: float) -> Value:
@@ -127,9 +133,13 @@ def _length(x: Value, axis: Any, keepdims: bool, ord: float = 2, count: float = 
     return kept if keepdims else reshaped(kept, _dropped(x.shape, axes))
 
 
+def _sizes(x: Value) -> Value:
+    return abs(x) if x.dtype.kind == "c" else x
+
+
 def _deviations(a: Value, axis: Any, dtype: Any) -> Value:
-    total = sum(floating(a) if dtype is None else a, axis, dtype, keepdims=True)
-    return a - _divided(total, _count(a, axis))
+    total = sum(inexact(a) if dtype is None else real_only(a), axis, dtype, keepdims=True)
+    return _sizes(a - _divided(total, _count(a, axis)))
 
 
 @handles(np.var)
@@ -142,7 +152,7 @@ def var(a: Value, axis: Any = None, dtype: Any = None, *, ddof: float = 0, keepd
 def std(a: Value, axis: Any = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False) -> Value:
     if dtype is not None and np.dtype(dtype).kind != "f":
         return cast(np.sqrt(floating(var(a, axis, dtype, ddof=ddof, keepdims=keepdims))), np.dtype(dtype))
-    deviations = _widened(_deviations(a, axis, dtype), dtype or np.result_type(floating(a)))
+    deviations = _widened(_deviations(a, axis, dtype), dtype or np.finfo(inexact(a).dtype).dtype)
     return _length(deviations, axis, keepdims, count=builtins.max(_count(a, axis) - ddof, 0))
 
 
@@ -153,7 +163,7 @@ def nansum(a: Value, axis: Any = None, dtype: Any = None, *, keepdims: bool = Fa
 
 @handles(np.nanmean)
 def nanmean(a: Value, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Value:
-    total = nansum(floating(a) if dtype is None else a, axis, dtype, keepdims=keepdims)
+    total = nansum(inexact(a) if dtype is None else a, axis, dtype, keepdims=keepdims)
     return _divided(total, np.sum(a == a, axis, keepdims=keepdims))
 
 
@@ -276,7 +286,7 @@ def diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = 
 
 @handles(np.linalg.norm)
 def norm(x: Value, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Value:
-    x, axes = floating(x), _axes(x, axis)
+    x, axes = _sizes(inexact(x)), _axes(x, axis)
     if ord is None or (ord, len(axes)) in ((2, 1), ("fro", 2)):
         return _length(x, axis, keepdims)
     if len(axes) == 2 and ord in (1, -1, np.inf, -np.inf):

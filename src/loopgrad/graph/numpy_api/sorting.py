@@ -9,7 +9,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from loopgrad.graph import ops
 from loopgrad.graph.core import Op, Value
 from loopgrad.graph.numpy_api.indexing import take
-from loopgrad.graph.numpy_api.operands import cast, floating, handles, operand, promoted, reshaped
+from loopgrad.graph.numpy_api.operands import cast, floating, handles, operand, promoted, real_only, reshaped
 from loopgrad.graph.tracer import concrete
 
 SHORT = 64  # up to so many entries, comparing each with every other is a fair way to sort, and compiles
@@ -49,7 +49,7 @@ ORDER = Op(
 
 def _ordered(a: Value, axis: int | None, how: Any, values: bool) -> Value:
     a = np.ravel(a) if axis is None else np.moveaxis(a, axis, -1)
-    order = ORDER(a, how=how)
+    order = ORDER(real_only(a), how=how)
     found = ops.GATHER(a, order, batch=a.ndim - 1) if values else order
     return found if axis is None else np.moveaxis(found, -1, axis)
 

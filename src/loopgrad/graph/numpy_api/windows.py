@@ -10,7 +10,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from loopgrad.graph.core import Value
 from loopgrad.graph.numpy_api.indexing import take
-from loopgrad.graph.numpy_api.operands import cast, floating, handles, operand, probe, promoted
+from loopgrad.graph.numpy_api.operands import cast, conjugate, floating, handles, operand, probe, promoted
 from loopgrad.graph.tracer import Tracer
 
 SHORT = 32  # windows up to this width are slices side by side, and longer ones a look-up
@@ -41,23 +41,27 @@ def _slide(a: Value, v: Value) -> Value:
     return total + _slide(a[used:], v[used:]) if used < len(v) else total
 
 
-@handles(np.correlate)
-def correlate(a: Any, v: Any, mode: str = "valid") -> Value:
+def _correlated(a: Any, v: Any, mode: str) -> Value:
     a, v = promoted([operand(a), operand(v)])
     if a.ndim != 1 or v.ndim != 1 or not a.size or not v.size:
         raise ValueError(f"two vectors that are not empty are needed, not shapes {a.shape} and {v.shape}")
     if mode not in ("valid", "same", "full"):
         raise ValueError(f"mode must be one of 'valid', 'same', or 'full' (got {mode!r})")
     if len(v) > len(a):
-        return correlate(v, a, mode)[::-1]
+        return _correlated(v, a, mode)[::-1]
     margins = {"valid": 0, "same": (len(v) // 2, (len(v) - 1) // 2), "full": len(v) - 1}
     return _slide(np.pad(a, margins[mode]), v)  # type: ignore[call-overload]
+
+
+@handles(np.correlate)
+def correlate(a: Any, v: Any, mode: str = "valid") -> Value:
+    return _correlated(a, conjugate(operand(v)), mode)
 
 
 @handles(np.convolve)
 def convolve(a: Any, v: Any, mode: str = "full") -> Value:
     a, v = np.atleast_1d(operand(a), operand(v))
-    return correlate(v, a[::-1], mode) if len(v) > len(a) else correlate(a, v[::-1], mode)
+    return _correlated(v, a[::-1], mode) if len(v) > len(a) else _correlated(a, v[::-1], mode)
 
 
 def _slopes(f: Value, spacing: Value, edge_order: int) -> Value:
