@@ -151,6 +151,8 @@ def _heat_map(flow: FlowData, name: str, labels: Labels) -> Panel:
     if value.ndim > 2 and value.shape[1] > 1 and live.shape[1] in (1, value.shape[1]):
         row = int(flow.steps.ends.argmax())
         value, live, which = value[:, row], live[:, row : row + 1], f", row {row}"
+    if np.iscomplexobj(value):
+        value, which = abs(value), f", absolute value{which}"
     value = value.reshape(len(value), -1).astype(float)
     value = np.where(live if live.shape == value.shape else live.any(1, keepdims=True), value, np.nan)
     count, units = value.shape
