@@ -144,6 +144,7 @@ GALLERY = [
     Gallery("extended_kalman", (_FORWARD, _FORWARD | _REWRITTEN)),
     Gallery("garch", ({}, _HOIST)),
     Gallery("seasonal"),
+    Gallery("lru"),
     Gallery("mamba"),
     Gallery("spiking"),
     Gallery("lyapunov", job="forward_pass"),

@@ -65,12 +65,6 @@ def cross_entropy(logits, labels):
     return -jnp.take_along_axis(jax.nn.log_softmax(logits), labels[..., None], axis=-1)[..., 0]
 
 
-def associative_recurrence(decays, drives):
-    """Every h[t] = decays[t] h[t-1] + drives[t], from h = 0, as a parallel prefix."""
-    pairs = jnp.broadcast_to(decays, drives.shape), drives
-    return jax.lax.associative_scan(lambda a, b: (a[0] * b[0], b[0] * a[1] + b[1]), pairs)[1]
-
-
 def cholesky_update(m, P, H, R, v):
     """The Kalman update with one factorisation and one triangular solve."""
     L = jnp.linalg.cholesky(H @ P @ H.T + R)
@@ -80,7 +74,7 @@ def cholesky_update(m, P, H, R, v):
 
 
 # Functions of the examples that JAX's users also write another way.
-REWRITTEN = {"recur": associative_recurrence, "update": cholesky_update}
+REWRITTEN = {"update": cholesky_update}
 
 
 class Functional(ast.NodeTransformer):

@@ -14,6 +14,7 @@ from examples.cells import (  # noqa: E402
     extended_kalman,
     garch,
     kalman,
+    lru,
     lyapunov,
     mamba,
     rtrl,
@@ -77,6 +78,10 @@ def test_garch_has_scipys_density_and_covers_the_truth():
 def test_the_seasons_beat_repeating_the_last_hour():
     error, naive = seasonal.main()
     assert error < 0.6 * naive
+
+
+def test_the_lru_learns_a_delay():
+    assert lru.main() < 0.1
 
 
 def test_mamba_recalls_on_longer_sequences():
