@@ -35,9 +35,9 @@ if TYPE_CHECKING:
     from loopgrad.parallel import World
 
 MEMBERS = 5
-LONGEST_WINDOW = 366  # a year of days, unless the user says otherwise
+LONGEST_WINDOW = 1000  # unless the user says otherwise
 UNLIKE = 10  # series whose spreads differ by more than this factor are each scaled by their own
-NAMELESS = 0.1  # the share of windows whose series is hidden, so that the net can serve a new one
+NAMELESS = 0.05  # the share of windows whose series is hidden, so that the net can serve a new one
 NOISE = 0.3  # standard deviations, added to the inputs of every other window
 STEPS = 40  # in an epoch, at least
 PICTURED = 3
@@ -116,13 +116,11 @@ class StepwiseTask(Task):
         recipe = {
             "cell": "lstm",
             "hidden": 32,
-            "batch": 8,
+            "batch": int(np.clip(3000 // longest, 8, 64)),
             "window": min(longest, LONGEST_WINDOW),
             "lr": 0.01,
         }
         recipe |= {"epochs": 12, "weight_decay": 0.01, "average": 0.97}
-        if longest < LONGEST_WINDOW:
-            recipe["batch"] = min(64, 8 * LONGEST_WINDOW // longest)
         settings = Settings(**recipe | choices)
         self.window, self.rows = min(settings.window, longest), min(settings.batch, int(self.training.sum()))
         if self.rows * self.window * MEMBERS * (2 * self.inputs.shape[1] + settings.hidden) > LARGEST_BATCH:
@@ -132,7 +130,7 @@ class StepwiseTask(Task):
             )
         # Noise keeps a net from learning a short record by heart; a long one needs less.
         self.noise = NOISE * min(1, math.sqrt(5000 / self.training.sum()))
-        self.steps_per_epoch = int(np.clip(3 * self.training.sum() / (self.rows * self.window), STEPS, 200))
+        self.steps_per_epoch = int(np.clip(3 * self.training.sum() / (self.rows * self.window), STEPS, 100))
         return settings
 
     def _scale(
