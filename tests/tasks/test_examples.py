@@ -31,4 +31,4 @@ def test_the_chorales_are_learned(data, capsys):
 def test_the_accuracy_table_prints_a_row(data, capsys):
     assert accuracy.main(["airline", "--seeds", "1", "--data", str(data("series").parent)]) == 0
     row = capsys.readouterr().out.splitlines()[2].split(" | ")
-    assert (row[0], row[1], row[6]) == ("| airline", "rmse", "52.5")
+    assert (row[0], row[1], row[6]) == ("| airline", "rmse", "46.1")

@@ -165,8 +165,8 @@ def test_a_model_saved_alone_opens_but_does_not_resume(text, tmp_path):
 def test_a_later_format_is_refused_by_its_number(text, tmp_path):
     train_text(text, out=tmp_path / "m", epochs=1, **SMALL)
     arrays, metadata = storage.read_arrays(tmp_path / "m")
-    storage.write_arrays(tmp_path / "m", arrays, metadata | {"format_version": "2"})
-    with pytest.raises(ValueError, match="format version 2"):
+    storage.write_arrays(tmp_path / "m", arrays, metadata | {"format_version": "99"})
+    with pytest.raises(ValueError, match="format version 99"):
         load_model(tmp_path / "m")
 
 
