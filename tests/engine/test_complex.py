@@ -207,7 +207,7 @@ def test_a_step_that_numpy_must_run_says_why():
     assert "linalg.solve has no machine code" in str(caught[0].message)
 
 
-def test_flow_and_the_search_for_a_nan_take_a_complex_state_and_explain_refuses_it(tmp_path):
+def test_flow_and_the_search_for_a_nan_take_a_complex_state(tmp_path):
     p, xs = lru_weights(np.float64), normal(6, 3, 2)
     loss = lambda p, xs: np.sum(lru(lg.scan, p, xs)[1] ** 2)  # noqa: E731
     (flow,), gradient = lg.gradient_flow(loss, p, xs), lg.grad(loss)(p, xs)
@@ -216,8 +216,6 @@ def test_flow_and_the_search_for_a_nan_take_a_complex_state_and_explain_refuses_
     assert_same(flow.norms, np.linalg.norm(flow.deltas, axis=(1, 2)))
     assert "gradient" in flow.verdict
     flow.save(tmp_path / "flow.html")
-    with refused("explain does not write out complex"):
-        lg.explain(loss, p, xs)
     xs[4, 1, 0], p["B"][0, 0] = 1e300, 1e300j
     origin = find_origin(loss, p, xs)
     assert (origin.step, origin.row) == (4, 1) and "x @" in str(origin)

@@ -132,3 +132,25 @@ def test_a_step_that_draws_from_a_key():
     args[2][1, 1] = -1
     origin = find_origin(loss, *args)
     assert (origin.operation, origin.step) == ("log", 1)
+
+
+def test_a_complex_state(tmp_path):
+    def loss(rate, xs):
+        def step(h, x):
+            h = rate * h + (1 - 2j) * np.log(x)
+            return h, np.abs(h) ** 2
+
+        return np.sum(lg.scan(step, np.zeros((2, 2), np.complex64), xs)[1])
+
+    rate, xs = np.array([0.5 + 0.5j, 1e-5 - 0.9j], np.complex64), np.full((3, 2, 2), 2, np.float32)
+    work, (flow,), g = lg.explain(loss, rate, xs), lg.gradient_flow(loss, rate, xs), lg.grad(loss)(rate, xs)
+    assert_allclose([work["rate"].grad, flow.terms("rate").sum(0)], [g, g], rtol=1e-5)
+    assert_allclose(flow.deltas[-1], 2 * flow.states[-1])
+    assert_allclose(work["h"].grad, flow.deltas, rtol=1e-5)
+    assert "0.5+0.5i" in str(work) and r"1 \times 10^{-5}-0.9i" in work.latex()
+    assert "The slope of h is not written out" in work.text(matrix=True)
+    assert "Complex values have numbers only" in work.html()
+    flow.save(tmp_path / "flow.html")
+    xs[1, 1, 0] = -1
+    origin = find_origin(lambda args: loss(*args), (rate, xs))
+    assert (origin.operation, origin.step, origin.row) == ("log", 1, 1)

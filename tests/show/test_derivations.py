@@ -55,6 +55,18 @@ def test_every_numpy_call(call):
     assert unstated == 0 or any(part in call for part in NO_FORMULA)
 
 
+@pytest.mark.parametrize("call", [call for calls in FAMILIES.values() for call in calls if call not in CALLS])
+def test_a_complex_call_has_numbers_only(call):
+    def f(a, b):
+        return np.sum(abs(function(call, np.float64)(a, b)) ** 2)
+
+    args = np.random.default_rng(0).uniform(0.5, 1.5, (2, 3, 4))
+    work = lg.explain(f, *args)
+    np.testing.assert_allclose([work["a"].grad, work["b"].grad], lg.grad(f, (0, 1))(*args))
+    assert "Complex values have numbers only" in str(work) or not work["a"].grad.any()
+    assert "is not written out" in work.text() or not work["a"].grad.any()
+
+
 @pytest.mark.parametrize("call", CALLS[::16])
 def test_numpy_calls_in_a_step(call):
     g = function(call, np.float64)

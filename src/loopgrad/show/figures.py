@@ -10,6 +10,8 @@ MOST_ROWS, MOST_COLUMNS, MOST_ENTRIES = 6, 6, 24
 
 def figure(x: Any) -> str:
     """Six decimals, or five digits of a float32; fewer where the number has no more."""
+    if np.iscomplexobj(x):
+        return f"{figure(x.real)}{'-' if x.imag < 0 else '+'}{figure(abs(x.imag))}i"
     single = getattr(x, "dtype", None) in (np.float32, np.float16)
     x = float(x)
     if not math.isfinite(x):
@@ -43,7 +45,7 @@ def is_small(shape: tuple[int, ...]) -> bool:
 def norm(x: Any) -> Any:
     """The Euclidean norm, also of entries whose squares would overflow or vanish."""
     x = np.asarray(x)
-    wide = np.abs(x.astype(np.float64))
+    wide = np.abs(x.astype(np.result_type(x.dtype, np.float64)))
     peak = wide.max(initial=0)
     found = peak * np.linalg.norm(wide.ravel() / peak) if 0 < peak < np.inf else peak
     return np.float32(found) if x.dtype == np.float32 and 1e-37 < found < 1e38 else found

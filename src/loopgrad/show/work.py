@@ -13,8 +13,7 @@ from typing import Any
 import numpy as np
 
 from loopgrad import pytree
-from loopgrad.graph.core import CONSTANT, Graph, Node
-from loopgrad.graph.pairs import has_complex
+from loopgrad.graph.core import CONSTANT, Node
 from loopgrad.graph.tracer import Tracer
 from loopgrad.show import latex, page, running
 from loopgrad.show.circuit.gates import is_float
@@ -53,10 +52,6 @@ class Work(Mapping[str, Quantity]):
     def __init__(self, f: running.Function, arguments: dict[str, Any], title: str) -> None:
         self.title = title
         self._run = running.run_for_all(f, arguments)
-        if has_complex(Graph([], self._run.nodes)):
-            raise TypeError(
-                "explain does not write out complex values; gradient_flow and check_grad take them"
-            )
         self._wiring = Wiring(self._run)
         self.value = _owned(self._run.output.value)
         origin = search(self._run)

@@ -92,6 +92,8 @@ class Circuit:
         notes = [f"Folded: {fold}. Every value and gradient includes them." for fold in self.folds]
         for steps in dict.fromkeys(cell.steps for cell in self.cells if cell.steps > SHORT):
             notes.append(f"Folded: {steps:,} steps into one cell. The gradients outside it include them all.")
+        if any(variable.gate.dtype.kind == "c" for variable in self.variables):
+            notes.append("Complex values have numbers only. The gradient of x + iy is x's plus i times y's.")
         return notes + [f"Left out: {self.left_out:,} more inputs."] * bool(self.left_out)
 
     def cell(self, gate: Node) -> Cell | None:
@@ -160,7 +162,7 @@ class Circuit:
         needed |= {x for gate, (stops, _) in self.sources.items() if not self._is_opaque(gate) for x in stops}
         leaves = [gate for gate in self.grouping.gates if gate.op is CONSTANT]
         leaves = inputs + [
-            gate for gate in leaves if gate.name or gate in starts | fed or _varies(gate.value)
+            gate for gate in leaves if gate.name or gate in starts | fed or _needs_a_name(gate.value)
         ]
         dropped = set([gate for gate in leaves if gate not in needed][MOST_LEAVES:])
         return [gate for gate in leaves if gate not in dropped], len(dropped)
@@ -265,8 +267,9 @@ def _is_pre_activation(variable: Variable) -> bool:
     return bool(user.name) and user.gate.op in (ops.TANH, ops.SIGMOID, ops.RELU, ops.SOFTPLUS)
 
 
-def _varies(value: Any) -> bool:
-    return value.size > 1 and bool(np.any(value != value.flat[0]))
+def _needs_a_name(value: Any) -> bool:
+    """Whether a constant is more than one real number."""
+    return np.iscomplexobj(value) or (value.size > 1 and bool(np.any(value != value.flat[0])))
 
 
 def _operands(expr: Expr) -> list[Ref]:

@@ -58,9 +58,13 @@ def is_view(gate: Node) -> bool:
 
 def is_opaque(gate: Node) -> bool:
     """Whether ``gate`` has no formula in index notation, and so is shown by its name and its numbers."""
+    if gate.op in (*kinds.PORTS, *kinds.LEAVES, kinds.START):
+        return False
+    if any(x.dtype is not None and x.dtype.kind == "c" for x in (gate, *gate.args)):
+        return True  # the calculus here is that of real numbers
     if gate.op is ops.RESHAPE and not is_view(gate):
         return refinement(gate.shape, gate.args[0].shape) is None
-    if gate.op in STRUCTURED or gate.op in (ops.CONCATENATE, *kinds.PORTS, *kinds.LEAVES):
+    if gate.op in STRUCTURED or gate.op is ops.CONCATENATE:
         return len(gate.args) > MOST_PIECES
     return not elementwise.has_formula(gate)
 

@@ -180,7 +180,7 @@ class Printer:
     def _figure(self, value: object) -> Text:
         text = figure(value)
         level = Level.SIGNED if text[0] == "-" else Level.PRODUCT if "e" in text else Level.ATOM
-        return self.style.figure(text), level
+        return self.style.figure(text), Level.SUM if text[-1] == "i" else level
 
     def _product(self, factors: Sequence[Expr], between: str | None = None) -> Text:
         if len(factors) == 1:

@@ -3,6 +3,7 @@
 Names reach this module as letters, digits and underscores only, so none can be read as markup.
 """
 
+import re
 import unicodedata
 from collections.abc import Sequence
 
@@ -151,10 +152,8 @@ class Latex(Typeset):
     _RELATIONS = RELATIONS | {"<=": r"\le", "!=": r"\ne", ">=": r"\ge"}
 
     def figure(self, text: str) -> str:
-        digits, _, exponent = text.partition("e")
-        if exponent:
-            return rf"{digits} \times 10^{{{exponent}}}"
-        return text.replace("inf", r"\infty").replace("NaN", r"\mathrm{NaN}")
+        text = re.sub(r"e(-?\d+)", r" \\times 10^{\1}", text)
+        return text.replace("infi", "inf i").replace("inf", r"\infty").replace("NaN", r"\mathrm{NaN}")
 
     def word(self, text: str, italic: bool) -> str:
         if text in _GREEK_COMMANDS:
