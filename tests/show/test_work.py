@@ -311,3 +311,8 @@ def test_only_pictures_need_the_extra(monkeypatch):
     assert all([str(work), work.latex(), work.dot()])
     with pytest.raises(ImportError, match="'explain' extra"):
         work.svg()
+
+
+def test_no_arrow_gives_a_conjugate_as_a_complex_slope():
+    drawn = lg.explain(lambda z, w: np.real(z * w), 1 + 2j, 3 + 4j).dot()
+    assert "df/dz: 3−4i" in drawn and 'label="∂u/∂z"' in drawn

@@ -198,7 +198,8 @@ class _Painter:
             return arrow
         arrow.is_state = source.op is kinds.PREVIOUS and user.is_state
         name, formula = self.words.slope(source, target, t)
-        is_number = math.prod(source.shape + target.shape) == 1
+        is_real = "c" not in source.dtype.kind + target.dtype.kind  # what goes back is else the conjugate
+        is_number = is_real and math.prod(source.shape + target.shape) == 1
         is_roomy = len(self.wires) <= MOST_NAMED_SLOPES
         adds = len(self.uses[start]) > 1 and math.prod(source.shape) <= 4
         for key, at in self._moments(target, t):
