@@ -18,7 +18,7 @@ from loopgrad.graph.numpy_api.operands import is_weak
 from loopgrad.graph.source import tracing_error
 from loopgrad.graph.trace import to_graph
 from loopgrad.graph.tracer import Tracer
-from loopgrad.jitted.state import WholeTrace, tracing
+from loopgrad.jitted.state import WholeTrace, tracing, turn_of
 
 Rate = float | Callable[[int], float]
 """A learning rate, or a function of the number of steps taken so far."""
@@ -55,8 +55,7 @@ class Optimizer(ABC):
 
     @lr.setter
     def lr(self, lr: Rate) -> None:
-        _note(self, "_lr")
-        self._lr = lr
+        self._set("_lr", lr)
 
     @property
     def steps(self) -> int:
@@ -67,8 +66,15 @@ class Optimizer(ABC):
 
     @steps.setter
     def steps(self, steps: int) -> None:
-        _note(self, "_steps")
-        self._steps = steps
+        self._set("_steps", steps)
+
+    def _set(self, attribute: str, value: Any) -> None:
+        if (trace := tracing.get()) is not None and (self._made_in is None or self._made_in < trace.level):
+            raise tracing_error(
+                f"set optimizer.{attribute[1:]} outside the jitted function, where each call reads it"
+            )
+        _note(self, attribute)
+        setattr(self, attribute, value)
 
     def step(self, params: Any, grads: Any) -> Any:
         """New parameters, in the same nest and float types."""
@@ -224,6 +230,7 @@ class _Jitted:
         self.inputs: list[Node] = [x.node for x in self.outputs]
         self.like = [placeholder(x.shape, x.dtype) for x in weights]
         self.last: Slots | None = None
+        self.turn = turn_of(optimizer)
 
     def step(self, weights: list[Value], gradients: list[Value]) -> list[Value]:
         if any(type(x) is Tracer and x.interpreter.level > self.trace.level for x in weights + gradients):

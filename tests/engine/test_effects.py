@@ -4,9 +4,11 @@ import collections
 import cProfile
 import functools
 import gc
+import io
 import itertools
 import logging
 import pstats
+import queue
 import random
 import sys
 import threading
@@ -118,6 +120,8 @@ DRAWS = {
     "frozen scipy": frozen_scipy_coin,
     "torch": lambda: torch_coin(False),
     "torch generator": lambda: torch_coin(True),
+    "spawned seed": lambda: closing(np.random.SeedSequence(0), lambda seeds: len(seeds.spawn(1))),
+    "seeded by a clock": lambda: lambda: np.random.default_rng(time.time_ns()).random() < 1e-9,
     "clock": lambda: time.perf_counter,
 }
 CHANGES = {
@@ -130,6 +134,8 @@ CHANGES = {
     "generator": lambda: closing((x for x in [1] * 20), next),
     "mapped generator": lambda: closing(map(abs, (x for x in [1] * 20)), next),
     "__next__": lambda: iter([1] * 20).__next__,
+    "stream": lambda: closing(io.StringIO("1" * 20), lambda text: int(text.read(1))),
+    "queue": lambda: closing(queue.SimpleQueue(), lambda items: items.put(1) or 1),
     "global": lambda: count,
     "slot": lambda: Slotted().count,
     "append": lambda: closing([], lambda items: items.append(1) or len(items) > 3),
@@ -231,6 +237,7 @@ HARMLESS = {
     "cache": lambda: lambda: cached(2),
     "own cache": lambda: closing({}, lambda cache: cache.setdefault("ones", np.ones(2))),
     "print": lambda: lambda: print("step", file=sys.stderr) or 1,
+    "print to a string": lambda: closing(io.StringIO(), lambda log: print("step", file=log) or 1),
     "logging": lambda: lambda: logging.getLogger("step").error("step") or 1,
     "unused generator": lambda: closing((np.random.default_rng(), iter([1])), len),
     "scipy": lambda: closing(pytest.importorskip("scipy.stats"), lambda stats: stats.norm.cdf(np.inf)),

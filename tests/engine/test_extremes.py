@@ -103,3 +103,12 @@ def test_new_sizes_and_numbers_compile_nothing():
     for sizes in [(6, 3, 0.1), (5, 4, 0.1), (5, 3, 0.2), (300, 11, 0.3), (1, 100, 0.4)]:
         gradient(*sizes)
         assert kernels() == compiled, sizes
+
+
+@pytest.mark.parametrize("shape", [(2000, 640), (1_280_000,), (3, 5001)])
+def test_a_gradient_of_many_float32_terms_keeps_its_digits(shape):
+    x = np.ones((*shape, 2), np.float32)
+    found = lg.grad(lambda b: np.sum((x + b) * x * np.float32(0.1)))(np.zeros(2, np.float32))
+    np.testing.assert_allclose(found, x.size / 20, rtol=1e-4)
+    found = lg.grad(lambda w: np.sum((x[..., :1] / 10) @ w))(np.zeros((1, 2), np.float32))
+    np.testing.assert_allclose(found, x.size / 20, rtol=1e-4)

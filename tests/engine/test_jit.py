@@ -8,7 +8,9 @@ import functools
 import importlib
 import numbers
 import operator
+import os
 import pickle
+import signal
 import sys
 import threading
 import types
@@ -517,9 +519,10 @@ def test_the_cache_is_bounded(monkeypatch):
 
 def test_threads_share_a_function_and_an_optimizer():
     optimizer, wrong = lg.optim.SGD(1.0), []
-    jitted = lg.jit(lambda p, g: optimizer.step(p, g))
+    functions = [lg.jit(lambda p, g: optimizer.step(p, g)) for _ in range(2)]
 
     def work(n):
+        jitted = functions[n % 2]
         wrong.extend(i for i in range(50) if jitted(ONES, ONES * (n + i)).tolist() != [1 - n - i] * 3)
 
     threads = [threading.Thread(target=work, args=(n,)) for n in range(4)]
@@ -528,6 +531,49 @@ def test_threads_share_a_function_and_an_optimizer():
     for thread in threads:
         thread.join()
     assert not wrong and optimizer.steps == 200
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_child_forked_during_another_threads_step_can_step():
+    inside, forked = threading.Event(), threading.Event()
+
+    def rate(step):
+        if threading.current_thread() is thread:
+            inside.set()
+            forked.wait()
+        return 1.0
+
+    optimizer = lg.optim.SGD(rate)
+    jitted = lg.jit(lambda p: optimizer.step(p, p))
+    thread = threading.Thread(target=jitted, args=(ONES,))
+    jitted(ONES)
+    thread.start()
+    inside.wait()
+    if not (child := os.fork()):
+        signal.alarm(20)
+        os._exit(int(jitted(ONES).any()))
+    forked.set()
+    thread.join()
+    assert os.waitpid(child, 0)[1] == 0
+
+
+def test_an_optimizers_rate_is_set_outside():
+    optimizer = lg.optim.SGD(0.5)
+
+    def step(p, lr):
+        optimizer.lr = lr
+        return optimizer.step(p, p)
+
+    with pytest.raises(TypeError, match=r"set optimizer\.lr outside"):
+        lg.jit(step)(ONES, 0.1)
+    assert optimizer.lr == 0.5
+
+
+def test_a_small_batch_and_a_large_one_have_the_same_program():
+    jitted = lg.jit(lg.grad(lambda x: np.mean((x - 1) ** 2)))
+    small, large = (jitted.program(np.ones((n, 9))).graph for n in (2, 9000))
+    assert [node.op for node in small.nodes] == [node.op for node in large.nodes]
 
 
 def test_a_large_array_that_is_compared_gets_one_warning():

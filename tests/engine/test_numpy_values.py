@@ -176,6 +176,7 @@ def test_a_refusal_names_what_the_user_wrote(message, f):
         ("np.sum(abs(x)**2)", 2 * np.eye(2)),
         ("np.cos(np.linalg.norm(x))", nan),
         ("np.linalg.norm(x, 3)**2", nan),
+        ("np.sqrt(x @ x)**2", 2 * np.eye(2)),
         ("np.hypot(*x)**2", 2 * np.eye(2)),
         ("np.where(x[0] > 1, np.cos(np.linalg.norm(x)), 0)", 0),
     ],

@@ -9,7 +9,7 @@ from loopgrad.graph import numerics, ops
 from loopgrad.graph.core import CONSTANT, INPUT, ITEM, Node, Op, Value, constant
 from loopgrad.graph.numpy_api.operands import conjugate, reshaped
 from loopgrad.graph.source import tracing_error
-from loopgrad.graph.trace import unchanged
+from loopgrad.graph.trace import innermost_trace, unchanged
 from loopgrad.graph.tracer import Interpreter, Tracer
 
 
@@ -98,6 +98,10 @@ def contributions(node: Node, g: Any) -> Iterator[tuple[Node, Any]]:
     if node.op.vjp is None:
         yield from ((arg, part) for arg, part in zip(node.args, node.value(g)) if part is not None)
         return
+    if type(node.value) is Tracer and type(g) is np.ndarray and g.size > 1 and not any(g.strides):
+        # NumPy would fill a small one in and not a large one, so that a new size would make a new program.
+        trace = innermost_trace([node.value])
+        g = trace.lift(g.flat[0], g.shape) if trace is not None and trace.keeps_loops else g
     values = [g, node.value]
     if node.op is not ops.PLACE:  # whose rule needs none of its arguments, which may be very many
         values += [arg.value for arg in node.args]

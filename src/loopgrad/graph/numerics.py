@@ -13,6 +13,7 @@ from loopgrad.graph.core import Shape
 
 Index = tuple[range | None, ...]  # one range for each axis; None is the whole axis
 MOST_TERMS = 1024  # that are added one by one in a narrow type, which in float32 loses at most 3e-5
+RUN = 2048  # terms of a float32 sum that may be added one by one
 LARGE = pool.SMALLEST // 4  # elements
 
 
@@ -32,14 +33,28 @@ def snapshot(x: np.ndarray) -> np.ndarray:
     return pool.copy(x.T).T if x.flags.f_contiguous else pool.copy(x)
 
 
+def _reduced(ufunc: np.ufunc, x: Any, axes: Shape) -> Any:
+    """NumPy adds rows one by one, which costs float32 its digits. So many rows are added in levels."""
+    if x.size > RUN and ufunc is np.add and x.dtype.char in "fF" and x.ndim > 1:
+        long = [i for i in axes if x.shape[i] > 1]
+        if RUN < math.prod(x.shape[i] for i in long) < x.size and long[0] < x.ndim - 1:
+            if x.shape[long[0]] <= RUN:
+                return _reduced(ufunc, ufunc.reduce(x, long[0], keepdims=True), axes)
+            rows = np.moveaxis(x, long[0], 0)
+            whole = len(rows) // RUN * RUN
+            sums = [rows[:whole].reshape(-1, RUN, *rows.shape[1:]).sum(1), rows[whole:].sum(0)[None]]
+            return _reduced(ufunc, np.moveaxis(np.concatenate(sums), 0, long[0]), axes)
+    return ufunc.reduce(x, axes, x.dtype, keepdims=True)
+
+
 def reduce(ufunc: np.ufunc, x: Any, *, axes: Shape) -> Any:
     parts = threads.shares(len(x), x.size // threads.SHARE) if x.size > threads.SHARE else []
     if len(parts) < 2:
-        return ufunc.reduce(x, axes, x.dtype, keepdims=True)
+        return _reduced(ufunc, x, axes)
     found: list[Any] = [None] * len(parts)
 
     def job(i: int) -> None:
-        found[i] = ufunc.reduce(x[parts[i]], axes, x.dtype, keepdims=True)
+        found[i] = _reduced(ufunc, x[parts[i]], axes)
 
     threads.run_all([partial(job, i) for i in range(len(parts))])
     return ufunc.reduce(found, 0, x.dtype) if 0 in axes else np.concatenate(found)
@@ -236,6 +251,10 @@ def _matmul(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     if work < 1 << 13:  # too small for BLAS to wake its threads
         return a @ b
     a, b = (pool.copy(x) if 0 in x.strides and min(x.shape[-2:]) > 1 else x for x in (a, b))
+    if a.shape[-1] > 8 * RUN and a.dtype.char in "fF" and 1 in (a.shape[-2], b.shape[-1]):
+        # With a vector, BLAS too may add the terms one by one.
+        runs = [_matmul(a[..., i : i + RUN], b[..., i : i + RUN, :]) for i in range(0, a.shape[-1], RUN)]
+        return np.sum(runs, 0, np.promote_types(a.dtype, np.float64)).astype(a.dtype)
     out = pool.empty((*a.shape[:-1], b.shape[-1]), a.dtype)
     if a.shape[-1] == 1:
         return np.multiply(a, b, out=out)

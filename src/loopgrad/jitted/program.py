@@ -1,6 +1,5 @@
 """One traced call, compiled, behind the checks that it is still what the function would do."""
 
-import threading
 import time
 import weakref
 from collections.abc import Callable
@@ -92,8 +91,8 @@ class Program:
         for state in reversed(traced.states):
             lines.append(f"{constant(state.write)}(out[{stop - len(state.outputs)}:{stop}])")
             stop -= len(state.outputs)
-        if traced.states:
-            lines = [f"with {constant(threading.RLock())}:", *[f" {line}" for line in lines]]
+        for turn in sorted([state.turn for state in traced.states], key=id):
+            lines = [f"with {constant(turn)}.lock:", *[f" {line}" for line in lines]]
         source.lines += lines
         if timed:
             source.lines.append(f"{constant(_Advice(self.arrays))}({start}, {checked})")

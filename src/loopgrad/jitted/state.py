@@ -1,5 +1,8 @@
 """State that outlives a call, such as an optimizer's, which a jitted function reads and advances."""
 
+import os
+import threading
+import weakref
 from contextvars import ContextVar
 from typing import Any, Protocol
 
@@ -10,11 +13,35 @@ from loopgrad.graph.core import Node, Value, made
 from loopgrad.graph.trace import Trace
 
 
+class Turn:
+    """Held by a call while it advances one object's state. A forked child starts with it free."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+
+
+_turns: weakref.WeakKeyDictionary[Any, Turn] = weakref.WeakKeyDictionary()
+
+
+def turn_of(owner: Any) -> Turn:
+    return _turns.setdefault(owner, Turn())
+
+
+def _free_turns() -> None:
+    for turn in _turns.values():
+        turn.lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_free_turns)
+
+
 class State(Protocol):
     """One object's part in one program. The last of its ``inputs`` are replaced by its ``outputs``."""
 
     inputs: list[Node]
     outputs: list[Value]
+    turn: Turn
 
     def read(self) -> list[Any]:
         """The values of ``inputs`` for a call. Those that ``outputs`` replace may be overwritten."""

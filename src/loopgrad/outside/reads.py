@@ -6,6 +6,7 @@ import enum
 import gc
 import io
 import operator
+import queue
 import random
 import sys
 import zlib
@@ -22,7 +23,11 @@ HUGE = 1 << 26  # bytes
 NUMBERS = (int, float, complex, np.number)
 _ATOMS = (type(None), type(MISSING), type(...), str, bytes, range, np.dtype, np.bool_, CodeType)
 _BUFFERS = (bytearray, array.array, memoryview, np.void, ctypes.Array, ctypes.Structure)
-GENERATORS = (np.random.Generator, np.random.RandomState, np.random.BitGenerator, random.Random)
+_IN_MEMORY = (io.StringIO, io.BytesIO)
+GENERATORS = (
+    *(np.random.Generator, np.random.RandomState, np.random.BitGenerator, np.random.SeedSequence),
+    random.Random,
+)
 
 
 def is_a(x: Any, kinds: Any) -> bool:
@@ -104,11 +109,11 @@ def is_generator(x: Any) -> bool:
 
 def has_hidden_state(x: Any) -> bool:
     if is_a(x, io.IOBase):
-        return not (x.closed or x.writable())
+        return not x.closed and (is_a(x, _IN_MEMORY) or not x.writable())
     if is_a(x, Iterator):  # one that is written in Python keeps its state in attributes
         return not hasattr(type(x).__next__, "__code__") and not is_a(x, GeneratorType)
     tensor = getattr(sys.modules.get("torch"), "Tensor", ())
-    return is_generator(x) or is_a(x, (*_BUFFERS, tensor))
+    return is_generator(x) or is_a(x, (*_BUFFERS, queue.SimpleQueue, tensor))
 
 
 def hidden_state(x: Any) -> Any:
@@ -122,6 +127,12 @@ def hidden_state(x: Any) -> Any:
             return _plain(x.get_state(legacy=False))
         if is_a(x, random.Random):
             return None if is_a(x, random.SystemRandom) else x.getstate()
+        if is_a(x, np.random.SeedSequence):
+            return x.n_children_spawned
+        if is_a(x, queue.SimpleQueue):
+            return x.qsize()
+        if is_a(x, _IN_MEMORY):  # what is left to read, which printing to it does not change
+            return x.getvalue()[x.tell() :]
         if is_a(x, io.IOBase):
             return x.tell()
         if is_a(x, Iterator):

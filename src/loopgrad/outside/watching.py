@@ -10,12 +10,14 @@ from functools import lru_cache
 from types import CodeType, FrameType
 from typing import Any
 
+import numpy as np
+
 from loopgrad import pytree
 from loopgrad.graph.source import tracing_error
 from loopgrad.graph.tracer import Tracer
 from loopgrad.outside.paths import ATTRIBUTE
 from loopgrad.outside.reach import APPENDED, TRUSTED, Reach, is_standard, package
-from loopgrad.outside.reads import Read, is_generator
+from loopgrad.outside.reads import GENERATORS, Read, is_a, is_generator
 
 _IGNORED, _MUTED, _STANDARD, _WATCHED, _ELSEWHERE = range(5)
 # What these do, and all that they call, is no part of a function's result.
@@ -69,6 +71,8 @@ class Watch:
             _thread.watches = outer
         if self._error is not None:
             raise self._error
+        if self.doubtful and any(map(_makes_generators, self.reach.first.values())):
+            self.drawn = "a generator that a clock may have seeded"
         self.doubtful |= not self.reach.absent.isdisjoint(sys.modules)
         return result
 
@@ -118,6 +122,11 @@ class Watch:
             reach.call(code, frame.f_locals)
         except Exception as error:  # raised from the hook, it would end the watch, and might be caught
             self._error = self._error or error
+
+
+def _makes_generators(read: Read) -> bool:
+    x = read.value
+    return x is np.random.default_rng or (is_a(x, type) and issubclass(x, GENERATORS))
 
 
 def is_leak(change: Read) -> bool:

@@ -11,7 +11,7 @@ from loopgrad.autodiff import value_and_grad
 from loopgrad.graph.core import Node
 from loopgrad.graph.source import NeedsValues
 from loopgrad.jitted import jit
-from loopgrad.jitted.state import WholeTrace, tracing
+from loopgrad.jitted.state import WholeTrace, tracing, turn_of
 from loopgrad.nn.checks import under
 from loopgrad.parallel import World
 from loopgrad.show.nonfinite import find_origin
@@ -142,7 +142,7 @@ class _Draws(np.random.Generator):
 
     def __init__(self, trace: WholeTrace, learner: Learner) -> None:
         super().__init__(np.random.PCG64(0))
-        self.trace, self.learner = trace, learner
+        self.trace, self.learner, self.turn = trace, learner, turn_of(learner)
         self.inputs: list[Node] = []
         self.outputs: list[Any] = []
 

@@ -78,6 +78,9 @@ def _square(x: Value) -> Value:
         if node.op is ops.UFUNCS[np.hypot] and x.dtype != np.float16:
             a, b = (_square(Tracer(x.interpreter, arg)) for arg in node.args)
             return reshaped(a + b, x.shape)
+        if node.op is ops.SQRT and x.dtype.kind == "f":  # a norm written out
+            under = reshaped(Tracer(x.interpreter, node.args[0]), x.shape)
+            return ops.PATCH(np.True_, ops.WHOLE_POWER(x, n=2), under)
         if node.op is NORM and node.params["ord"] == 2 and node.args[0].dtype == x.dtype != np.float16:
             total = ops.SUM(_square(Tracer(x.interpreter, node.args[0])), axes=node.params["axes"])
             return reshaped(total / node.params["count"], x.shape)
