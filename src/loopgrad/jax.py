@@ -127,11 +127,14 @@ def _backward(function: Closed, saved: Any, gs: list[Any]) -> tuple[list[Any], N
     wanted, args, residuals = saved
     vjp = function.vjp(tuple(wanted))
     zero = jax.custom_derivatives.SymbolicZero
-    seeds = [jax.numpy.zeros(g.shape, g.dtype) if type(g) is zero else g for g in (gs[i] for i in vjp.seeded)]
+    conj = jax.numpy.conj  # JAX's complex cotangents are the conjugates of ours
+    seeds = [
+        jax.numpy.zeros(g.shape, g.dtype) if type(g) is zero else conj(g) for g in (gs[i] for i in vjp.seeded)
+    ]
     found = (
         _apply(vjp.whole, args + seeds, _run(vjp.backward, args + residuals + seeds)) if vjp.reached else []
     )
-    grads = dict(zip(vjp.reached, found))
+    grads = dict(zip(vjp.reached, map(conj, found)))
     return [grads.get(i) for i in range(len(args))], None
 
 

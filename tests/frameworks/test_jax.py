@@ -72,6 +72,13 @@ def test_what_is_float64_inside_keeps_its_range():
     close(both, (jnp.array([1.0, 2.0]), jnp.ones(2)))
 
 
+def test_complex_gradients_follow_jax():
+    z, found = draw(3) + 1j * draw(3, 1)[:, 0], []
+    for f in (wrap(lambda z, x: np.exp(z * x) * np.conj(z)), lambda z, x: jnp.exp(z * x) * jnp.conj(z)):
+        found.append(jax.vjp(f, z, draw(3))[1](z + 2j))
+    close(*found)
+
+
 def test_layers_are_pytrees():
     class Head(lg.nn.Layer):
         w: np.ndarray

@@ -255,6 +255,11 @@ def test_wrap_follows_a_custom_rule_and_what_it_reads():
         assert torch.autograd.grad(f(x), x)[0].item() == settings["slope"]
 
 
+def test_complex_gradients_follow_pytorch():
+    z = torch.randn(3, dtype=torch.complex128, requires_grad=True)
+    assert torch.autograd.gradcheck(lt.wrap(lambda z: np.exp(z) * np.conj(z)), z, fast_mode=True)
+
+
 def test_a_result_that_the_gradient_needs_may_not_be_changed():
     y = lt.wrap(np.exp)(torch.ones(2, requires_grad=True))
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
