@@ -134,12 +134,12 @@ def guarded(at_end):
         plan, makers = plan_for(self, host)
         return plan, [(partial(fenced, at_end=at_end), *kind) for _, *kind in makers]
 
-    def fenced_call(self, *args):
+    def fenced_call(self, *args, host=None):
         arrays = list(map(executable.as_operand, args, self._lowered.inputs))
         copies = [fenced(x.shape, x.dtype, at_end) for x in arrays]
         for copy, x in zip(copies, arrays):
             copy[...] = x
-        results = call(self, *copies)
+        results = call(self, *copies, host=host)
         check_canaries(*used.pop())
         for i, (copy, x) in enumerate(zip(copies, arrays)):
             assert i in self._donate or copy.tobytes() == x.tobytes(), "a kernel wrote into an input"

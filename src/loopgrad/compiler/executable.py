@@ -144,11 +144,11 @@ class _Paired(Executable):
         ]
         self._gives = [(i, y.dtype) for i, y in enumerate(graph.outputs) if is_complex(y)]
 
-    def __call__(self, *args: Any) -> list[np.ndarray]:
+    def __call__(self, *args: Any, host: team.OpenMP | None = None) -> list[np.ndarray]:
         arrays = list(args)
         for i, whole, part in self._takes:
             arrays[i] = np.asarray(args[i], whole)[..., None].view(part)
-        outputs = super().__call__(*arrays)
+        outputs = super().__call__(*arrays, host=host)
         for i, whole in self._gives:
             outputs[i] = outputs[i].view(whole)[..., 0]
         return outputs

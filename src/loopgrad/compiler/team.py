@@ -68,7 +68,8 @@ class OpenMP:
     def team(self) -> Team:
         team = Team()
         for slot, function in zip((Host.PARALLEL, Host.THREAD), self._functions):
-            team.boxes[slot], team.size = ctypes.cast(function, ctypes.c_void_p).value, threads.MOST_THREADS
+            team.boxes[slot] = ctypes.cast(function, ctypes.c_void_p).value or 0
+            team.size = threads.MOST_THREADS  # so that it starts no worker
         return team
 
 

@@ -189,7 +189,7 @@ class Recurrent(_Compiled):
         """``(output, state)``. The state is the cell's nest, of ``(layers * directions, B, ...)``."""
         self._follow_buffers()
         weights = [attrgetter(name)(self) for name in self._weights]
-        cells = pytree.flatten(self._layer)[1].unflatten(weights).cells
+        cells = pytree.unflatten(pytree.flatten(self._layer)[1], weights).cells
         return _forward(self, cells, self.hidden_size, input, hx)
 
     def extra_repr(self) -> str:
