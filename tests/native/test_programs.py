@@ -96,6 +96,26 @@ def test_the_look_up_and_the_loss_move_into_the_loops():
     assert f"{T}, {B}, " not in plan and f"{T * B}," not in plan, "something outside the loops has a width"
 
 
+@pytest.mark.parametrize(
+    "total",
+    [
+        lambda a, b, mask: np.where(mask.T, np.cos(b).sum(-1), 0).sum(),
+        lambda a, b, mask: np.where(mask, np.cos(b), 0).sum(),
+        lambda a, b, mask: np.sum((b + a.sum(0, keepdims=True)) ** 2),
+        lambda a, b, mask: np.tanh(b + a.sum(1, keepdims=True)),
+        lambda a, b, mask: np.sum(b + a.sum((0, 1), keepdims=True)),
+    ],
+)
+def test_zeros_along_other_axes_are_no_padding(total):
+    def f(xs, lengths):
+        _, a = lg.scan(lambda h, x: (np.sin(h + x),) * 2, xs[0], xs, lengths=lengths)
+        _, b = lg.scan(lambda h, x: (np.tanh(h + x),) * 2, xs[0], a, lengths=lengths)
+        return total(a, b, lg.mask(lengths, 4))
+
+    args = np.random.default_rng(0).normal(size=(4, 4, 4)), np.array([4, 0, 3, 1])
+    np.testing.assert_allclose(lg.jit(f)(*args), f(*args), rtol=1e-10)
+
+
 def test_what_is_not_masked_counts_on_padded_steps():
     def loss(w, xs, targets, lengths):
         _, ys = lg.scan(lambda h, x: (h + w * x,) * 2, np.zeros(2), xs, lengths=lengths)

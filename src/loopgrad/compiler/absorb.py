@@ -150,7 +150,7 @@ class _Loop:
                 own = moves[node][1]
                 if None in own or not all(own == CANONICAL and self._skips_padding(x, node) for x in outside):
                     read.add(node)
-            blank = {node for node, (_, own) in moves.items() if zero.get(node) == own}
+            blank = {node for node, axes in moves.items() if zero.get(node) == axes}
             if read <= blank:
                 return moves, blank
             banned |= read - blank

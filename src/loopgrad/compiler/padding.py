@@ -43,9 +43,13 @@ def _is_mask(node: Node, lengths: Node, steps: int) -> bool:
     return fits and same_lengths(limit, lengths) and np.array_equal(times.value[:, 0], np.arange(steps))
 
 
-def zero_on_padding(graph: Graph, lengths: Node, steps: int) -> dict[Node, Axes]:
-    """The nodes that are 0 wherever the step is past the row's length. A sum is, if all such terms are."""
-    zero: dict[Node, Axes] = {}
+def zero_on_padding(graph: Graph, lengths: Node, steps: int) -> dict[Node, tuple[list[Axes], Axes]]:
+    """The nodes that are 0 wherever the step is past the row's length. A sum is, if all such terms are.
+
+    Each comes with the axes that this is true of, as ``follow`` gives them.
+    """
+    zero: dict[Node, Axes] = {}  # without the sums, which are not 0 where they are used
+    proofs = {}
     for node in graph.nodes:
         if node.op is ITEM:
             kernel = node.args[0]
@@ -55,11 +59,12 @@ def zero_on_padding(graph: Graph, lengths: Node, steps: int) -> dict[Node, Axes]
                 zero[node] = (0, 1)
         elif _is_mask(node, lengths, steps):
             zero[node] = (0, 1)
-        elif known := [i for i, arg in enumerate(node.args) if None not in zero.get(arg, [None])]:
+        elif known := [i for i, arg in enumerate(node.args) if arg in zero]:
             found = follow(node, known[0], zero[node.args[known[0]]])
             if found and _gives_zero(node, [zero.get(x) == axes for x, axes in zip(node.args, found[0])]):
-                zero[node] = found[1]
-    return zero
+                proofs[node] = found
+                zero |= {} if None in found[1] else {node: found[1]}
+    return proofs
 
 
 def _gives_zero(node: Node, flags: Sequence[bool]) -> bool:
