@@ -156,3 +156,10 @@ def test_a_batch_larger_than_the_data_is_the_data(horizon, rng):
     data = {"x": rng.normal(size=40), "y": rng.normal(size=40)}
     run = train_series(data, horizon=horizon, batch=10**9, window=10**9, hidden=2, epochs=1)
     assert run.history[-1].number == 1
+
+
+def test_one_absurd_value_long_ago_does_not_spoil_the_forecast(rng):
+    values = 50 + rng.normal(size=300)
+    values[100] = 1e12
+    forecast = train_series(values, **QUICK).model.predict_frame(values).iloc[0, 1:]
+    assert forecast.between(46, 54).all() and forecast["q0.9"] - forecast["q0.1"] > 1

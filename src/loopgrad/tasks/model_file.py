@@ -64,7 +64,7 @@ def read(path: PathLike, cell: CellChoice = None) -> tuple[Model, Checkpoint | N
     arrays, metadata = storage.read_arrays(path)
     if metadata.get("format") != FORMAT:
         raise ValueError(f"{path} holds arrays, but is not a model that `loopgrad train` wrote")
-    if (version := metadata.get("format_version")) not in map(str, range(1, FORMAT_VERSION + 1)):
+    if (version := metadata.get("format_version")) not in [str(n + 1) for n in range(FORMAT_VERSION)]:
         raise ValueError(
             f"{path} has format version {version}, but this loopgrad reads up to {FORMAT_VERSION}: upgrade it"
         )

@@ -20,6 +20,7 @@ from loopgrad.tasks.task import Score
 
 HEAD = 4  # the head's units for each of the recurrent layer's
 LEAD_UNITS = 16  # of the layer that reads each lead's known columns
+ABSURD = 10_000  # usual distances from the median
 CHUNK = 2**20  # window values at a time
 _SOFTPLUS_OF_1 = np.float32(np.log(np.e - 1))
 
@@ -156,11 +157,18 @@ def series_scales(
 ) -> dict[str, np.ndarray]:
     """What the meta keeps of each series, from those steps. ``meta["pooled"]`` has the shared scales."""
     pooled = meta["pooled"]
-    center, scale = series_moments(timeline, inputs[:, : len(pooled)], steps)
+    values = inputs[:, : len(pooled)].copy()
+    for span in timeline.spans:
+        # One absurd value would set a scale on which float32 cannot tell the others apart.
+        target = values[span, 0]
+        if len(known := target[steps[span] & ~np.isnan(target)]):
+            away = np.abs(known - (middle := np.median(known)))
+            target[np.abs(target - middle) > ABSURD * np.median(away[away > 0] if away.any() else 0)] = np.nan
+    center, scale = series_moments(timeline, values, steps)
     for column, shared in enumerate(pooled):
         if shared is not None:
             center[:, column], scale[:, column] = shared
-    own = mean_change(timeline, inputs[:, 0], steps, 1)
+    own = mean_change(timeline, values[:, 0], steps, 1)
     small = np.quantile(own[own > 0], 0.1) if own.any() else 1e-3
     quiet = np.minimum(small, np.where(own > 0, own, np.where(center[:, 0] == 0, small, scale[:, 0] / 1000)))
     negative = np.bincount(timeline.series, steps & (inputs[:, 0] < 0)) > 0

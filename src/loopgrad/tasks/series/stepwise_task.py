@@ -49,7 +49,8 @@ class StepwiseTask(Task):
 
     def __init__(self, data: SeriesData, classes: bool | None, choices: dict[str, Any]) -> None:
         table, column, timeline = data.table, data.target, data.timeline
-        self.timeline, kind = timeline, StepRegressor
+        self.timeline = timeline
+        kind: type[Stepwise] = StepRegressor
         meta = dict(data.meta)
         if holds_labels(table, column, graded=False) if classes is None else classes:
             kind, labels = StepClassifier, find_levels(table, column, labels=True)
@@ -113,7 +114,7 @@ class StepwiseTask(Task):
     def _recipe(self, choices: dict[str, Any]) -> Settings:
         """Also sets the window and the batches in an epoch."""
         longest = int(np.diff(self.timeline.starts).max())
-        recipe = {
+        recipe: dict[str, Any] = {
             "cell": "lstm",
             "hidden": 32,
             "batch": int(np.clip(3000 // longest, 8, 64)),

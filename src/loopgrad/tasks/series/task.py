@@ -236,7 +236,7 @@ class ForecastTask(Task):
         has_level = meta["shown"][0] and (len(lengths) == 1 or np.median(lengths) >= LONG_SERIES)
         levels = [[], [0], [1], [0, 1], *([[2, 3]] if has_level else [])]
         sets = sorted({(*level, *context) for level in levels for context in contexts})
-        return linear.choose_form(*parts, orders, [list(extras) for extras in sets])
+        return linear.choose_form(parts[0], parts[1], orders, [list(extras) for extras in sets])
 
     def _describe(self) -> str:
         shape, season = self.model.shape, self.model.meta["season"]
@@ -378,7 +378,12 @@ def _recipe(
     batch = int(np.clip(2 ** round(math.log2(min(origins / 128, 2**20 / width))), 32, 256))
     # From 0 for 50,000 target values or fewer, to 1 for a million: more of them teach a larger net, faster.
     plenty = float(np.clip(math.log(origins * horizon / 50_000, 20), 0, 1))
-    recipe = {"hidden": 16 + 16 * round(2 * plenty), "batch": batch, "window": window, "weight_decay": 0.05}
+    recipe: dict[str, Any] = {
+        "hidden": 16 + 16 * round(2 * plenty),
+        "batch": batch,
+        "window": window,
+        "weight_decay": 0.05,
+    }
     recipe |= {"lr": round(0.001 + 0.002 * plenty, 4), "dropout": round(0.3 - 0.2 * plenty, 2)}
     recipe |= {"epochs": 14, "patience": 7, "average": 0.99}
     settings = Settings(**recipe | choices)

@@ -65,6 +65,8 @@ def train_series(
     The target is by default the last column. The named arguments are those of ``loopgrad train series``,
     and ``options`` those of ``loopgrad.tasks.loop.train``.
     """
-    reading = {"group": group, "time": time, "ignore": ignore, "wide": wide, "gaps": gaps, "missing": missing}
-    task = {"horizon": horizon, "season": season, "known": known, "quantiles": quantiles, "classes": classes}
-    return train(partial(series_task, as_table(data), target=target, **task, **reading), **options)
+    task: dict[str, Any] = {"target": target, "horizon": horizon, "season": season, "known": known}
+    task |= {"quantiles": quantiles, "classes": classes, "group": group, "time": time, "ignore": ignore}
+    return train(
+        partial(series_task, as_table(data), wide=wide, gaps=gaps, missing=missing, **task), **options
+    )
