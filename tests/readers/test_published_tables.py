@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 
 from loopgrad.readers import as_table, read_table
+from loopgrad.readers.cleaning import cleaned
 from loopgrad.tasks.series import train_series
 from loopgrad.tasks.series.reading import read_series, read_series_like
 from loopgrad.tasks.source import Source
@@ -75,6 +76,7 @@ READ = {
     ),
     "provisional months": (text("Month", MONTHS, "{:%Y-%m}").replace("2013-12", "2013-12 (p)"), "2014-01"),
     "provisional years": (text("Year", YEARS).replace("2017,", "2017*,"), "2018"),
+    "mostly estimates": (text("Year", YEARS, values=[*Y[:9], *(f"{y} e" for y in Y[9:])]), "2018"),
     "flagged values": (text("Year", YEARS, values=[*Y[:-2], f"{Y[-2]} ep", f"{Y[-1]} p"]), "2018"),
 }
 
@@ -196,6 +198,30 @@ def test_a_series_that_is_folded_into_rows_is_one(read, header, names, later):
 def test_a_number_before_the_numbered_columns_is_no_value(read):
     values, _ = read("id,size,d_1,d_2,d_3,d_4\na,900,1,2,4,:\nb,800,:,5,7,6\n", wide=True)
     assert values.tolist() == [1, 2, 4, 5, 7, 6]
+
+
+def test_a_grade_or_a_key_keeps_its_star_and_a_fraction_is_no_date():
+    grades = ["1", "2", "2*", "3"]
+    assert cleaned(as_table({"grade": grades})).column().cells() == grades
+    keys = [*map(str, range(20)), "2*"]
+    assert len(read_series(as_table({"key": keys, "y": Y[:21]}), group="key").timeline.names) == 21
+    assert as_table({"size": ["12 1/2", "14 1/4"]}).column().holds == "words"
+
+
+@pytest.mark.parametrize(
+    "index", [pd.to_timedelta(range(N), "h"), pd.Index(np.arange(N) / 8), pd.Index(YEARS)]
+)
+def test_an_unnamed_index_puts_the_newest_last(index):
+    data = read_series(as_table(pd.Series(Y, index)[::-1]))
+    assert data.target.numbers[data.timeline.rows].tolist() == Y.tolist()
+
+
+@pytest.mark.parametrize("beside", [HOURS.hour, HOURS.time])
+def test_a_frames_midnights_may_have_the_hour_beside_them(beside):
+    frame = pd.DataFrame({"date": HOURS.normalize(), "hour": beside, "y": Y})
+    timeline = read_series(as_table(frame)).timeline
+    cells = timeline.written(timeline.series, timeline.times, typed=True)
+    assert timeline.clock.describe_step() == "1 hour" and (cells["date"] == frame["date"]).all()
 
 
 def test_lakhs_are_numbers():

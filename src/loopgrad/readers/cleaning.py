@@ -19,11 +19,14 @@ FLAG = re.compile(r"(?<=\d)( ?\*+| ?[(\[][a-zA-Z][)\]]| [bdepru]{1,3})$")  # pro
 _MEASURE = re.compile(r"([^\d\s.,+-]{1,4}\.? ?)?([-+]?\d[\d.,]{0,30})( ?[^\d\s.,:/-]\D{0,11}\d?)?")
 
 
-def cleaned(table: Table, missing: Any = (), spare: Container[str] = (), labels: str = "") -> Table:
-    """Blanks the codes in ``missing`` (``CODE`` or ``COLUMN=CODE``) and sentinels, and strips units.
+def cleaned(
+    table: Table, missing: Any = (), spare: Container[str] = (), labels: str = "", times: Container[str] = ()
+) -> Table:
+    """Blanks the codes in ``missing`` (``CODE`` or ``COLUMN=CODE``) and sentinels; strips units and flags.
 
     The code "" says that no number is a sentinel. Nothing is guessed in the columns to ``spare``, and only
-    a code with their name applies there. Among a few ``labels``, a number is no sentinel.
+    a code with their name applies there. Among a few ``labels``, a number is no sentinel. Columns of
+    ``times`` lose their flags though they are spared.
     """
     given = [
         str(code).rpartition("=") for code in np.atleast_1d(np.array(missing, object)) if code is not None
@@ -34,9 +37,10 @@ def cleaned(table: Table, missing: Any = (), spare: Container[str] = (), labels:
         own = [code for name, code in codes if name == column.name or not (name or column.name in spare)]
         guesses = column.name not in spare and "" not in own
         guesses &= column.name != labels or len(column.distinct) > 12
-        unit = None if column.name in spare or column.floats is not None else _unit(table, column)
-        plans[column.name] = {"codes": own, "unit": unit, "guesses": guesses}
-        plans[column.name]["flags"] = column.name != labels and column.holds in ("numbers", "dates")
+        is_open = column.name not in spare and column.floats is None
+        flags = column.name in times or (is_open and _may_have_flags(column))
+        unit = _unit(table, column) if is_open and not (flags and column.holds == "words") else None
+        plans[column.name] = {"codes": own, "unit": unit, "guesses": guesses, "flags": flags}
     return cleaned_like(table, plans, asks=not codes)
 
 
@@ -95,6 +99,14 @@ def _sentinels(table: Table, name: str, values: np.ndarray, asks: bool) -> list[
                 f"--missing {doubt:.10g} if that means missing, or --missing '' if it is a value"
             )
     return [f"{distinct[i]:.17g}" for i in far]
+
+
+def _may_have_flags(column: Column) -> bool:
+    """Whether it has many numbers or dates, flags aside. Among a few, ``2*`` is a grade of its own."""
+    if len(column.distinct) <= 12 or column.holds != "words":
+        return len(column.distinct) > 12
+    kinds = Counter(kind_of(FLAG.sub("", cell)) for cell in column.distinct[:100])
+    return kinds["words"] < kinds.total() / 10
 
 
 def _unit(table: Table, column: Column) -> list[str] | None:

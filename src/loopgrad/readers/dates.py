@@ -73,6 +73,8 @@ def formats(day: str) -> list[str]:
     ]
     shapes = [mark[-1].lower() if mark.endswith(tuple("QWqw")) else s for mark, s in zip(marks, shapes)]
     found = []
+    if shapes == ["n"] * 3 and marks[1:3] == [" ", "/"]:  # a fraction, 12 1/2
+        return []
     for meaning in _MEANINGS.get(re.sub("[aA]", "", "".join(shapes)).replace("B", "b"), "").split():
         letters = iter(meaning.replace("b", ""))
         parts = [

@@ -240,6 +240,8 @@ def as_table(data: Any) -> Table:
     for i, name in enumerate(data.index.names if hasattr(data, "iloc") else []):
         level, is_lone = data.index.get_level_values(i), data.index.nlevels == 1
         is_row_number = is_lone and name is None and level.dtype.kind in "iu"
+        is_row_number = is_row_number and not (len(level) > 6 and _are_falling_years(level))
+        level = level.total_seconds() if level.dtype.kind == "m" else level
         if not is_row_number and name not in dict(pairs):
             index.append((name or ("index" if is_lone else f"level_{i}"), level))
     columns = [as_column(str(name), values) for name, values in index + pairs]
@@ -250,6 +252,10 @@ def as_table(data: Any) -> Table:
     if twice := [name for name, count in Counter(c.name for c in columns).items() if count > 1]:
         raise ValueError(f"more than one column is called {listed(twice)}")
     return Table(columns, has_header=named, indexed=len(index))
+
+
+def _are_falling_years(index: Any) -> bool:
+    return bool((np.diff(index) == -1).all() and 1500 < index[-1] < index[0] < 2100)
 
 
 def as_column(name: str, values: Any) -> Column:

@@ -61,6 +61,7 @@ class Clock:
         elif self.spelling and (slots := _open_slots(moments, step, sparse)):
             clock = replace(clock, unit="weekday", grain=step, slots=slots)
         clock = replace(clock, step=_usual(np.diff(clock.ticks(times))[follows], sparse))
+        clock = replace(clock, step=round(clock.step, 6)) if self.spelling else clock  # as fine as dates are
         cycles = (name for name, period in CYCLES.items() if 3 * clock.seconds < period < np.ptp(times) / 2)
         return replace(clock, cycles=tuple(cycles) if self.spelling else ())
 

@@ -59,7 +59,7 @@ def read_series(
     elif time is None and "date" not in roles:
         refuse_wide(table, others, bool(roles), target is not None)
     used = [*keys, *roles.values()]
-    table = cleaned(table, missing, spare=used + ignored)
+    table = cleaned(table, missing, spare=used + ignored, times=roles.values())
     clock = Clock(roles, counter="step" if wide else "row", code=part_code(table, roles))
     timeline = lay_out(table, clock, columns.needed(table, keys), fit=True, sparse=gaps == "zero")
     table, timeline = _with_zeros(table, timeline, name) if gaps == "zero" else (table, timeline)

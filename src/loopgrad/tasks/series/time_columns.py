@@ -61,9 +61,7 @@ def find_time_columns(table: Table, columns: Sequence[Column], given: Column | N
     elif given and (given not in day.values() or len(given.distinct) == len(table)):
         day = {}
     # A time of day may stand beside whole days.
-    if day.keys() & {"day", "yday"} or (
-        dated and not any(":" in cell for cell in day["date"].distinct[:100])
-    ):
+    if day.keys() & {"day", "yday"} or (dated and _has_whole_days(day["date"])):
         if clocks and "hour" not in day:
             day["clock"] = clocks[0]
         elif "hour" in named and not (dated and len(day["date"].distinct) == len(table)):
@@ -73,6 +71,7 @@ def find_time_columns(table: Table, columns: Sequence[Column], given: Column | N
     if day:
         return {role: column.name for role, column in day.items()}
     counting = [c for c in columns if c.holds == "numbers" and _counts_time(c)]
+    counting = counting or [c for c in columns if table.indexed == 1 and _is_running_index(c)]
     found = given or max(counting + clocks, key=lambda c: len(c.distinct), default=None)
     if table.date_format:
         raise ValueError(f"{table.origin}: no column of times fits --date-format '{table.date_format}'")
@@ -94,6 +93,16 @@ def find_time_columns(table: Table, columns: Sequence[Column], given: Column | N
 
 def _likelihood(column: Column) -> tuple[bool, ...]:
     return len(column.distinct) > 1, column.holds == "dates", name_key(column.name) in _DATE_NAMES
+
+
+def _has_whole_days(column: Column) -> bool:
+    """Workbooks and frames give a day as its midnight."""
+    stamped = [cell for cell in column.distinct[:100] if ":" in cell]
+    return not stamped or (len(column.distinct) < len(column) and all(" 00:00:00" in c for c in stamped))
+
+
+def _is_running_index(column: Column) -> bool:
+    return column.name == "index" and abs(np.sign(np.diff(column.numbers)).sum()) == len(column) - 1
 
 
 def _counts_time(column: Column) -> bool:
@@ -199,7 +208,7 @@ def _from_parts(table: Table, columns: dict[str, Column], spelling: str | None) 
     month = part.get("month", 3 * part.get("quarter", 1) - 2)
     is_leap = np.any((month == 2) & (part.get("day") == 29))
     year = part.get("year", np.full(len(table), 1972 if is_leap else 1970))  # Without one, any will do.
-    if {"year", "month"} <= part.keys():
+    if {"year", "month"} <= part.keys() and not spelling:  # A trained model has one.
         questions.ask_about_years(table, year, month)
     first = ((year - 1970) * 12 + month - 1).astype("datetime64[M]")
     end = seconds(first + np.timedelta64(12 if part.keys() & {"week", "yday"} else 1, "M"))

@@ -77,7 +77,10 @@ class Timeline:
                 numbers = np.array(cells[name], float)
                 cells[name] = numbers if (numbers % 1).any() else numbers.astype(int)
             elif role != "clock" and isinstance(cells[name][0], str):
-                cells[name] = self._in_zone(times, offsets) if self.clock.zoned else as_dates(times)
+                own = (
+                    times if len(self.clock.roles) == 1 else times // DAY * DAY
+                )  # The hour stands beside it.
+                cells[name] = self._in_zone(own, offsets) if self.clock.zoned else as_dates(own)
         return {name: levels[series] for name, levels in self.keys.items()} | cells
 
     def _in_zone(self, times: np.ndarray, offsets: np.ndarray) -> Any:
