@@ -93,7 +93,6 @@ def parse_dates(
 
     Where the day could be in either of two places, ``usual`` settles it, or it is an error.
     """
-    known = [usual, re.split("[ T,]*%[HI]", usual)[0]] if usual else []
     whole = next((s for s in (given, usual) if s and re.search("%[HI]", s)), None)  # it reads the clock too
     unsplit = ~np.isnat(_parse(cells, whole)) if whole else np.zeros(len(cells), bool)
     texts, clocks, zones = zip(
@@ -102,25 +101,9 @@ def parse_dates(
     which, days = require("pandas", "data").factorize(np.array(texts, object))
     months = {day[5:] for day in days if day[4:5] == "."}
     if "1" in months and not months & set("23456789") and (len(months) > 1 or usual == "%Y.%m"):
-        days = np.array(
-            [re.sub(r"^\d{4}\.1$", r"\g<0>0", day) for day in days], object
-        )  # 2024.10, as a number
-    sample = days[:: max(1, len(days) // 12)]
-    spellings = [given] if given else [*dict.fromkeys(known + [s for day in sample for s in formats(day)])]
-    # Several years with no week past 31 have something else: months and their average, or days.
-    if max(day[4:] for day in days) <= "31" and len({day[:4] for day in days if day}) > 1:
-        spellings = [s for s in spellings if s != "%G%V" or s in (given, usual)]
-    counts = {s: _fitting(days, s) for s in spellings if _fitting(sample, s)}
-    best = max(counts, key=counts.__getitem__, default=given or "%Y-%m-%d")
-    read = _parse(days, best)
-    for rival in (s for s in counts if "%d" in s and counts[s] == counts[best] and best not in (s, *known)):
-        other = _parse(days, rival)
-        differ = (other < read) | (other > read)
-        if differ.any() and (not rival.startswith("%y") or _span(other) < _span(read)):
-            raise ValueError(
-                f"{name}: {days[differ][0]!r} can be read in two ways; "
-                f"say which with --date-format '{best}' or --date-format '{rival}'"
-            )
+        # October has lost its zero, as in a column of numbers.
+        days = np.array([re.sub(r"^\d{4}\.1$", r"\g<0>0", day) for day in days], object)
+    best, read = _best_reading(days, given, usual, name)
     offsets = np.array(zones)
     late = np.round((clocks - np.nan_to_num(offsets)) * 1e6).astype(np.int64).astype("timedelta64[us]")
     values = (_in_one_run(read) if "%y" in best else read)[which] + late
@@ -144,6 +127,30 @@ def parse_dates(
         if ("%q" in best) != ("%q" in other_format):
             raise ValueError(f"{name}: quarters are mixed with other dates; keep the rows of one kind")
     return Dates(values, best, offsets)
+
+
+def _best_reading(
+    days: np.ndarray, given: str | None, usual: str | None, name: str
+) -> tuple[str, np.ndarray]:
+    """The format that fits the most days, and the days as it reads them."""
+    known = [usual, re.split("[ T,]*%[HI]", usual)[0]] if usual else []
+    sample = days[:: max(1, len(days) // 12)]
+    spellings = [given] if given else [*dict.fromkeys(known + [s for day in sample for s in formats(day)])]
+    # Several years with no week past 31 have something else: months and their average, or days.
+    if max(day[4:] for day in days) <= "31" and len({day[:4] for day in days if day}) > 1:
+        spellings = [s for s in spellings if s != "%G%V" or s in (given, usual)]
+    counts = {s: _fitting(days, s) for s in spellings if _fitting(sample, s)}
+    best = max(counts, key=counts.__getitem__, default=given or "%Y-%m-%d")
+    read = _parse(days, best)
+    for rival in (s for s in counts if "%d" in s and counts[s] == counts[best] and best not in (s, *known)):
+        other = _parse(days, rival)
+        differ = (other < read) | (other > read)
+        if differ.any() and (not rival.startswith("%y") or _span(other) < _span(read)):
+            raise ValueError(
+                f"{name}: {days[differ][0]!r} can be read in two ways; "
+                f"say which with --date-format '{best}' or --date-format '{rival}'"
+            )
+    return best, read
 
 
 def write_date(moment: datetime, spelling: str, with_clock: bool = False, offset: float = np.nan) -> str:
@@ -205,7 +212,8 @@ def _parse(texts: Any, spelling: str) -> np.ndarray:
         return np.fmin.reduce([_parse([f"{t} {m}" for t in texts], f"{s} %m") for s, m in tries.items()])
     if "%V" in spelling and "%u" not in spelling:
         return _parse([f"{text} 1" for text in texts], f"{spelling} %u")
-    texts = ["" if text in ("now", "today") else text for text in texts]  # pandas would look at the clock
+    # pandas would look at the clock for "today", and guess at each text under the format "mixed".
+    texts = ["" if text in ("now", "today") or "%" not in spelling else text for text in texts]
     try:
         read = require("pandas", "data").to_datetime(texts, format=spelling, errors="coerce", utc=True)
     except (ValueError, re.error):

@@ -171,7 +171,7 @@ def read_times(
         weekly = f"%G{dash}%V" if "week" in name_key(roles["date"]) else None
         dates, spelling, offsets = table.dates(columns["date"], spelling or weekly)
         times = seconds(dates) + np.nan_to_num(offsets)
-        for row in np.flatnonzero(np.isnan(times)) if "%V" in spelling else ():
+        for row in np.flatnonzero(np.isnan(times)).tolist() if "%V" in spelling else ():
             if columns["date"].cell(row).endswith("53"):
                 raise ValueError(
                     f"{table.origin}, {table.place(row)}: that year has no ISO week 53; for weeks that "
@@ -209,7 +209,7 @@ def _from_parts(table: Table, columns: dict[str, Column], spelling: str | None) 
     is_leap = np.any((month == 2) & (part.get("day") == 29))
     year = part.get("year", np.full(len(table), 1972 if is_leap else 1970))  # Without one, any will do.
     if {"year", "month"} <= part.keys() and not spelling:  # A trained model has one.
-        questions.ask_about_years(table, year, month)
+        questions.ask_about_years(table, year, part["month"])
     first = ((year - 1970) * 12 + month - 1).astype("datetime64[M]")
     end = seconds(first + np.timedelta64(12 if part.keys() & {"week", "yday"} else 1, "M"))
     middle = times = seconds(first) + (part.get("day", part.get("yday", 1)) - 1) * DAY
