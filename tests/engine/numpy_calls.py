@@ -48,6 +48,9 @@ ROWWISE = {
         "np.linalg.solve(a[..., :3] + 3 * eye[::-1], b)", "np.linalg.solve(a[..., :3] + 3 * eye, u[:3])",
         "np.linalg.inv(a[..., :2, :2] + 3 * eye[1:, :2])", "np.linalg.slogdet(a[..., :3] - 5 * eye)[1]",
         "np.linalg.slogdet(a[..., :3] - 5 * eye)[0]", "np.linalg.det(a[..., :3])",
+        "np.linalg.matrix_power(a[..., :3] / 3, 5)",
+        "np.linalg.matrix_power(a[..., :2, :2] + eye[1:, 1:], -2)",
+        "np.linalg.vector_norm(a, axis=(-2, -1), ord=3)",
     ],
     "factors": [
         "np.linalg.cholesky(a[..., :3] + 3 * eye)", "np.linalg.qr(a[..., :2, :3] + 2 * eye[:2]).R",
@@ -198,6 +201,20 @@ MIXING = {
 
 # These may run by the NumPy loop, with a warning.
 EXEMPT = {
+    "spectra": [
+        "np.linalg.eigh(a[..., :3] + eye * u[:3])[0]", "np.linalg.eigh(a[..., :3] + eye * u[:3], 'U')[1]**2",
+        "np.linalg.svd(a, compute_uv=False)", "np.linalg.svd(a + 2 * w.T[:3], False).Vh**2",
+        "np.linalg.svd(a.mT + 2 * w[:, :3], full_matrices=False).U**2", "np.linalg.pinv(a + 2 * w.T[:3])",
+        "np.linalg.pinv(a.mT, 0.45)", "np.linalg.norm(a, 2, (-1, -2))", "np.linalg.matrix_norm(a, ord='nuc')",
+        "np.linalg.lstsq(a.reshape(-1, 2) - 1, b.reshape(-1, 2))[0]",
+        "np.linalg.lstsq(a.reshape(-1, 2) - 1, b.ravel()[::2])[1]",
+    ],
+    "Fourier": [
+        "parts(np.fft.fft(a + 1j * b))", "parts(np.fft.ifft(a, 4, -2, 'ortho'))", "parts(np.fft.rfft(a, 3))",
+        "np.fft.irfft(a + 1j * b)", "np.fft.irfft(a + 1j * b, 5, norm='forward')", "parts(np.fft.fft2(a))",
+        "np.fft.irfft2(np.fft.rfft2(a) * np.fft.rfftn(b, axes=(-2, -1)))", "np.fft.hfft(a + 1j * b, 9)",
+        "parts(np.fft.ihfft(a))", "np.fft.fftshift(a, (-1, -2)) * np.fft.ifftshift(b, -2)",
+    ],
     "boolean indexing": ["a[..., keep]", "np.sum(a[b > 1])"],
 }  # fmt: skip
 

@@ -141,3 +141,26 @@ def test_bad_shapes_and_modes_are_refused():
     ]:
         with refused(pattern):
             lg.vjp(f, normal(3, 2))
+
+
+def test_ties_and_lost_rank():
+    assert_same(lg.grad(lambda a: np.linalg.eigvalsh(a).sum())(np.eye(3)), np.eye(3))
+    assert_same(lg.grad(lambda a: np.linalg.norm(a, "nuc"))(np.eye(3, 2)), np.eye(3, 2))
+    assert_same(lg.jvp(np.linalg.pinv, (np.eye(3),), (normal(3, 3),))[1], -normal(3, 3))
+    lg.check_grad(lambda x: np.sin(np.linalg.pinv(x[0] @ x[1], 1e-13)).sum(), (normal(4, 2), normal(2, 3)))
+    for a in (normal(5, 3), normal(2, 3), np.ones((5, 3))):
+        assert_same(lg.vjp(np.linalg.lstsq, a, a[:, 0] ** 2)[0], np.linalg.lstsq(a, a[:, 0] ** 2))
+    assert_same(lg.jit(lambda a: np.linalg.lstsq(a, a)[0])(a), np.full((3, 3), 1 / 3))
+    with pytest.raises(LinAlgError, match="full rank"):
+        lg.jit(np.linalg.lstsq)(a, a)
+    with refused("full_matrices=False"):
+        lg.vjp(np.linalg.svd, a)
+
+
+def test_what_runs_in_numpy_does_so_under_jit_too():
+    def loss(a):
+        return (
+            np.fft.irfft(np.fft.rfft(a) ** 2).std() + np.linalg.eigh(a @ a.T)[0][0] + np.linalg.pinv(a).sum()
+        )
+
+    assert_same(lg.jit(lg.value_and_grad(loss))(normal(3, 4)), lg.value_and_grad(loss)(normal(3, 4)))

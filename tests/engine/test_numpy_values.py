@@ -51,7 +51,7 @@ def test_each_call_in_each_type(family, dtype):
         assert_same({call: traced(f, *args)}, {call: expected}, tolerance)
 
 
-@pytest.mark.parametrize("family", [name for name in NUMPYS if name != "linear algebra"])
+@pytest.mark.parametrize("family", [name for name in NUMPYS if name not in ("spectra", "Fourier")])
 def test_each_call_compiled_on_integers(family):
     args, found = expectations(NUMPYS[family], np.int32)
     found = {call: pair for call, pair in found.items() if pair[1].dtype != np.float16}
@@ -190,6 +190,19 @@ def test_second_derivatives_at_the_tip_of_a_norm(call, right, stepped):
     if "where" not in call:
         _, column = lg.jvp(lg.grad(loss), (np.zeros(2),), (np.eye(2)[0],))
         np.testing.assert_allclose(column[0], np.ravel(right)[0])
+
+
+@pytest.mark.parametrize("stepped", [False, True], ids=["outside", "inside"])
+@pytest.mark.parametrize("size", [np.linalg.norm, np.std, lambda x: np.hypot(*x), lambda x: abs(x).sum()])
+def test_no_order_of_modes_hides_the_curvature_of_a_smooth_function_at_a_tip(size, stepped):
+    zero, v = np.zeros(2), np.array([1.0, 2.0])
+    f = lambda x: np.cos(size(x))  # noqa: E731
+    loss = (lambda x: lg.scan(lambda x, _: (x, f(x)), x, steps=1)[1][0]) if stepped else f
+    modes = (lambda f: lambda x: lg.grad(f)(x) @ v), (lambda f: lambda x: lg.jvp(f, (x,), (v,))[1])
+    for inner in modes:
+        assert inner(loss)(zero) == 0
+        assert all(np.isnan(outer(inner(loss))(zero)) for outer in modes)
+    assert not lg.hessian(lambda x: abs(x).sum())(zero).any()
 
 
 def test_weights_that_sum_to_zero_are_refused():

@@ -16,9 +16,10 @@ from tests.show import reader
 from tests.show.functions import CASES, XS, layer, normal, squares
 from tests.show.reader import check
 
-CALLS = [call for calls in FAMILIES.values() for call in calls if not re.search(r"\dj", call)]
+CALLS = [call for calls in FAMILIES.values() for call in calls if not re.search(r"\dj|fft", call)]
 NO_FORMULA = (
     *("linalg.solve", "linalg.inv", "linalg.det", "cholesky", "linalg.qr", "solve_triangular"),
+    *("eigh", "svd", "pinv", "lstsq", "'nuc'", "norm(a, 2, (", "matrix_power"),
     "np.argsort",
     "slogdet(a[..., :3] - 5 * eye)",
     "np.diag(a.ravel",

@@ -16,6 +16,7 @@ from loopgrad.graph import ops
 from loopgrad.graph.core import INPUT, ITEM, VALUE, Graph, Node, Op, Value, ancestors, placeholder
 from loopgrad.graph.loop import Loop
 from loopgrad.graph.numpy_api.operands import broadcast
+from loopgrad.graph.numpy_api.reductions import NORM
 from loopgrad.graph.source import tracing_error
 from loopgrad.graph.trace import Trace, to_graph
 from loopgrad.graph.tracer import Interpreter, Tracer, concrete
@@ -24,6 +25,16 @@ Tangents = Sequence[Value | None]
 
 
 _FLAT_TIP = replace(ops.TIP, vjp=lambda i, g, y, a, slope, length: ops.TIP(g, slope, length))
+_POINTED = (ops.ABS, ops.UFUNCS[np.hypot], NORM)
+# The tangent at a tip is 0, which would hide the curvature of a smooth function of it. Its derivative is NaN.
+_LEAVING = ops.elementwise(
+    "tangent",
+    lambda y, leaves, t: t.copy(),
+    lambda g, out, y, leaves, t: np.where(leaves, g.dtype.type(np.nan), 0),
+    None,
+    lambda g, *_: g,
+    decompose=lambda y, leaves, t: t.copy(),
+)
 
 
 class _Dual(Node):
@@ -76,8 +87,15 @@ class Forward(Interpreter):
                 parts = [part for part in parts if part is not None]
                 if op is ops.TIP and tangents[1] is not None:  # as NaN as the second derivative in reverse
                     parts.append(np.where((values[2] == 0) & (tangents[1] != 0), y.dtype.type(np.nan), 0))
-                return self.dual(y, broadcast(functools.reduce(ops.ADD, parts), y.shape) if parts else None)
-        (y,), (tangent,) = _transposed(op, values, tangents, params)
+                if op is ops.KINK and tangents[0] is not None and tangents[2] is not None:
+                    parts.append(np.where((values[2] == 0) & (tangents[2] != 0), y.dtype.type(np.nan), 0))
+                tangent = broadcast(functools.reduce(ops.ADD, parts), y.shape) if parts else None
+        else:
+            (y,), (tangent,) = _transposed(op, values, tangents, params)
+        if op in _POINTED and type(y) is Tracer:
+            moves = functools.reduce(ops.OR, [t != 0 for t in tangents if t is not None])
+            moves = np.any(moves, params["axes"], keepdims=True) if op is NORM else moves
+            tangent = _LEAVING(y, moves & (y == 0), tangent)
         return self.dual(y, tangent)
 
     def _scan(self, args: Sequence[Value], *, loop: Loop, truncate: int | None = None, **options: Any) -> Any:

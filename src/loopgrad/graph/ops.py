@@ -195,7 +195,7 @@ COSH = smooth("cosh", np.cosh, lambda x, y: np.sinh(x), decompose=lambda x: (EXP
 TANH = smooth("tanh", np.tanh, lambda x, y: 1 - y**2)
 SIGMOID = smooth("sigmoid", numerics.sigmoid, lambda x, y: y * (1 - y), decompose=_sigmoid)
 SOFTPLUS = smooth("softplus", _softplus, lambda x, y: SIGMOID(x), decompose=_softplus)
-ABS = elementwise("abs", np.absolute, lambda g, y, x: np.where(x == 0, 0, scale(g, np.sign(x))))
+ABS = elementwise("abs", np.absolute, lambda g, y, x: KINK(g, np.sign(x), x))
 RELU = elementwise(
     "relu",
     lambda x: np.maximum(x, x.dtype.type(0)),
@@ -279,6 +279,15 @@ TIP = elementwise(
     _at_tip,
     lambda g, y, a, slope, length: scale(g, slope),
     lambda g, y, a, slope, length: _vjp_scale(g, y, a, slope),
+    None,
+    decompose=_at_tip,
+)
+# The same for `abs`, whose second derivative stays 0 unless `g` moves too, as in cos(abs(x)).
+KINK: Op = elementwise(
+    "kink",
+    _at_tip,
+    lambda g, y, a, sign, x: scale(g, np.where(x == 0, np.nan, sign)),
+    None,
     None,
     decompose=_at_tip,
 )

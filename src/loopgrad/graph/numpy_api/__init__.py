@@ -1,25 +1,15 @@
 """NumPy's functions on traced values, composed from the primitives. Importing this registers them."""
 
-from loopgrad.graph.numpy_api import (
+from loopgrad.graph.numpy_api import (  # noqa: F401
     assignment,
     elementwise,
+    fourier,
     indexing,
     linalg,
     products,
     reductions,
     shapes,
     sorting,
+    spectra,
     windows,
 )
-
-__all__ = [
-    "assignment",
-    "elementwise",
-    "indexing",
-    "linalg",
-    "products",
-    "reductions",
-    "shapes",
-    "sorting",
-    "windows",
-]

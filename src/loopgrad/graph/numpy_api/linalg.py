@@ -1,6 +1,7 @@
 """``np.linalg``, and two functions of ``scipy.linalg``."""
 
 import math
+import operator
 from collections import namedtuple
 from typing import Any
 
@@ -10,7 +11,15 @@ from numpy.linalg import LinAlgError
 from loopgrad.graph import linalg, ops
 from loopgrad.graph.core import Value
 from loopgrad.graph.linalg import T, identity, times
-from loopgrad.graph.numpy_api.operands import broadcast, conjugate, handles, inexact, promoted, real_only
+from loopgrad.graph.numpy_api.operands import (
+    broadcast,
+    conjugate,
+    handles,
+    inexact,
+    promoted,
+    real_only,
+    traced_like,
+)
 from loopgrad.graph.source import tracing_error
 from loopgrad.graph.tracer import HANDLERS, concrete
 
@@ -19,7 +28,7 @@ QRResult = namedtuple("QRResult", ["Q", "R"])
 MOST_SQUARINGS = 20  # in expm where values are not known, so that each of them is always computed
 
 
-def _matrix(a: Any, square: bool = True) -> Value:
+def matrix(a: Any, square: bool = True) -> Value:
     a = inexact(a)
     if a.ndim < 2 or (square and a.shape[-1] != a.shape[-2]):
         kind = "square" if square else "rows and columns"
@@ -28,7 +37,7 @@ def _matrix(a: Any, square: bool = True) -> Value:
 
 
 def _solved(how: Any, a: Any, b: Any) -> Value:
-    a, b = promoted([_matrix(a), inexact(b)])
+    a, b = promoted([matrix(a), inexact(b)])
     if b.shape[-2:][:1] != a.shape[-1:]:
         raise ValueError(f"solve: shapes {a.shape} and {b.shape} do not fit")
     if b.ndim == 1:
@@ -38,31 +47,40 @@ def _solved(how: Any, a: Any, b: Any) -> Value:
 
 
 HANDLERS[np.linalg.solve] = lambda a, b: _solved(linalg.SOLVE, a, b)
-HANDLERS[np.linalg.inv] = lambda a: linalg.INV(_matrix(a))
-HANDLERS[np.linalg.det] = lambda a: linalg.DET(_matrix(a))
+HANDLERS[np.linalg.inv] = lambda a: linalg.INV(matrix(a))
+HANDLERS[np.linalg.det] = lambda a: linalg.DET(matrix(a))
 
 
 @handles(np.linalg.slogdet)
 def slogdet(a: Any) -> SlogdetResult:
-    a = real_only(_matrix(a))
+    a = real_only(matrix(a))
     return SlogdetResult(linalg.DET_SIGN(a), linalg.LOGDET(a))
 
 
 @handles(np.linalg.cholesky)
 def cholesky(a: Any, *, upper: bool = False) -> Value:
-    a = real_only(_matrix(a))
+    a = real_only(matrix(a))
     return T(linalg.CHOLESKY(np.tril(T(a)))) if upper else linalg.CHOLESKY(np.tril(a))
 
 
 @handles(np.linalg.qr)
 def qr(a: Any, mode: str = "reduced") -> Any:
-    a = real_only(_matrix(a, square=False))
+    a = real_only(matrix(a, square=False))
     m, n = a.shape[-2:]
     if mode not in ("reduced", "r") and (mode != "complete" or m > n):
         raise tracing_error(f"np.linalg.qr of shape {a.shape} takes traced values in mode 'reduced' or 'r'")
     q, r = np.split(linalg.QR(a[..., :m] if n > m else a), [m], -2)
     r = np.concatenate([r, times(T(q), a[..., m:])], -1) if n > m else r
     return r.copy() if mode == "r" else QRResult(q.copy(), r.copy())
+
+
+@handles(np.linalg.matrix_power)
+def matrix_power(a: Value, n: int) -> Value:
+    matrix(a)
+    a, result = np.linalg.inv(a) if n < 0 else a, None
+    for bit in f"{abs(operator.index(n)):b}".lstrip("0"):
+        result = a if result is None else result @ result @ a if bit == "1" else result @ result
+    return traced_like(a, identity(a), a.shape) if result is None else result.copy()
 
 
 def solve_triangular(
@@ -77,7 +95,7 @@ def solve_triangular(
     """``scipy.linalg.solve_triangular``, on stacks. Nothing is overwritten, and a NaN passes through."""
     if trans not in (0, 1, 2, "N", "T", "C"):
         raise ValueError(f"trans must be 0, 1, 2, 'N', 'T' or 'C', not {trans!r}")
-    a = (np.tril if lower else np.triu)(_matrix(a))
+    a = (np.tril if lower else np.triu)(matrix(a))
     if unit_diagonal:
         a = np.where(np.eye(a.shape[-1], dtype=bool), 1, a)
     if trans not in (0, "N"):
@@ -87,7 +105,7 @@ def solve_triangular(
 
 def expm(A: Any) -> Value:
     """``scipy.linalg.expm``, on stacks: Taylor's series of ``A / 2**s`` to degree 19, squared ``s`` times."""
-    a = _matrix(A)
+    a = matrix(A)
     if not a.size:
         return a.copy()
     # Powers tell the needed scaling better than the norm does (Al-Mohy and Higham, 2009).

@@ -22,7 +22,6 @@ from loopgrad.graph.numpy_api.operands import (
     transposed,
     weak_operand,
 )
-from loopgrad.graph.source import tracing_error
 from loopgrad.graph.tracer import HANDLERS, concrete, is_watched
 
 
@@ -286,7 +285,12 @@ def diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = 
 
 @handles(np.linalg.norm)
 def norm(x: Value, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Value:
-    x, axes = _sizes(inexact(x)), _axes(x, axis)
+    axes = _axes(x, axis)
+    if len(axes) == 2 and ord in (2, -2, "nuc"):
+        values = np.linalg.svdvals(np.moveaxis(x, axes, (-2, -1)))
+        found = sum(values, -1) if ord == "nuc" else _reduce(ops.MAX if ord > 0 else ops.MIN, values, -1)
+        return np.expand_dims(found, axes) if keepdims else found
+    x = _sizes(inexact(x))
     if ord is None or (ord, len(axes)) in ((2, 1), ("fro", 2)):
         return _length(x, axis, keepdims)
     if len(axes) == 2 and ord in (1, -1, np.inf, -np.inf):
@@ -294,11 +298,19 @@ def norm(x: Value, ord: Any = None, axis: Any = None, keepdims: bool = False) ->
         sums = sum(abs(x), rows if abs(ord) == 1 else columns, keepdims=True)
         return _reduce(ops.MAX if ord > 0 else ops.MIN, sums, axes, keepdims=keepdims)
     if len(axes) != 1 or isinstance(ord, str):
-        raise tracing_error(
-            f"np.linalg.norm with ord={ord!r} over {len(axes)} axes does not take traced values"
-        )
+        raise ValueError(f"np.linalg.norm has no ord={ord!r} over {len(axes)} axes")
     if abs(ord) == np.inf:
         return _reduce(ops.MAX if ord > 0 else ops.MIN, abs(x), axis, keepdims=keepdims)
     if ord == 0:
         return np.sum(x != 0, axis, x.dtype, keepdims=keepdims)
     return sum(abs(x), axis, keepdims=keepdims) if ord == 1 else _length(x, axis, keepdims, ord)
+
+
+@handles(np.linalg.vector_norm)
+def vector_norm(x: Value, *, axis: Any = None, keepdims: bool = False, ord: Any = 2) -> Value:
+    axes = _axes(x, axis)
+    flat = reshaped(np.moveaxis(x, axes, range(-len(axes), 0)), (*_dropped(x.shape, axes), _count(x, axis)))
+    return np.expand_dims(norm(flat, ord, -1), axes if keepdims else ())
+
+
+HANDLERS[np.linalg.matrix_norm] = lambda x, *, keepdims=False, ord="fro": norm(x, ord, (-2, -1), keepdims)

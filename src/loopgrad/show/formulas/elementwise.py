@@ -55,6 +55,7 @@ _ALGEBRA: dict[Op, Callable[..., Expr]] = {
     ops.MULTIPLY: multiply,
     ops.SCALE: multiply,
     ops.TIP: lambda g, slope, length: multiply(g, slope),
+    ops.KINK: lambda g, sign, x: multiply(g, sign),
     ops.PATCH: lambda where, value, same: same,
     ops.DIVIDE: divide,
     ops.FLOOR_DIVIDE: lambda a, b: call(ops.FLOOR, divide(a, b)),
