@@ -211,7 +211,7 @@ EXEMPT = {
     ],
     "Fourier": [
         "parts(np.fft.fft(a + 1j * b))", "parts(np.fft.ifft(a, 4, -2, 'ortho'))", "parts(np.fft.rfft(a, 3))",
-        "np.fft.irfft(a + 1j * b)", "np.fft.irfft(a + 1j * b, 5, norm='forward')", "parts(np.fft.fft2(a))",
+        "np.fft.irfft(a + 1j * b)", "np.fft.irfft(a + 1j * b, 5, norm='forward')", "abs(np.fft.fft2(a))",
         "np.fft.irfft2(np.fft.rfft2(a) * np.fft.rfftn(b, axes=(-2, -1)))", "np.fft.hfft(a + 1j * b, 9)",
         "parts(np.fft.ihfft(a))", "np.fft.fftshift(a, (-1, -2)) * np.fft.ifftshift(b, -2)",
     ],

@@ -103,6 +103,32 @@ def test_a_state_that_becomes_complex_and_a_scan_in_a_step():
     assert_like_loop(run, np.array(0.3 + 0.2j))
 
 
+@pytest.mark.parametrize(
+    ("T", "B", "options"), [(0, 2, {}), (5, 1, {"reverse": True}), (5, 2, {"memory": 300})]
+)
+def test_assignment_and_a_custom_rule_in_a_complex_step(T, B, options):
+    square = lg.custom_vjp(lambda z: z * z)
+    square.defvjp(lambda z: (z * z, z), lambda z, g: (2 * g * z.conj(),))
+
+    def run(scan, x):
+        def step(state, x):
+            ring, t = state[0].copy(), state[1]
+            ring[:, t % 3] = square(x) / 4 + ring[:, (t + 1) % 3] * 0.5j
+            return (ring, t + 1), abs(ring)
+
+        return scan(step, (x[0], np.int64(0)), x[1], **options)
+
+    x = complex_normal(B, 3), complex_normal(T, B)
+    gradients = assert_like_loop(run, x)
+    assert_same(lg.jit(lambda x: results_and_gradients(lambda x: run(lg.scan, x), x)[1])(x), gradients)
+    lg.check_grad(lambda x: score(run(lg.scan, x)), x)
+
+
+def test_python_numbers_widen_nothing_under_jit():
+    f = lambda a, b, z: (a * z, a.real * z, b.imag * z, abs(a) * z, b * 1j * z)  # noqa: E731
+    assert_same(lg.jit(f)(*(args := (1 + 2j, 3.0, np.ones(2, np.complex64)))), f(*args))
+
+
 def test_only_live_rows_count_in_a_sum():
     xs, lengths = normal(3, 2), np.array([3, 1])
     _, ys = lg.scan(lambda h, x: (h + x, x + 2j), np.zeros(2, complex), xs, lengths=lengths)

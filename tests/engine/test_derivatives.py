@@ -219,7 +219,7 @@ def test_an_error_leaves_the_engine_usable():
 @pytest.mark.parametrize(
     ("name", "f"),
     [
-        ("fft", lambda x: np.fft.fft(x)),
+        ("i0", lambda x: np.i0(x)),
         ("eigvals", lambda x: np.linalg.eigvals(np.diag(x))),
         ("nextafter", lambda x: np.nextafter(x, 1)),
     ],

@@ -30,7 +30,7 @@ def check_grad(
     sample of that many is checked, and the whole leaf along one random direction.
     """
     leaves, structure = weights(args[0])
-    point = [np.array(leaf, _wide(leaf)) for leaf in leaves]
+    point: list[np.ndarray] = [np.array(leaf, _wide(leaf)) for leaf in leaves]
     rest = pytree.map_leaves(_widened, args[1:])
 
     def at(function: Callable[..., Any], k: int = -1, shift: Any = 0.0) -> Any:

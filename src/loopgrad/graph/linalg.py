@@ -3,9 +3,8 @@
 NumPy runs them in LAPACK. Their decompositions are LAPACK's unblocked algorithms, in whole rows and columns.
 """
 
-import math
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 from string import ascii_uppercase
 from typing import Any
 
@@ -155,9 +154,9 @@ def _determinant(a: Value, of: Callable[[Value], Value] | None) -> Value:
     upper, _, swaps = _eliminated(a)
     pivots = [row[0, 0] if row.dtype == object else _first(row) for row in upper]
     if of is None:
-        return sum(np.log(abs(x)) for x in pivots)[..., 0, 0]
+        return reduce(ops.ADD, [np.log(abs(x)) for x in pivots])[..., 0, 0]
     signs = [np.where(swap, a.dtype.type(-1), 1) for swap in swaps]
-    return math.prod([*signs, *map(of, pivots)])[..., 0, 0] + 0  # which is never -0
+    return reduce(ops.MULTIPLY, [*signs, *map(of, pivots)])[..., 0, 0] + 0  # which is never -0
 
 
 def _cholesky(a: Value) -> Value:

@@ -91,7 +91,7 @@ def concrete(x: Any) -> Any:
     return x
 
 
-def _operator(ufunc: np.ufunc, swap: bool = False) -> Callable[..., Any]:
+def _operator(ufunc: Any, swap: bool = False) -> Callable[..., Any]:
     def method(self: Tracer, *other: Any) -> Any:
         if self.weak and all(
             type(x) in (bool, int, float, complex) or getattr(x, "weak", False) for x in other
@@ -288,7 +288,7 @@ class Tracer:
         y = y.astype(int) if digits is None and not self.shape else y
         return Tracer(y.interpreter, y.node, True) if type(y) is Tracer and self.weak else y
 
-    real, imag = property(_method(np.real)), property(_method(np.imag))
+    real, imag = map(property, map(_operator, (np.real, np.imag)))
     conj = conjugate = _operator(np.conjugate)
 
     def reshape(self, *shape: Any, **kwargs: Any) -> Any:
