@@ -16,7 +16,7 @@ from tests.show import reader
 from tests.show.functions import CASES, XS, layer, normal, squares
 from tests.show.reader import check
 
-CALLS = [call for calls in FAMILIES.values() for call in calls if not re.search(r"\dj|fft", call)]
+CALLS = [call for calls in FAMILIES.values() for call in calls if not re.search(r"\dj|fft2?\(", call)]
 NO_FORMULA = (
     *("linalg.solve", "linalg.inv", "linalg.det", "cholesky", "linalg.qr", "solve_triangular"),
     *("eigh", "svd", "pinv", "lstsq", "'nuc'", "norm(a, 2, (", "matrix_power"),
