@@ -124,6 +124,7 @@ ASKED = {
     "fiscal years": (text("FY", YEARS, "FY{}"), "--date-format"),
     "days, then months": (text("Day", DAYS, "{0.day}-{0:%b}"), "--date-format"),
     "months, then days": (text("Day", DAYS, "{:%b-%d}"), "'%b-%d' or --date-format '%b-%y'"),
+    "one month of days": (text("Day", range(1, 29), "Jan-{:02}", Y[:28]), "--date-format '%b-%y'"),
     "two years": (
         text("Year", [f"{y}-{y - 1999:02}" for y in range(2000, 2012)], values=Y[:12]),
         "two years",

@@ -45,7 +45,7 @@ def ask_about_periods(table: Table, column: Column) -> None:
         raise ValueError(f"{where} a span of two years; write one of the years, or --ignore the column")
     if all(re.fullmatch(rf"{_MONTH}-([0-2]\d|3[01])", cell, re.IGNORECASE) for cell in cells):
         changes = sum(a[:3] != b[:3] for a, b in pairwise(cells))
-        if 0 < changes < len(cells) / 2:
+        if changes < len(cells) / 2:
             raise ValueError(f"{where} a day or a month; pass --date-format '%b-%d' or --date-format '%b-%y'")
 
 
