@@ -1,7 +1,8 @@
 """A class or a number for each row of a table: a linear model, with hidden layers on request."""
 
+import copy
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
@@ -17,7 +18,7 @@ from loopgrad.readers.table import as_column
 from loopgrad.tasks import columns
 from loopgrad.tasks.classes import Classifier, Labelled
 from loopgrad.tasks.loop import Run, train
-from loopgrad.tasks.model import Weights
+from loopgrad.tasks.model import Model, Weights
 from loopgrad.tasks.pictures import Confusion, Curves
 from loopgrad.tasks.predictor import Predictor
 from loopgrad.tasks.regression import Measured, Regressor, holds_labels
@@ -32,7 +33,9 @@ if TYPE_CHECKING:
 
 LIMIT = 6.0  # standard deviations, or as far as training went; one wild cell should not decide a row
 GIVEN = "(labels)"  # the column of targets that were given apart
+BEND = 2.0  # standard deviations, past which a classifier's inputs grow only as the logarithm
 UPDATES = 3000
+LAST_FIT = 0.5  # of the best epoch's number
 CHUNK = 2**22  # of a hidden layer's values at a time
 
 
@@ -60,6 +63,8 @@ class TableNet(Predictor):
         missing = np.isnan(inputs)
         reach = np.array(self.meta.get("reach", LIMIT), np.float32)
         scaled = np.minimum(np.maximum((np.where(missing, mean, inputs) - mean) * gain, -reach), reach)
+        if bend := self.meta.get("bend"):
+            scaled = bend * np.arcsinh(scaled / bend)
         if not flagged.any():
             return scaled
         return np.concatenate([scaled, np.where(missing, flagged, np.float32(0))], axis=-1)
@@ -108,7 +113,9 @@ class TableNet(Predictor):
 
 
 class TableModel(TableNet, Classifier):
-    pass
+    @property
+    def format_version(self) -> int:
+        return 2 if "reach" in self.meta else 1
 
 
 class TableRegressor(TableNet, Regressor):
@@ -124,6 +131,7 @@ class TableRegressor(TableNet, Regressor):
 
 class TableTask(Task):
     model: TableNet
+    has_last_fit = True
 
     def __init__(
         self,
@@ -175,23 +183,32 @@ class TableTask(Task):
             "mean": mean.tolist(),
             "gain": gain.tolist(),
             "reach": np.fmax.reduce(abs(self.inputs[goal.training] - mean) * gain, initial=LIMIT).tolist(),
+            "bend": BEND if classes else None,
             "flagged": np.isnan(self.inputs[goal.training]).any(axis=0).tolist(),
         }
         settings = _recipe(len(goal.training), choices if classes else {"hidden": 64} | choices)
         self.model = (TableModel if classes else TableRegressor)(settings, meta)
         self.encoded = self.model.encode({}, self.inputs)
-        self.steps_per_epoch = math.ceil(len(goal.training) / settings.batch)
         self.fingerprint = fingerprint(self.inputs, goal.actual, meta)
         self.notes = [*table.notes, *readings, *(f"{name}: ignored" for name in ignored), *goal.notes, *why]
-        if not classes:
-            rows = affordable(goal.training, self.model.width, np.random.default_rng(seed))
-            line = fit_ridge(self.encoded[rows], goal.matrix(rows))
-            self.model.fitted = {
-                "weight": line.weight.astype(np.float32),
-                "bias": line.bias.astype(np.float32),
-            }
-            meta["left"] = float(np.std(goal.matrix(rows) - line.left_out))
-            self.starts_fitted = True
+        self.starts_fitted = not classes
+        self._learn_from(goal.training)
+
+    def _learn_from(self, rows: np.ndarray, passes: int = 1) -> None:
+        model, self.rows, self.passes = self.model, rows, passes
+        self.parts = math.ceil(len(rows) / model.settings.batch)
+        self.steps_per_epoch = passes * self.parts
+        if isinstance(model, TableRegressor):
+            rows = affordable(rows, model.width, np.random.default_rng(model.settings.seed))
+            line = fit_ridge(self.encoded[rows], wanted := self.target.matrix(rows))
+            fitted = {"weight": line.weight.astype(np.float32), "bias": line.bias.astype(np.float32)}
+            meta = {"left": float(np.std(wanted - line.left_out))} | model.meta
+            self.model = replace(model, meta=meta, fitted=fitted)
+
+    def last_fit(self, scores: Mapping[int, Score]) -> "TableTask":
+        task, best = copy.copy(self), min(scores, key=lambda epoch: scores[epoch].objective)
+        task._learn_from(np.union1d(self.target.training, self.target.validation), math.ceil(LAST_FIT * best))
+        return task
 
     def first_weights(self, rng: np.random.Generator) -> Weights:
         weights = self.model.fresh_weights(rng)
@@ -200,8 +217,9 @@ class TableTask(Task):
         return weights | {"head": head.replace(weight=np.zeros_like(head.weight), bias=bias - bias.mean())}
 
     def batches(self, rng: np.random.Generator) -> Iterator[Batch]:
-        for rows in np.array_split(rng.permutation(self.target.training), self.steps_per_epoch):
-            yield Batch({}, {"x": self.encoded[rows], "y": self.target.wanted[rows]}, np.ones(len(rows)))
+        for _ in range(self.passes):
+            for rows in np.array_split(rng.permutation(self.rows), self.parts):
+                yield Batch({}, {"x": self.encoded[rows], "y": self.target.wanted[rows]}, np.ones(len(rows)))
 
     def loss(self, weights: Weights, batch: Batch, state: Any) -> tuple[Any, Any]:
         return self.model.summed_loss(self.model.logits(weights, None, batch["x"], None), batch["y"]), None
@@ -213,8 +231,8 @@ class TableTask(Task):
     def validate(self, weights: Weights, world: "World") -> Score:
         return self.model.score(*self._validation(weights))
 
-    def pictures(self, weights: Weights) -> list[Confusion | Curves]:
-        return [self.model.picture(*self._validation(weights))]
+    def pictures_of(self, model: Model, validated: Weights) -> list[Confusion | Curves]:
+        return [self.model.picture(*self._validation(validated))]
 
 
 def _recipe(rows: int, choices: dict[str, Any]) -> Settings:
