@@ -20,7 +20,7 @@ CALLS = [call for calls in FAMILIES.values() for call in calls if not re.search(
 NO_FORMULA = (
     *("linalg.solve", "linalg.inv", "linalg.det", "cholesky", "linalg.qr", "solve_triangular"),
     *("eigh", "svd", "pinv", "lstsq", "'nuc'", "norm(a, 2, (", "matrix_power"),
-    "np.argsort",
+    *("sort(", "partition(", "median(", "put(a, np.argmax"),  # whose order or index a step cannot know
     "slogdet(a[..., :3] - 5 * eye)",
     "np.diag(a.ravel",
     "2, 6)",
