@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from loopgrad import compiler, outside, pytree
+from loopgrad import compiler, outside, pool, pytree, threads
 from loopgrad.autodiff import stop_gradient
 from loopgrad.autodiff.hoisting import current_step
 from loopgrad.graph import ops
@@ -26,6 +26,7 @@ Slots = dict[str, list[Value]]
 """Each running average, for each weight."""
 
 _LARGE = 1 << 15  # entries from which an eager update is worth machine code
+_HUGE = 1 << 19  # and from which plain descent waits for memory, less so in blocks than in one pass
 _MOST_KERNELS = 256
 # Where the gradient stays 0, as for a rare word, averages decay into slow subnormal numbers and stay.
 _FLUSH_EVERY, _FLUSH_BELOW = 64, 1e-32
@@ -158,6 +159,10 @@ class Optimizer(ABC):
             if weight.size < _LARGE:
                 result, *slots = self._by_parts(factors, weight, *arrays)
                 slots = [np.asarray(_flushed(x)) for x in slots] if steps % _FLUSH_EVERY == 0 else []
+            elif weight.size >= _HUGE and type(self) is SGD and not (self._slots or self.weight_decay):
+                result, slots = pool.empty(weight.shape, weight.dtype), []
+                flat = [x.reshape(-1) for x in (weight, *arrays, result)]
+                threads.apply(functools.partial(_descend, factors[0]), *flat[:2], out=flat[2])
             else:
                 flat = [x.reshape(-1) for x in (weight, *arrays)]
                 outputs = self._kernel(len(factors), flat)(np.array(factors), *flat)
@@ -438,6 +443,12 @@ def _norm(vector: np.ndarray) -> float:
     if not 1e-20 < total < math.inf and 0 < (largest := float(np.abs(vector).max(initial=0))) < math.inf:
         return largest * _norm(vector / largest)  # The squares have left the type's range.
     return math.sqrt(total)
+
+
+def _descend(lr: float, p: np.ndarray, g: np.ndarray, out: np.ndarray) -> None:
+    for start in range(0, len(p), _LARGE):
+        block = slice(start, start + _LARGE)
+        np.subtract(p[block], np.multiply(g[block], lr, out=out[block]), out=out[block])
 
 
 def _decay_and_add(mean: Value, decay: float, value: Value) -> Value:

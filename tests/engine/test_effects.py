@@ -196,9 +196,15 @@ def decay_one(buffer):
     buffer[7] *= 0.5
 
 
+def decay_all(buffer):
+    view = buffer[1:]
+    view *= 0.5
+
+
 @pytest.mark.parametrize(
     "make, effect",
     [
+        (lambda v: np.eye(1, 50_000, 7)[0] * v, decay_all),
         (lambda v: np.eye(1, 50_000, 7)[0] * v, decay_one),
         (lambda v: np.eye(1, 50_000, 7)[0] * v, lambda buffer: np.multiply(buffer, 0.5, buffer)),
         (lambda v: [0.0] * 7 + [v] + [0.0] * 50, decay_one),

@@ -110,3 +110,8 @@ def test_clipping_leaves_small_gradients_and_nans():
 @pytest.mark.parametrize("scale", [0, 1e-30, 1, 1e30])
 def test_the_norm_of_many_float32s_is_accurate(scale):
     assert lg.optim.global_norm(np.full(10**6, scale, np.float32)) == pytest.approx(1000 * scale, 1e-5, 0)
+
+
+def test_plain_descent_on_a_huge_weight():
+    p, g = np.random.default_rng(0).random((2, 1001, 700), np.float32)
+    np.testing.assert_array_equal(lg.optim.SGD(0.1).step(p.T, g.T), (p - 0.1 * g).T, strict=True)

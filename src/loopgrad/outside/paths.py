@@ -2,6 +2,7 @@
 
 import dis
 import inspect
+import itertools
 from collections import defaultdict
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -30,7 +31,8 @@ _WRITERS = {
     *("append", "appendleft", "extend", "insert", "pop", "popleft", "popitem", "remove", "clear", "reverse"),
     *("rotate", "update", "setdefault", "discard", "move_to_end", "heappush", "heappop", "heapreplace"),
 }
-_STORES = {"STORE_SUBSCR", "STORE_SLICE", "DELETE_SUBSCR", "STORE_ATTR", "IN_PLACE"}
+_STORES = {"STORE_SUBSCR", "STORE_SLICE", "DELETE_SUBSCR", "STORE_ATTR"}
+_ARITHMETIC = {"+", "-", "*", "/", "@", "**"}
 _BEFORE_OUT = {"dot": 2, "clip": 3} | {name: f.nin for name, f in vars(np).items() if type(f) is np.ufunc}
 
 
@@ -104,10 +106,20 @@ def _scan(code: CodeType) -> tuple[Paths, set[str]]:
     found.any_attribute |= not _ANY_ATTRIBUTE.isdisjoint(attributes)
     found.any_global = not _ANY_GLOBAL.isdisjoint(found.globals)
     found.writes = not _WRITERS.isdisjoint({*attributes, *keywords, *found.globals})
-    found.writes |= any(op in _STORES for op, _ in words) or _passes_out(code)
+    found.writes |= any(op in _STORES for op, _ in words) or _passes_out(code) or _updates_old(words, code)
     for inner in filter(inspect.iscode, code.co_consts):
         _merge(found, assigned, inner)
     return found, assigned
+
+
+def _updates_old(words: list[tuple[str, Any]], code: CodeType) -> bool:
+    """Whether ``+=`` or the like may act on anything but a local result of arithmetic."""
+    pairs = list(itertools.pairwise(words))
+    old = {
+        name for (op, _), (to, name) in pairs if to == "STORE_FAST" and op not in (*_ARITHMETIC, "IN_PLACE")
+    }
+    old.update(code.co_varnames[: code.co_argcount + code.co_kwonlyargcount])
+    return any(op == "IN_PLACE" and (to != "STORE_FAST" or name in old) for (op, _), (to, name) in pairs)
 
 
 def _passes_out(code: CodeType) -> bool:
