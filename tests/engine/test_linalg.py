@@ -164,3 +164,15 @@ def test_what_runs_in_numpy_does_so_under_jit_too():
         )
 
     assert_same(lg.jit(lg.value_and_grad(loss))(normal(3, 4)), lg.value_and_grad(loss)(normal(3, 4)))
+
+
+@pytest.mark.parametrize(
+    "f", [lambda a: np.linalg.solve(a, a[..., :1] + 1), np.linalg.cholesky, lambda a: np.linalg.qr(a)[1]]
+)
+def test_a_masked_matrix_of_nan_adds_nothing_to_a_gradient(f):
+    def loss(w, x):
+        return np.where(np.isnan(x), 0, np.sin(f(w @ w.T + x * np.eye(2)))).sum()
+
+    w, x = normal(2, 2), np.array([1, np.nan])[:, None, None]
+    for gradient in (lg.grad(loss), lg.jit(lg.grad(loss))):
+        np.testing.assert_allclose(gradient(w, x), lg.grad(loss)(w, x[:1]))

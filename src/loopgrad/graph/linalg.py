@@ -196,8 +196,13 @@ def solve_lower(a: Value, b: Value) -> Value:
     return SOLVE_UPPER(a[..., ::-1, ::-1], b[..., ::-1, :])[..., ::-1, :]
 
 
+def _masked(g: Value, pulled: Value) -> Value:
+    """``pulled``, but 0 for a matrix of NaN that no cotangent ``g`` reaches."""
+    return np.where((g == 0).all((-2, -1), keepdims=True) & np.isnan(pulled), 0, pulled)
+
+
 def _vjp_solve(i: int, g: Value, x: Value, a: Value, b: Value, triangular: bool = False) -> Value:
-    g = (solve_lower if triangular else SOLVE)(T(a), g)
+    g = _masked(g, (solve_lower if triangular else SOLVE)(T(a), g))
     return g if i else -times(g, T(x), (0,))
 
 
@@ -212,13 +217,13 @@ def _vjp_det(i: int, g: Value, y: Value, a: Value) -> Value:
 
 def _vjp_cholesky(i: int, g: Value, y: Value, a: Value) -> Value:
     middle = np.tril(times(T(y), np.tril(g), (1,))) * (1 - identity(a) / 2)
-    return folded(SOLVE_UPPER(T(y), T(SOLVE_UPPER(T(y), middle))))
+    return _masked(g, folded(SOLVE_UPPER(T(y), T(SOLVE_UPPER(T(y), middle)))))
 
 
 def _vjp_qr(i: int, g: Value, y: Value, a: Value) -> Value:
     (q, r), (gq, gr) = (np.split(x, [a.shape[-2]], -2) for x in (y, g))
     middle = times(r, T(np.triu(gr)), (1,)) - times(T(gq), q, (0,))
-    return T(SOLVE_UPPER(r, T(gq + times(q, np.tril(middle) + T(np.tril(middle, -1)), (1,)))))
+    return _masked(g, T(SOLVE_UPPER(r, T(gq + times(q, np.tril(middle) + T(np.tril(middle, -1)), (1,))))))
 
 
 def _same(*shape: int) -> Shape:
