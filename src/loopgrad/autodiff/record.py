@@ -26,6 +26,8 @@ from loopgrad.graph.source import NeedsValues
 from loopgrad.graph.trace import to_graph
 from loopgrad.graph.tracer import Tracer, concrete
 
+WIDE_MEMORY = 64 << 20  # bytes for a scan to save; computing again is cheaper than touching fresh pages
+
 
 class PlainStep(NamedTuple):
     """One step of a scan that ran as a Python loop."""
@@ -100,6 +102,7 @@ class Recorder(Tape):
     def _scan(self, request: Request) -> tuple[Any, Any]:
         if self.wide:
             request = replace(request, init=[*map(_wide, request.init)], xs=[*map(_wide, request.xs)])
+            request = replace(request, memory=min(request.memory, WIDE_MEMORY))
         with intercept(None):  # a scan inside a step is part of that step
             try:
                 traced = trace_step(request, fresh=True)  # an equal step from the cache would lack the names

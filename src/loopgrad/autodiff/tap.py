@@ -20,7 +20,7 @@ from loopgrad.graph.loop import Loop
 from loopgrad.graph.trace import to_graph
 
 SHORT = 128  # steps, which run in NumPy sooner than they compile
-CHUNK = 1 << 22  # numbers that ``chunks`` finds at once
+CHUNK = 1 << 20  # numbers that ``chunks`` finds at once
 Arrays = list[np.ndarray]
 
 
@@ -61,6 +61,10 @@ class Tap:
         """The batch axis of a node of the step."""
         return self.loop.axes([self.loop.inlined[1].get(node, node)])[0]
 
+    def whole(self, values: Sequence[Node] = (), cotangents: Sequence[Node] = ()) -> Inside:
+        """The values of some nodes and the cotangents of some, by one run from end to end."""
+        return self._run([arg.value for arg in self.scan.args], self._seeds, values, cotangents, None)[0]
+
     @once
     def _through(self) -> tuple[Inside, Arrays]:
         _, carries, _ = self.loop.split_inputs(self.loop.step.inputs)
@@ -79,11 +83,14 @@ class Tap:
     @once
     def leaving(self) -> Arrays:
         """The cotangent that each output gets at each step from outside that step."""
-        seeds = [None] * self.loop.carries + self._seeds[self.loop.carries :]
-        found = [self._through[0].cotangents.get(y, g) for y, g in zip(self.outputs, seeds)]
+        return [self._through[0].cotangents.get(y, g) for y, g in zip(self.outputs, self.given)]
+
+    @property
+    def given(self) -> Arrays:
+        """As ``leaving``, with no run: a state's is that of the final state, so it holds at a last step."""
         return [
             np.broadcast_to(y.dtype.type(0) if g is None else g, (self.steps, *y.shape))
-            for y, g in zip(self.outputs, found)
+            for y, g in zip(self.outputs, self._seeds)
         ]
 
     def inside(
@@ -92,20 +99,24 @@ class Tap:
         cotangents: Sequence[Node] = (),
         times: slice = slice(None),
         leaving: Arrays | None = None,
+        of_many: bool = False,
     ) -> Inside:
-        """The values of some nodes and the cotangents of some, with ``leaving`` in place of the true ones."""
+        """The values of some nodes and the cotangents of some, with ``leaving`` in place of the true ones.
+
+        One stretch ``of_many`` is compiled if all the steps together are worth it.
+        """
         span = range(self.steps)[times]
         consts, _, xs = self.loop.split_inputs([arg.value for arg in self.scan.args])
         lengths = [] if self.lengths is None else [np.clip(self.lengths - span.start, 0, len(span))]
         operands = [*consts, *[x[times] for x in self.entering + xs], *lengths]
         seeds = [g[times] for g in leaving or self.leaving]
-        return self._run(operands, seeds, values, cotangents, len(span))[0]
+        return self._run(operands, seeds, values, cotangents, len(span), of_many)[0]
 
     def chunks(self, values: Sequence[Node] = (), cotangents: Sequence[Node] = ()) -> Iterator[Inside]:
         """``inside``, a stretch of time after another, for what would be too large whole."""
         size = max(1, CHUNK // max(1, sum(math.prod(x.shape) for x in (*values, *cotangents))))
         for start in range(0, max(self.steps, 1), size):
-            yield self.inside(values, cotangents, slice(start, start + size))
+            yield self.inside(values, cotangents, slice(start, start + size), of_many=True)
 
     def _run(
         self,
@@ -114,18 +125,21 @@ class Tap:
         read: Sequence[Node],
         probed: Sequence[Node],
         apart: int | None,
+        of_many: bool = False,
     ) -> tuple[Inside, Arrays]:
         """Run the whole scan, or so many steps ``apart``. Also gives the first state's cotangent."""
         loop, steps = self.loop, self.steps if apart is None else apart
         floats = tuple(dict.fromkeys(filter(is_float, probed)))
-        if (key := (tuple(read), floats, apart is None, steps <= SHORT)) not in self._loops:
+        short = (self.steps if of_many else steps) <= SHORT
+        if (key := (tuple(read), floats, apart is None, short)) not in self._loops:
             self._loops[key] = self._tapped(*key)
         params = self.scan.params | {"loop": self._loops[key], "steps": steps}
         count, carries = len(loop.step.inputs), loop.split_inputs(range(len(operands)))[1]
+        # What was differentiated is so again where a custom rule's fwd may differ from its function.
+        ruled = any(node.op.linearize for node in loop.step.nodes)
         with Tape() as tape, np.errstate(all="ignore"):
-            # What was differentiated is so again, since a custom rule's fwd may differ from its function.
             args = [
-                tape.input(x) if is_float(x) and (arg.op is not CONSTANT or i in carries) else x
+                tape.input(x) if is_float(x) and (i in carries or (ruled and arg.op is not CONSTANT)) else x
                 for i, (x, arg) in enumerate(zip(operands, self.scan.args))
             ]
             zeros = [tape.input(ops.zeros((steps, *x.shape), x.dtype)) for x in floats]

@@ -57,10 +57,14 @@ class Run:
     @cached_property
     def grads(self) -> dict[Node, Any]:
         """The gradient of each node that gets one. That of a scan is a list, for its results."""
+        return self.grads_until(self.nodes, list(self.weights))
+
+    def grads_until(self, nodes: list[Node], inputs: list[Node]) -> dict[Node, Any]:
+        """The same for some of the last nodes, and for those that they start from."""
         found: dict[Node, Any] = {}
         seeds = [(self.output, np.ones(self.output.shape, self.output.dtype)[()])]
-        grads = backward_pass(self.nodes, seeds, list(self.weights), found)
-        return found | {node: g for node, g in zip(self.weights, grads) if g is not None}
+        grads = backward_pass(nodes, seeds, inputs, found)
+        return found | {node: g for node, g in zip(inputs, grads) if g is not None}
 
 
 def by_name(f: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> tuple[Function, dict[str, Any]]:

@@ -7,6 +7,7 @@ from typing import Any
 
 from loopgrad import nn
 from loopgrad.autodiff.record import Scanned
+from loopgrad.graph.core import Node
 from loopgrad.graph.loop import Loop
 from loopgrad.show import running
 from loopgrad.show.flow.result import FlowData
@@ -40,10 +41,23 @@ def gradient_flow(loss: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tup
     f, given = running.by_name(loss, args, kwargs)
     run = running.run(f, given, running.numbers(given, "fc", list(given)[: len(args[:1])]), wide=True)
     titles = _numbered([_title(scanned) for scanned in run.scans])
-    return tuple(Flow(_opened(x, run, title), x.request, title) for x, title in zip(run.scans, titles))
+    grads = run.grads if any(x.plain for x in run.scans) else _grads_of_scans(run)
+    return tuple(Flow(_opened(x, run, grads, title), x.request, title) for x, title in zip(run.scans, titles))
 
 
-def _opened(scanned: Scanned, run: running.Run, title: str) -> Tapped | Unrolled:
+def _grads_of_scans(run: running.Run) -> dict[Node, Any]:
+    """What reaches each scan's results. This is the run's last backward pass."""
+    scans = {x.node for x in run.scans}
+    places = [i for i, node in enumerate(run.nodes) if node in scans]
+    if not places:
+        return {}
+    grads = run.grads_until(run.nodes[places[0] + 1 :], [run.nodes[places[0]]])
+    for i in places:
+        run.nodes[i].value = None  # its pullback holds all that the loop saved
+    return {node: g for node, g in grads.items() if node in scans}
+
+
+def _opened(scanned: Scanned, run: running.Run, grads: dict[Node, Any], title: str) -> Tapped | Unrolled:
     node, request = scanned.node, scanned.request
     if scanned.plain:
         return Unrolled(scanned, run)
@@ -52,7 +66,7 @@ def _opened(scanned: Scanned, run: running.Run, title: str) -> Tapped | Unrolled
             f"gradient_flow cannot follow the {title}, since a transformation inside the loss, such as jvp "
             "or vmap with lengths, has given it other states or rows; pass a loss that calls the scan itself"
         )
-    return Tapped(node, run)
+    return Tapped(node, run, grads.get(node, ()))
 
 
 def _is_as_written(request: Any, loop: Loop, steps: int, **options: Any) -> bool:

@@ -27,7 +27,7 @@ class FlowData:
     def __init__(self, scan: Tapped | Unrolled, request: Any, title: str) -> None:
         self._scan, self._structure, self._truncate = scan, request.state_structure, request.truncate
         self.title, self.steps = title, Steps(request.steps, scan.lengths, request.reverse)
-        self._exits, self._g_ys = scan.leaving[: len(scan.states)], scan.leaving[len(scan.states) :]
+        self._g_ys = scan.given[len(scan.states) :]
         self.states = self._structure.unflatten(
             [np.array(self.steps.standing(*pair)) for pair in zip(scan.states, scan.first)]
         )
@@ -39,19 +39,23 @@ class FlowData:
     def _nested(self, deltas: Arrays) -> Any:
         return self._structure.unflatten([np.array(g, np.promote_types(g.dtype, float)) for g in deltas])
 
-    def _exits_at(self, flags: np.ndarray) -> Arrays:
-        return [np.where(lined_up(flags, g), g, 0) for g in self._exits]
+    def _exits_at(self, flags: np.ndarray, leaving: Arrays) -> Arrays:
+        return [np.where(lined_up(flags, g), g, 0) for g in leaving[: len(self._scan.states)]]
+
+    def _finals(self) -> Arrays:
+        return self._exits_at(self.steps.remaining == 0, self._scan.given)
 
     @cached_property
     def own(self) -> Any:
         """The part of each delta that comes from the step's own outputs, or from the final state."""
-        return self._nested(self._scan.alone(self._exits_at(self.steps.remaining == 0) + self._g_ys))
+        return self._nested(self._scan.alone(self._finals() + self._g_ys))
 
     @cached_property
     def carried(self) -> Any:
         """The rest of each delta, which is carried back from the next step."""
         zeros = [np.zeros_like(g) for g in self._g_ys]
-        return self._nested(self._scan.alone(self._exits_at(self.steps.remaining > 0) + zeros))
+        exits = self._exits_at(self.steps.remaining > 0, self._scan.leaving)
+        return self._nested(self._scan.alone(exits + zeros))
 
     @cached_property
     def values(self) -> dict[str, np.ndarray]:
@@ -98,7 +102,7 @@ class FlowData:
     @cached_property
     def echo(self) -> np.ndarray:
         """As ``by_distance``, but of the gradient that arrives at each row's last such step alone."""
-        finals = self._exits_at(self.steps.remaining == 0)
+        finals = self._finals()
         axes = [None if axis is None else axis + 1 for axis in self._scan.axes[len(finals) :]]
         arrives = self._by_row(finals) != 0
         for g, axis in zip(self._g_ys, axes):

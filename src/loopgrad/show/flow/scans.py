@@ -21,15 +21,15 @@ _SQUASHING = (ops.SIGMOID, ops.TANH, ops.EXP, ops.SOFTPLUS, ops.RELU)
 class Tapped:
     """A scan that is one node. Arrays have time first."""
 
-    def __init__(self, node: Node, run: Run) -> None:
-        self._tap = tap = Tap(node, run.grads.get(node, ()))
+    def __init__(self, node: Node, run: Run, seeds: Sequence[Any]) -> None:
+        self._tap = tap = Tap(node, seeds)
         consts, first, _ = tap.loop.split_inputs(node.args)
         self._made = tap.loop.step.outputs[: len(first)]
         self.first, self.lengths = [x.value for x in first], tap.lengths
-        self.leaving = tap.leaving
-        """The cotangent that comes to each state, and then to each y, from outside its step."""
+        self.given = tap.given
+        """As ``leaving``, but a state's holds only at a row's last step."""
         self.axes = [tap.axis(y) for y in tap.loop.step.outputs]
-        values, cotangents = tap.inside(self._made, self._made)
+        values, cotangents = tap.whole(self._made, self._made)
         self.states, self.deltas = [values[x] for x in self._made], [cotangents[x] for x in self._made]
 
         varying = set(tap.loop.step.inputs[len(consts) :])
@@ -52,6 +52,11 @@ class Tapped:
                 used |= found
         self.weights = {name: x for x, name in run.weights.items() if x in used}
 
+    @property
+    def leaving(self) -> Arrays:
+        """The cotangent that comes to each state, and then to each y, from outside its step."""
+        return self._tap.leaving
+
     def alone(self, leaving: Arrays) -> Arrays:
         """The deltas that these cotangents make, each in its own step."""
         cotangents = self._tap.inside([], self._made, leaving=leaving).cotangents
@@ -61,7 +66,8 @@ class Tapped:
         """The deltas that they make in all steps. Those of the states come at each row's last step."""
         count = len(self._made)
         tap = Tap(self._tap.scan, [*[g.sum(0) for g in leaving[:count]], *leaving[count:]])
-        return self.alone(tap.leaving)
+        cotangents = tap.whole([], self._made).cotangents
+        return [cotangents[x] for x in self._made]
 
     def values(self) -> dict[str, np.ndarray]:
         values = self._tap.inside(list(self._named.values())).values
@@ -89,7 +95,7 @@ class Unrolled:
         self._steps, self._nodes, self._order = scanned.plain, run.nodes, -1 if scanned.request.reverse else 1
         self.first, self.lengths = scanned.request.init, scanned.request.lengths
         self.leaving = self._stacked([_cotangents(step.outputs, run.grads) for step in self._steps])
-        self.axes = [0] * len(self.leaving)
+        self.given, self.axes = self.leaving, [0] * len(self.leaving)
         self.states = self._stacked(
             [[x.node.value if type(x) is Tracer else x for x in step.states] for step in self._steps]
         )
