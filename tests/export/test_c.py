@@ -65,6 +65,18 @@ def test_optimised(compiler, more, source):
     assert_matches(run_c(source, xs, compiler=compiler, flags=FAST + more), layer(xs)[0])
 
 
+def test_a_complex_input_state_and_output_are_pairs_of_numbers(source):
+    pole, xs = np.exp(-0.1 + 1j * normal(3)).astype(np.complex64), normal(9, 2, 6).view(np.complex64)
+    init = np.full((2, 3), 1 - 2j, np.complex64)
+
+    def step(h, x):
+        return pole * h + x, h.conj()
+
+    step_to_c(step, init, xs, source)
+    expected = lg.scan(step, init, xs)[1].view(np.float32)
+    assert_matches(run_c(source, xs.view(np.float32)[:, 0]), expected[:, 0])
+
+
 def test_links_for_a_cortex_m4_and_calls_nothing_that_allocates(source):
     to_c(lg.nn.GRU(1, 8), source)
     main, program = source.with_name("main.c"), source.with_name("main.elf")

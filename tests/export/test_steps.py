@@ -47,6 +47,34 @@ def test_layers(name, both_ways):
         assert_matches(run(ragged, *args), layer(*args))
 
 
+def test_equal_constants_that_are_small_at_only_some_sizes():
+    def f(xs):
+        T, B, _ = xs.shape
+        return (xs + np.ones((B, 200), np.float32)) * np.ones((B, 200), np.float32) + np.arange(T)[
+            :, None, None
+        ]
+
+    model, xs = (
+        function_to_onnx(f, {"xs": normal(4, 2, 200)}, axes={"xs": ("time", "batch")}),
+        normal(6, 9, 200),
+    )
+    assert_matches(run(model, xs), f(xs))
+
+
+def test_a_complex_state_has_a_last_axis_of_two_parts():
+    pole, xs, lengths = np.exp(-0.1 + 1j * normal(3)).astype(np.complex64), normal(9, 2, 3), np.array([4, 9])
+    init = normal(2, 3, 2)
+
+    def step(h, x):
+        return pole * h + x, abs(h)
+
+    model = step_to_onnx(step, init.view(np.complex64)[..., 0], xs, lengths=True)
+    final, ys = lg.scan(step, init.view(np.complex64)[..., 0], xs, lengths=lengths)
+    assert_matches(run(model, xs, init, lengths), (ys, np.stack([final.real, final.imag], -1)))
+    with pytest.raises(ValueError, match="starts real and turns complex"):
+        step_to_onnx(step, init[..., 0], xs)
+
+
 @pytest.mark.parametrize("runtime", ["reference", "openvino"])
 @pytest.mark.parametrize("name", ["RNN", "GRU", "LSTM"])
 def test_other_run_times_with_and_without_lengths(name, runtime):

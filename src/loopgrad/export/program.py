@@ -45,7 +45,7 @@ def lowered(graph: Graph, known: Callable[[Node], bool], instead: Mapping[Op, Ca
     """The graph and the steps in it, with each operation as ``instead`` writes it, or else as its own record
     decomposes it unless it is ``known``. What is left that the format lacks is for its writer to refuse."""
     if any(map(is_complex, graph.inputs + graph.outputs)):
-        raise Refused("a complex input, state or output; pass z.real and z.imag, and join them inside")
+        raise Refused("a complex input or output of a function; pass z.real and z.imag, and join them inside")
     graph, expand = paired(graph) if has_complex(graph) else graph, decomposing(known, instead)
 
     def rule(node: Node, args: list[Any]) -> Any:

@@ -2,15 +2,17 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from loopgrad import nn, pytree
 from loopgrad.autodiff import scan
+from loopgrad.export.program import Refused
 from loopgrad.graph import ops
 from loopgrad.graph.numpy_api.operands import operand
+from loopgrad.graph.pairs import is_complex
 
 _DESCRIBING = ("labels", "vocabulary", "inputs", "features", "groups", "horizon", "quantiles", "rate")
 
@@ -45,7 +47,7 @@ def of_model(model: Any, to: str) -> Stream:
         def zeros(T: int, B: int) -> np.ndarray:
             return ops.zeros((*((B, T) if model.batch_first else (T, B)), model.input_size), model.dtype)
 
-        return Stream(model, zeros, model.initial_state)
+        return _real(Stream(model, zeros, model.initial_state))
     if isinstance(model, nn.Cell):
         raise TypeError(f"a cell does not know its input's size; pass step_to_{to}(cell.step, state, xs)")
     if not hasattr(model, "example_input"):
@@ -68,7 +70,7 @@ def of_model(model: Any, to: str) -> Stream:
         return ops.zeros((*lead, *example.shape[len(lead) :]), example.dtype)
 
     first = getattr(model, "initial_state", rnn.initial_state) if streams else lambda B: None
-    return Stream(forward, inputs, first, rnn is not None, rnn is not None and not streams, meta)
+    return _real(Stream(forward, inputs, first, rnn is not None, rnn is not None and not streams, meta))
 
 
 def of_step(step: Callable[[Any, Any], Any], init: Any, xs: Any, reverse: bool, batched: bool) -> Stream:
@@ -90,4 +92,28 @@ def of_step(step: Callable[[Any, Any], Any], init: Any, xs: Any, reverse: bool, 
     def first(B: int) -> Any:
         return pytree.map_leaves(lambda x: np.broadcast_to(x[:1], (B, *x.shape[1:])) if batched else x, init)
 
-    return Stream(forward, inputs, first)
+    return _real(Stream(forward, inputs, first))
+
+
+def _real(stream: Stream) -> Stream:
+    """The same, with a last axis of two parts in place of each complex input, state and output."""
+    like = stream.inputs(1, 1), stream.first(1)
+
+    def parts(z: Any) -> Any:
+        return np.stack([z.real, z.imag], -1) if is_complex(z) else z
+
+    def joined(x: Any, z: Any) -> Any:
+        return ops.COMPLEX(x[..., 0], x[..., 1]) if is_complex(z) else x
+
+    def forward(xs: Any, state: Any, lengths: Any) -> tuple[Any, Any]:
+        ys, state = stream.forward(*pytree.map_leaves(joined, (xs, state), like), lengths)
+        if list(map(is_complex, pytree.leaves(state))) != list(map(is_complex, pytree.leaves(like[1]))):
+            raise Refused("a state that starts real and turns complex; make the first state complex")
+        return pytree.map_leaves(parts, (ys, state))
+
+    return replace(
+        stream,
+        forward=forward,
+        inputs=lambda T, B: pytree.map_leaves(parts, stream.inputs(T, B)),
+        first=lambda B: pytree.map_leaves(parts, stream.first(B)),
+    )

@@ -103,26 +103,25 @@ def _merged_constant(values: Sequence[np.ndarray]) -> Node:
 
 def merged(graphs: Sequence[Graph]) -> Graph:
     """The one graph that these, traced at ``TRIALS``, are cases of. It has ``Size``s among its numbers."""
-    if len({(len(graph.inputs), len(graph.nodes), len(graph.outputs)) for graph in graphs}) > 1:
+    # A trace makes one node of equal constants only if they are small, so they are matched by their uses.
+    operations = [[node for node in graph.nodes if node.op is not CONSTANT] for graph in graphs]
+    if len({(len(x.inputs), len(nodes), len(x.outputs)) for x, nodes in zip(graphs, operations)}) > 1:
         raise _differs("the sequence of operations")
     new = {nodes: placeholder(_shape(nodes), nodes[0].dtype) for nodes in zip(*[x.inputs for x in graphs])}
     inputs = list(new.values())
 
     def known(nodes: tuple[Node, ...]) -> Node:
         if nodes not in new:
-            raise _differs("the sequence of operations")
+            if any(node.op is not CONSTANT or node.dtype != nodes[0].dtype for node in nodes):
+                raise _differs("the sequence of operations")
+            new[nodes] = _merged_constant([np.asarray(node.value) for node in nodes])
         return new[nodes]
 
-    for nodes in zip(*[graph.nodes for graph in graphs]):
+    for nodes in zip(*operations):
         first = nodes[0]
         if len({(node.op, len(node.args), node.dtype) for node in nodes}) > 1:
             raise _differs("the sequence of operations")
-        if first.op is CONSTANT:
-            new[nodes] = _merged_constant([np.asarray(node.value) for node in nodes])
-        else:
-            args = tuple(map(known, zip(*[node.args for node in nodes])))
-            params = {
-                key: _merged_parameter([x.params[key] for x in nodes], first.op) for key in first.params
-            }
-            new[nodes] = Node(first.op, args, params, _shape(nodes), first.dtype)
+        args = tuple(map(known, zip(*[node.args for node in nodes])))
+        params = {key: _merged_parameter([x.params[key] for x in nodes], first.op) for key in first.params}
+        new[nodes] = Node(first.op, args, params, _shape(nodes), first.dtype)
     return Graph(inputs, [known(nodes) for nodes in zip(*[graph.outputs for graph in graphs])])
