@@ -1,7 +1,7 @@
 """The model file: one safetensors file with the best weights, and all that using or resuming them needs.
 
 Arrays are named ``weights.*`` (the best), ``fitted.*`` and ``resume.*``. The metadata are JSON; see
-docs/model-file.md.
+docs/training.md.
 """
 
 import dataclasses
