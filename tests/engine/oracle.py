@@ -118,7 +118,7 @@ def assert_same(actual, expected, tolerance=1e-10):
     """The same nest, shapes and types, and the same values to a share of each leaf's size."""
     assert pytree.flatten(actual)[1] == pytree.flatten(expected)[1]
     for (name, a), e in zip(named_leaves(actual).items(), pytree.leaves(expected)):
-        assert isinstance(a, np.ndarray | np.generic), f"{name} is a {type(a)}"
+        assert issubclass(type(a), np.ndarray | np.generic), f"{name} is a {type(a)}"
         e = np.asarray(e)
         assert (a.shape, a.dtype) == (e.shape, e.dtype), f"{name}: {a.dtype}{a.shape}, not {e.dtype}{e.shape}"
         if e.dtype.kind in "fc":

@@ -37,7 +37,7 @@ def test_argnums_aux_and_keywords():
 
     (value, aux), grads = lg.value_and_grad(f, argnums=(1, 0), has_aux=True)(2.0, 3.0, 1.0, scale=10)
     assert (value, grads, aux) == (181, (120, 90), {"product": 6, "note": "text"})
-    assert isinstance(aux["product"], np.ndarray | float)
+    assert issubclass(type(aux["product"]), np.ndarray | float)
     assert lg.grad(f, 2, has_aux=True)(2.0, 3.0, 1.0, scale=10) == (1, aux)
 
 
