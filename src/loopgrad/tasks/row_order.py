@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from loopgrad.extras import MissingExtra
 from loopgrad.readers import Column, Table
 from loopgrad.tasks import columns
 from loopgrad.tasks.series.time_columns import find_time_columns, read_times
@@ -45,7 +46,7 @@ def _times(table: Table, others: Sequence[Column]) -> tuple[np.ndarray | None, l
     try:
         roles = find_time_columns(table, others, None)
         times = read_times(table, roles, None)[0]
-    except ValueError:  # Unlike a series, a table needs no times.
+    except (ValueError, MissingExtra):  # Unlike a series, a table needs no times.
         return None, [], False
     if not roles or len(np.unique(times[~np.isnan(times)])) < 2:
         return None, [], False
