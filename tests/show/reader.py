@@ -61,6 +61,8 @@ class Table:
     def __getitem__(self, printed):
         at = tuple(i if isinstance(i, slice) else i - origin for i, origin in zip(printed, self.origins))
         if self.origins[:1] == [1] and at and not 0 <= at[0] < len(self.array):
+            if not all(isinstance(i, slice) or -n <= i < n for i, n in zip(at[1:], self.array.shape[1:])):
+                return np.nan
             if self.first is None or at[0] != self.first[0]:
                 return np.full_like(self.array[0][at[1:]], self.outside)
             return np.reshape(self.first[1], self.array.shape[1:])[at[1:]].astype(float)

@@ -22,7 +22,7 @@ NO_FORMULA = (
     *("eigh", "svd", "pinv", "lstsq", "'nuc'", "norm(a, 2, (", "matrix_power"),
     *("sort(", "partition(", "median(", "put(a, np.argmax"),  # whose order or index a step cannot know
     "slogdet(a[..., :3] - 5 * eye)",
-    "np.diag(a.ravel",
+    *("np.diag(a.ravel", "np.diagflat"),
     "2, 6)",
     "(2, -1)",
     *("s[..., ids", "s[..., keep]", "put(a, ids", "s[..., np.argmax"),  # an update by arrays of indices

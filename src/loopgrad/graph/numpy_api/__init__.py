@@ -3,6 +3,7 @@
 from loopgrad.graph.numpy_api import (  # noqa: F401
     assignment,
     elementwise,
+    everyday,
     fourier,
     indexing,
     linalg,
