@@ -61,6 +61,11 @@ def test_equal_constants_that_are_small_at_only_some_sizes():
     assert_matches(run(model, xs), f(xs))
 
 
+def test_a_fourier_transform_is_refused_by_name():
+    with pytest.raises(ValueError, match="fft"):
+        step_to_onnx(lambda h, x: (h, abs(np.fft.rfft(x))), None, normal(3, 2, 4))
+
+
 def test_a_complex_state_has_a_last_axis_of_two_parts():
     pole, xs, lengths = np.exp(-0.1 + 1j * normal(3)).astype(np.complex64), normal(9, 2, 3), np.array([4, 9])
     init = normal(2, 3, 2)

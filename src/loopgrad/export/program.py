@@ -11,7 +11,7 @@ import numpy as np
 from loopgrad.autodiff.scan_args import by_row
 from loopgrad.autodiff.scan_op import SCAN
 from loopgrad.graph import numerics, ops
-from loopgrad.graph.core import Graph, Node, Op, Value, placeholder
+from loopgrad.graph.core import CONSTANT, ITEM, Graph, Node, Op, Value, placeholder
 from loopgrad.graph.loop import Loop
 from loopgrad.graph.numpy_api.operands import operand
 from loopgrad.graph.pairs import has_complex, is_complex, paired
@@ -54,6 +54,8 @@ def lowered(graph: Graph, known: Callable[[Node], bool], instead: Mapping[Op, Ca
     with np.errstate(all="ignore"):
         graph = rewrite(graph, rule)[0]
     for node in graph.nodes:
+        if node.op not in (ops.COMPLEX, CONSTANT, ITEM) and any(map(is_complex, (node, *node.args))):
+            raise Refused(f"it has no code for {node.op.name} of complex values")
         if node.op is SCAN:
             old = node.params["loop"]
             loop = Loop(

@@ -141,7 +141,7 @@ class Recurrent(Layer):
         firsts = self._first_states(state, xs.shape[1], batched)
         # The widest type is taken at the start, so that no state widens on the way.
         dtype = np.result_type(self.dtype, *_float_types((xs, state)))
-        ys, finals = (xs if xs.dtype == dtype else xs.astype(dtype)), []
+        ys, finals = _cast(xs, dtype) if _is_float(xs) else xs.astype(dtype), []
         if random.is_key(rng):
             rngs = iter(random.split(rng, 2 * len(self.cells)))
         else:
@@ -233,17 +233,22 @@ def _with_mask(cell: Any, mask: Any) -> Callable[[Any, Any], Any]:
 
 
 def _is_float(leaf: Any) -> bool:
-    return hasattr(leaf, "dtype") and getattr(leaf.dtype, "kind", None) == "f"
+    return hasattr(leaf, "dtype") and getattr(leaf.dtype, "kind", None) in ("f", "c")
 
 
 def _float_types(nest: Any) -> list[np.dtype]:
-    return [leaf.dtype for leaf in pytree.leaves(nest) if _is_float(leaf)]
+    """For a complex leaf, the type of its parts."""
+    return [np.finfo(leaf.dtype).dtype for leaf in pytree.leaves(nest) if _is_float(leaf)]
 
 
 def _cast(state: Any, dtype: np.dtype) -> Any:
-    return pytree.map_leaves(
-        lambda leaf: leaf.astype(dtype) if _is_float(leaf) and leaf.dtype != dtype else leaf, state
-    )
+    def cast(leaf: Any) -> Any:
+        if not _is_float(leaf):
+            return leaf
+        wanted = np.promote_types(dtype, np.complex64) if leaf.dtype.kind == "c" else dtype
+        return leaf if leaf.dtype == wanted else leaf.astype(wanted)
+
+    return pytree.map_leaves(cast, state)
 
 
 def _stack(states: list[Any]) -> Any:

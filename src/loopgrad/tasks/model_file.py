@@ -94,9 +94,10 @@ def read(path: PathLike, cell: CellChoice = None) -> tuple[Model, Checkpoint | N
 
 def _check_types(arrays: dict[str, np.ndarray], expected: dict[str, np.ndarray]) -> None:
     """The checksum covers the arrays' bytes, but not the types that the header gives them."""
-    whole = tuple(f".{name}" for name, array in expected.items() if array.dtype.kind != "f")
+    whole = tuple(f".{name}" for name, array in expected.items() if array.dtype.kind not in "fc")
+    kinds = "fc" if any(map(np.iscomplexobj, expected.values())) else "f"
     for name, array in arrays.items():
-        if array.dtype.kind != "f" and not name.endswith(whole):
+        if array.dtype.kind not in kinds and not name.endswith(whole):
             raise ValueError(f"{name} is {array.dtype}, where floats are expected")
 
 

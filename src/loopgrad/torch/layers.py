@@ -157,7 +157,8 @@ class Recurrent(_Compiled):
         seed, kind = int(torch.randint(2**62, (), device="cpu")), _FLOATS[dtype]
         sizes = input_size, hidden_size, num_layers
         layer = nn.Recurrent(cell, *sizes, bidirectional=bidirectional, dropout=dropout, rng=seed, dtype=kind)
-        self._layer = pytree.map_leaves(lambda weight: np.array(weight, kind), layer)
+        pair = np.promote_types(kind, np.complex64)
+        self._layer = pytree.map_leaves(lambda w: np.array(w, pair if np.iscomplexobj(w) else kind), layer)
         arrays = storage.named_arrays(self._layer)
         names = {id(array): name for name, array in arrays.items()}
         self._weights = [names[id(weight)] for weight in pytree.leaves(self._layer)]
