@@ -106,7 +106,8 @@ def _real(stream: Stream) -> Stream:
         return ops.COMPLEX(x[..., 0], x[..., 1]) if is_complex(z) else x
 
     def forward(xs: Any, state: Any, lengths: Any) -> tuple[Any, Any]:
-        ys, state = stream.forward(*pytree.map_leaves(joined, (xs, state), like), lengths)
+        xs, state = pytree.map_leaves(joined, (xs, state), like)
+        ys, state = stream.forward(xs, state, lengths)
         if list(map(is_complex, pytree.leaves(state))) != list(map(is_complex, pytree.leaves(like[1]))):
             raise Refused("a state that starts real and turns complex; make the first state complex")
         return pytree.map_leaves(parts, (ys, state))
