@@ -109,7 +109,7 @@ ROWWISE = {
     "statistics": [
         "np.nanvar(np.where(keep, a, np.nan), -1)", "np.nanstd(np.where(keep, a, np.nan), -1, ddof=1)",
         "np.nanmax(np.where(keep, a, np.nan), -1)", "np.nanmin(a, -2)", "np.ptp(a, -1)",
-        "np.average(a, -1, b)", "np.average(a, -1, knots)", "np.count_nonzero(a > 1, axis=-1)",
+        "np.average(a, -1, b + 1)", "np.average(a, -1, knots)", "np.count_nonzero(a > 1, axis=-1)",
         "a.std(-1, ddof=np.int64(1))", "np.linalg.norm(a, np.float64(3), -1)",
         "np.linalg.norm(a, axis=-1)**2",
         "np.sort(a)", "np.argsort(a, -2, stable=True)", "np.partition(a, 1)[..., 1]", "np.median(a, -1)",

@@ -264,7 +264,7 @@ def test_a_state_whose_shape_changes_is_named():
         ("memory", lambda: lg.scan(lambda h, x: (h, None), h0, xs, memory=-1)),
         (r"np\.where", lambda: lg.scan(lambda h, x: (h if x[0, 0] > 0 else x, None), h0, xs)),
         (r"np\.where|np\.maximum", lambda: lg.scan(lambda h, x: (max(h, x), None), 0.0, xs[:, 0, 0])),
-        (r"fft.*test_scan\.py|test_scan\.py.*fft", lambda: lg.scan(lambda h, x: (h, np.fft.fft(h)), h0, xs)),
+        (r"np\.unique.*test_scan\.py", lambda: lg.scan(lambda h, x: (h, np.unique(h)), h0, xs)),
     ],
 )
 def test_a_mistaken_call_is_refused(pattern, call):

@@ -130,9 +130,9 @@ class Reach:
                 self._waiting.append((self.root(np.random.random.__self__, "np.random"), ()))  # type: ignore[attr-defined]
         else:
             scope = self.root(namespace, "")
-            for name, paths in (
-                dict.fromkeys(namespace, ((),)) if found.any_global else found.globals
-            ).items():
+            # A module's own entries, such as __loader__, lead to all of a test runner or a notebook.
+            every = {name: ((),) for name in namespace if name[:2] != "__"} if found.any_global else {}
+            for name, paths in (found.globals | every).items():
                 self._waiting += [(self._read(scope, _ENTRY, name, name), path) for path in paths]
                 if name not in namespace and not _is_built_in(name):
                     added = self._read(self.root(vars(builtins), ""), _ENTRY, name, name)
