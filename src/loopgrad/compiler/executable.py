@@ -29,6 +29,12 @@ def workspace(plan: Linked, kept: np.ndarray) -> np.ndarray:
     return kept if plan.bytes <= team.KEPT_BYTES else pool.aligned((plan.bytes,), BYTE)
 
 
+def get_ready() -> None:
+    """Have the driver compiled in the background, while the caller is still tracing."""
+    if not forbidden_reason():
+        driver(tuning.host_tuning().target)
+
+
 class Executable:
     """Gives what the graph gives, to rounding, as arrays that the caller owns.
 

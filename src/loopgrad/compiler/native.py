@@ -34,13 +34,17 @@ def forbidden_reason() -> str | None:
 
 
 @cache
-def _initialize() -> None:
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
+def _initialize(triple: str) -> None:
+    if triple == host().triple:
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
+    else:
+        llvm.initialize_all_targets()
+        llvm.initialize_all_asmprinters()
 
 
 def new_machine(target: Target, level: int = 2) -> llvm.TargetMachine:
-    _initialize()
+    _initialize(target.triple)
     kind = llvm.Target.from_triple(target.triple)
     return kind.create_target_machine(
         target.cpu, target.features, opt=level, codemodel="jitdefault", jit=True

@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Sequence
 from types import MethodType
 from typing import Any
 
+from loopgrad import compiler
 from loopgrad.autodiff.hoisting import current_step
 from loopgrad.autodiff.scanning import current_runner
 from loopgrad.graph.tracer import Tracer, is_watched
@@ -114,6 +115,7 @@ class Jitted:
             ):
                 break
         else:
+            compiler.get_ready()
             traced = trace(self.__wrapped__, call)
             if traced.is_nested():
                 return self._without_program(args, kwargs)
