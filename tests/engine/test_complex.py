@@ -241,7 +241,8 @@ def test_flow_and_the_search_for_a_nan_take_a_complex_state(tmp_path):
     assert_same(flow.deltas[0] * np.exp(-np.exp(p["nu"]) - 1j * p["theta"]), gradient["h0"])
     assert_same(flow.norms, np.linalg.norm(flow.deltas, axis=(1, 2)))
     assert "gradient" in flow.verdict
-    flow.save(tmp_path / "flow.html")
     xs[4, 1, 0], p["B"][0, 0] = 1e300, 1e300j
     origin = find_origin(loss, p, xs)
     assert (origin.step, origin.row) == (4, 1) and "x @" in str(origin)
+    pytest.importorskip("matplotlib")
+    flow.save(tmp_path / "flow.html")

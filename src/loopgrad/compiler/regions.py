@@ -8,6 +8,7 @@ from loopgrad.compiler.instructions import Compute, Value, View, Write
 from loopgrad.compiler.tuning import Tuning
 from loopgrad.compiler.units import Region, Unit
 from loopgrad.graph import ops
+from loopgrad.graph.core import ancestors
 
 Links = dict[Any, list[tuple[Any, bool]]]
 
@@ -81,22 +82,9 @@ def _on_demand(needs: dict[Unit, dict[Unit, None]]) -> list[Unit]:
     What nothing needs comes last, where it may overwrite an input.
     """
     depth: dict[Unit, int] = {}
-    for unit in _postorder(list(needs), needs):
+    for unit in ancestors(needs, (), needs.__getitem__):
         depth[unit] = 1 + max(map(depth.__getitem__, needs[unit]), default=0)
     deepest = {unit: sorted(before, key=lambda x: -depth[x]) for unit, before in needs.items()}
     needed = {x for before in needs.values() for x in before}
-    order = _postorder(sorted(needs, key=lambda x: -depth[x]), deepest)
+    order = ancestors(sorted(needs, key=lambda x: -depth[x]), (), deepest.__getitem__)
     return sorted(order, key=lambda unit: isinstance(unit, Region) and unit not in needed)
-
-
-def _postorder(roots: list[Unit], needs: dict[Unit, Any]) -> list[Unit]:
-    order, seen = [], set()
-    stack = [(unit, False) for unit in reversed(roots)]
-    while stack:
-        unit, ready = stack.pop()
-        if ready:
-            order.append(unit)
-        elif unit not in seen:
-            seen.add(unit)
-            stack += [(unit, True), *[(x, False) for x in reversed(needs[unit])]]
-    return order

@@ -5,12 +5,14 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any, Generic, TypeVar
 
 import numpy as np
 
 from loopgrad.graph.tracer import Tracer
 
+Item = TypeVar("Item")
 Result = TypeVar("Result")
 Shape = tuple[int, ...]
 Labels = Sequence[Hashable]
@@ -135,7 +137,9 @@ def axis_labels(node: Node) -> tuple[list[Labels], Labels]:
     return [[None] * len(arg.shape) for arg in node.args], [None] * len(node.shape)
 
 
-def ancestors(outputs: Iterable[Node], known: Iterable[Node] = ()) -> list[Node]:
+def ancestors(
+    outputs: Iterable[Item], known: Iterable[Item] = (), args_of: Callable[[Item], Any] = attrgetter("args")
+) -> list[Item]:
     """Every node that ``outputs`` need, short of ``known``, with arguments before their users."""
     seen, order = set(known), []
     stack = [(node, False) for node in reversed(list(outputs))]
@@ -146,7 +150,7 @@ def ancestors(outputs: Iterable[Node], known: Iterable[Node] = ()) -> list[Node]
         elif node not in seen:
             seen.add(node)
             stack.append((node, True))
-            stack.extend((arg, False) for arg in reversed(node.args))
+            stack.extend((arg, False) for arg in reversed(args_of(node)))
     return order
 
 
