@@ -5,6 +5,9 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from tests.support.commands import command, text, text_file  # noqa: F401
+from tests.support.engine_fixtures import thread_count  # noqa: F401
+
 # Tests never read or fill the user's own kernel cache.
 _cache = tempfile.TemporaryDirectory(prefix="loopgrad-tests-")
 os.environ["LOOPGRAD_CACHE"] = _cache.name

@@ -41,7 +41,7 @@ def run_examples(text, name):
 @pytest.mark.parametrize("page", PAGES)
 def test_the_examples_on_a_page_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(lg.threads, "_chosen", lg.threads._chosen)  # a page may set it
+    monkeypatch.setattr(lg.runtime.threads, "_chosen", lg.runtime.threads._chosen)  # a page may set it
     namespace = run_examples((ROOT / page).read_text(encoding="utf-8"), page)
     if page == "docs/mpi.md":  # which leaves the executor to the reader
         with ThreadPoolExecutor(1) as executor:

@@ -29,10 +29,10 @@ from loopgrad.functions import (
 )
 from loopgrad.graph.numpy_api.linalg import expm, solve_triangular
 from loopgrad.jitted import jit
+from loopgrad.runtime.threads import get_threads, set_threads
 from loopgrad.show.explaining import explain
 from loopgrad.show.flow import gradient_flow
 from loopgrad.storage import flatten, load, save
-from loopgrad.threads import get_threads, set_threads
 
 __all__ = [
     "binary_cross_entropy",

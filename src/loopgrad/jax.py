@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from loopgrad.extras import require
 from loopgrad.graph.core import Node
 from loopgrad.jitted.closed import Closed
 from loopgrad.jitted.function import static_arguments
 from loopgrad.jitted.staging import Staging
 from loopgrad.nn.layer import Layer, flatten_layer, unflatten_layer
+from loopgrad.runtime.extras import require
 
 if TYPE_CHECKING:
     import jax

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from loopgrad import compiler, outside, pool, pytree, threads
+from loopgrad import compiler, outside, pytree
 from loopgrad.autodiff import stop_gradient
 from loopgrad.autodiff.hoisting import current_step
 from loopgrad.graph import ops
@@ -19,6 +19,7 @@ from loopgrad.graph.source import tracing_error
 from loopgrad.graph.trace import to_graph
 from loopgrad.graph.tracer import Tracer
 from loopgrad.jitted.state import WholeTrace, tracing, turn_of
+from loopgrad.runtime import pool, threads
 
 Rate = float | Callable[[int], float]
 """A learning rate, or a function of the number of steps taken so far."""

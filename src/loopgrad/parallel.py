@@ -19,9 +19,10 @@ from typing import Any, Self
 import numpy as np
 import threadpoolctl
 
-from loopgrad import machine, pytree
-from loopgrad.extras import MissingExtra, require
-from loopgrad.threads import set_threads
+from loopgrad import pytree
+from loopgrad.runtime import machine
+from loopgrad.runtime.extras import MissingExtra, require
+from loopgrad.runtime.threads import set_threads
 
 _SIZE_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE")
 _RANK_VARIABLES = ("PMIX_RANK", "PMI_RANK", "SLURM_PROCID")

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from loopgrad.extras import require
+from loopgrad.runtime.extras import require
 from loopgrad.tasks.sequences import train_sequences
 
 if not TYPE_CHECKING:

@@ -3,8 +3,8 @@
 import numpy as np
 
 import loopgrad as lg
-from tests.engine.numpy_calls import NAMES
-from tests.engine.random_steps import generate
+from tests.support.numpy_calls import NAMES
+from tests.support.random_steps import generate
 
 
 def normal(*shape, dtype=np.float32):

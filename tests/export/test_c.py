@@ -15,10 +15,10 @@ from loopgrad import pytree
 from loopgrad.export import step_to_c, to_c
 from loopgrad.export.c.library import string
 from loopgrad.graph import ops
-from tests.engine.numpy_calls import MIXING, ROWWISE, function
 from tests.export.compilers import compile_c, run_c
 from tests.export.runtime import assert_matches
 from tests.export.steps import STEPS, normal, random_step
+from tests.support.numpy_calls import MIXING, ROWWISE, function
 
 FAST = ["-O3", "-march=native"]
 LAYERS = {

@@ -13,9 +13,9 @@ from examples.own_cell import MinimalGatedUnit
 from loopgrad import pytree
 from loopgrad.export import function_to_onnx, step_to_onnx, to_onnx
 from loopgrad.graph import ops
-from tests.engine.numpy_calls import MIXING, ROWWISE, function
 from tests.export.runtime import assert_matches, operators, run
 from tests.export.steps import STEPS, normal, random_step
+from tests.support.numpy_calls import MIXING, ROWWISE, function
 
 LAYERS = {
     "RNN": lg.nn.RNN,

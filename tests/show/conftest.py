@@ -1,6 +1,6 @@
 import pytest
 
-from tests.browsers import Chromium, Firefox
+from tests.support.browsers import Chromium, Firefox
 
 
 @pytest.fixture(scope="module", params=[Chromium, Firefox], ids=["chromium", "firefox"])

@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 
 import loopgrad as lg
 from loopgrad.graph.core import Op
-from tests.engine.numpy_calls import FAMILIES, function
 from tests.show import reader
 from tests.show.functions import CASES, XS, layer, normal, squares
 from tests.show.reader import check
+from tests.support.numpy_calls import FAMILIES, function
 
 CALLS = [call for calls in FAMILIES.values() for call in calls if not re.search(r"\dj|fft2?\(", call)]
 NO_FORMULA = (

@@ -9,9 +9,9 @@ import pytest
 import loopgrad as lg
 from examples import bptt, circuit
 from examples.cells import slstm
-from tests.browsers import LAPTOP, PHONE
 from tests.show import looks
 from tests.show.functions import CASES, squares
+from tests.support.browsers import LAPTOP, PHONE
 
 ATTACK = '</text></math><script>document.title = "run"</script>$title\\input{x}' + "_long" * 20
 FOCUS = "() => document.activeElement.id || document.activeElement.getAttribute('class')"

@@ -13,8 +13,8 @@ from loopgrad.tasks.report import write_report
 from loopgrad.tasks.run import Epoch, Run
 from loopgrad.tasks.table import train_table
 from loopgrad.tasks.task import Score
-from tests.browsers import LAPTOP, PHONE
 from tests.show import looks
+from tests.support.browsers import LAPTOP, PHONE
 
 LONG = "sales_of_the_northern_region_" * 3
 DAYS = np.datetime64("2024-01-01") + np.arange(150).astype("m8[D]")

@@ -2,7 +2,6 @@ import csv
 import io
 
 import pytest
-from training.conftest import command  # noqa: F401
 
 
 @pytest.fixture
@@ -17,7 +16,7 @@ def write(tmp_path):
 
 
 @pytest.fixture
-def predict(command):  # noqa: F811
+def predict(command):
     """Runs ``loopgrad predict`` on the model m, and gives the columns that it prints."""
 
     def predict(file):

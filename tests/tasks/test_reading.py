@@ -7,8 +7,8 @@ import time
 import numpy as np
 import pytest
 
-from loopgrad import activity
 from loopgrad.cli import progress
+from loopgrad.runtime import activity
 from loopgrad.tasks.table import train_table
 
 KIND = np.arange(90) % 3

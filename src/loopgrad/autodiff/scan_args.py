@@ -8,13 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from loopgrad import machine, pytree
+from loopgrad import pytree
 from loopgrad.graph import ops
 from loopgrad.graph.core import Value
 from loopgrad.graph.numpy_api.operands import cast, operand, weak_operand
 from loopgrad.graph.source import call_user
 from loopgrad.graph.trace import innermost_trace
 from loopgrad.graph.tracer import Tracer
+from loopgrad.runtime import machine
 
 DEFAULT_MEMORY = machine.memory() // 4
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from loopgrad import pool, pytree
+from loopgrad import pytree
 from loopgrad.autodiff.batching import Batching, moved
 from loopgrad.autodiff.forward import Forward
 from loopgrad.autodiff.tape import Tape, backward_pass
@@ -16,6 +16,7 @@ from loopgrad.graph.core import Node, Value
 from loopgrad.graph.numpy_api.operands import cast, inexact, is_weak, operand
 from loopgrad.graph.source import call_user
 from loopgrad.graph.tracer import Tracer
+from loopgrad.runtime import pool
 
 Argnums = int | Sequence[int]
 JACOBIAN_BYTES = 1 << 28  # the cotangents of one batched pass; a larger Jacobian takes several

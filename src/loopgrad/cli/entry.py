@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from loopgrad import parallel
 from loopgrad.cli.app import app
 from loopgrad.cli.progress import signs_of_life
-from loopgrad.extras import MissingExtra
+from loopgrad.runtime.extras import MissingExtra
 from loopgrad.tasks.cells import MODULE_PREFIX
 
 _MISTAKES = (ValueError, OSError, FloatingPointError, MissingExtra, MemoryError)

@@ -11,8 +11,9 @@ from pathlib import Path
 import numpy as np
 from rich.progress import BarColumn, Progress, TextColumn
 
-from loopgrad import activity, pytree
+from loopgrad import pytree
 from loopgrad.cli.common import console, figure, measure, say
+from loopgrad.runtime import activity
 from loopgrad.tasks.run import Epoch, Watcher
 from loopgrad.tasks.task import Task
 

@@ -15,7 +15,7 @@ import typer
 from loopgrad import parallel
 from loopgrad.cli.common import JsonOption, check_output, fresh_path, print_json, say, score_lines
 from loopgrad.cli.progress import ProgressWatcher
-from loopgrad.extras import require
+from loopgrad.runtime.extras import require
 from loopgrad.tasks.loop import train
 from loopgrad.tasks.paths import check_picture
 from loopgrad.tasks.run import Run

@@ -9,18 +9,19 @@ from typing import Any
 
 import numpy as np
 
-from loopgrad import pool, threads
-from loopgrad.compiler import team, tuning
-from loopgrad.compiler.absorb import absorbed
-from loopgrad.compiler.driver import as_callable, driver
-from loopgrad.compiler.expand import expanded
-from loopgrad.compiler.instructions import View
-from loopgrad.compiler.link import Linked, canonical
-from loopgrad.compiler.lower_graph import Lowered, lower_graph
-from loopgrad.compiler.native import forbidden_reason
-from loopgrad.compiler.units import KernelCall, Repeat
+from loopgrad.compiler import tuning
+from loopgrad.compiler.codegen.native import forbidden_reason
+from loopgrad.compiler.launch import team
+from loopgrad.compiler.launch.driver import as_callable, driver
+from loopgrad.compiler.launch.link import Linked, canonical
+from loopgrad.compiler.lowering.instructions import View
+from loopgrad.compiler.lowering.lower_graph import Lowered, lower_graph
+from loopgrad.compiler.lowering.units import KernelCall, Repeat
+from loopgrad.compiler.passes.absorb import absorbed
+from loopgrad.compiler.passes.expand import expanded
 from loopgrad.graph.core import Graph
 from loopgrad.graph.pairs import has_complex, is_complex, paired
+from loopgrad.runtime import pool, threads
 
 BYTE = np.dtype(np.uint8)
 

@@ -5,7 +5,7 @@ from functools import cache
 
 import numpy as np
 
-from loopgrad.compiler.instructions import Tile
+from loopgrad.compiler.lowering.instructions import Tile
 from loopgrad.compiler.target import Target, host
 
 

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from loopgrad import threads
 from loopgrad.graph import ops
 from loopgrad.graph.core import Op, Shape, Value
+from loopgrad.runtime import threads
 
 LARGEST = 24  # rows of a matrix that is decomposed
 TINY = 8  # up to so many rows each entry is a value of its own, which can stay in a register

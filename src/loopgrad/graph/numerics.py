@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from loopgrad import pool, threads
 from loopgrad.graph.core import Shape
+from loopgrad.runtime import pool, threads
 
 Index = tuple[range | None, ...]  # one range for each axis; None is the whole axis
 MOST_TERMS = 1024  # that are added one by one in a narrow type, which in float32 loses at most 3e-5

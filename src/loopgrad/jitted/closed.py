@@ -8,7 +8,7 @@ import numpy as np
 
 from loopgrad.autodiff import vmap
 from loopgrad.autodiff.tape import Tape, backward_pass
-from loopgrad.compiler.team import OpenMP
+from loopgrad.compiler.launch.team import OpenMP
 from loopgrad.graph import ops
 from loopgrad.graph.core import Graph, Node, Value, ancestors, once, placeholder
 from loopgrad.graph.numpy_api.operands import cast

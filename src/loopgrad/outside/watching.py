@@ -24,7 +24,7 @@ _IGNORED, _MUTED, _STANDARD, _WATCHED, _ELSEWHERE = range(5)
 _MUTED_MODULES = (
     *("importlib.", "_frozen_importlib", "logging.", "warnings.", "_py_warnings.", "traceback.", "bdb."),
     *("pdb.", "debugpy.", "_pydev", "pydevd", "ipykernel.", "IPython.", "_pytest.", "tqdm.", "rich."),
-    *("loguru.", "loopgrad.compiler.", "loopgrad.threads.", "loopgrad.outside.", "threadpoolctl."),
+    *("loguru.", "loopgrad.compiler.", "loopgrad.runtime.threads.", "loopgrad.outside.", "threadpoolctl."),
 )
 _THREAD_POOLS = ("threading", "concurrent.futures", "multiprocessing.pool", "multiprocessing.dummy")
 _OUTPUT = frozenset({"print", "breakpoint"})

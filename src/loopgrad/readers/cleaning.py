@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from loopgrad.activity import tracked
 from loopgrad.readers.numbers import parse_number
 from loopgrad.readers.table import Column, Table, counted, kind_of, listed
+from loopgrad.runtime.activity import tracked
 
 _SENTINEL = re.compile(
     r"-?99+(\.9+)?|-(6{3,}|7{3,}|8{3,}|[67]999|32768)|-?(32767|65535|1e\+[23]0|3\.4\d*e\+38)|9\.9692\d*e\+36"

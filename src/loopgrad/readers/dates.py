@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from loopgrad.extras import require
+from loopgrad.runtime.extras import require
 
 # What a date's parts can mean, by their shapes: Y has four digits, j three and n fewer; b names a month;
 # q follows a Q, and w a W. The meanings are strptime's letters.

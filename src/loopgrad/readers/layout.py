@@ -11,13 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from loopgrad.activity import tracked
-from loopgrad.extras import require
 from loopgrad.readers.header import SAMPLE, Margins
 from loopgrad.readers.numbers import is_no_number
 from loopgrad.readers.records import ONE_COLUMN, Record, find_separator, split
 from loopgrad.readers.table import Column, Table, as_table, counted, listed, name_key, unnamed
 from loopgrad.readers.text import format_of, read_text
+from loopgrad.runtime.activity import tracked
+from loopgrad.runtime.extras import require
 
 MOST_COLUMNS = 100_000
 LONGEST_CELL = 250_000

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
-from loopgrad.activity import tracked
 from loopgrad.readers.numbers import is_missing, parse_number
 from loopgrad.readers.table import counted
 from loopgrad.readers.text import read_text
+from loopgrad.runtime.activity import tracked
 
 _STAMPED = re.compile(r"\([^()]*,([^(),]*)\)")
 

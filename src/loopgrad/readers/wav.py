@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from loopgrad.extras import require
+from loopgrad.runtime.extras import require
 
 # Floats keep peaks above full scale, but FLAC has none.
 SAMPLE_TYPES = {"WAV": "FLOAT", "FLAC": "PCM_24", "AIFF": "FLOAT", "CAF": "FLOAT", "W64": "FLOAT"}

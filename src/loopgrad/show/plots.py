@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from loopgrad.extras import require
+from loopgrad.runtime.extras import require
 from loopgrad.show.pictures import fonts
 
 WIDE, NARROW = 9.5, 4.7  # inches. Text of 10 points is over 9 pixels when these fill 640 and 310.

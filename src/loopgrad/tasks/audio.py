@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from loopgrad import nn
-from loopgrad.activity import tracked
 from loopgrad.readers import Sound, read_wav
 from loopgrad.readers.table import counted
+from loopgrad.runtime.activity import tracked
 from loopgrad.tasks.alignment import measure_delay, shifted
 from loopgrad.tasks.columns import moments, reciprocal
 from loopgrad.tasks.loop import Run, train

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from loopgrad.activity import tracked
+from loopgrad.runtime.activity import tracked
 
 PADDED_STEPS = 2**15
 

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from loopgrad.extras import MissingExtra
 from loopgrad.readers import Column, Table
+from loopgrad.runtime.extras import MissingExtra
 from loopgrad.tasks import columns
 from loopgrad.tasks.series.time_columns import find_time_columns, read_times
 

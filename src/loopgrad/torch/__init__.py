@@ -1,6 +1,6 @@
 """loopgrad inside PyTorch: its recurrent layers under their own names, and any function of NumPy arrays."""
 
-from loopgrad.extras import require
+from loopgrad.runtime.extras import require
 
 require("torch", "torch")
 

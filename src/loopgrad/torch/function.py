@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from loopgrad.compiler.team import OpenMP
+from loopgrad.compiler.launch.team import OpenMP
 from loopgrad.jitted.closed import Closed
 from loopgrad.jitted.function import static_arguments
 from loopgrad.jitted.staging import Staging

@@ -13,10 +13,10 @@ from loopgrad.autodiff.scan_op import SCAN
 from loopgrad.export.onnx.lowering import FMOD, RECURRENT, SHIFT
 from loopgrad.export.onnx.sizes import RANGE, SIZE, Size
 from loopgrad.export.program import Refused
-from loopgrad.extras import require
 from loopgrad.graph import ops
 from loopgrad.graph.core import CONSTANT, ITEM, Graph, Node
 from loopgrad.graph.numerics import labels
+from loopgrad.runtime.extras import require
 
 OPSET, IR_VERSION = 18, 8
 _TYPES = tuple(map(np.dtype, (np.float32, np.float64, np.int32, np.int64, np.uint32, np.uint64, bool)))

@@ -8,7 +8,7 @@ from html import escape
 from importlib import resources
 from string import Template
 
-from loopgrad.extras import require
+from loopgrad.runtime.extras import require
 from loopgrad.show.circuit.variables import Circuit
 from loopgrad.show.derivation.entries import Entry, Equation
 from loopgrad.show.derivation.writing import Derivation, Part

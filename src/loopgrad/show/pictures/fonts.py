@@ -10,7 +10,7 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from loopgrad.extras import require
+from loopgrad.runtime.extras import require
 
 UPRIGHT, ITALIC, SANS = "STIXGeneral", "STIXGeneralItalic", "DejaVuSans"
 SERIF_FAMILY, SANS_FAMILY = "'loopgrad serif'", "'loopgrad sans'"

@@ -11,7 +11,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
-from loopgrad.extras import require
+from loopgrad.runtime.extras import require
 from loopgrad.show.pictures.drawing import Drawing
 
 Point = tuple[float, float]

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from loopgrad.extras import require
 from loopgrad.readers.dates import write_date
 from loopgrad.readers.table import counted
+from loopgrad.runtime.extras import require
 from loopgrad.tasks.series.time_columns import DAY, PARTS, as_dates, seconds, week_start
 
 YEAR = 365.2425 * DAY

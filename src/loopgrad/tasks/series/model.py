@@ -7,9 +7,9 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from loopgrad.extras import require
 from loopgrad.readers import Table
 from loopgrad.readers.table import as_column, counted
+from loopgrad.runtime.extras import require
 from loopgrad.tasks import columns
 from loopgrad.tasks.levels import level_codes
 from loopgrad.tasks.model import FlowCase, Model

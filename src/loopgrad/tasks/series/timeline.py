@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from loopgrad.extras import require
 from loopgrad.readers import Column, Table
 from loopgrad.readers.table import counted
+from loopgrad.runtime.extras import require
 from loopgrad.tasks.columns import needed
 from loopgrad.tasks.levels import find_levels, level_codes
 from loopgrad.tasks.series.clock import Clock

@@ -1,0 +1,1 @@
+"""Stage 4: writes LLVM IR for each kernel, compiles it and caches the machine code."""

@@ -1,0 +1,1 @@
+"""Stage 5: links the compiled kernels into one native call, and runs it on the worker threads."""

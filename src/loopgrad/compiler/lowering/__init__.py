@@ -1,0 +1,1 @@
+"""Stage 2: turns the nodes of a graph into instructions on strided views of arrays."""

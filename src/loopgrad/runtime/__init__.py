@@ -1,0 +1,1 @@
+"""What running needs from the process: cores and memory, threads, buffers, progress and optional imports."""

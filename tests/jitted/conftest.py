@@ -1,0 +1,1 @@
+from tests.support.engine_fixtures import strict  # noqa: F401

@@ -1,0 +1,1 @@
+from tests.export.models import trained  # noqa: F401
