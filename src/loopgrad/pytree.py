@@ -1,12 +1,14 @@
 """Nests: any mix of dicts, lists, tuples, named tuples and layers. ``None`` holds no leaf."""
 
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, TypeAlias
 
 import optree
 
 NAMESPACE = "loopgrad"
 Structure = optree.PyTreeSpec
+PyTree: TypeAlias = Any
+"""Any mix of dicts, lists, tuples, named tuples and layers, with arrays or numbers as its leaves."""
 
 
 def flatten(nest: Any) -> tuple[list[Any], Structure]:
