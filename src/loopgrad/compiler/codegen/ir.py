@@ -275,7 +275,9 @@ class Function:
 
     def constant(self, value: Any, kind: Type = Type(I64)) -> Register:  # noqa: B008
         text = _number(value, kind.dtype)
-        return Register(self, kind, text if kind.lanes == 1 else f"splat ({Type(kind.dtype)} {text})")
+        if kind.lanes > 1:  # written lane by lane, since LLVM 15 lacks the short form `splat (...)`
+            text = "<" + ", ".join([f"{Type(kind.dtype)} {text}"] * kind.lanes) + ">"
+        return Register(self, kind, text)
 
     def vector(self, values: Sequence[Any], dtype: np.dtype) -> Register:
         entries = ", ".join(f"{Type(dtype)} {_number(value, dtype)}" for value in values)

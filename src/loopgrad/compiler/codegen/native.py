@@ -16,6 +16,8 @@ from loopgrad.compiler.codegen import disk
 from loopgrad.compiler.target import Target, host
 from loopgrad.runtime import threads
 
+IS_LLVM_15 = llvm.llvm_version_info[0] == 15  # llvmlite 0.44, the oldest that we support
+
 # Two threads compile at once: whoever asked, and a helper. Each has target machines of its own, and a lock.
 CALLER, HELPER = range(2)
 _seats, _helping = (threading.Lock(), threading.Lock()), threading.Lock()
@@ -57,14 +59,34 @@ def _machine(target: Target, level: int, seat: int) -> llvm.TargetMachine:
 
 
 def _prepared(text: str, machine: llvm.TargetMachine) -> llvm.ModuleRef:
-    module = llvm.parse_assembly(text, llvm.create_context())
+    module = llvm.parse_assembly(text, _new_context())
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     module.verify()  # a failed assertion inside LLVM would abort Python
-    # The text is already vectorized and tiled. Further passes cost time, and may bring in memset.
+    _promote_variables(module, machine)
+    return module
+
+
+def _new_context() -> llvm.ContextRef:
+    """An LLVM context that accepts the untyped pointers (``ptr``) of our text."""
+    if IS_LLVM_15:
+        # llvmlite's own switch for them holds for the whole process, and would break Numba.
+        return llvm.ContextRef(llvm.ffi.lib.LLVMPY_ContextCreate(True))
+    return llvm.create_context()
+
+
+def _promote_variables(module: llvm.ModuleRef, machine: llvm.TargetMachine) -> None:
+    """Move stack slots into registers (LLVM's SROA). This is the only optimization pass that we run.
+
+    The text is already vectorized and tiled. Further passes cost time, and may bring in calls of memset.
+    """
+    if IS_LLVM_15:  # there, only the older pass manager offers this pass
+        passes = llvm.create_module_pass_manager()
+        passes.add_sroa_pass()
+        passes.run(module)
+        return
     passes = llvm.create_new_module_pass_manager()
     passes.add_sroa_pass()
     passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=1)))
-    return module
 
 
 def machine_code(module: llvm.ModuleRef, machine: llvm.TargetMachine) -> bytes:
