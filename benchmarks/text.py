@@ -13,8 +13,8 @@ import numpy as np
 
 from loopgrad import optim, storage
 from loopgrad.parallel import World
+from loopgrad.readers.source import Source
 from loopgrad.tasks.learner import Learner
-from loopgrad.tasks.source import Source
 from loopgrad.tasks.text import TextTask, read_text
 
 from .harness import Disagreement

@@ -9,9 +9,9 @@ import pytest
 
 from loopgrad.readers import as_table, read_table
 from loopgrad.readers.cleaning import cleaned
+from loopgrad.readers.source import Source
+from loopgrad.readers.times.series import read_series, read_series_like
 from loopgrad.tasks.series import train_series
-from loopgrad.tasks.series.reading import read_series, read_series_like
-from loopgrad.tasks.source import Source
 
 N = 48
 Y = np.round(20 + 10 * np.sin(np.arange(N)), 2)
@@ -271,7 +271,7 @@ def test_only_dates_need_pandas(tmp_path):
     (tmp_path / "b.csv").write_text(text("Day", DAYS))
     program = (
         "import sys; sys.modules['pandas'] = None; from loopgrad.readers import read_table;"
-        "from loopgrad.tasks.series.reading import read_series;"
+        "from loopgrad.readers.times.series import read_series;"
         "print(len(read_series(read_table('a.csv')).table)); read_table('b.csv')"
     )
     done = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True)

@@ -11,8 +11,8 @@ from loopgrad.cli import main
 from loopgrad.tasks.pictures import Confusion
 from loopgrad.tasks.report import write_report
 from loopgrad.tasks.run import Epoch, Run
+from loopgrad.tasks.score import Score
 from loopgrad.tasks.table import train_table
-from loopgrad.tasks.task import Score
 from tests.show import looks
 from tests.support.browsers import LAPTOP, PHONE
 
@@ -52,7 +52,7 @@ def flow(folder, path):
 
 def made_up(path, score, *pictures):
     model = train_table(SALES[:40, None], np.arange(40) // 20, epochs=1).model
-    task = SimpleNamespace(notes=[], pictures=lambda weights: list(pictures))
+    task = SimpleNamespace(notes=[], pictures=lambda *_: list(pictures), flow_example=lambda model: None)
     write_report(path, Run(model, [Epoch(1, 1.0, score, 0.0)], None), task)
 
 

@@ -9,7 +9,8 @@ import pytest
 
 import loopgrad as lg
 from loopgrad.readers import read_wav
-from loopgrad.tasks.model_file import Checkpoint, load_model, write
+from loopgrad.tasks.file_format import Checkpoint, write_file
+from loopgrad.tasks.model_file import load_model
 
 FOLDER = Path(__file__).parent / "format-1"
 
@@ -25,7 +26,7 @@ def test_a_first_format_model_predicts_and_scores_as_it_did(command, name, rmse)
 
 
 def test_a_first_format_model_exports_and_flows_but_does_not_resume(command):
-    write("m", load_model(FOLDER / "months.safetensors"), Checkpoint("", [], 0, {}))
+    write_file("m", load_model(FOLDER / "months.safetensors").stored(), Checkpoint("", [], 0, {}))
     assert command("export m m.onnx").status == command("flow m", FOLDER / "months.csv").status == 0
     assert "earlier release" in command("train series", FOLDER / "months.csv", "--out", "m", "--resume").err
 

@@ -1,7 +1,7 @@
 """Commit 035d606 wrote the files in format-2, predictions and scores included. Never write them again.
 
-Each model was trained with ``--hidden 4 --epochs 2`` and the options in ``expected.json``, which also has what
-that release gave when it resumed the model for a third epoch.
+Each model was trained with ``--hidden 4 --epochs 2`` and the options in ``expected.json``, which also has
+what that release gave when it resumed the model for a third epoch.
 """
 
 import csv
@@ -80,5 +80,7 @@ def test_a_model_resumes_as_it_did(command, name):
 def test_saved_layers_run_as_they_did():
     saved = lg.load(FOLDER / "saved.safetensors")
     xs = np.linspace(-1, 1, 10, dtype=np.float32).reshape(5, 1, 2)
-    assert [saved[name](xs)[0].sum() for name in ("gru", "lstm")] == pytest.approx([1.9496148, -0.2928823], rel=1e-4)
+    assert [saved[name](xs)[0].sum() for name in ("gru", "lstm")] == pytest.approx(
+        [1.9496148, -0.2928823], rel=1e-4
+    )
     np.testing.assert_equal(saved["more"], [np.arange(3), (0.5, None), np.array([1 + 2j, 3j])])

@@ -16,7 +16,7 @@ from loopgrad.tasks.model_file import load_model
 from loopgrad.tasks.run import Watcher
 from loopgrad.tasks.settings import Settings
 from loopgrad.tasks.task import Batch, Task
-from loopgrad.tasks.text import TextTask, train_text
+from loopgrad.tasks.text import MODELS, TextTask, train_text
 
 SMALL = {"cell": "gru", "hidden": 16, "layers": 1, "batch": 32, "window": 16}
 
@@ -48,7 +48,7 @@ def scripted(text, values, **attributes):
         return dataclasses.replace(TextTask.validate(self, weights, world), value=values[len(seen) - 1])
 
     task = type("Scripted", (TextTask,), {"validate": validate, **attributes})
-    return lambda choices: task(text, choices), seen
+    return lambda choices, earlier: task(text, choices, earlier), seen
 
 
 @pytest.mark.parametrize("average", [0.0, 0.9])
@@ -65,17 +65,17 @@ def test_resuming_gives_the_uninterrupted_run_to_the_bit(text, tmp_path, average
 
 def test_it_stops_early_and_keeps_the_best(text, tmp_path):
     build, seen = scripted(text, [3, 1, 2, 1.5, 0])
-    run = train(build, out=tmp_path / "m", epochs=9, patience=2, **SMALL)
+    run = train(build, MODELS, out=tmp_path / "m", epochs=9, patience=2, **SMALL)
     assert (len(run.history), run.best_epoch, run.score.value) == (4, 2, 1)
     assert run.model.weights is seen[1]
     assert_same(load_model(tmp_path / "m"), run.model)
-    assert len(train(build, out=tmp_path / "m", resume=True).history) == 4
-    assert train(build, out=tmp_path / "m", resume=True, epochs=10, patience=0).best_epoch == 5
+    assert len(train(build, MODELS, out=tmp_path / "m", resume=True).history) == 4
+    assert train(build, MODELS, out=tmp_path / "m", resume=True, epochs=10, patience=0).best_epoch == 5
 
 
 def test_fitted_first_weights_can_stay_the_best(text):
     build, seen = scripted(text, [1, 2], starts_fitted=True)
-    run = train(build, epochs=1, **SMALL)
+    run = train(build, MODELS, epochs=1, **SMALL)
     assert run.best_epoch == 0 and run.model.weights is seen[0]
 
 

@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 
 from loopgrad.readers import as_table
-from loopgrad.tasks.columns import choose_features, feature_matrix
-from loopgrad.tasks.levels import find_levels
+from loopgrad.readers.features import choose_features, feature_matrix
+from loopgrad.readers.levels import find_levels
 from loopgrad.tasks.model_file import load_model
-from loopgrad.tasks.regression import holds_labels
-from loopgrad.tasks.ridge import PENALTIES, fit_ridge
 from loopgrad.tasks.table import TableTask, train_table
+from loopgrad.tasks.targets.regression import holds_labels
+from loopgrad.tasks.targets.ridge import PENALTIES, fit_ridge
 
 
 @pytest.fixture

@@ -6,7 +6,17 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from loopgrad.cli import evaluate, explain, export, flow, predict, sample, train_data, train_text
+from loopgrad.cli import (
+    evaluate,
+    explain,
+    export,
+    flow,
+    predict,
+    sample,
+    train_data,
+    train_series,
+    train_text,
+)
 
 app = typer.Typer(
     add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
@@ -16,7 +26,7 @@ app.add_typer(train, name="train")
 
 train.command("text")(train_text.text)
 train.command("table")(train_data.table)
-train.command("series")(train_data.series)
+train.command("series")(train_series.series)
 train.command("sequences")(train_data.sequences)
 train.command("audio")(train_data.audio)
 

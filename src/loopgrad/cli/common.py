@@ -9,7 +9,7 @@ import typer
 from rich.console import Console
 
 from loopgrad.tasks.paths import check_output, fresh_path
-from loopgrad.tasks.task import Score
+from loopgrad.tasks.score import Score
 
 __all__ = ["check_output", "fresh_path"]
 
@@ -21,19 +21,6 @@ CellOption = Annotated[
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
 ForceOption = Annotated[bool, typer.Option("--force", help="Replace the output file if it exists.")]
-EncodingOption = Annotated[
-    str | None, typer.Option("--encoding", metavar="NAME", help="The file's text encoding, if not UTF-8.")
-]
-DateFormatOption = Annotated[
-    str | None,
-    typer.Option("--date-format", metavar="FORMAT", help="How dates are written, such as %d/%m/%Y."),
-]
-MissingOption = Annotated[
-    list[str] | None,
-    typer.Option("--missing", metavar="CODE", help="A value that means missing, or COLUMN=CODE. Repeatable."),
-]
-
-_METRICS = {"nats_per_char": "nats per character", "rmse": "RMSE", "esr": "error to signal"}
 
 
 def say(text: str) -> None:
@@ -53,10 +40,10 @@ def figure(value: float) -> str:
 
 
 def measure(score: Score) -> str:
-    return f"{_METRICS.get(score.metric, score.metric)} {figure(score.value)}"
+    return f"{score.metric_name} {figure(score.value)}"
 
 
 def score_lines(score: Score) -> list[str]:
     baseline = f"baseline {figure(score.baseline)} ({score.baseline_name})"
     lines = [f"{measure(score)} on {score.count:,} items; {baseline}", *score.remarks]
-    return lines if score.beats_baseline else [*lines, "This model is no better than the baseline."]
+    return lines if score.warning is None else [*lines, score.warning]

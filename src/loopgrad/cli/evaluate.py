@@ -7,8 +7,6 @@ import typer
 
 from loopgrad.cli.common import (
     CellOption,
-    DateFormatOption,
-    EncodingOption,
     JsonOption,
     ModelArgument,
     figure,
@@ -16,11 +14,16 @@ from loopgrad.cli.common import (
     say,
     score_lines,
 )
+from loopgrad.cli.option_groups import with_option_groups
+from loopgrad.cli.reading import (
+    ReadingOptions,
+)
+from loopgrad.readers.source import Source
 from loopgrad.tasks.model_file import load_model
 from loopgrad.tasks.series import SeriesModel
-from loopgrad.tasks.source import Source
 
 
+@with_option_groups
 def evaluate(
     path: ModelArgument,
     file: Annotated[Path, typer.Argument(metavar="FILE", help="Data of the kind that it was trained on.")],
@@ -34,13 +37,13 @@ def evaluate(
         typer.Option(metavar="lead|series", help="Also score a series model by lead or by series."),
     ] = None,
     cell: CellOption = None,
-    encoding: EncodingOption = None,
-    date_format: DateFormatOption = None,
     json: JsonOption = False,
+    *,
+    reading: ReadingOptions,
 ) -> None:
     """Score a model on a file, beside a plain baseline."""
     model = load_model(path, cell)
-    source = Source(file, encoding, date_format)
+    source = reading.source(file)
     if by is None:
         score = model.evaluate_file(source, None if target is None else Source(target), last)
     elif isinstance(model, SeriesModel) and target is None:

@@ -12,21 +12,23 @@ from rich.text import Text
 
 from loopgrad.cli.common import (
     CellOption,
-    DateFormatOption,
-    EncodingOption,
     ModelArgument,
     fresh_path,
     say,
+)
+from loopgrad.cli.option_groups import with_option_groups
+from loopgrad.cli.reading import (
+    ReadingOptions,
 )
 from loopgrad.show.flow import Flow, gradient_flow, page, shading
 from loopgrad.tasks.model import FlowCase
 from loopgrad.tasks.model_file import load_model
 from loopgrad.tasks.paths import check_picture
-from loopgrad.tasks.source import Source
 
 MOST_ROWS = 24
 
 
+@with_option_groups
 def flow(
     path: ModelArgument,
     given: Annotated[
@@ -37,8 +39,8 @@ def flow(
         Path | None, typer.Option(metavar="FILE", help="The .html page, or .svg or .png picture, to write.")
     ] = None,
     cell: CellOption = None,
-    encoding: EncodingOption = None,
-    date_format: DateFormatOption = None,
+    *,
+    reading: ReadingOptions,
 ) -> None:
     """Show how far back in time the gradient of a model's last prediction reaches."""
     file = Path(given) if os.path.exists(given) else None
@@ -46,7 +48,7 @@ def flow(
     page.check_suffix(out)
     check_picture(out, [path, file])
     model = load_model(path, cell)
-    case = model.flow_case(given if file is None else Source(file, encoding, date_format))
+    case = model.flow_case(given if file is None else reading.source(file))
     if file is None and Path(given).suffix.lower() in (".txt", ".csv", ".tsv", ".md"):
         say(f"there is no file {given}, so that name is taken as the text")
     flows = gradient_flow(case.loss, *case.args)

@@ -8,22 +8,24 @@ import typer
 
 from loopgrad.cli.common import (
     CellOption,
-    DateFormatOption,
-    EncodingOption,
     ForceOption,
     ModelArgument,
     check_output,
     fresh_path,
     say,
 )
+from loopgrad.cli.option_groups import with_option_groups
+from loopgrad.cli.reading import (
+    ReadingOptions,
+)
 from loopgrad.readers import Sound
 from loopgrad.readers.csv_text import csv_text
 from loopgrad.readers.wav import clipped_samples, sound_bytes, sound_format
 from loopgrad.storage import write_atomically
 from loopgrad.tasks.model_file import load_model
-from loopgrad.tasks.source import Source
 
 
+@with_option_groups
 def predict(
     path: ModelArgument,
     file: Annotated[Path, typer.Argument(metavar="FILE", help="Data of the kind that it was trained on.")],
@@ -33,8 +35,8 @@ def predict(
     ] = None,
     force: ForceOption = False,
     cell: CellOption = None,
-    encoding: EncodingOption = None,
-    date_format: DateFormatOption = None,
+    *,
+    reading: ReadingOptions,
 ) -> None:
     """Write a model's labels, forecasts or sound for a file."""
     model = load_model(path, cell)
@@ -43,7 +45,7 @@ def predict(
     if out is not None:
         check_output(out, [path, file, Path(cell.rpartition(":")[0]) if cell else None], force)
     form = sound_format(out) if out is not None and model.kind == "audio" else "WAV"
-    result, notes = model.predict_file(Source(file, encoding, date_format))
+    result, notes = model.predict_file(reading.source(file))
     for note in notes:
         say(note)
     if isinstance(result, Sound):

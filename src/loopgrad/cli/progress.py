@@ -117,9 +117,9 @@ class ProgressWatcher(Watcher):
             f"{epoch.seconds:.1f} s{'  (best)' * is_best}"
         )
 
-    def last_fit(self, task: Task) -> None:
+    def last_fit(self, batches: int) -> None:
         say("a last fit learns from the validation part too")
-        self.total, self.current = self.steps + task.steps_per_epoch, 0
+        self.total, self.current = self.steps + batches, 0
         self.bar.update(self.row, total=self.total)
 
     def note(self, text: str) -> None:

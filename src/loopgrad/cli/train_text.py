@@ -6,15 +6,20 @@ from typing import Annotated, Any
 import typer
 
 from loopgrad import parallel
-from loopgrad.cli.common import EncodingOption, say
-from loopgrad.cli.training import TrainingOptions, with_training_options
-from loopgrad.tasks.source import Source
-from loopgrad.tasks.text import TextModel, TextTask, built_in_text, read_text
+from loopgrad.cli.common import say
+from loopgrad.cli.option_groups import with_option_groups
+from loopgrad.cli.reading import (
+    EncodingOption,
+)
+from loopgrad.cli.training import TrainingOptions
+from loopgrad.readers.source import Source
+from loopgrad.tasks.task import Earlier
+from loopgrad.tasks.text import MODELS, TextModel, TextTask, built_in_text, read_text
 
 _QUICK = {"epochs": 4}  # A first try should end within a minute on a laptop.
 
 
-@with_training_options
+@with_option_groups
 def text(
     file: Annotated[
         Path | None,
@@ -26,12 +31,14 @@ def text(
 ) -> None:
     """Learn to predict the next character. The last 10% of the text validates."""
 
-    def build(choices: dict[str, Any]) -> TextTask:
+    def build(choices: dict[str, Any], earlier: Earlier) -> TextTask:
         if file is None:
-            return TextTask(built_in_text(), _QUICK | choices)
-        return TextTask(read_text(Source(file, encoding)), choices)
+            return TextTask(built_in_text(), _QUICK | choices, earlier)
+        return TextTask(read_text(Source(file, encoding)), choices, earlier)
 
-    run = options.train(build, inputs=[] if file is None else [file], name="" if file else "python-help")
+    run = options.train(
+        build, MODELS, inputs=[] if file is None else [file], name="" if file else "python-help"
+    )
     if parallel.connect().rank == 0:
         assert isinstance(run.model, TextModel)
         (say if options.json else print)("\n" + run.model.sample(length=300, seed=run.model.settings.seed))

@@ -1,11 +1,7 @@
 """What every ``loopgrad train`` command shares: its options, and the run from start to last message."""
 
 import contextlib
-import dataclasses
-import functools
-import importlib
-import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -16,10 +12,12 @@ from loopgrad import parallel
 from loopgrad.cli.common import JsonOption, check_output, fresh_path, print_json, say, score_lines
 from loopgrad.cli.progress import ProgressWatcher
 from loopgrad.runtime.extras import require
-from loopgrad.tasks.loop import train
+from loopgrad.tasks.loop import Builder, train
+from loopgrad.tasks.model import Model
 from loopgrad.tasks.paths import check_picture
+from loopgrad.tasks.report import write_report
 from loopgrad.tasks.run import Run
-from loopgrad.tasks.task import Task
+from loopgrad.tasks.task import Earlier, Task
 
 _SETTINGS = ("cell", "hidden", "layers", "epochs", "batch", "window", "lr", "dropout", "seed")
 
@@ -50,7 +48,9 @@ class TrainingOptions:
     report: Annotated[Path | None, typer.Option(metavar="FILE.html", help="Write a page on the run.")] = None
     json: JsonOption = False
 
-    def train(self, build: Callable[[dict[str, Any]], Task], inputs: Sequence[Path], name: str = "") -> Run:
+    def train(
+        self, build: Builder, classes: Sequence[type[Model]], inputs: Sequence[Path], name: str = ""
+    ) -> Run:
         """Trains, showing progress and the score. Without ``--out``, the model takes the input's name."""
         world = parallel.connect()
         out = self.out or (None if self.resume else fresh_path(name or inputs[0].stem, ".safetensors"))
@@ -59,8 +59,8 @@ class TrainingOptions:
         watcher = ProgressWatcher(out, world.size)
         tasks: list[Task] = []
 
-        def build_and_keep(choices: dict[str, Any]) -> Task:
-            tasks.append(build(choices))
+        def build_and_keep(choices: dict[str, Any], earlier: Earlier) -> Task:
+            tasks.append(build(choices, earlier=earlier))
             return tasks[0]
 
         choices = {name: getattr(self, name) for name in _SETTINGS}
@@ -68,6 +68,7 @@ class TrainingOptions:
             with contextlib.closing(watcher):
                 run = train(
                     build_and_keep,
+                    classes,
                     out=out,
                     resume=self.resume,
                     force=self.force,
@@ -83,9 +84,9 @@ class TrainingOptions:
                 error.add_note(_what_is_left(watcher))
             raise
         if world.rank == 0:
-            self._announce(run)
+            self._announce(run, tasks[0])
             if self.report is not None:
-                importlib.import_module("loopgrad.tasks.report").write_report(self.report, run, tasks[0])
+                write_report(self.report, run, tasks[0])
                 say(f"Wrote {self.report}")
         return run
 
@@ -103,9 +104,8 @@ class TrainingOptions:
                 raise ValueError("--report and --out name the same file")
             check_picture(self.report, [*inputs, cell_file])
 
-    def _announce(self, run: Run) -> None:
-        more = "" if run.validated is None else ", after a last fit; the score is from before it"
-        say(f"{run.path} holds the weights of epoch {run.best_epoch}, the best on validation{more}")
+    def _announce(self, run: Run, task: Task) -> None:
+        say(f"{run.path} holds {task.describe_result(run.model, run.best_epoch)}")
         if self.json:
             print_json(
                 run.score.summary()
@@ -122,23 +122,3 @@ def _what_is_left(watcher: ProgressWatcher) -> str:
         f"{watcher.path} holds the last good model, from epoch {watcher.saved}; "
         f"go on with --out {watcher.path} --resume"
     )
-
-
-def with_training_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Gives a command every field of ``TrainingOptions`` as an option, and hands them over as ``options``."""
-    shared = [
-        inspect.Parameter(
-            field.name, inspect.Parameter.KEYWORD_ONLY, default=field.default, annotation=field.type
-        )
-        for field in dataclasses.fields(TrainingOptions)
-    ]
-    own = [p for p in inspect.signature(command, eval_str=True).parameters.values() if p.name != "options"]
-
-    @functools.wraps(command)
-    def wrapper(**given: Any) -> None:
-        options = TrainingOptions(**{parameter.name: given.pop(parameter.name) for parameter in shared})
-        command(**given, options=options)
-
-    wrapper.__signature__ = inspect.Signature(own + shared)  # type: ignore[attr-defined]
-    wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in own + shared}
-    return wrapper

@@ -1,25 +1,27 @@
 """The one training loop: epochs, validation, early stopping, the model file and resuming."""
 
+import copy
 import dataclasses
+import itertools
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from loopgrad import optim, storage
 from loopgrad.nn.checks import under
 from loopgrad.parallel import World
-from loopgrad.tasks import model_file
+from loopgrad.tasks.file_format import Checkpoint, read_file, write_file
 from loopgrad.tasks.learner import Learner
 from loopgrad.tasks.model import Model, Weights
-from loopgrad.tasks.model_file import Checkpoint
 from loopgrad.tasks.paths import check_output, fresh_path
+from loopgrad.tasks.restoring import CellChoice, restore
 from loopgrad.tasks.run import Epoch, Run, Watcher, best_of
 from loopgrad.tasks.settings import SIZES, Settings
-from loopgrad.tasks.task import Task
+from loopgrad.tasks.task import Earlier, Task
 
 # Random streams. Each is drawn from the seed and the place in the run, so neither resuming nor the
 # number of ranks changes it.
@@ -27,8 +29,15 @@ _WEIGHTS, _BATCHES, _NOISE = range(3)
 _WARM_UP = 20  # batches
 
 
+class Builder(Protocol):
+    """Reads the data and makes the task, given the settings that the user chose."""
+
+    def __call__(self, choices: dict[str, Any], /, *, earlier: Earlier) -> Task: ...
+
+
 def train(
-    build: Callable[[dict[str, Any]], Task],
+    build: Builder,
+    classes: Sequence[type[Model]],
     *,
     out: storage.PathLike | None = None,
     resume: bool = False,
@@ -39,6 +48,7 @@ def train(
 ) -> Run:
     """Trains the task that ``build(choices)`` gives; ``choices`` are any of the fields of ``Settings``.
 
+    ``classes`` are the models of the task's kind, one of which reads a file that is resumed.
     With ``out``, the model is written there after each epoch; ``resume`` goes on from that file, and
     ``force`` replaces it. With ``world``, its ranks share each batch, and rank 0 alone writes.
     """
@@ -51,9 +61,9 @@ def train(
 
     saved: Model | None = None
     if resume:
-        saved, checkpoint = _together(world, lambda: _read(Path(out or ""), choices.get("cell")))
+        saved, checkpoint = _together(world, lambda: _read(Path(out or ""), classes, choices.get("cell")))
         choices = vars(saved.settings) | choices
-    task = build(choices)
+    task = build(choices, earlier=Earlier(resumed=saved))
     settings = task.model.settings
     if len(set(world.gather(task.fingerprint))) > 1:
         raise ValueError("the ranks read different data; each needs the same copy of the input")
@@ -90,8 +100,10 @@ def train(
             if not ours and path.is_file():
                 taken, path = path, fresh_path(path.with_suffix(""), path.suffix)
                 watcher.note(f"something else has written {taken} meanwhile, so this model goes to {path}")
-            model_file.write(
-                path, best, Checkpoint(task.fingerprint, history, learner.optimizer.steps, learner.arrays())
+            write_file(
+                path,
+                best.stored(),
+                Checkpoint(task.fingerprint, history, learner.optimizer.steps, learner.arrays()),
             )
             ours = True
         watcher.epoch(history[-1], is_best, path)
@@ -101,21 +113,28 @@ def train(
     if not task.has_last_fit:
         return Run(best, history, world.broadcast(path))
 
-    scores = {epoch.number: epoch.score for epoch in history}
-    final = _last_fit(task.last_fit(scores), best.weights, world, watcher)
+    final = _last_fit(task, history, best.weights, world, watcher)
     if path is not None and world.rank == 0:
         arrays = learner.arrays() | storage.named_arrays({"validated": best.weights})
-        model_file.write(path, final, Checkpoint(task.fingerprint, history, learner.optimizer.steps, arrays))
+        write_file(
+            path, final.stored(), Checkpoint(task.fingerprint, history, learner.optimizer.steps, arrays)
+        )
     return Run(final, history, world.broadcast(path), best.weights)
 
 
 @np.errstate(all="ignore")
-def _last_fit(task: Task, weights: Weights, world: World, watcher: Watcher) -> Model:
-    """Goes on from the best epoch's weights for one pass of the task's batches, at half the rate."""
-    learner, seed = Learner(task, weights, world), task.model.settings.seed
-    schedule = optim.CosineSchedule(task.model.settings.lr / 2, max(1, task.steps_per_epoch))
-    watcher.last_fit(task)
-    for index, batch in enumerate(task.batches(np.random.default_rng([seed, _BATCHES, 0]))):
+def _last_fit(task: Task, history: list[Epoch], weights: Weights, world: World, watcher: Watcher) -> Model:
+    """Goes on from the best epoch's weights with the validation rows too, at half the learning rate."""
+    best, task = best_of(history), copy.copy(task)
+    epochs = task.last_fit_epochs(best.number, {epoch.number: epoch.score for epoch in history})
+    task.use_all_rows(best.score)
+    count, seed = math.ceil(epochs * task.steps_per_epoch), task.model.settings.seed
+    rng = np.random.default_rng([seed, _BATCHES, 0])
+    batches = itertools.chain.from_iterable(task.batches(rng) for _ in range(math.ceil(epochs)))
+    learner = Learner(task, weights, world)
+    schedule = optim.CosineSchedule(task.model.settings.lr / 2, max(1, count))
+    watcher.last_fit(count)
+    for index, batch in enumerate(itertools.islice(batches, count)):
         warming = min(1, (index + 1) / _WARM_UP)  # A fresh optimizer's first steps are its largest.
         try:
             loss = learner.step(batch, warming * schedule(index), [seed, _NOISE, 0, index])
@@ -184,16 +203,17 @@ def _check_path(path: Path | None, resume: bool, force: bool) -> None:
         check_output(path)
 
 
-def _read(path: Path, cell: model_file.CellChoice) -> tuple[Model, Checkpoint]:
-    model, checkpoint = model_file.read(path, cell)
+def _read(path: Path, classes: Sequence[type[Model]], cell: CellChoice) -> tuple[Model, Checkpoint]:
+    stored, checkpoint = read_file(path)
+    if stored.kind != classes[0].kind:
+        raise ValueError(f"cannot resume {path}: it is a {stored.kind} model, not a {classes[0].kind} model")
+    model = restore(path, stored, checkpoint, classes, cell)
     if checkpoint is None:
         raise ValueError(f"{path} was saved without its optimizer's state, so it cannot be resumed")
     return model, checkpoint
 
 
 def _check_same(path: Path | None, saved: Model, checkpoint: Checkpoint, task: Task) -> None:
-    if saved.kind != task.model.kind:
-        raise ValueError(f"cannot resume {path}: it is a {saved.kind} model, not a {task.model.kind} model")
     if saved.format_version != task.model.format_version:
         raise ValueError(
             f"cannot resume {path}: it holds an earlier release's {saved.kind} model, which still predicts; "

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -12,12 +11,13 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from loopgrad import storage
+from loopgrad.readers.source import Source
+from loopgrad.tasks.file_format import StoredModel, write_file
 from loopgrad.tasks.score import Score
 from loopgrad.tasks.settings import Settings
-from loopgrad.tasks.source import Source
 
 Weights = dict[str, Any]
-KINDS = ("text", "table", "series", "sequences", "audio")
+Meta = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,12 @@ class Model(ABC):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a model file that can be used, though not resumed."""
-        importlib.import_module("loopgrad.tasks.model_file").write(path, self)
+        write_file(path, self.stored())
+
+    def stored(self) -> StoredModel:
+        """The model as the plain data that its file holds."""
+        arrays = storage.named_arrays({"weights": self.weights, "fitted": self.fitted})
+        return StoredModel(self.kind, self.format_version, self.settings, self.meta, arrays)
 
     @classmethod
     def reads(cls, meta: dict[str, Any]) -> bool:
@@ -114,14 +119,3 @@ class Model(ABC):
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.settings})"
-
-
-def model_class(kind: str, meta: dict[str, Any]) -> type[Model]:
-    if kind not in KINDS:
-        raise ValueError(f"there is no kind of model called {kind!r}")
-    module = importlib.import_module(f"loopgrad.tasks.{kind}")
-    classes = (value for value in vars(module).values() if isinstance(value, type))
-    for cls in classes:
-        if issubclass(cls, Model) and getattr(cls, "kind", None) == kind and cls.reads(meta):
-            return cls
-    raise ValueError(f"this is no {kind} model that loopgrad knows")

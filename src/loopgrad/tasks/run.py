@@ -3,18 +3,12 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from loopgrad.tasks.file_format import Epoch
 from loopgrad.tasks.model import Model, Weights
-from loopgrad.tasks.task import Score, Task
+from loopgrad.tasks.score import Score
+from loopgrad.tasks.task import Task
 
-
-@dataclass(frozen=True)
-class Epoch:
-    number: int
-    """From 1; 0 stands for first weights that were fitted before training."""
-    train_loss: float | None
-    """The mean over the epoch's items; None for epoch 0."""
-    score: Score
-    seconds: float
+__all__ = ["Epoch", "Run", "Watcher", "best_of"]
 
 
 def best_of(history: list[Epoch]) -> Epoch:
@@ -52,8 +46,8 @@ class Watcher:
     def epoch(self, epoch: Epoch, is_best: bool, path: Path | None) -> None:
         """After each epoch has been scored, and written to ``path``."""
 
-    def last_fit(self, task: Task) -> None:
-        """Before the ``task.steps_per_epoch`` batches that also learn from the validation part."""
+    def last_fit(self, batches: int) -> None:
+        """Before the last fit, with the number of its batches, which also learn from the validation part."""
 
     def note(self, text: str) -> None:
         pass

@@ -1,6 +1,5 @@
 """A class or a number for each row of a table: a linear model, with hidden layers on request."""
 
-import copy
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
@@ -12,21 +11,24 @@ import numpy as np
 
 import loopgrad as lg
 from loopgrad import nn
-from loopgrad.readers import Table, as_table
+from loopgrad.readers import Table, as_table, columns
 from loopgrad.readers.cleaning import cleaned
+from loopgrad.readers.features import choose_features, feature_matrix, input_names, number_inputs
+from loopgrad.readers.source import Source
 from loopgrad.readers.table import as_column
-from loopgrad.tasks import columns
-from loopgrad.tasks.classes import Classifier, Labelled
-from loopgrad.tasks.loop import Run, train
+from loopgrad.readers.times.row_order import time_order
+from loopgrad.tasks.loop import train
 from loopgrad.tasks.model import Model, Weights
 from loopgrad.tasks.pictures import Confusion, Curves
-from loopgrad.tasks.predictor import Predictor
-from loopgrad.tasks.regression import Measured, Regressor, holds_labels
-from loopgrad.tasks.ridge import affordable, fit_ridge
-from loopgrad.tasks.row_order import time_order
+from loopgrad.tasks.run import Run
+from loopgrad.tasks.scaling import moments, reciprocal
+from loopgrad.tasks.score import Score
 from loopgrad.tasks.settings import Settings
-from loopgrad.tasks.source import Source
-from loopgrad.tasks.task import Batch, Score, Task, fingerprint
+from loopgrad.tasks.targets.classes import Classifier, Labelled
+from loopgrad.tasks.targets.predictor import Predictor
+from loopgrad.tasks.targets.regression import Measured, Regressor, holds_labels
+from loopgrad.tasks.targets.ridge import affordable, fit_ridge
+from loopgrad.tasks.task import FROM_SCRATCH, Batch, Earlier, Task, fingerprint
 
 if TYPE_CHECKING:
     from loopgrad.parallel import World
@@ -61,9 +63,9 @@ class TableNet(Predictor):
         """Standard scores, 0 where missing; then flags for the inputs that training saw missing."""
         mean, gain, flagged = (np.array(self.meta[key], np.float32) for key in ("mean", "gain", "flagged"))
         missing = np.isnan(inputs)
-        reach = np.array(self.meta.get("reach", LIMIT), np.float32)
+        reach = np.array(self.meta["reach"], np.float32)
         scaled = np.minimum(np.maximum((np.where(missing, mean, inputs) - mean) * gain, -reach), reach)
-        if bend := self.meta.get("bend"):
+        if bend := self.meta["bend"]:
             scaled = bend * np.arcsinh(scaled / bend)
         if not flagged.any():
             return scaled
@@ -80,7 +82,7 @@ class TableNet(Predictor):
     def matrix(self, data: Any) -> np.ndarray:
         """The ``inputs`` of ``forward`` for a table, a DataFrame, a dict of columns or a matrix."""
         table = columns.named_like(as_table(data), self.meta["layout"])
-        return columns.feature_matrix(table, self.meta["features"]).astype(np.float32)
+        return feature_matrix(table, self.meta["features"]).astype(np.float32)
 
     def run(self, weights: Weights, encoded: np.ndarray) -> np.ndarray:
         parts = np.array_split(encoded, 1 + len(encoded) * self.settings.hidden // CHUNK)
@@ -115,7 +117,7 @@ class TableNet(Predictor):
 class TableModel(TableNet, Classifier):
     @property
     def format_version(self) -> int:
-        return 2 if "reach" in self.meta else 1
+        return 2 if self.meta["bend"] else 1
 
 
 class TableRegressor(TableNet, Regressor):
@@ -129,19 +131,24 @@ class TableRegressor(TableNet, Regressor):
         return line + self.meta["left"] * super().logits(weights, inputs, ys, lengths)
 
 
+MODELS = (TableModel, TableRegressor)
+
+
 class TableTask(Task):
     model: TableNet
     has_last_fit = True
 
     def __init__(
         self,
-        table: Table,
+        data: Table | Source,
         target: str | int | None,
         ignore: Iterable[str | int],
         choices: dict[str, Any],
         missing: Iterable[Any] = (),
         classes: bool | None = None,
+        earlier: Earlier = FROM_SCRATCH,
     ) -> None:
+        table = data.table() if isinstance(data, Source) else data
         table = cleaned(
             table, missing, columns.other_columns(table, [], ignore)[1], table.column(target).name
         )
@@ -159,27 +166,27 @@ class TableTask(Task):
         order, why = time_order(table, column, classes)
         self.target = goal = (Labelled if classes else Measured)(table, column, seed, order)
         others, ignored = columns.other_columns(table, [column], ignore)
-        features, ids, readings = columns.choose_features(table, others, goal.training)
+        features, ids, readings = choose_features(table, others, goal.training)
         if not features:
             raise ValueError(
                 f"{table.origin} has no column to learn from. {'; '.join(readings)}"
                 + (". For texts, use 'train sequences'" if any("free text" in r for r in readings) else "")
             )
-        exact = columns.feature_matrix(table, features, noting_unseen=False)
+        exact = feature_matrix(table, features, noting_unseen=False)
         self.inputs = exact.astype(np.float32)
-        varying, lost = columns.moments(exact)[1], columns.moments(exact - self.inputs)[1]
-        for name in np.array(columns.input_names(features))[(varying > 0) & (lost > 0.1 * varying)]:
+        varying, lost = moments(exact)[1], moments(exact - self.inputs)[1]
+        for name in np.array(input_names(features))[(varying > 0) & (lost > 0.1 * varying)]:
             table.note(
                 f"column {str(name)!r} varies only past its seventh digit, which the model's float32 input "
                 "does not keep; subtract a constant from it"
             )
-        mean, spread = columns.moments(self.inputs[goal.training])
+        mean, spread = moments(self.inputs[goal.training])
         # Scaling a rare level's 0/1 input would make it the loudest.
-        gain = np.where(columns.number_inputs(features), columns.reciprocal(spread), 1)
+        gain = np.where(number_inputs(features), reciprocal(spread), 1)
         meta = goal.meta | {
             "layout": columns.layout_of(table, column, ids + ignored),
             "features": features,
-            "inputs": columns.input_names(features),
+            "inputs": input_names(features),
             "mean": mean.tolist(),
             "gain": gain.tolist(),
             "reach": np.fmax.reduce(abs(self.inputs[goal.training] - mean) * gain, initial=LIMIT).tolist(),
@@ -194,10 +201,9 @@ class TableTask(Task):
         self.starts_fitted = not classes
         self._learn_from(goal.training)
 
-    def _learn_from(self, rows: np.ndarray, passes: int = 1) -> None:
-        model, self.rows, self.passes = self.model, rows, passes
-        self.parts = math.ceil(len(rows) / model.settings.batch)
-        self.steps_per_epoch = passes * self.parts
+    def _learn_from(self, rows: np.ndarray) -> None:
+        model, self.rows = self.model, rows
+        self.steps_per_epoch = math.ceil(len(rows) / model.settings.batch)
         if isinstance(model, TableRegressor):
             rows = affordable(rows, model.width, np.random.default_rng(model.settings.seed))
             line = fit_ridge(self.encoded[rows], wanted := self.target.matrix(rows))
@@ -205,10 +211,11 @@ class TableTask(Task):
             meta = {"left": float(np.std(wanted - line.left_out))} | model.meta
             self.model = replace(model, meta=meta, fitted=fitted)
 
-    def last_fit(self, scores: Mapping[int, Score]) -> "TableTask":
-        task, best = copy.copy(self), min(scores, key=lambda epoch: scores[epoch].objective)
-        task._learn_from(np.union1d(self.target.training, self.target.validation), math.ceil(LAST_FIT * best))
-        return task
+    def use_all_rows(self, best: Score) -> None:
+        self._learn_from(np.union1d(self.target.training, self.target.validation))
+
+    def last_fit_epochs(self, best_epoch: int, scores: Mapping[int, Score]) -> float:
+        return math.ceil(LAST_FIT * best_epoch)
 
     def first_weights(self, rng: np.random.Generator) -> Weights:
         weights = self.model.fresh_weights(rng)
@@ -217,9 +224,8 @@ class TableTask(Task):
         return weights | {"head": head.replace(weight=np.zeros_like(head.weight), bias=bias - bias.mean())}
 
     def batches(self, rng: np.random.Generator) -> Iterator[Batch]:
-        for _ in range(self.passes):
-            for rows in np.array_split(rng.permutation(self.rows), self.parts):
-                yield Batch({}, {"x": self.encoded[rows], "y": self.target.wanted[rows]}, np.ones(len(rows)))
+        for rows in np.array_split(rng.permutation(self.rows), self.steps_per_epoch):
+            yield Batch({}, {"x": self.encoded[rows], "y": self.target.wanted[rows]}, np.ones(len(rows)))
 
     def loss(self, weights: Weights, batch: Batch, state: Any) -> tuple[Any, Any]:
         return self.model.summed_loss(self.model.logits(weights, None, batch["x"], None), batch["y"]), None
@@ -231,7 +237,7 @@ class TableTask(Task):
     def validate(self, weights: Weights, world: "World") -> Score:
         return self.model.score(*self._validation(weights))
 
-    def pictures_of(self, model: Model, validated: Weights) -> list[Confusion | Curves]:
+    def pictures(self, model: Model, validated: Weights) -> list[Confusion | Curves]:
         return [self.model.picture(*self._validation(validated))]
 
 
@@ -264,4 +270,6 @@ def train_table(
         if len(column) != len(table):
             raise ValueError(f"there are {len(table):,} rows but {len(column):,} labels")
         table, target = replace(table, columns=[*table.columns, column]), None
-    return train(partial(TableTask, table, target, ignore, missing=missing, classes=classes), **options)
+    return train(
+        partial(TableTask, table, target, ignore, missing=missing, classes=classes), MODELS, **options
+    )

@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from loopgrad.parallel import World
-from loopgrad.tasks.model import Model, Weights
+from loopgrad.tasks.model import FlowCase, Model, Weights
+from loopgrad.tasks.pictures import Picture
 from loopgrad.tasks.score import Score
 
 
@@ -67,6 +68,19 @@ class _RowGenerator(np.random.Generator):
         return super().random((*size[:-2], self.total, size[-1]), dtype)[..., self.rows, :]
 
 
+@dataclass(frozen=True)
+class Earlier:
+    """The earlier models that a run goes on from. The loop hands this to the task that it builds."""
+
+    start: Model | None = None
+    """The model of ``--from``. The task takes its columns, scaling and first weights from it."""
+    resumed: Model | None = None
+    """The model of ``--resume``. The task must be built as that run's was, even by an earlier release."""
+
+
+FROM_SCRATCH = Earlier()
+
+
 class Task(ABC):
     """Data, split for training and validation, and the model that is to learn it."""
 
@@ -82,11 +96,40 @@ class Task(ABC):
     starts_fitted = False
     """Whether the first weights are good enough to compete for best."""
     has_last_fit = False
-    """Whether training ends with the batches of ``last_fit``."""
+    """Whether training ends with a last fit, which goes on from the best epoch with the validation rows
+    too. Such a task defines ``use_all_rows`` and ``last_fit_epochs``."""
 
-    def last_fit(self, scores: Mapping[int, Score]) -> Task:
-        """Given each epoch's score, the task with validation joined to training; its one epoch is the fit."""
+    def use_all_rows(self, best: Score) -> None:
+        """Joins the validation rows to those that train, and refits whatever gradients do not train.
+
+        The last fit calls this on a shallow copy of the task, so rebind attributes and never mutate them.
+
+        Args:
+            best: The best epoch's score.
+        """
         raise NotImplementedError
+
+    def last_fit_epochs(self, best_epoch: int, scores: Mapping[int, Score]) -> float:
+        """The length of the last fit in epochs, which need not be whole, given each epoch's score."""
+        raise NotImplementedError
+
+    def pictures(self, model: Model, validated: Weights) -> Sequence[Picture]:
+        """The report's pictures.
+
+        Args:
+            model: The final model.
+            validated: The best epoch's weights, which unlike a last fit's never saw the validation rows.
+        """
+        return []
+
+    def flow_example(self, model: Model) -> FlowCase | None:
+        """The loss whose gradient the report follows back through time, or None for no such section."""
+        return None
+
+    def describe_result(self, model: Model, best_epoch: int) -> str:
+        """What the final model is, in words that follow "FILE holds"."""
+        words = f"the weights of epoch {best_epoch}, the best on validation"
+        return f"{words}, after a last fit; the score is from before it" if self.has_last_fit else words
 
     def first_weights(self, rng: np.random.Generator) -> Weights:
         return self.model.fresh_weights(rng)

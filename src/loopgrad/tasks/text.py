@@ -13,12 +13,13 @@ from loopgrad import nn
 from loopgrad.autodiff import scan
 from loopgrad.functions import cross_entropy, softmax
 from loopgrad.parallel import World
+from loopgrad.readers.source import Source
 from loopgrad.tasks.loop import train
 from loopgrad.tasks.model import FlowCase, Model, Weights
 from loopgrad.tasks.run import Run
+from loopgrad.tasks.score import Score
 from loopgrad.tasks.settings import Settings
-from loopgrad.tasks.source import Source
-from loopgrad.tasks.task import Batch, Score, Task, fingerprint
+from loopgrad.tasks.task import FROM_SCRATCH, Batch, Earlier, Task, fingerprint
 
 UNKNOWN = 0
 """The id of every character that training did not see."""
@@ -31,7 +32,7 @@ _FLOW_LENGTH = 300
 
 def train_text(text: str, **options: Any) -> Run:
     """Trains on the first 90% of ``text`` and validates on the rest. ``options`` are those of ``train``."""
-    return train(functools.partial(TextTask, text), **options)
+    return train(functools.partial(TextTask, text), MODELS, **options)
 
 
 def built_in_text() -> str:
@@ -209,11 +210,14 @@ def recipe(characters: int) -> dict[str, Any]:
     }
 
 
+MODELS = (TextModel,)
+
+
 class TextTask(Task):
     model: TextModel
     unit = "characters"
 
-    def __init__(self, text: str, choices: dict[str, Any]) -> None:
+    def __init__(self, text: str, choices: dict[str, Any], earlier: Earlier = FROM_SCRATCH) -> None:
         points = _code_points(text)
         if len(points) < SHORTEST:
             size = f"has only {len(points)} characters" if len(points) else "is empty"

@@ -2,6 +2,14 @@
 
 from loopgrad.tasks.sequences.examples import Examples, is_ts
 from loopgrad.tasks.sequences.model import SequencesModel, SequencesRegressor
-from loopgrad.tasks.sequences.task import SequencesTask, train_sequences
+from loopgrad.tasks.sequences.task import MODELS, SequencesTask, train_sequences
 
-__all__ = ["Examples", "SequencesModel", "SequencesRegressor", "SequencesTask", "is_ts", "train_sequences"]
+__all__ = [
+    "MODELS",
+    "Examples",
+    "SequencesModel",
+    "SequencesRegressor",
+    "SequencesTask",
+    "is_ts",
+    "train_sequences",
+]

@@ -8,13 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from loopgrad.readers import Column, Table, read_table, read_ts
+from loopgrad.readers import Column, Table, columns, read_ts
 from loopgrad.readers.cleaning import cleaned
+from loopgrad.readers.levels import find_levels, level_codes
+from loopgrad.readers.source import Source
 from loopgrad.readers.table import as_column, counted
 from loopgrad.readers.text import format_of
-from loopgrad.tasks import columns
-from loopgrad.tasks.levels import find_levels, level_codes
-from loopgrad.tasks.source import Source
 
 
 @dataclass(frozen=True)
@@ -134,7 +133,7 @@ def read_cases(source: Source, meta: dict[str, Any]) -> tuple[list[np.ndarray], 
         not layout["ids"] and layout["target"] in (layout["names"][0], layout["names"][-1])
     )
     if "labels" in meta and is_plain:
-        return row_cases(read_table(source.path, source.encoding), labels=meta["labels"])
+        return row_cases(source.table(), labels=meta["labels"])
     if not layout:
         raise ValueError(
             f"this model cannot tell which column of {source.path} is a target; give it a .ts file"

@@ -13,18 +13,18 @@ import numpy as np
 
 import loopgrad as lg
 from loopgrad import nn
-from loopgrad.readers import Table
+from loopgrad.readers import Table, columns
 from loopgrad.readers.cleaning import cleaned_like
+from loopgrad.readers.source import Source
 from loopgrad.readers.table import as_column, counted
-from loopgrad.tasks import columns, ragged
-from loopgrad.tasks.classes import Classifier
+from loopgrad.tasks import ragged
 from loopgrad.tasks.model import FlowCase, Weights
-from loopgrad.tasks.predictor import Predictor
-from loopgrad.tasks.regression import Regressor
+from loopgrad.tasks.score import Score
 from loopgrad.tasks.sequences import kernels
 from loopgrad.tasks.sequences.examples import checked, read_cases, time_first
-from loopgrad.tasks.source import Source
-from loopgrad.tasks.task import Score
+from loopgrad.tasks.targets.classes import Classifier
+from loopgrad.tasks.targets.predictor import Predictor
+from loopgrad.tasks.targets.regression import Regressor
 
 EMBEDDING = 48
 UNKNOWN = 0  # the id of every character outside the vocabulary, and of an empty text

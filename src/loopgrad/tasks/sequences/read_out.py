@@ -7,11 +7,11 @@ import numpy as np
 
 import loopgrad as lg
 from loopgrad.tasks import ragged
-from loopgrad.tasks.classes import Labelled
-from loopgrad.tasks.regression import Measured
-from loopgrad.tasks.ridge import affordable, fit_ridge
 from loopgrad.tasks.sequences import kernels
 from loopgrad.tasks.sequences.model import SequencesNet, each_case
+from loopgrad.tasks.targets.classes import Labelled
+from loopgrad.tasks.targets.regression import Measured
+from loopgrad.tasks.targets.ridge import affordable, fit_ridge
 
 SAMPLED_STEPS = 2**17  # that thresholds are drawn from
 SHARPNESS = np.geomspace(0.1, 100, 40)

@@ -1,6 +1,5 @@
 """Trains a model of one class or number for each sequence."""
 
-import copy
 import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,12 +13,13 @@ from loopgrad import nn
 from loopgrad.readers import Table
 from loopgrad.readers.cleaning import cleaned
 from loopgrad.readers.table import as_column, counted
-from loopgrad.tasks import columns, ragged
-from loopgrad.tasks.classes import Labelled
-from loopgrad.tasks.loop import Run, train
+from loopgrad.tasks import ragged
+from loopgrad.tasks.loop import train
 from loopgrad.tasks.model import FlowCase, Model, Weights
 from loopgrad.tasks.pictures import Confusion, Curves
-from loopgrad.tasks.regression import Measured, holds_labels
+from loopgrad.tasks.run import Run
+from loopgrad.tasks.scaling import moments, reciprocal
+from loopgrad.tasks.score import Score
 from loopgrad.tasks.sequences import kernels
 from loopgrad.tasks.sequences.examples import Examples, checked, time_first
 from loopgrad.tasks.sequences.model import (
@@ -31,7 +31,9 @@ from loopgrad.tasks.sequences.model import (
 )
 from loopgrad.tasks.sequences.read_out import with_read_out
 from loopgrad.tasks.settings import Settings
-from loopgrad.tasks.task import Batch, Score, Task, fingerprint
+from loopgrad.tasks.targets.classes import Labelled
+from loopgrad.tasks.targets.regression import Measured, holds_labels
+from loopgrad.tasks.task import FROM_SCRATCH, Batch, Earlier, Task, fingerprint
 
 if TYPE_CHECKING:
     from loopgrad.parallel import World
@@ -41,10 +43,13 @@ PRIOR = (1 - SHARES) ** 2  # Where validation has too few cases to tell, the net
 LAST_FIT = 0.25  # of the best epoch's number
 
 
+MODELS = (SequencesModel, SequencesRegressor)
+
+
 class SequencesTask(Task):
     model: SequencesNet
 
-    def __init__(self, examples: Examples, choices: dict[str, Any]) -> None:
+    def __init__(self, examples: Examples, choices: dict[str, Any], earlier: Earlier = FROM_SCRATCH) -> None:
         self.items = items = checked(examples.sequences)
         if len(items) != len(examples.table):
             raise ValueError(f"there are {len(items):,} sequences but {len(examples.table):,} labels")
@@ -61,9 +66,9 @@ class SequencesTask(Task):
             )
             content = f"{len(meta['vocabulary']):,} different characters"
         else:
-            mean, spread = columns.moments(np.concatenate(training))
-            _, change = columns.moments(np.concatenate([np.diff(item, axis=0) for item in training]))
-            gains = {"gain": columns.reciprocal(spread), "change_gain": columns.reciprocal(change)}
+            mean, spread = moments(np.concatenate(training))
+            _, change = moments(np.concatenate([np.diff(item, axis=0) for item in training]))
+            gains = {"gain": reciprocal(spread), "change_gain": reciprocal(change)}
             meta |= {name: values.tolist() for name, values in {"mean": mean, **gains}.items()}
             meta["dilations"] = kernels.dilations_for(int(np.median([len(item) for item in training])))
             meta["net_share"] = float(np.average(SHARES, weights=PRIOR))
@@ -80,30 +85,23 @@ class SequencesTask(Task):
         self.held = [self.arrays[row] for row in target.validation]
         self.kernel_outputs = each_case(self.model.kernel_outputs, self.held) if self.model.fitted else None
 
-    def _learn_from(self, rows: np.ndarray, passes: int = 1) -> None:
+    def _learn_from(self, rows: np.ndarray) -> None:
         # One very long sequence would pad a whole batch to its length, so those go in small batches.
         is_long = self.lengths[rows] > max(1000, 10 * self.lengths.mean())
-        self.usual, long, self.passes = rows[~is_long], rows[is_long], passes
+        self.usual, long = rows[~is_long], rows[is_long]
         self.long_batches = [long[part] for part in ragged.of_like_length(self.lengths[long].tolist())]
-        batches = math.ceil(len(self.usual) / self.model.settings.batch) + len(self.long_batches)
-        self.steps_per_epoch = passes * batches
+        self.steps_per_epoch = math.ceil(len(self.usual) / self.model.settings.batch) + len(self.long_batches)
         if not self.model.reads_text:
             self.model = with_read_out(self.model, self.arrays, self.target, rows)
 
-    def last_fit(self, scores: Mapping[int, Score]) -> "SequencesTask":
-        best = min(scores, key=lambda epoch: scores[epoch].objective)
-        task = copy.copy(self)
-        task.model = replace(
-            self.model, meta=self.model.meta | {"net_share": scores[best].extra["net_share"]}
-        )
-        task._learn_from(np.union1d(self.target.training, self.target.validation), math.ceil(LAST_FIT * best))
-        return task
+    def use_all_rows(self, best: Score) -> None:
+        self.model = replace(self.model, meta=self.model.meta | {"net_share": best.extra["net_share"]})
+        self._learn_from(np.union1d(self.target.training, self.target.validation))
+
+    def last_fit_epochs(self, best_epoch: int, scores: Mapping[int, Score]) -> float:
+        return math.ceil(LAST_FIT * best_epoch)
 
     def batches(self, rng: np.random.Generator) -> Iterator[Batch]:
-        for _ in range(self.passes):
-            yield from self._pass(rng)
-
-    def _pass(self, rng: np.random.Generator) -> Iterator[Batch]:
         rows = rng.permutation(self.usual)
         # Rows of like length go together, which saves padding; the noise keeps each batch a mixed one.
         rows = rows[np.argsort(self.lengths[rows] * rng.lognormal(0, 0.3, len(rows)))]
@@ -160,10 +158,11 @@ class SequencesTask(Task):
         remark = f"the recurrent net gives {share:.0%} of the answer, and the convolutions the rest"
         return replace(score, extra=score.extra | {"net_share": share}, remarks=[remark])
 
-    def pictures_of(self, model: Model, validated: Weights | None) -> list[Confusion | Curves]:
-        return [self.model.picture(*self._validation(validated or model.weights)[:2])]
+    def pictures(self, model: Model, validated: Weights) -> list[Confusion | Curves]:
+        return [self.model.picture(*self._validation(validated)[:2])]
 
-    def flow_example(self, model: SequencesNet) -> FlowCase:
+    def flow_example(self, model: Model) -> FlowCase:
+        assert isinstance(model, SequencesNet)
         rows = self.target.validation
         typical = rows[np.argsort(self.lengths[rows])[len(rows) // 2]]
         return model.flow_on(self.items[typical], " of a validation case")
@@ -206,4 +205,4 @@ def train_sequences(
     sequences = time_first(sequences if isinstance(sequences, str) else list(sequences), channels_first)
     meta = {"channels_first": True} if channels_first else {}
     examples = Examples(sequences, Table([as_column("labels", labels)]), meta, classes=classes)
-    return train(partial(SequencesTask, examples), **options)
+    return train(partial(SequencesTask, examples), MODELS, **options)

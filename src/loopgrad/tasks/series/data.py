@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from loopgrad.readers.table import counted
-from loopgrad.tasks import columns
+from loopgrad.readers.times.timeline import Timeline
+from loopgrad.tasks.scaling import moments
 from loopgrad.tasks.series.model import series_moments
-from loopgrad.tasks.series.timeline import Timeline
 
 VALIDATION_SHARE = 0.15
 LAST_FIT_SHARE = 0.4  # of the updates that gave the best epoch
@@ -53,7 +53,7 @@ def shared_scales(
     deviations = np.where(training[:, None], values - means, np.nan)
     constant = ~(np.abs(deviations) > 1e-9 * np.abs(means)).any(axis=0) & (len(timeline.names) > 1)
     binary = (np.isin(values[training], (0, 1)) | np.isnan(values[training])).all(axis=0)
-    center, spread = columns.moments(values[training])
+    center, spread = moments(values[training])
     return [
         [0.0, 1.0] if binary[i] or not number else [center[i], spread[i] or 1.0] if constant[i] else None
         for i, number in enumerate(is_number)

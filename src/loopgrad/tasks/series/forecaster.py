@@ -11,12 +11,12 @@ import loopgrad as lg
 from loopgrad import nn
 from loopgrad.readers import Table
 from loopgrad.readers.table import counted, listed
+from loopgrad.readers.times.timeline import Timeline
 from loopgrad.tasks.model import FlowCase, Weights
+from loopgrad.tasks.score import Score
 from loopgrad.tasks.series.model import SeriesModel, filled, last_known, mean_change, series_moments
 from loopgrad.tasks.series.scores import Scorer, leads_of
-from loopgrad.tasks.series.timeline import Timeline
 from loopgrad.tasks.series.windows import LIMIT, Shape, View, Windows
-from loopgrad.tasks.task import Score
 
 HEAD = 4  # the head's units for each of the recurrent layer's
 LEAD_UNITS = 16  # of the layer that reads each lead's known columns
@@ -31,7 +31,7 @@ class Forecasting(SeriesModel):
     @property
     def quantiles(self) -> list[float]:
         """Those that the model gives beside the mean, rising. The median is always among them."""
-        return self.meta.get("quantiles", [])
+        return self.meta["quantiles"]
 
     @abstractmethod
     def forecasting(
@@ -89,7 +89,7 @@ class Forecasting(SeriesModel):
         ends = timeline.starts[1:][series] - 1
         later = timeline.after(ends, np.maximum(origins[series] + leads + 1 - ends, 1))
         own = {"prediction": forecasts[given, 0]}
-        for level in self.meta.get("written", []):
+        for level in self.meta["written"]:
             own[f"q{level:g}"] = forecasts[given, 1 + self.quantiles.index(level)]
         times = np.where(exist, timeline.times[steps], later)
         keys = timeline.written(series, times, typed, np.where(exist, steps, ends))

@@ -8,11 +8,11 @@ import numpy as np
 import loopgrad as lg
 from loopgrad import nn
 from loopgrad.readers import Table
+from loopgrad.readers.times.timeline import Timeline
 from loopgrad.tasks import ragged
 from loopgrad.tasks.model import FlowCase, Weights
 from loopgrad.tasks.series.forecaster import Forecasting
 from loopgrad.tasks.series.model import series_moments
-from loopgrad.tasks.series.timeline import Timeline
 
 LIMIT = 8.0  # standard deviations, for what the net and the linear path read beside the target's changes
 FADE = 1 / 32  # the share of the newest step in the running size of the changes
@@ -23,6 +23,10 @@ class FirstForecaster(Forecasting):
 
     variant = None
     format_version = 1
+
+    @property
+    def quantiles(self) -> list[float]:
+        return []
 
     def fresh_weights(self, rng: np.random.Generator) -> Weights:
         rnn = self.settings.recurrent(len(self.meta["shown"]) + 2, rng)

@@ -8,15 +8,15 @@ from typing import Any, ClassVar
 import numpy as np
 
 from loopgrad.readers import Table
+from loopgrad.readers.features import feature_matrix
+from loopgrad.readers.levels import level_codes
+from loopgrad.readers.source import Source
 from loopgrad.readers.table import as_column, counted
+from loopgrad.readers.times.series import read_series_like
+from loopgrad.readers.times.timeline import Timeline
 from loopgrad.runtime.extras import require
-from loopgrad.tasks import columns
-from loopgrad.tasks.levels import level_codes
 from loopgrad.tasks.model import FlowCase, Model
-from loopgrad.tasks.series.reading import read_series_like
-from loopgrad.tasks.series.timeline import Timeline
-from loopgrad.tasks.source import Source
-from loopgrad.tasks.task import Score
+from loopgrad.tasks.score import Score
 
 OPENING = 16  # steps by which a series without times is known again
 
@@ -33,7 +33,7 @@ class SeriesModel(Model):
 
     @classmethod
     def reads(cls, meta: dict[str, Any]) -> bool:
-        return meta.get("variant") == cls.variant
+        return meta["variant"] == cls.variant
 
     @abstractmethod
     def evaluate(self, data: Any, last: int | None = None, by: str | None = None) -> Score:
@@ -107,7 +107,7 @@ class SeriesModel(Model):
 
     def note_overlap(self, table: Table, timeline: Timeline, actual: np.ndarray, chosen: np.ndarray) -> int:
         """Says how many of the scored steps training saw, and gives that number."""
-        if "seen" not in self.meta:
+        if self.meta["seen"] is None:
             return 0
         index, seen = self.group_indices(timeline), np.zeros(len(actual), bool)
         for series in np.flatnonzero(index >= 0):
@@ -125,7 +125,7 @@ class SeriesModel(Model):
 
 
 def timeline_inputs(table: Table, timeline: Timeline, features: Any, noting_unseen: bool) -> np.ndarray:
-    values = timeline.spread(columns.feature_matrix(table, features, noting_unseen))
+    values = timeline.spread(feature_matrix(table, features, noting_unseen))
     return np.concatenate([values, timeline.clock.calendar(timeline.times)], axis=1)
 
 

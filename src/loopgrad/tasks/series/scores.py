@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from loopgrad.readers.times.timeline import Timeline
+from loopgrad.tasks.score import Score
 from loopgrad.tasks.series.model import filled, mean_change
-from loopgrad.tasks.series.timeline import Timeline
-from loopgrad.tasks.task import Score
 
 CHUNK = 2**17  # forecast values at a time
 FEW = 100  # independent errors; a score on fewer is given with its interval

@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
+from loopgrad.readers.times.timeline import Timeline
 from loopgrad.tasks.series.model import filled
-from loopgrad.tasks.series.timeline import Timeline
 
 LONGEST_SEASON = 400  # that is looked for, or that the net takes as one step unless it is named
 MOST_SERIES = 200  # that are searched

@@ -8,22 +8,25 @@ import numpy as np
 
 import loopgrad as lg
 from loopgrad import nn
-from loopgrad.readers import Table
+from loopgrad.readers import Table, columns
+from loopgrad.readers.features import feature_matrix
+from loopgrad.readers.levels import MISSING, level_codes
 from loopgrad.readers.table import counted, listed
-from loopgrad.tasks import columns, ragged
-from loopgrad.tasks.classes import Classifier
-from loopgrad.tasks.levels import MISSING, level_codes
+from loopgrad.readers.times.timeline import Timeline
+from loopgrad.tasks import ragged
 from loopgrad.tasks.model import FlowCase, Weights
+from loopgrad.tasks.score import Score
 from loopgrad.tasks.series.model import SeriesModel
 from loopgrad.tasks.series.scores import FEW, describe_interval, effective_count, rmse_interval
-from loopgrad.tasks.series.timeline import Timeline
-from loopgrad.tasks.task import Score
+from loopgrad.tasks.targets.classes import Classifier
+from loopgrad.tasks.targets.predictor import Predictor
+from loopgrad.tasks.targets.regression import Regressor, rmse_score
 
 LIMIT = 20.0  # standard deviations; rain is mostly 0, and its rare storms matter most
 IDENTITY = 8  # numbers that a net learns for each series
 
 
-class Stepwise(SeriesModel):
+class Stepwise(SeriesModel, Predictor):
     """The mean of ``meta["members"]`` nets. Its inputs are the columns and the calendar, never the target.
 
     A series that is new to the model has the index ``len(meta["groups"])``.
@@ -42,9 +45,6 @@ class Stepwise(SeriesModel):
         self, outputs: np.ndarray, actual: np.ndarray, series: np.ndarray, groups: np.ndarray
     ) -> Score:
         """The score of steps, given each one's series in the table and its group in the model."""
-
-    @abstractmethod
-    def output_columns(self, outputs: np.ndarray) -> dict[str, Any]: ...
 
     def fresh_weights(self, rng: np.random.Generator) -> Weights:
         width = 2 * self.fixed("center").shape[1] + self.meta["waves"]
@@ -148,12 +148,19 @@ class Stepwise(SeriesModel):
         features = self.features(timeline, inputs)
         return table, timeline, self.outputs(self.weights, features, self.groups(timeline), timeline.spans)
 
-    def _by_row(self, data: Any) -> np.ndarray:
-        """(rows, n) in the table's order; NaN for a row without a time or a group."""
+    def as_results(self, outputs: np.ndarray) -> np.ndarray:
+        """From outputs (steps, n) to what ``results`` gives."""
+        return outputs
+
+    def logits(self, weights: Weights, inputs: Any, ys: Any, lengths: Any) -> Any:
+        raise NotImplementedError("a series model runs only as a whole, through forward")
+
+    def results(self, data: Any) -> np.ndarray:
+        """Each row's value or probabilities, in the table's order; NaN without a time or a group."""
         table, timeline, outputs = self._run(data)
         by_row = np.full((len(table), outputs.shape[1]), np.nan)
         by_row[timeline.rows[timeline.rows >= 0]] = outputs[timeline.rows >= 0]
-        return by_row
+        return self.as_results(by_row)
 
     def predicted_columns(self, data: Any, typed: bool) -> tuple[dict[str, Any], list[str]]:
         table, timeline, outputs = self._run(data)
@@ -164,8 +171,7 @@ class Stepwise(SeriesModel):
         )
         keys = {name: [cells[row] for row in timeline.rows[steps]] for name, cells in ids.items()}
         keys |= timeline.written(timeline.series[steps], timeline.times[steps], typed, steps)
-        own = self.output_columns(outputs[steps])
-        return {f"{name} (input)" if name in own else name: x for name, x in keys.items()} | own, table.notes
+        return self.prediction_columns(self.as_results(outputs[steps]), keys), table.notes
 
     def evaluate(self, data: Any, last: int | None = None, by: str | None = None) -> Score:
         if by not in (None, "series"):
@@ -212,7 +218,7 @@ def members(weights: Weights) -> list[Weights]:
     return [weights, *weights["others"]]
 
 
-class StepRegressor(Stepwise):
+class StepRegressor(Stepwise, Regressor):
     variant = "number at each step"
 
     def finish(self, outputs: list[Any], group: Any) -> Any:
@@ -225,7 +231,7 @@ class StepRegressor(Stepwise):
         return np.where(negative > 0, values, np.maximum(values, 0))
 
     def targets(self, table: Table, timeline: Timeline) -> np.ndarray:
-        return timeline.spread(columns.feature_matrix(table, [self.meta["target"]]))[:, 0]
+        return timeline.spread(feature_matrix(table, [self.meta["target"]]))[:, 0]
 
     def score_steps(
         self, outputs: np.ndarray, actual: np.ndarray, series: np.ndarray, groups: np.ndarray
@@ -236,23 +242,18 @@ class StepRegressor(Stepwise):
         variation = np.bincount(series, (actual - (np.bincount(series, actual) / counts)[series]) ** 2)
         varies = variation > 1e-24 * np.bincount(series, actual**2)
         nse = float(np.mean(1 - errors[varies] / variation[varies])) if varies.any() else np.nan
-        rmse, usual = float(np.sqrt(squares.mean())), np.array(self.meta["target_mean"])[groups]
+        score = rmse_score(outputs[:, 0], actual, np.array(self.meta["target_mean"])[groups])
         count = effective_count(outputs[:, 0] - actual)
-        interval = rmse_interval(squares, rmse, count)
+        interval = rmse_interval(squares, score.value, count)
         remarks = [f"NSE {nse:.4g}" + (f", the mean over {len(counts):,} series" if len(counts) > 1 else "")]
         if count < FEW:
             remarks.append(describe_interval(interval))
         loss = float(np.mean(squares / np.array(self.meta["target_spread"])[groups] ** 2))
         extra = {"horizon": 0, "nse": nse, "interval": interval, "effective_count": count}
-        baseline = float(np.sqrt(np.mean((actual - usual) ** 2)))
-        return Score("rmse", rmse, baseline, len(actual), "the training mean", loss, extra, remarks)
+        return dataclasses.replace(score, loss=loss, extra=score.extra | extra, remarks=remarks)
 
-    def output_columns(self, outputs: np.ndarray) -> dict[str, Any]:
-        return {"prediction": outputs[:, 0]}
-
-    def predict(self, data: Any) -> np.ndarray:
-        """A value for each of the table's rows, in its order."""
-        return self._by_row(data)[:, 0]
+    def as_results(self, outputs: np.ndarray) -> np.ndarray:
+        return outputs[:, 0]
 
 
 class StepClassifier(Stepwise, Classifier):
@@ -260,12 +261,6 @@ class StepClassifier(Stepwise, Classifier):
 
     def finish(self, outputs: list[Any], group: Any) -> Any:
         return sum(map(lg.softmax, outputs[1:]), lg.softmax(outputs[0])) / len(outputs)
-
-    def logits(self, weights: Weights, inputs: Any, ys: Any, lengths: Any) -> Any:
-        return np.log(self.forward(weights, inputs, None, lengths)[0])
-
-    def results(self, data: Any) -> np.ndarray:
-        return self._by_row(data)
 
     def targets(self, table: Table, timeline: Timeline) -> np.ndarray:
         codes = level_codes(columns.needed(table, [self.meta["layout"]["target"]])[0], self.meta["labels"])
@@ -277,6 +272,3 @@ class StepClassifier(Stepwise, Classifier):
         unseen = int(np.sum(actual < 0))
         remark = f"counted as wrong, with a label that training did not see: {counted(unseen, 'row')}"
         return self.score(outputs, actual.astype(int), [remark] if unseen else [])
-
-    def output_columns(self, outputs: np.ndarray) -> dict[str, Any]:
-        return self.prediction_columns(outputs, {})

@@ -1,6 +1,5 @@
 """Trains a model of a target at each step, by backpropagation through windows of the series."""
 
-import copy
 import math
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
@@ -8,13 +7,16 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 import loopgrad as lg
+from loopgrad.readers.features import choose_features, input_names, number_inputs
+from loopgrad.readers.levels import find_levels
 from loopgrad.readers.table import counted, listed
-from loopgrad.tasks import columns
-from loopgrad.tasks.classes import MOST_CLASSES
-from loopgrad.tasks.levels import find_levels
+from loopgrad.readers.times.series import SeriesData
+from loopgrad.readers.times.time_columns import as_dates
+from loopgrad.readers.times.timeline import Timeline
 from loopgrad.tasks.model import FlowCase, Model, Weights
 from loopgrad.tasks.pictures import Confusion, Curves
-from loopgrad.tasks.regression import holds_labels
+from loopgrad.tasks.scaling import moments, reciprocal
+from loopgrad.tasks.score import Score
 from loopgrad.tasks.series.data import (
     LARGEST_BATCH,
     LAST_FIT_SHARE,
@@ -24,12 +26,11 @@ from loopgrad.tasks.series.data import (
     training_steps,
 )
 from loopgrad.tasks.series.model import periods_seen, series_moments, timeline_inputs
-from loopgrad.tasks.series.reading import SeriesData
 from loopgrad.tasks.series.stepwise import StepClassifier, StepRegressor, Stepwise, members
-from loopgrad.tasks.series.time_columns import as_dates
-from loopgrad.tasks.series.timeline import Timeline
 from loopgrad.tasks.settings import Settings
-from loopgrad.tasks.task import Batch, Score, Task, fingerprint
+from loopgrad.tasks.targets.classes import MOST_CLASSES
+from loopgrad.tasks.targets.regression import holds_labels, number_target
+from loopgrad.tasks.task import Batch, Task, fingerprint
 
 if TYPE_CHECKING:
     from loopgrad.parallel import World
@@ -63,14 +64,9 @@ class StepwiseTask(Task):
             target = (
                 f"{column.name}: the target at each step, with {len(labels):,} classes ({listed(labels)})"
             )
-        elif column.holds == "numbers":
-            spelling = table.decimal_to_keep(column)
-            meta["target"] = columns.Feature(name=column.name, kind="number", spelling=spelling, levels=[])
-            target = f"{column.name}: the target at each step, a number"
         else:
-            raise ValueError(
-                f"{table.origin}: column {column.name!r} has no numbers to predict; use --target"
-            )
+            meta["target"] = number_target(table, column)
+            target = f"{column.name}: the target at each step, a number"
         self.actual = actual = kind(Settings(), meta).targets(table, timeline)
         self.training = training = training_steps(timeline, actual, 0)
         known = ~np.isnan(actual)
@@ -81,7 +77,7 @@ class StepwiseTask(Task):
             )
 
         rows = timeline.rows[training & (timeline.rows >= 0)]
-        features, ids, readings = columns.choose_features(table, data.others, rows)
+        features, ids, readings = choose_features(table, data.others, rows)
         if not features:
             raise ValueError(
                 f"{table.origin} has no other column to predict {column.name!r} from, and --horizon 0 never "
@@ -93,7 +89,7 @@ class StepwiseTask(Task):
             "variant": kind.variant,
             "layout": meta["layout"] | {"ids": ids + meta["layout"]["ids"]},
             "features": features,
-            "inputs": columns.input_names(features) + waves + group_input(data.meta),
+            "inputs": input_names(features) + waves + group_input(data.meta),
             "waves": len(waves),
             "groups": timeline.names,
             "horizon": 0,
@@ -101,7 +97,7 @@ class StepwiseTask(Task):
         }
         self.fingerprint = fingerprint(self.inputs, actual, timeline.times, meta)
         settings = self._recipe(choices)
-        self._scale(kind, settings, meta, columns.number_inputs(features))
+        self._scale(kind, settings, meta, number_inputs(features))
         self._draw_on(training)
         self.notes = [
             *table.notes,
@@ -143,12 +139,12 @@ class StepwiseTask(Task):
         center, scale = np.where(is_number, center, 0), np.where(is_number, scale, 1)
         scaled = (self.inputs[:, : len(is_number)] - center[timeline.series]) / scale[timeline.series]
         changes = np.diff(scaled, axis=0)[(training & (timeline.age > 0))[1:]]
-        gain = columns.reciprocal(columns.moments(changes)[1]) / 2
+        gain = reciprocal(moments(changes)[1]) / 2
         meta |= {"center": center.tolist(), "scale": scale.tolist(), "change_gain": gain.tolist()}
         if kind is StepRegressor:
             values = self.actual[:, None]
             own = series_moments(timeline, values, training)
-            mean, spread = (np.r_[x, [pooled]] for x, pooled in zip(own, columns.moments(values[training])))
+            mean, spread = (np.r_[x, [pooled]] for x, pooled in zip(own, moments(values[training])))
             center, scale = _scales(timeline, values, training)
             scales = {
                 "center": center,
@@ -238,22 +234,20 @@ class StepwiseTask(Task):
             outputs, self.actual[steps], self.timeline.series[steps], self.groups[steps]
         )
 
-    def last_fit(self, scores: Mapping[int, Score]) -> "StepwiseTask":
+    def use_all_rows(self, best: Score) -> None:
+        self._draw_on(np.ones_like(self.training))
+
+    def last_fit_epochs(self, best_epoch: int, scores: Mapping[int, Score]) -> float:
         """Also makes up the later epochs that validation cannot tell from the best, by two standard errors.
 
         Where errors last for weeks, validation has few independent ones, and its best epoch is luck.
         """
-        best = min(scores, key=lambda epoch: scores[epoch].objective)
-        doubt = 2 * math.sqrt(2 / scores[best].extra.get("effective_count", math.inf))
-        latest = max(
-            n for n, score in scores.items() if score.objective <= (1 + doubt) * scores[best].objective
-        )
-        task = copy.copy(self)
-        task._draw_on(np.ones_like(self.training))
-        task.steps_per_epoch = math.ceil((LAST_FIT_SHARE * best + latest - best) * self.steps_per_epoch)
-        return task
+        best = scores[best_epoch]
+        doubt = 2 * math.sqrt(2 / best.extra.get("effective_count", math.inf))
+        latest = max(n for n, score in scores.items() if score.objective <= (1 + doubt) * best.objective)
+        return LAST_FIT_SHARE * best_epoch + latest - best_epoch
 
-    def pictures_of(self, model: Model, validated: Weights) -> list[Confusion | Curves]:
+    def pictures(self, model: Model, validated: Weights) -> list[Confusion | Curves]:
         timeline, (steps, outputs) = self.timeline, self._validation(validated)
         if isinstance(self.model, StepClassifier):
             return [self.model.picture(outputs, self.actual[steps].astype(int))]
@@ -271,7 +265,8 @@ class StepwiseTask(Task):
             pictures.append(Curves(title, time, model.meta["layout"]["target"], lines))
         return pictures
 
-    def flow_example(self, model: Stepwise) -> FlowCase:
+    def flow_example(self, model: Model) -> FlowCase:
+        assert isinstance(model, Stepwise)
         return model.flow_at_end(self.timeline, self.inputs)
 
 
@@ -281,7 +276,7 @@ def _scales(timeline: Timeline, values: np.ndarray, steps: np.ndarray) -> tuple[
     Unless their sizes are unlike, series share a scale: a millimetre of rain is the same everywhere.
     """
     center, scale = series_moments(timeline, values, steps)
-    mean, spread = columns.moments(values[steps])
+    mean, spread = moments(values[steps])
     spread = np.where(spread > 0, spread, np.where(mean == 0, 1, np.abs(mean)))
     deviations = np.where(steps[:, None], values - center[timeline.series], np.nan)
     varies = np.add.reduceat(np.abs(deviations) > 1e-9 * scale[timeline.series], timeline.starts[:-1]) > 0

@@ -1,6 +1,5 @@
 """Trains the forecaster. Until the last fit, nothing that is fitted sees the validation part."""
 
-import copy
 import dataclasses
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -9,10 +8,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from loopgrad import pytree
+from loopgrad.readers.features import Feature, choose_features, input_names, number_inputs
 from loopgrad.readers.table import counted, listed
-from loopgrad.tasks import columns
+from loopgrad.readers.times.series import SeriesData
+from loopgrad.readers.times.time_columns import as_dates
+from loopgrad.readers.times.timeline import Timeline
 from loopgrad.tasks.model import FlowCase, Model, Weights
-from loopgrad.tasks.pictures import Forecast
+from loopgrad.tasks.score import Score
 from loopgrad.tasks.series import linear
 from loopgrad.tasks.series.data import (
     LARGEST_BATCH,
@@ -26,14 +28,12 @@ from loopgrad.tasks.series.data import (
 )
 from loopgrad.tasks.series.forecaster import HEAD, Forecaster, Past, series_scales
 from loopgrad.tasks.series.model import last_known, periods_seen, timeline_inputs
-from loopgrad.tasks.series.reading import SeriesData
+from loopgrad.tasks.series.report import Forecast, Forecasts
 from loopgrad.tasks.series.scores import Scorer, leads_of, origins_of, pinball
 from loopgrad.tasks.series.seasons import LONGEST_SEASON, find_seasons
-from loopgrad.tasks.series.time_columns import as_dates
-from loopgrad.tasks.series.timeline import Timeline
 from loopgrad.tasks.series.windows import RECENT, Shape
 from loopgrad.tasks.settings import Settings
-from loopgrad.tasks.task import Batch, Score, Task, fingerprint
+from loopgrad.tasks.task import Batch, Task, fingerprint
 
 if TYPE_CHECKING:
     from loopgrad.parallel import World
@@ -111,7 +111,7 @@ class ForecastTask(Task):
         """Sets the inputs; gives the meta that describes them, and notes on the columns."""
         table, column, timeline = data.table, data.target, self.timeline
         rows = timeline.rows[self.training & (timeline.rows >= 0)]
-        features, _, readings = columns.choose_features(table, data.others, rows)
+        features, _, readings = choose_features(table, data.others, rows)
         in_advance = list(dict.fromkeys(table.column(name).name for name in known))
         for name in in_advance:
             if name not in [feature["name"] for feature in features]:
@@ -121,21 +121,19 @@ class ForecastTask(Task):
                 raise ValueError(
                     f"{table.origin}: --known names {name!r}, which the model does not read ({why})"
                 )
-        is_known = [f["name"] in in_advance for f in features for _ in columns.input_names([f])]
-        names = np.array(columns.input_names(features), object)[is_known]
+        is_known = [f["name"] in in_advance for f in features for _ in input_names([f])]
+        names = np.array(input_names(features), object)[is_known]
 
-        own = columns.Feature(
-            name=column.name, kind="number", spelling=table.decimal_to_keep(column), levels=[]
-        )
+        own = Feature(name=column.name, kind="number", spelling=table.decimal_to_keep(column), levels=[])
         features, waves = [own, *features], timeline.clock.calendar_names()
         self.inputs = timeline_inputs(table, timeline, features, noting_unseen=False)
         measured = self.inputs[:, : self.inputs.shape[1] - len(waves)]
-        pooled = shared_scales(timeline, measured, self.training, columns.number_inputs(features))
+        pooled = shared_scales(timeline, measured, self.training, number_inputs(features))
         ahead = [f"{name} +{lead}" for lead in range(1, self.horizon + 1) for name in names]
         meta = data.meta | {
             "variant": Forecaster.variant,
             "features": features,
-            "inputs": columns.input_names(features) + waves + ahead + group_input(data.meta),
+            "inputs": input_names(features) + waves + ahead + group_input(data.meta),
             "waves": len(waves),
             "known": np.flatnonzero(is_known).tolist(),
             "known_columns": in_advance,
@@ -292,14 +290,13 @@ class ForecastTask(Task):
     def validate(self, weights: Weights, world: "World") -> Score:
         return self.scorer.score(lambda origins: self.past.forecasts(weights, origins), self.model.quantiles)
 
-    def last_fit(self, scores: Mapping[int, Score]) -> "ForecastTask":
-        task = copy.copy(self)
-        task._fit(self.model.settings, self.model.meta, np.ones_like(self.training))
-        best_epoch = min(scores, key=lambda epoch: scores[epoch].objective)
-        task.steps_per_epoch = math.ceil(LAST_FIT_SHARE * best_epoch * self.steps_per_epoch)
-        return task
+    def use_all_rows(self, best: Score) -> None:
+        self._fit(self.model.settings, self.model.meta, np.ones_like(self.training))
 
-    def pictures_of(self, model: Model, validated: Weights) -> list[Forecast]:
+    def last_fit_epochs(self, best_epoch: int, scores: Mapping[int, Score]) -> float:
+        return LAST_FIT_SHARE * best_epoch
+
+    def pictures(self, model: Model, validated: Weights) -> list[Forecasts]:
         """The validation part as the ``validated`` weights forecast it, and the final model's forecast."""
         assert isinstance(model, Forecaster)
         timeline, horizon, ends = self.timeline, self.horizon, last_known(self.timeline, self.actual)
@@ -333,9 +330,10 @@ class ForecastTask(Task):
                     band=(model.quantiles[0], model.quantiles[-1]),
                 )
             )
-        return pictures
+        return [Forecasts(pictures)]
 
-    def flow_example(self, model: Forecaster) -> FlowCase:
+    def flow_example(self, model: Model) -> FlowCase:
+        assert isinstance(model, Forecaster)
         return model.flow_at_end(self.timeline, self.inputs)
 
 

@@ -1,72 +1,81 @@
-"""From the options for a series to its task."""
+"""``train_series``, the Python form of ``loopgrad train series``."""
 
 from collections.abc import Iterable, Sequence
 from functools import partial
-from numbers import Integral
-from typing import Any
+from typing import Any, Unpack
 
-from loopgrad.readers import Table, as_table
-from loopgrad.tasks.loop import Run, train
-from loopgrad.tasks.series.reading import read_series
-from loopgrad.tasks.series.stepwise_task import StepwiseTask
-from loopgrad.tasks.series.task import ForecastTask
-
-LONGEST_HORIZON = 1000
-Name = str | int | None
-
-
-def series_task(
-    table: Table,
-    choices: dict[str, Any],
-    target: Name = None,
-    horizon: int = 1,
-    *,
-    season: int | None = None,
-    known: str | Iterable[str | int] = (),
-    quantiles: Sequence[float] | None = None,
-    classes: bool | None = None,
-    **reading: Any,
-) -> ForecastTask | StepwiseTask:
-    """``choices`` are settings, and ``reading`` the options of ``read_series``."""
-    if not isinstance(horizon, Integral) or not 0 <= horizon <= LONGEST_HORIZON:
-        raise ValueError(f"the horizon must be from 0 to {LONGEST_HORIZON} steps, not {horizon}")
-    if season is not None and (not isinstance(season, Integral) or season < 1):
-        raise ValueError(f"--season must be a whole number of steps, or 1 for none, not {season}")
-    known = [known] if isinstance(known, str) else list(known)
-    if horizon == 0 and (known or season or quantiles is not None):
-        raise ValueError("--known, --season and --quantiles are for forecasts, so not for --horizon 0")
-    if horizon > 0 and classes:
-        raise ValueError("classes cannot be forecast; --horizon 0 gives a class at each step")
-    data = read_series(table, target, **reading)
-    if horizon == 0:
-        return StepwiseTask(data, classes, choices)
-    return ForecastTask(data, horizon, season, known, quantiles, choices)
+from loopgrad.readers import as_table
+from loopgrad.tasks.loop import train
+from loopgrad.tasks.options import TrainOptions
+from loopgrad.tasks.run import Run
+from loopgrad.tasks.series.choice import MODELS, series_task
 
 
 def train_series(
     data: Any,
-    target: Name = None,
-    horizon: int = 1,
+    target: str | int | None = None,
+    horizon: int | None = None,
     *,
-    group: Name | Iterable[str | int] = None,
-    time: Name = None,
+    group: str | int | Iterable[str | int] | None = None,
+    time: str | int | None = None,
     ignore: Iterable[str | int] = (),
     wide: bool = False,
-    gaps: str = "missing",
+    gaps: str | None = None,
     missing: Iterable[str | float] = (),
     season: int | None = None,
     known: str | Iterable[str | int] = (),
     quantiles: Sequence[float] | None = None,
     classes: bool | None = None,
-    **options: Any,
+    **options: Unpack[TrainOptions],
 ) -> Run:
-    """Trains on a vector, a matrix (steps, columns), a dict of columns, a DataFrame or a table.
+    """Trains a model that forecasts one column of a table, or predicts it at each step from the others.
 
-    The target is by default the last column. The named arguments are those of ``loopgrad train series``,
-    and ``options`` those of ``loopgrad.tasks.loop.train``.
+    A column is given by its name, or by its position from 1.
+
+    Args:
+        data: A vector ``(steps,)``, a matrix ``(steps, columns)``, a dict of columns, a pandas DataFrame
+            or Series, or the result of ``read_table``.
+        target: The column to predict; by default the last.
+        horizon: The steps to forecast, at most 1,000; by default 1. With 0, the model predicts each step's
+            target from the other columns up to that step.
+        group: The column, or the columns, that tell several series apart.
+        time: The column of times, if it is not found.
+        ignore: Columns to leave out.
+        wide: Whether each row is a series: its name, then its values.
+        gaps: What an absent row means: ``"missing"`` (the default) or ``"zero"``.
+        missing: Values that mean missing, each as ``CODE`` or ``"COLUMN=CODE"``.
+        season: The steps in a season, or 1 for none; by default found from the calendar or the values.
+        known: Columns whose values are known in advance, such as a planned price.
+        quantiles: The quantiles to forecast beside the mean; by default 0.1, 0.5 and 0.9.
+        classes: With ``horizon=0``, whether a target of numbers holds labels; by default guessed.
+        **options: The settings and outputs that all tasks share; see ``TrainOptions``.
+
+    Returns:
+        The run, with the trained ``model`` and its validation ``score``.
+
+    Raises:
+        ValueError: If the data cannot be read as series, are too short, or an option does not fit them.
+
+    Examples:
+        >>> wave = np.sin(np.arange(200) / 3)
+        >>> run = train_series(wave, horizon=3, epochs=1)
+        >>> run.model.predict(wave).shape
+        (3,)
     """
-    task: dict[str, Any] = {"target": target, "horizon": horizon, "season": season, "known": known}
-    task |= {"quantiles": quantiles, "classes": classes, "group": group, "time": time, "ignore": ignore}
-    return train(
-        partial(series_task, as_table(data), wide=wide, gaps=gaps, missing=missing, **task), **options
+    build = partial(
+        series_task,
+        as_table(data),
+        target=target,
+        horizon=horizon,
+        group=group,
+        time=time,
+        ignore=ignore,
+        wide=wide,
+        gaps=gaps,
+        missing=missing,
+        season=season,
+        known=known,
+        quantiles=quantiles,
+        classes=classes,
     )
+    return train(build, MODELS, **options)

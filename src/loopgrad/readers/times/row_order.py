@@ -5,10 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from loopgrad.readers import Column, Table
+from loopgrad.readers import Column, Table, columns
+from loopgrad.readers.times.time_columns import find_time_columns, read_times
 from loopgrad.runtime.extras import MissingExtra
-from loopgrad.tasks import columns
-from loopgrad.tasks.series.time_columns import find_time_columns, read_times
 
 FEWEST_ROWS = 30
 MOST_COLUMNS = 100  # that are looked at

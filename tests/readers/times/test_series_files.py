@@ -5,8 +5,8 @@ import pandas as pd
 import pytest
 
 from loopgrad.readers import as_table, read_table
-from loopgrad.tasks.series.reading import read_series, read_series_like
-from loopgrad.tasks.source import Source
+from loopgrad.readers.source import Source
+from loopgrad.readers.times.series import read_series, read_series_like
 
 
 def wave(n):

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from loopgrad.readers import Column, Table
+from loopgrad.readers.columns import fits_date_format, name_words, needed
 from loopgrad.readers.dates import formats, parse_dates, time_of_day
 from loopgrad.readers.table import name_key
-from loopgrad.tasks.columns import fits_date_format, name_words, needed
-from loopgrad.tasks.series import questions
+from loopgrad.readers.times import questions
 
 DAY = 86_400.0
 MONTHS = {n.lower(): i for ns in (calendar.month_name, calendar.month_abbr) for i, n in enumerate(ns) if n}

@@ -6,15 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from loopgrad.readers import Column, Table, as_table, read_table
+from loopgrad.readers import Column, Table, as_table, columns
 from loopgrad.readers.cleaning import cleaned
 from loopgrad.readers.numbers import is_no_number
-from loopgrad.tasks import columns
-from loopgrad.tasks.series.clock import Clock
-from loopgrad.tasks.series.time_columns import find_time_columns, part_code
-from loopgrad.tasks.series.timeline import Timeline, lay_out
-from loopgrad.tasks.series.wide import long_table, refuse_wide
-from loopgrad.tasks.source import Source
+from loopgrad.readers.source import Source
+from loopgrad.readers.times.clock import Clock
+from loopgrad.readers.times.time_columns import find_time_columns, part_code
+from loopgrad.readers.times.timeline import Timeline, lay_out
+from loopgrad.readers.times.wide import long_table, refuse_wide
 
 Name = str | int | None
 
@@ -30,16 +29,18 @@ class SeriesData:
 
 
 def read_series(
-    table: Table,
+    data: Table | Source,
     target: Name = None,
     group: Name | Sequence[str | int] = (),
     time: Name = None,
     ignore: Iterable[str | int] = (),
     wide: bool = False,
-    gaps: str = "missing",
+    gaps: str | None = None,
     missing: Iterable[Any] = (),
 ) -> SeriesData:
     """Reads a table to train on. The arguments are the options of ``loopgrad train series``."""
+    table = data.table(wide=wide) if isinstance(data, Source) else data
+    gaps = "missing" if gaps is None else gaps
     if gaps not in ("missing", "zero"):
         raise ValueError(f"--gaps is 'missing' or 'zero', not {gaps!r}")
     wanted = [group] if isinstance(group, str | int) else list(group or ())
@@ -79,10 +80,10 @@ def read_series(
 
 def read_series_like(data: Any, meta: dict[str, Any]) -> tuple[Table, Timeline]:
     """Reads a file (a ``Source``) or a table as the training table was read."""
-    layout, wide, zeros = meta["layout"], "wide" in meta, meta.get("gaps") == "zero"
-    group = [meta["group"]] if isinstance(meta["group"], str) else meta["group"] or []
+    layout, wide, zeros = meta["layout"], "wide" in meta, meta["gaps"] == "zero"
+    group = meta["group"] or []
     if isinstance(data, Source):
-        data = read_table(data.path, data.encoding, data.date_format, wide=wide, expected=layout["names"])
+        data = data.table(wide=wide, expected=layout["names"])
     table = as_table(data)
     if wide and not all(map(table.find, layout["names"])):
         table = long_table(table, meta["wide"], [name for name in group if table.find(name)])

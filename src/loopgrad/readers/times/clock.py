@@ -9,8 +9,8 @@ import numpy as np
 
 from loopgrad.readers.dates import write_date
 from loopgrad.readers.table import counted
+from loopgrad.readers.times.time_columns import DAY, PARTS, as_dates, seconds, week_start
 from loopgrad.runtime.extras import require
-from loopgrad.tasks.series.time_columns import DAY, PARTS, as_dates, seconds, week_start
 
 YEAR = 365.2425 * DAY
 CYCLES = {"day": DAY, "week": 7 * DAY, "year": YEAR}

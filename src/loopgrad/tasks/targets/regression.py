@@ -2,15 +2,17 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from loopgrad.readers import Column, Table
-from loopgrad.tasks import columns
+from loopgrad.readers import Column, Table, columns
+from loopgrad.readers.features import Feature
 from loopgrad.tasks.pictures import Curves
-from loopgrad.tasks.predictor import Predictor, note_unlabelled, split
-from loopgrad.tasks.task import Score
+from loopgrad.tasks.scaling import moments
+from loopgrad.tasks.score import Score
+from loopgrad.tasks.targets.predictor import Predictor, note_unlabelled, split
 
 FEWEST_ROWS = 8
 PICTURED = 300  # rows
@@ -36,20 +38,38 @@ def holds_labels(table: Table, column: Column, graded: bool = True) -> bool:
     return graded and bool(is_few or are_codes)
 
 
+def number_target(table: Table, column: Column) -> Feature:
+    """Checks that a column can be the target of a regression, and records how its numbers are written."""
+    if column.holds != "numbers":
+        raise ValueError(
+            f"{table.origin}: column {column.name!r} has no numbers to predict; name the target with --target"
+        )
+    return Feature(name=column.name, kind="number", spelling=table.decimal_to_keep(column), levels=[])
+
+
+def rmse_score(predicted: np.ndarray, actual: np.ndarray, training_mean: float | np.ndarray) -> Score:
+    """The RMSE of predictions (rows,) beside that of the training mean, which may differ from row to row."""
+    rmse, baseline = (math.sqrt(np.mean((actual - guess) ** 2)) for guess in (predicted, training_mean))
+    extra = {
+        "mae": float(np.mean(np.abs(actual - predicted))),
+        "r2": float(1 - rmse**2 / np.var(actual)) if np.ptp(actual) else math.nan,
+    }
+    return Score("rmse", rmse, baseline, len(actual), "the training mean", extra=extra)
+
+
 class Measured:
     """A column of measurements, with its rows split for training and validation."""
 
     def __init__(self, table: Table, column: Column, seed: int, order: np.ndarray | None = None) -> None:
         name = f"{table.origin}: column {column.name!r}"
-        if column.holds != "numbers":
-            raise ValueError(f"{name} has no numbers to predict; name the target with --target")
+        written = number_target(table, column)
         self.actual = values = table.numbers(column)
         known = ~np.isnan(values)
         if known.sum() < FEWEST_ROWS:
             raise ValueError(f"{name} has {known.sum()} values; a regression needs at least {FEWEST_ROWS}")
         note_unlabelled(table, ~known, "a target")
         self.training, self.validation = split(np.where(known, 0, -1), np.random.default_rng(seed), order)
-        (mean,), (spread,) = columns.moments(values[self.training, None])
+        (mean,), (spread,) = moments(values[self.training, None])
         if not spread:
             raise ValueError(f"{name} has {mean:g} in every training row, so there is nothing to learn")
         self.wanted = ((values - mean) / spread).astype(np.float32)
@@ -57,7 +77,7 @@ class Measured:
             "target": column.name,
             "target_mean": float(mean),
             "target_spread": float(spread),
-            "target_decimal": table.decimal_to_keep(column),
+            "target_decimal": written["spelling"],
         }
         span = f"from {np.nanmin(values):g} to {np.nanmax(values):g}"
         self.notes = [
@@ -100,11 +120,10 @@ class Regressor(Predictor):
         return {"prediction": results}
 
     def score(self, results: np.ndarray, actual: np.ndarray, remarks: Sequence[str] = ()) -> Score:
-        rmse, baseline = (math.sqrt(np.mean((actual - x) ** 2)) for x in (results, self.meta["target_mean"]))
-        extra = {"mae": float(np.mean(np.abs(actual - results)))}
-        extra["r2"] = float(1 - rmse**2 / np.var(actual)) if np.ptp(actual) else math.nan
-        loss = math.log(rmse / self.meta["target_spread"] + 1e-12)
-        return Score("rmse", rmse, baseline, len(actual), "the training mean", loss, extra, remarks)
+        score = rmse_score(results, actual, self.meta["target_mean"])
+        return replace(
+            score, loss=math.log(score.value / self.meta["target_spread"] + 1e-12), remarks=remarks
+        )
 
     def score_column(self, results: np.ndarray, table: Table, column: Column) -> Score:
         if len(column) != len(results):

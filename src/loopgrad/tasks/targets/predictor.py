@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from loopgrad.readers import Column, Table
+from loopgrad.readers.source import Source
 from loopgrad.readers.table import counted
 from loopgrad.tasks.model import Model, Weights
 from loopgrad.tasks.pictures import Confusion, Curves
-from loopgrad.tasks.source import Source
-from loopgrad.tasks.task import Score
+from loopgrad.tasks.score import Score
 
 VALIDATION_SHARE = 0.15
 VALIDATION_ROWS = 1500  # enough to put the standard error of an accuracy near 0.01

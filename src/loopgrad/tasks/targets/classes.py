@@ -7,11 +7,11 @@ import numpy as np
 
 import loopgrad as lg
 from loopgrad.readers import Column, Table
+from loopgrad.readers.levels import MISSING, find_levels, level_codes
 from loopgrad.readers.table import counted, listed
-from loopgrad.tasks.levels import MISSING, find_levels, level_codes
 from loopgrad.tasks.pictures import Confusion
-from loopgrad.tasks.predictor import Predictor, note_unlabelled, split
-from loopgrad.tasks.task import Score
+from loopgrad.tasks.score import Score
+from loopgrad.tasks.targets.predictor import Predictor, note_unlabelled, split
 
 MOST_CLASSES = 5000
 

@@ -2,9 +2,8 @@ import numpy as np
 import pytest
 
 from loopgrad.readers import read_wav
-from loopgrad.tasks import audio
-from loopgrad.tasks.alignment import measure_delay
 from loopgrad.tasks.audio import train_audio
+from loopgrad.tasks.audio.alignment import measure_delay
 
 soundfile = pytest.importorskip("soundfile")
 SMALL = {"hidden": 8, "window": 32, "batch": 8}
@@ -59,7 +58,7 @@ def test_a_long_recording_is_run_in_pieces_with_the_state_carried(monkeypatch):
     inputs, target = effect(2500)
     model = train_audio(inputs, target, epochs=1, **SMALL).model
     whole = model.predict(inputs)
-    monkeypatch.setattr(audio, "CHUNK", 333)
+    monkeypatch.setattr("loopgrad.tasks.audio.model.CHUNK", 333)
     np.testing.assert_allclose(model.predict(inputs), whole, atol=1e-6)
 
 

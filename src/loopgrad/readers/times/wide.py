@@ -10,7 +10,7 @@ from loopgrad.readers import Column, Table
 from loopgrad.readers.cleaning import FLAG
 from loopgrad.readers.numbers import is_no_number
 from loopgrad.readers.table import kind_of, listed, name_key
-from loopgrad.tasks.series.time_columns import MONTHS, PARTS, has_years
+from loopgrad.readers.times.time_columns import MONTHS, PARTS, has_years
 
 # What a row of a year, a month or a day holds, by its number of values.
 _FOLDS = {("year", 4): "quarter", ("year", 12): "month", ("month", 31): "day", ("date", 24): "hour"}

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 
 from loopgrad.readers import Column, Table
+from loopgrad.readers.columns import needed
+from loopgrad.readers.levels import find_levels, level_codes
 from loopgrad.readers.table import counted
+from loopgrad.readers.times.clock import Clock
+from loopgrad.readers.times.questions import ask_about_lacking
+from loopgrad.readers.times.time_columns import AVERAGES, DAY, as_dates, read_times
 from loopgrad.runtime.extras import require
-from loopgrad.tasks.columns import needed
-from loopgrad.tasks.levels import find_levels, level_codes
-from loopgrad.tasks.series.clock import Clock
-from loopgrad.tasks.series.questions import ask_about_lacking
-from loopgrad.tasks.series.time_columns import AVERAGES, DAY, as_dates, read_times
 
 GAP_LIMITS = (1000, 100, 10, 1)  # the first that keeps gaps to twice the rows is taken
 MOST_STEPS = 20_000_000  # where no gap may be shortened

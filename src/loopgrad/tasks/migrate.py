@@ -1,0 +1,22 @@
+"""Brings the ``meta`` of an older model file up to date.
+
+Every file passes through ``migrate`` as it is opened, so that no model has to ask which release wrote it.
+Each entry that is added here has the value under which the model predicts as it did.
+"""
+
+from loopgrad.tasks.model import Meta
+
+
+def migrate(kind: str, meta: Meta) -> Meta:
+    """The meta of a model of that kind, with the entries that its release did not write yet."""
+    if kind == "table":
+        # Format 1 clipped every input at 6 standard deviations, and did not soften the tails.
+        return {"reach": 6.0, "bend": None} | meta
+    if kind == "audio":
+        # Format 1 removed no delay, so its net has learned whatever delay the recordings had.
+        return {"delay": None} | meta
+    if kind == "series" and "variant" not in meta:
+        # Format 1 had one kind of forecaster, without quantiles, and at most one key column.
+        group = [meta["group"]] if isinstance(meta["group"], str) else meta["group"]
+        return meta | {"variant": None, "group": group, "gaps": "missing", "written": [], "seen": None}
+    return meta

@@ -1,0 +1,1 @@
+from tests.support.tables import predict, write  # noqa: F401
