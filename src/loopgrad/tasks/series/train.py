@@ -57,6 +57,7 @@ def train_series(
         ValueError: If the data cannot be read as series, are too short, or an option does not fit them.
 
     Examples:
+        >>> from loopgrad.tasks.series import train_series
         >>> wave = np.sin(np.arange(200) / 3)
         >>> run = train_series(wave, horizon=3, epochs=1)
         >>> run.model.predict(wave).shape
