@@ -209,7 +209,7 @@ def test_copies_and_pickles_have_weights_of_their_own(make):
         close(other(xs), expected, rtol=0, atol=0)
 
 
-def test_wrap_takes_nests_and_differentiates_twice():
+def test_wrap_takes_pytrees_and_differentiates_twice():
     @lt.wrap
     def f(p, xs, lengths, gain=1.0, square=False):
         h, hs = lg.scan(lambda h, x: (np.tanh(x + h @ p["w"]),) * 2, p["h"], xs, lengths=lengths)
@@ -260,10 +260,94 @@ def test_complex_gradients_follow_pytorch():
     assert torch.autograd.gradcheck(lt.wrap(lambda z: np.exp(z) * np.conj(z)), z, fast_mode=True)
 
 
-def test_a_result_that_the_gradient_needs_may_not_be_changed():
-    y = lt.wrap(np.exp)(torch.ones(2, requires_grad=True))
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        y.mul_(2).sum().backward()
+def test_every_result_of_a_function_may_be_changed_in_place():
+    def f(x, exp):
+        y = exp(x)  # the backward pass reads this
+        return x, y, y, y[::2]
+
+    found = []
+    for function in (lt.wrap(lambda x: f(x, np.exp)), lambda x: [y.clone() for y in f(x, torch.exp)]):
+        x = torch.linspace(0, 1, 4, requires_grad=True)
+        results = [y.mul_(2 + i) for i, y in enumerate(function(x))]
+        found.append([x, results, torch.autograd.grad(sum(y.sum() for y in results), x)])
+    close(*found)
+
+
+@pytest.mark.parametrize("kind", ["RNN", "GRU", "LSTM"])
+def test_a_layers_output_and_state_may_be_changed_in_place(kind):
+    xs, found = torch.randn(9, 4, 3), []
+    for layer, change in zip(pair(kind, 3, 5), (torch.relu_, torch.relu)):
+        loss = sum(change(y).sum() for y in pytree.leaves(layer(xs)))
+        found.append(torch.autograd.grad(loss, list(layer.parameters())))
+    close(*found, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("batch_first", [False, True])
+def test_outputs_can_be_viewed_and_changed_once_padding_starts(batch_first, monkeypatch):
+    monkeypatch.setattr(sequences, "MOST_EXACT", 0)
+    xs, found = torch.randn(9, 9, 3), []
+    ours, theirs = pair("RNN", 3, 5, batch_first=batch_first)
+    for layer, flat in ((ours, lambda y: y.view(-1).relu_()), (theirs, lambda y: y.reshape(-1).relu())):
+        outputs = [flat(y) for y in (*layer(xs), *layer(xs[0]))]
+        found.append([outputs, torch.autograd.grad(sum(y.sum() for y in outputs), list(layer.parameters()))])
+    close(*found, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("kind", ["GRU", "LSTM"])
+def test_quantize_dynamic_treats_our_layers_as_pytorchs(kind):
+    quantize, xs = torch.ao.quantization.quantize_dynamic, torch.randn(9, 4, 3)
+    models = [torch.nn.Sequential(layer) for layer in pair(kind, 3, 5)]
+    for which in (None, {getattr(torch.nn, kind)}, {getattr(lt, kind)}, {"0"}):
+        ours, theirs = (quantize(model, which) for model in models)
+        assert type(ours[0]) is type(theirs[0]) is getattr(torch.ao.nn.quantized.dynamic, kind)
+        close(ours(xs), theirs(xs), rtol=0, atol=0)
+    assert type(quantize(models[0], {torch.nn.Linear})[0]) is getattr(lt, kind)
+
+
+def test_only_our_own_classes_pass_for_pytorchs():
+    class Mine(lt.GRU):
+        pass
+
+    assert torch.nn.GRU == lt.GRU and torch.nn.LSTM != lt.GRU and Mine not in {torch.nn.GRU, lt.GRU}
+    assert not isinstance(torch.nn.GRU(1, 1), lt.GRU)
+
+
+MISTAKES = {
+    "too many layers": lambda layer, xs, state: layer(xs, state(2, 4, 5)),
+    "other rows": lambda layer, xs, state: layer(xs, state(1, 3, 5)),
+    "other units": lambda layer, xs, state: layer(xs, state(1, 4, 6)),
+    "no batch in the state": lambda layer, xs, state: layer(xs, state(1, 5)),
+    "no batch in the input": lambda layer, xs, state: layer(xs[:, 0], state(1, 1, 5)),
+    "an integer state": lambda layer, xs, state: layer(xs, state(1, 4, 5, dtype=torch.int64)),
+    "a wider state": lambda layer, xs, state: layer(xs, state(1, 4, 5, dtype=torch.float64)),
+    "a wider input": lambda layer, xs, state: layer(xs.double()),
+    "other features": lambda layer, xs, state: layer(xs[..., :2]),
+    "four axes": lambda layer, xs, state: layer(xs[None]),
+    "no steps": lambda layer, xs, state: layer(xs[:0]),
+    "packed with more axes": lambda layer, xs, state: layer(pack_padded_sequence(xs[..., None], [9] * 4)),
+}
+
+
+@pytest.mark.parametrize("kind", ["GRU", "LSTM"])
+@pytest.mark.parametrize("mistake", MISTAKES)
+def test_a_mistake_raises_pytorchs_type_of_exception(mistake, kind):
+    def state(*shape, dtype=None):
+        h = torch.zeros(shape, dtype=dtype)
+        return (h, h) if kind == "LSTM" else h
+
+    raised = []
+    for layer in pair(kind, 3, 5):
+        with pytest.raises((RuntimeError, ValueError)) as caught:
+            MISTAKES[mistake](layer, torch.randn(9, 4, 3), state)
+        raised.append(caught.type)
+    assert raised[0] is raised[1]
+
+
+def test_a_packed_sequence_needs_a_state_for_each_row():
+    packed, h = pack_padded_sequence(torch.randn(9, 4, 3), [9] * 4), torch.zeros(1, 3, 5)
+    with pytest.raises(RuntimeError, match=r"state\[0\] should have shape \(1, 4, 5\)"):
+        lt.LSTM(3, 5)(packed, (h, h))
 
 
 def dual(layer, xs):
@@ -323,7 +407,7 @@ def test_tasks_run_on_pytorchs_threads(large):
         before = set(os.listdir("/proc/self/task"))
         close(outcome(ours, xs), expected, rtol=1e-3, atol=1e-4)
         assert set(os.listdir("/proc/self/task")) <= before
-    forward = ours(xs.requires_grad_())[0].grad_fn.pair.forward._shared.executable
+    forward = ours(xs.requires_grad_())[0].grad_fn.programs.forward._shared.executable
     assert {count: plan.tasks for count, (plan, _) in forward._plans.items()} == {1: 1, 2: 2, 3: 3}
 
 

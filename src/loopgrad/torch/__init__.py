@@ -1,4 +1,8 @@
-"""loopgrad inside PyTorch: its recurrent layers under their own names, and any function of NumPy arrays."""
+"""loopgrad inside PyTorch. It needs the ``torch`` extra, and ``import loopgrad`` does not import it.
+
+``RNN``, ``GRU`` and ``LSTM`` replace the layers of ``torch.nn``, and ``Recurrent`` makes such a layer from a
+cell of your own. ``wrap`` turns any function of NumPy arrays into a differentiable function of tensors.
+"""
 
 from loopgrad.runtime.extras import require
 

@@ -1,7 +1,13 @@
-"""A function of NumPy arrays as one operation of PyTorch's autograd."""
+"""Runs a function of NumPy arrays as one operation of PyTorch's autograd.
+
+``jitted.staging`` traces the function on NumPy views of the tensors, and gives a ``Closed`` program: flat
+arrays in, flat arrays out, one native call. This module calls that program from a
+``torch.autograd.Function``. The *residuals*, which are the intermediate values that the backward pass reads,
+come out of the forward program as extra outputs, and PyTorch keeps them.
+"""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -10,55 +16,88 @@ from loopgrad.compiler.launch.team import OpenMP
 from loopgrad.jitted.closed import Closed
 from loopgrad.jitted.function import static_arguments
 from loopgrad.jitted.staging import Staging
+from loopgrad.pytree import PyTree
 
-_THREADS = OpenMP(torch._C.__file__, torch.get_num_threads)
+_PYTORCH_THREADS = OpenMP(torch._C.__file__, torch.get_num_threads)
 
 
 def wrap(
-    f: Callable[..., Any], static_argnums: int | Sequence[int] = (), static_argnames: str | Sequence[str] = ()
+    f: Callable[..., PyTree],
+    static_argnums: int | Sequence[int] = (),
+    static_argnames: str | Sequence[str] = (),
 ) -> "Wrapped":
-    """``f``, a function of nests of NumPy arrays, as a function of tensors that autograd differentiates.
+    """Turns a function of NumPy arrays into a function of tensors that autograd can differentiate.
 
-    ``f`` is traced and compiled as ``lg.jit`` would, and the static arguments mean the same.
+    ``f`` is traced and compiled as by ``lg.jit``, whose rules hold. Pass every tensor as an argument. The
+    forward and the backward pass are one native call each.
+
+    Args:
+        f: Takes and returns pytrees of NumPy arrays.
+        static_argnums: The positions of arguments that ``f`` needs as Python values, as in ``lg.jit``.
+        static_argnames: The names of such arguments.
+
+    Returns:
+        A function with the arguments and results of ``f``, with CPU tensors in place of the arrays.
+
+    Raises:
+        TypeError: If ``f`` is not callable; or on a call, for a sparse or bfloat16 tensor.
+        RuntimeError: On a call, for a tensor that is not on the CPU.
+        NotImplementedError: On a call under ``torch.func``, ``torch.jit.trace`` or forward-mode autograd.
+
+    Examples:
+        >>> import torch, loopgrad.torch
+        >>> energy = loopgrad.torch.wrap(lambda x: np.sum(x**2))
+        >>> x = torch.tensor([1.0, 2.0], requires_grad=True)
+        >>> energy(x).backward()
+        >>> x.grad
+        tensor([2., 4.])
     """
     return Wrapped(f, static_arguments("wrap", f, static_argnums, static_argnames))
 
 
 class Wrapped(Staging):
-    """What ``wrap`` gives."""
+    """The function of tensors that ``wrap`` returns."""
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():
+    def __call__(self, /, *args: PyTree, **kwargs: PyTree) -> PyTree:
+        if torch.compiler.is_compiling():  # torch.compile must run this call, not trace into it
             return torch.compiler.disable(self._call)(args, kwargs)
         return self._call(args, kwargs)
 
-    def _call(self, args: Any, kwargs: Any) -> Any:
+    def _call(self, args: tuple[PyTree, ...], kwargs: dict[str, PyTree]) -> PyTree:
         if torch.jit.is_tracing():
-            raise NotImplementedError(unrecordable("torch.jit.trace"))
-        staged, values = self.stage(args, kwargs, _stand_in)
-        # An array is copied, since no change to it before the backward pass would be noticed.
-        tensors = [x if isinstance(x, torch.Tensor) else torch.from_numpy(np.array(x)) for x in values]
-        return staged.nested(_apply(staged.function, tensors), torch.from_numpy)
+            refuse_recording("torch.jit.trace")
+        staged, leaves = self.stage(args, kwargs, _as_numpy)
+        # A NumPy array is copied, since autograd would not notice a change to it before the backward pass.
+        tensors = [x if isinstance(x, torch.Tensor) else torch.from_numpy(np.array(x)) for x in leaves]
+        return staged.nested(_run_with_autograd(staged.function, tensors), torch.from_numpy)
 
 
-def unrecordable(tool: str) -> str:
-    return (
+def refuse_recording(tool: str) -> NoReturn:
+    """Raises the error for a ``tool`` that records PyTorch's operations, and would miss our native call."""
+    raise NotImplementedError(
         f"{tool} cannot record loopgrad's machine code; load the state_dict into PyTorch's own layer, "
         "or use lg.export"
     )
 
 
-def _stand_in(x: Any) -> Any:
-    if not isinstance(x, torch.Tensor):
-        return x
-    if not x.is_cpu:
-        raise ValueError(f"loopgrad runs on the CPU, but this tensor is on {x.device}; move it with .cpu()")
-    if x.layout is not torch.strided or x.is_nested:
-        raise TypeError(f"loopgrad takes dense tensors, not {'nested' if x.is_nested else x.layout} ones")
+def _as_numpy(leaf: object) -> object:
+    """A tensor as a NumPy array on the same memory. Any other leaf is returned as it is."""
+    if not isinstance(leaf, torch.Tensor):
+        return leaf
+    if not leaf.is_cpu:
+        raise RuntimeError(
+            f"loopgrad runs on the CPU, but this tensor is on {leaf.device}; move it with .cpu()"
+        )
+    if leaf.layout is not torch.strided or leaf.is_nested:
+        raise TypeError(
+            f"loopgrad takes dense tensors, not {'nested' if leaf.is_nested else leaf.layout} ones"
+        )
     try:
-        return x.numpy(force=True)
+        return leaf.numpy(force=True)
     except TypeError:
-        raise TypeError(f"loopgrad cannot compute in {x.dtype}; use .float(), outside any autocast") from None
+        raise TypeError(
+            f"loopgrad cannot compute in {leaf.dtype}; use .float(), outside any autocast"
+        ) from None
     except RuntimeError as error:
         raise NotImplementedError(
             "loopgrad needs tensors that have values, which those of torch.func, torch.export and "
@@ -66,40 +105,58 @@ def _stand_in(x: Any) -> Any:
         ) from error
 
 
-def _apply(function: Closed, tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
-    recording = torch.is_grad_enabled()
-    wanted = tuple([recording and x.requires_grad for x in tensors])
-    return _Function.apply(function, wanted, *tensors) if function.outputs else ()
+def _run(program: Closed, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """Calls a program on PyTorch's threads. Autograd does not see the call."""
+    arrays = [_as_numpy(x.contiguous()) for x in tensors]
+    return [torch.from_numpy(y) for y in program(*arrays, host=_PYTORCH_THREADS)]
 
 
-def _run(function: Closed, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    arrays = [_stand_in(x.contiguous()) for x in tensors]
-    return [torch.from_numpy(y) for y in function(*arrays, host=_THREADS)]
+def _run_with_autograd(program: Closed, tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+    """Calls a program, and records the call in autograd's graph."""
+    if not program.outputs:
+        return ()
+    grad_enabled = torch.is_grad_enabled()
+    needs_grad = tuple([grad_enabled and x.requires_grad for x in tensors])
+    return _NativeCall.apply(program, needs_grad, *tensors)
 
 
-class _Function(torch.autograd.Function):
+class _NativeCall(torch.autograd.Function):
+    """A program as a node of autograd's graph."""
+
     @staticmethod
-    def forward(ctx: Any, function: Closed, wanted: tuple[bool, ...], *args: torch.Tensor) -> Any:
-        if not any(wanted):
-            return tuple(_run(function, args))
-        ctx.pair = vjp = function.vjp(wanted)
+    def forward(
+        ctx: Any, program: Closed, needs_grad: tuple[bool, ...], *args: torch.Tensor
+    ) -> tuple[torch.Tensor, ...]:
+        """Runs the program, and saves its arguments and residuals if any argument needs a gradient."""
+        if not any(needs_grad):
+            return tuple(_run(program, args))
+        ctx.programs = vjp = program.vjp(needs_grad)
         outputs = _run(vjp.forward, args)
         ctx.save_for_backward(*args, *[outputs[i] for i in vjp.residuals])
-        results = outputs[: len(function.outputs)]
+        results = outputs[: len(program.outputs)]
+        # Which results are residuals too is our own choice. The caller gets copies of those, and so may
+        # change any result in place.
+        for i in vjp.residuals:
+            if i < len(results):
+                results[i] = results[i].clone()
         ctx.mark_non_differentiable(*[y for i, y in enumerate(results) if i not in vjp.seeded])
         return tuple(results)
 
     @staticmethod
-    def backward(ctx: Any, *gs: torch.Tensor) -> Any:
-        vjp, saved = ctx.pair, ctx.saved_tensors
-        count, seeds = len(vjp.forward.inputs), [gs[i] for i in vjp.seeded]
-        if torch.is_grad_enabled():  # create_graph
-            found = _apply(vjp.whole, [*saved[:count], *seeds])
+    def backward(ctx: Any, *cotangents: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        """The gradient of each argument of ``forward``, or None, from one cotangent for each result."""
+        vjp, saved = ctx.programs, ctx.saved_tensors
+        arg_count = len(vjp.forward.inputs)
+        seeds = [cotangents[i] for i in vjp.seeded]
+        if torch.is_grad_enabled():
+            # With create_graph, the gradient is differentiated in its turn. Autograd does not know how the
+            # residuals depend on the arguments, so this runs the program that computes them again.
+            gradients = _run_with_autograd(vjp.whole, [*saved[:arg_count], *seeds])
         else:
-            found = _run(vjp.backward, [*saved, *seeds])
-        grads = dict(zip(vjp.reached, found))
-        return None, None, *map(grads.get, range(count))
+            gradients = _run(vjp.backward, [*saved, *seeds])
+        by_position = dict(zip(vjp.reached, gradients))
+        return None, None, *map(by_position.get, range(arg_count))
 
     @staticmethod
-    def jvp(ctx: Any, *tangents: Any) -> Any:
+    def jvp(ctx: object, *tangents: torch.Tensor) -> NoReturn:
         raise NotImplementedError("PyTorch's forward mode cannot pass through loopgrad; wrap lg.jvp instead")
