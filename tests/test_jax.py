@@ -1,3 +1,7 @@
+import os
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 
@@ -59,11 +63,18 @@ def test_it_is_what_jax_gives(use):
     close(USES[use](OURS, p, xs), USES[use](THEIRS, p, xs))
 
 
-def test_float64():
-    with jax.enable_x64():
-        p, xs = {"w": draw(3, 3, dtype=float), "v": draw(3, dtype=float)}, draw(5, 4, 3, dtype=float)
-        ours, theirs = (jax.jit(gradient(f))(p, xs)[1][0]["w"] for f in (OURS, THEIRS))
-        np.testing.assert_allclose(ours, theirs, rtol=1e-12)
+@pytest.fixture
+def x64():
+    jax.config.update("jax_enable_x64", True)
+    yield
+    jax.config.update("jax_enable_x64", False)
+
+
+def test_float64(x64):
+    p, xs = {"w": draw(3, 3, dtype=float), "v": draw(3, dtype=float)}, draw(5, 4, 3, dtype=float)
+    ours, theirs = (jax.jit(gradient(f))(p, xs)[1][0]["w"] for f in (OURS, THEIRS))
+    assert ours.dtype == np.float64
+    np.testing.assert_allclose(ours, theirs, rtol=1e-12)
 
 
 def test_what_is_float64_inside_keeps_its_range():
@@ -92,6 +103,25 @@ def test_layers_are_pytrees():
     grads = jax.jit(jax.grad(wrap(loss)))(p, *data)
     close(grads, lg.grad(loss)(p, *data))
     assert type(grads[0]) is lg.nn.GRU
+
+
+ON_ONE_CORE = """
+import os
+os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+import jax, numpy as np, loopgrad.jax
+
+f = loopgrad.jax.wrap(lambda x: np.sum(np.tanh(x) ** 2))
+step = jax.jit(lambda x: jax.value_and_grad(f)(jax.numpy.sin(x @ x.T) @ x)[0])
+for n in (300, 1000):
+    assert [round(float(step(jax.numpy.ones((n, n))))) for _ in range(5)] == [n * n] * 5
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs sched_setaffinity")
+def test_large_arrays_on_one_core_do_not_deadlock():
+    """Old versions of JAX copied a callback's large arguments on the one thread that ran the callback."""
+    subprocess.run([sys.executable, "-c", ON_ONE_CORE], check=True, timeout=300)
 
 
 def test_a_gradient_is_that_of_its_call():

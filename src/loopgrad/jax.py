@@ -1,8 +1,16 @@
-"""loopgrad inside JAX. Importing this also makes every layer a JAX pytree, so that Optax can update it."""
+"""loopgrad inside JAX. It needs the ``jax`` extra, and ``import loopgrad`` does not import it.
+
+Importing this module also registers every layer as a JAX pytree, so that Optax can update it.
+"""
+
+# How a call works. `jitted.staging` traces the function on stand-ins for JAX's arrays, and gives a `Closed`
+# program: flat arrays in, flat arrays out, one native call. Three levels then show that program to JAX:
+# `_run_with_vjp` gives it a derivative, `_run` makes it a callback that can be batched, and `_run_on_host`
+# is that callback.
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -11,6 +19,7 @@ from loopgrad.jitted.closed import Closed
 from loopgrad.jitted.function import static_arguments
 from loopgrad.jitted.staging import Staging
 from loopgrad.nn.layer import Layer, flatten_layer, unflatten_layer
+from loopgrad.pytree import PyTree
 from loopgrad.runtime.extras import require
 
 if TYPE_CHECKING:
@@ -20,139 +29,209 @@ else:
 
 __all__ = ["wrap"]
 
+Operand = jax.Array | np.ndarray
+"""What JAX takes as an array. A ``jax.Array`` may be one of its tracers."""
+
 
 def wrap(
-    f: Callable[..., Any], static_argnums: int | Sequence[int] = (), static_argnames: str | Sequence[str] = ()
+    f: Callable[..., PyTree],
+    static_argnums: int | Sequence[int] = (),
+    static_argnames: str | Sequence[str] = (),
 ) -> "Wrapped":
-    """``f``, a function of nests of NumPy arrays, as one that JAX can stage, differentiate and batch.
+    """Turns a function of NumPy arrays into one that works under ``jax.jit``, ``jax.grad`` and ``jax.vmap``.
 
-    ``f`` is traced and compiled as ``lg.jit`` would, and the static arguments mean the same.
+    ``f`` is traced and compiled as by ``lg.jit``, and NumPy's rules for types hold inside it. Unless JAX's
+    x64 mode is on, its arguments and results are narrowed to 32 bits.
+
+    Args:
+        f: Takes and returns pytrees of NumPy arrays.
+        static_argnums: The positions of arguments that ``f`` needs as Python values, as in ``lg.jit``.
+        static_argnames: The names of such arguments.
+
+    Returns:
+        A function with the arguments and results of ``f``, with JAX's arrays in place of NumPy's. It has
+        reverse-mode derivatives of any order.
+
+    Raises:
+        TypeError: If ``f`` is not callable; or on a call, for bfloat16, JAX's keys or forward mode.
+
+    Examples:
+        >>> import jax, loopgrad.jax
+        >>> energy = loopgrad.jax.wrap(lambda x: np.sum(x**2))
+        >>> jax.grad(energy)(jax.numpy.array([1.0, 2.0]))
+        Array([2., 4.], dtype=float32)
     """
     return Wrapped(f, static_arguments("wrap", f, static_argnums, static_argnames))
 
 
 class Wrapped(Staging):
-    """What ``wrap`` gives."""
+    """The function of JAX's arrays that ``wrap`` returns."""
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        staged, values = self.stage(args, kwargs, _stand_in)
-        function = staged.function.cast(tuple(_narrowed(y.dtype) for y in staged.function.outputs))
+    def __call__(self, /, *args: PyTree, **kwargs: PyTree) -> PyTree:
+        staged, leaves = self.stage(args, kwargs, _stand_in)
+        program = staged.function.cast(tuple(_jax_dtype(y.dtype) for y in staged.function.outputs))
         operands = [
-            jax.numpy.asarray(x) if _fits(node) else _encoded(np.array(x, node.dtype))
-            for x, node in zip(values, function.inputs)
+            jax.numpy.asarray(leaf) if _jax_has(node.dtype) else _encode(np.array(leaf, node.dtype))
+            for leaf, node in zip(leaves, program.inputs)
         ]
-        return staged.nested(_apply(function, operands), jax.numpy.asarray)
+        return staged.nested(_run_with_vjp(program, operands), jax.numpy.asarray)
 
 
-def _stand_in(x: Any) -> Any:
-    if not isinstance(x, jax.Array | np.ndarray):
-        return x
-    if not isinstance(x.dtype, np.dtype) or x.dtype.kind not in "biufc":
-        advice = "make a key with lg.random.key" if "key" in str(x.dtype) else "cast it to float32"
-        raise TypeError(f"loopgrad cannot compute in {x.dtype}; {advice}")
-    return np.broadcast_to(np.zeros((), _narrowed(x.dtype)), x.shape)
+def _stand_in(leaf: object) -> object:
+    """For tracing, zeros with an array's shape and type, since a JAX tracer has no values. They take no
+    memory. Any other leaf is returned as it is."""
+    if not isinstance(leaf, jax.Array | np.ndarray):
+        return leaf
+    if not isinstance(leaf.dtype, np.dtype) or leaf.dtype.kind not in "biufc":
+        advice = "make a key with lg.random.key" if "key" in str(leaf.dtype) else "cast it to float32"
+        raise TypeError(f"loopgrad cannot compute in {leaf.dtype}; {advice}")
+    return np.broadcast_to(np.zeros((), _jax_dtype(leaf.dtype)), leaf.shape)
 
 
-def _narrowed(dtype: np.dtype) -> np.dtype:
+# Without x64, JAX has no 64-bit types. But a program's residuals (the intermediate values that its backward
+# pass reads) and its Python numbers may need them. Those pass through JAX as raw 32-bit words.
+
+
+def _jax_dtype(dtype: np.dtype) -> np.dtype:
+    """The type that JAX would store this one in: without x64, float32 for float64."""
     return np.dtype(jax.dtypes.canonicalize_dtype(dtype))
 
 
-def _fits(x: Any) -> bool:
-    """Whether JAX has its type. Without x64, Python's numbers and wide residuals travel as 32-bit words."""
-    return _narrowed(x.dtype) == x.dtype
+def _jax_has(dtype: np.dtype) -> bool:
+    return _jax_dtype(dtype) == dtype
 
 
-def _encoded(x: np.ndarray) -> np.ndarray:
-    return x if _fits(x) else x[..., None].view(np.uint32)
+def _encode(x: np.ndarray) -> np.ndarray:
+    """The array itself if JAX has its type, and otherwise its bits, along a new last axis of uint32."""
+    return x if _jax_has(x.dtype) else x[..., None].view(np.uint32)
 
 
-def _decoded(x: Any, like: Node) -> np.ndarray:
-    return np.asarray(x) if _fits(like) else np.ascontiguousarray(x).view(like.dtype)[..., 0]
+def _encoded_type(node: Node) -> jax.ShapeDtypeStruct:
+    """The shape and type that ``_encode`` gives for a value of this node."""
+    if _jax_has(node.dtype):
+        return jax.ShapeDtypeStruct(node.shape, node.dtype)
+    return jax.ShapeDtypeStruct((*node.shape, node.dtype.itemsize // 4), np.uint32)
 
 
-def _on_host(function: Closed, *args: Any) -> list[np.ndarray]:
-    return [_encoded(y) for y in function(*map(_decoded, args, function.inputs))]
+def _decode(x: Operand, node: Node) -> np.ndarray:
+    """Undoes ``_encode`` for a value of this node."""
+    return np.asarray(x) if _jax_has(node.dtype) else np.ascontiguousarray(x).view(node.dtype)[..., 0]
 
 
-def _run(function: Closed, args: Sequence[Any]) -> list[Any]:
-    """One native call, which JAX can stage and batch, but not differentiate."""
-    if not any(isinstance(x, jax.core.Tracer) for x in args):
-        return jax.device_put(_on_host(function, *args))
-    results = [
-        jax.ShapeDtypeStruct(y.shape, y.dtype)
-        if _fits(y)
-        else jax.ShapeDtypeStruct((*y.shape, y.dtype.itemsize // 4), np.uint32)
-        for y in function.outputs
-    ]
+def _run_on_host(program: Closed, *args: Operand) -> list[np.ndarray]:
+    """The native call, on arrays that have values."""
+    return [_encode(y) for y in program(*map(_decode, args, program.inputs))]
+
+
+def _any_traced(args: Sequence[Operand]) -> bool:
+    return any(isinstance(x, jax.core.Tracer) for x in args)
+
+
+def _run(program: Closed, args: Sequence[Operand]) -> list[jax.Array]:
+    """Calls a program in a way that ``jax.jit`` and ``jax.vmap`` can follow. Its derivative is zero."""
+    if not _any_traced(args):
+        return jax.device_put(_run_on_host(program, *args))
+    result_types = [_encoded_type(y) for y in program.outputs]
 
     @jax.custom_batching.custom_vmap
-    def call(*args: Any) -> list[Any]:
-        return jax.pure_callback(partial(_on_host, function), results, *args)
+    def callback(*args: jax.Array) -> list[jax.Array]:
+        return jax.pure_callback(partial(_run_on_host, program), result_types, *args)
 
-    @call.def_vmap
-    def batched(size: int, mapped: Sequence[bool], *args: Any) -> tuple[list[Any], list[bool]]:
-        return _run(function.vmap(tuple(mapped), size), args), [True] * len(results)
+    @callback.def_vmap
+    def batched(size: int, is_mapped: Sequence[bool], *args: jax.Array) -> tuple[list[jax.Array], list[bool]]:
+        """One call of the program under ``lg.vmap``, whose results all have the new axis."""
+        return _run(program.vmap(tuple(is_mapped), size), args), [True] * len(result_types)
 
-    return call(*jax.lax.stop_gradient(list(args)))
+    return callback(*jax.lax.stop_gradient(list(args)))
 
 
-def _apply(function: Closed, args: Sequence[Any], known: Sequence[Any] | None = None) -> list[Any]:
-    """``function(*args)``, with its derivative. Results that are ``known`` are not computed again."""
-    if not any(isinstance(x, jax.core.Tracer) for x in args):
-        return _run(function, args) if known is None else list(known)
-    return _differentiable(function, list(args), known)
+def _run_with_vjp(
+    program: Closed, args: Sequence[Operand], known_results: list[jax.Array] | None = None
+) -> list[jax.Array]:
+    """Calls a program in a way that ``jax.grad`` can follow too.
+
+    Given ``known_results``, it runs nothing: it returns those, with the program's derivative attached.
+    """
+    if not _any_traced(args):
+        return _run(program, args) if known_results is None else list(known_results)
+    return _custom_vjp_call(program, list(args), known_results)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _differentiable(function: Closed, args: list[Any], known: Any) -> list[Any]:
-    return _run(function, args) if known is None else list(known)
+def _custom_vjp_call(
+    program: Closed, args: list[Operand], known_results: list[jax.Array] | None
+) -> list[jax.Array]:
+    """``_run_with_vjp`` on tracers. To differentiate it, JAX calls ``_forward`` and ``_backward``."""
+    return _run(program, args) if known_results is None else list(known_results)
 
 
 @jax.tree_util.register_static
-class _Wanted(tuple[bool, ...]):
-    """Passes among the residuals as it is."""
+class _NeedsGrad(tuple[bool, ...]):
+    """Whether each argument needs a gradient. As a static pytree, its flags stay Python's under tracing."""
 
 
-def _forward(function: Closed, given: list[Any], known: Any) -> tuple[list[Any], Any]:
-    args = [x.value for x in given]
-    wanted = _Wanted(x.perturbed and jax.numpy.issubdtype(x.value.dtype, np.inexact) for x in given)
-    vjp = function.vjp(tuple(wanted))
+class _Saved(NamedTuple):
+    """What ``_forward`` hands to ``_backward``."""
+
+    needs_grad: _NeedsGrad
+    args: list[jax.Array]
+    residuals: list[jax.Array]
+
+
+def _forward(
+    program: Closed, primals: list[jax.custom_derivatives.CustomVJPPrimal], known_results: object
+) -> tuple[list[jax.Array], _Saved]:
+    """The forward pass: the program's results, and what its backward pass needs."""
+    args = [x.value for x in primals]
+    needs_grad = _NeedsGrad(x.perturbed and jax.numpy.issubdtype(x.value.dtype, np.inexact) for x in primals)
+    vjp = program.vjp(tuple(needs_grad))
     outputs = _run(vjp.forward, args)
-    # These two calls of _apply cost nothing until a second derivative is taken.
-    results = _apply(function, args, outputs[: len(function.outputs)])
-    return results, (wanted, args, [outputs[i] for i in vjp.residuals])
+    # Attaching a derivative, here and in _backward, costs nothing until a second derivative is taken.
+    results = _run_with_vjp(program, args, known_results=outputs[: len(program.outputs)])
+    return results, _Saved(needs_grad, args, [outputs[i] for i in vjp.residuals])
 
 
-def _backward(function: Closed, saved: Any, gs: list[Any]) -> tuple[list[Any], None]:
-    wanted, args, residuals = saved
-    vjp = function.vjp(tuple(wanted))
-    zero = jax.custom_derivatives.SymbolicZero
-    conj = jax.numpy.conj  # JAX's complex cotangents are the conjugates of ours
-    seeds = [
-        jax.numpy.zeros(g.shape, g.dtype) if type(g) is zero else conj(g) for g in (gs[i] for i in vjp.seeded)
-    ]
-    found = (
-        _apply(vjp.whole, args + seeds, _run(vjp.backward, args + residuals + seeds)) if vjp.reached else []
-    )
-    grads = dict(zip(vjp.reached, map(conj, found)))
-    return [grads.get(i) for i in range(len(args))], None
+def _backward(
+    program: Closed, saved: _Saved, cotangents: list[jax.Array]
+) -> tuple[list[jax.Array | None], None]:
+    """The backward pass: each argument's gradient or None, and None for ``known_results``.
+
+    JAX's complex cotangents are the conjugates of ours, so they are conjugated on the way in and out.
+    """
+    vjp = program.vjp(tuple(saved.needs_grad))
+    seeds = []
+    for i in vjp.seeded:
+        g = cotangents[i]
+        is_zero = isinstance(g, jax.custom_derivatives.SymbolicZero)
+        seeds.append(jax.numpy.zeros(g.shape, g.dtype) if is_zero else jax.numpy.conj(g))
+    by_position = {}
+    if vjp.reached:
+        gradients = _run(vjp.backward, saved.args + saved.residuals + seeds)
+        gradients = _run_with_vjp(vjp.whole, saved.args + seeds, known_results=gradients)
+        by_position = dict(zip(vjp.reached, map(jax.numpy.conj, gradients)))
+    return [by_position.get(i) for i in range(len(saved.args))], None
 
 
-_differentiable.defvjp(_forward, _backward, symbolic_zeros=True)
+_custom_vjp_call.defvjp(_forward, _backward, symbolic_zeros=True)
 
 
-def _register(kind: type[Layer]) -> None:
-    def flatten(layer: Layer) -> tuple[list[Any], Any]:
-        weights, frame, names = flatten_layer(layer)
-        return [(jax.tree_util.GetAttrKey(name), w) for name, w in zip(names, weights)], frame
+def _register_pytree(layer_class: type[Layer]) -> None:
+    """Tells JAX that a layer's children are its weight fields."""
 
-    jax.tree_util.register_pytree_with_keys(kind, flatten, unflatten_layer)
+    def flatten(layer: Layer) -> tuple[list[tuple[jax.tree_util.GetAttrKey, PyTree]], Any]:
+        weights, fixed_part, names = flatten_layer(layer)
+        return [(jax.tree_util.GetAttrKey(name), w) for name, w in zip(names, weights)], fixed_part
 
-
-def _subclasses(kind: type[Layer]) -> set[type[Layer]]:
-    return {found for child in kind.__subclasses__() for found in (child, *_subclasses(child))}
+    jax.tree_util.register_pytree_with_keys(layer_class, flatten, unflatten_layer)
 
 
-for _kind in _subclasses(Layer):
-    _register(_kind)
-Layer.observers.append(_register)
+def _all_subclasses(base: type[Layer]) -> set[type[Layer]]:
+    found = set()
+    for child in base.__subclasses__():
+        found |= {child, *_all_subclasses(child)}
+    return found
+
+
+for _layer_class in _all_subclasses(Layer):
+    _register_pytree(_layer_class)
+Layer.observers.append(_register_pytree)  # for the classes that are defined later
