@@ -11,6 +11,7 @@ from sklearn.exceptions import NotFittedError
 from sklearn.model_selection import cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer
+from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from loopgrad.sklearn import SequenceClassifier
 
@@ -48,6 +49,26 @@ def test_texts_as_a_series_a_list_or_one_column():
         assert estimator.predict(X).tolist() == [7, -999]
     with pytest.raises(ValueError, match="2 columns"):
         estimator.predict(frame.assign(stars=1))
+
+
+@pytest.mark.slow
+@parametrize_with_checks([SequenceClassifier(hidden=4, epochs=1)])
+def test_scikit_learns_own_checks(estimator, check):
+    check(estimator)
+
+
+def test_a_table_keeps_its_columns_and_a_list_may_have_any_lengths():
+    X, y = waves(24)
+    table = X[:, 1]
+    estimator = SequenceClassifier(hidden=4, epochs=1).fit(table, y)
+    assert estimator.n_features_in_ == 30
+    with pytest.raises(ValueError, match=r"(?s)expecting 30 features.*list\(X\)"):
+        estimator.predict(table[:, :28])
+    with pytest.raises(ValueError, match="Reshape your data"):
+        estimator.predict(table[0].tolist())
+    for shorter in (list(table[:, :28]), table[:, :28].tolist(), table[:, None, :28]):
+        assert estimator.predict(shorter).tolist() == y.tolist()
+    assert not hasattr(estimator.fit(list(table), y), "n_features_in_")
 
 
 def test_parameters_and_mistakes():
