@@ -1,4 +1,11 @@
-"""Layers: immutable nests of weights, so the gradient of a layer is a layer."""
+"""Neural-network layers, with PyTorch's names, weight layouts and initial distributions.
+
+A layer is an immutable pytree whose leaves are its weights. So ``lg.grad`` of a function of a layer returns
+a layer of the same class, and an optimizer's step returns a new layer. Layers are ordinary NumPy code on top
+of ``lg.scan``: none has a backward pass or a kernel of its own.
+
+In shapes, ``T`` is the number of time steps, ``B`` the batch size and ``H`` the hidden size.
+"""
 
 from loopgrad.nn.basic import Embedding, LayerNorm, Linear, dropout, uniform
 from loopgrad.nn.built_in import GRU, LSTM, RNN

@@ -1,8 +1,10 @@
-"""RNN, GRU and LSTM, which exchange weights with PyTorch's layers of the same names."""
+"""``RNN``, ``GRU`` and ``LSTM``: ``Recurrent`` layers that exchange weights with PyTorch's layers.
+
+Each only names its cell. ``Recurrent`` does the stacking, the directions, the lengths and the dropout.
+"""
 
 import functools
 import re
-from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -10,14 +12,20 @@ from numpy.typing import DTypeLike
 
 from loopgrad.nn.basic import Seed
 from loopgrad.nn.cells import GRUCell, LSTMCell, RNNCell, StandardCell
-from loopgrad.nn.checks import checked_weights, shape_of, under
-from loopgrad.nn.recurrent import Recurrent, suffix
+from loopgrad.nn.checks import StateDict, checked_weights, shape_of, under
+from loopgrad.nn.recurrent import Recurrent, weight_suffix
 
-_KINDS = {1: "an RNN", 3: "a GRU", 4: "an LSTM"}
+_NAME_BY_GATE_COUNT = {RNNCell.gates: "an RNN", GRUCell.gates: "a GRU", LSTMCell.gates: "an LSTM"}
+_WEIGHT_KEY = re.compile(
+    r"\w+_[ih]h_l(?P<layer>\d+)(_reverse)?"
+)  # such as weight_ih_l0 or bias_hh_l1_reverse
 
 
 class _BuiltIn(Recurrent):
+    """A ``Recurrent`` layer whose cell is fixed by its class and has PyTorch's weights."""
+
     cell: ClassVar[type[StandardCell]]
+    """The class of the layer's cells."""
 
     def __init__(
         self,
@@ -36,9 +44,9 @@ class _BuiltIn(Recurrent):
     ) -> None:
         if options.pop("proj_size", 0):
             raise ValueError("proj_size is not built in: write the projection as a cell of your own")
-        cell = functools.partial(self.cell, bias=bias, dtype=dtype, **options)
+        make_cell = functools.partial(self.cell, bias=bias, dtype=dtype, **options)
         super().__init__(
-            cell,
+            make_cell,
             input_size,
             hidden_size,
             num_layers,
@@ -51,65 +59,164 @@ class _BuiltIn(Recurrent):
         )
 
     @classmethod
-    def from_state_dict(cls, arrays: Mapping[str, Any], *, prefix: str = "", **options: Any) -> Self:
-        """The layer with PyTorch's weights. Sizes, directions and biases are read from the keys and shapes.
+    def from_state_dict(cls, arrays: StateDict, *, prefix: str = "", **options: Any) -> Self:
+        """Builds the layer from the weights of PyTorch's layer of the same name, or from ``state_dict()``.
 
-        ``prefix``, such as ``"rnn."``, picks one layer out of a whole model. ``options`` are what weights
-        cannot tell: ``batch_first``, ``dropout``, and an RNN's ``nonlinearity``.
+        The sizes, the number of layers, the directions and the biases are inferred from the keys and shapes.
+
+        Args:
+            arrays: Arrays or tensors by name: ``weight_ih_l0``, ``bias_hh_l1_reverse`` and so on.
+            prefix: Picks one layer out of a whole model's weights, such as ``"rnn."``.
+            **options: The constructor's options that weights do not show: ``batch_first``, ``dropout``,
+                ``recurrent_dropout``, an RNN's ``nonlinearity``, and a ``dtype`` to convert the weights to.
+
+        Returns:
+            A layer with copies of the weights.
+
+        Raises:
+            ValueError: If a key is missing or unused, a shape is wrong, or the weights are those of another
+                kind of layer or of an LSTM with projections.
+
+        Examples:
+            >>> arrays = lg.nn.GRU(3, 4, num_layers=2).state_dict()
+            >>> layer = lg.nn.GRU.from_state_dict(arrays, batch_first=True)
+            >>> layer.input_size, layer.hidden_size, layer.num_layers
+            (3, 4, 2)
         """
         arrays = under(prefix, arrays)
+        input_size, hidden_size = cls._infer_sizes(arrays)
+        num_layers = len({match["layer"] for match in map(_WEIGHT_KEY.fullmatch, arrays) if match})
+        bidirectional = any(key.endswith("_reverse") for key in arrays)
+        bias = any(key.startswith("bias_") for key in arrays)
+
+        directions = 2 if bidirectional else 1
+        rows = cls.cell.gates * hidden_size
+        suffixes = [weight_suffix(index, bidirectional) for index in range(num_layers * directions)]
+        shapes: dict[str, tuple[int, ...]] = {}
+        for index, suffix in enumerate(suffixes):
+            in_first_layer = index < directions
+            shapes["weight_ih" + suffix] = (rows, input_size if in_first_layer else directions * hidden_size)
+            shapes["weight_hh" + suffix] = (rows, hidden_size)
+            if bias:
+                shapes["bias_ih" + suffix] = shapes["bias_hh" + suffix] = (rows,)
+        weights = checked_weights(cls, arrays, shapes)
+
+        dtype = options.pop("dtype", None)
+        layer = cls(input_size, hidden_size, num_layers, bidirectional=bidirectional, bias=bias, **options)
+        cells = []
+        for cell, suffix in zip(layer.cells, suffixes):
+            # A bias that the state dict lacks is None.
+            cells.append(cell.replace(**{name: weights.get(name + suffix) for name in cell.weight_fields}))
+        layer = layer.replace(cells=tuple(cells))
+        return layer if dtype is None else layer.astype(dtype)
+
+    @classmethod
+    def _infer_sizes(cls, arrays: StateDict) -> tuple[int, int]:
+        """Reads the input size and the hidden size from a state dict, refusing another kind of layer's."""
         if projections := [key for key in arrays if key.startswith("weight_hr_")]:
             raise ValueError(
                 f"{projections[0]} belongs to an LSTM with projections (proj_size), which {cls.__name__} "
                 "cannot represent: write it as a cell of your own"
             )
-        rows, inputs = shape_of(cls, arrays, "weight_ih_l0", 2)
-        hidden = shape_of(cls, arrays, "weight_hh_l0", 2)[1]
-        kind = _KINDS.get(rows // hidden) if hidden and rows % hidden == 0 else None
-        if kind and rows != cls.cell.gates * hidden:
-            raise ValueError(
-                f"weight_ih_l0 has {rows} rows for {hidden} units, so these are the weights of {kind}, "
-                f"not of {_KINDS[cls.cell.gates]}"
-            )
-        depth = len(
-            {match[1] for key in arrays if (match := re.fullmatch(r"\w+_[ih]h_l(\d+)(_reverse)?", key))}
-        )
-        bidirectional = any(key.endswith("_reverse") for key in arrays)
-        bias = any(key.startswith("bias_") for key in arrays)
-
-        directions, rows = 1 + bidirectional, cls.cell.gates * hidden
-        names = StandardCell.weight_fields if bias else ("weight_ih", "weight_hh")
-        endings = [suffix(index, bidirectional) for index in range(depth * directions)]
-        shapes: dict[str, tuple[int, ...]] = {}
-        for index, ending in enumerate(endings):
-            reads = inputs if index < directions else directions * hidden
-            each = [(rows, reads), (rows, hidden), (rows,), (rows,)]
-            shapes |= {name + ending: shape for name, shape in zip(names, each)}
-        weights = checked_weights(cls, arrays, shapes)
-
-        dtype = options.pop("dtype", None)
-        layer = cls(inputs, hidden, depth, bidirectional=bidirectional, bias=bias, **options)
-        cells = [
-            cell.replace(**{name: weights[name + ending] for name in names})
-            for cell, ending in zip(layer.cells, endings)
-        ]
-        layer = layer.replace(cells=tuple(cells))
-        return layer if dtype is None else layer.astype(dtype)
+        rows, input_size = shape_of(cls, arrays, "weight_ih_l0", ndim=2)
+        _, hidden_size = shape_of(cls, arrays, "weight_hh_l0", ndim=2)
+        for gates, name in _NAME_BY_GATE_COUNT.items():
+            if hidden_size and rows == gates * hidden_size and gates != cls.cell.gates:
+                raise ValueError(
+                    f"weight_ih_l0 has {rows} rows for {hidden_size} units, so these are the weights of "
+                    f"{name}, not of {_NAME_BY_GATE_COUNT[cls.cell.gates]}"
+                )
+        return input_size, hidden_size
 
 
 class RNN(_BuiltIn):
-    """``h = tanh(x @ weight_ih.T + bias_ih + h @ weight_hh.T + bias_hh)``; or ``nonlinearity="relu"``."""
+    """An Elman RNN, as ``torch.nn.RNN``: a ``Recurrent`` layer of ``RNNCell``.
+
+    Its state is ``h``, ``(num_layers * directions, B, H)``.
+
+    Args:
+        input_size: The number of features in each input.
+        hidden_size: The number of units in each layer and direction, ``H``.
+        num_layers: The number of stacked layers.
+        bidirectional: Whether each layer also runs from the end to the start.
+        dropout: The dropout rate between layers. It acts only in a call that is given ``rng``.
+        recurrent_dropout: The dropout rate of ``h`` in the recurrent product, with one mask a sequence.
+        batch_first: Whether inputs and outputs are ``(B, T, ...)`` rather than ``(T, B, ...)``.
+        rng: A seed or a NumPy generator for the initial weights.
+        bias: Whether the cells have biases.
+        dtype: The type of the weights, float32 or float64.
+        **options: ``nonlinearity``, which is ``"tanh"`` (the default) or ``"relu"``.
+
+    Raises:
+        ValueError: If a size, a rate or the nonlinearity is invalid.
+
+    Examples:
+        >>> layer = lg.nn.RNN(3, 4, nonlinearity="relu")
+        >>> ys, h = layer(np.ones((10, 2, 3), np.float32))
+        >>> ys.shape, h.shape
+        ((10, 2, 4), (1, 2, 4))
+    """
 
     cell = RNNCell
 
 
 class GRU(_BuiltIn):
-    """Gates r, z, n. The state is ``h``, ``(num_layers * directions, B, hidden_size)``."""
+    """A gated recurrent unit, as ``torch.nn.GRU``: a ``Recurrent`` layer of ``GRUCell``.
+
+    Its state is ``h``, ``(num_layers * directions, B, H)``.
+
+    Args:
+        input_size: The number of features in each input.
+        hidden_size: The number of units in each layer and direction, ``H``.
+        num_layers: The number of stacked layers.
+        bidirectional: Whether each layer also runs from the end to the start.
+        dropout: The dropout rate between layers. It acts only in a call that is given ``rng``.
+        recurrent_dropout: The dropout rate of ``h`` in the recurrent product, with one mask a sequence.
+        batch_first: Whether inputs and outputs are ``(B, T, ...)`` rather than ``(T, B, ...)``.
+        rng: A seed or a NumPy generator for the initial weights.
+        bias: Whether the cells have biases.
+        dtype: The type of the weights, float32 or float64.
+        **options: Are passed to the cell. ``GRUCell`` has no further options.
+
+    Raises:
+        ValueError: If a size or a rate is invalid.
+
+    Examples:
+        >>> layer = lg.nn.GRU(3, 4, bidirectional=True)
+        >>> ys, h = layer(np.ones((10, 2, 3), np.float32))
+        >>> ys.shape, h.shape
+        ((10, 2, 8), (2, 2, 4))
+    """
 
     cell = GRUCell
 
 
 class LSTM(_BuiltIn):
-    """Gates i, f, g, o. The state is ``(h, c)``, each ``(num_layers * directions, B, hidden_size)``."""
+    """A long short-term memory, as ``torch.nn.LSTM``: a ``Recurrent`` layer of ``LSTMCell``.
+
+    Its state is ``(h, c)``, each ``(num_layers * directions, B, H)``.
+
+    Args:
+        input_size: The number of features in each input.
+        hidden_size: The number of units in each layer and direction, ``H``.
+        num_layers: The number of stacked layers.
+        bidirectional: Whether each layer also runs from the end to the start.
+        dropout: The dropout rate between layers. It acts only in a call that is given ``rng``.
+        recurrent_dropout: The dropout rate of ``h`` in the recurrent product, with one mask a sequence.
+        batch_first: Whether inputs and outputs are ``(B, T, ...)`` rather than ``(T, B, ...)``.
+        rng: A seed or a NumPy generator for the initial weights.
+        bias: Whether the cells have biases.
+        dtype: The type of the weights, float32 or float64.
+        **options: PyTorch's ``proj_size``, which must be 0. Write a projection as a cell of your own.
+
+    Raises:
+        ValueError: If a size or a rate is invalid, or ``proj_size`` is not 0.
+
+    Examples:
+        >>> layer = lg.nn.LSTM(3, 4)
+        >>> ys, (h, c) = layer(np.ones((10, 2, 3), np.float32))
+        >>> ys.shape, c.shape
+        ((10, 2, 4), (1, 2, 4))
+    """
 
     cell = LSTMCell

@@ -1,21 +1,24 @@
-"""What a long job is doing at the moment, for the command to show."""
+"""Progress of long loops, such as reading a large file.
 
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeVar
+Library code wraps a loop in ``tracked`` and prints nothing. The command's progress display (``cli.progress``)
+reads ``under_way`` from another thread.
+"""
+
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
 
 T = TypeVar("T")
-under_way: dict[object, tuple[str, float]] = {}  # what each loop does and its share done, innermost last
+
+under_way: dict[object, tuple[str, float]] = {}
+"""The description and the fraction done of each loop that is running now, innermost last."""
 
 
-def tracked(
-    items: Iterable[T], what: str, total: int, size: Callable[[Any], int] | None = None
-) -> Iterator[T]:
-    """The items, of which each counts for 1, or for its ``size``, out of ``total``."""
-    key, done = object(), 0
+def tracked(items: Iterable[T], description: str, total: int) -> Iterator[T]:
+    """Yields the items, and meanwhile records in ``under_way`` how many of the ``total`` are done."""
+    key = object()
     try:
-        for item in items:
-            under_way[key] = what, done / max(total, 1)
+        for done, item in enumerate(items):
+            under_way[key] = description, done / max(total, 1)
             yield item
-            done += size(item) if size else 1
     finally:
         under_way.pop(key, None)

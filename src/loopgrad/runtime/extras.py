@@ -1,4 +1,7 @@
-"""Imports of optional dependencies, with an error that names the extra to install."""
+"""Imports of optional dependencies, with an error that names the extra to install.
+
+Features call ``require`` when they are first used, so that ``import loopgrad`` needs only the core packages.
+"""
 
 import importlib
 from types import ModuleType
@@ -9,6 +12,7 @@ class MissingExtra(ImportError):
 
 
 def require(module: str, extra: str) -> ModuleType:
+    """Imports ``module``, or raises ``MissingExtra`` with the command that installs loopgrad's ``extra``."""
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:

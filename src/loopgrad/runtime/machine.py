@@ -1,5 +1,13 @@
-"""The cores and memory that this process may use, which in a container or a batch job are not the host's."""
+"""The cores and memory that this process may use, which in a container or a batch job are not the host's.
 
+They set the default number of threads, the size of the buffer pool and ``scan``'s default memory budget.
+
+Linux enforces such limits through *control groups* (cgroups): a tree of folders whose files hold the limits.
+A process is bound by its own group and by every group above it. Version 1 has a tree for each *controller*
+("cpu", "memory"), and version 2 has one tree for all. Where these files are absent, there is no such limit.
+"""
+
+import math
 import os
 import re
 import sys
@@ -7,77 +15,102 @@ from collections.abc import Iterator
 from functools import cache
 from pathlib import Path, PurePosixPath
 
-ROOT = Path("/")
+ROOT = Path("/")  # Tests point this at a made-up file system.
+_ASSUMED_MEMORY = 8 << 30  # Bytes, on Windows, which has neither sysconf nor resource limits.
+
+# A line of /proc/self/cgroup, such as "4:cpu,cpuacct:/job" in version 1, or "0::/job" in version 2.
+_MEMBERSHIP = re.compile(r"^\d+:(?P<controllers>[^:\n]*):(?P<path>.*)$", re.MULTILINE)
+# A line of /proc/self/mountinfo, such as "33 25 0:28 / /sys/fs/cgroup/cpu rw - cgroup cgroup rw,cpu".
+_MOUNT = re.compile(
+    r"^(?:\S+ ){3}(?P<root>\S+) (?P<mount_point>\S+) .*- (?P<file_system>\S+) \S+ (?P<options>\S+)$",
+    re.MULTILINE,
+)
 
 
 def affinity() -> set[int]:
-    """The cores that this process may run on."""
-    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
+    """Returns the numbers of the cores that this process may run on."""
+    if hasattr(os, "sched_getaffinity"):
+        return os.sched_getaffinity(0)
+    return set(range(os.cpu_count() or 1))
 
 
 def cores() -> int:
-    """How many threads can be kept busy."""
+    """Returns how many threads can be kept busy: the allowed cores, or the CPU quota if that is lower."""
     count = len(affinity())
     return min(count, cpu_quota() or count)
 
 
 @cache
 def cpu_quota() -> int | None:
-    """The tightest quota of CPU time, in cores rounded up, if there is one."""
-    quotas = [
-        _counts(group / "cpu.max")
-        or _counts(group / "cpu.cfs_quota_us") + _counts(group / "cpu.cfs_period_us")
-        for group in _groups("cpu")
-    ]
-    return min((-(-quota[0] // quota[1]) for quota in quotas if len(quota) == 2), default=None)
+    """Returns the tightest cgroup quota of CPU time, rounded up to whole cores, or None if there is none."""
+    quotas = []
+    for group in _cgroup_folders("cpu"):
+        # A quota is so many microseconds of CPU time in each period. Version 2 has both in one file.
+        numbers = _positive_numbers(group / "cpu.max")
+        if not numbers:
+            numbers = _positive_numbers(group / "cpu.cfs_quota_us")
+            numbers += _positive_numbers(group / "cpu.cfs_period_us")
+        if len(numbers) == 2:
+            quota, period = numbers
+            quotas.append(math.ceil(quota / period))
+    return min(quotas, default=None)
 
 
 def memory() -> int:
-    """Bytes of physical memory, or the tightest limit on this process; 8 GiB where the system is silent."""
+    """Returns the bytes that we may use: the least of physical memory, ulimits and cgroup limits."""
     if sys.platform == "win32":
-        return 8 << 30
+        return _ASSUMED_MEMORY
     import resource
 
     limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    limits += [resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)]
-    for group in _groups("memory"):
+    for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA):
+        soft_limit, _ = resource.getrlimit(kind)
+        limits.append(soft_limit)
+    for group in _cgroup_folders("memory"):
         for name in ("memory.max", "memory.high", "memory.limit_in_bytes"):
-            limits += _counts(group / name)
-        # In version 1 this shows the limits of groups above the mount too.
-        stat = _read(group / "memory.stat")
+            limits += _positive_numbers(group / name)
+        # In version 1, this file also shows the limits of groups above the part of the tree that is mounted.
+        stat = _read_or_empty(group / "memory.stat")
         limits += map(int, re.findall(r"^hierarchical_memory_limit (\d+)$", stat, re.MULTILINE))
-    return min(limit for limit in limits if limit > 0)
+    return min(limit for limit in limits if limit > 0)  # An unlimited resource is -1.
 
 
-def _groups(controller: str) -> Iterator[Path]:
-    """The folders of this process's control group and of those above it, in cgroup versions 1 and 2."""
-    own = {}
-    for names, path in re.findall(r"^\d+:([^:\n]*):(.*)$", _read(ROOT / "proc/self/cgroup"), re.MULTILINE):
-        if not names or controller in names.split(","):
-            own["cgroup" if names else "cgroup2"] = PurePosixPath(path)
-    mounts = _read(ROOT / "proc/self/mountinfo")
-    for top, place, kind, options in re.findall(
-        r"^(?:\S+ ){3}(\S+) (\S+) .*- (\S+) \S+ (\S+)$", mounts, re.MULTILINE
-    ):
-        if kind in own and (kind == "cgroup2" or controller in options.split(",")):
-            # A container may have only its own part of the tree mounted.
-            top = _unescaped(top)
-            below = own[kind].relative_to(top) if own[kind].is_relative_to(top) else PurePosixPath()
-            for path in (below, *below.parents):
-                yield ROOT / _unescaped(place).lstrip("/") / path
+def _cgroup_folders(controller: str) -> Iterator[Path]:
+    """Yields the folders of this process's control group and of those above it, in both cgroup versions."""
+    group_by_file_system = {}
+    for line in _MEMBERSHIP.finditer(_read_or_empty(ROOT / "proc/self/cgroup")):
+        if not line["controllers"]:
+            group_by_file_system["cgroup2"] = PurePosixPath(line["path"])
+        elif controller in line["controllers"].split(","):
+            group_by_file_system["cgroup"] = PurePosixPath(line["path"])
+
+    for mount in _MOUNT.finditer(_read_or_empty(ROOT / "proc/self/mountinfo")):
+        group = group_by_file_system.get(mount["file_system"])
+        if group is None:
+            continue
+        if mount["file_system"] == "cgroup" and controller not in mount["options"].split(","):
+            continue
+        # A container may have only its own part of the tree mounted.
+        mounted_part = _unescape(mount["root"])
+        inside = group.relative_to(mounted_part) if group.is_relative_to(mounted_part) else PurePosixPath()
+        mount_point = ROOT / _unescape(mount["mount_point"]).lstrip("/")
+        for path in (inside, *inside.parents):
+            yield mount_point / path
 
 
-def _unescaped(path: str) -> str:
-    return re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), path)
+def _unescape(path: str) -> str:
+    """Decodes the octal escapes in which mountinfo writes a path's spaces and other special characters."""
+    return re.sub(r"\\([0-7]{3})", lambda escape: chr(int(escape[1], 8)), path)
 
 
-def _read(path: Path) -> str:
+def _read_or_empty(path: Path) -> str:
+    """Returns a file's text, or "" if it cannot be read, as on a system without cgroups."""
     try:
         return os.fsdecode(path.read_bytes())
     except OSError:
         return ""
 
 
-def _counts(path: Path) -> list[int]:
-    """A file's positive numbers. With no limit, it is absent or says "max" or -1."""
-    return [int(word) for word in _read(path).split() if word.isdecimal() and int(word)]
+def _positive_numbers(path: Path) -> list[int]:
+    """Returns the positive integers in a cgroup file. With no limit, it is absent or says "max" or -1."""
+    return [int(word) for word in _read_or_empty(path).split() if word.isdecimal() and int(word) > 0]

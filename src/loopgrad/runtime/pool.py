@@ -1,4 +1,9 @@
-"""A bounded pool of large buffers. Fresh memory faults in at a tenth of the speed of reused memory."""
+"""A bounded pool of large buffers, and NumPy-like constructors (``empty``, ``zeros``, ``copy``) that use it.
+
+A training loop allocates the same large arrays in every step. Fresh memory from the system must be faulted in
+page by page, at a tenth of the speed of reused memory. So the NumPy evaluator, the compiled programs and the
+optimizers take their large arrays from here. These are ordinary arrays: nothing has to be freed by hand.
+"""
 
 import math
 import os
@@ -6,34 +11,42 @@ import threading
 import weakref
 from collections import OrderedDict
 from ctypes import addressof, c_char
-from typing import Any
 
 import numpy as np
 
 from loopgrad.runtime import machine, threads
 
-SMALLEST = 1 << 16  # bytes; malloc serves smaller arrays from memory that it already holds
+SMALLEST = 1 << 16
+"""The fewest bytes worth pooling. malloc serves smaller arrays from memory that it already holds."""
 ALIGNMENT = 64
+"""The bytes in a cache line, which is also the widest vector register."""
 
 
 class Pool:
-    """Lends blocks as arrays, and takes each back when its last view has died."""
+    """Lends blocks of memory as arrays, and takes a block back when the last view of its array has died.
+
+    At most ``limit`` bytes are kept idle. Beyond that, blocks of the least recently used size are freed.
+    """
 
     def __init__(self, limit: int) -> None:
         self.limit = limit
         self.idle_bytes = 0
-        self._idle: OrderedDict[int, list[memoryview]] = OrderedDict()  # by size, least recently used first
-        self._lent: dict[int, tuple[weakref.ref[Any], memoryview]] = {}
+        # The idle blocks of each size, with the least recently used size first.
+        self._idle: OrderedDict[int, list[memoryview]] = OrderedDict()
+        # Each lent block, with the weak reference that reports its array's death, by that reference's id.
+        self._lent: dict[int, tuple[weakref.ref[np.ndarray], memoryview]] = {}
+        # Blocks that have come back but are not yet in _idle. Appending to this list needs no lock.
         self._returned: list[memoryview] = []
         self._lock = threading.Lock()
 
     def lend(self, size: int) -> np.ndarray:
-        """At least ``size`` aligned bytes."""
-        grain = max(ALIGNMENT, 1 << max(size.bit_length() - 4, 0))
-        size = -(-size // grain) * grain
+        """Returns an uninitialised, aligned array of at least ``size`` bytes."""
+        # Round up to one of eight sizes between two powers of two, so that similar requests share blocks.
+        granularity = max(ALIGNMENT, 1 << max(size.bit_length() - 4, 0))
+        size += -size % granularity
         block = None
         with self._lock:
-            self._shelve()
+            self._store_returned_blocks()
             if blocks := self._idle.get(size):
                 block = blocks.pop()
                 self.idle_bytes -= size
@@ -41,21 +54,25 @@ class Pool:
             raw = np.empty(size + ALIGNMENT, np.uint8)
             start = -raw.ctypes.data % ALIGNMENT
             block = raw[start : start + size].data
+        # The block is a memoryview, so NumPy makes this array the base of all views, and it outlives them.
         array = np.frombuffer(block, np.uint8)
-        watcher = weakref.ref(array, self._take_back)
-        self._lent[id(watcher)] = watcher, block
+        reference = weakref.ref(array, self._take_back)
+        self._lent[id(reference)] = reference, block
         return array
 
-    def _take_back(self, watcher: "weakref.ref[Any]") -> None:
-        self._returned.append(self._lent.pop(id(watcher))[1])
+    def _take_back(self, reference: "weakref.ref[np.ndarray]") -> None:
+        """Reclaims the block of an array that has died. This is the callback of its weak reference."""
+        _, block = self._lent.pop(id(reference))
+        self._returned.append(block)
         # The garbage collector may call this while the same thread holds the lock, so never wait for it.
         if self._lock.acquire(blocking=False):
             try:
-                self._shelve()
+                self._store_returned_blocks()
             finally:
                 self._lock.release()
 
-    def _shelve(self) -> None:
+    def _store_returned_blocks(self) -> None:
+        """Makes the returned blocks available, then frees blocks down to the limit. The lock must be held."""
         while self._returned:
             block = self._returned.pop()
             self._idle.setdefault(len(block), []).append(block)
@@ -69,29 +86,36 @@ class Pool:
             else:
                 del self._idle[size]
 
-    def unlock(self) -> None:
+    def reset_lock(self) -> None:
+        """Replaces the lock in a forked child, where the thread that may have held it does not exist."""
         self._lock = threading.Lock()
 
 
-POOL = Pool(min(machine.memory() // 16, 2 << 30))
+POOL = Pool(limit=min(machine.memory() // 16, 2 << 30))
+"""The process's pool, which keeps at most a sixteenth of the memory idle, and at most 2 GiB."""
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=POOL.unlock)
+    os.register_at_fork(after_in_child=POOL.reset_lock)
 
 
 def aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    """An uninitialised array that starts on a cache line, however small it is."""
+    """Returns an uninitialised array that starts on a cache line, however small it is."""
     size = math.prod(shape) * dtype.itemsize
     if size >= SMALLEST:
         return np.ndarray(shape, dtype, POOL.lend(size))
     raw = bytearray(size + 2 * ALIGNMENT)
-    return np.ndarray(shape, dtype, raw, -addressof(c_char.from_buffer(raw)) % ALIGNMENT)
+    offset = -addressof(c_char.from_buffer(raw)) % ALIGNMENT
+    return np.ndarray(shape, dtype, raw, offset)
 
 
 def empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    return np.empty(shape, dtype) if math.prod(shape) * dtype.itemsize < SMALLEST else aligned(shape, dtype)
+    """Works as ``np.empty``, but takes a large array from the pool."""
+    if math.prod(shape) * dtype.itemsize < SMALLEST:
+        return np.empty(shape, dtype)
+    return aligned(shape, dtype)
 
 
-def assign(target: np.ndarray, source: Any) -> None:
+def assign(target: np.ndarray, source: np.ndarray | np.generic) -> None:
+    """Does ``target[...] = source``, on several threads if the target is large."""
     if target.size > threads.SHARE:
         threads.apply(lambda part, out: np.copyto(out, part), source, out=target)
     else:
@@ -99,6 +123,7 @@ def assign(target: np.ndarray, source: Any) -> None:
 
 
 def zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """Works as ``np.zeros``, but takes a large array from the pool."""
     if math.prod(shape) * dtype.itemsize < SMALLEST:
         return np.zeros(shape, dtype)
     array = aligned(shape, dtype)
@@ -106,8 +131,8 @@ def zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     return array
 
 
-def copy(array: Any) -> np.ndarray:
-    """A C-ordered copy."""
+def copy(array: np.ndarray | np.generic) -> np.ndarray:
+    """Returns a C-ordered copy, which comes from the pool if it is large."""
     if array.nbytes < SMALLEST:
         return np.array(array, order="C")
     result = empty(array.shape, array.dtype)
