@@ -240,7 +240,7 @@ def test_jvp_refuses_a_rule_that_is_not_linear(bwd, linear):
 
 def test_jvp_is_one_loop_that_keeps_nothing_for_each_step(monkeypatch):
     stacked, run = [], compiler.run
-    monkeypatch.setattr(compiler, "run", lambda loop, *args: stacked.append(loop.ys) or run(loop, *args))
+    monkeypatch.setattr(compiler, "run", lambda loop, *args: stacked.append(len(loop.ys)) or run(loop, *args))
     lg.jvp(lambda w: lg.scan(lambda h, _: (np.tanh(w * h + 1), None), np.ones(4), steps=9)[0], (0.5,), (1.0,))
     assert stacked == [0]
 

@@ -2,16 +2,16 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 from string import ascii_letters
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from loopgrad.autodiff.scan_op import SCAN, truncated
+from loopgrad.autodiff.scan_op import SCAN
+from loopgrad.autodiff.truncation import run_truncated
 from loopgrad.graph import ops
 from loopgrad.graph.core import VALUE, Graph, Node, Op, Value, axis_labels, made, placeholder
-from loopgrad.graph.loop import Loop
+from loopgrad.graph.loop import LENGTHS, Loop, LoopBuilder, Name, Port, Role, with_nodes
 from loopgrad.graph.numerics import labels
 from loopgrad.graph.numpy_api.operands import broadcast, reshaped, transposed
 from loopgrad.graph.source import NeedsValues
@@ -133,56 +133,60 @@ class Batching(Interpreter):
         results = op(*map(self.lowered, args), rule=replace(rule, primal=primal, rules=rules))
         return list(map(self.example, results))
 
-    def _scan(self, op: Op, args: tuple[Any, ...], params: dict[str, Any]) -> list[Value]:
+    def _scan(self, op: Op, args: Sequence[Value], params: dict[str, Any]) -> list[Value]:
+        """Batch a scan. The examples become the rows of its loop, or an axis inside each row that it has."""
         loop: Loop = params["loop"]
         if self.size < 2:  # an axis of size 1 cannot be followed through a step
             return self._one_by_one(lambda *xs: op(*xs, **params), args)
-        # Lengths for each example and row would be two axes of rows.
-        if (loop.masked and self.owns(args[-1]) and args[-1].shape != (1,)) or _fills_tiles(loop):
-            return self._in_turn(args, params)
-        keeps_rows = loop.masked and args[-1].shape != (1,)
-        if keeps_rows and params.get("truncate"):  # which takes the rows to come first
-            counted, operands = truncated(loop, args, params["truncate"])
-            results = op(*operands, **params | {"loop": counted, "truncate": None})
-            return results[: loop.carries] + results[loop.carries + 1 :]
+        lengths = loop.lengths(args)
+        keeps_rows = lengths is not None and lengths.shape != (1,)
+        # Lengths for each example and each row would need two axes of rows.
+        if (keeps_rows and self.owns(lengths)) or _fills_tiles(loop):
+            return self._scan_in_turn(args, params)
+        if keeps_rows and params.get("truncate"):  # the cuts need the rows first, so write them in now
+            return run_truncated(op, args, **params)
 
-        key: tuple[Any, ...] = (
-            Batching,
-            self.size,
-            keeps_rows,
-            *map(self.owns, args[: len(loop.step.inputs)]),
-        )
+        is_mapped = tuple(self.owns(x) for _, x in zip(loop.inputs, args))
+        key = (_batched_loop, self.size, keeps_rows, is_mapped)
         if key not in loop.memo:
-            loop.memo[key] = _batched_loop(loop, self.size, keeps_rows, list(key[3:]))
-        batched, ins, outs = loop.memo[key]
-        first_x, ys = loop.consts + loop.carries, range(loop.carries, loop.carries + loop.ys)
-        operands = [
-            moved(self.stacked(x), 0, int(i >= first_x)) if own else x
-            for i, (x, own) in enumerate(zip(args, ins))
-        ]
-        if loop.masked:
-            operands.append(args[-1] if keeps_rows else self.stacked(args[-1])[:, 0])
-        results = op(*operands, **params | {"loop": batched})
-        return [self.example(moved(y, int(i in ys), 0)) if outs[i] else y for i, y in enumerate(results)]
+            loop.memo[key] = _batched_loop(loop, self.size, keeps_rows, is_mapped)
+        batched: _BatchedLoop = loop.memo[key]
 
-    def _in_turn(self, args: tuple[Any, ...], params: dict[str, Any]) -> list[Value]:
-        """A loop over the examples, whose step is the scan."""
-        loop, order = params["loop"], sorted(range(len(args)), key=lambda i: self.owns(args[i]))
-        shared = len(args) - sum(map(self.owns, args))
-        key = (Batching, *map(self.owns, args))
-        if (known := loop.memo.get(key)) is None or known[
-            0
-        ] != params:  # the latest alone is kept, since T is among these
-            inputs = [placeholder(x.shape, x.dtype) for x in args]
-            step, _ = to_graph(partial(SCAN, **params), inputs, fixed=True, keeps_loops=True)
-            step = Graph([step.inputs[i] for i in order], step.outputs)
-            known = loop.memo[key] = (
-                params,
-                Loop(step, shared, 0, len(step.outputs), interpreted=loop.interpreted),
-            )
-        operands = [self.lowered(args[i]) for i in order]
-        results = SCAN(*operands, loop=known[1], steps=self.size, memory=params["memory"])
+        named = loop.named_operands(args)
+        for x in loop.inputs:
+            if x.name in batched.mapped_inputs:
+                named[x.name] = moved(self.stacked(named[x.name]), 0, _examples_axis(x))
+        if loop.masked and not keeps_rows:
+            named[LENGTHS] = self.stacked(lengths)[:, 0]
+        results = op(*batched.loop.operands(named), **params | {"loop": batched.loop})
+        return [
+            self.example(moved(result, _examples_axis(y), 0)) if y.name in batched.mapped_outputs else result
+            for y, result in zip(loop.outputs, results)
+        ]
+
+    def _scan_in_turn(self, args: Sequence[Value], params: dict[str, Any]) -> list[Value]:
+        """Batch a scan as an outer loop over the examples, whose step is the scan."""
+        loop: Loop = params["loop"]
+        key = (Batching._scan_in_turn, *map(self.owns, args))
+        # Only the latest outer loop is kept, since the number of steps is among the parameters.
+        known_params, outer = loop.memo.get(key, (None, None))
+        if known_params != params:
+            with LoopBuilder(keeps_loops=True) as new:
+                inputs = [
+                    new.add_input(Role.X if self.owns(x) else Role.CONST, x, i) for i, x in enumerate(args)
+                ]
+                for i, y in enumerate(SCAN(*inputs, **params)):
+                    new.add_output(Role.Y, y, i)
+            outer = Loop(new.inputs, new.outputs, interpreted=loop.interpreted)
+            loop.memo[key] = params, outer
+        operands = outer.operands({i: self.lowered(x) for i, x in enumerate(args)})
+        results = SCAN(*operands, loop=outer, steps=self.size, memory=params["memory"])
         return list(map(self.example, results))
+
+
+def _examples_axis(port: Port) -> int:
+    """Where a batched loop's operand or result has its examples: first, or after the time axis."""
+    return 1 if port.role.is_stacked else 0
 
 
 def _fills_tiles(loop: Loop) -> bool:
@@ -205,23 +209,56 @@ def _batched(graph: Graph, size: int, ins: list[bool], outs: list[bool]) -> tupl
     return to_graph(f, like, fixed=True, keeps_loops=True)[0], found
 
 
-def _batched_loop(
-    loop: Loop, size: int, keeps_rows: bool, ins: list[bool]
-) -> tuple[Loop, list[bool], list[bool]]:
-    """The loop with the examples as its rows, or inside each row; and which inputs and outputs have them."""
-    state = slice(loop.consts, loop.consts + loop.carries)
-    own_lengths = loop.masked and not keeps_rows  # so that nothing that varies can be shared
-    if own_lengths:
-        ins[loop.consts :] = [True] * (len(ins) - loop.consts)
+class _BatchedLoop(NamedTuple):
+    """A loop for many examples, and the names of the ports that have an axis of examples in front."""
+
+    loop: Loop
+    mapped_inputs: set[Name]
+    mapped_outputs: set[Name]
+
+
+def _batched_loop(loop: Loop, size: int, keeps_rows: bool, is_mapped: Sequence[bool]) -> _BatchedLoop:
+    """The loop for ``size`` examples, in which the inputs flagged by ``is_mapped`` differ between them.
+
+    The examples become the rows, unless the loop ``keeps_rows`` of its own because they have lengths.
+    """
+    inputs = {x.name for x, mapped in zip(loop.inputs, is_mapped) if mapped}
+    outputs: set[Name] = set()
+    if loop.masked and not keeps_rows:  # each example stops at its own length, so only consts can be shared
+        inputs |= {x.name for x in loop.carries + loop.xs}
+        outputs |= {y.name for y in loop.outputs}
+
+    # A shared carry that comes to depend on a mapped value must be mapped from the start.
+    carries = {carry.name for carry in loop.carries}
     while True:
-        others = [own_lengths] * (len(loop.step.outputs) - loop.carries)
-        step, outs = _batched(loop.step, size, ins, ins[state] + others)
-        if outs[: loop.carries] == ins[state]:
+        outputs |= inputs & carries
+        step, found = _batched(
+            loop.step,
+            size,
+            [x.name in inputs for x in loop.inputs],
+            [y.name in outputs for y in loop.outputs],
+        )
+        outputs = {y.name for y, mapped in zip(loop.outputs, found) if mapped}
+        if outputs & carries <= inputs:
             break
-        ins[state] = outs[: loop.carries]
-    mapped = ins[loop.consts :] + outs
-    if keeps_rows:
-        batch = tuple(None if axis is None else axis + own for axis, own in zip(loop.batch_axes, mapped))
-    else:
-        batch = tuple(0 if own else None for own in mapped)
-    return replace(loop, step=step, batch=batch, memo={}), ins, outs
+        inputs |= outputs & carries
+
+    def batched_ports(ports: Sequence[Port], nodes: Sequence[Node], mapped: set[Name]) -> list[Port]:
+        with_axes = []
+        for port in ports:
+            if keeps_rows:
+                axis = loop.axis(port)
+                if axis is not None and port.name in mapped:
+                    axis += 1
+            else:
+                axis = 0 if port.name in mapped and port.role is not Role.CONST else None
+            with_axes.append(replace(port, axis=axis))
+        return with_nodes(with_axes, nodes)
+
+    batched = replace(
+        loop,
+        inputs=batched_ports(loop.inputs, step.inputs, inputs),
+        outputs=batched_ports(loop.outputs, step.outputs, outputs),
+        axes_given=True,
+    )
+    return _BatchedLoop(batched, inputs, outputs)

@@ -1,83 +1,123 @@
-"""The derivative of a loop: a forward loop that saves what is dear, and a backward loop that uses it."""
+"""The derivative of a loop: a forward loop that saves residuals, and a backward loop that reads them.
+
+This is backpropagation through time as a rewrite of graphs. A ``Loop`` comes in, and two come out, which
+``scan_op.py`` runs. For the step ``h' = tanh(h @ w + x)``:
+
+    forward     const w; carry h; x            ->  carry h'; saved h, h'
+    backward    const w; carry g; x h, h'      ->  carry d @ w.T; y d; total h.T @ d     (d = g * (1 - h'**2))
+
+The backward loop runs the other way in time. It carries the cotangents of the carries, stacks those of the
+xs and sums those of the consts. A **residual** is a value of the forward step that the backward step needs.
+Expensive ones are saved for every step, and cheap ones are recomputed from those.
+"""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from enum import Enum, auto
+from typing import NamedTuple
 
 import numpy as np
 
 from loopgrad.autodiff.hoisting import stepping
-from loopgrad.autodiff.tape import Tape, backward_pass
+from loopgrad.autodiff.tape import Tape, backward_pass, is_float
 from loopgrad.graph import ops
 from loopgrad.graph.core import CONSTANT, ITEM, Graph, Node, Op, Value, ancestors, evaluate
-from loopgrad.graph.loop import Loop
+from loopgrad.graph.loop import Loop, Name, Port, Role, with_nodes
 from loopgrad.graph.rows import Rows, RowsInteract, reachable
 from loopgrad.graph.trace import Trace, to_graph
 from loopgrad.graph.tracer import Tracer
 
+MOST_TERMS = 64  # into which the cotangent of one const is split
+MOST_RECOMPUTED = 32  # operations that the backward step may spend to avoid saving one residual
+
 _MARK = Op("mark", NotImplemented, NotImplemented, lambda i, g, y, x, *, marker: np.where(marker, g, 0))
+"""The identity, on a tape only. Its derivative ties the cotangent to the rows: see ``run_marked``."""
+
+
+class Source(Enum):
+    """Where an operand of a backward loop comes from."""
+
+    OPERAND = auto()  # of the forward loop
+    RESULT = auto()  # of the forward loop: a residual
+    COTANGENT = auto()  # of one of the forward loop's results
+    MARKER = auto()  # True for each step and row: see ``run_marked``
+
+
+class Feed(NamedTuple):
+    """One operand of a backward loop: its source, and the name of the forward loop's port there."""
+
+    source: Source
+    name: Name
 
 
 @dataclass
 class Backward:
-    """A backward loop, and where its operands come from and its results go."""
+    """A backward loop, and how it connects to the forward loop.
+
+    Attributes:
+        loop: The backward loop.
+        feeds: Where the operand of each of its inputs comes from.
+        targets: For each of its results, the name of the forward input to whose cotangent it adds.
+    """
 
     loop: Loop
-    consts: list[int]  # its consts are these inputs of the forward step, then the cotangents of `totals`
-    totals: list[int]
-    carries: list[int]  # it carries the cotangents of these outputs
-    ys: list[int]  # its xs are the cotangents of these outputs, then `xs` of the inputs, then results `saved`
-    xs: list[int]
-    saved: list[int]
-    marked: bool  # whether a last x follows, which is true for each step and row
-    targets: list[int]  # for each result, the forward input to whose cotangent it adds
+    feeds: list[Feed]
+    targets: list[Name]
 
 
 class Derivative:
-    """``loop`` differentiated for the inputs that are ``wanted``.
+    """A loop, differentiated with respect to some of its inputs. Get one from ``derivative``.
 
-    The step is run once on a tape whose values are traced, so that each sweep leaves a graph behind.
+    The step is run once on a tape whose values are themselves traced. Each backward pass over that tape
+    therefore leaves a graph behind, which is the step of a backward loop.
+
+    Attributes:
+        loop: The loop that is differentiated.
+        wanted: For each input, whether it needs a cotangent.
+        forward: The loop with the residuals as further outputs.
+        unsaved: The forward loop without those. Unlike ``loop``, it runs the ``fwd`` of custom functions.
+        saved_bytes: The size of the residuals of one step.
     """
 
     def __init__(self, loop: Loop, wanted: Sequence[bool]) -> None:
         self.loop = loop
-        self._sources = _sources(loop)
         self.wanted = active_inputs(loop, wanted)
+        self._sources = _cotangent_sources(loop)
+        self._backward_loops: dict[tuple[bool, ...], Backward] = {}
 
         self._trace = Trace(fixed=True)
         self._trace.watcher = None
         args = [self._trace.input(x.shape, x.dtype) for x in loop.step.inputs]
-        self._inputs = [x.node for x in args]
+        inputs = with_nodes(loop.with_axes(loop.inputs), [x.node for x in args])
         self._marker = self._trace.input((loop.rows.size if loop.rows else 1,), ops.BOOL)
         with Tape() as self._tape:
             self._tape.watcher = None
             args = [self._tape.input(x) if want else x for x, want in zip(args, self.wanted)]
-            results = marking(loop, args, self._marked)
-        self._taped_inputs = {i: x.node for i, x in enumerate(args) if self.wanted[i]}
-        self._taped_results = {i: y.node for i, y in enumerate(results) if self._tape.owns(y)}
-        outputs = [self._trace.node(y.node.value if self._tape.owns(y) else y) for y in results]
+            results = run_marked(loop, args, self._mark)
+        self._taped_inputs = self._on_tape(loop.named_operands(args))
+        self._taped_outputs = self._on_tape(loop.named_results(results))
+        nodes = [self._trace.node(y.node.value if self._tape.owns(y) else y) for y in results]
+        outputs = with_nodes(loop.with_axes(loop.outputs), nodes)
+        self.unsaved = replace(loop, inputs=inputs, outputs=outputs, axes_given=True)
 
-        _, cotangents = self._backward_pass(list(self._taped_results))
-        self._residuals = _worth_saving(loop, self._inputs, list(cotangents.values()), outputs)
-        split = loop.carries + loop.ys
-        # An output that the backward loop needs is not saved again. Only floats are out of the user's reach.
-        stacked = {y: i for i, y in enumerate(outputs) if loop.carries <= i < split and y.dtype.kind in "fc"}
-        extra = [node for node in self._residuals if node not in stacked]
-        self._result_of = stacked | {node: split + k for k, node in enumerate(extra)}
-        step = Graph(self._inputs, [*outputs[:split], *extra, *outputs[split:]])
-        axes, end = loop.batch_axes, len(self._inputs) - loop.consts + split
-        batch = (*axes[:end], *[None] * len(extra), *axes[end:])
-        self.forward = replace(
-            loop, step=step, ys=loop.ys + len(extra), batch=batch, saved=len(extra), memo={}
-        )
+        _, cotangents = self._backward_pass([y for y in outputs if y.name in self._taped_outputs])
+        self._residuals = _choose_residuals(self.unsaved, list(cotangents.values()))
+        # A y that is also a residual is not saved twice. Only floats are out of the user's reach, on a tape.
+        stacked = {y.node: y.name for y in self.unsaved.ys if is_float(y.node)}
+        saved = [Port(node, Role.SAVED) for node in self._residuals if node not in stacked]
+        self._result_name = stacked | {port.node: port.name for port in saved}
+        outputs = [replace(y, role=Role.Y) if y.role is Role.SAVED else y for y in outputs]
+        self.forward = replace(self.unsaved, outputs=outputs + saved)
         _check_rows(self.forward)
-        self.unsaved = replace(loop, step=Graph(self._inputs, outputs), batch=loop.batch_axes, memo={})
-        """The forward loop without what it saves. Unlike ``loop``, it runs custom functions' ``fwd``."""
-        self.saved_bytes = sum(map(_bytes, extra))
-        self._backward: dict[tuple[bool, ...], Backward] = {}
+        self.saved_bytes = sum(_bytes(port.node) for port in saved)
 
-    def _marked(self, x: Value, axis: int) -> Value:
+    def _on_tape(self, values: dict[Name, Value]) -> dict[Name, Node]:
+        """The tape's nodes for those of the values that are differentiated."""
+        return {name: x.node for name, x in values.items() if self._tape.owns(x)}
+
+    def _mark(self, x: Value, axis: int) -> Value:
+        """``x`` unchanged, but its cotangent will pass through a ``where`` on the marker, along ``axis``."""
         if not self._tape.owns(x):
             return x
         marker = self._marker.reshape(-1, *[1] * (x.ndim - axis - 1))
@@ -85,200 +125,268 @@ class Derivative:
         self._tape.nodes.append(node)
         return Tracer(self._tape, node)
 
-    def _backward_pass(self, given: list[int]) -> tuple[dict[int, Node], dict[int, Node]]:
-        """Placeholders for the cotangents of these outputs, and those of the inputs that they reach."""
-        gs = {
-            i: self._trace.input(self.loop.step.outputs[i].shape, self.loop.step.outputs[i].dtype)
-            for i in given
-        }
-        seeds = [(self._taped_results[i], g) for i, g in gs.items() if i in self._taped_results]
+    def _backward_pass(self, outputs: Sequence[Port]) -> tuple[dict[Name, Node], dict[Name, Node]]:
+        """Trace one backward step.
+
+        Returns:
+            A placeholder for the cotangent of each of ``outputs``, and the cotangent that follows for each
+            input that they reach, both by name.
+        """
+        given = {y.name: self._trace.input(y.node.shape, y.node.dtype) for y in outputs}
+        seeds = [(self._taped_outputs[name], g) for name, g in given.items() if name in self._taped_outputs]
         found = backward_pass(self._tape.nodes, seeds, list(self._taped_inputs.values()))
-        cotangents = {i: self._trace.node(g) for i, g in zip(self._taped_inputs, found) if g is not None}
-        return {i: g.node for i, g in gs.items()}, cotangents
+        cotangents = {
+            name: self._trace.node(g) for name, g in zip(self._taped_inputs, found) if g is not None
+        }
+        return {name: g.node for name, g in given.items()}, cotangents
 
     def backward(self, present: tuple[bool, ...]) -> Backward:
         """The backward loop for when only the outputs that are ``present`` have cotangents."""
-        if present not in self._backward:
+        if present not in self._backward_loops:
             with stepping(None):  # this trace may be older than the step that asks
-                self._backward[present] = self._derive(present)
-        return self._backward[present]
+                self._backward_loops[present] = self._derive_backward(present)
+        return self._backward_loops[present]
 
-    def _derive(self, present: tuple[bool, ...]) -> Backward:
-        loop, inputs = self.loop, self._inputs
-        const_slots, carry_slots, x_slots = loop.split_inputs(range(len(inputs)))
-        live = reachable([y for y, has in zip(loop.step.outputs, present) if has], self._sources)
-        carries = [
-            k
-            for k, i in enumerate(carry_slots)
-            if self.wanted[i] and (present[k] or loop.step.inputs[i] in live)
-        ]
-        _, ys, totals = loop.split_outputs(range(len(present)))
-        ys, totals = ([i for i in part if present[i] and i in self._taped_results] for part in (ys, totals))
-        gs, cotangents = self._backward_pass(carries + ys + totals)
+    def _outputs_with_cotangents(self, present: tuple[bool, ...]) -> list[Port]:
+        """The forward loop's outputs that get a cotangent: from outside, or a carry from the next step."""
+        loop = self.loop
+        given = [y for y, has_cotangent in zip(loop.outputs, present) if has_cotangent]
+        reached = reachable([y.node for y in given], self._sources)
+        names = {y.name for y in given if y.role is not Role.CARRY and y.name in self._taped_outputs}
+        for old, new in zip(loop.carries, loop.new_carries):
+            if old.name in self._taped_inputs and (new in given or old.node in reached):
+                names.add(new.name)
+        return [y for y in self.forward.outputs if y.name in names]
 
-        results = [
-            (i, cotangents.get(i) or self._zeros(inputs[i])) for i in (carry_slots[k] for k in carries)
-        ]
-        results += [(i, cotangents[i]) for i in x_slots if i in cotangents]
-        stacked = len(results) - len(carries)
-        # Each use of a weight gets a total of its own, since one may be per-row and another shared.
-        results += [(i, term) for i in const_slots if i in cotangents for term in _terms(cotangents[i])]
-        outputs = [node for _, node in results]
+    def _derive_backward(self, present: tuple[bool, ...]) -> Backward:
+        seeded = self._outputs_with_cotangents(present)
+        placeholders, cotangents = self._backward_pass(seeded)
+        outputs, targets = self._backward_outputs(seeded, cotangents)
+        feeds = self._backward_inputs(seeded, placeholders, [y.node for y in outputs])
 
-        needed = ancestors(outputs, self._residuals)
-        used = {*outputs, *needed, *[arg for node in needed for arg in node.args]}
-        consts, xs = ([i for i in slots if inputs[i] in used] for slots in (const_slots, x_slots))
-        saved = [node for node in self._residuals if node in used]
-        cut = [inputs[i] for i in consts] + [gs[i] for i in totals + carries + ys] + [inputs[i] for i in xs]
-        marked = self._marker.node in used
-        cut += saved + [self._marker.node] * marked
-        step, _ = to_graph(Graph(cut, outputs), cut, fixed=True)
-
-        axes_in, axes_out = (
-            self.forward.axes(self.forward.flat.inputs),
-            self.forward.axes(self.forward.flat.outputs),
-        )
-        batch = [axes_out[i] for i in carries + ys] + [axes_in[i] for i in xs]
-        kept = [self._result_of[node] for node in saved]
-        batch += [axes_out[i] for i in kept] + [0] * marked
-        back = Loop(
-            step,
-            len(consts + totals),
-            len(carries),
-            stacked,
-            not loop.reverse,
-            loop.masked,
-            tuple(batch),
-            interpreted=loop.interpreted,
+        # The residuals are inner nodes of the trace. Tracing again from them turns them into placeholders.
+        inputs = list(feeds.values())
+        cut = [x.node for x in inputs]
+        step, _ = to_graph(Graph(cut, [y.node for y in outputs]), cut, fixed=True)
+        back = replace(
+            self.forward,
+            inputs=with_nodes(inputs, step.inputs),
+            outputs=with_nodes(outputs, step.outputs),
+            reverse=not self.loop.reverse,
         )
         _check_rows(back)
-        return Backward(back, consts, totals, carries, ys, xs, kept, marked, [i for i, _ in results])
+        feed_named = {port.name: feed for feed, port in feeds.items()}
+        return Backward(back, [feed_named[port.name] for port in back.inputs], back.results(targets))
 
-    def _zeros(self, like: Node) -> Node:
-        return self._trace.node(ops.zeros(like.shape, like.dtype))
+    def _backward_outputs(
+        self, seeded: Sequence[Port], cotangents: dict[Name, Node]
+    ) -> tuple[list[Port], dict[Name, Name]]:
+        """The outputs of the backward step, and by their names the forward input that each adds to."""
+        carried = {y.name for y in seeded if y.role is Role.CARRY}
+        outputs: list[Port] = []
+        targets: dict[Name, Name] = {}
+        for x in self.forward.inputs:
+            if x.role is Role.CARRY and x.name in carried:
+                g = cotangents.get(x.name) or self._trace.node(ops.zeros(x.node.shape, x.node.dtype))
+                ports = [Port(g, Role.CARRY, name=Feed(Source.COTANGENT, x.name))]
+            elif x.role is Role.X and x.name in cotangents:
+                ports = [Port(cotangents[x.name], Role.Y)]
+            elif x.role is Role.CONST and x.name in cotangents:
+                # Each use of a weight gets a total of its own, since one may be per-row and another shared.
+                ports = [Port(term, Role.TOTAL) for term in _terms(cotangents[x.name])]
+            else:
+                continue
+            outputs += ports
+            targets |= {port.name: x.name for port in ports}
+        return outputs, targets
+
+    def _backward_inputs(
+        self, seeded: Sequence[Port], placeholders: dict[Name, Node], outputs: list[Node]
+    ) -> dict[Feed, Port]:
+        """The inputs of the backward step: the cotangents, and whatever else ``outputs`` read."""
+        forward = self.forward
+        needed = ancestors(outputs, self._residuals)
+        used = {*outputs, *needed, *[arg for node in needed for arg in node.args]}
+        inputs: dict[Feed, Port] = {}
+
+        def add(feed: Feed, node: Node, role: Role, axis: int | None = None) -> None:
+            inputs[feed] = Port(node, role, axis, feed)
+
+        for const in forward.consts:
+            if const.node in used:
+                add(Feed(Source.OPERAND, const.name), const.node, Role.CONST)
+        for y in seeded:
+            feed = Feed(Source.COTANGENT, y.name)
+            if y.role is Role.TOTAL:
+                add(feed, placeholders[y.name], Role.CONST)
+            else:
+                add(feed, placeholders[y.name], Role.X if y.role.is_stacked else Role.CARRY, forward.axis(y))
+        for x in forward.xs:
+            if x.node in used:
+                add(Feed(Source.OPERAND, x.name), x.node, Role.X, forward.axis(x))
+        axis_of_result = {y.name: forward.axis(y) for y in forward.ys}
+        for residual in self._residuals:
+            if residual in used:
+                name = self._result_name[residual]
+                add(Feed(Source.RESULT, name), residual, Role.X, axis_of_result[name])
+        if self._marker.node in used:
+            add(Feed(Source.MARKER, None), self._marker.node, Role.X, 0)
+        return inputs
+
+
+def derivative(loop: Loop, wanted: Sequence[bool]) -> Derivative:
+    """The derivative of ``loop`` with respect to the operands that are ``wanted``. It is cached."""
+    key = (Derivative, *wanted[: len(loop.inputs)])
+    if key not in loop.memo:
+        # Two requests that differ only in carries which become active anyway share one derivative.
+        found = Derivative(loop, wanted)
+        loop.memo[key] = loop.memo.setdefault((Derivative, *found.wanted), found)
+    return loop.memo[key]
 
 
 def _check_rows(loop: Loop) -> None:
+    """Refuse a derived loop whose rows interact. The step's own did not, so a custom rule is the cause."""
     try:
         _ = loop.rows
     except RowsInteract as error:
         raise ValueError(f"with lengths, rows may not interact, but in a custom derivative {error}") from None
 
 
-def marking(loop: Loop, args: Sequence[Value], mark: Callable[[Value, int], Value]) -> list[Value]:
-    """The results of the step, with ``mark(x, batch axis)`` wherever a per-row value leaves the rows.
+def run_marked(loop: Loop, args: Sequence[Value], mark: Callable[[Value, int], Value]) -> list[Value]:
+    """Run the step, with ``mark(x, batch_axis)`` on each per-row value that is summed over rows or steps.
 
-    The cotangent of a sum over rows or steps is the same for all, and would come back with nothing
-    to show that it has a batch axis. Rows past their length would then count. So it is with tangents.
+    The cotangent of such a sum is the same for every row. It would come back as a broadcast, with nothing to
+    show that it has a batch axis, and rows past their length would then count in the gradient. So ``mark``
+    passes it through a ``where`` on the **marker**, an input that is True for each row, and that ties it to
+    the batch axis. ``jvp`` marks tangents for the same reason.
     """
-    rows, (_, inlined) = loop.rows or Rows(1), loop.inlined
+    rows = loop.rows or Rows(1)
+    _, inlined = loop.inlined
 
     def marked(values: Sequence[Value], axes: Sequence[int | None]) -> list[Value]:
         return [x if axis is None else mark(x, axis) for x, axis in zip(values, axes)]
 
-    def rule(node: Node, values: list[Any]) -> Any:
-        if node.op.stage and rows.sums:  # the sum may be inside it
+    def rule(node: Node, values: list[Value]) -> Value:
+        flat_node = inlined.get(node, node)
+        if node.op.stage and rows.sums:  # the sum may be inside this custom function
             values = marked(values, [rows.axis.get(inlined[arg]) for arg in node.args])
-        elif (flat := inlined.get(node, node)) in rows.sums and node.op is not ITEM:
-            axes = [rows.axis.get(arg, rows.used_as.get((flat, i))) for i, arg in enumerate(flat.args)]
-            values = marked(values, axes)
+        elif flat_node in rows.sums and node.op is not ITEM:
+            values = marked(values, argument_axes(rows, flat_node))
         return evaluate(node, values)
 
-    env = loop.step.values(args, rule)
-    carries, ys, totals = loop.split_outputs([env[y] for y in loop.step.outputs])
-    return [*carries, *ys, *marked(totals, loop.split_outputs(loop.axes(loop.flat.outputs))[2])]
+    values = loop.step.values(args, rule)
+    axes = [loop.axis(y) if y.role is Role.TOTAL else None for y in loop.outputs]
+    return marked([values[y.node] for y in loop.outputs], axes)
 
 
-def derivative(loop: Loop, wanted: Sequence[bool]) -> Derivative:
-    key = (Derivative, *wanted[: len(loop.step.inputs)])
-    if key not in loop.memo:
-        found = Derivative(loop, wanted)
-        loop.memo[key] = loop.memo.setdefault((Derivative, *found.wanted), found)
-    return loop.memo[key]
+def argument_axes(rows: Rows, node: Node) -> list[int | None]:
+    """The batch axis of each argument of ``node``, counting consts that line up with the rows there."""
+    return [rows.axis.get(arg, rows.used_as.get((node, i))) for i, arg in enumerate(node.args)]
 
 
 def active_inputs(loop: Loop, wanted: Sequence[bool]) -> list[bool]:
-    """The inputs of the step that are ``wanted``, and the carries that come to depend on those."""
+    """For each input, whether it is ``wanted``, or is a carry that comes to depend on one that is."""
     users: dict[Node, list[Node]] = {}
-    for node, sources in _sources(loop).items():
+    for node, sources in _cotangent_sources(loop).items():
         for source in sources:
             users.setdefault(source, []).append(node)
     active = reachable([x for x, want in zip(loop.step.inputs, wanted) if want], users)
     return [x in active for x in loop.step.inputs]
 
 
-def _sources(loop: Loop) -> dict[Node, list[Node]]:
-    """For each value, those to which it passes a cotangent. A carry passes it to the step before."""
-    sources = {
-        node: [arg for arg in node.args if arg.dtype is None or arg.dtype.kind in "fc"]
-        for node in loop.step.nodes
-        if node.op.linearize or ((node.op.vjp or node.op is ITEM) and node.dtype.kind in "fc")
-    }
-    _, carries, _ = loop.split_inputs(loop.step.inputs)
-    return sources | {
-        carry: [new] for carry, new in zip(carries, loop.step.outputs) if carry.dtype.kind in "fc"
-    }
+def _cotangent_sources(loop: Loop) -> dict[Node, list[Node]]:
+    """For each node, those to which it passes a cotangent. A carry passes it to the step before."""
+    sources = {}
+    for node in loop.step.nodes:
+        if node.op.linearize or ((node.op.vjp or node.op is ITEM) and is_float(node)):
+            sources[node] = [arg for arg in node.args if arg.dtype is None or is_float(arg)]
+    for old, new in zip(loop.carries, loop.new_carries):
+        if is_float(old.node):
+            sources[old.node] = [new.node]
+    return sources
 
 
 def _terms(total: Node) -> list[Node]:
+    """Split a sum ``a + b + c`` of equal shapes into its terms."""
     terms: list[Node] = []
     stack = [total]
     while stack:
         node = stack.pop()
-        if (
-            node.op is ops.ADD
-            and all(arg.shape == node.shape for arg in node.args)
-            and len(terms) + len(stack) < 64
-        ):
+        is_sum = node.op is ops.ADD and all(arg.shape == node.shape for arg in node.args)
+        if is_sum and len(terms) + len(stack) < MOST_TERMS:
             stack += node.args
         else:
             terms.append(node)
     return terms
 
 
-def _bytes(node: Any) -> int:
+def _bytes(node: Node) -> int:
     return math.prod(node.shape) * node.dtype.itemsize
 
 
-def _is_expensive(node: Node) -> bool:
-    if node.op is ops.EINSUM:  # an outer product is no dearer than a multiplication
+def _cannot_recompute(node: Node) -> bool:
+    """Whether a value is an input, or too expensive for the backward step to compute again."""
+    if node.op is ops.EINSUM:  # an outer product costs no more than a multiplication
         return math.prod(node.args[0].shape) * math.prod(node.args[1].shape) > math.prod(node.shape)
-    return node.op.save_for_backward or node.op is ITEM
+    return not node.args or node.op.save_for_backward or node.op is ITEM
 
 
-def _worth_saving(loop: Loop, inputs: list[Node], cotangents: list[Node], outputs: list[Node]) -> list[Node]:
-    """The forward values from which the backward step can cheaply recompute the others that it needs."""
-    consts, carries, xs = loop.split_inputs(inputs)
-    forward = ancestors(outputs, inputs)
-    known = set(forward)  # and with one result of an operation come the others
-    forward += [x for x in ancestors(cotangents, known) if x.op is ITEM and x.args[0] in known]
-    free = {*consts, *xs}  # at hand in the backward loop without being saved
+def _choose_residuals(loop: Loop, cotangents: list[Node]) -> list[Node]:
+    """The forward values to save, from which the backward step can cheaply recompute the others it needs.
+
+    Args:
+        loop: The forward loop.
+        cotangents: The outputs of the backward step, in the same trace as that loop's step.
+    """
+    consts, carries, xs = loop.split_inputs(loop.step.inputs)
+    forward = ancestors(loop.step.outputs, loop.step.inputs)
+    computed = set(forward)  # and with one result of an operation come its other results
+    forward += [x for x in ancestors(cotangents, computed) if x.op is ITEM and x.args[0] in computed]
+
+    available = {*consts, *xs}  # what the backward step has without saving more
     varying = {*carries, *xs}
     for node in forward:
-        (free if varying.isdisjoint(node.args) else varying).add(node)
-    backward = ancestors(cotangents, [*inputs, *forward])
-    read = {*cotangents, *[arg for node in backward for arg in node.args]}
-    needed = [node for node in (*carries, *forward) if node in read and node not in free]
-
-    def is_source(node: Node) -> bool:
-        return not node.args or _is_expensive(node)
-
-    saved = [node for node in needed if node.op is not CONSTANT and is_source(node)]
-    free.update(saved)
-    for node in needed:
-        if node in free:
-            continue
-        seen, stack = {node}, [node]
-        sources: list[Node] = []
-        while stack and len(seen) < 32:
-            for arg in stack.pop().args:
-                if arg not in seen and arg not in free:
-                    seen.add(arg)
-                    (sources if is_source(arg) else stack).append(arg)
-        if stack or sum(_bytes(source) for source in sources) >= _bytes(node):
-            saved.append(node)
-            free.add(node)
+        if varying.isdisjoint(node.args):
+            available.add(node)
         else:
-            saved += sources
-            free |= seen
+            varying.add(node)
+    backward = ancestors(cotangents, [*loop.step.inputs, *forward])
+    read = {*cotangents, *[arg for node in backward for arg in node.args]}
+    needed = [node for node in (*carries, *forward) if node in read and node not in available]
+
+    saved = [node for node in needed if node.op is not CONSTANT and _cannot_recompute(node)]
+    available.update(saved)
+    for node in needed:
+        if node in available:
+            continue
+        recipe = _recipe(node, available)
+        if recipe is None or sum(map(_bytes, recipe.to_save)) >= _bytes(node):
+            saved.append(node)
+            available.add(node)
+        else:
+            saved += recipe.to_save
+            available |= recipe.nodes
     return saved
+
+
+class _Recipe(NamedTuple):
+    """How to recompute a value: the further residuals that it takes, and all the nodes on the way."""
+
+    to_save: list[Node]
+    nodes: set[Node]
+
+
+def _recipe(node: Node, available: Collection[Node]) -> _Recipe | None:
+    """How to recompute ``node`` by cheap operations, or None if that takes too many."""
+    recipe = _Recipe([], {node})
+    stack = [node]
+    while stack and len(recipe.nodes) < MOST_RECOMPUTED:
+        for arg in stack.pop().args:
+            if arg in recipe.nodes or arg in available:
+                continue
+            recipe.nodes.add(arg)
+            if _cannot_recompute(arg):
+                recipe.to_save.append(arg)
+            else:
+                stack.append(arg)
+    return None if stack else recipe

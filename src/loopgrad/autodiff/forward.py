@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 
 from loopgrad.autodiff.custom import CUSTOM
-from loopgrad.autodiff.derive import active_inputs, marking
-from loopgrad.autodiff.scan_op import SCAN, truncated
+from loopgrad.autodiff.derive import active_inputs, run_marked
+from loopgrad.autodiff.scan_op import SCAN
 from loopgrad.autodiff.tape import Tape, backward_pass, closes_over_weights
+from loopgrad.autodiff.truncation import run_truncated
 from loopgrad.graph import ops
 from loopgrad.graph.core import INPUT, ITEM, VALUE, Graph, Node, Op, Value, ancestors, placeholder
-from loopgrad.graph.loop import Loop
+from loopgrad.graph.loop import LENGTHS, Loop, LoopBuilder, Role
 from loopgrad.graph.numpy_api.operands import broadcast
 from loopgrad.graph.numpy_api.reductions import NORM
 from loopgrad.graph.source import tracing_error
@@ -98,23 +99,27 @@ class Forward(Interpreter):
             tangent = _LEAVING(y, moves & (y == 0), tangent)
         return self.dual(y, tangent)
 
-    def _scan(self, args: Sequence[Value], *, loop: Loop, truncate: int | None = None, **options: Any) -> Any:
+    def _scan(
+        self, args: Sequence[Value], *, loop: Loop, truncate: int | None = None, **options: int
+    ) -> list[Value]:
+        """Run one loop that carries the tangents beside the values, and so saves nothing for each step."""
         if truncate:
-            counted, operands = truncated(loop, args, truncate)
-            results = self._scan(operands, loop=counted, **options)
-            return results[: loop.carries] + results[loop.carries + 1 :]
-        key: tuple[Any, ...] = (Forward, *map(self.owns, args[: len(loop.step.inputs)]))
+            return run_truncated(SCAN, args, loop, truncate, **options)
+        has_tangent = tuple(self.owns(x) for _, x in zip(loop.inputs, args))
+        key = (_TangentLoop, has_tangent)
         if key not in loop.memo:
-            loop.memo[key] = _with_tangents(loop, key[1:])
-        both, ins, outs = loop.memo[key]
-        operands = [
-            np.ones(args[-1].shape, bool)
-            if i is None
-            else (self.tangent if is_tangent else self.value)(args[i])
-            for i, is_tangent in ins
-        ]
-        found = dict(zip(outs, SCAN(*operands, *args[len(loop.step.inputs) :], loop=both, **options)))
-        return [self.dual(found[i, False], found.get((i, True))) for i in range(len(loop.step.outputs))]
+            loop.memo[key] = _TangentLoop(loop, has_tangent)
+        both: _TangentLoop = loop.memo[key]
+
+        duals = loop.named_operands(args)
+        named = {name: self.value(x) for name, x in duals.items()}
+        for name, tangent_name in both.input_tangents.items():
+            named[tangent_name] = self.tangent(duals[name])
+        if loop.masked:
+            named[both.marker] = np.ones(named[LENGTHS].shape, bool)
+        results = both.loop.named_results(SCAN(*both.loop.operands(named), loop=both.loop, **options))
+        tangents = {name: results[tangent_name] for name, tangent_name in both.output_tangents.items()}
+        return [self.dual(results[y.name], tangents.get(y.name)) for y in loop.outputs]
 
 
 def _transposed(op: Op, values: list[Value], tangents: Tangents, params: Any) -> tuple[list[Value], Tangents]:
@@ -196,51 +201,51 @@ def _has_fixed_slopes(node: Node, moving: list[bool]) -> bool:
     return {x.node for x in (y, *itertools.compress(args, moving))}.isdisjoint(needed)
 
 
-Slot = tuple[Any, bool]  # an input or output of the first loop, and whether this is its tangent
+class _TangentLoop:
+    """A loop that computes the tangents of another's outputs beside their values.
 
+    Args:
+        loop: The loop that is differentiated.
+        has_tangent: For each of its inputs, whether it is given a tangent.
 
-def _with_tangents(loop: Loop, given: Sequence[bool]) -> tuple[Loop, list[Slot], list[Slot]]:
-    """The loop that also carries tangents, and what its inputs and outputs are.
-
-    With lengths it has one more carry, numbered None, which is true for each row.
+    Attributes:
+        loop: The new loop. The ports for values keep their names.
+        input_tangents: For the name of each input that has a tangent, the name of the tangent's port.
+        output_tangents: The same for the outputs.
+        marker: The name of one more carry that a masked loop has, True for each row: see ``run_marked``.
     """
-    active, step = active_inputs(loop, given), loop.step
 
-    def slots(part: Sequence[int], has_tangent: Sequence[bool]) -> list[Slot]:
-        return [(i, False) for i in part] + [(i, True) for i in part if has_tangent[i]]
+    def __init__(self, loop: Loop, has_tangent: Sequence[bool]) -> None:
+        inputs, outputs = loop.with_axes(loop.inputs), loop.with_axes(loop.outputs)
+        outputs = [replace(y, role=Role.Y) if y.role is Role.SAVED else y for y in outputs]
+        active = list(itertools.compress(inputs, active_inputs(loop, has_tangent)))
+        self.input_tangents = {x.name: object() for x in active}
+        self.output_tangents = {x.name: self.input_tangents[x.name] for x in active if x.role is Role.CARRY}
+        self.marker = object()
 
-    consts, carries, xs = (slots(part, active) for part in loop.split_inputs(range(len(step.inputs))))
-    marker: list[Slot] = [(None, False)] if loop.masked and loop.rows else []
-    ins, outs = consts + carries + marker + xs, list[Slot]()
+        with LoopBuilder(keeps_loops=True) as new:
+            values = new.copy_inputs(inputs)
+            tangents = {
+                x.name: new.add_input(x.role, x.node, self.input_tangents[x.name], x.axis) for x in active
+            }
+            marker = None
+            if loop.masked and loop.rows:
+                marker = new.add_input(Role.CARRY, placeholder((loop.rows.size,), ops.BOOL), self.marker, 0)
+                new.add_output(Role.CARRY, marker, self.marker, 0)
 
-    def both(*args: Value) -> list[Value]:
-        known = dict(zip(ins, args))
+            def mark(x: Value, axis: int) -> Value:
+                if marker is None or not forward.owns(x):
+                    return x
+                by_row = marker.reshape(-1, *[1] * (x.ndim - axis - 1))
+                return forward.dual(forward.value(x), np.where(by_row, forward.tangent(x), 0))
 
-        def mark(x: Value, axis: int) -> Value:
-            if not marker or not forward.owns(x):
-                return x
-            live = known[None, False].reshape(-1, *[1] * (x.ndim - axis - 1))
-            return forward.dual(forward.value(x), np.where(live, forward.tangent(x), 0))
-
-        with Forward() as forward:
-            duals = [forward.dual(known[i, False], known.get((i, True))) for i in range(len(step.inputs))]
-            results = marking(loop, duals, mark)
-        moving = active[loop.consts :][: loop.carries] + list(map(forward.owns, results[loop.carries :]))
-        state, ys, totals = (slots(part, moving) for part in loop.split_outputs(range(len(results))))
-        outs.extend(state + marker + ys + totals)
-        return [
-            known[None, False]
-            if i is None
-            else (forward.tangent if is_tangent else forward.value)(results[i])
-            for i, is_tangent in outs
-        ]
-
-    size = loop.rows.size if loop.rows else 1
-    like = [placeholder((size,), ops.BOOL) if i is None else step.inputs[i] for i, _ in ins]
-    graph, _ = to_graph(both, like, fixed=True, keeps_loops=True)
-    axes_in, axes_out = loop.axes(loop.flat.inputs), loop.axes(loop.flat.outputs)
-    batch = [0 if i is None else axes_in[i] for i, _ in ins[len(consts) :]]
-    batch += [0 if i is None else axes_out[i] for i, _ in outs]
-    ys = sum(i in range(loop.carries, loop.carries + loop.ys) for i, _ in outs)
-    counts: dict[str, Any] = {"consts": len(consts), "carries": len(carries + marker), "ys": ys, "saved": 0}
-    return replace(loop, step=graph, batch=tuple(batch), memo={}, **counts), ins, outs
+            with Forward() as forward:
+                duals = [forward.dual(value, tangents.get(x.name)) for x, value in zip(inputs, values)]
+                results = run_marked(loop, duals, mark)
+            new.copy_outputs(outputs, map(forward.value, results))
+            for y, result in zip(outputs, results):
+                if y.role is not Role.CARRY and forward.owns(result):
+                    self.output_tangents[y.name] = object()
+                if y.name in self.output_tangents:
+                    new.add_output(y.role, forward.tangent(result), self.output_tangents[y.name], y.axis)
+        self.loop = replace(loop, inputs=new.inputs, outputs=new.outputs, axes_given=True)

@@ -1,60 +1,61 @@
-"""``scan`` as the Python loop that it stands for: under ``interpreted``, and unrolled inside another step."""
+"""``scan`` as the Python loop that it stands for, which calls the user's step once for each time.
 
-from typing import Any
+It runs under ``interpreted``, for a step that cannot be traced, and to unroll a short scan into the step
+that holds it. Its operations go to whatever traces the values, so it needs no derivative of its own.
+"""
+
+from collections.abc import Sequence
 
 import numpy as np
 
 from loopgrad import pytree
-from loopgrad.autodiff.scan_args import Request, by_row, cut_gradient, shape_of
-from loopgrad.graph import ops
+from loopgrad.autodiff.masking import first_inputs, step_running_rows
+from loopgrad.autodiff.scan_args import Request, ScanResult, shape_of
+from loopgrad.autodiff.truncation import cut_gradient, cuts
 from loopgrad.graph.core import Value
 from loopgrad.graph.numpy_api.operands import operand
 from loopgrad.graph.tracer import Tracer
 
 
-def plain_loop(request: Request) -> tuple[Any, Any]:
-    """With lengths every row is computed, and 0 times NaN is NaN. So a row that is not running is given its
-    own first step again, whose result is thrown away."""
+def plain_loop(request: Request) -> ScanResult:
+    """Run a scan of one step or more as a Python loop. With lengths, each output needs its rows first."""
     lengths = request.lengths
-    cuts = request.cuts() if request.truncate else None
+    y_structures: list[pytree.Structure] = []
+
+    def step(state: list[Value], xs: list[Value]) -> tuple[list[Value], list[Value]]:
+        new_state, ys, y_structure = request.call(state, xs)
+        if lengths is not None and any(shape_of(y)[:1] != lengths.shape for y in ys):
+            raise needs_rows_first()
+        y_structures.append(y_structure)
+        return new_state, ys
+
+    is_cut = cuts(request.steps, request.truncate, request.reverse, lengths) if request.truncate else None
+    spare = None if lengths is None else first_inputs(request.init, request.xs, lengths, request.reverse)
+    # The step gets copies and its outputs are copied, since it may assign into its arrays.
     state = [x.copy() if hasattr(x, "shape") else x for x in request.init]
-    spare = [] if lengths is None else first_step(request.init, request.xs, lengths, request.reverse)
-    outputs = []
+    ys_by_step = []
     for t in request.times():
-        given = state if cuts is None else [cut_gradient(cuts[t], leaf) for leaf in state]
-        given = given + [x[t].copy() for x in request.xs]
-        if lengths is not None:
-            live = t < lengths
-            given = [np.where(by_row(live, x), x, other) for x, other in zip(given, spare)]
-        new, ys, structure = request.call(given[: len(state)], given[len(state) :])
-        if lengths is not None:
-            if any(shape_of(y)[:1] != lengths.shape for y in ys):
-                raise ValueError("with lengths, each output of this scan needs a leading batch axis")
-            new = [np.where(by_row(live, after), after, before) for after, before in zip(new, state)]
-            ys = [np.where(by_row(live, y), y, y.dtype.type(0)) for y in ys]
-        state = new
-        outputs.append([y.copy() for y in ys])
-    return gathered(request, state, outputs, structure)
+        if is_cut is not None:
+            state = cut_gradient(is_cut[t] if lengths is None else is_cut[t] & (t < lengths), state)
+        xs = [x[t].copy() for x in request.xs]
+        if spare is None:
+            state, ys = step(state, xs)
+        else:
+            state, ys = step_running_rows(step, state, xs, t < lengths, spare)
+        ys_by_step.append([y.copy() for y in ys])
+    return stack_steps(request, state, ys_by_step, y_structures[-1])
 
 
-def gathered(
-    request: Request, state: list[Any], outputs: list[list[Value]], structure: pytree.Structure
-) -> tuple[Any, Any]:
-    """``(final, ys)``, from the outputs of the steps in the order in which they ran."""
-    stacked = [np.stack(parts[:: -1 if request.reverse else 1]) for parts in zip(*outputs, strict=True)]
+def needs_rows_first() -> ValueError:
+    """The error for an output, such as a sum over the rows, that the plain loop cannot mask."""
+    return ValueError("with lengths, each output of this scan needs a leading batch axis")
+
+
+def stack_steps(
+    request: Request, state: Sequence[Value], ys_by_step: list[list[Value]], y_structure: pytree.Structure
+) -> ScanResult:
+    """``(final, ys)`` as pytrees, from the last state and the steps' outputs, in the order run."""
+    in_time = ys_by_step[::-1] if request.reverse else ys_by_step
+    ys = [np.stack(parts) for parts in zip(*in_time, strict=True)]
     final = [x if type(x) is Tracer else operand(x).copy()[()] for x in state]
-    return request.state_structure.unflatten(final), structure.unflatten(stacked)
-
-
-def first_step(init: list[Value], xs: list[Value], lengths: Value, reverse: bool) -> list[Value]:
-    """The state and x with which each row starts. A row with no steps borrows another's."""
-    t = np.maximum(lengths - 1, 0) * reverse
-    firsts = [*init, *[np.take_along_axis(x, by_row(t[None], x), 0)[0] for x in xs]]
-    firsts = [ops.STOP_GRADIENT(x) for x in firsts]
-    if type(lengths) is Tracer or not lengths.any():
-        return [np.where(by_row(lengths > 0, x), x, x.dtype.type(0)) for x in firsts]
-    return (
-        firsts
-        if lengths.all()
-        else [np.where(by_row(lengths > 0, x), x, x[lengths.argmax()]) for x in firsts]
-    )
+    return request.state_structure.unflatten(final), y_structure.unflatten(ys)

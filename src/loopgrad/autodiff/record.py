@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from loopgrad import pytree
-from loopgrad.autodiff.nesting import is_nested
+from loopgrad.autodiff.masking import is_nested
 from loopgrad.autodiff.plain_loop import plain_loop
 from loopgrad.autodiff.scan_args import Request
 from loopgrad.autodiff.scan_op import SCAN, warn_not_compiled
@@ -170,9 +170,11 @@ def _wide_params(op: Op, params: dict[str, Any]) -> dict[str, Any]:
 
 def _widened(x: Any) -> Any:
     """A graph in float64, or a loop or a custom rule with its graphs so. The nodes keep their names."""
+    if isinstance(x, Loop):
+        return x.with_step(_widened(x.step))
     if dataclasses.is_dataclass(x) and not isinstance(x, type):
         graphs = {name: _widened(part) for name, part in vars(x).items() if name in x.__dataclass_fields__}
-        return replace(x, **graphs | ({"memo": {}} if isinstance(x, Loop) else {}))
+        return replace(x, **graphs)
     if not isinstance(x, Graph):
         return x
 

@@ -18,6 +18,7 @@ from loopgrad.graph.tracer import Tracer
 from loopgrad.runtime import machine
 
 DEFAULT_MEMORY = machine.memory() // 4
+ScanResult = tuple[pytree.PyTree, pytree.PyTree]
 
 
 @dataclass
@@ -66,20 +67,6 @@ class Request:
     def times(self) -> range:
         return range(self.steps)[:: -1 if self.reverse else 1]
 
-    def cuts(self) -> Value:
-        assert self.truncate
-        return cuts(self.steps, self.truncate, self.reverse, self.lengths)
-
-
-def cuts(steps: int, truncate: int, reverse: bool, lengths: Value | None) -> Value:
-    """Booleans shaped (T,) or (T, B): where the gradient of the state is cut on entering a step."""
-    t: Value = np.arange(steps)
-    if reverse:
-        t = steps - 1 - t if lengths is None else lengths - 1 - t[:, None]
-    elif lengths is not None:
-        t = np.broadcast_to(t[:, None], (steps, len(lengths)))
-    return (t > 0) & (t % truncate == 0)
-
 
 def shape_of(x: Any) -> tuple[int, ...]:
     return getattr(x, "shape", ())
@@ -88,12 +75,6 @@ def shape_of(x: Any) -> tuple[int, ...]:
 def by_row(flags: Value, like: Value) -> Value:
     """``flags`` with axes added, so that it lines up with the leading axes of ``like``."""
     return flags.reshape(flags.shape + (1,) * (len(shape_of(like)) - flags.ndim))
-
-
-def cut_gradient(cut: Value, state: Value) -> Value:
-    if type(state) is not Tracer or state.dtype.kind not in "fc":
-        return state
-    return np.where(by_row(cut, state), ops.STOP_GRADIENT(state), state)
 
 
 def _whole(name: str, value: Any, least: int) -> int:

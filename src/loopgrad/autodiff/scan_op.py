@@ -1,165 +1,173 @@
-"""The primitive behind ``scan``: running a loop, and pulling cotangents back through it within a budget."""
+"""``SCAN``, the primitive behind ``scan``, and its reverse-mode derivative.
+
+``scanning.py`` calls it with a traced ``Loop``. On plain arrays it hands the loop to the compiler. On a tape
+it runs the forward loop that ``derive.py`` makes, and its pullback runs the backward loop. Both are calls of
+``SCAN`` again, which is why higher derivatives need nothing more.
+
+Where the residuals would pass the memory budget, time is cut into **stretches**. Only the state at the start
+of each is kept (a checkpoint), and a stretch is run again when the backward pass reaches it.
+"""
 
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import replace
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
 from loopgrad import compiler
-from loopgrad.autodiff.derive import Derivative, derivative
+from loopgrad.autodiff import truncation
+from loopgrad.autodiff.derive import Derivative, Source, derivative
 from loopgrad.autodiff.hoisting import Unhoisted
-from loopgrad.autodiff.scan_args import cut_gradient
+from loopgrad.autodiff.tape import Cotangents, Linearized
 from loopgrad.graph import ops
-from loopgrad.graph.core import Op, Value, placeholder
-from loopgrad.graph.loop import Loop
+from loopgrad.graph.core import Op, Value
+from loopgrad.graph.loop import LENGTHS, Loop, Name
 from loopgrad.graph.source import warn
-from loopgrad.graph.trace import to_graph
-
-Cotangents = Sequence[Value | None]
-Linearized = tuple[list[Value], Callable[[Cotangents], Cotangents]]
 
 
 def warn_not_compiled(reason: str) -> None:
+    """Tell the user that a scan runs in NumPy, and why."""
     warn(f"this scan is not compiled and runs as a slow NumPy loop, because {reason}")
-
-
-def truncated(loop: Loop, operands: Sequence[Value], truncate: int) -> tuple[Loop, list[Value]]:
-    """The loop and its operands with ``truncate`` as the first const, and a last carry that counts to it."""
-    at, shape = loop.consts + loop.carries, operands[-1].shape if loop.masked else ()
-
-    def step(period: Value, *args: Value) -> list[Value]:
-        consts, state, xs = loop.split_inputs(_without(args, at))
-        cut = args[at] == period
-        results = loop.step(*consts, *[cut_gradient(cut, leaf) for leaf in state], *xs)
-        return _inserted(results, loop.carries, np.where(cut, 1, args[at] + 1))
-
-    if truncated not in loop.memo:
-        like = [placeholder((), ops.INT), *_inserted(loop.step.inputs, at, placeholder(shape, ops.INT))]
-        batch = None
-        if loop.batch is not None:
-            axis, count = 0 if loop.masked and loop.rows else None, len(like) - loop.consts - 1
-            batch = tuple(
-                _inserted(_inserted(loop.batch_axes, loop.carries, axis), count + loop.carries, axis)
-            )
-        loop.memo[truncated] = replace(
-            loop,
-            step=to_graph(step, like, fixed=True)[0],
-            consts=loop.consts + 1,
-            carries=loop.carries + 1,
-            batch=batch,
-            memo={},
-        )
-    return loop.memo[truncated], [np.int64(truncate), *_inserted(operands, at, ops.zeros(shape, ops.INT))]
-
-
-def _inserted(items: Sequence[Any], at: int, item: Any) -> list[Any]:
-    return [*items[:at], item, *items[at:]]
-
-
-def _without(items: Sequence[Any], at: int) -> list[Any]:
-    return [*items[:at], *items[at + 1 :]]
 
 
 def _linearize(
     wanted: Sequence[bool], *operands: Value, loop: Loop, steps: int, memory: int, truncate: int | None = None
 ) -> Linearized:
+    """Run a loop, and give its results with the pullback to the operands that are ``wanted``."""
     if truncate:
-        at = loop.consts + loop.carries
-        counted, more = truncated(loop, operands, truncate)
-        wanted = [False, *_inserted(wanted, at, False)]
-        results, pull = _linearize(wanted, *more, loop=counted, steps=steps, memory=memory)
-        return _without(results, loop.carries), lambda gs: _without(
-            pull(_inserted(gs, loop.carries, None))[1:], at
-        )
+        return _linearize_truncated(wanted, operands, loop, steps, memory, truncate)
     derived = derivative(loop, wanted)
     if steps > 1 and derived.saved_bytes * steps > memory:
-        return _in_stretches(derived, operands, steps, memory)
-    results = SCAN(*operands, loop=derived.forward, steps=steps, memory=memory)
-    start, stop = loop.carries + loop.ys, loop.carries + derived.forward.ys
+        return _linearize_in_stretches(derived, operands, steps, memory)
+    forward = derived.forward
+    results = forward.named_results(SCAN(*operands, loop=forward, steps=steps, memory=memory))
 
     def pullback(gs: Cotangents) -> Cotangents:
         back = derived.backward(tuple(g is not None for g in gs))
-        found: list[Value | None] = [None] * len(operands)
         if not back.targets:
-            return found
+            return [None] * len(operands)
         if (reason := compiler.unsupported_reason(back.loop)) and not compiler.unsupported_reason(loop):
             warn_not_compiled(f"in its derivative {reason}")
-        like = loop.step.outputs
-        args = [operands[i] for i in back.consts] + [gs[i] for i in back.totals]
-        args += [ops.zeros(like[i].shape, like[i].dtype) if gs[i] is None else gs[i] for i in back.carries]
-        args += [gs[i] for i in back.ys] + [operands[i] for i in back.xs] + [results[i] for i in back.saved]
-        if back.marked:
-            args.append(ops.BROADCAST(np.True_, shape=(steps, *back.loop.step.inputs[-1].shape)))
-        args += operands[len(loop.step.inputs) :]
-        for i, g in zip(back.targets, SCAN(*args, loop=back.loop, steps=steps, memory=memory)):
-            found[i] = _add(found[i], g)
-        return found
 
-    return results[:start] + results[stop:], pullback
+        named_operands, cotangents = loop.named_operands(operands), loop.named_results(gs)
+        args = []
+        for (source, name), port in zip(back.feeds, back.loop.inputs):
+            if source is Source.OPERAND:
+                args.append(named_operands[name])
+            elif source is Source.RESULT:
+                args.append(results[name])
+            elif source is Source.MARKER:
+                args.append(ops.BROADCAST(np.True_, shape=(steps, *port.node.shape)))
+            elif cotangents[name] is None:  # a carry whose final value is not used
+                args.append(ops.zeros(port.node.shape, port.node.dtype))
+            else:
+                args.append(cotangents[name])
+        if loop.masked:
+            args.append(named_operands[LENGTHS])
+
+        found: dict[Name, Value | None] = dict.fromkeys(named_operands)
+        for name, g in zip(back.targets, SCAN(*args, loop=back.loop, steps=steps, memory=memory)):
+            found[name] = _add(found[name], g)
+        return loop.operands(found)
+
+    return loop.results(results), pullback
+
+
+def _linearize_truncated(
+    wanted: Sequence[bool], operands: Sequence[Value], loop: Loop, steps: int, memory: int, truncate: int
+) -> Linearized:
+    """Linearize the loop that has the cuts in its step, and hide its counter from the caller."""
+    counted, more_operands = truncation.truncated(loop, operands, truncate)
+    wanted = counted.operands(
+        loop.named_operands(wanted) | {truncation.PERIOD: False, truncation.COUNT: False}
+    )
+    results, counted_pullback = _linearize(wanted, *more_operands, loop=counted, steps=steps, memory=memory)
+
+    def pullback(gs: Cotangents) -> Cotangents:
+        found = counted_pullback(counted.results(loop.named_results(gs) | {truncation.COUNT: None}))
+        return loop.operands(counted.named_operands(found))
+
+    return loop.results(counted.named_results(results)), pullback
 
 
 def _add(a: Value | None, b: Value | None) -> Value | None:
-    return b if a is None else a if b is None else ops.ADD(a, b)
+    """The sum of two cotangents, where None stands for zero."""
+    if a is None or b is None:
+        return b if a is None else a
+    return ops.ADD(a, b)
 
 
-def _in_stretches(derived: Derivative, operands: Sequence[Value], steps: int, memory: int) -> Linearized:
-    """Keep only the state at the start of each stretch, and run the stretch again when its turn comes.
+def _stretches(derived: Derivative, state: Sequence[Value], steps: int, memory: int) -> list[range]:
+    """Cut time into stretches, in the order in which they run.
 
-    Those states get half of the memory and one stretch the rest. A stretch too long for it is cut again.
+    The checkpoints may take ``memory`` bytes, and so may the residuals of one stretch. If both cannot hold,
+    the stretches come out too long, and each is cut again when its turn comes.
     """
+    state_bytes = sum(math.prod(x.shape) * x.dtype.itemsize for x in state)
+    longest = max(memory // derived.saved_bytes, 1)
+    most_checkpoints = max(memory // max(state_bytes, 1), 2)
+    count = min(math.ceil(steps / longest), most_checkpoints)
+    edges = [steps * i // count for i in range(count + 1)]
+    stretches = [range(start, stop) for start, stop in itertools.pairwise(edges)]
+    return stretches[::-1] if derived.loop.reverse else stretches
+
+
+def _linearize_in_stretches(
+    derived: Derivative, operands: Sequence[Value], steps: int, memory: int
+) -> Linearized:
+    """Linearize a loop by checkpointing. The checkpoints get half of the memory, and one stretch the rest."""
     loop = derived.loop
     consts, state, xs = loop.split_inputs(operands)
+    lengths = loop.lengths(operands)
     half = memory // 2
-    state_bytes = sum(math.prod(x.shape) * x.dtype.itemsize for x in state)
-    count = min(math.ceil(steps / max(half // derived.saved_bytes, 1)), max(half // max(state_bytes, 1), 2))
-    order = -1 if loop.reverse else 1
-    edges = [steps * i // count for i in range(count + 1)]
-    spans = [slice(*pair) for pair in itertools.pairwise(edges)][::order]
+    stretches = _stretches(derived, state, steps, half)
 
-    def stretch(span: slice, state: list[Value]) -> list[Value]:
-        lengths = [
-            np.clip(n - span.start, 0, span.stop - span.start) for n in operands[len(loop.step.inputs) :]
-        ]
-        return [*consts, *state, *[x[span] for x in xs], *lengths]
+    def operands_of(stretch: range, state: list[Value]) -> list[Value]:
+        own = [*consts, *state, *[x[stretch.start : stretch.stop] for x in xs]]
+        if lengths is not None:
+            own.append(np.clip(lengths - stretch.start, 0, len(stretch)))
+        return own
 
-    def joined(parts: Sequence[Value], order: int) -> Value:
-        return None if parts[0] is None else ops.CONCATENATE(*parts[::order], axis=0)
+    def joined(parts: Sequence[Value | None]) -> Value | None:
+        """One array along time, from a part for each of the stretches."""
+        if parts[0] is None:
+            return None
+        return ops.CONCATENATE(*(parts[::-1] if loop.reverse else parts), axis=0)
 
-    starts, all_ys, all_totals = [], [], []
-    for span in spans:
-        starts.append(state)
-        results = SCAN(
-            *stretch(span, state), loop=derived.unsaved, steps=span.stop - span.start, memory=memory
-        )
+    checkpoints, ys_by_stretch, totals_by_stretch = [], [], []
+    for stretch in stretches:
+        checkpoints.append(state)
+        results = SCAN(*operands_of(stretch, state), loop=derived.unsaved, steps=len(stretch), memory=memory)
         state, ys, totals = loop.split_outputs(results)
-        all_ys.append(ys)
-        all_totals.append(totals)
+        ys_by_stretch.append(ys)
+        totals_by_stretch.append(totals)
 
-    def pull_stretch(span: slice, start: list[Value], gs: Cotangents) -> Cotangents:
-        """What the stretch saves is freed on return, before the next one runs."""
-        operands, length = stretch(span, start), span.stop - span.start
-        _, pull = _linearize(derived.wanted, *operands, loop=loop, steps=length, memory=half)
+    def pull_stretch(stretch: range, checkpoint: list[Value], gs: Cotangents) -> Cotangents:
+        """Run one stretch again, and pull back through it. Its residuals are freed on return."""
+        own = operands_of(stretch, checkpoint)
+        _, pull = _linearize(derived.wanted, *own, loop=loop, steps=len(stretch), memory=half)
         return pull(gs)
 
     def pullback(gs: Cotangents) -> Cotangents:
         g_state, g_ys, g_totals = loop.split_outputs(gs)
-        _, _, wanted_xs = loop.split_inputs(derived.wanted)
-        g_consts: list[Value | None] = [None] * loop.consts
-        g_xs = []
-        for span, start in zip(spans[::-1], starts[::-1]):
-            given = [*g_state, *[None if g is None else g[span] for g in g_ys], *g_totals]
-            more, g_state, part = loop.split_inputs(pull_stretch(span, start, given))
-            g_consts = list(map(_add, g_consts, more))
-            zeros = [ops.zeros((span.stop - span.start, *x.shape[1:]), x.dtype) for x in xs]
-            g_xs.append([zero if g is None and want else g for g, zero, want in zip(part, zeros, wanted_xs)])
-        return [*g_consts, *g_state, *[joined(parts, -order) for parts in zip(*g_xs)], *[None] * loop.masked]
+        g_consts: list[Value | None] = [None] * len(consts)
+        g_xs_by_stretch = []
+        for stretch, checkpoint in zip(reversed(stretches), reversed(checkpoints)):
+            own_g_ys = [None if g is None else g[stretch.start : stretch.stop] for g in g_ys]
+            found = pull_stretch(stretch, checkpoint, [*g_state, *own_g_ys, *g_totals])
+            terms, g_state, g_xs = loop.split_inputs(found)
+            g_consts = list(map(_add, g_consts, terms))
+            for i, is_wanted in enumerate(loop.split_inputs(derived.wanted).xs):
+                if is_wanted and g_xs[i] is None:  # another stretch may give this x a cotangent
+                    g_xs[i] = ops.zeros((len(stretch), *xs[i].shape[1:]), xs[i].dtype)
+            g_xs_by_stretch.append(g_xs)
+        g_xs = [joined(parts) for parts in zip(*reversed(g_xs_by_stretch))]
+        return loop.operands({LENGTHS: None} | loop.named_operands([*g_consts, *g_state, *g_xs]))
 
-    ys = [joined(parts, order) for parts in zip(*all_ys)]
-    return [*state, *ys, *[functools.reduce(ops.ADD, parts) for parts in zip(*all_totals)]], pullback
+    ys = [joined(parts) for parts in zip(*ys_by_stretch)]
+    totals = [functools.reduce(ops.ADD, parts) for parts in zip(*totals_by_stretch)]
+    return [*state, *ys, *totals], pullback
 
 
 SCAN: Op = Unhoisted(

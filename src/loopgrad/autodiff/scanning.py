@@ -9,11 +9,11 @@ from typing import Any
 from loopgrad import compiler
 from loopgrad.autodiff import scan_args
 from loopgrad.autodiff.hoisting import keeping_step
-from loopgrad.autodiff.nesting import is_nested, run_nested
+from loopgrad.autodiff.masking import is_nested, refuse_interaction, run_loop
 from loopgrad.autodiff.plain_loop import plain_loop
 from loopgrad.autodiff.scan_args import Request, checked_when_run
 from loopgrad.autodiff.scan_op import SCAN, warn_not_compiled
-from loopgrad.autodiff.step_tracing import TracedStep, refuse_interaction, trace_step
+from loopgrad.autodiff.step_tracing import TracedStep, trace_step
 from loopgrad.autodiff.stepwise import uncompiled
 from loopgrad.graph.core import Shape, Value, placeholder
 from loopgrad.graph.loop import Loop
@@ -84,7 +84,7 @@ def fused(f: Callable[..., Value], *args: Value) -> Value:
 @lru_cache(64)
 def _stateless(f: Callable[..., Value], *kinds: tuple[Shape, Any]) -> Loop:
     step, _ = to_graph(lambda *xs: [f(*xs)], [placeholder(*kind) for kind in kinds], fixed=True)
-    return Loop(step, consts=0, carries=0, ys=1)
+    return Loop.of(xs=step.inputs, ys=step.outputs)
 
 
 def _interpret(request: Request) -> tuple[Any, Any]:
@@ -118,7 +118,7 @@ def run(request: Request, traced: TracedStep) -> tuple[Any, Any]:
     loop, operands = traced.loop, [*traced.consts, *traced.init, *request.xs]
     lengths = [] if request.lengths is None else [request.lengths]
     truncate = request.truncate and min(request.truncate, 2**62)
-    if not (ragged_nest := loop.masked and is_nested(loop)):
+    if not (loop.masked and is_nested(loop)):
         refuse_interaction(loop)
         outer = innermost_trace(operands + lengths) or keeping_step(SCAN, operands, {"loop": loop})
         if outer is not None and not outer.keeps_loops and _is_short(request.steps, loop, outer):
@@ -133,7 +133,7 @@ def run(request: Request, traced: TracedStep) -> tuple[Any, Any]:
         "memory": request.memory,
         "truncate": truncate,
     }
-    results = (run_nested if ragged_nest else SCAN)(*operands, *lengths, **options)
+    results = run_loop(*operands, *lengths, **options)
     final, ys, _ = loop.split_outputs(results)
     final = [x if weak else cast(x, dtype) for x, (dtype, weak) in zip(final, traced.returned)]
     final = [x if x.shape or type(x) is Tracer else x[()] for x in final]

@@ -12,10 +12,9 @@ from loopgrad import outside, pytree
 from loopgrad.autodiff.hoisting import stepping
 from loopgrad.autodiff.scan_args import Request, shape_of
 from loopgrad.graph import ops
-from loopgrad.graph.core import Graph, Node, Value, ancestors, fingerprint
+from loopgrad.graph.core import Graph, Node, Value, ancestors, fingerprint, once
 from loopgrad.graph.loop import Loop
 from loopgrad.graph.numpy_api.operands import cast, is_weak, operand
-from loopgrad.graph.rows import RowsInteract
 from loopgrad.graph.source import user_line, warn
 from loopgrad.graph.trace import Trace, same_values
 from loopgrad.graph.tracer import watch
@@ -32,13 +31,28 @@ _harmless: OrderedDict[Any, list[Callable[[Any], Any]]] = OrderedDict()
 class TracedStep:
     """A step as a loop, with the operands that go with it."""
 
-    loop: Loop
+    step: Graph
+    reverse: bool
+    masked: bool
     consts: list[Value]
     init: list[Value]
     y_structure: pytree.Structure
     returned: list[StateType]
     """The types in which the step returns its state, which the loop's carries may be wider than."""
     key: tuple[Any, ...]
+
+    @once
+    def loop(self) -> Loop:
+        """The step with its ports. It is made on demand, since most calls find an equal loop in the cache."""
+        inputs, outputs = iter(self.step.inputs), iter(self.step.outputs)
+        return Loop.of(
+            consts=[next(inputs) for _ in self.consts],
+            carries=[(next(inputs), next(outputs)) for _ in self.init],
+            xs=inputs,
+            ys=outputs,
+            reverse=self.reverse,
+            masked=self.masked,
+        )
 
 
 def _type_of(x: Any) -> StateType:
@@ -62,16 +76,10 @@ def trace_once(request: Request, types: Sequence[StateType], trace: Trace) -> Tr
         new = [cast(leaf, _common(before, after)[0]) for leaf, before, after in zip(new, types, returned)]
         outputs = [trace.node(leaf) for leaf in new + ys]
     step = Graph([*trace.captured, *inputs], outputs)
-    loop = Loop(step, len(trace.captured), len(state), len(ys), request.reverse, request.lengths is not None)
     init = [cast(leaf, dtype) for leaf, (dtype, _) in zip(request.init, types)]
-    key = (
-        fingerprint(step.inputs, trace.nodes, outputs),
-        loop.consts,
-        loop.carries,
-        loop.reverse,
-        loop.masked,
-    )
-    return TracedStep(loop, list(trace.captured.values()), init, y_structure, returned, key)
+    consts, masked = list(trace.captured.values()), request.lengths is not None
+    key = (fingerprint(step.inputs, trace.nodes, outputs), len(consts), len(state), request.reverse, masked)
+    return TracedStep(step, request.reverse, masked, consts, init, y_structure, returned, key)
 
 
 def trace_step(request: Request, fresh: bool = False) -> TracedStep:
@@ -87,15 +95,15 @@ def trace_step(request: Request, fresh: bool = False) -> TracedStep:
             warned = True
         types = settled
         traced = trace_once(request, types, Trace())
-    known = remembered(traced.key, traced.loop)
+    known = remembered(traced.key, traced)
     if not fresh:
-        traced.loop = known
+        vars(traced)["loop"] = known
     return traced
 
 
-def remembered(key: tuple[Any, ...], loop: Loop) -> Loop:
+def remembered(key: tuple[Any, ...], traced: TracedStep) -> Loop:
     # Each call on the dict is atomic, and a race only costs a second derivation.
-    known = _loops[key] = _loops.pop(key, loop)
+    known = _loops[key] = _loops.pop(key, None) or traced.loop
     if len(_loops) > MOST_LOOPS:
         _loops.popitem(last=False)
     return known
@@ -104,7 +112,7 @@ def remembered(key: tuple[Any, ...], loop: Loop) -> Loop:
 def _warn_widening(request: Request, types: Sequence[StateType], leaf: int) -> None:
     lines: dict[Node, str] = {}
     with watch(lambda node: lines.update({node: user_line()})):
-        new = trace_once(request, types, Trace()).loop.step.outputs[leaf]
+        new = trace_once(request, types, Trace()).step.outputs[leaf]
     casts = [node for node in ancestors([new]) if node.op is ops.CAST and node.args[0].dtype == np.float32]
     where = next((lines[node] for node in casts if node.dtype == np.float64), lines.get(new, user_line()))
     warn(
@@ -148,13 +156,3 @@ def _without_effects(request: Request, types: Sequence[StateType]) -> TracedStep
     for log in logs:
         warn(f"the step is traced, so {log.name} gets no entry for each step; return the entries in y")
     return traced
-
-
-def refuse_interaction(loop: Loop) -> None:
-    try:
-        _ = loop.rows
-    except RowsInteract as error:
-        raise ValueError(
-            "with lengths each row must give what it would give alone, but the rows "
-            f"of this step interact: {error}"
-        ) from None

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from loopgrad.autodiff.nesting import is_nested, run_nested
-from loopgrad.autodiff.plain_loop import gathered, plain_loop
-from loopgrad.autodiff.scan_args import Request, by_row, cut_gradient
-from loopgrad.autodiff.scan_op import SCAN
-from loopgrad.autodiff.step_tracing import refuse_interaction, remembered, trace_once
+from loopgrad.autodiff.masking import run_loop
+from loopgrad.autodiff.plain_loop import plain_loop, stack_steps
+from loopgrad.autodiff.scan_args import Request, by_row
+from loopgrad.autodiff.step_tracing import remembered, trace_once
+from loopgrad.autodiff.truncation import cut_gradient, cuts
 from loopgrad.graph import ops
 from loopgrad.graph.core import Node, Shape, Value
 from loopgrad.graph.trace import Trace
@@ -49,31 +49,31 @@ def uncompiled(request: Request) -> tuple[Any, Any]:
     lengths = request.lengths
     if lengths is None or any(concrete(x) is None for x in (*request.init, *request.xs, lengths)):
         return plain_loop(request)
-    cuts = request.cuts() if request.truncate else None
+    is_cut = cuts(request.steps, request.truncate, request.reverse, lengths) if request.truncate else None
     state, longest = request.init, max(int(lengths.max(initial=0)), 1)
     outputs = []
     for t in [t for t in request.times() if t < longest]:
         live, xs = t < lengths, [x[t : t + 1] for x in request.xs]
-        state = state if cuts is None else [cut_gradient(cuts[t] & live, leaf) for leaf in state]
+        state = state if is_cut is None else cut_gradient(is_cut[t] & live, state)
         examples = [_of_live_rows(x, live) for x in (*map(concrete, state), *[concrete(x)[0] for x in xs])]
         traced = trace_once(
             replace(request, init=state), [(x.dtype, False) for x in state], _Valued(examples)
         )
-        traced.loop.interpreted = True
-        loop = remembered((uncompiled, *traced.key), traced.loop)
-        if not (nested := is_nested(loop)):
-            refuse_interaction(loop)
-        if any(x.dtype != y.dtype for x, y in zip(state, loop.step.outputs)):  # the state widens: start again
+        if any(
+            x.dtype != y.dtype for x, y in zip(state, traced.step.outputs)
+        ):  # the state widens: start again
             return uncompiled(
-                replace(request, init=[x.astype(y.dtype) for x, y in zip(request.init, loop.step.outputs)])
+                replace(request, init=[x.astype(y.dtype) for x, y in zip(request.init, traced.step.outputs)])
             )
-        results = (run_nested if nested else SCAN)(
+        loop = remembered((uncompiled, *traced.key), traced)
+        loop.interpreted = True
+        results = run_loop(
             *traced.consts, *state, *xs, live.astype(ops.INT), loop=loop, steps=1, memory=request.memory
         )
         state, ys, _ = loop.split_outputs(results)
         outputs.append([y[0] for y in ys])
     padding = [[np.zeros(y.shape, y.dtype) for y in outputs[0]]] * (request.steps - longest)
-    return gathered(
+    return stack_steps(
         request, state, padding + outputs if request.reverse else outputs + padding, traced.y_structure
     )
 

@@ -1,6 +1,6 @@
 """Recording operations as they are computed, and the backward sweep over that record."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,18 @@ from loopgrad.graph.numpy_api.operands import conjugate, reshaped
 from loopgrad.graph.source import tracing_error
 from loopgrad.graph.trace import innermost_trace, unchanged
 from loopgrad.graph.tracer import Interpreter, Tracer
+
+Cotangents = Sequence[Value | None]
+"""A cotangent for each of several values. None stands for zero."""
+Pullback = Callable[[Cotangents], Cotangents]
+"""From the cotangents of an operation's results to those of its operands."""
+Linearized = tuple[list[Value], Pullback]
+"""The results of an operation, and their pullback."""
+
+
+def is_float(x: Node | Value) -> bool:
+    """Whether a node or an array is of real or complex floats, and so can have a derivative."""
+    return x.dtype is not None and x.dtype.kind in "fc"
 
 
 class Tape(Interpreter):
@@ -136,7 +148,7 @@ class _Pooled(Interpreter):
 _POOLED = _Pooled()
 
 
-class Cotangents:
+class _CotangentSums:
     """Sums of contributions. Slices and look-ups wait, so that ``n`` of them cost one array and not ``n``."""
 
     def __init__(self) -> None:
@@ -184,7 +196,7 @@ def backward_pass(
     keep: dict[Node, Any] | None = None,
 ) -> list[Value | None]:
     """The cotangents of ``inputs``, given those of some results. ``keep`` gets every other node's."""
-    sums = Cotangents()
+    sums = _CotangentSums()
     with np.errstate(all="ignore"):  # slopes may be infinite where no cotangent meets them
         for node, g in seeds:
             sums.add(node, g)

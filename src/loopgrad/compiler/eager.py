@@ -27,17 +27,17 @@ def run(loop: Loop, operands: Sequence[np.ndarray], steps: int) -> list[np.ndarr
         # Planning takes longer than a small scan, so one plan serves a whole octave of T where it can.
         most = 1 << (steps - 1).bit_length()
         longer = plans[most] = plans.get(most) or _executable(loop, operands, most)
-        xs, ys = loop.split_inputs(range(len(operands)))[2], range(loop.carries, loop.carries + loop.ys)
+        xs = loop.split_inputs(range(len(loop.inputs))).xs
+        ys = loop.split_outputs(range(len(loop.outputs))).ys
         executable = longer if most == steps else longer.shortened(steps, xs, ys)
         executable = plans[steps] = executable or _executable(loop, operands, steps)
     return executable(*operands)
 
 
 def _executable(loop: Loop, operands: Sequence[np.ndarray], steps: int) -> Executable:
-    consts, carries, xs = loop.split_inputs(loop.step.inputs)
-    inputs = [placeholder(x.shape, x.dtype) for x in consts + carries]
-    inputs += [placeholder((steps, *x.shape), x.dtype) for x in xs]
-    inputs += [placeholder(x.shape, x.dtype) for x in operands[len(inputs) :]]
+    inputs = [placeholder(*kind) for kind in loop.operand_types(steps)]
+    if (lengths := loop.lengths(operands)) is not None:
+        inputs.append(placeholder(lengths.shape, lengths.dtype))
     node = Node(_SCAN, tuple(inputs), {"loop": loop, "steps": steps}, (), None)
     outputs = [Node(ITEM, (node,), {"index": i}, *kind) for i, kind in enumerate(loop.result_types(steps))]
     return Executable(Graph(inputs, outputs), fuse=False)

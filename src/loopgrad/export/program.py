@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from loopgrad.autodiff.scan_args import by_row
+from loopgrad.autodiff.masking import Spare, without_lengths, zeros_for_xs
 from loopgrad.autodiff.scan_op import SCAN
 from loopgrad.graph import numerics, ops
 from loopgrad.graph.core import CONSTANT, ITEM, Graph, Node, Op, Value, placeholder
-from loopgrad.graph.loop import Loop
+from loopgrad.graph.loop import Loop, LoopBuilder, Role
 from loopgrad.graph.numpy_api.operands import operand
 from loopgrad.graph.pairs import has_complex, is_complex, paired
 from loopgrad.graph.rewrite import decomposing, rewrite
@@ -58,9 +58,7 @@ def lowered(graph: Graph, known: Callable[[Node], bool], instead: Mapping[Op, Ca
             raise Refused(f"it has no code for {node.op.name} of complex values")
         if node.op is SCAN:
             old = node.params["loop"]
-            loop = Loop(
-                lowered(old.step, known, instead), old.consts, old.carries, old.ys, old.reverse, old.masked
-            )
+            loop = old.with_step(lowered(old.step, known, instead))
             node.params = {"loop": loop, "steps": node.params["steps"]}
     return graph
 
@@ -72,36 +70,37 @@ def unguarded(a: Value, b: Value, *, spec: str, guard: tuple[int, ...] = ()) -> 
 
 def plain_scan(*args: Value, loop: Loop, steps: int, **options: Any) -> list[Value] | None:
     """The same scan forward in time, with at least one x, no lengths, and its totals as carries."""
-    consts, init, xs = loop.split_inputs(args)
-    _, _, totals = loop.split_outputs(loop.flat.outputs)
-    if xs and not (loop.masked or loop.reverse or totals):
+    if loop.masked:
+        if loop.rows and any(loop.axis(port) is None for port in loop.outputs):
+            raise Refused(
+                "with lengths, a result of the step that has no batch axis, such as a sum over the rows"
+            )
+        # Nothing is differentiated from here on, so idle rows need only xs that are no bad index.
+        loop, operands = without_lengths(loop, args, steps, Spare(None, zeros_for_xs(loop)))
+        return SCAN(*operands, loop=loop, steps=steps)
+    if loop.xs and not (loop.reverse or loop.totals):
         return None
-    inputs, outputs = loop.axes(loop.flat.inputs), loop.axes(loop.flat.outputs)
-    if loop.masked and loop.rows and None in outputs:
-        raise Refused(
-            "with lengths, a result of the step that has no batch axis, such as a sum over the rows"
-        )
-    clock = [np.arange(steps)[:, None] < args[-1]] if loop.masked else [] if xs else [np.arange(steps)]
-    sums = [ops.zeros(total.shape, total.dtype) for total in totals]
-
-    def step(*values: Value) -> list[Value]:
-        def where_live(x: Value, axis: int | None, other: Value = None) -> Value:
-            if not loop.masked:
-                return x
-            live = values[-1][0] if axis is None else values[-1].reshape(*[1] * axis, -1)  # None: one row
-            return np.where(by_row(live, x), x, x.dtype.type(0) if other is None else other)
-
-        before = values[loop.consts : loop.consts + len(sums)]
-        shared, state, x = loop.split_inputs(values[: loop.consts] + values[loop.consts + len(sums) :])
-        x = list(map(where_live, x, inputs[loop.consts + loop.carries :]))  # padding may be a bad index
-        results = map(where_live, loop.flat(*shared, *state, *x), outputs, state + [None] * len(outputs))
-        state, ys, terms = loop.split_outputs(list(results))
-        return [*map(ops.ADD, before, terms), *state, *ys]
 
     order = -1 if loop.reverse else 1
-    xs = [x[::order] for x in xs + clock]
-    graph = traced(step, [*consts, *sums, *init, *[placeholder(x.shape[1:], x.dtype) for x in xs]])
-    plain = Loop(graph, loop.consts, len(sums) + loop.carries, loop.ys)
-    results = SCAN(*consts, *sums, *init, *xs, loop=plain, steps=steps)
-    state, ys, _ = plain.split_outputs(results)
-    return [*state[len(sums) :], *[y[::order] for y in ys], *state[: len(sums)]]
+    named = loop.named_operands(args)
+    for x in loop.xs:
+        named[x.name] = named[x.name][::order]
+    sum_names = {total.name: object() for total in loop.totals}
+    with LoopBuilder(keeps_loops=True) as new:
+        for y, value in zip(loop.outputs, loop.flat(*new.copy_inputs(loop.inputs))):
+            if y.role is Role.TOTAL:
+                name = sum_names[y.name]
+                new.add_output(Role.CARRY, ops.ADD(new.add_input(Role.CARRY, y.node, name), value), name)
+                named[name] = ops.zeros(y.node.shape, y.node.dtype)
+            else:
+                new.add_output(y.role, value, y.name)
+        if not loop.xs:
+            new.add_input(Role.X, placeholder((), ops.INT), "clock")
+            named["clock"] = np.arange(steps)
+    plain = Loop(new.inputs, new.outputs)
+    results = plain.named_results(SCAN(*plain.operands(named), loop=plain, steps=steps))
+    for y in loop.ys:
+        results[y.name] = results[y.name][::order]
+    for total in loop.totals:
+        results[total.name] = results[sum_names[total.name]]
+    return loop.results(results)

@@ -9,7 +9,7 @@ import numpy as np
 
 from loopgrad.graph import ops
 from loopgrad.graph.core import CONSTANT, ITEM, Graph, Node, Op, Value, evaluate, placeholder
-from loopgrad.graph.loop import Loop
+from loopgrad.graph.loop import Loop, Port, with_nodes
 from loopgrad.graph.numpy_api.operands import broadcast
 from loopgrad.graph.rewrite import decomposed
 from loopgrad.graph.trace import Trace
@@ -178,25 +178,26 @@ def paired_loop(loop: Loop) -> Loop:
     if paired_loop not in loop.memo:
         step = loop.flat
 
-        def twice(items: Sequence[Any], nodes: Sequence[Node]) -> list[Any]:
-            return [item for item, x in zip(items, nodes) for _ in range(1 + is_complex(x))]
+        def parts(ports: Sequence[Port]) -> list[Port]:
+            """Each real port as it is, and two ports for each complex one."""
+            found = []
+            for port in loop.with_axes(ports):
+                if is_complex(port.node):
+                    real = placeholder(port.node.shape, np.finfo(port.node.dtype).dtype)
+                    found += [replace(port, node=real, name=(port.name, part)) for part in Pair._fields]
+                else:
+                    found.append(port)
+            return found
 
-        def count(nodes: Sequence[Node]) -> int:
-            return len(twice(nodes, nodes))
-
-        like = [placeholder(x.shape, np.finfo(x.dtype).dtype) if is_complex(x) else x for x in step.inputs]
+        inputs, outputs = parts(loop.inputs), parts(loop.outputs)
         enter = partial(_gathered, kinds=[x.dtype for x in step.inputs])
         # A 0 that came from no row would let rows past their length count in a sum.
         rule = partial(_rule, keeps_rows=bool(loop.masked and loop.rows and loop.rows.sums))
-        (consts, carries, _), (_, ys, _) = loop.split_inputs(step.inputs), loop.split_outputs(step.outputs)
+        step = _rewritten(step, [port.node for port in inputs], enter, _spread, rule)
         loop.memo[paired_loop] = replace(
             loop,
-            step=_rewritten(step, twice(like, step.inputs), enter, _spread, rule),
-            consts=count(consts),
-            carries=count(carries),
-            ys=count(ys),
-            saved=count(ys[len(ys) - loop.saved :]),
-            batch=tuple(twice(loop.batch_axes, step.inputs[loop.consts :] + step.outputs)),
-            memo={},
+            inputs=with_nodes(inputs, step.inputs),
+            outputs=with_nodes(outputs, step.outputs),
+            axes_given=True,
         )
     return loop.memo[paired_loop]

@@ -13,7 +13,8 @@ from loopgrad.compiler.passes.simplify import Builder
 from loopgrad.compiler.passes.split import Program, Role, Split, split
 from loopgrad.graph import ops
 from loopgrad.graph.core import CONSTANT, ITEM, Graph, Node, Op, Shape, constant, made, placeholder
-from loopgrad.graph.loop import Loop
+from loopgrad.graph.loop import Loop, Port, with_nodes
+from loopgrad.graph.loop import Role as PortRole
 from loopgrad.graph.pairs import has_complex, is_complex, paired_loop
 from loopgrad.graph.rewrite import decomposed
 
@@ -135,13 +136,14 @@ class _Expander(Builder):
     def _kernels(self, loop: Loop, operands: Sequence[Node], steps: int) -> list[Node]:
         cut, constants = _split(loop)
         first = dict(zip(loop.flat.inputs, operands))
-        values = first | dict(zip(cut.prelude.outputs, self.inline(constants, operands[: loop.consts])))
+        consts, lengths = loop.split_inputs(operands).consts, loop.lengths(operands)
+        values = first | dict(zip(cut.prelude.outputs, self.inline(constants, consts)))
         results: list[Any] = [None] * len(loop.flat.outputs)
         for part in cut.parts:  # what varies is in `values` for every step at once
             args = [(first if port.role is Role.STATE else values)[port.node] for port in part.inputs]
             args = [self._rows_first(x, port.role, port.axis) for x, port in zip(args, part.inputs)]
-            if loop.masked:
-                args.append(self(ops.MAX, operands[-1], axes=(0,)) if part.program.one_row else operands[-1])
+            if lengths is not None:
+                args.append(self(ops.MAX, lengths, axes=(0,)) if part.program.one_row else lengths)
             rows = loop.rows.size if loop.rows and not part.program.one_row else 1
             outputs = super().several(KERNEL, *args, program=part.program, steps=steps, rows=rows)
             for port, y in zip(part.outputs, outputs):
@@ -166,8 +168,9 @@ class _Expander(Builder):
         """What does not change from step to step is done once, before, and becomes a const."""
         assert not loop.masked
         step = decomposed(loop.flat, _stays)
-        inputs = [placeholder(x.shape, x.dtype) for x in step.inputs[loop.consts :]]
-        body = Graph([*operands[: loop.consts], *inputs], [])
+        given = loop.split_inputs(operands)
+        inputs = [placeholder(port.node.shape, port.node.dtype) for port in loop.carries + loop.xs]
+        body = Graph([*given.consts, *inputs], [])
         body.outputs = self.inline(step, body.inputs)
         varying = set(inputs)
         for node in body.nodes:
@@ -176,10 +179,11 @@ class _Expander(Builder):
         read = [*body.outputs, *[arg for node in body.nodes if node in varying for arg in node.args]]
         consts = [node for node in dict.fromkeys(read) if node not in varying]
         # Later passes change the outer nodes in place, so the step must not share them.
-        own = [placeholder(x.shape, x.dtype) for x in consts] + inputs
-        copy = Graph(own, Builder().inline(Graph(consts + inputs, body.outputs), own))
-        inner = Loop(copy, len(consts), loop.carries, loop.ys, loop.reverse)
-        return super().several(REPEAT, *consts, *operands[loop.consts :], step=inner, steps=steps)
+        ports = [Port(x, PortRole.CONST) for x in consts] + [*loop.carries, *loop.xs]
+        own = [placeholder(port.node.shape, port.node.dtype) for port in ports]
+        outputs = Builder().inline(Graph(consts + inputs, body.outputs), own)
+        inner = Loop(with_nodes(ports, own), with_nodes(loop.outputs, outputs), loop.reverse)
+        return super().several(REPEAT, *consts, *given.carries, *given.xs, step=inner, steps=steps)
 
 
 def _split(loop: Loop) -> tuple[Split, Graph]:

@@ -12,6 +12,7 @@ from typing import Any
 from loopgrad.graph import ops
 from loopgrad.graph.core import CONSTANT, Graph, Node, Shape, ancestors, made, placeholder
 from loopgrad.graph.loop import Loop
+from loopgrad.graph.loop import Role as PortRole
 from loopgrad.graph.numerics import labels
 from loopgrad.graph.rows import Rows
 
@@ -93,10 +94,10 @@ def split(loop: Loop) -> Split:
 
     result = Split(Graph(consts, []), [])
     wanted: list[list[Port]] = [[], [], []]
-    for i, node in enumerate(step.outputs):
-        if i < loop.carries:
+    for i, (output, node) in enumerate(zip(loop.outputs, step.outputs)):
+        if output.role is PortRole.CARRY:
             wanted[group(carries[i])].append(Port(node, Role.STATE, rows.axis.get(node), i))
-        elif i < loop.carries + loop.ys:
+        elif output.role.is_stacked:
             role = Role.STEP if node in rows.sums else Role.BOTH
             wanted[group(node)].append(Port(node, role, rows.axis.get(node), i))
         elif node in rows.axis:
@@ -205,9 +206,10 @@ class _Projection:
         results = [self._value(port.node, port.axis) for port in outputs]
         takes, gives = (tuple(port.role for port in ports) for ports in (self.ports, outputs))
         graph = Graph(list(self.ports.values()), results)
-        loop, stop = self.loop, self.loop.carries + self.loop.ys
+        loop = self.loop
+        saved = [i for i, output in enumerate(loop.outputs) if output.role is PortRole.SAVED]
         stacked = [i for i, port in enumerate(outputs) if port.role is Role.BOTH and loop.masked]
-        blanked = tuple(i for i in stacked if outputs[i].result not in range(stop - loop.saved, stop))
+        blanked = tuple(i for i in stacked if outputs[i].result not in saved)
         program = Program(graph, takes, gives, loop.reverse, loop.masked, self.one_row, blanked)
         return Part(program, list(self.ports), outputs)
 

@@ -24,7 +24,7 @@ def _scan(*args: Value, loop: Loop, steps: int, **options: Any) -> list[Value] |
         consts, state, xs = loop.split_inputs(args)
         state, ys, totals = loop.split_outputs(loop.flat(*consts, *state, *[x[0] for x in xs]))
         return [*state, *[y[None] for y in ys], *totals]
-    if len(loop.step.outputs) > loop.carries + loop.ys or (loop.masked and args[-1].size != 1):
+    if loop.totals or (loop.masked and args[-1].size != 1):
         return plain_scan(*args, loop=loop, steps=steps)
     return None
 

@@ -376,7 +376,7 @@ class Printer:
     def _scan(self, loop: Loop, steps: int, args: list[Array]) -> list[Array]:
         consts, first, xs = loop.split_inputs(args)
         carries = [self.variable(x, x) for x in first]
-        kinds = [Formula(*kind, str) for kind in loop.result_types(steps)[loop.carries :]]
+        kinds = [Formula(*kind, str) for kind in loop.split_outputs(loop.result_types(steps)).ys]
         ys = list(map(self.zeros if loop.masked else self.variable, kinds))
         t, stop = f"t{self._depth}", str(steps)
         if loop.masked:

@@ -5,7 +5,7 @@ and a fifth checks them. Whatever differs in any other way is refused, so no siz
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -56,7 +56,7 @@ def _merged_parameter(values: Sequence[Any], op: Op) -> Any:
     if any(type(x) is not type(first) for x in values):
         raise _differs(op.name)
     if isinstance(first, Loop):
-        return replace(first, step=merged([loop.step for loop in values]), memo={})
+        return first.with_step(merged([loop.step for loop in values]))
     if isinstance(first, range):
         return slice(*_merged_parameter([(x.start, x.stop, x.step) for x in values], op))
     if isinstance(first, tuple) and len({len(x) for x in values}) == 1:

@@ -15,6 +15,7 @@ from loopgrad.export.onnx.sizes import RANGE, SIZE, Size
 from loopgrad.export.program import Refused
 from loopgrad.graph import ops
 from loopgrad.graph.core import CONSTANT, ITEM, Graph, Node
+from loopgrad.graph.loop import Loop
 from loopgrad.graph.numerics import labels
 from loopgrad.runtime.extras import require
 
@@ -234,12 +235,11 @@ class _Writer:
         letters = dict(zip(dict.fromkeys(a + b), ascii_lowercase))
         return self._add("Einsum", *args, equation="".join(letters.get(c, c) for c in spec))
 
-    def _scan(self, args: list[str], loop: Any) -> list[str]:
-        step, shared = loop.step, loop.consts
-        inputs = args[:shared] + [self._name("step_input") for _ in args[shared:]]
-        body = self.graph(step, inputs, [self._name("step_output") for _ in step.outputs], shared)
-        xs = len(args) - shared - loop.carries
-        return self._several("Scan", args[shared:], len(step.outputs), body=body, num_scan_inputs=xs)
+    def _scan(self, args: list[str], loop: Loop) -> list[str]:
+        consts, init, xs = loop.split_inputs(args)
+        inputs = consts + [self._name("step_input") for _ in init + xs]
+        body = self.graph(loop.step, inputs, [self._name("step_output") for _ in loop.outputs], len(consts))
+        return self._several("Scan", init + xs, len(loop.outputs), body=body, num_scan_inputs=len(xs))
 
     def _recurrent(self, args: list[str], kind: str, states: int, **attributes: Any) -> list[str]:
         return self._several(kind, [*args[:4], "", *args[4:]], 1 + states, **attributes)

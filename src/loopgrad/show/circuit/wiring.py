@@ -10,7 +10,7 @@ import numpy as np
 from loopgrad.autodiff.tap import Tap
 from loopgrad.graph import ops
 from loopgrad.graph.core import CONSTANT, ITEM, Node, Op, ancestors, constant, made
-from loopgrad.graph.loop import Loop
+from loopgrad.graph.loop import Loop, Role
 from loopgrad.graph.tracer import Tracer
 from loopgrad.show.circuit import gates as kinds
 from loopgrad.show.circuit.gates import Cell
@@ -170,8 +170,8 @@ class Wiring:
             if node.op is not CONSTANT:
                 self._convert(node, cell)
 
-        for i, leaving in enumerate(tap.outputs):
-            gate, is_state = self._argument(leaving.args[0], scan), i < loop.carries
+        for i, (port, leaving) in enumerate(zip(loop.outputs, tap.outputs)):
+            gate, is_state = self._argument(leaving.args[0], scan), port.role is Role.CARRY
             if (
                 self.cell.get(gate) is not cell
                 or gate.op in kinds.PORTS
@@ -195,7 +195,8 @@ def _same(gate: Node) -> Node:
 
 def _can_open(loop: Loop, steps: int, **options: Any) -> bool:
     """With lengths, formulas hold as they are written only where every value has its rows first."""
-    if not steps or loop.carries > MOST_STATES or loop.saved or loop.split_outputs(loop.step.outputs)[2]:
+    is_derived = any(port.role in (Role.SAVED, Role.TOTAL) for port in loop.outputs)
+    if not steps or len(loop.carries) > MOST_STATES or is_derived:
         return False
     if not loop.masked:
         return True

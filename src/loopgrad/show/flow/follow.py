@@ -70,8 +70,8 @@ def _opened(scanned: Scanned, run: running.Run, grads: dict[Node, Any], title: s
 
 
 def _is_as_written(request: Any, loop: Loop, steps: int, **options: Any) -> bool:
-    rows_first = not loop.masked or not any(loop.batch_axes[: loop.carries])
-    return rows_first and (loop.carries, steps) == (len(request.init), request.steps)
+    rows_first = not loop.masked or not any(map(loop.axis, loop.carries))
+    return rows_first and (len(loop.carries), steps) == (len(request.init), request.steps)
 
 
 def _title(scanned: Scanned) -> str:

@@ -40,7 +40,7 @@ def _products(gate: Node, nodes: list[Node], given: dict[Node, Any]) -> Iterator
 
 def role(gate: Node, loop: Loop, given: dict[Node, Any]) -> Role:
     """From the step's arithmetic alone, since a gate's letter proves nothing. ``given`` are its constants."""
-    old, new = loop.split_inputs(loop.step.inputs)[1], loop.split_outputs(loop.step.outputs)[0]
+    old, new = [port.node for port in loop.carries], [port.node for port in loop.new_carries]
     if gate.op is not ops.SIGMOID:
         return Role("candidate" if gate.op is ops.TANH and gate not in new else "activation")
     products, sums = list(_products(gate, loop.step.nodes, given)), [_terms(state) for state in new]

@@ -24,7 +24,7 @@ class Tapped:
     def __init__(self, node: Node, run: Run, seeds: Sequence[Any]) -> None:
         self._tap = tap = Tap(node, seeds)
         consts, first, _ = tap.loop.split_inputs(node.args)
-        self._made = tap.loop.step.outputs[: len(first)]
+        self._made = [port.node for port in tap.loop.new_carries]
         self.first, self.lengths = [x.value for x in first], tap.lengths
         self.given = tap.given
         """As ``leaving``, but a state's holds only at a row's last step."""
@@ -32,9 +32,7 @@ class Tapped:
         values, cotangents = tap.whole(self._made, self._made)
         self.states, self.deltas = [values[x] for x in self._made], [cotangents[x] for x in self._made]
 
-        varying = set(tap.loop.step.inputs[len(consts) :])
-        for x in tap.loop.step.nodes:
-            varying.update([] if varying.isdisjoint(x.args) else [x])
+        varying = tap.loop.varying_in(tap.loop.step)
         named = [
             x for x in varying if x.args and x.name and x.line and (x.name.isidentifier() or not x.op.view)
         ]

@@ -11,6 +11,7 @@ from loopgrad.autodiff.record import PULLBACK, differentiated
 from loopgrad.autodiff.tap import Tap, is_float
 from loopgrad.graph import ops
 from loopgrad.graph.core import CONSTANT, INPUT, ITEM, Graph, Node, axis_labels, constant
+from loopgrad.graph.loop import Role
 from loopgrad.show.nonfinite.entries import causes
 
 Index = tuple[int, ...]
@@ -149,7 +150,9 @@ class Blame:
         for t, i, mask in self._entering.pop(node, ()):
             due[times.index(t)].append((len(tap.outputs) + i, mask))
 
-        alike = _alike_since(tap, times, tap.entering + (tap.leaving[: loop.carries] if back else []))
+        alike = _alike_since(
+            tap, times, tap.entering + (loop.split_outputs(tap.leaving).carries if back else [])
+        )
         k = tap.steps - 1 if any(map(np.any, carried)) else max(due, default=-1)
         while k >= 0:
             inner, inputs, given, results, nodes = _step(self, tap, t := times[k], node, place)
@@ -206,13 +209,15 @@ def _step(blame: Blame, tap: Tap, t: int, node: Node, outer: Place) -> tuple[Any
     """Step ``t`` as a program with values: its place, the step's inputs, what this pass is given, what it
     makes, and its nodes. A backward pass is given the outputs' cotangents, and makes those of the inputs."""
     loop, step, scan = tap.loop, tap.loop.step, tap.scan
-    read = [
-        x for x in (*step.inputs[loop.consts :], *step.nodes) if x.dtype is not None and x.op is not CONSTANT
-    ]
+    changing = [port.node for port in loop.carries + loop.xs]
+    read = [x for x in (*changing, *step.nodes) if x.dtype is not None and x.op is not CONSTANT]
     values = {x: value[0] for x, value in tap.inside(read, [], slice(t, t + 1)).values.items()}
-    inputs = list(scan.args[: loop.consts])
-    for i, x in list(enumerate(step.inputs))[loop.consts :]:
-        operand, is_state = scan.args[i], i < loop.consts + loop.carries
+    inputs = []
+    for port, operand in zip(loop.inputs, scan.args):
+        if port.role is Role.CONST:
+            inputs.append(operand)
+            continue
+        x, is_state = port.node, port.role is Role.CARRY
         is_given = not operand.args and (not is_state or t == (tap.steps - 1) * loop.reverse)
         op = CONSTANT if operand.op is CONSTANT and not is_state else INPUT
         inputs.append(Node(op, () if is_given else (scan,), {}, x.shape, x.dtype, values[x]))
@@ -226,9 +231,10 @@ def _step(blame: Blame, tap: Tap, t: int, node: Node, outer: Place) -> tuple[Any
     if node is scan:
         return place, inputs, inputs, outputs + inputs, nodes
     given = [Node(INPUT, (node,), {}, y.shape, y.dtype, g[t]) for y, g in zip(outputs, tap.leaving)]
-    for i, y in enumerate(outputs):
-        place.axes[given[i]] = 0 if loop.masked and i < loop.carries else place.axes.get(y)
-    given[loop.carries + loop.ys :] = node.args[loop.carries + loop.ys :]
+    for i, (port, y) in enumerate(zip(loop.outputs, outputs)):
+        place.axes[given[i]] = 0 if loop.masked and port.role is Role.CARRY else place.axes.get(y)
+        if port.role is Role.TOTAL:  # its cotangent is the same in every step
+            given[i] = node.args[i]
     wanted = [x for x in inputs if x.op is not CONSTANT and is_float(x)]
     found, backward, pulls = differentiated(nodes, list(zip(outputs, given)), wanted)
     blame.pulls |= pulls
