@@ -38,7 +38,7 @@ def plain_loop(request: Request) -> ScanResult:
         if is_cut is not None:
             state = cut_gradient(is_cut[t] if lengths is None else is_cut[t] & (t < lengths), state)
         xs = [x[t].copy() for x in request.xs]
-        if spare is None:
+        if lengths is None or spare is None:
             state, ys = step(state, xs)
         else:
             state, ys = step_running_rows(step, state, xs, t < lengths, spare)

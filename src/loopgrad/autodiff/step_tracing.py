@@ -103,7 +103,8 @@ def trace_step(request: Request, fresh: bool = False) -> TracedStep:
 
 def remembered(key: tuple[Any, ...], traced: TracedStep) -> Loop:
     # Each call on the dict is atomic, and a race only costs a second derivation.
-    known = _loops[key] = _loops.pop(key, None) or traced.loop
+    known = _loops.pop(key, None)
+    known = _loops[key] = traced.loop if known is None else known
     if len(_loops) > MOST_LOOPS:
         _loops.popitem(last=False)
     return known
