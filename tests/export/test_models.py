@@ -10,6 +10,7 @@ import torch
 
 from loopgrad import pytree
 from loopgrad.export import plug_ins, to_c, to_guitarml, to_nam
+from loopgrad.export.nam import reference_noise
 from loopgrad.tasks.model_file import load_model
 from tests.export.compilers import run_c
 from tests.export.models import OWN_CELL
@@ -112,10 +113,15 @@ def test_vocabulary_lists_characters_by_id(name, exported):
     assert "".join(vocabulary[i] for i in ids) == "나는 cat"
 
 
+def with_dry_gain(model, gain):
+    return dataclasses.replace(model, meta=model.meta | {"dry_gain": gain})
+
+
+@pytest.mark.parametrize(("hidden", "dry_gain"), [(40, 1.0), (39, 0.02)])
 @pytest.mark.parametrize("cell", ["lstm", "gru"])
-def test_guitarml_rebuilt_in_pytorch(cell, trained, command, tmp_path):
-    model = stirred(load_model(trained("audio")), cell=cell, hidden=40)
-    model.save("m")
+def test_guitarml_rebuilt_in_pytorch(cell, hidden, dry_gain, trained, command, tmp_path):
+    model = stirred(load_model(trained("audio")), cell=cell, hidden=hidden)
+    with_dry_gain(model, dry_gain).save("m")
     assert ("Proteus takes" in command("export m m.json").err) == (cell == "lstm")
     file = json.loads((tmp_path / "m.json").read_text())
     sizes = file["model_data"]
@@ -129,7 +135,8 @@ def test_guitarml_rebuilt_in_pytorch(cell, trained, command, tmp_path):
     net.load_state_dict({name: torch.tensor(x) for name, x in file["state_dict"].items()}, strict=True)
     x = inputs_for(model, 300)
     with torch.no_grad():
-        assert_matches(net.lin(net.rec(torch.tensor(x))[0]).numpy() + x[:, :1], model.predict(x))
+        played = net.lin(net.rec(torch.tensor(x))[0]).numpy() + x[:, :1]
+    assert_matches(played, with_dry_gain(model, 1.0).predict(x) + (dry_gain - 1) * x[:, :1])
 
 
 def test_guitarml_refusals_and_advice(trained):
@@ -144,8 +151,9 @@ def test_guitarml_refusals_and_advice(trained):
     ):
         with pytest.raises(ValueError, match=cause):
             to_guitarml(unfit)
+    model = with_dry_gain(model, 1.0)
     assert "NeuralPi takes" in plug_ins(stirred(model, hidden=20))
-    assert "--hidden 40" in plug_ins(model)
+    assert "--hidden 40" in plug_ins(model) and "--hidden 39" in plug_ins(with_dry_gain(model, 0.02))
     knobs = dataclasses.replace(stirred(model, hidden=40), meta=model.meta | {"mean": [0, 0, 0]})
     assert "Proteus does not take it" in plug_ins(knobs)
     faster = dataclasses.replace(stirred(model, hidden=40), meta=model.meta | {"rate": 48_000})
@@ -175,19 +183,35 @@ def play_nam(file, sound):
         yield head @ x + offset
 
 
-@pytest.mark.parametrize("layers", [1, 3])
-def test_nam_in_a_player_of_its_own(layers, trained, command, tmp_path):
+@pytest.mark.parametrize(("layers", "dry_gain"), [(1, 1.0), (3, 0.02)])
+def test_nam_in_a_player_of_its_own(layers, dry_gain, trained, command, tmp_path):
     model = load_model(trained("audio"))
     model = stirred(
         dataclasses.replace(model, meta=model.meta | {"mean": [0.02], "gain": [9]}), layers=layers
     )
-    model.save("m")
+    with_dry_gain(model, dry_gain).save("m")
     assert command("export m m.nam").status == 0
     file = json.loads((tmp_path / "m.nam").read_text())
     assert file["sample_rate"] == 44_100
     for level in (0.001, 2):
         sound = level * np.random.default_rng(0).uniform(-1, 1, (200, 1)).astype(np.float32)
-        assert_matches(np.array(list(play_nam(file, sound))), model.predict(sound))
+        expected = with_dry_gain(model, 1.0).predict(sound) + (dry_gain - 1) * sound
+        assert_matches(np.array(list(play_nam(file, sound))), expected)
+
+
+def decibels(sound):
+    return 10 * np.log10(np.mean(np.square(sound)))
+
+
+def test_a_nam_file_states_how_loud_it_plays_pink_noise(trained):
+    model = load_model(trained("audio"))
+    model = stirred(dataclasses.replace(model, meta=model.meta | {"mean": [0.02], "gain": [9], "rate": 4096}))
+    noise, file = reference_noise(4096), to_nam(model)
+    octaves = [np.sum(abs(np.fft.rfft(noise)[2**i : 2 ** (i + 1)]) ** 2) for i in range(4, 11)]
+    np.testing.assert_allclose(octaves, octaves[-1], rtol=0.03)
+    assert decibels(noise) == pytest.approx(-15, abs=1e-3)
+    played = list(play_nam(file, noise[:, None]))
+    assert file["metadata"]["loudness"] == pytest.approx(decibels(played), abs=1e-3)
 
 
 def test_nam_refusals(trained):
