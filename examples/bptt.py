@@ -35,6 +35,7 @@ def decay(h0, factor):
 
 
 def lstm():
+    """Explains the built-in LSTM, on 20 steps of noise."""
     inputs = np.random.default_rng(0).standard_normal((20, 8), np.float32)
 
     def loss(layer):

@@ -9,6 +9,7 @@ by heart, and the validation chorales pick the epoch.
 
 import argparse
 import json
+import math
 from pathlib import Path
 
 import numpy as np
@@ -20,7 +21,7 @@ HIDDEN, BATCH, NOISE = 46, 8, 0.075
 
 
 def piano_rolls(chorales):
-    """Which keys sound, (T, B, 88), and each chorale's length."""
+    """Returns a 1 for each key that sounds at each step, (T, B, 88), and each chorale's length."""
     lengths = np.array([len(chorale) for chorale in chorales])
     rolls = np.zeros((lengths.max(), len(chorales), KEYS), np.float32)
     for row, chorale in enumerate(chorales):
@@ -47,13 +48,14 @@ def key_odds(rolls, lengths):
 
 
 def train(training, validation, seed=0, epochs=150):
+    """Returns the model of the epoch with the lowest validation loss, and that loss."""
     rng = np.random.default_rng(seed)
     rolls, lengths = training
     model = {
         "gru": lg.nn.GRU(KEYS, HIDDEN, rng=rng),
         "keys": lg.nn.Linear(HIDDEN, KEYS, rng=rng).replace(bias=key_odds(*training)),
     }
-    steps = -(-len(lengths) // BATCH)
+    steps = math.ceil(len(lengths) / BATCH)
     optimizer = lg.optim.Adam(lg.optim.CosineSchedule(0.005, epochs * steps))
 
     @lg.jit
@@ -66,7 +68,7 @@ def train(training, validation, seed=0, epochs=150):
         for rows in np.array_split(rng.permutation(len(lengths)), steps):
             weights, rebuild = lg.flatten(model)
             noisy = rebuild(weights + NOISE * rng.standard_normal(len(weights), np.float32))
-            T = -(-lengths[rows].max() // 32) * 32  # each T is traced, so keep to a few
+            T = math.ceil(lengths[rows].max() / 32) * 32  # Each new T is compiled, so round to a few.
             model = update(model, noisy, rolls[:T, rows], lengths[rows])
         if (held_out := loss(model, *validation)) < best_loss:
             best, best_loss = model, held_out
@@ -81,9 +83,11 @@ def main(args=None):
     options = parser.parse_args(args)
     parts = {name: piano_rolls(part) for name, part in json.loads(options.file.read_text()).items()}
     model, validation = train(parts["train"], parts["valid"], options.seed, options.epochs)
+    rolls, lengths = parts["test"]
+    baseline_logits = np.broadcast_to(key_odds(*parts["train"]), rolls[1:].shape)
     result = {
-        "value": loss(model, *parts["test"]),
-        "baseline": nats_per_step(key_odds(*parts["train"]) + 0 * parts["test"][0][1:], *parts["test"]),
+        "value": loss(model, rolls, lengths),
+        "baseline": nats_per_step(baseline_logits, rolls, lengths),
         "validation": validation,
     }
     print(json.dumps({"metric": "nats_per_step"} | {name: round(float(x), 4) for name, x in result.items()}))

@@ -25,7 +25,7 @@ def used_twice(x, y):
 
 
 def slip():
-    """What check_grad says of the gradient for z = 3, quoted for z = 8."""
+    """Returns check_grad's complaint when the gradient for z = 3 is claimed for z = 8."""
     point = {"x": 3, "y": -1, "z": 8}
     try:
         lg.check_grad(lambda v: circuit(**v), point, claimed=lambda v: {"x": 1210.3, "y": 1210.3, "z": 806.9})

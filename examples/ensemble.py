@@ -12,12 +12,13 @@ TEXT, HELD_OUT = built_in_text()[:20_000], built_in_text()[20_000:22_000]
 
 
 def member(seed):
+    """Trains one model of the ensemble. It runs in a worker process."""
     lg.set_threads(1)  # the workers share the cores
     return train_text(TEXT, cell="gru", hidden=32, layers=1, epochs=2, batch=16, seed=seed)
 
 
 def probabilities(model):
-    """What the model gave to each true character of the held-out text."""
+    """Returns the probability that the model gives to each true character of the held-out text."""
     ids = model.ids(HELD_OUT)
     outputs, _ = model.forward(model.weights, ids[:-1, None])
     return outputs[np.arange(len(ids) - 1), 0, ids[1:]]

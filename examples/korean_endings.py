@@ -55,7 +55,7 @@ QUICK = {"gaps": (2, 30), "seeds": 1, "updates": 120}
 
 
 def sentences(rng, gap, count):
-    """Word ids, (gap + 2, count): a subject, ``gap`` adverbs and an object. And the id of each one's verb."""
+    """Draws word ids, (gap + 2, count), for a subject, ``gap`` adverbs and an object; and the verbs' ids."""
     subject, thing = rng.integers(2 * len(SUBJECTS[0]), size=count), rng.integers(len(VERBS), size=count)
     adverbs = WORDS.index(ADVERBS[0]) + rng.integers(len(ADVERBS), size=(gap, count))
     honorific = subject >= len(SUBJECTS[0])
@@ -63,6 +63,7 @@ def sentences(rng, gap, count):
 
 
 def new_net(name, rng):
+    """Makes an untrained net of one of the kinds in NETS."""
     layer, opening = NETS[name]
     rnn = layer(EMBEDDING, HIDDEN, rng=rng)
     bias = rnn.cells[0].bias_hh.copy()
@@ -77,6 +78,7 @@ def new_net(name, rng):
 
 
 def scores(net, words):
+    """Returns the logits of the verb, (count, len(ENDINGS)), from the output at the last word."""
     ys, _ = net["rnn"](net["embedding"](words))
     return net["head"](ys[-1])
 
@@ -115,6 +117,8 @@ def trial(name, gap, seed, updates):
 
 
 def tables(results, gaps):
+    """Formats the results as three Markdown tables, with a row for each net and a column for each gap."""
+
     def table(title, cell):
         rows = [["gap", *map(str, gaps)], ["---"] * (len(gaps) + 1)]
         rows += [[name, *map(cell, found)] for name, found in results.items()]
@@ -133,6 +137,7 @@ def tables(results, gaps):
 
 
 def draw(results, gaps, path):
+    """Plots accuracy and gradient flow against the gap, with a band from the lowest to the highest seed."""
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(10, 3.9), layout="constrained")
@@ -153,7 +158,7 @@ def draw(results, gaps, path):
 
 
 def draw_sentence(path, updates, gap=20):
-    """One sentence through three trained nets."""
+    """Draws how the gradient flows back through one sentence, in each of three trained nets."""
     words, verbs = sentences(np.random.default_rng(2), gap, 1)
     flows = []
     for name in ("RNN", "GRU, gate open", "LSTM, gate open"):

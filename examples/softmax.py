@@ -33,11 +33,12 @@ def batch(W, b, x, y):
 
 
 def by_hand(sign):
-    """A hand derivation of dL/dW, with this sign before the indicator."""
+    """Returns dL/dW as derived by hand, with this sign before the one-hot label. The right sign is -1."""
     return lambda W, b, x, y: np.outer(x, lg.softmax(x @ W + b) + sign * (np.arange(3) == y))
 
 
 def slip():
+    """Returns check_grad's complaint about the hand derivation with the wrong sign."""
     try:
         lg.check_grad(classifier, W, b, x, y, claimed=by_hand(+1))
     except AssertionError as error:

@@ -19,7 +19,7 @@ def weights(rng):
 
 
 def batch(rng, T=LONGEST, B=64, teaching=0.5):
-    """Strings (T, B) that close with END; where the right symbol is fed back; and noise to sample with."""
+    """Returns strings (T, B) that close with END, a mask of the teacher-forced steps, and Gumbel noise."""
     places, ends = np.arange(T)[:, None], rng.integers(1, T, B)
     strings = np.select([places < ends, places == ends], [rng.integers(1, SYMBOLS, (T, B)), END], PADDING)
     return strings, rng.random((T, B)) < teaching, rng.gumbel(size=(T, B, SYMBOLS)).astype(np.float32)

@@ -19,11 +19,13 @@ def weights(rng):
 
 
 def move(state):
+    """The motion model: one step straight ahead at constant speed."""
     x, y, heading, speed = state
     return np.stack([x + DT * speed * np.cos(heading), y + DT * speed * np.sin(heading), heading, speed])
 
 
 def radar(state):
+    """The measurement model: range and bearing from the origin."""
     return np.stack([np.hypot(state[0], state[1]), np.arctan2(state[1], state[0])])
 
 
@@ -39,7 +41,7 @@ def batch(rng, T=100, B=32):
 
 
 def track(p, start, ys):
-    """The filtered states (T, 4) of one track, and each measurement's surprise."""
+    """The filtered states (T, 4) of one track, and each measurement's negative log-likelihood."""
     variances = np.exp(2 * p["log_sd"])
     Q, R = np.diag(np.pad(variances[:2], (2, 0))), np.diag(variances[2:])
 
@@ -48,7 +50,7 @@ def track(p, start, ys):
         F = lg.jacobian(move)(m)
         m, P = move(m), F @ P @ F.T + Q
         v = y - radar(m)
-        v[1] = (v[1] + np.pi) % (2 * np.pi) - np.pi
+        v[1] = (v[1] + np.pi) % (2 * np.pi) - np.pi  # Wrap the bearing's error into [-π, π).
         m, P, surprise = update(m, P, lg.jacobian(radar)(m), R, v)
         return (m, P), (m, surprise)
 

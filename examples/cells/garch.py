@@ -33,7 +33,7 @@ def report(p):
 
 
 def loss(p, returns):
-    """The negative log-likelihood, for each day."""
+    """The mean negative log-likelihood of a day's return."""
     mu, omega, alpha, beta, nu = report(p)
 
     def step(h, r):

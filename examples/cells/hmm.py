@@ -28,11 +28,12 @@ def batch(rng, T=200, B=32):
 
 
 def log_moves(p):
+    """The log transition probabilities, (K, K), from the row's state to the column's."""
     return lg.log_softmax(np.where(ALLOWED, p["moves"], -np.inf))
 
 
 def loss(p, ys):
-    """The negative log-likelihood, for each observation."""
+    """The mean negative log-likelihood of an observation, by the forward algorithm."""
     moves = log_moves(p)
 
     def step(ahead, y):

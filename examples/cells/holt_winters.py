@@ -10,7 +10,7 @@ SERIES, MONTHS = 100, 12
 
 
 def weights(rng):
-    """The logits of the rates, and each series' first level, trend and season."""
+    """The logits of the rates, and each series' initial level, trend and season."""
     p = {name: rng.normal(-2, 0.1, SERIES) for name in ("alpha", "beta", "gamma")}
     p |= {"level": np.zeros(SERIES), "trend": np.zeros(SERIES), "season": np.zeros((SERIES, MONTHS))}
     return {name: w.astype(np.float32) for name, w in p.items()}
@@ -25,7 +25,7 @@ def batch(rng, T=240):
 
 
 def errors(p, ys):
-    """Each value less its forecast from the month before, (T, SERIES); 0 where the value is missing."""
+    """The errors of the forecasts one month ahead, (T, SERIES); 0 where the value is missing."""
     alpha, beta, gamma = (lg.sigmoid(p[name]) for name in ("alpha", "beta", "gamma"))
 
     def step(state, y):

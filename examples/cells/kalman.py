@@ -33,7 +33,7 @@ def autoregression(p):
 
 
 def update(m, P, H, R, v):
-    """The state's mean and covariance after the innovation v, and -log p(v) less its constant."""
+    """The Kalman update: returns the mean and covariance after the innovation v, and -log p(v) + const."""
     S = H @ P @ H.T + R
     K = np.linalg.solve(S, H @ P).T
     surprise = (np.linalg.slogdet(S)[1] + v @ np.linalg.solve(S, v)) / 2
@@ -41,7 +41,7 @@ def update(m, P, H, R, v):
 
 
 def loss(p, ys):
-    """The negative log-likelihood, for each time step."""
+    """The mean negative log-likelihood of a time step."""
     A, Q = np.stack([autoregression(p), np.array([1.0, 0.0])]), np.diag(np.array([1.0, 0.0]))
     Z = np.column_stack([p["loadings"], np.zeros(N)])
 

@@ -14,6 +14,7 @@ def weights(rng):
 
 
 def batch(rng, T=100, B=32, dropout=0.2):
+    """Returns noisy and clean waves, each (T, B, 1), and each sequence's dropout mask, (B, H)."""
     clean = np.sin(np.arange(T)[:, None, None] * rng.uniform(0.1, 0.4, (B, 1)) + rng.uniform(0, 7, (B, 1)))
     noisy = clean + 0.5 * rng.standard_normal(clean.shape)
     keep = (rng.random((B, H)) >= dropout) / (1 - dropout)

@@ -30,6 +30,8 @@ def batch(rng, T=256, B=16):
 
 
 def recur(eigenvalues, drives):
+    """Runs the diagonal recurrence, and returns its complex states, (T, B, N)."""
+
     def step(x, drive):
         x = eigenvalues * x + drive
         return x, x

@@ -26,6 +26,7 @@ def velocity(p, state):
 
 
 def advance(p, x, dt):
+    """One step of the classical Runge-Kutta method."""
     k1 = velocity(p, x)
     k2 = velocity(p, x + dt / 2 * k1)
     k3 = velocity(p, x + dt / 2 * k2)
@@ -34,11 +35,18 @@ def advance(p, x, dt):
 
 
 def run(p, start, dts):
+    """Estimates the three exponents along the trajectory from ``start``."""
+
     def step(state, dt):
         x, Q = state
-        x, tangents = lg.vmap(lambda q: lg.jvp(lambda x: advance(p, x, dt), (x,), (q,)), 1, (None, 1))(Q)
+
+        def push_forward(tangent):
+            return lg.jvp(lambda x: advance(p, x, dt), (x,), (tangent,))
+
+        # The tangents are Q's columns. The new point is the same for all three, so it is not mapped.
+        new_x, tangents = lg.vmap(push_forward, 1, (None, 1))(Q)
         Q, R = np.linalg.qr(tangents)
-        return (x, Q), np.log(np.abs(np.diag(R)))
+        return (new_x, Q), np.log(np.abs(np.diag(R)))
 
     _, stretches = lg.scan(step, (start, np.eye(3)), dts)
     return {"exponents": stretches.sum(axis=0) / dts.sum()}

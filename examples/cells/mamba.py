@@ -44,6 +44,7 @@ def selective_scan(us, deltas, A, Bs, Cs):
 
 
 def block(p, xs):
+    """RMS norm, a causal depthwise convolution, the selective scan, a gate and a residual connection."""
     normed = xs / np.sqrt(np.mean(xs**2, axis=-1, keepdims=True) + 1e-5)
     us, gates = np.split(normed @ p["w_in"], 2, axis=-1)
     padded = np.pad(us, ((TAPS - 1, 0), (0, 0), (0, 0)))

@@ -12,6 +12,7 @@ def weights(rng, H=64):
 
 
 def batch(rng, T=200, B=32):
+    """Returns values with their marks, (T, B, 2), and at each step the last marked value, (T, B, 1)."""
     values, marked = rng.standard_normal((T, B)), rng.random((T, B)) < 0.1
     marked[0] = True
     last_marked = np.maximum.accumulate(np.arange(T)[:, None] * marked)

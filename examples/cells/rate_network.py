@@ -34,6 +34,7 @@ def batch(rng, T=150, B=32):
 
 
 def connections(p):
+    """The recurrent weights under Dale's law: all of a unit's outgoing weights have the same sign."""
     return SIGNS * np.abs(p["w"])
 
 

@@ -18,6 +18,7 @@ def weights(rng, H=64):
 
 
 def batch(rng, T=128, B=16):
+    """Returns observations (T, B, ACTIONS); and episode starts, random actions and rewards, each (T, B)."""
     starts = rng.random((T, B)) < 0.05
     starts[0] = True
     began = np.maximum.accumulate(np.arange(T)[:, None] * starts)
@@ -44,7 +45,7 @@ def policy(p, observations, starts):
 
 
 def loss(p, observations, starts, actions, rewards):
-    """Less the policy's expected reward, estimated by importance sampling."""
+    """The negative of the policy's expected reward, estimated by importance sampling."""
     chances = np.exp(-lg.cross_entropy(policy(p, observations, starts), actions))
     return -np.mean(ACTIONS * chances * rewards)
 

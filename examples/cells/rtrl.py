@@ -16,6 +16,7 @@ def weights(rng):
 
 
 def batch(rng, T=1000):
+    """Returns a stream of bits as ±1, (T,), and its delayed exclusive or as ±0.8."""
     bits = rng.choice([-1, 1], T + 3).astype(np.float32)
     return bits[3:], -0.8 * bits[1:-2] * bits[:-3]
 

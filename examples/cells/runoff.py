@@ -42,16 +42,18 @@ def weights(rng, starts=32):
 
 
 def parameters(p):
+    """Maps the unconstrained weights into their BOUNDS."""
     return {name: low + (high - low) * lg.sigmoid(p[name]) for name, (low, high) in BOUNDS.items()}
 
 
 def take_out(store, wanted):
-    """What is left, and what was taken."""
+    """Takes the wanted water from a store, as far as it has any. Returns what is left and what was taken."""
     taken = np.minimum(store, wanted)
     return store - taken, taken
 
 
 def snow_band(k, ice, liquid, falling, warmth):
+    """One day of the snowpack in one elevation band. Returns its two stores, and the water released."""
     frozen = falling * lg.sigmoid(-2 * warmth)
     ice, melted = take_out(ice + k["snow_catch"] * frozen, k["melt_rate"] * np.maximum(warmth, 0))
     liquid = liquid + melted + falling - frozen

@@ -49,7 +49,7 @@ def errors(p, ys):
 
 
 def loss(p, ys):
-    return np.mean(errors(p, ys)[len(ys) // 2 :] ** 2)  # the first half only forms the indices
+    return np.mean(errors(p, ys)[len(ys) // 2 :] ** 2)  # In the first half, the seasonal indices warm up.
 
 
 def main():

@@ -12,6 +12,7 @@ def weights(rng, H=32):
 
 
 def batch(rng, T=50, B=32):
+    """Returns priorities and values, (T, B, 2), and the value of the highest priority so far, (T, B, 1)."""
     xs = rng.standard_normal((T, B, 2), np.float32)
     priorities, values = xs[..., :1], xs[..., 1:]
     is_record = priorities == np.maximum.accumulate(priorities)

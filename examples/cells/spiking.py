@@ -20,7 +20,16 @@ def spike(v):
     return (v > 0).astype(v.dtype)
 
 
-spike.defvjp(lambda v: (spike(v), v), lambda v, g: (g / (1 + 10 * abs(v)) ** 2,))  # SuperSpike's slope
+def spike_forward(v):
+    return spike(v), v
+
+
+def spike_backward(v, g):
+    """A step's true slope is 0, so the gradient takes SuperSpike's smooth surrogate in its place."""
+    return (g / (1 + 10 * abs(v)) ** 2,)
+
+
+spike.defvjp(spike_forward, spike_backward)
 
 
 def weights(rng):

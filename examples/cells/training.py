@@ -1,4 +1,4 @@
-"""What the examples share: first weights, a plain training loop, and maximum likelihood."""
+"""What the examples share: initial weights, a plain training loop, and maximum likelihood."""
 
 import numpy as np
 
@@ -6,7 +6,7 @@ import loopgrad as lg
 
 
 def draw(rng, **shapes):
-    """Float32 weights by name: zeros for a vector, and normal with variance 1/rows for a matrix."""
+    """Makes float32 weights by name. Vectors are zero, and matrices are normal with variance 1 / rows."""
     p = {name: np.zeros(shape, np.float32) for name, shape in shapes.items()}
     for w in p.values():
         if w.ndim == 2:
@@ -15,7 +15,7 @@ def draw(rng, **shapes):
 
 
 def fit(loss, p, next_batch, steps, lr):
-    """Adam with clipping and a falling rate. Returns the trained weights."""
+    """Trains the weights p by Adam with clipping. The learning rate falls to 0 in the last third."""
     optimizer = lg.optim.Adam(lambda step: lr * min(1, 3 * (1 - step / (steps + 1))))
 
     @lg.jit
@@ -31,7 +31,7 @@ def fit(loss, p, next_batch, steps, lr):
 
 
 def minimize(value_and_grad, p, *data):
-    """SciPy's L-BFGS, from the weights p. Returns the best weights and their loss."""
+    """Runs SciPy's L-BFGS from the weights p. Returns the best weights and their loss."""
     from scipy import optimize
 
     start, unflatten = lg.flatten(p)
@@ -47,7 +47,7 @@ def minimize(value_and_grad, p, *data):
 
 
 def estimates(negative_log_likelihood, report, p):
-    """``report(p)`` at an optimum, and its standard errors, from the exact Hessian by the delta method."""
+    """Returns ``report(p)`` at an optimum p, and its standard errors by the Hessian and the delta method."""
     best, unflatten = lg.flatten(p)
     information = lg.hessian(lambda vector: negative_log_likelihood(unflatten(vector)))(best)
     J = lg.jacobian(lambda vector: report(unflatten(vector)))(best)
