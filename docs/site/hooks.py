@@ -1,0 +1,76 @@
+"""MkDocs hooks that let the same Markdown serve both the repository and the site.
+
+The pages link to files by their places in the repository, some of which are outside docs/. These hooks give
+each such file a page, and point the links at it. The README becomes the home page, and a linked source file
+or folder becomes a listing under source/.
+"""
+
+import os
+import posixpath
+import re
+from pathlib import Path
+
+from mkdocs.structure.files import File
+
+ROOT = Path(__file__).resolve().parents[2]
+DOCS = ROOT / "docs"
+ROOT_PAGES = {ROOT / "README.md": "index.md", ROOT / "CHANGELOG.md": "changelog.md"}
+# Code is matched first, so that what looks like a link inside it is passed over.
+CODE_OR_LINK = re.compile(r"```.*?```|`[^`\n]*`|\]\((?P<path>[^)#:\s]+)(?P<anchor>#[^)\s]*)?\)", re.DOTALL)
+
+
+def site_path(path):
+    """Returns where a file or folder of the repository stands in the site."""
+    if path in ROOT_PAGES:
+        return ROOT_PAGES[path]
+    if path.is_relative_to(DOCS) and path.is_file():
+        return path.relative_to(DOCS).as_posix()
+    return f"source/{path.relative_to(ROOT).as_posix().lstrip('.')}.md"
+
+
+def listing(path):
+    """Returns a Markdown page that shows a source file, or links to the Python files in a folder."""
+    title = f"# `{path.relative_to(ROOT).as_posix()}`\n\n"
+    if path.is_dir():
+        files = sorted(path.glob("*.py"))
+        return title + "".join(f"- [`{file.name}`]({path.name}/{file.name})\n" for file in files)
+    return f"{title}````{path.suffix.lstrip('.')}\n{path.read_text('utf-8')}````\n"
+
+
+def relink(markdown, path):
+    """Rewrites the links of the page that stands for ``path``. Returns the new text, and what it links to."""
+    targets = []
+
+    def replace(match):
+        if not match["path"]:
+            return match[0]
+        target = Path(os.path.normpath(path.parent / match["path"]))
+        if not target.exists():
+            return match[0]  # MkDocs reports it.
+        targets.append(target)
+        link = posixpath.relpath(site_path(target), posixpath.dirname(site_path(path)) or ".")
+        return f"]({link}{match['anchor'] or ''})"
+
+    return CODE_OR_LINK.sub(replace, markdown), targets
+
+
+def on_files(files, config):
+    """Rewrites every page's links, and adds the pages that they lead to."""
+    pending = [*ROOT_PAGES, *(Path(file.abs_src_path) for file in files.documentation_pages())]
+    seen = set(pending)
+    while pending:
+        path = pending.pop()
+        if site_path(path).startswith("source/"):
+            markdown = listing(path)
+        elif path.suffix == ".md":
+            markdown = path.read_text("utf-8")
+        else:
+            continue  # MkDocs copies pictures as they are.
+        markdown, targets = relink(markdown, path)
+        if page := files.get_file_from_path(site_path(path)):
+            page.content_string = markdown
+        else:
+            files.append(File.generated(config, site_path(path), content=markdown))
+        pending += set(targets) - seen
+        seen.update(targets)
+    return files
