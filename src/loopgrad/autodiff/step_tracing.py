@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -15,6 +16,7 @@ from loopgrad.graph import ops
 from loopgrad.graph.core import Graph, Node, Value, ancestors, fingerprint, once
 from loopgrad.graph.loop import Loop
 from loopgrad.graph.numpy_api.operands import cast, is_weak, operand
+from loopgrad.graph.running_rows import tracking_rows
 from loopgrad.graph.source import user_line, warn
 from loopgrad.graph.trace import Trace, same_values
 from loopgrad.graph.tracer import watch
@@ -71,7 +73,8 @@ def trace_once(request: Request, types: Sequence[StateType], trace: Trace) -> Tr
         state = [trace.input(shape_of(leaf), *kind) for leaf, kind in zip(request.init, types)]
         xs = [trace.input(x.shape[1:], x.dtype) for x in request.xs]
         inputs = [x.node for x in state + xs]
-        new, ys, y_structure = request.call(state, xs)
+        with tracking_rows(trace, inputs) if trace.has_lengths else nullcontext():
+            new, ys, y_structure = request.call(state, xs)
         returned = [_type_of(leaf) for leaf in new]
         new = [cast(leaf, _common(before, after)[0]) for leaf, before, after in zip(new, types, returned)]
         outputs = [trace.node(leaf) for leaf in new + ys]
