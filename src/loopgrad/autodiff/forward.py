@@ -1,20 +1,28 @@
-"""The interpreter behind ``jvp``. It has no rules of its own: it transposes those of the backward pass."""
+"""Forward-mode differentiation: the interpreter behind ``jvp``.
+
+Each value is computed together with its **tangent**, its derivative along the direction that the user gave.
+The pair is a **dual**. There are no forward rules. A backward rule is linear in its cotangent, so
+differentiating it once more transposes it, and that maps tangents forward. A scan becomes one loop that also
+carries the tangents:
+
+    h' = tanh(h @ w)      ->      h' = tanh(h @ w)
+                                  dh' = (dh @ w + h @ dw) * (1 - h'**2)
+"""
 
 import functools
 import itertools
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
-from loopgrad.autodiff.custom import CUSTOM
+from loopgrad.autodiff.custom import CUSTOM, CustomRule
 from loopgrad.autodiff.derive import active_inputs, run_marked
 from loopgrad.autodiff.scan_op import SCAN
-from loopgrad.autodiff.tape import Tape, backward_pass, closes_over_weights
+from loopgrad.autodiff.tape import Params, Tape, backward_pass, closes_over_weights, is_float
 from loopgrad.autodiff.truncation import run_truncated
 from loopgrad.graph import ops
-from loopgrad.graph.core import INPUT, ITEM, VALUE, Graph, Node, Op, Value, ancestors, placeholder
+from loopgrad.graph.core import INPUT, ITEM, VALUE, Graph, Node, Op, Shape, Value, ancestors, placeholder
 from loopgrad.graph.loop import LENGTHS, Loop, LoopBuilder, Role
 from loopgrad.graph.numpy_api.operands import broadcast
 from loopgrad.graph.numpy_api.reductions import NORM
@@ -23,12 +31,15 @@ from loopgrad.graph.trace import Trace, to_graph
 from loopgrad.graph.tracer import Interpreter, Tracer, concrete
 
 Tangents = Sequence[Value | None]
+"""A tangent for each of several values. None stands for zero."""
 
+_POINTED = (ops.ABS, ops.UFUNCS[np.hypot], NORM)
+"""The operations whose graph is a cone, with a **tip** where their value is 0. Their slope there is 0."""
 
 _FLAT_TIP = replace(ops.TIP, vjp=lambda i, g, y, a, slope, length: ops.TIP(g, slope, length))
-_POINTED = (ops.ABS, ops.UFUNCS[np.hypot], NORM)
-# The tangent at a tip is 0, which would hide the curvature of a smooth function of it. Its derivative is NaN.
-_LEAVING = ops.elementwise(
+"""``TIP`` as it must be transposed: with the slope 0 at the tip, where its own derivative is NaN."""
+
+_LEAVING_TIP = ops.elementwise(
     "tangent",
     lambda y, leaves, t: t.copy(),
     lambda g, out, y, leaves, t: np.where(leaves, g.dtype.type(np.nan), 0),
@@ -36,67 +47,74 @@ _LEAVING = ops.elementwise(
     lambda g, *_: g,
     decompose=lambda y, leaves, t: t.copy(),
 )
+"""The tangent ``t`` of a pointed operation's value ``y``, with a derivative of NaN where it ``leaves`` a tip.
+
+A derivative of 0 there would hide the curvature of a smooth function of ``y``, such as ``cos(abs(x))``.
+"""
 
 
 class _Dual(Node):
+    """A node whose ``value`` comes with a tangent of the same shape."""
+
     __slots__ = ("tangent",)
     tangent: Value
 
 
 class Forward(Interpreter):
-    """Computes each value with its tangent, and keeps no record. Other values have the tangent 0."""
+    """An interpreter that computes each value with its tangent, and keeps no record.
+
+    A value that it does not own has the tangent 0.
+    """
 
     def dual(self, value: Value, tangent: Value | None) -> Value:
+        """A traced value with this tangent, or ``value`` itself if that is None."""
         if tangent is None:
             return value
         node = _Dual(VALUE, (), {}, value.shape, value.dtype, value)
         node.tangent = tangent
         return Tracer(self, node)
 
-    def lift(self, value: Value, shape: tuple[int, ...]) -> Value:
-        tangent = ops.zeros(shape, value.dtype) if value.dtype.kind in "fc" else None
+    def lift(self, value: Value, shape: Shape) -> Value:
+        """A constant, broadcast to ``shape``, as a dual with the tangent 0."""
+        tangent = ops.zeros(shape, value.dtype) if is_float(value) else None
         return self.dual(broadcast(value, shape), tangent)
 
     def value(self, x: Value) -> Value:
+        """``x`` without its tangent."""
         return x.node.value if self.owns(x) else x
 
     def tangent(self, x: Value) -> Value:
+        """The tangent of ``x``, which is zeros if it has none."""
         return x.node.tangent if self.owns(x) else ops.zeros(x.shape, x.dtype)
 
-    def apply(self, op: Op, args: tuple[Any, ...], params: dict[str, Any]) -> Any:
+    def apply(self, op: Op, args: tuple[Value, ...], params: Params) -> Value:
+        """Compute one operation, and the tangent of its result."""
         if not self.open:
             self.refuse()
         if op is SCAN:
             return self._scan(args, **params)
-        values, tangents = (
-            list(map(self.value, args)),
-            [x.node.tangent if self.owns(x) else None for x in args],
-        )
+        values = list(map(self.value, args))
+        tangents = [x.node.tangent if self.owns(x) else None for x in args]
         if op.linearize:
-            results, pushed = _transposed(op, values, tangents, params)
+            results, result_tangents = _by_transposing(op, values, tangents, params)
             if op is CUSTOM:
                 _require_linear(params["rule"], values, [t is not None for t in tangents])
             if any(map(self.owns, results)):
                 raise closes_over_weights()
-            return list(map(self.dual, results, pushed))
+            return list(map(self.dual, results, result_tangents))
         if op.vjp is None or op.infer(*args, **params)[1].kind not in "fc":
             return op(*values, **params)
+
         if op.elementwise and op not in (ops.CAST, ops.COMPLEX) and all(x.dtype.kind != "c" for x in args):
             y = op(*values, **params)
-            with np.errstate(all="ignore"):  # its Jacobian is diagonal, and so its own transpose
-                parts = [op.vjp(i, t, y, *values, **params) for i, t in enumerate(tangents) if t is not None]
-                parts = [part for part in parts if part is not None]
-                if op is ops.TIP and tangents[1] is not None:  # as NaN as the second derivative in reverse
-                    parts.append(np.where((values[2] == 0) & (tangents[1] != 0), y.dtype.type(np.nan), 0))
-                if op is ops.KINK and tangents[0] is not None and tangents[2] is not None:
-                    parts.append(np.where((values[2] == 0) & (tangents[2] != 0), y.dtype.type(np.nan), 0))
-                tangent = broadcast(functools.reduce(ops.ADD, parts), y.shape) if parts else None
+            tangent = _elementwise_tangent(op, y, values, tangents, params)
         else:
-            (y,), (tangent,) = _transposed(op, values, tangents, params)
-        if op in _POINTED and type(y) is Tracer:
+            (y,), (tangent,) = _by_transposing(op, values, tangents, params)
+        if op in _POINTED and type(y) is Tracer:  # the tangent may be differentiated in its turn
             moves = functools.reduce(ops.OR, [t != 0 for t in tangents if t is not None])
-            moves = np.any(moves, params["axes"], keepdims=True) if op is NORM else moves
-            tangent = _LEAVING(y, moves & (y == 0), tangent)
+            if op is NORM:
+                moves = np.any(moves, params["axes"], keepdims=True)
+            tangent = _LEAVING_TIP(y, moves & (y == 0), tangent)
         return self.dual(y, tangent)
 
     def _scan(
@@ -122,8 +140,32 @@ class Forward(Interpreter):
         return [self.dual(results[y.name], tangents.get(y.name)) for y in loop.outputs]
 
 
-def _transposed(op: Op, values: list[Value], tangents: Tangents, params: Any) -> tuple[list[Value], Tangents]:
-    """The results and their tangents. A pullback is linear, so its own pullback pushes tangents forward."""
+def _elementwise_tangent(
+    op: Op, y: Value, values: list[Value], tangents: Tangents, params: Params
+) -> Value | None:
+    """The tangent of ``y = op(*values)``, for a real elementwise operation.
+
+    Its Jacobian is diagonal, and so its own transpose: the backward rule takes tangents as it is.
+    """
+    assert op.vjp is not None
+    with np.errstate(all="ignore"):
+        terms = [op.vjp(i, t, y, *values, **params) for i, t in enumerate(tangents) if t is not None]
+        terms = [term for term in terms if term is not None]
+        # These two stand in a first derivative. Where reverse mode finds the second NaN, so must this.
+        if op is ops.TIP and tangents[1] is not None:
+            terms.append(np.where((values[2] == 0) & (tangents[1] != 0), y.dtype.type(np.nan), 0))
+        if op is ops.KINK and tangents[0] is not None and tangents[2] is not None:
+            terms.append(np.where((values[2] == 0) & (tangents[2] != 0), y.dtype.type(np.nan), 0))
+        return broadcast(functools.reduce(ops.ADD, terms), y.shape) if terms else None
+
+
+def _by_transposing(
+    op: Op, values: list[Value], tangents: Tangents, params: Params
+) -> tuple[list[Value], Tangents]:
+    """The results of any operation, and their tangents.
+
+    The pullback ``g -> J.T @ g`` is recorded on a second tape. Its own pullback is ``t -> J @ t``.
+    """
     with Tape() as tape:
         args = [x if t is None else tape.input(x) for x, t in zip(values, tangents)]
         results = op(*args, **params) if op.linearize else [op(*args, **params)]
@@ -131,29 +173,33 @@ def _transposed(op: Op, values: list[Value], tangents: Tangents, params: Any) ->
         gs = [second.input(ops.zeros(y.shape, y.dtype)) for y in results]
         seeds = [(y.node, g) for y, g in zip(results, gs) if tape.owns(y)]
         pulled = backward_pass(tape.nodes, seeds, [x.node for x in args if tape.owns(x)])
-    for node in second.nodes:  # the slope at the tip of a norm is 0 in this direction too
-        node.op = _FLAT_TIP if node.op is ops.TIP else node.op
+    for node in second.nodes:
+        if node.op is ops.TIP:
+            node.op = _FLAT_TIP
     given = [t for t in tangents if t is not None]
     seeds = [(g.node, t) for g, t in zip(pulled, given) if g is not None and second.owns(g)]
     pushed = backward_pass(second.nodes, seeds, [g.node for g in gs])
     return [y.node.value if tape.owns(y) else y for y in results], pushed
 
 
-def _require_linear(rule: Any, values: list[Value], wanted: list[bool]) -> None:
-    """Only a linear pullback has a transpose. Any other would pass for its slope at a cotangent of 0."""
-    results, pullback = rule.linearize(wanted, *values)
-    floats = [y for y in results if y.dtype.kind in "fc"]
+def _require_linear(rule: CustomRule, values: list[Value], wanted: list[bool]) -> None:
+    """Refuse a custom backward rule that is not linear in its cotangent, such as one that clips.
 
-    def pulled(*gs: Value) -> list[Value]:
+    Only a linear pullback has a transpose. Any other would pass for its slope at a cotangent of 0.
+    """
+    results, pullback = rule.linearize(wanted, *values)
+    floats = [y for y in results if is_float(y)]
+
+    def wanted_gradients(*gs: Value) -> list[Value]:
         given = iter(gs)
-        grads = pullback([next(given) if y.dtype.kind in "fc" else None for y in results])
+        grads = pullback([next(given) if is_float(y) else None for y in results])
         return [g for g, want in zip(grads, wanted) if want and g is not None]
 
-    graph, closed = to_graph(pulled, floats, keeps_loops=True)
-    at_zero = map(concrete, pulled(*[ops.zeros(y.shape, y.dtype) for y in floats]))
-    shifted = any(g is not None and np.any(abs(g) > 0) for g in at_zero)
-    unknown = {node: x.node for node, x in zip(graph.inputs, closed) if concrete(x) is None}
-    if shifted or not _is_linear(graph, graph.inputs[len(closed) :], unknown):
+    graph, closed_over = to_graph(wanted_gradients, floats, keeps_loops=True)
+    at_zero = map(concrete, wanted_gradients(*[ops.zeros(y.shape, y.dtype) for y in floats]))
+    has_offset = any(g is not None and np.any(abs(g) > 0) for g in at_zero)
+    unknown = {node: x.node for node, x in zip(graph.inputs, closed_over) if concrete(x) is None}
+    if has_offset or not _is_linear(graph, graph.inputs[len(closed_over) :], unknown):
         raise tracing_error(
             f"jvp transposes the backward rule of {rule.name}, but that rule is not linear in its cotangent, "
             "so no tangent goes with it; use grad or vjp"
@@ -161,44 +207,55 @@ def _require_linear(rule: Any, values: list[Value], wanted: list[bool]) -> None:
 
 
 def _is_linear(graph: Graph, inputs: Sequence[Node], unknown: dict[Node, Node]) -> bool:
-    """``unknown`` says what the other inputs that have no values stand for."""
+    """Whether a graph is linear in some of its inputs, given that it maps zeros to zeros where it can be run.
+
+    Args:
+        graph: The graph.
+        inputs: The inputs in question.
+        unknown: For the graph's other inputs that have no values, the node that each stands for outside.
+    """
 
     def may_be_zero(x: Node) -> bool:
+        """Whether an added term is a constant, and neither computed nor an array given from outside."""
         while x.op.view or x in unknown:
-            if (x := unknown.get(x) or x.args[0]).op is INPUT and x.shape and x not in graph.inputs:
+            x = unknown.get(x) or x.args[0]
+            if x.op is INPUT and x.shape and x not in graph.inputs:
                 return False
         return not x.args
 
-    moving = set(inputs)
+    dependent = set(inputs)
     for node in graph.nodes:
-        flags = [arg in moving for arg in node.args]
-        if not any(flags):
+        depends = [arg in dependent for arg in node.args]
+        if not any(depends):
             continue
-        moving.add(node)
+        dependent.add(node)
         if node.op in (ops.ADD, ops.SUBTRACT):
-            if not all(flag or may_be_zero(arg) for flag, arg in zip(flags, node.args)):
-                return False
-        elif node.op is SCAN or node.op is CUSTOM:
-            inner = node.params["loop"].step if node.op is SCAN else node.params["rule"].primal
-            flags = active_inputs(node.params["loop"], flags) if node.op is SCAN else flags
-            if not _is_linear(inner, list(itertools.compress(inner.inputs, flags)), {}):
-                return False
-        elif node.op is not ITEM and not _has_fixed_slopes(node, flags):
+            is_linear = all(flag or may_be_zero(arg) for flag, arg in zip(depends, node.args))
+        elif node.op is SCAN:
+            loop = node.params["loop"]
+            active = itertools.compress(loop.step.inputs, active_inputs(loop, depends))
+            is_linear = _is_linear(loop.step, list(active), {})
+        elif node.op is CUSTOM:
+            body = node.params["rule"].primal
+            is_linear = _is_linear(body, list(itertools.compress(body.inputs, depends)), {})
+        else:
+            is_linear = node.op is ITEM or _has_fixed_slopes(node, depends)
+        if not is_linear:
             return False
     return True
 
 
-def _has_fixed_slopes(node: Node, moving: list[bool]) -> bool:
-    """Whether the derivative by these arguments needs neither their values nor the result's."""
-    if node.op.vjp is None or node.dtype is None or node.dtype.kind not in "fc":
+def _has_fixed_slopes(node: Node, chosen: list[bool]) -> bool:
+    """Whether the derivative by the ``chosen`` arguments needs neither their values nor the result's."""
+    if node.op.vjp is None or not is_float(node):
         return False
     with Trace() as trace:
         g, y, *args = [trace.input(x.shape, x.dtype) for x in (node, node, *node.args)]
-        parts = [node.op.vjp(i, g, y, *args, **node.params) for i, flag in enumerate(moving) if flag]
+        parts = [node.op.vjp(i, g, y, *args, **node.params) for i, flag in enumerate(chosen) if flag]
     if any(part is None for part in parts):
         return False
     needed = ancestors([part.node for part in parts if trace.owns(part)])
-    return {x.node for x in (y, *itertools.compress(args, moving))}.isdisjoint(needed)
+    return {x.node for x in (y, *itertools.compress(args, chosen))}.isdisjoint(needed)
 
 
 class _TangentLoop:

@@ -1,23 +1,35 @@
-"""Recording operations as they are computed, and the backward sweep over that record."""
+"""The tape, which records operations as they are computed, and the backward pass over that record.
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+This is reverse-mode differentiation, and all of ``grad``, ``vjp`` and a loop's derivative are built on it.
+A function runs on a ``Tape``'s traced values and leaves a list of nodes. ``backward_pass`` walks that list
+from its end, and asks each operation's own rule (``Op.vjp``) for the cotangents of its arguments.
+
+The **cotangent** of a value, ``g`` in the code, is the gradient of the final loss with respect to it. A
+**pullback** is a function from the cotangents of some results to those of the operands.
+"""
+
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from loopgrad.graph import numerics, ops
-from loopgrad.graph.core import CONSTANT, INPUT, ITEM, Node, Op, Value, constant
+from loopgrad.graph.core import CONSTANT, INPUT, ITEM, Node, Op, Shape, Value, constant
 from loopgrad.graph.numpy_api.operands import conjugate, reshaped
 from loopgrad.graph.source import tracing_error
 from loopgrad.graph.trace import innermost_trace, unchanged
 from loopgrad.graph.tracer import Interpreter, Tracer
 
+Params = dict[str, Any]
+"""The keyword parameters of one use of an operation, such as its ``axes``."""
 Cotangents = Sequence[Value | None]
 """A cotangent for each of several values. None stands for zero."""
 Pullback = Callable[[Cotangents], Cotangents]
 """From the cotangents of an operation's results to those of its operands."""
 Linearized = tuple[list[Value], Pullback]
 """The results of an operation, and their pullback."""
+
+SMALL_ARRAY = 1024  # entries, below which copying an array is cheaper than looking for an earlier copy
 
 
 def is_float(x: Node | Value) -> bool:
@@ -26,10 +38,14 @@ def is_float(x: Node | Value) -> bool:
 
 
 class Tape(Interpreter):
-    """Computes each operation at once and keeps it, with its value, in ``nodes``.
+    """An interpreter that computes each operation at once, and keeps it with its value in ``nodes``.
 
-    The values are themselves traced when a tape runs under another or inside a step. That is all there is
-    to higher derivatives. A node with a list of results holds their pullback as its value.
+    Only results that can have a gradient are recorded; integers and booleans come back as plain values. When
+    a tape runs under another, or inside a step, its values are themselves traced. That is all there is to
+    higher derivatives.
+
+    An operation with several results, such as a scan, gets one node whose value is its pullback, and an
+    ``ITEM`` node for each result.
     """
 
     keeps_values = True
@@ -37,15 +53,18 @@ class Tape(Interpreter):
     def __init__(self) -> None:
         super().__init__()
         self.nodes: list[Node] = []
-        self._copies: dict[Any, np.ndarray] = {}
+        self._copies: dict[Hashable, np.ndarray] = {}
 
     def _snapshot(self, x: Value) -> Value:
-        """``x`` as it is now, for good. An array that is used many times unchanged is copied once."""
+        """A copy of ``x``, so that the user may change it before the backward pass reads it.
+
+        A large array that is used many times unchanged is copied once.
+        """
         if type(x) is Tracer:
             return Tracer(x.interpreter, x.node)
         if not isinstance(x, np.ndarray):
             return x
-        if x.size < 1024:
+        if x.size < SMALL_ARRAY:
             return x.copy("K")
         key = (id(x if x.base is None else x.base), x.shape, x.strides)
         if key not in self._copies or not unchanged(x, self._copies[key]):
@@ -53,9 +72,11 @@ class Tape(Interpreter):
         return self._copies[key]
 
     def input(self, value: Value, weak: bool = False) -> Tracer:
+        """A traced value to differentiate with respect to. If ``weak``, it stands for a Python number."""
         return Tracer(self, Node(INPUT, (), {}, value.shape, value.dtype, self._snapshot(value)), weak)
 
-    def apply(self, op: Op, args: tuple[Any, ...], params: dict[str, Any]) -> Any:
+    def apply(self, op: Op, args: tuple[Value, ...], params: Params) -> Value:
+        """Compute one operation, and record it if it has a derivative."""
         if not self.open:
             self.refuse()
         if op.vjp is None and op.linearize is None:
@@ -76,7 +97,8 @@ class Tape(Interpreter):
         self._keep(parent)
         return [self._record(ITEM, (parent,), {"index": i}, y) for i, y in enumerate(results)]
 
-    def _record(self, op: Op, args: tuple[Node, ...], params: dict[str, Any], value: Value) -> Value:
+    def _record(self, op: Op, args: tuple[Node, ...], params: Params, value: Value) -> Value:
+        """Add a node for one result and give its traced value, or the value itself if it is no float."""
         if value.dtype.kind not in "fc":
             return value
         node = Node(op, args, params, value.shape, value.dtype, value)
@@ -90,14 +112,15 @@ class Tape(Interpreter):
 
 
 def closes_over_weights() -> Exception:
+    """The error for a custom function that reads a differentiated value which is not among its arguments."""
     return tracing_error(
         "a custom_vjp function closes over a value that is being differentiated, so its rule cannot give "
         "that gradient; pass the value as an argument"
     )
 
 
-def unbroadcast(g: Value, shape: tuple[int, ...]) -> Value:
-    """The cotangent of an array of this shape, from that of its broadcast."""
+def unbroadcast(g: Value, shape: Shape) -> Value:
+    """The cotangent of an array of this shape, from that of its broadcast: a sum over the added axes."""
     if g.shape == shape:
         return g
     padded = (1,) * (len(g.shape) - len(shape)) + shape
@@ -105,75 +128,102 @@ def unbroadcast(g: Value, shape: tuple[int, ...]) -> Value:
     return reshaped(ops.SUM(g, axes=axes) if axes else g, shape)
 
 
-def contributions(node: Node, g: Any) -> Iterator[tuple[Node, Any]]:
-    """What the cotangent of ``node`` adds to that of each argument: an array, or an ``ops.Piece``."""
+def contributions(node: Node, g: Value) -> Iterator[tuple[Node, Value | ops.Piece]]:
+    """Apply the derivative rule of one node of a tape.
+
+    Args:
+        node: The node, whose arguments have values.
+        g: Its cotangent, or for a node with several results a list of theirs.
+
+    Yields:
+        An argument, and what to add to its cotangent: an array of its shape, or a ``Piece`` for one slice.
+    """
     if node.op.vjp is None:
-        yield from ((arg, part) for arg, part in zip(node.args, node.value(g)) if part is not None)
+        pullback = node.value
+        yield from ((arg, part) for arg, part in zip(node.args, pullback(g)) if part is not None)
         return
     if type(node.value) is Tracer and type(g) is np.ndarray and g.size > 1 and not any(g.strides):
-        # NumPy would fill a small one in and not a large one, so that a new size would make a new program.
+        # This is a broadcast constant under jit. NumPy would fill a small one in and not a large one, so that
+        # a new size would make a new program. As a traced broadcast it is the same at every size.
         trace = innermost_trace([node.value])
-        g = trace.lift(g.flat[0], g.shape) if trace is not None and trace.keeps_loops else g
+        if trace is not None and trace.keeps_loops:
+            g = trace.lift(g.flat[0], g.shape)
+
     values = [g, node.value]
     if node.op is not ops.PLACE:  # whose rule needs none of its arguments, which may be very many
         values += [arg.value for arg in node.args]
     if node.dtype.kind == "c" and node.op not in ops.LINEAR:
-        values[1:] = map(conjugate, values[1:])
-    pooled = (
+        values[1:] = map(conjugate, values[1:])  # so that the rules for real numbers serve unchanged
+    uses_pool = (
         node.op.save_for_backward
         and node.op.elementwise
         and type(g) is np.ndarray
         and g.size >= numerics.LARGE
+        and Tracer not in map(type, values)
     )
-    if pooled := pooled and Tracer not in map(type, values):
+    if uses_pool:
         values = [Tracer(_POOLED, constant(x)) for x in values]
+
     for i, arg in enumerate(node.args):
-        if arg.op is not CONSTANT and (part := node.op.vjp(i, *values, **node.params)) is not None:
-            part = part.node.value if pooled else part
-            yield (
-                arg,
-                part if type(part) is ops.Piece or part.shape == arg.shape else unbroadcast(part, arg.shape),
-            )
+        if arg.op is CONSTANT:
+            continue
+        part = node.op.vjp(i, *values, **node.params)
+        if part is None:
+            continue
+        if uses_pool:
+            part = part.node.value
+        if type(part) is not ops.Piece and part.shape != arg.shape:
+            part = unbroadcast(part, arg.shape)
+        yield arg, part
 
 
 class _Pooled(Interpreter):
-    """Records nothing. It sends a rule's arithmetic through the primitives, which reuse memory."""
+    """An interpreter that records nothing, for rules on large arrays.
 
-    def apply(self, op: Op, args: tuple[Any, ...], params: dict[str, Any]) -> Any:
-        return Tracer(
-            self, constant(op.run(*[x.node.value if type(x) is Tracer else x for x in args], **params))
-        )
+    It sends their arithmetic through our primitives, which reuse memory from the pool. NumPy's own operators
+    would allocate fresh pages for each temporary.
+    """
+
+    def apply(self, op: Op, args: tuple[Value, ...], params: Params) -> Value:
+        values = [x.node.value if type(x) is Tracer else x for x in args]
+        return Tracer(self, constant(op.run(*values, **params)))
 
 
 _POOLED = _Pooled()
 
 
 class _CotangentSums:
-    """Sums of contributions. Slices and look-ups wait, so that ``n`` of them cost one array and not ``n``."""
+    """The running sum of the contributions to each node's cotangent.
+
+    Contributions to a slice or to looked-up rows wait until the sum is needed. So ``n`` of them cost one
+    array of the node's size, and not ``n``.
+    """
 
     def __init__(self) -> None:
-        self._whole: dict[Node, Any] = {}
+        self._whole: dict[Node, Value] = {}
         self._pieces: dict[Node, list[ops.Piece]] = {}
         self._look_ups: dict[Node, list[tuple[np.ndarray, np.ndarray]]] = {}
 
-    def add(self, node: Node, g: Any) -> None:
+    def add(self, node: Node, g: Value | ops.Piece) -> None:
+        """Add a contribution to the cotangent of ``node``."""
         if type(g) is ops.Piece:
             self._pieces.setdefault(node, []).append(g)
         else:
             self._whole[node] = ops.ADD(self._whole[node], g) if node in self._whole else g
 
     def add_item(self, item: Node, g: Value) -> None:
+        """Enter the cotangent of one result in the list of them that its operation gets."""
         (parent,) = item.args
         self._whole.setdefault(parent, [None] * parent.shape[0])[item.params["index"]] = g
 
     def add_look_up(self, gather: Node, g: np.ndarray) -> None:
+        """Note the cotangent of ``table[ids]``, to be scattered into that of the table later."""
         table, ids = gather.args
-        self._look_ups.setdefault(table, []).append(
-            (ids.value.ravel(), g.reshape(ids.value.size, *table.shape[1:]))
-        )
+        rows = g.reshape(ids.value.size, *table.shape[1:])
+        self._look_ups.setdefault(table, []).append((ids.value.ravel(), rows))
 
-    def pop(self, node: Node) -> Any:
-        """The whole cotangent of ``node``, or None if nothing reached it."""
+    def pop(self, node: Node) -> Value | None:
+        """Remove and give the whole cotangent of ``node``, or None if nothing reached it."""
         if pieces := self._pieces.pop(node, None):
             indices, parts = zip(*pieces)
             self.add(node, ops.PLACE(*parts, shape=node.shape, indices=indices))
@@ -183,7 +233,8 @@ class _CotangentSums:
         return self._whole.pop(node, None)
 
 
-def _is_small_look_up(node: Node, g: Any) -> bool:
+def _is_small_look_up(node: Node, g: Value) -> bool:
+    """Whether ``node`` is ``table[ids]`` on plain arrays, for fewer ids than the table has rows."""
     if node.op is not ops.GATHER or node.params["batch"] or Tracer in (type(g), type(node.args[1].value)):
         return False
     return node.args[1].value.size < node.args[0].shape[0]
@@ -193,9 +244,19 @@ def backward_pass(
     nodes: Sequence[Node],
     seeds: Iterable[tuple[Node, Value]],
     inputs: Sequence[Node],
-    keep: dict[Node, Any] | None = None,
+    keep: dict[Node, Value] | None = None,
 ) -> list[Value | None]:
-    """The cotangents of ``inputs``, given those of some results. ``keep`` gets every other node's."""
+    """Backpropagate through the nodes of a tape.
+
+    Args:
+        nodes: The recorded nodes, in the order in which they were computed.
+        seeds: Pairs of a node and its cotangent to start from, such as the loss and 1.
+        inputs: The nodes whose cotangents are wanted.
+        keep: If given, it is filled with the cotangent of each of ``nodes`` that has one.
+
+    Returns:
+        The cotangent of each input, or None where no seed depends on it.
+    """
     sums = _CotangentSums()
     with np.errstate(all="ignore"):  # slopes may be infinite where no cotangent meets them
         for node, g in seeds:
@@ -207,11 +268,10 @@ def backward_pass(
                 keep[node] = g
             if node.op is ITEM:
                 sums.add_item(node, g)
-                continue
-            if _is_small_look_up(node, g):
+            elif _is_small_look_up(node, g):
                 sums.add_look_up(node, g)
-                continue
-            for arg, part in contributions(node, g):
-                if arg.op is not CONSTANT:
-                    sums.add(arg, part)
+            else:
+                for arg, part in contributions(node, g):
+                    if arg.op is not CONSTANT:
+                        sums.add(arg, part)
         return [sums.pop(node) for node in inputs]
