@@ -54,6 +54,15 @@ def relink(markdown, path):
     return CODE_OR_LINK.sub(replace, markdown), targets
 
 
+def on_page_markdown(markdown, **_):
+    """Unescapes a pipe inside code in a table. GitHub needs the backslash there, and MkDocs would show it."""
+
+    def unescape_row(row):
+        return re.sub(r"`[^`]*`", lambda code: code[0].replace("\\|", "|"), row[0])
+
+    return re.sub(r"^\|.*", unescape_row, markdown, flags=re.MULTILINE)
+
+
 def on_files(files, config):
     """Rewrites every page's links, and adds the pages that they lead to."""
     pending = [*ROOT_PAGES, *(Path(file.abs_src_path) for file in files.documentation_pages())]

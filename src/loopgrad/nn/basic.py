@@ -244,15 +244,14 @@ class LayerNorm(Layer):
 
     Args:
         normalized_shape: The size of the last axis.
-        eps: Is added to the variance, to avoid a division by zero.
+        eps: Added to the variance, to avoid a division by zero.
         bias: Whether to add a bias.
-        rng: Is unused. It is accepted so that every layer can be built in the same way.
+        rng: Unused. It is accepted so that every layer can be built in the same way.
         dtype: The type of the weights.
 
     Attributes:
         weight: ``(normalized_shape,)``, at first ones.
         bias: ``(normalized_shape,)``, at first zeros; or None.
-        eps: As given.
 
     Raises:
         ValueError: If the size is not a positive integer.

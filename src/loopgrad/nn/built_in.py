@@ -176,7 +176,7 @@ class GRU(_BuiltIn):
         rng: A seed or a NumPy generator for the initial weights.
         bias: Whether the cells have biases.
         dtype: The type of the weights, float32 or float64.
-        **options: Are passed to the cell. ``GRUCell`` has no further options.
+        **options: Passed to the cell. ``GRUCell`` has no further options.
 
     Raises:
         ValueError: If a size or a rate is invalid.

@@ -143,9 +143,6 @@ class RNNCell(StandardCell):
         bias: Whether the cell has biases.
         dtype: The type of the weights.
 
-    Attributes:
-        nonlinearity: As given.
-
     Raises:
         ValueError: If a size is not a positive integer, or the nonlinearity is unknown.
 

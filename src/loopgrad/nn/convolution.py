@@ -47,10 +47,6 @@ class Conv1d(Layer):
         weight: ``(out_channels, in_channels // groups, kernel_size)``.
         bias: ``(out_channels,)``, or None.
         padding: The numbers of zeros before the start and after the end.
-        stride: As given.
-        dilation: As given.
-        groups: As given.
-        batch_first: As given.
 
     Raises:
         ValueError: If a size or the padding is invalid, or ``groups`` does not divide the channels.

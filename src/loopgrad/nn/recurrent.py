@@ -34,8 +34,10 @@ def weight_suffix(index: int, bidirectional: bool) -> str:
 class Recurrent(Layer):
     """A recurrent layer made of any cell, with the options and the state layout of ``torch.nn.GRU``.
 
+    The sizes and options are kept as attributes of the same names.
+
     Args:
-        cell: Is called as ``cell(input_size, hidden_size, rng)`` to make the cell of each layer and
+        cell: Called as ``cell(input_size, hidden_size, rng)`` to make the cell of each layer and
             direction. It is usually a subclass of ``Cell``.
         input_size: The number of features in each input.
         hidden_size: The size of each cell's output, ``H``.
@@ -52,13 +54,6 @@ class Recurrent(Layer):
 
     Attributes:
         cells: The cells in the order of the state's first axis: by layer, and forward before reverse.
-        input_size: As given.
-        hidden_size: As given.
-        num_layers: As given.
-        bidirectional: As given.
-        dropout: As given.
-        recurrent_dropout: As given.
-        batch_first: As given.
 
     Raises:
         ValueError: If a size is not a positive integer, or a rate is not from 0 to 1.
