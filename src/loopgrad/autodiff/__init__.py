@@ -1,4 +1,12 @@
-"""Reverse-mode differentiation: the backward sweep, ``grad`` and its kin, ``scan`` and its derivative."""
+"""Differentiation, ``vmap`` and ``scan``. This package makes graphs and loops, which ``compiler`` runs.
+
+- The transformations: ``transforms`` has ``grad`` and its kin. Each runs the user's function under an
+  interpreter: ``tape`` for reverse mode, ``forward`` for ``jvp`` and ``batching`` for ``vmap``. ``custom``
+  has the user's own rules, and ``check`` compares a gradient with finite differences.
+- ``scan``: start at ``scanning``, which names the stages. ``derive`` makes the backward loop, and
+  ``truncation`` and ``masking`` write the options ``truncate`` and ``lengths`` into a step.
+- For ``show``: ``record`` keeps a whole program with its values, and ``tap`` reads inside a scan.
+"""
 
 from loopgrad.autodiff.check import check_grad
 from loopgrad.autodiff.custom import custom_vjp, stop_gradient

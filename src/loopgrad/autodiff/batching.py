@@ -1,4 +1,14 @@
-"""The interpreter behind ``vmap``: each operation runs once, on values with one more axis in front."""
+"""The interpreter behind ``vmap``: each operation runs once, on values with one more axis in front.
+
+The user's function sees one **example**. Behind each traced value is the **stack** of all examples, shaped
+(size, *shape). A value that has a stack is **mapped**, and any other is **shared** by the examples:
+
+    np.sum(x @ w, axis=0)      ->      np.sum(np.einsum("bij,jk->bik", stack, w), axis=1)
+
+There is no table of batching rules. The parameters that count axes are shifted by one, and the operation's
+own ``axes`` rule then says whether the new axis passes through it unmixed. If not, the operation runs once
+for each example. ``jacobian`` uses this too, to run many backward passes at once.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -8,9 +18,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from loopgrad.autodiff.scan_op import SCAN
+from loopgrad.autodiff.tape import Params
 from loopgrad.autodiff.truncation import run_truncated
 from loopgrad.graph import ops
-from loopgrad.graph.core import VALUE, Graph, Node, Op, Value, axis_labels, made, placeholder
+from loopgrad.graph.core import VALUE, Graph, Node, Op, Shape, Value, axis_labels, made, placeholder
 from loopgrad.graph.loop import LENGTHS, Loop, LoopBuilder, Name, Port, Role, with_nodes
 from loopgrad.graph.numerics import labels
 from loopgrad.graph.numpy_api.operands import broadcast, reshaped, transposed
@@ -18,8 +29,9 @@ from loopgrad.graph.source import NeedsValues
 from loopgrad.graph.trace import to_graph
 from loopgrad.graph.tracer import Interpreter, Tracer
 
-MANY_ROWS = 16
-_SHIFTED: dict[str, Callable[[Any], Any]] = {
+MANY_ROWS = 16  # of a scan, which are enough to fill the tiles of its matrix products
+
+_SHIFTED: dict[str, Callable[[Any], object]] = {
     "axis": lambda axis: axis + 1,
     "batch": lambda count: count + 1,
     "axes": lambda axes: tuple(axis + 1 for axis in axes),
@@ -37,44 +49,53 @@ class _Example(Node):
 
 
 def moved(x: Value, source: int, target: int) -> Value:
+    """``np.moveaxis`` for one axis, which gives ``x`` itself if nothing moves."""
     axes = [i for i in range(len(x.shape)) if i != source]
     return transposed(x, [*axes[:target], source, *axes[target:]])
 
 
 class Batching(Interpreter):
-    """Its tracers stand for one of ``size`` examples. Other values are the same for all."""
+    """An interpreter whose traced values each stand for one of ``size`` examples."""
 
     def __init__(self, size: int) -> None:
         super().__init__()
         self.size = size
 
     def example(self, stack: Value) -> Tracer:
+        """The traced value for one example of ``stack``, which is shaped (size, ...)."""
         node = _Example(VALUE, (), {}, stack.shape[1:], stack.dtype)
         node.stack = stack
         return Tracer(self, node)
 
-    def lift(self, value: Value, shape: tuple[int, ...]) -> Value:
+    def lift(self, value: Value, shape: Shape) -> Value:
+        """A shared value, broadcast to ``shape``, as a mapped one."""
         return self.example(broadcast(value, (self.size, *shape)))
 
     def stacked(self, x: Value) -> Value:
+        """The stack of ``x``. A shared value is repeated for each example."""
         return x.node.stack if self.owns(x) else broadcast(x, (self.size, *x.shape))
 
-    def lowered(self, x: Value) -> Value:
+    def _stack_or_shared(self, x: Value) -> Value:
         return x.node.stack if self.owns(x) else x
 
-    def apply(self, op: Op, args: tuple[Any, ...], params: dict[str, Any]) -> Any:
+    def apply(self, op: Op, args: tuple[Value, ...], params: Params) -> Value:
+        """Compute one operation for all the examples."""
         if not self.open:
             self.refuse()
+        if op is SCAN:
+            return self._scan(op, args, params)
         if op.linearize:
-            return (self._scan if op is SCAN else self._custom)(op, args, params)
+            return self._custom(op, args, params)
         if (stack := self._at_once(op, args, params)) is None:
             return self._one_by_one(lambda *xs: [op(*xs, **params)], args)[0]
         return self.example(stack)
 
-    def _at_once(self, op: Op, args: tuple[Any, ...], params: dict[str, Any]) -> Value | None:
-        """The operation on stacks, if its ``axes`` say that the new axis of each runs side by side."""
+    def _at_once(self, op: Op, args: tuple[Value, ...], params: Params) -> Value | None:
+        """The stack of results from one call of ``op`` on stacks, or None if that would mix the examples."""
         shape, _ = op.infer(*args, **params)
-        shifted = {name: _SHIFTED.get(name, lambda x: x)(value) for name, value in params.items()}
+        shifted: Params = {
+            name: _SHIFTED[name](value) if name in _SHIFTED else value for name, value in params.items()
+        }
         if "shape" in params:
             shifted["shape"] = (self.size, *params["shape"])
         if op is ops.TRANSPOSE:
@@ -86,10 +107,10 @@ class Batching(Interpreter):
             values = [reshaped(x.node.stack, to) if self.owns(x) else x for x, to in zip(args, padded)]
             return broadcast(op(*values, **shifted), (self.size, *shape))
         if op is ops.EINSUM:
-            new = next(c for c in ascii_letters if c not in params["spec"])
-            *names, kept = labels(params["spec"])
-            spec = ",".join(new + name if self.owns(x) else name for x, name in zip(args, names))
-            return op(*map(self.lowered, args), **params | {"spec": f"{spec}->{new}{kept}"})
+            letter = next(c for c in ascii_letters if c not in params["spec"])
+            *of_args, of_result = labels(params["spec"])
+            spec = ",".join(letter + names if self.owns(x) else names for x, names in zip(args, of_args))
+            return op(*map(self._stack_or_shared, args), **params | {"spec": f"{spec}->{letter}{of_result}"})
         if op is ops.GATHER and not self.owns(args[0]):
             ids = moved(args[1].node.stack, 0, params["batch"])
             return moved(op(args[0], ids, **params), params["batch"], 0)
@@ -97,43 +118,51 @@ class Batching(Interpreter):
         if op.axes is None:
             return None
         node = made(op, *[placeholder((self.size, *x.shape), x.dtype) for x in args], **shifted)
-        ins, out = axis_labels(node)
-        if node.shape != (self.size, *shape) or out[0] is None or any(names[0] != out[0] for names in ins):
+        arg_labels, own_labels = axis_labels(node)
+        if node.shape != (self.size, *shape) or own_labels[0] is None:
+            return None
+        if any(names[0] != own_labels[0] for names in arg_labels):
             return None
         return op(*map(self.stacked, args), **shifted)
 
     def _one_by_one(self, f: Callable[..., Sequence[Value]], args: Sequence[Value]) -> list[Value]:
-        if not self.size:
+        """Call ``f`` on each example in a Python loop, and stack each of its results."""
+        if not self.size:  # only a trace can tell the shapes
             graph, _ = to_graph(f, args, keeps_loops=True)
             return [self.example(ops.zeros((0, *y.shape), y.dtype)) for y in graph.outputs]
-        each = [f(*[x.node.stack[i] if self.owns(x) else x for x in args]) for i in range(self.size)]
-        return [self.example(np.stack(ys)) for ys in zip(*each)]
+        results = [f(*[x.node.stack[i] if self.owns(x) else x for x in args]) for i in range(self.size)]
+        return [self.example(np.stack(ys)) for ys in zip(*results)]
 
-    def _custom(self, op: Op, args: tuple[Any, ...], params: dict[str, Any]) -> list[Value]:
-        """The rule gets each example's own cotangent. A shared operand's gradients are added afterwards."""
+    def _custom(self, op: Op, args: tuple[Value, ...], params: Params) -> list[Value]:
+        """Batch a ``custom_vjp`` call, as one whose function and rules are batched.
+
+        The backward rule gets each example's own cotangent, since it need not be linear. The gradients of a
+        shared operand are added up afterwards.
+        """
         assert op.stage
         try:
             args, params = op.stage(args, params)
         except NeedsValues:  # it calls another library
             return self._one_by_one(lambda *xs: op(*xs, **params), args)
-        rule, mapped = params["rule"], list(map(self.owns, args))
-        count = len(rule.primal.outputs)
-        primal, _ = _batched(rule.primal, self.size, mapped, [True] * count)
+        rule, is_mapped = params["rule"], list(map(self.owns, args))
+        all_results = [True] * len(rule.primal.outputs)
+        primal, _ = _batched(rule.primal, self.size, is_mapped, all_results)
         rules = None
         if rule.rules is not None:
             rules, _ = _batched(
-                rule.rules, self.size, mapped + [True] * count, [True] * len(rule.rules.outputs)
+                rule.rules, self.size, is_mapped + all_results, [True] * len(rule.rules.outputs)
             )
-            grads = rules.outputs[count:]
-            grads = [
-                g if own else made(ops.RESHAPE, made(ops.SUM, g, axes=(0,)), shape=g.shape[1:])
-                for g, own in zip(grads, mapped[len(mapped) - len(grads) :])
-            ]
-            rules = Graph(rules.inputs, rules.outputs[:count] + grads)
-        results = op(*map(self.lowered, args), rule=replace(rule, primal=primal, rules=rules))
+            outputs, grads = rules.outputs[: len(all_results)], rules.outputs[len(all_results) :]
+            # Only the last operands have gradients; the others are what the function closes over.
+            for g, mapped in zip(grads, is_mapped[len(is_mapped) - len(grads) :]):
+                outputs.append(
+                    g if mapped else made(ops.RESHAPE, made(ops.SUM, g, axes=(0,)), shape=g.shape[1:])
+                )
+            rules = Graph(rules.inputs, outputs)
+        results = op(*map(self._stack_or_shared, args), rule=replace(rule, primal=primal, rules=rules))
         return list(map(self.example, results))
 
-    def _scan(self, op: Op, args: Sequence[Value], params: dict[str, Any]) -> list[Value]:
+    def _scan(self, op: Op, args: Sequence[Value], params: Params) -> list[Value]:
         """Batch a scan. The examples become the rows of its loop, or an axis inside each row that it has."""
         loop: Loop = params["loop"]
         if self.size < 2:  # an axis of size 1 cannot be followed through a step
@@ -164,7 +193,7 @@ class Batching(Interpreter):
             for y, result in zip(loop.outputs, results)
         ]
 
-    def _scan_in_turn(self, args: Sequence[Value], params: dict[str, Any]) -> list[Value]:
+    def _scan_in_turn(self, args: Sequence[Value], params: Params) -> list[Value]:
         """Batch a scan as an outer loop over the examples, whose step is the scan."""
         loop: Loop = params["loop"]
         key = (Batching._scan_in_turn, *map(self.owns, args))
@@ -179,7 +208,7 @@ class Batching(Interpreter):
                     new.add_output(Role.Y, y, i)
             outer = Loop(new.inputs, new.outputs, interpreted=loop.interpreted)
             loop.memo[key] = params, outer
-        operands = outer.operands({i: self.lowered(x) for i, x in enumerate(args)})
+        operands = outer.operands({i: self._stack_or_shared(x) for i, x in enumerate(args)})
         results = SCAN(*operands, loop=outer, steps=self.size, memory=params["memory"])
         return list(map(self.example, results))
 
@@ -190,23 +219,42 @@ def _examples_axis(port: Port) -> int:
 
 
 def _fills_tiles(loop: Loop) -> bool:
-    """Whether its own rows are enough for fast products, which weights or sums for each row would spoil."""
+    """Whether the loop's own rows already fill the tiles of its matrix products.
+
+    vmap then loops over the examples. Making them the rows would give each row weights or sums of its own,
+    and such products are slower.
+    """
     rows = loop.rows
     return bool(rows and rows.size >= MANY_ROWS and any(node.op is ops.EINSUM for node in rows.axis))
 
 
-def _batched(graph: Graph, size: int, ins: list[bool], outs: list[bool]) -> tuple[Graph, list[bool]]:
-    """The graph for stacks in the places ``ins``, and which results are stacks: at least ``outs``."""
-    found: list[bool] = []
+def _batched(
+    graph: Graph, size: int, mapped_inputs: list[bool], mapped_outputs: list[bool]
+) -> tuple[Graph, list[bool]]:
+    """A graph for ``size`` examples.
 
-    def f(*args: Value) -> list[Value]:
+    Args:
+        graph: The graph for one example.
+        size: The number of examples.
+        mapped_inputs: For each input, whether it is to be a stack.
+        mapped_outputs: For each output, whether it must be a stack even if all examples give the same.
+
+    Returns:
+        The new graph, and for each output whether it is a stack.
+    """
+    is_stack: list[bool] = []
+
+    def run(*args: Value) -> list[Value]:
         with Batching(size) as batch:
-            results = graph(*[batch.example(x) if own else x for x, own in zip(args, ins)])
-        found.extend(own or batch.owns(y) for y, own in zip(results, outs))
-        return [batch.stacked(y) if own else y for y, own in zip(results, found)]
+            results = graph(*[batch.example(x) if mapped else x for x, mapped in zip(args, mapped_inputs)])
+        is_stack.extend(mapped or batch.owns(y) for y, mapped in zip(results, mapped_outputs))
+        return [batch.stacked(y) if mapped else y for y, mapped in zip(results, is_stack)]
 
-    like = [placeholder((size, *x.shape), x.dtype) if own else x for x, own in zip(graph.inputs, ins)]
-    return to_graph(f, like, fixed=True, keeps_loops=True)[0], found
+    like = [
+        placeholder((size, *x.shape), x.dtype) if mapped else x
+        for x, mapped in zip(graph.inputs, mapped_inputs)
+    ]
+    return to_graph(run, like, fixed=True, keeps_loops=True)[0], is_stack
 
 
 class _BatchedLoop(NamedTuple):

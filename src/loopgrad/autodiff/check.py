@@ -1,88 +1,139 @@
-"""Checking a gradient against central differences."""
+"""``check_grad``: comparing a gradient with central differences, ``(f(x + h) - f(x - h)) / 2h``."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
 from loopgrad import pytree
-from loopgrad.autodiff.transforms import grad, weights
+from loopgrad.autodiff.transforms import flatten_weights, grad
+from loopgrad.pytree import PyTree
 
 STEPS = (1e-5, 1e-7, 1e-3, 1e-9)  # times an entry's size; a kink or a steep place nearby spoils only some
 MOST_ENTRIES = 2000  # of each leaf
+ROUNDING = 1e-10  # the error of a difference that rounding in f explains, as a share of f's value
+ATOL = 1e-12
 
 
-def _widened(x: Any) -> Any:
-    inexact = isinstance(x, np.ndarray | np.generic) and x.dtype.kind in "fc"
-    return x.astype(_wide(x)) if inexact else x
+class _Direction(NamedTuple):
+    """One direction in which a leaf is moved.
 
+    Attributes:
+        description: Its name in a message, such as "w at index [0, 1]".
+        vector: The direction, shaped like the leaf.
+        slope: The derivative along it, according to the gradient that is being checked.
+        scale: The size of the entry that moves, or 1 if that is larger. The steps are multiples of it.
+    """
 
-def _wide(x: Any) -> type:
-    return np.complex128 if np.iscomplexobj(x) else np.float64
+    description: str
+    vector: np.ndarray
+    slope: float
+    scale: float
 
 
 def check_grad(
-    f: Callable[..., Any], *args: Any, claimed: Callable[..., Any] | None = None, rtol: float = 1e-4
+    f: Callable[..., PyTree], *args: PyTree, claimed: Callable[..., PyTree] | None = None, rtol: float = 1e-4
 ) -> None:
-    """Compare the gradient for the first argument, or ``claimed(*args)``, with float64 central differences.
+    """Check a gradient against central differences in float64: loopgrad's own, or one derived by hand.
 
-    Raises AssertionError at the first entry that differs. Of a leaf with more than 2,000 entries, a fixed
-    sample of that many is checked, and the whole leaf along one random direction.
+    Each entry of the first argument is moved in turn, so ``f`` is called at least twice for each. Of a leaf
+    with more than 2,000 entries, a fixed sample of that many is checked, and the whole leaf along one random
+    direction. The two parts of a complex weight are checked as two weights.
+
+    Args:
+        f: A function that returns one real number.
+        *args: Its arguments, whose floats are widened to float64. The gradient is that for the first, which
+            may be any pytree.
+        claimed: Your own gradient, as a function of the same arguments. By default, ``lg.grad(f)``.
+        rtol: By what share the gradient and the difference may disagree.
+
+    Raises:
+        AssertionError: At the first entry that differs. It names the leaf, the index and both values.
+
+    Examples:
+        >>> def f(w):
+        ...     return np.sum(w**3)
+        >>> lg.check_grad(f, np.array([1.0, 2.0]), claimed=lambda w: 3 * w**2)
+        >>> lg.check_grad(f, np.array([1.0, 2.0]), claimed=lambda w: 3 * w)
+        Traceback (most recent call last):
+        AssertionError: wrong gradient for w at index [1]: claimed 6, but differences give 12
     """
-    leaves, structure = weights(args[0])
-    point: list[np.ndarray] = [np.array(leaf, _wide(leaf)) for leaf in leaves]
-    rest = pytree.map_leaves(_widened, args[1:])
+    leaves, structure = flatten_weights(args[0])
+    point: list[np.ndarray] = [np.array(leaf, _wide_dtype(leaf)) for leaf in leaves]
+    other_args = pytree.map_leaves(_widened, args[1:])
 
-    def at(function: Callable[..., Any], k: int = -1, shift: Any = 0.0) -> Any:
-        return function(
-            structure.unflatten([x + (shift if i == k else 0.0) for i, x in enumerate(point)]), *rest
+    def call(
+        function: Callable[..., PyTree], moved: int | None = None, shift: np.ndarray | float = 0.0
+    ) -> PyTree:
+        """Call ``function`` on copies of the leaves, with ``shift`` added to number ``moved``."""
+        shifted = [x + (shift if i == moved else 0.0) for i, x in enumerate(point)]
+        return function(structure.unflatten(shifted), *other_args)
+
+    def compare(leaf: int, direction: _Direction) -> None:
+        """Raise unless the difference along ``direction`` agrees with the gradient at one of the steps."""
+        differences = []
+        for h in np.multiply(STEPS, direction.scale):
+            with np.errstate(all="ignore"):
+                up, down = (float(call(f, leaf, sign * h * direction.vector)) for sign in (1, -1))
+            difference = (up - down) / (2 * h)
+            # Rounding in f limits what a difference can show, but is no excuse at the smaller steps.
+            noise = ROUNDING * max(abs(up), abs(down)) / direction.scale
+            if (
+                np.isfinite(difference)
+                and abs(direction.slope - difference) <= rtol * abs(difference) + noise + ATOL
+            ):
+                return
+            differences.append(difference)
+        raise AssertionError(
+            f"wrong gradient for {direction.description}: {'claimed' if claimed else 'computed'} "
+            f"{direction.slope:.9g}, but differences give {differences[0]:.9g}"
         )
 
-    found = structure.flatten_up_to(at(claimed or grad(f)))
+    gradients = structure.flatten_up_to(call(claimed or grad(f)))
     rng = np.random.default_rng(0)
-    for k, (name, x) in enumerate(zip(pytree.leaf_names(structure, _first_parameter(f)), point)):
-        slopes = np.asarray(found[k], x.dtype)
-        if slopes.shape != x.shape:
-            raise AssertionError(f"the gradient for {name} has the shape {slopes.shape}, not {x.shape}")
-
-        def compare(where: str, direction: np.ndarray, slope: float, size: float, k: int = k) -> None:
-            numeric = []
-            for h in np.multiply(STEPS, max(size, 1.0)):
-                with np.errstate(all="ignore"):
-                    up, down = (float(at(f, k, sign * h * direction)) for sign in (1, -1))
-                numeric.append((up - down) / (2 * h))
-                # Rounding in f limits what a difference can show, but is no excuse at the smaller steps.
-                noise = 1e-10 * max(abs(up), abs(down)) / max(size, 1.0)
-                if (
-                    np.isfinite(numeric[-1])
-                    and abs(slope - numeric[-1]) <= rtol * abs(numeric[-1]) + noise + 1e-12
-                ):
-                    return
-            source = "claimed" if claimed else "computed"
-            raise AssertionError(
-                f"wrong gradient for {where}: {source} {slope:.9g}, but differences give {numeric[0]:.9g}"
-            )
-
-        entries = (
-            np.arange(x.size) if x.size <= MOST_ENTRIES else np.sort(rng.choice(x.size, MOST_ENTRIES, False))
-        )
-        for unit, part in (
-            [(1, "the real part of "), (1j, "the imaginary part of ")] if x.dtype.kind == "c" else [(1, "")]
-        ):
-            along = (slopes / unit).real
-            for entry in entries:
-                direction = np.zeros(x.shape, x.dtype)
-                direction.flat[entry] = unit
-                index = ", ".join(map(str, np.unravel_index(entry, x.shape))) if x.ndim else ""
-                where = f"{part}{name} at index [{index}]" if index else part + name
-                compare(where, direction, along.flat[entry], abs(x.flat[entry]))
-            if x.size > MOST_ENTRIES:
-                direction = rng.standard_normal(x.shape) / np.sqrt(x.size)
-                compare(
-                    f"{part}{name} along a random direction", unit * direction, np.sum(along * direction), 1.0
-                )
+    for leaf, (name, x) in enumerate(zip(pytree.leaf_names(structure, _first_parameter(f)), point)):
+        gradient = np.asarray(gradients[leaf], x.dtype)
+        if gradient.shape != x.shape:
+            raise AssertionError(f"the gradient for {name} has the shape {gradient.shape}, not {x.shape}")
+        for direction in _directions(name, x, gradient, rng):
+            compare(leaf, direction)
 
 
-def _first_parameter(f: Any) -> str:
+def _directions(
+    name: str, x: np.ndarray, gradient: np.ndarray, rng: np.random.Generator
+) -> Iterator[_Direction]:
+    """The directions in which to check one leaf: its entries, or a sample of them and a random direction."""
+    is_sampled = x.size > MOST_ENTRIES
+    entries = np.sort(rng.choice(x.size, MOST_ENTRIES, replace=False)) if is_sampled else np.arange(x.size)
+    parts: dict[str, complex] = {name: 1}
+    if x.dtype.kind == "c":
+        parts = {f"the real part of {name}": 1, f"the imaginary part of {name}": 1j}
+    for part, unit in parts.items():
+        slopes = (gradient / unit).real
+        for entry in entries:
+            vector = np.zeros(x.shape, x.dtype)
+            vector.flat[entry] = unit
+            description = part
+            if x.ndim:
+                description += f" at index [{', '.join(map(str, np.unravel_index(entry, x.shape)))}]"
+            yield _Direction(description, vector, slopes.flat[entry], max(abs(x.flat[entry]), 1.0))
+        if is_sampled:
+            vector = rng.standard_normal(x.shape) / np.sqrt(x.size)
+            yield _Direction(f"{part} along a random direction", unit * vector, np.sum(slopes * vector), 1.0)
+
+
+def _wide_dtype(x: np.ndarray | np.generic | complex) -> type:
+    return np.complex128 if np.iscomplexobj(x) else np.float64
+
+
+def _widened(leaf: object) -> object:
+    """An array of floats in float64 or complex128. Anything else stays as it is."""
+    if isinstance(leaf, np.ndarray | np.generic) and leaf.dtype.kind in "fc":
+        return leaf.astype(_wide_dtype(leaf))
+    return leaf
+
+
+def _first_parameter(f: Callable[..., PyTree]) -> str:
+    """The name of the first parameter of ``f``, for messages."""
     code = getattr(f, "__code__", None)
     return code.co_varnames[0] if code and code.co_argcount else "argument"

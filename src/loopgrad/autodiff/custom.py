@@ -107,7 +107,15 @@ class custom_vjp:
         self.rules = fwd, bwd
 
     def __call__(self, *args: PyTree, **kwargs: PyTree) -> PyTree:
-        """Call the function. With no traced argument, this is ``f`` itself."""
+        """Call the function.
+
+        Args:
+            *args: The arguments of ``f``.
+            **kwargs: Further ones, by name. The rules get every argument by position.
+
+        Returns:
+            The result of ``f``, or under ``grad`` that of ``fwd``.
+        """
         if kwargs or getattr(self.f, "__defaults__", None):  # the rules take every argument, by position
             bound = inspect.signature(self.f).bind(*args, **kwargs)
             bound.apply_defaults()

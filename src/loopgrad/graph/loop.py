@@ -346,6 +346,7 @@ class LoopBuilder:
         keeps_loops: Whether a short scan inside the step stays a loop, and is not unrolled.
 
     Examples:
+        >>> from loopgrad.graph.loop import Loop, LoopBuilder, Role, evaluate
         >>> with LoopBuilder() as new:
         ...     x = new.add_input(Role.X, np.float64(0), "x")
         ...     total = new.add_input(Role.CARRY, x, "sum")
