@@ -113,20 +113,28 @@ def refuse_interaction(loop: Loop) -> None:
         ) from None
 
 
+def has_rows_first(loop: Loop, size: int) -> bool:
+    """Whether the first axis of each y of a masked loop is its ``size`` rows. Rows may not interact."""
+    if is_nested(loop):
+        loop, _ = outlined(loop)
+    refuse_interaction(loop)
+    return all(loop.axis(y) == 0 if loop.rows else y.node.shape[:1] == (size,) for y in loop.ys)
+
+
 def run_loop(
     *operands: Value, loop: Loop, steps: int, memory: int, truncate: int | None = None
 ) -> list[Value]:
     """``SCAN`` for a user's step, whose rows come first. It checks them, and masks them if it must."""
+    lengths = loop.lengths(operands)
+    if lengths is not None and not lengths.size:  # with no rows no step runs, and there is nothing to compile
+        loop = replace(loop, interpreted=True)
     if not (loop.masked and is_nested(loop)):
         refuse_interaction(loop)
         return SCAN(*operands, loop=loop, steps=steps, memory=memory, truncate=truncate)
     if truncate:
         return run_truncated(run_loop, operands, loop, truncate, steps=steps, memory=memory)
     _, init, xs = loop.split_inputs(operands)
-    if steps:
-        spare = first_inputs(init, xs, loop.lengths(operands), loop.reverse)
-    else:
-        spare = Spare(init, zeros_for_xs(loop))
+    spare = first_inputs(init, xs, lengths, loop.reverse) if steps else Spare(init, zeros_for_xs(loop))
     unmasked, operands_there = without_lengths(loop, operands, steps, spare)
     return SCAN(*operands_there, loop=unmasked, steps=steps, memory=memory)
 

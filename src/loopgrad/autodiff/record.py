@@ -1,23 +1,29 @@
-"""A function's whole program with its values, for those that read it and do not only differentiate it."""
+"""Recording a function's whole program with its values, for ``show`` to read.
 
-import dataclasses
+``explain``, ``gradient_flow`` and the search for a NaN run the user's function once on a ``Recorder``. That
+is a tape which keeps more than differentiation needs: comparisons, and what became of each call of ``scan``.
+``differentiated`` then turns the backward pass of such a program into nodes too, so that it can be read in
+the same way.
+"""
+
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, is_dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from loopgrad import pytree
 from loopgrad.autodiff.masking import is_nested
 from loopgrad.autodiff.plain_loop import plain_loop
-from loopgrad.autodiff.scan_args import Request
+from loopgrad.autodiff.promotion import peel_first_step, promotion_matters
+from loopgrad.autodiff.scan_args import Request, ScanResult
 from loopgrad.autodiff.scan_op import SCAN, warn_not_compiled
-from loopgrad.autodiff.scanning import intercept, run
-from loopgrad.autodiff.step_tracing import trace_step
-from loopgrad.autodiff.stepwise import uncompiled
-from loopgrad.autodiff.tap import SHORT, is_float
-from loopgrad.autodiff.tape import Tape, backward_pass
+from loopgrad.autodiff.scanning import compiled, intercept, run_traced
+from loopgrad.autodiff.step_tracing import TracedStep, trace_step
+from loopgrad.autodiff.stepwise import require_maskable
+from loopgrad.autodiff.tap import SHORT
+from loopgrad.autodiff.tape import Cotangents, Params, Pullback, Tape, backward_pass, is_float
 from loopgrad.graph import ops
 from loopgrad.graph.core import CONSTANT, INPUT, ITEM, Graph, Node, Op, Value, constant, placeholder
 from loopgrad.graph.loop import Loop
@@ -25,23 +31,30 @@ from loopgrad.graph.numpy_api.operands import operand
 from loopgrad.graph.source import NeedsValues
 from loopgrad.graph.trace import to_graph
 from loopgrad.graph.tracer import Tracer, concrete
+from loopgrad.pytree import PyTree
 
 WIDE_MEMORY = 64 << 20  # bytes for a scan to save; computing again is cheaper than touching fresh pages
 
 
 class PlainStep(NamedTuple):
-    """One step of a scan that ran as a Python loop."""
+    """One step of a scan that ran as a Python loop.
+
+    Attributes:
+        time: Its index t.
+        nodes: What it added to the tape.
+        states: The leaves of the state that it computed.
+        outputs: Those and then the ys, as they leave the step, with none of their uses inside it.
+    """
 
     time: int
     nodes: list[Node]
     states: list[Value]
     outputs: list[Value]
-    """The states and then the ys, as they leave the step."""
 
 
 @dataclass
 class Scanned:
-    """One call of ``scan``, and what it became: a node, or if its step cannot be traced, plain steps.
+    """One call of ``scan``, and what it became: one ``node``, or the ``plain`` steps of a Python loop.
 
     It has neither where a transformation has made several loops of it.
     """
@@ -54,186 +67,253 @@ class Scanned:
 class Recorder(Tape):
     """A tape that also keeps the comparison behind each ``where``, and each scan's step as it was traced.
 
-    With ``wide`` no value is narrower than float64, and every scan's state is differentiated.
+    Args:
+        wide: Whether to compute all floats in float64, and to differentiate every scan's state even where no
+            weight reaches it. ``gradient_flow`` needs both, to follow a gradient as it vanishes.
+
+    Attributes:
+        scans: The calls of ``scan``, in order. Those inside a step or a custom function are left out.
     """
 
     def __init__(self, wide: bool = False) -> None:
         super().__init__()
         self.wide = wide
         self.scans: list[Scanned] = []
-        self._compared: dict[int, tuple[np.ndarray, Node]] = {}
+        # A tape gives booleans back as plain arrays, so a comparison is recognised by its result's id.
+        self._comparisons: dict[int, tuple[np.ndarray, Node]] = {}
         self._intercepting = intercept(self._scan)
 
     def __enter__(self) -> Self:
         self._intercepting.__enter__()
         return super().__enter__()
 
-    def __exit__(self, *error: Any) -> None:
+    def __exit__(self, *error: object) -> None:
         super().__exit__(*error)
         self._intercepting.__exit__(None, None, None)
 
     def input(self, value: Value, weak: bool = False) -> Tracer:
         return super().input(_wide(value) if self.wide else value, weak and not self.wide)
 
-    def apply(self, op: Op, args: tuple[Any, ...], params: dict[str, Any]) -> Any:
+    def apply(self, op: Op, args: tuple[Value, ...], params: Params) -> Value:
+        """Record as a tape does, and make a comparison the first argument of the ``where`` that it feeds."""
         if self.wide and self.open:
             args, params = tuple(map(_wide, args)), _wide_params(op, params)
         if op.linearize:
-            with intercept(None):  # a scan in a custom function is that function's own affair
+            with intercept(None):  # a scan in a custom function is part of that function
                 return super().apply(op, args, params)
         result = super().apply(op, args, params)
         if op.elementwise and type(result) is not Tracer and result.dtype == bool:
             result = np.asarray(result)  # True is one object, and so could not be told from another True
             sides = tuple(x.node if self.owns(x) else constant(np.array(x)) for x in args)
-            self._compared[id(result)] = (
-                result,
-                Node(op, sides, params, result.shape, ops.BOOL, result.copy()),
-            )
-        elif op is ops.WHERE and self.owns(result) and id(args[0]) in self._compared:
-            _, comparison = self._compared[id(args[0])]
-            if np.array_equal(comparison.value, args[0]):
+            comparison = Node(op, sides, params, result.shape, ops.BOOL, result.copy())
+            self._comparisons[id(result)] = result, comparison  # the result is kept, so its id stays its own
+        elif op is ops.WHERE and self.owns(result) and id(args[0]) in self._comparisons:
+            _, comparison = self._comparisons[id(args[0])]
+            if np.array_equal(comparison.value, args[0]):  # the user may have assigned into it since
                 result.node.args = (comparison, *result.node.args[1:])
         return result
 
-    def _owned(self, values: Sequence[Any]) -> list[Any]:
-        lifted = [self.wide and type(x) is not Tracer and is_float(operand(x)) for x in values]
-        return [self.input(operand(x)) if lift else x for x, lift in zip(values, lifted)]
+    def _on_tape_if_wide(self, values: Sequence[Value]) -> list[Value]:
+        """On a wide tape, plain floats become inputs of it, so that they get cotangents."""
+        if not self.wide:
+            return list(values)
+        return [
+            self.input(operand(x)) if type(x) is not Tracer and is_float(operand(x)) else x for x in values
+        ]
 
-    def _scan(self, request: Request) -> tuple[Any, Any]:
+    def _scan(self, request: Request) -> ScanResult:
+        """The runner for scans: as one node where possible, and otherwise as a Python loop."""
         if self.wide:
-            request = replace(request, init=[*map(_wide, request.init)], xs=[*map(_wide, request.xs)])
-            request = replace(request, memory=min(request.memory, WIDE_MEMORY))
+            init, xs = list(map(_wide, request.init)), list(map(_wide, request.xs))
+            request = replace(request, init=init, xs=xs, memory=min(request.memory, WIDE_MEMORY))
         with intercept(None):  # a scan inside a step is part of that step
             try:
                 traced = trace_step(request, fresh=True)  # an equal step from the cache would lack the names
-                if traced.loop.masked and is_nested(traced.loop):  # its node would show idle rows as running
-                    return self._plain(request)
             except NeedsValues as error:
                 if not request.steps:
                     raise
                 if self.wide:
                     warn_not_compiled(str(error))
-                return self._plain(request)
-            start, traced.init = len(self.nodes), self._owned(traced.init)
-            traced.loop.interpreted = self.wide and request.steps <= SHORT
-            result = run(request, traced)
+                return self._scan_as_python_loop(request)
+            if promotion_matters(request, traced):
+                if request.lengths is None:
+                    return self._scan_as_python_loop(request)
+                self.scans.append(Scanned(request))
+                return peel_first_step(request, lambda _: traced.first or traced, compiled)
+            if traced.masked and is_nested(traced.loop):  # its node would show idle rows as running
+                return self._scan_as_python_loop(request)
+            return self._scan_as_node(request, traced)
+
+    def _scan_as_node(self, request: Request, traced: TracedStep) -> ScanResult:
+        start = len(self.nodes)
+        traced.init = self._on_tape_if_wide(traced.init)
+        traced.loop.interpreted = self.wide and request.steps <= SHORT
+        result = run_traced(request, traced)
         nodes = [node for node in self.nodes[start:] if node.op is SCAN]
         node = nodes[0] if len(nodes) == 1 else None
-        if not nodes:  # it reads nothing that is differentiated
-            values = [*traced.consts, *traced.init, *request.xs]
-            values += [] if request.lengths is None else [request.lengths]
-            if Tracer not in map(type, values):
+        if not nodes:  # it reads nothing that is differentiated, so the tape has not seen it
+            operands = [*traced.consts, *traced.init, *request.xs]
+            if request.lengths is not None:
+                operands.append(request.lengths)
+            if Tracer not in map(type, operands):
                 params = {"loop": traced.loop, "steps": request.steps, "memory": request.memory}
-                node = Node(SCAN, tuple(map(constant, values)), params, (), None)
+                node = Node(SCAN, tuple(map(constant, operands)), params, (), None)
         self.scans.append(Scanned(request, node))
         return result
 
-    def _plain(self, request: Request) -> tuple[Any, Any]:
-        if request.lengths is not None:
-            uncompiled(request)  # for its refusal of rows that interact
+    def _scan_as_python_loop(self, request: Request) -> ScanResult:
+        require_maskable(request)
         scanned, times = Scanned(request), iter(request.times())
 
-        def step(state: Any, x: Any) -> tuple[Any, Any]:
+        def recorded_step(state: PyTree, x: PyTree) -> tuple[PyTree, PyTree]:
             start = len(self.nodes)
-            new, ys, structure = request.call(pytree.leaves(state), pytree.leaves(x))
-            new, ys = self._owned(new), self._owned(ys)
-            outputs = [ops.CAST(y, dtype=y.dtype) if self.wide and self.owns(y) else y for y in new + ys]
-            scanned.plain.append(PlainStep(next(times), self.nodes[start:], new, outputs))
-            states = request.state_structure.unflatten(outputs[: len(new)])
-            return states, structure.unflatten(outputs[len(new) :])
+            new_state, ys, y_structure = request.call(pytree.leaves(state), pytree.leaves(x))
+            new_state, ys = self._on_tape_if_wide(new_state), self._on_tape_if_wide(ys)
+            state_leaving, ys_leaving = self._leaving(new_state), self._leaving(ys)
+            scanned.plain.append(
+                PlainStep(next(times), self.nodes[start:], new_state, state_leaving + ys_leaving)
+            )
+            return request.state_structure.unflatten(state_leaving), y_structure.unflatten(ys_leaving)
 
         self.scans.append(scanned)
-        result = plain_loop(replace(request, step=step, init=self._owned(request.init)))
+        result = plain_loop(replace(request, step=recorded_step, init=self._on_tape_if_wide(request.init)))
         scanned.request = replace(request, init=[concrete(x) for x in request.init])
         if any(type(y) is Tracer and not self.owns(y) for y in scanned.plain[-1].outputs):
-            scanned.plain = []
+            scanned.plain = []  # a transformation inside the function has these steps, and not this tape
         return result
 
+    def _leaving(self, values: Sequence[Value]) -> list[Value]:
+        """On a wide tape, a copy of each output of a step, whose cotangent comes from outside that step."""
+        return [ops.CAST(y, dtype=y.dtype) if self.wide and self.owns(y) else y for y in values]
 
-def _wide_type(dtype: np.dtype) -> np.dtype:
+
+def _wide_dtype(dtype: np.dtype) -> np.dtype:
     return np.promote_types(dtype, np.float64) if dtype.kind in "fc" else dtype
 
 
-def _wide(x: Any) -> Any:
+def _wide(x: Value) -> Value:
+    """``x`` in float64 or complex128, if it is of floats."""
     if type(x) is float:
         return np.float64(x)
-    if not hasattr(x, "dtype") or x.dtype == (dtype := _wide_type(x.dtype)):
+    if not hasattr(x, "dtype") or x.dtype == _wide_dtype(x.dtype):
         return x
-    return ops.CAST(x, dtype=dtype)
+    return ops.CAST(x, dtype=_wide_dtype(x.dtype))
 
 
-def _wide_params(op: Op, params: dict[str, Any]) -> dict[str, Any]:
+def _wide_params(op: Op, params: Params) -> Params:
+    """The parameters with which an operation computes in float64."""
     if op is ops.CAST:
-        return {"dtype": _wide_type(params["dtype"])}
-    return {name: _widened(x) for name, x in params.items()} if op.linearize else params
+        return {"dtype": _wide_dtype(params["dtype"])}
+    return {name: _wide_param(x) for name, x in params.items()} if op.linearize else params
 
 
-def _widened(x: Any) -> Any:
-    """A graph in float64, or a loop or a custom rule with its graphs so. The nodes keep their names."""
+def _wide_param(x: object) -> object:
+    """A loop or a staged custom rule with its graphs in float64. Any other parameter stays as it is."""
+    if isinstance(x, Graph):
+        return _wide_graph(x)
     if isinstance(x, Loop):
-        return x.with_step(_widened(x.step))
-    if dataclasses.is_dataclass(x) and not isinstance(x, type):
-        graphs = {name: _widened(part) for name, part in vars(x).items() if name in x.__dataclass_fields__}
-        return replace(x, **graphs)
-    if not isinstance(x, Graph):
-        return x
+        return x.with_step(_wide_graph(x.step))
+    if is_dataclass(x) and not isinstance(x, type):
+        return replace(x, **{part.name: _wide_param(getattr(x, part.name)) for part in fields(x)})
+    return x
 
-    def rule(node: Node, args: list[Any]) -> Any:
+
+def _wide_graph(graph: Graph) -> Graph:
+    """The graph in float64. Its nodes keep the user's names."""
+
+    def rule(node: Node, args: list[Value]) -> Value:
         if node.op is CONSTANT:
             return _wide(node.value)
         return node.op(*map(_wide, args), **_wide_params(node.op, node.params))
 
-    def f(*args: Value) -> list[Value]:
-        env = x.values(args, rule)
-        return [_wide(env[y]) for y in x.outputs]
+    def run(*args: Value) -> list[Value]:
+        values = graph.values(args, rule)
+        return [_wide(values[y]) for y in graph.outputs]
 
-    return to_graph(f, [placeholder(node.shape, _wide_type(node.dtype)) for node in x.inputs], fixed=True)[0]
+    return to_graph(run, [placeholder(x.shape, _wide_dtype(x.dtype)) for x in graph.inputs], fixed=True)[0]
 
 
-def _pulled(wanted: Sequence[bool], *gs: Value, forward: Node, pullback: Any, present: list[bool]) -> Any:
-    found = pullback([g if there else None for g, there in zip(gs, present)])
+def _run_pullback(
+    wanted: Sequence[bool], *gs: Value, forward: Node, pullback: Pullback, present: list[bool]
+) -> tuple[list[Value], None]:
+    """Compute a ``PULLBACK``. Only the ``present`` cotangents count, and it has no pullback of its own."""
+    found = pullback([g if is_present else None for g, is_present in zip(gs, present)])
     return [ops.zeros(x.shape, x.dtype) if g is None else g for x, g in zip(forward.args, found)], None
 
 
-PULLBACK = Op("derivative", NotImplemented, NotImplemented, linearize=_pulled)
+PULLBACK = Op("derivative", NotImplemented, NotImplemented, linearize=_run_pullback)
 """From the cotangents of the results of the node ``forward``, such as a scan, to those of its operands."""
+
+
+def _record_pullback(tape: Tape, node: Node, wanted: list[bool], gs: Cotangents) -> Cotangents:
+    """Pull back through a scan or a custom function, as one ``PULLBACK`` node on ``tape``."""
+    assert node.op.linearize is not None
+    pullback = node.value
+    if pullback is None:  # the node was never on a tape, or its pullback was freed
+        _, pullback = node.op.linearize(wanted, *[arg.value for arg in node.args], **node.params)
+    # An absent cotangent still needs an argument. Only a scan's are read, and so need their true shapes.
+    types = node.op.infer(*node.args, **node.params) if node.op is SCAN else [((), ops.BOOL)] * len(gs)
+    args = tuple(ops.zeros(*kind) if g is None else g for g, kind in zip(gs, types))
+    params = {"forward": node, "pullback": pullback, "present": [g is not None for g in gs]}
+    return [g if want else None for g, want in zip(tape.apply(PULLBACK, args, params), wanted)]
+
+
+def _stand_ins(tape: Tape, nodes: Sequence[Node], inputs: Sequence[Node]) -> dict[Node, Node]:
+    """A copy of each node that depends on ``inputs``, whose value is the node itself, traced by ``tape``.
+
+    The usual backward pass over these copies computes on traced values, and so is recorded.
+    """
+    stand_ins = {x: Node(INPUT, (), {}, x.shape, x.dtype, Tracer(tape, x)) for x in inputs}
+    for x in nodes:
+        wanted = [arg in stand_ins for arg in x.args]
+        has_derivative = x.op.linearize or ((x.op.vjp or x.op is ITEM) and is_float(x))
+        if not (any(wanted) and has_derivative):
+            continue
+        args = tuple(stand_ins.get(arg) or constant(Tracer(tape, arg)) for arg in x.args)
+        if x.op.linearize:  # on a tape, such a node's shape counts its results and its value is its pullback
+            shape = x.shape or (len(x.op.infer(*x.args, **x.params)),)
+            stand_ins[x] = Node(
+                x.op, args, x.params, shape, x.dtype, partial(_record_pullback, tape, x, wanted)
+            )
+        else:
+            stand_ins[x] = Node(x.op, args, x.params, x.shape, x.dtype, Tracer(tape, x))
+    return stand_ins
 
 
 def differentiated(
     nodes: Sequence[Node], seeds: Sequence[tuple[Node, Node]], inputs: Sequence[Node]
 ) -> tuple[dict[Node, Node], list[Node], dict[Node, Node]]:
-    """The backward pass of nodes with values, as more such nodes.
+    """Record the backward pass of a program as more nodes with values.
 
-    Gives the cotangent of each input that has one, the new nodes, and the old node that each is derived from.
+    Args:
+        nodes: The program, in running order. Each node has its value.
+        seeds: Pairs of a node and a node for its cotangent.
+        inputs: The nodes whose cotangents are wanted.
+
+    Returns:
+        The cotangent of each input that has one; the new nodes; and for each new node, the node of the
+        program whose derivative rule made it.
     """
-    tape, pulls, turn = Tape(), dict[Node, Node](), list[Node]()
+    tape = Tape()
+    stand_ins = _stand_ins(tape, nodes, inputs)
+    derived_from: dict[Node, Node] = {}
+    current: Node | None = None
 
-    def pullback(node: Node, wanted: list[bool], gs: Sequence[Value | None]) -> list[Value | None]:
-        values = [arg.value for arg in node.args]
-        pull = node.value or node.op.linearize(wanted, *values, **node.params)[1]  # type: ignore[misc]
-        like = node.op.infer(*node.args, **node.params) if node.op is SCAN else [((), ops.BOOL)] * len(gs)
-        given = [ops.zeros(*kind) if g is None else g for g, kind in zip(gs, like)]
-        params = {"forward": node, "pullback": pull, "present": [g is not None for g in gs]}
-        return [g if want else None for g, want in zip(tape.apply(PULLBACK, tuple(given), params), wanted)]
+    class NotingCurrent(list[Node]):
+        """Gives the backward pass the stand-ins, and notes which node it has reached."""
 
-    # The usual pass runs over stand-ins whose values are the nodes themselves, and so is recorded.
-    stand_ins = {x: Node(INPUT, (), {}, x.shape, x.dtype, Tracer(tape, x)) for x in inputs}
-    for x in nodes:
-        wanted = [arg in stand_ins for arg in x.args]
-        if any(wanted) and (x.op.linearize or ((x.op.vjp or x.op is ITEM) and is_float(x))):
-            args = tuple(stand_ins.get(arg) or constant(Tracer(tape, arg)) for arg in x.args)
-            stand_ins[x] = Node(x.op, args, x.params, x.shape, x.dtype, Tracer(tape, x))
-            if x.op.linearize:
-                stand_ins[x].shape = x.shape or (len(x.op.infer(*x.args, **x.params)),)
-                stand_ins[x].value = partial(pullback, x, wanted)
-
-    class InTurn(list[Node]):
         def __reversed__(self) -> Iterator[Node]:
+            nonlocal current
             for x in super().__reversed__():
-                turn[:] = [x]
+                current = x
                 yield stand_ins[x]
 
-    tape.watcher = lambda node: pulls.update(dict.fromkeys([node], *turn) if turn else {})
+    def note_origin(node: Node) -> None:
+        if current is not None:
+            derived_from[node] = current
+
+    tape.watcher = note_origin
     given = [(stand_ins[y], Tracer(tape, g)) for y, g in seeds if y in stand_ins]
-    found = backward_pass(InTurn(x for x in nodes if x in stand_ins), given, [stand_ins[x] for x in inputs])
-    return {x: g.node for x, g in zip(inputs, found) if type(g) is Tracer}, tape.nodes, pulls
+    program = NotingCurrent(x for x in nodes if x in stand_ins)
+    found = backward_pass(program, given, [stand_ins[x] for x in inputs])
+    return {x: g.node for x, g in zip(inputs, found) if type(g) is Tracer}, tape.nodes, derived_from

@@ -1,11 +1,16 @@
-"""From a user's step to a loop: tracing it until its types settle, and refusing side effects."""
+"""From a user's step to a ``Loop``: tracing it until the state's types settle, and refusing side effects.
+
+``scanning.py`` calls ``trace_step`` on every scan. The step runs on traced values, and what it closes over
+becomes the loop's consts. Loops are cached by their graph, so a step that computes the same thing again gets
+the same loop, with its derivatives and its machine code.
+"""
 
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,15 +28,35 @@ from loopgrad.graph.tracer import watch
 
 MOST_LOOPS, MOST_CHECKS = 256, 8
 MOST_ENTRIES = 10_000  # a step may pick from a list of data that is too long to look into
-StateType = tuple[np.dtype, bool]  # and whether it is a Python number
-_loops: OrderedDict[Any, Loop] = OrderedDict()
+_loops: OrderedDict[Hashable, Loop] = OrderedDict()
 _harmless: OrderedDict[Any, list[Callable[[Any], Any]]] = OrderedDict()
 """For a step's code, checks that recognise the steps that have been watched and changed nothing."""
 
 
+class StateType(NamedTuple):
+    """The type of a leaf of the state. It is ``weak`` if the leaf is a Python number, whose dtype adapts."""
+
+    dtype: np.dtype
+    weak: bool
+
+
 @dataclass
 class TracedStep:
-    """A step as a loop, with the operands that go with it."""
+    """One trace of a step, with the operands that go with it.
+
+    Attributes:
+        step: The graph from (consts, state, xs) to (state, ys). Each leaf of the state leaves it in the
+            common type of ``types`` and ``returned``.
+        reverse: Whether the scan runs backwards.
+        masked: Whether the scan has lengths.
+        consts: The values that the step closes over.
+        init: The leaves of the first state, cast to ``types``.
+        y_structure: The structure of the step's y.
+        types: The types in which the step was given its state.
+        returned: The types in which it returned its state.
+        key: Equal for traces that make the same loop.
+        first: The trace for the types of the user's ``init``, if this one is for promoted types.
+    """
 
     step: Graph
     reverse: bool
@@ -39,9 +64,10 @@ class TracedStep:
     consts: list[Value]
     init: list[Value]
     y_structure: pytree.Structure
+    types: list[StateType]
     returned: list[StateType]
-    """The types in which the step returns its state, which the loop's carries may be wider than."""
-    key: tuple[Any, ...]
+    key: tuple[Hashable, ...]
+    first: "TracedStep | None" = None
 
     @once
     def loop(self) -> Loop:
@@ -57,63 +83,72 @@ class TracedStep:
         )
 
 
-def _type_of(x: Any) -> StateType:
-    return operand(x).dtype, is_weak(x)
+def _type_of(x: Value) -> StateType:
+    return StateType(operand(x).dtype, is_weak(x))
 
 
-def _common(a: StateType, b: StateType) -> StateType:
+def _common_type(a: StateType, b: StateType) -> StateType:
+    """The type that holds both, by NumPy's rules."""
     if a == b:
         return a
-    return np.result_type(*[dtype.type(0).item() if weak else dtype for dtype, weak in (a, b)]), a[1] and b[1]
+    examples = [dtype.type(0).item() if weak else dtype for dtype, weak in (a, b)]
+    return StateType(np.result_type(*examples), a.weak and b.weak)
 
 
 def trace_once(request: Request, types: Sequence[StateType], trace: Trace) -> TracedStep:
-    trace.has_lengths = request.lengths is not None
+    """Call the step once under ``trace``, with a state of these types."""
+    masked = trace.has_lengths = request.lengths is not None
     with trace, stepping(trace):
         state = [trace.input(shape_of(leaf), *kind) for leaf, kind in zip(request.init, types)]
         xs = [trace.input(x.shape[1:], x.dtype) for x in request.xs]
         inputs = [x.node for x in state + xs]
-        with tracking_rows(trace, inputs) if trace.has_lengths else nullcontext():
-            new, ys, y_structure = request.call(state, xs)
-        returned = [_type_of(leaf) for leaf in new]
-        new = [cast(leaf, _common(before, after)[0]) for leaf, before, after in zip(new, types, returned)]
-        outputs = [trace.node(leaf) for leaf in new + ys]
-    step = Graph([*trace.captured, *inputs], outputs)
-    init = [cast(leaf, dtype) for leaf, (dtype, _) in zip(request.init, types)]
-    consts, masked = list(trace.captured.values()), request.lengths is not None
+        with tracking_rows(trace, inputs) if masked else nullcontext():
+            new_state, ys, y_structure = request.call(state, xs)
+        returned = [_type_of(leaf) for leaf in new_state]
+        new_state = [
+            cast(leaf, kind.dtype) for leaf, kind in zip(new_state, map(_common_type, types, returned))
+        ]
+        outputs = [trace.node(leaf) for leaf in new_state + ys]
+    step, consts = Graph([*trace.captured, *inputs], outputs), list(trace.captured.values())
+    init = [cast(leaf, kind.dtype) for leaf, kind in zip(request.init, types)]
     key = (fingerprint(step.inputs, trace.nodes, outputs), len(consts), len(state), request.reverse, masked)
-    return TracedStep(step, request.reverse, masked, consts, init, y_structure, returned, key)
+    return TracedStep(step, request.reverse, masked, consts, init, y_structure, list(types), returned, key)
 
 
 def trace_step(request: Request, fresh: bool = False) -> TracedStep:
-    """Unless ``fresh``, the loop may be an equal one from an earlier call, with its kernels."""
+    """Trace the step, promoting the state's types until they can hold what the step returns.
+
+    Unless ``fresh``, the result's loop may be an equal one from an earlier call, with its machine code.
+    """
     types = [_type_of(leaf) for leaf in request.init]
-    traced, warned = _without_effects(request, types), False
-    while (settled := list(map(_common, types, traced.returned))) != types:
-        widened = [
-            i for i, (a, b) in enumerate(zip(types, settled)) if (a[0], b[0]) == (np.float32, np.float64)
-        ]
-        if widened and not warned:
-            _warn_widening(request, types, widened[0])
-            warned = True
-        types = settled
+    first = traced = _without_effects(request, types)
+    warned = False
+    while (promoted := list(map(_common_type, types, traced.returned))) != types:
+        for i, (before, after) in enumerate(zip(types, promoted)):
+            if (before.dtype, after.dtype) == (np.float32, np.float64) and not warned:
+                _warn_widening(request, types, i)
+                warned = True
+        types = promoted
         traced = trace_once(request, types, Trace())
-    known = remembered(traced.key, traced)
+        traced.first = first
+    known = remembered(traced.key, lambda: traced.loop)
     if not fresh:
-        vars(traced)["loop"] = known
+        vars(traced)["loop"] = known  # where ``once`` keeps it
     return traced
 
 
-def remembered(key: tuple[Any, ...], traced: TracedStep) -> Loop:
+def remembered(key: Hashable, make: Callable[[], Loop]) -> Loop:
+    """The cached loop for ``key``, or else a new one from ``make``. The least recently used is dropped."""
     # Each call on the dict is atomic, and a race only costs a second derivation.
     known = _loops.pop(key, None)
-    known = _loops[key] = traced.loop if known is None else known
+    known = _loops[key] = make() if known is None else known
     if len(_loops) > MOST_LOOPS:
         _loops.popitem(last=False)
     return known
 
 
 def _warn_widening(request: Request, types: Sequence[StateType], leaf: int) -> None:
+    """Warn that a leaf of the state turns from float32 to float64. One more trace finds the user's line."""
     lines: dict[Node, str] = {}
     with watch(lambda node: lines.update({node: user_line()})):
         new = trace_once(request, types, Trace()).step.outputs[leaf]

@@ -12,7 +12,7 @@ A tie changes no value. Outside such a step nothing is tied.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 
@@ -45,7 +45,7 @@ class _RowTracker:
         if not any(self._axes[arg] for arg in node.args):
             return set()
         of_args, own = axis_labels(node)
-        labels = set()
+        labels: set[Hashable] = set()
         for arg, names in zip(node.args, of_args):
             labels |= {None} if arg.dtype is None else {names[axis] for axis in self._axes[arg]}
         # The label None stands for rows that are mixed into other axes, as by ravel.
