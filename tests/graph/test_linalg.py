@@ -8,7 +8,8 @@ import scipy.linalg
 from numpy.linalg import LinAlgError
 
 import loopgrad as lg
-from loopgrad.graph.linalg import LARGEST, TINY
+from loopgrad.graph.factorizations import TINY
+from loopgrad.graph.linalg import LARGEST
 from tests.support.oracle import assert_like_loop, assert_same, normal, refused
 
 

@@ -1,4 +1,12 @@
-"""Operations, the nodes that record their use, and graphs of nodes."""
+"""The data structures that every stage of the pipeline shares: operations, nodes and graphs.
+
+- An ``Op`` is a primitive, such as ``add``, with its rules. ``graph.ops`` defines most of them.
+- A ``Node`` is one use of an ``Op`` on other nodes. It knows its shape and dtype.
+- A ``Graph`` is a function from input nodes to output nodes, like a jaxpr.
+
+A graph is evaluated by calling each node's ``Op`` in turn. On NumPy arrays that computes the results; on
+traced values it records a new graph, which is how derivatives and compiler passes are written.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +14,7 @@ import itertools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 import numpy as np
 
@@ -15,15 +23,33 @@ from loopgrad.graph.tracer import Tracer
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 Shape = tuple[int, ...]
+ShapeAndType = tuple[Shape, np.dtype]
+AxisArg = int | tuple[int, ...] | None
+"""What NumPy's reductions take as ``axis``: one axis, several, or None for all."""
 Labels = Sequence[Hashable]
+"""A label for each axis of one array. See ``axis_labels``."""
+AxisLabels = tuple[list[Labels], Labels]
+"""The labels of each argument of an operation, and those of its result."""
 Value = Any  # a NumPy array, a NumPy scalar or a Tracer: anything with a shape and a dtype
+
+
+class Shaped(Protocol):
+    """Whatever has a shape and a dtype: a node, a traced value or a NumPy array."""
+
+    @property
+    def shape(self) -> Shape: ...
+
+    @property
+    def dtype(self) -> np.dtype: ...
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Op:
-    """One primitive. Calling it computes, or records the call where an argument is traced.
+    """One primitive operation, with all the rules that the pipeline needs for it.
 
-    Operands have been cast to a common type beforehand, and parameters are hashable.
+    Calling it computes the result or, if an argument is traced, hands the call to the newest interpreter
+    among the arguments. The caller casts the operands to a common dtype first. Parameters are passed by
+    keyword, are fixed when the graph is traced, and must be hashable.
     """
 
     name: str
@@ -35,6 +61,7 @@ class Op:
     """``vjp(i, g, out, *args, **params)`` is the cotangent of argument ``i``, or None for zero. It is
     written in traced operations and may leave broadcasting in. Without it the result is a constant."""
     elementwise: bool = False
+    """Whether it works entry by entry. If so, ``run`` and ``infer`` must broadcast all of its arguments."""
     view: bool = False
     """Whether the result only rearranges the first argument, with no copy."""
     save_for_backward: bool = False
@@ -44,21 +71,27 @@ class Op:
     ``linearize(wanted, *args, **params)`` gives ``(results, pullback)``."""
     stage: Callable[..., Any] | None = None
     """Turns Python functions among the parameters into graphs: ``stage(args, params)`` gives both anew."""
-    axes: Callable[..., tuple[list[Labels], Labels]] | None = None
+    axes: Callable[..., AxisLabels] | None = None
     """``axes(out, *args, **params)`` labels the axes of each argument and of the result: see ``axis_labels``.
     An elementwise operation needs none."""
     decompose: Callable[..., Any] | None = None
     """``decompose(*args, **params)`` is the result in other traced operations, for back ends that lack this
     one, or None at sizes where NumPy serves better. It is never differentiated."""
+    selects: Callable[..., Value | None] | None = None
+    """For a choice such as ``where``: ``selects(i, out, *args, **params)`` is true at the entries where the
+    result is taken from argument ``i``, or None for all of them. ``autodiff.liveness`` reads it."""
+    singular: Callable[..., Value | None] | None = None
+    """``singular(i, out, *args, **params)`` is true at the entries of the result whose slope for argument
+    ``i`` is infinite or undefined, as for ``sqrt`` at 0, or None for none. ``autodiff.liveness`` reads it."""
 
     def __call__(self, *args: Value, **params: Any) -> Any:
-        top = None
+        newest = None
         for arg in args:
-            if type(arg) is Tracer and (top is None or arg.interpreter.level > top.level):
-                top = arg.interpreter
-        if top is None:
+            if type(arg) is Tracer and (newest is None or arg.interpreter.level > newest.level):
+                newest = arg.interpreter
+        if newest is None:
             return self.run(*args, **params)
-        result = top.apply(self, args, params)
+        result = newest.apply(self, args, params)
         return args[0].viewed_as(result, self, params) if self.view else result
 
     def __repr__(self) -> str:
@@ -66,9 +99,17 @@ class Op:
 
 
 class Node:
-    """One use of an operation. ``value`` is set on constants, and on every node of a tape.
+    """One use of an operation in a graph.
 
-    The user's ``name`` for it and their ``line`` are set only while ``show`` watches.
+    Attributes:
+        op: The operation.
+        args: The nodes that it is applied to.
+        params: Its keyword parameters.
+        shape: The shape of the result.
+        dtype: The dtype of the result. None if there is a list of results, which ``ITEM`` nodes pick from.
+        value: The result itself, on constants and on every node of a tape. Otherwise None.
+        name: The user's variable for it, set only while ``show`` watches.
+        line: The user's line of code that made it, set only while ``show`` watches.
     """
 
     __slots__ = ("args", "dtype", "line", "name", "op", "params", "shape", "value")
@@ -96,41 +137,52 @@ class Node:
 
 
 def _leaf(name: str) -> Op:
+    """Define a kind of node that has no arguments, and so is never run."""
     return Op(name, NotImplemented, NotImplemented)
 
 
 INPUT = _leaf("input")
 CONSTANT = _leaf("constant")
-VALUE = _leaf("value")  # what an interpreter that keeps no record has made
+VALUE = _leaf("value")  # a result of an interpreter that keeps no graph, as under vmap and jvp
 ITEM = Op("item", lambda results, *, index: results[index], NotImplemented)
 
 
 def placeholder(shape: Shape, dtype: np.dtype) -> Node:
+    """A node for an input of a graph."""
     return Node(INPUT, (), {}, shape, dtype)
 
 
 def constant(value: Value) -> Node:
+    """A node that holds a fixed value."""
     return Node(CONSTANT, (), {}, value.shape, value.dtype, value)
 
 
-def describe(x: Any) -> str:
+def describe(x: Shaped) -> str:
+    """The dtype and shape of an array or node as text, such as ``float32[8, 3]``."""
     return f"{x.dtype}[{', '.join(map(str, x.shape))}]"
 
 
 def made(op: Op, *args: Node, **params: Any) -> Node:
+    """A new node for ``op(*args, **params)``, with its shape and dtype inferred."""
     return Node(op, args, params, *op.infer(*args, **params))
 
 
-def broadcast_labels(out: Any, *args: Any, **params: Any) -> tuple[list[Labels], Labels]:
-    plain = range(len(out.shape))
-    tails = [zip(plain[len(plain) - len(arg.shape) :], arg.shape) for arg in args]
-    return [[i if n == out.shape[i] else None for i, n in tail] for tail in tails], plain
+def broadcast_labels(out: Shaped, *args: Shaped, **params: object) -> AxisLabels:
+    """The ``axes`` rule of elementwise operations. An axis that is stretched from size 1 gets None."""
+    own = range(len(out.shape))
+    of_args: list[Labels] = []
+    for arg in args:
+        aligned = own[len(own) - len(arg.shape) :]
+        of_args.append([i if n == out.shape[i] else None for i, n in zip(aligned, arg.shape)])
+    return of_args, own
 
 
-def axis_labels(node: Node) -> tuple[list[Labels], Labels]:
-    """Labels for the axes of each argument and of the result. Axes with one label run side by side.
+def axis_labels(node: Node) -> AxisLabels:
+    """Label the axes of each argument and of the result, as ``einsum`` does.
 
-    A label that the result lacks is summed over. None marks an axis whose entries are mixed or moved.
+    Axes with the same label run side by side: entry ``n`` of one meets only entry ``n`` of the other. A label
+    that the result lacks is summed over. None marks an axis whose entries are mixed or moved. A matrix
+    product has ``(["ij", "jk"], "ik")``. This is how the batch axis is followed through a step.
     """
     if rule := broadcast_labels if node.op.elementwise else node.op.axes:
         return rule(node, *node.args, **node.params)
@@ -140,7 +192,11 @@ def axis_labels(node: Node) -> tuple[list[Labels], Labels]:
 def ancestors(
     outputs: Iterable[Item], known: Iterable[Item] = (), args_of: Callable[[Item], Any] = attrgetter("args")
 ) -> list[Item]:
-    """Every node that ``outputs`` need, short of ``known``, with arguments before their users."""
+    """Every node that ``outputs`` depend on, themselves included, in topological order.
+
+    The search stops at the nodes in ``known``, and leaves them out. It keeps its own stack, since a graph can
+    be far deeper than Python's recursion limit.
+    """
     seen, order = set(known), []
     stack = [(node, False) for node in reversed(list(outputs))]
     while stack:
@@ -154,10 +210,12 @@ def ancestors(
     return order
 
 
-def fingerprint(inputs: Sequence[Node], nodes: Sequence[Node], outputs: Sequence[Node]) -> tuple[Any, ...]:
+def fingerprint(
+    inputs: Sequence[Node], nodes: Sequence[Node], outputs: Sequence[Node]
+) -> tuple[Hashable, ...]:
     """A hashable value that is equal for equal computations. ``nodes`` are in running order."""
     number = dict(zip([*inputs, *nodes], itertools.count())).__getitem__
-    parts: list[Any] = [(node.shape, node.dtype) for node in inputs]
+    parts: list[Hashable] = [(node.shape, node.dtype) for node in inputs]
     for node in nodes:
         if node.op is CONSTANT:
             parts += node.op, node.shape, node.dtype, node.value.tobytes()
@@ -172,23 +230,26 @@ class once(Generic[Result]):
     def __init__(self, method: Callable[[Any], Result]) -> None:
         self.method, self.__doc__ = method, method.__doc__
 
-    def __get__(self, instance: Any, owner: Any = None) -> Result:
+    def __get__(self, instance: object, owner: type | None = None) -> Result:
         if instance is None:
             return self  # type: ignore[return-value]
         return instance.__dict__.setdefault(self.method.__name__, self.method(instance))
 
 
-Rule = Callable[[Node, list[Any]], Any]
-"""Gives a node's value from those of its arguments."""
+Rule = Callable[[Node, list[Value]], Any]
+"""``rule(node, values of its arguments)`` gives the node's value. A rewrite of a graph is such a rule."""
 
 
-def evaluate(node: Node, args: list[Any]) -> Any:
-    """The rule that says what a graph means."""
+def evaluate(node: Node, args: list[Value]) -> Any:
+    """The default rule: apply the node's operation to the values of its arguments."""
     return node.value if node.op is CONSTANT else node.op(*args, **node.params)
 
 
-def behind(x: Any) -> Iterator[Node]:
-    """The node of a traced value, and those that it stands for in the interpreters further out."""
+def behind(x: object) -> Iterator[Node]:
+    """The node of a traced value, then the node that it wraps in each interpreter further out.
+
+    Under ``jit(grad(f))`` a value has a node on the tape, whose own value is traced by ``jit``.
+    """
     while type(x) is Tracer:
         yield x.node
         x = getattr(x.node, "stack", x.node.value)  # an example of vmap stands for its stack
@@ -206,7 +267,7 @@ class Graph:
 
     @once
     def nodes(self) -> list[Node]:
-        """What lies between the inputs and the outputs, in an order in which it can run."""
+        """The nodes between the inputs and the outputs, in topological order."""
         return ancestors(self.outputs, self.inputs)
 
     def values(self, args: Sequence[Value], rule: Rule = evaluate) -> dict[Node, Any]:
@@ -220,12 +281,13 @@ class Graph:
                         copy.name, copy.line = node.name, node.line
         return env
 
-    def __call__(self, *args: Value) -> list[Any]:
+    def __call__(self, *args: Value) -> list[Value]:
         env = self.values(args)
         return [env[node] for node in self.outputs]
 
     @once
-    def key(self) -> tuple[Any, ...]:
+    def key(self) -> tuple[Hashable, ...]:
+        """The graph's ``fingerprint``, by which graphs are compared and hashed."""
         return fingerprint(self.inputs, self.nodes, self.outputs)
 
     def __eq__(self, other: object) -> bool:

@@ -1,15 +1,25 @@
-"""Writing into a traced array. The tracer comes to stand for a new value, and so do NumPy's views of it."""
+"""The handlers that write into a traced array: ``x[index] = v``, ``x += v``, ``np.add.at`` and their kin.
+
+Nodes never change. A write computes the updated array as a new value, and *rebinds* the ``Tracer`` to stand
+for it, so that every name for that tracer sees the change. NumPy's views must see it too. Each tracer knows
+the array that it is a view of (``origin``) and its own ``views``, so a write is passed up to the position and
+down to the others.
+
+Whether a reshape shares memory depends on the layout, which a traced array lacks. An array that a write may
+or may not have changed is rebound to ``_Overwritten``, and using it raises an error.
+"""
 
 import math
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from loopgrad.graph import ops
 from loopgrad.graph.core import Value
 from loopgrad.graph.numerics import Index, as_slices
-from loopgrad.graph.numpy_api.filling import filled, sliced
-from loopgrad.graph.numpy_api.indexing import as_table, getitem, parsed
+from loopgrad.graph.numpy_api.filling import deferred_write, sliced
+from loopgrad.graph.numpy_api.indexing import as_table, getitem, parse_index
 from loopgrad.graph.numpy_api.operands import (
     broadcast,
     cast,
@@ -23,15 +33,17 @@ from loopgrad.graph.numpy_api.operands import (
 )
 from loopgrad.graph.source import NeedsValues, tracing_error
 from loopgrad.graph.tracer import Interpreter, Tracer
+from loopgrad.graph.types import Array
 
 
 class _Overwritten(Interpreter):
-    """Stands behind arrays that a write to another may have changed, where we cannot follow it."""
+    """The interpreter of arrays whose value is unknown after a write to another. Every use raises an
+    error."""
 
     def __init__(self) -> None:
         self.level, self.open = math.inf, False
 
-    def apply(self, op: Any, args: tuple[Any, ...], params: dict[str, Any]) -> Any:
+    def apply(self, op: object, args: object, params: object) -> NoReturn:
         self.refuse()
 
     def refuse(self) -> NoReturn:
@@ -44,7 +56,8 @@ class _Overwritten(Interpreter):
 _OVERWRITTEN = _Overwritten()
 
 
-def _fitted(value: Value, shape: tuple[int, ...]) -> Value:
+def _broadcast_value(value: Array, shape: tuple[int, ...]) -> Array:
+    """Broadcast an assigned value to ``shape``. As in NumPy, it may have extra leading axes of size 1."""
     while value.ndim > len(shape) and value.shape[0] == 1:
         value = reshaped(value, value.shape[1:])
     if value.ndim > len(shape) or any(m not in (1, n) for m, n in zip(value.shape[::-1], shape[::-1])):
@@ -52,14 +65,17 @@ def _fitted(value: Value, shape: tuple[int, ...]) -> Value:
     return broadcast(value, shape)
 
 
-def _with_slice(x: Value, index: Index, new: Value) -> Value:
+def _with_slice(x: Array, index: Index, new: Array) -> Array:
+    """``x`` with ``new`` in place of the slice ``index``. It handles the first sliced axis, and recurses."""
     axis, part = next(((i, part) for i, part in enumerate(index) if part is not None), (0, None))
-    if part is None or not new.size:
-        return new if part is None else x
-    if (waiting := filled(x, index, new, _with_slice)) is not None:
-        return waiting
-    rest = (*index[:axis], None, *index[axis + 1 :])
-    new = _with_slice(sliced(x, ops.along(axis, x.ndim, part)), rest, new)
+    if part is None:
+        return new
+    if not new.size:
+        return x
+    if (deferred := deferred_write(x, index, new, _with_slice)) is not None:
+        return deferred
+    other_axes = (*index[:axis], None, *index[axis + 1 :])
+    new = _with_slice(sliced(x, ops.along(axis, x.ndim, part)), other_axes, new)
     if part.step == 1:
         sides = range(part.start), range(part.stop, x.shape[axis])
         before, after = ([sliced(x, ops.along(axis, x.ndim, side))] if side else [] for side in sides)
@@ -69,37 +85,47 @@ def _with_slice(x: Value, index: Index, new: Value) -> Value:
     return np.where(inside, ops.PLACE(new, shape=x.shape, indices=(ops.along(axis, x.ndim, part),)), x)
 
 
-def _masked(x: Value, index: Any, value: Value) -> Value | None:
-    """The update by one mask with one value for all that it picks, which needs no count of those."""
+def _updated_by_mask(x: Array, index: object, value: Array) -> Array | None:
+    """``x[mask] = value`` as a ``where``, if all picked entries get the same value. Otherwise None.
+
+    This needs no count of the picked entries, so the mask may be traced.
+    """
     items = index if type(index) is tuple else (index,)
-    picks = [
-        i
-        for i, item in enumerate(items)
-        if item is not ... and not (type(item) is slice and item == slice(None))
-    ]
+
+    def takes_all(item: object) -> bool:
+        return item is ... or (type(item) is slice and item == slice(None))
+
+    picks = [i for i, item in enumerate(items) if not takes_all(item)]
     if len(picks) != 1 or getattr(mask := items[picks[0]], "dtype", None) != ops.BOOL:
         return None
-    after = len(items) - picks[0] - 1
-    if not any(item is ... for item in items[: picks[0]]):
-        after = x.ndim - picks[0] - mask.ndim
-    if after < 0 or value.ndim > after or mask.shape != x.shape[: x.ndim - after][-mask.ndim :]:
+    if any(item is ... for item in items[: picks[0]]):
+        axes_after = len(items) - picks[0] - 1
+    else:
+        axes_after = x.ndim - picks[0] - mask.ndim
+    split = x.ndim - axes_after
+    if axes_after < 0 or value.ndim > axes_after or mask.shape != x.shape[:split][-mask.ndim :]:
         return None
-    return np.where(mask.reshape(mask.shape + (1,) * after), _fitted(value, x.shape[x.ndim - after :]), x)
+    return np.where(mask.reshape(mask.shape + (1,) * axes_after), _broadcast_value(value, x.shape[split:]), x)
 
 
-def updated(x: Value, index: Any, value: Value, add: bool = False) -> Value:
-    """``x`` as ``x[index] = value`` leaves it, or as ``np.add.at`` does."""
-    if not add and (result := _masked(x, index, value)) is not None:
+def updated(x: Value, index: object, value: Array, add: bool = False) -> Array:
+    """The new value of ``x`` after ``x[index] = value`` or, with ``add``, after ``np.add.at(x, index,
+    value)``.
+    """
+    if not add and (result := _updated_by_mask(x, index, value)) is not None:
         return result
-    ranges, shape, arrays, first = parsed(x, index)
+    ranges, shape, arrays, position = parse_index(x, index)
     part = sliced(x, ranges)
     if not arrays:
-        new = reshaped(_fitted(value, shape), part.shape)
+        new = reshaped(_broadcast_value(value, shape), part.shape)
         return _with_slice(x, ranges, part + new if add else new)
     table, ids, batch, order = as_table(reshaped(part, shape), arrays)
+    # Lay the value out as the table's rows are, with the ids flattened to one axis.
     rest, k = table.shape[batch + 1 :], ids.ndim
-    value = _fitted(value, rest[:first] + ids.shape + rest[first:])
-    value = transposed(value, [*range(first, first + k), *range(first), *range(first + k, value.ndim)])
+    value = _broadcast_value(value, rest[:position] + ids.shape + rest[position:])
+    value = transposed(
+        value, [*range(position, position + k), *range(position), *range(position + k, value.ndim)]
+    )
     if k > batch + 1:
         ids = reshaped(ids, (*ids.shape[:batch], math.prod(ids.shape[batch:])))
     value = reshaped(value, ids.shape + rest)
@@ -107,12 +133,13 @@ def updated(x: Value, index: Any, value: Value, add: bool = False) -> Value:
         table = table + ops.SCATTER(value, ids, batch=batch, shape=table.shape)
     elif ids.size:
         table = ops.UPDATE(table, ids, value, batch=batch)
+    # Undo what `as_table` did.
     new = transposed(reshaped(table, tuple(shape[axis] for axis in order)), np.argsort(order).tolist())
     return _with_slice(x, ranges, reshaped(new, part.shape))
 
 
-def _is_sure(view: Tracer) -> bool:
-    """Whether NumPy shares this view's memory whatever the layout, and lets it be written."""
+def _surely_shares_memory(view: Tracer) -> bool:
+    """Whether NumPy would share this view's memory whatever the layout, and let it be written."""
     assert view.origin is not None
     parent, op, _ = view.origin
     if op is ops.RESHAPE:
@@ -120,42 +147,47 @@ def _is_sure(view: Tracer) -> bool:
     return op in (ops.SLICE, ops.TRANSPOSE, getitem)
 
 
-def _apart(a: Any, b: Any) -> bool:
-    """Whether two views are slices that share no entry, like the gates of a cell."""
-    if not (a.origin[1] is b.origin[1] is ops.SLICE):
+def _are_disjoint(a: Tracer, b: Tracer) -> bool:
+    """Whether two views of one array are slices that share no entry, like the gates of a cell."""
+    assert a.origin is not None and b.origin is not None
+    (_, a_op, a_params), (_, b_op, b_params) = a.origin, b.origin
+    if a_op is not ops.SLICE or b_op is not ops.SLICE:
         return False
-    return any(p and q and set(p).isdisjoint(q) for p, q in zip(a.origin[2]["index"], b.origin[2]["index"]))
+    return any(p and q and set(p).isdisjoint(q) for p, q in zip(a_params["index"], b_params["index"]))
 
 
-def _rebind(x: Tracer, new: Value | None, source: Tracer | None = None) -> None:
-    """Make ``x`` and its views stand for ``new``, or for an error. The view ``source`` was written to."""
-    pending = [(x, new)]
+def _rebind(x: Tracer, new: Array | None, written: Tracer | None = None) -> None:
+    """Make ``x`` stand for ``new``, and its views for the same views of that. None makes them unusable.
+
+    ``written`` is the view of ``x`` through which the change came, and so needs no update.
+    """
+    pending: list[tuple[Value, Array | None]] = [(x, new)]
     while pending:
         array, new = pending.pop()
         if new is None:
             array.interpreter = _OVERWRITTEN
         else:
-            new = new if type(new) is Tracer else traced_like(array, new, array.shape)
-            array.interpreter, array.node, array.copied = new.interpreter, new.node, True
+            traced: Value = new if type(new) is Tracer else traced_like(array, new, array.shape)
+            array.interpreter, array.node, array.copied = traced.interpreter, traced.node, True
         array.views = [view for view in array.views or () if view() is not None]
         for view in [view() for view in array.views]:
-            if (
-                view is None
-                or view.origin is None
-                or view is source
-                or (array is x and source is not None and _apart(view, source))
-            ):
+            if view is None or view.origin is None or view is written:
                 continue
-            known = new is not None and _is_sure(view)
+            if array is x and written is not None and _are_disjoint(view, written):
+                continue
             _, op, params = view.origin
-            pending.append((view, (sliced if op is ops.SLICE else op)(array, **params) if known else None))
+            if new is not None and _surely_shares_memory(view):
+                pending.append((view, (sliced if op is ops.SLICE else op)(array, **params)))
+            else:
+                pending.append((view, None))
 
 
-def _overwrite(x: Tracer, new: Value | None) -> None:
+def _overwrite(x: Value, new: Array | None) -> None:
+    """Give ``x`` the value ``new``, and pass the change up through each array that it is a view of."""
     _rebind(x, new)
     while x.origin is not None:
         parent, op, params = x.origin
-        if new is None or parent.interpreter is _OVERWRITTEN or not _is_sure(x):
+        if new is None or parent.interpreter is _OVERWRITTEN or not _surely_shares_memory(x):
             new = None
         elif op is ops.SLICE:
             new = _with_slice(parent, params["index"], x)
@@ -168,12 +200,16 @@ def _overwrite(x: Tracer, new: Value | None) -> None:
 
 
 def _is_writable(x: Tracer) -> bool:
+    """Whether the function being traced made ``x``, or the array that it is a view of."""
     while x.origin is not None:
         x = x.origin[0]
     return x.is_local()
 
 
-def _assign(x: Value, index: Any, value: Any, add: bool = False) -> None:
+def _assign(x: Array | Tracer, index: object, value: ArrayLike, add: bool = False) -> None:
+    """Carry out ``x[index] = value`` or, with ``add``, ``np.add.at``. Refuse an array that is not ours to
+    change.
+    """
     if type(x) is not Tracer:
         raise tracing_error(
             "a plain array cannot take traced values; make it with np.zeros_like(x)", NeedsValues
@@ -181,16 +217,16 @@ def _assign(x: Value, index: Any, value: Any, add: bool = False) -> None:
     if not _is_writable(x):
         raise tracing_error(
             "an argument, or an array from outside the function or step, cannot be assigned into; "
-            "write x = x.copy() first"
+            "write x = x.copy() position"
         )
     if not x.interpreter.open:
         x.interpreter.refuse()
     _overwrite(x, updated(x, index, cast(weak_operand(value), x.dtype), add))
 
 
-def _path(view: Any, x: Tracer) -> list[Any] | None:
+def _view_path(view: object, x: Tracer) -> list[tuple[object, object]] | None:
     """The operations by which ``view`` is a view of ``x``, if it is one."""
-    path = []
+    path: list[tuple[object, object]] = []
     while view is not x:
         if type(view) is not Tracer or view.origin is None:
             return None
@@ -200,16 +236,20 @@ def _path(view: Any, x: Tracer) -> list[Any] | None:
 
 
 @handles(np.ndarray.__setitem__)
-def setitem(x: Tracer, index: Any, value: Any) -> None:
+def setitem(x: Tracer, index: object, value: ArrayLike) -> None:
     # In x[index] += v, the view x[index] has been changed, and x with it, before it is assigned.
-    path = _path(value, x) if _is_writable(x) else None
-    if path is None or path != _path(x[index], x):
+    path = _view_path(value, x) if _is_writable(x) else None
+    if path is None or path != _view_path(x[index], x):
         _assign(x, index, value)
 
 
 @handles("in place")
-def in_place(x: Tracer, result: Value) -> Value:
-    """The meaning of ``x += y`` and its kin, given ``x + y``."""
+def in_place(x: Tracer, result: Array) -> Array | Tracer:
+    """Carry out ``x += y`` or its kin, given the ``result`` of ``x + y``.
+
+    An argument cannot be changed. The name on the left then gets the result, and the old array becomes
+    unusable, since in NumPy its other names would have seen the change.
+    """
     if result.shape != x.shape or not np.can_cast(result.dtype, x.dtype, "same_kind"):
         raise ValueError(f"{x!r} cannot hold {result!r}; write x = x + y in place of x += y")
     writable, result = _is_writable(x), cast(result, x.dtype)
@@ -218,17 +258,17 @@ def in_place(x: Tracer, result: Value) -> Value:
 
 
 @handles((np.add, "at"))
-def add_at(a: Value, indices: Any, b: Any) -> None:
+def add_at(a: Array, indices: object, b: ArrayLike) -> None:
     _assign(a, indices, b, add=True)
 
 
 @handles(np.copyto)
-def copyto(dst: Value, src: Any, casting: Any = "same_kind", where: Any = True) -> None:
+def copyto(dst: Array, src: ArrayLike, casting: object = "same_kind", where: ArrayLike = True) -> None:
     _assign(dst, ..., src if where is True else np.where(where, src, dst))
 
 
 @handles(np.fill_diagonal)
-def fill_diagonal(a: Value, val: Any) -> None:
+def fill_diagonal(a: Array, val: ArrayLike) -> None:
     np.fill_diagonal(probe(a).copy(), False)  # for NumPy's own errors
     places, val = np.arange(min(a.shape)), np.ravel(operand(val))
     _assign(a, (places,) * a.ndim, val[places % len(val)])

@@ -1,14 +1,17 @@
-"""NumPy's conveniences that are a few lines of its other functions."""
+"""The handlers of NumPy's conveniences that are a few lines of its other functions, such as ``cov`` and
+``meshgrid``.
+"""
 
 from functools import partial
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from loopgrad.graph.core import Value
 from loopgrad.graph.numpy_api.indexing import take
 from loopgrad.graph.numpy_api.operands import cast, conjugate, handles, operand, probe
 from loopgrad.graph.tracer import HANDLERS, Tracer
+from loopgrad.graph.types import Array
 
 HANDLERS[np.diagflat] = lambda v, k=0: np.diag(np.ravel(v), k)
 HANDLERS[np.tril_indices_from] = lambda arr, k=0: np.tril_indices_from(probe(arr), k)
@@ -16,7 +19,9 @@ HANDLERS[np.triu_indices_from] = lambda arr, k=0: np.triu_indices_from(probe(arr
 HANDLERS[np.diag_indices_from] = lambda arr: np.diag_indices_from(probe(arr))
 
 
-def _outer(ufunc: np.ufunc, a: Any, b: Any) -> Value:
+def _outer(ufunc: np.ufunc, a: ArrayLike, b: ArrayLike) -> Array:
+    """``ufunc.outer(a, b)``: ``a`` gets a trailing axis for each of ``b``'s, and broadcasting does the
+    rest."""
     a, b = operand(a), operand(b)
     return ufunc(a.reshape(a.shape + (1,) * b.ndim), b)
 
@@ -26,7 +31,8 @@ for _ufunc in (np.add, np.subtract, np.multiply, np.divide, np.power, np.maximum
 
 
 @handles(np.delete)
-def delete(arr: Any, obj: Any, axis: int | None = None) -> Value:
+def delete(arr: ArrayLike, obj: Any, axis: int | None = None) -> Array:
+    """NumPy works out which positions remain, and those are looked up."""
     arr, axis = (np.ravel(arr), 0) if axis is None else (operand(arr), axis)
     if type(obj) is Tracer:
         obj = np.asarray(obj)  # the result's size depends on it, so it must have a value
@@ -34,7 +40,9 @@ def delete(arr: Any, obj: Any, axis: int | None = None) -> Value:
 
 
 @handles(np.meshgrid)
-def meshgrid(*xi: Any, copy: bool = True, sparse: bool = False, indexing: str = "xy") -> tuple[Value, ...]:
+def meshgrid(
+    *xi: ArrayLike, copy: bool = True, sparse: bool = False, indexing: str = "xy"
+) -> tuple[Array, ...]:
     xs = [np.ravel(operand(x)) for x in xi]
     like = np.meshgrid(*map(probe, xs), copy=False, sparse=True, indexing=indexing)  # type: ignore[call-overload]
     grids = [x.reshape(y.shape) for x, y in zip(xs, like)]
@@ -42,7 +50,7 @@ def meshgrid(*xi: Any, copy: bool = True, sparse: bool = False, indexing: str = 
 
 
 @handles(np.trapezoid)
-def trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Value:
+def trapezoid(y: ArrayLike, x: ArrayLike | None = None, dx: ArrayLike = 1.0, axis: int = -1) -> Array:
     y = operand(y)
     if x is not None:
         x = operand(x)
@@ -52,11 +60,15 @@ def trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Value:
 
 
 @handles(np.cov)
-def cov(m: Any, y: Any = None, rowvar: bool = True, bias: bool = False, ddof: int | None = None) -> Value:
+def cov(
+    m: ArrayLike, y: ArrayLike | None = None, rowvar: bool = True, bias: bool = False, ddof: int | None = None
+) -> Array:
     parts = [operand(x) for x in (m, y) if x is not None]
     if any(x.ndim > 2 for x in parts):
         raise ValueError("np.cov takes arrays of at most 2 dimensions")
     xs = np.concatenate([np.atleast_2d(x if rowvar else x.T) for x in parts])
     xs = cast(xs, np.promote_types(xs.dtype, np.float64))
     xs = xs - xs.mean(1, keepdims=True)
-    return np.squeeze(xs @ conjugate(xs).T / max(xs.shape[1] - (int(not bias) if ddof is None else ddof), 0))
+    if ddof is None:
+        ddof = 0 if bias else 1
+    return np.squeeze(xs @ conjugate(xs).T / max(xs.shape[1] - ddof, 0))

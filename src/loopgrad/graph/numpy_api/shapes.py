@@ -1,17 +1,23 @@
-"""Reshaping, joining, splitting and padding."""
+"""The handlers of NumPy's functions that make, reshape, join, split, repeat and pad arrays.
+
+Many call NumPy's own function on a ``probe``, an array of the right shape that takes no memory, to get the
+result's shape or NumPy's error. A final ``.copy()`` records nothing: it only marks the result as a new array
+and not a view.
+"""
 
 import inspect
 import itertools
 import operator
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+from numpy.typing import ArrayLike, DTypeLike
 
 from loopgrad.graph import ops
-from loopgrad.graph.core import Value
+from loopgrad.graph.core import AxisArg
 from loopgrad.graph.numpy_api.indexing import take
 from loopgrad.graph.numpy_api.operands import (
     broadcast,
@@ -25,10 +31,14 @@ from loopgrad.graph.numpy_api.operands import (
     traced_like,
     transposed,
 )
+from loopgrad.graph.running_rows import with_rows_of
 from loopgrad.graph.source import tracing_error
 from loopgrad.graph.tracer import HANDLERS, Tracer
+from loopgrad.graph.types import Array
 
-MOST_PARTS = 128  # joined at once; the derivative for each part looks at all of them
+MOST_PARTS = 128
+"""How many arrays one node may join. Its derivative takes time quadratic in that, so more are joined in
+levels."""
 
 HANDLERS[np.shape] = lambda a: a.shape
 HANDLERS[np.ndim] = lambda a: a.ndim
@@ -40,40 +50,52 @@ HANDLERS[np.broadcast_to] = lambda array, shape: broadcast(array, np.broadcast_t
 
 
 @handles(np.full_like)
-def full_like(a: Value, fill_value: Any, dtype: Any = None, *, shape: Any = None) -> Value:
+def full_like(
+    a: Array,
+    fill_value: ArrayLike,
+    dtype: DTypeLike | None = None,
+    *,
+    shape: int | Sequence[int] | None = None,
+) -> Array:
     fill = cast(operand(fill_value), np.dtype(dtype or a.dtype))
     return traced_like(a, fill, np.broadcast_to(probe(fill), a.shape if shape is None else shape).shape)
 
 
 @handles(np.zeros_like, np.empty_like)
-def zeros_like(a: Value, dtype: Any = None, *, shape: Any = None) -> Value:
+def zeros_like(
+    a: Array, dtype: DTypeLike | None = None, *, shape: int | Sequence[int] | None = None
+) -> Array:
     return full_like(a, 0, dtype, shape=shape)
 
 
 HANDLERS[np.ones_like] = lambda a, dtype=None, *, shape=None: full_like(a, 1, dtype, shape=shape)
 
 
-def _at_least(widen: Any, *arys: Any) -> Any:
+def _at_least(widen: Callable[[Array], Array], *arys: ArrayLike) -> Array | tuple[Array, ...]:
+    """``np.atleast_1d`` and its kin. ``widen`` is NumPy's own function, which gives each shape."""
     results = tuple(reshaped(x, widen(probe(x)).shape) for x in map(operand, arys))
     return results[0] if len(results) == 1 else results
 
 
 HANDLERS.update({f: partial(_at_least, f) for f in (np.atleast_1d, np.atleast_2d, np.atleast_3d)})
 # NumPy's own code for these only calls functions that take traced values.
-HANDLERS.update({f: inspect.unwrap(f) for f in (np.hsplit, np.vsplit, np.dsplit, np.rollaxis, np.unstack)})
+HANDLERS.update({f: inspect.unwrap(f) for f in (np.hsplit, np.vsplit, np.dsplit, np.rollaxis)})
+if hasattr(np, "unstack"):  # from NumPy 2.1
+    HANDLERS[np.unstack] = inspect.unwrap(np.unstack)
 HANDLERS[np.fliplr] = lambda m: np.flip(m, 1)
 HANDLERS[np.flipud] = lambda m: np.flip(m, 0)
 HANDLERS[np.matrix_transpose] = lambda x: x.mT
 
 
 @handles(np.broadcast_arrays)
-def broadcast_arrays(*args: Any) -> tuple[Value, ...]:
+def broadcast_arrays(*args: ArrayLike) -> tuple[Array, ...]:
     arrays = [operand(x) for x in args]
-    return tuple(broadcast(x, np.broadcast_shapes(*[x.shape for x in arrays])) for x in arrays)
+    shape = np.broadcast_shapes(*[x.shape for x in arrays])
+    return tuple(reduce(with_rows_of, arrays, broadcast(x, shape)) for x in arrays)
 
 
 @handles(np.reshape)
-def reshape(a: Value, shape: Any, order: str = "C") -> Value:
+def reshape(a: Array, shape: int | Sequence[int], order: str = "C") -> Array:
     shape = probe(a).reshape(shape).shape
     if order not in ("C", "F"):
         raise tracing_error(f"a traced array has no memory layout for order={order!r}; write 'C' or 'F'")
@@ -81,12 +103,12 @@ def reshape(a: Value, shape: Any, order: str = "C") -> Value:
 
 
 @handles(np.ravel)
-def ravel(a: Value, order: str = "C") -> Value:
+def ravel(a: Array, order: str = "C") -> Array:
     return reshape(a, -1, order)
 
 
 @handles(np.transpose)
-def transpose(a: Value, axes: Any = None) -> Value:
+def transpose(a: Array, axes: AxisArg = None) -> Array:
     if axes is None:
         return transposed(a, range(a.ndim)[::-1])
     probe(a).transpose(axes)
@@ -94,7 +116,7 @@ def transpose(a: Value, axes: Any = None) -> Value:
 
 
 @handles(np.swapaxes)
-def swapaxes(a: Value, axis1: int, axis2: int) -> Value:
+def swapaxes(a: Array, axis1: int, axis2: int) -> Array:
     axes = list(range(a.ndim))
     i, j = normalize_axis_index(axis1, a.ndim), normalize_axis_index(axis2, a.ndim)
     axes[i], axes[j] = j, i
@@ -102,13 +124,15 @@ def swapaxes(a: Value, axis1: int, axis2: int) -> Value:
 
 
 @handles(np.moveaxis)
-def moveaxis(a: Value, source: Any, destination: Any) -> Value:
+def moveaxis(a: Array, source: int | Sequence[int], destination: int | Sequence[int]) -> Array:
     numbered = ops.zeros(tuple(range(a.ndim)), ops.BOOL)  # each axis is as long as its own number
     return transposed(a, np.moveaxis(numbered, source, destination).shape)
 
 
 @handles(np.concatenate)
-def concatenate(arrays: Sequence[Any], axis: int | None = 0, *, dtype: Any = None) -> Value:
+def concatenate(
+    arrays: Sequence[ArrayLike], axis: int | None = 0, *, dtype: DTypeLike | None = None
+) -> Array:
     parts = promoted([operand(x) for x in arrays])
     if axis is None:
         parts, axis = [np.ravel(part) for part in parts], 0
@@ -125,7 +149,7 @@ def concatenate(arrays: Sequence[Any], axis: int | None = 0, *, dtype: Any = Non
 
 
 @handles(np.stack)
-def stack(arrays: Sequence[Any], axis: int = 0, *, dtype: Any = None) -> Value:
+def stack(arrays: Sequence[ArrayLike], axis: int = 0, *, dtype: DTypeLike | None = None) -> Array:
     parts = [operand(x) for x in arrays]
     if len(shapes := dict.fromkeys(part.shape for part in parts)) > 1:
         raise ValueError(f"all input arrays must have the same shape, but are {', '.join(map(str, shapes))}")
@@ -133,19 +157,20 @@ def stack(arrays: Sequence[Any], axis: int = 0, *, dtype: Any = None) -> Value:
     return concatenate([reshaped(part, shape) for part in parts], axis, dtype=dtype)
 
 
-def _with_rank(x: Any, ndim: int) -> Value:
+def _with_rank(x: object, ndim: int) -> Array:
+    """``x`` with leading axes of size 1 added, until it has at least ``ndim`` axes."""
     x = operand(x)
     return reshaped(x, (1,) * (ndim - x.ndim) + x.shape)
 
 
 @handles(np.hstack)
-def hstack(tup: Sequence[Any], *, dtype: Any = None) -> Value:
+def hstack(tup: Sequence[ArrayLike], *, dtype: DTypeLike | None = None) -> Array:
     parts = [_with_rank(x, 1) for x in tup]
     return concatenate(parts, 0 if parts[0].ndim == 1 else 1, dtype=dtype)
 
 
 @handles(np.vstack)
-def vstack(tup: Sequence[Any], *, dtype: Any = None) -> Value:
+def vstack(tup: Sequence[ArrayLike], *, dtype: DTypeLike | None = None) -> Array:
     return concatenate([_with_rank(x, 2) for x in tup], dtype=dtype)
 
 
@@ -154,25 +179,26 @@ HANDLERS[np.append] = lambda arr, values, axis=None: concatenate([arr, values], 
 
 
 @handles(np.column_stack)
-def column_stack(tup: Sequence[Any]) -> Value:
+def column_stack(tup: Sequence[ArrayLike]) -> Array:
     return concatenate([x.reshape(-1, 1) if x.ndim < 2 else x for x in map(operand, tup)], 1)
 
 
 @handles(np.block)
-def block(arrays: Any) -> Value:
-    def leaves(item: Any, depth: int) -> list[tuple[Value, int]]:
+def block(arrays: object) -> Array:
+    """The innermost lists are joined along the last axis, those round them along the one before, and so
+    on."""
+
+    def leaves(item: object, depth: int) -> list[tuple[Array, int]]:
         if type(item) is tuple or (type(item) is list and not item):
             raise TypeError("np.block takes lists that are not empty, and no tuples")
-        return (
-            [x for part in item for x in leaves(part, depth + 1)]
-            if type(item) is list
-            else [(operand(item), depth)]
-        )
+        if type(item) is not list:
+            return [(operand(item), depth)]
+        return [leaf for part in item for leaf in leaves(part, depth + 1)]
 
-    def joined(item: Any, axis: int) -> Value:
-        return (
-            concatenate([joined(part, axis + 1) for part in item], axis) if axis else _with_rank(item, ndim)
-        )
+    def joined(item: object, axis: int) -> Array:
+        if type(item) is not list:
+            return _with_rank(item, ndim)
+        return concatenate([joined(part, axis + 1) for part in item], axis)
 
     found, depths = zip(*leaves(arrays, 0))
     if len(set(depths)) > 1:
@@ -181,12 +207,12 @@ def block(arrays: Any) -> Value:
     return joined(arrays, -depths[0]).copy()
 
 
-def _part(a: Value, axis: int, part: slice) -> Value:
+def _slice_along(a: Array, axis: int, part: slice) -> Array:
     return ops.SLICE(a, index=ops.along(axis, a.ndim, range(a.shape[axis])[part] or range(0)))
 
 
 @handles(np.array_split)
-def array_split(ary: Value, indices_or_sections: Any, axis: int = 0) -> list[Value]:
+def array_split(ary: Array, indices_or_sections: Any, axis: int = 0) -> list[Array]:
     axis = normalize_axis_index(axis, ary.ndim)
     n = ary.shape[axis]
     if hasattr(indices_or_sections, "__len__"):
@@ -195,65 +221,73 @@ def array_split(ary: Value, indices_or_sections: Any, axis: int = 0) -> list[Val
         raise ValueError("number sections must be larger than 0.")
     else:
         edges = [n // count * i + min(i, n % count) for i in range(count + 1)]
-    return [_part(ary, axis, slice(start, stop)) for start, stop in itertools.pairwise(edges)]
+    return [_slice_along(ary, axis, slice(start, stop)) for start, stop in itertools.pairwise(edges)]
 
 
 @handles(np.split)
-def split(ary: Value, indices_or_sections: Any, axis: int = 0) -> list[Value]:
+def split(ary: Array, indices_or_sections: Any, axis: int = 0) -> list[Array]:
     parts, n = array_split(ary, indices_or_sections, axis), ary.shape[axis]
     if not hasattr(indices_or_sections, "__len__") and n % indices_or_sections:
         raise ValueError(f"array split does not result in an equal division: {n} into {indices_or_sections}")
     return parts
 
 
-def _spread(a: Value, counts: Sequence[int], inner: bool) -> Value:
-    """Each axis ``counts`` times as long, with the copies of an entry side by side or a whole array apart."""
-    order = 1 if inner else -1
-    narrow, wide = (
-        tuple(size for n, k in zip(a.shape, counts) for size in ((n,) if k == 1 else (n, full or k)[::order]))
-        for full in (1, 0)
-    )
-    return reshaped(broadcast(reshaped(a, narrow), wide), tuple(map(operator.mul, a.shape, counts))).copy()
+def _repeated(a: Array, counts: Sequence[int], side_by_side: bool) -> Array:
+    """``a`` with each axis ``counts`` times as long, by broadcasting along a new axis beside it.
+
+    The copies of an entry are ``side_by_side`` as in ``repeat``, or a whole array apart as in ``tile``.
+    """
+    narrow: list[int] = []
+    wide: list[int] = []
+    for n, count in zip(a.shape, counts):
+        if count == 1:
+            narrow.append(n)
+            wide.append(n)
+        else:
+            narrow += (n, 1) if side_by_side else (1, n)
+            wide += (n, count) if side_by_side else (count, n)
+    copies = broadcast(reshaped(a, tuple(narrow)), tuple(wide))
+    return reshaped(copies, tuple(map(operator.mul, a.shape, counts))).copy()
 
 
 @handles(np.tile)
-def tile(A: Value, reps: Any) -> Value:
+def tile(A: Array, reps: ArrayLike) -> Array:
     counts = np.atleast_1d(reps).tolist()
     if min(counts, default=0) < 0:
         raise ValueError("negative dimensions are not allowed")
     A = _with_rank(A, len(counts))
-    return _spread(A, [1] * (A.ndim - len(counts)) + counts, inner=False)
+    return _repeated(A, [1] * (A.ndim - len(counts)) + counts, side_by_side=False)
 
 
 @handles(np.repeat)
-def repeat(a: Value, repeats: Any, axis: int | None = None) -> Value:
+def repeat(a: Array, repeats: Any, axis: int | None = None) -> Array:
     if axis is None:
         a, axis = ravel(a), 0
     axis = normalize_axis_index(axis, a.ndim)
     if np.ndim(repeats) or repeats < 0:
         return take(a, np.repeat(np.arange(a.shape[axis]), repeats), axis)
-    return _spread(a, [int(repeats) if i == axis else 1 for i in range(a.ndim)], inner=True)
+    return _repeated(a, [int(repeats) if i == axis else 1 for i in range(a.ndim)], side_by_side=True)
 
 
 @handles(np.roll)
-def roll(a: Value, shift: Any, axis: Any = None) -> Value:
+def roll(a: Array, shift: ArrayLike, axis: AxisArg = None) -> Array:
     if axis is None:
         return reshaped(roll(ravel(a), shift, 0), a.shape)
     for by, i in np.broadcast(shift, axis):
         i = normalize_axis_index(i, a.ndim)
         if cut := -int(by) % max(a.shape[i], 1):
-            a = concatenate([_part(a, i, slice(cut, None)), _part(a, i, slice(cut))], i)
+            a = concatenate([_slice_along(a, i, slice(cut, None)), _slice_along(a, i, slice(cut))], i)
     return a.copy()
 
 
 @handles(np.flip)
-def flip(m: Value, axis: Any = None) -> Value:
+def flip(m: Array, axis: AxisArg = None) -> Array:
     axes = range(m.ndim) if axis is None else normalize_axis_tuple(axis, m.ndim)
     return m[tuple(slice(None, None, -1 if i in axes else 1) for i in range(m.ndim))]
 
 
 @handles(np.rot90)
-def rot90(m: Value, k: int = 1, axes: Any = (0, 1)) -> Value:
+def rot90(m: Array, k: int = 1, axes: Sequence[int] = (0, 1)) -> Array:
     first, second = normalize_axis_tuple(axes, m.ndim)
     for _ in range(k % 4):
         m = swapaxes(flip(m, second), first, second)
@@ -266,30 +300,31 @@ HANDLERS[np.triu] = lambda m, k=0: np.where(np.triu(np.ones(m.shape[-2:], bool),
 
 @handles(np.linspace)
 def linspace(
-    start: Any,
-    stop: Any,
+    start: ArrayLike,
+    stop: ArrayLike,
     num: int = 50,
     endpoint: bool = True,
     retstep: bool = False,
-    dtype: Any = None,
+    dtype: DTypeLike | None = None,
     axis: int = 0,
-) -> Any:
+) -> Array | tuple[Array, Array | float]:
     if num < 0:
         raise ValueError(f"Number of samples, {num}, must be non-negative.")
     start, stop = map(floating, promoted([start, stop]))
     gaps = num - 1 if endpoint else num
     step = (stop - start) / max(gaps, 1)
     counts = np.arange(num).reshape(-1, *[1] * step.ndim)
-    y = np.moveaxis(
-        np.where((counts == gaps) & (gaps > 0), stop, counts.astype(step.dtype) * step + start), 0, axis
-    )
+    is_endpoint = (counts == gaps) & (gaps > 0)  # which is exactly `stop`, whatever the rounding
+    y = np.moveaxis(np.where(is_endpoint, stop, counts.astype(step.dtype) * step + start), 0, axis)
     if dtype is not None:
         y = (np.floor(y) if np.issubdtype(dtype, np.integer) else y).astype(dtype)
     return (y, step if gaps > 0 else np.nan) if retstep else y
 
 
 @handles(np.pad)
-def pad(array: Value, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0) -> Value:
+def pad(
+    array: Array, pad_width: ArrayLike, mode: str = "constant", *, constant_values: ArrayLike = 0
+) -> Array:
     if mode not in ("constant", "edge", "reflect", "symmetric", "wrap"):
         raise tracing_error(f"np.pad with mode={mode!r} does not take traced values")
     widths = np.broadcast_to(pad_width, (array.ndim, 2))
@@ -297,32 +332,34 @@ def pad(array: Value, pad_width: Any, mode: str = "constant", *, constant_values
         raise ValueError(f"pad_width must be whole numbers from 0, not {pad_width!r}")
     fills = np.broadcast_to(cast(operand(constant_values), array.dtype), (array.ndim, 2))
     for axis, width in enumerate(widths.tolist()):
-        if any(width) and mode != "constant":
+        if any(width) and mode != "constant":  # NumPy pads the positions, and those are looked up
             array = take(array, np.pad(np.arange(array.shape[axis]), width, mode), axis)  # type: ignore[call-overload]
         elif any(width):
             shapes = [(*array.shape[:axis], n, *array.shape[axis + 1 :]) for n in width]
             before, after = (broadcast(fills[axis, side], shapes[side]) for side in (0, 1))
-            array = concatenate([before] * bool(width[0]) + [array] + [after] * bool(width[1]), axis)
+            parts = [before, array] if width[0] else [array]
+            array = concatenate([*parts, after] if width[1] else parts, axis)
     return array.copy()
 
 
 @handles(np.diagonal)
-def diagonal(a: Value, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Value:
+def diagonal(a: Array, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Array:
+    """In the flattened matrix, a diagonal is a slice with a step of one more than the columns."""
     a = moveaxis(a, (axis1, axis2), (-2, -1))
     rows, columns = a.shape[-2:]
     count = max(min(rows + min(offset, 0), columns - max(offset, 0)), 0)
     start = offset if offset >= 0 else -offset * columns
     flat = reshaped(a, (*a.shape[:-2], rows * columns))
-    return _part(flat, flat.ndim - 1, slice(start, start + count * (columns + 1), columns + 1))
+    return _slice_along(flat, flat.ndim - 1, slice(start, start + count * (columns + 1), columns + 1))
 
 
 @handles(np.trace)
-def trace(a: Value, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Value:
+def trace(a: Array, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Array:
     return diagonal(a, offset, axis1, axis2).sum(-1)
 
 
 @handles(np.diag)
-def diag(v: Value, k: int = 0) -> Value:
+def diag(v: Array, k: int = 0) -> Array:
     if v.ndim == 2:
         return diagonal(v, k)
     if v.ndim != 1:

@@ -1,78 +1,154 @@
-"""Eigenvalues, singular values and what is made of them. They run in LAPACK, never in machine code."""
+"""Eigenvalues, singular values, pseudo-inverses and least squares: their primitives and their handlers.
+
+They always run in LAPACK, never in compiled code. A primitive has one result, so ``EIGH`` and ``SVD`` stack
+theirs along the rows, with the values as one row, and the handlers split them again.
+
+Two eigenvalues or singular values *tie* if they are equal up to rounding. Their vectors are then arbitrary
+and have no derivative, so a gradient that uses those vectors is NaN.
+"""
 
 from collections import namedtuple
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from loopgrad.graph import ops
-from loopgrad.graph.core import Value
-from loopgrad.graph.linalg import T, folded, identity, primitive, times
+from loopgrad.graph.linalg import T, fold_into_lower, identity, nan_unless, primitive, rounding_limit, times
 from loopgrad.graph.numpy_api.linalg import matrix
 from loopgrad.graph.numpy_api.operands import handles, inexact, promoted, real_only
 from loopgrad.graph.source import tracing_error
 from loopgrad.graph.tracer import HANDLERS, concrete
+from loopgrad.graph.types import Array
 
 EighResult = namedtuple("EighResult", ["eigenvalues", "eigenvectors"])
 SVDResult = namedtuple("SVDResult", ["U", "S", "Vh"])
+_PINV_CUTOFF = 1e-15  # NumPy's default
 
 
-def _over_gaps(g: Value, row: Value) -> Value:
-    """``g[i, j] / (row[j] - row[i])`` off the diagonal. Ties do no harm where ``g`` is 0."""
-    same = np.eye(row.shape[-1], dtype=bool)
-    return np.where(same, 0, ops.scale(g, 1 / np.where(same, 1, row - T(row))))
+def _noise(values: Array) -> Array:
+    """How far rounding may have moved each of a row of values. NumPy finds them in float64."""
+    largest = abs(values).max(-1, keepdims=True) if values.shape[-1] else values
+    return 8 * values.shape[-1] * float(np.finfo(np.float64).eps) * largest
 
 
-def _eigh(a: Value) -> Value:
-    values, vectors = np.linalg.eigh(a)
+def _ties(values: Array) -> Array:
+    """For a row of values ``(..., 1, n)``, which pairs of different ones tie, as ``(..., n, n)``."""
+    values = ops.STOP_GRADIENT(values)
+    limit = _noise(values) + rounding_limit(values.dtype) * np.maximum(abs(values), abs(T(values)))
+    return (abs(values - T(values)) <= limit) & ~np.eye(values.shape[-1], dtype=bool)
+
+
+def _is_negligible(values: Array) -> Array:
+    """Which of a row of singular values are 0 up to rounding."""
+    values = ops.STOP_GRADIENT(values)
+    return values <= _noise(values)
+
+
+def _over_gaps(g: Array, values: Array, ties: Array) -> Array:
+    """``g[i, j] / (values[j] - values[i])``, and 0 on the diagonal. At ties it is NaN, unless ``g`` is 0."""
+    diagonal = np.eye(values.shape[-1], dtype=bool)
+    slope = np.where(ties, np.nan, 1 / np.where(diagonal | ties, 1, values - T(values)))
+    return np.where(diagonal, 0, ops.scale(g, slope))
+
+
+def _nan_if_used(pulled: Array, g_vectors: Array, arbitrary: Array) -> Array:
+    """``pulled``, but NaN if an ``arbitrary`` column has a cotangent, even one whose terms cancelled."""
+    return np.where((arbitrary & (g_vectors != 0)).any((-2, -1), keepdims=True), np.nan, pulled)
+
+
+def _eigh(a: Array, *, upper: bool) -> Array:
+    """The eigenvalues above the eigenvectors, for the lower triangle ``a``.
+
+    LAPACK's signs depend on the triangle that it reads, so with ``upper`` it gets the user's triangle back.
+    """
+    values, vectors = np.linalg.eigh(T(a), "U") if upper else np.linalg.eigh(a)
     return np.concatenate([values[..., None, :], vectors], -2)
 
 
-def _vjp_eigh(i: int, g: Value, y: Value, a: Value) -> Value:
-    (w, v), (gw, gv) = (np.split(x, [1], -2) for x in (y, g))
-    middle = np.where(identity(a) != 0, gw, _over_gaps(times(T(v), gv), w))
-    return folded(times(times(v, middle), T(v)))
+def _arbitrary_in_eigh(i: int, y: Array, a: Array, *, upper: bool) -> Array:
+    """The entries of the result that belong to the vectors of tied eigenvalues."""
+    is_vector = np.arange(y.shape[-2])[:, None] > 0
+    return _ties(y[..., :1, :]).any(-2, keepdims=True) & is_vector
 
 
-def _svd(a: Value) -> Value:
+def _vjp_eigh(i: int, g: Array, y: Array, a: Array, *, upper: bool) -> Array:
+    """``v @ m @ v.T``, where ``m`` has ``g_w`` on its diagonal and ``v.T @ g_v`` over the gaps elsewhere."""
+    w, v = np.split(y, [1], -2)
+    g_w, g_v = np.split(g, [1], -2)
+    middle = np.where(identity(a) != 0, g_w, _over_gaps(times(T(v), g_v), w, _ties(w)))
+    pulled = fold_into_lower(times(times(v, middle), T(v)))
+    return _nan_if_used(pulled, g, _arbitrary_in_eigh(i, y, a, upper=upper))
+
+
+def _svd(a: Array) -> Array:
+    """``U`` above the singular values above ``V``, of shape ``(..., m + 1 + n, min(m, n))``."""
     u, s, vh = np.linalg.svd(a, full_matrices=False)
     return np.concatenate([u, s[..., None, :], T(vh)], -2)
 
 
-def _vjp_svd(i: int, g: Value, y: Value, a: Value) -> Value:
+def _arbitrary_in_svd(i: int, y: Array, a: Array) -> Array:
+    """The entries of the result that belong to vectors that the matrix does not determine.
+
+    They are the vectors of tied values and, on the longer side of the matrix, those of values that are 0.
+    """
     m, n = a.shape[-2:]
-    (u, s, v), (gu, gs, gv) = (np.split(x, [m, m + 1], -2) for x in (y, g))
-    left, right = times(T(u), gu), times(T(v), gv)
-    turns = (left - T(left)) * s + T(s) * (right - T(right))
-    total = times(u, np.where(identity(left) != 0, gs, _over_gaps(turns, s * s)))
-    total = times(total + ops.scale(gu - times(u, left), 1 / s) if m > n else total, T(v))
-    return total + times(u, T(ops.scale(gv - times(v, right), 1 / s))) if n > m else total
+    s, rows = y[..., m : m + 1, :], np.arange(y.shape[-2])[:, None]
+    on_longer_side = ((rows < m) & (m > n)) | ((rows > m) & (n > m))
+    return (_ties(s).any(-2, keepdims=True) & (rows != m)) | (_is_negligible(s) & on_longer_side)
 
 
-def _vjp_pinv(i: int, g: Value, y: Value, a: Value, *, cutoff: float) -> Value:
-    """For a constant rank (Golub and Pereyra, 1973)."""
+def _vjp_svd(i: int, g: Array, y: Array, a: Array) -> Array:
+    """``u @ m @ v.T`` much as for ``eigh``, plus the part of the longer vectors' cotangent outside their
+    span."""
+    m, n = a.shape[-2:]
+    u, s, v = np.split(y, [m, m + 1], -2)
+    g_u, g_s, g_v = np.split(g, [m, m + 1], -2)
+    left, right = times(T(u), g_u), times(T(v), g_v)
+    rotations = (left - T(left)) * s + T(s) * (right - T(right))
+    pulled = times(u, np.where(identity(left) != 0, g_s, _over_gaps(rotations, s * s, _ties(s))))
+    over_s = np.where(_is_negligible(s), np.nan, 1 / s)
+    if m > n:
+        pulled = pulled + ops.scale(g_u - times(u, left), over_s)
+    pulled = times(pulled, T(v))
+    if n > m:
+        pulled = pulled + times(u, T(ops.scale(g_v - times(v, right), over_s)))
+    return _nan_if_used(pulled, g, _arbitrary_in_svd(i, y, a))
+
+
+def _vjp_pinv(i: int, g: Array, y: Array, a: Array, *, cutoff: float, truncates: bool) -> Array:
+    """The derivative at a constant rank (Golub and Pereyra, 1973).
+
+    Where rank is lost, the exact pseudo-inverse jumps, and the result is NaN. But if the user set a cutoff,
+    the function ``truncates`` on purpose: it keeps its rank under small changes, and the formula holds.
+    """
     first, second = times(times(T(g), y), T(y)), times(T(y), times(y, T(g)))
     inside = times(times(T(y), g), T(y)) + times(a, times(y, first)) + times(times(second, y), a)
-    return first + second - inside
+    pulled = first + second - inside
+    if truncates:
+        return pulled
+    rank = ops.STOP_GRADIENT(a * T(y)).sum((-2, -1), keepdims=True)  # the trace of the projection a @ y
+    return nan_unless(rank > min(a.shape[-2:]) - 0.5, pulled)
 
 
-# The results of each lie one above the other, with the values as a row.
-EIGH = primitive("eigh", _eigh, lambda m, n: (1 + n, n), _vjp_eigh)
-SVD = primitive("svd", _svd, lambda m, n: (m + 1 + n, min(m, n)), _vjp_svd)
-PINV = primitive("pinv", lambda a, *, cutoff: np.linalg.pinv(a, cutoff), lambda m, n: (n, m), _vjp_pinv)
+EIGH = primitive("eigh", _eigh, lambda m, n: (1 + n, n), _vjp_eigh, singular=_arbitrary_in_eigh)
+SVD = primitive("svd", _svd, lambda m, n: (m + 1 + n, min(m, n)), _vjp_svd, singular=_arbitrary_in_svd)
+PINV = primitive(
+    "pinv", lambda a, *, cutoff, truncates: np.linalg.pinv(a, cutoff), lambda m, n: (n, m), _vjp_pinv
+)
 
 
 @handles(np.linalg.eigh)
-def eigh(a: Any, UPLO: str = "L") -> EighResult:
+def eigh(a: Array, UPLO: str = "L") -> EighResult:
     if UPLO.upper() not in ("L", "U"):
         raise ValueError("UPLO argument must be 'L' or 'U'")
     a = real_only(matrix(a))
-    both = EIGH(np.tril(a if UPLO.upper() == "L" else T(a)))
+    upper = UPLO.upper() == "U"
+    both = EIGH(np.tril(T(a) if upper else a), upper=upper)
     return EighResult(both[..., 0, :].copy(), both[..., 1:, :].copy())
 
 
 @handles(np.linalg.svd)
-def svd(a: Any, full_matrices: bool = True, compute_uv: bool = True) -> Any:
+def svd(a: Array, full_matrices: bool = True, compute_uv: bool = True) -> SVDResult | Array:
     a = real_only(matrix(a, square=False))
     m, n = a.shape[-2:]
     if compute_uv and full_matrices and m != n:
@@ -85,32 +161,52 @@ HANDLERS[np.linalg.eigvalsh] = lambda a, UPLO="L": eigh(a, UPLO).eigenvalues
 HANDLERS[np.linalg.svdvals] = lambda a: svd(a, compute_uv=False)
 
 
-def _rounding(a: Value) -> float:
+def _rounding_cutoff(a: Array) -> float:
+    """NumPy's default for the share of the largest singular value below which others count as 0."""
     return max(a.shape[-2:]) * float(np.finfo(a.dtype).eps)
 
 
+def _pseudo_inverse(a: Array, cutoff: float, truncates: bool) -> Array:
+    """The pseudo-inverse without the singular values up to ``cutoff`` times the largest.
+
+    ``truncates`` says whether the user chose the cutoff. See ``_vjp_pinv``.
+    """
+    if cutoff <= 100 * _rounding_cutoff(a):
+        return PINV(a, cutoff=cutoff, truncates=truncates and cutoff > 0)
+    # What is cut off is more than rounding. It bears on the derivative, which so must go through the SVD.
+    u, s, vh = svd(a, full_matrices=False)
+    kept = (s > cutoff * s[..., :1])[..., None, :]
+    inverse_values = 1 / np.where(kept, s[..., None, :], 1)
+    return times(np.where(kept, T(vh), 0), T(np.where(kept, u * inverse_values, 0)))
+
+
 @handles(np.linalg.pinv)
-def pinv(a: Any, rcond: float | None = None, *, rtol: float | None = 1e-15) -> Value:
-    a = real_only(matrix(a, square=False))
-    cutoff = float(rcond if rcond is not None else _rounding(a) if rtol is None else rtol)
-    if cutoff <= 100 * _rounding(a):
-        return PINV(a, cutoff=cutoff)
-    u, s, vh = svd(a, full_matrices=False)  # what is cut off is more than rounding, and bears on the slope
-    kept = s > cutoff * s[..., :1]
-    return times(T(vh), np.where(kept, 1 / np.where(kept, s, 1), 0)[..., None] * T(u))
+def pinv(a: ArrayLike, rcond: float | None = None, *, rtol: float | None = _PINV_CUTOFF) -> Array:
+    x = real_only(matrix(a, square=False))
+    if rcond is not None:
+        return _pseudo_inverse(x, float(rcond), truncates=True)
+    if rtol is None:
+        return _pseudo_inverse(x, _rounding_cutoff(x), truncates=False)
+    return _pseudo_inverse(x, float(rtol), truncates=rtol is not _PINV_CUTOFF)
 
 
 @handles(np.linalg.lstsq)
-def lstsq(a: Any, b: Any, rcond: float | None = None) -> tuple[Value, Value, Value, Value]:
+def lstsq(a: Array, b: Array, rcond: float | None = None) -> tuple[Array, Array, Array | np.int32, Array]:
     a, b = promoted([matrix(a, square=False), real_only(inexact(b))])
     if a.ndim != 2 or b.ndim not in (1, 2) or len(a) != len(b):
         raise np.linalg.LinAlgError(f"lstsq: shapes {a.shape} and {b.shape} do not fit")
     (m, n), dtype = a.shape, a.dtype
     a, columns = a.astype(np.float64), (b if b.ndim == 2 else b[:, None]).astype(np.float64)  # as NumPy does
-    cutoff = _rounding(a) if rcond is None else rcond if 0 < rcond < 1 else np.finfo(float).eps / 2
-    x, s = times(pinv(a, cutoff), columns), svd(a, compute_uv=False)
+    if rcond is None:
+        cutoff, truncates = _rounding_cutoff(a), False
+    elif 0 < rcond < 1:
+        cutoff, truncates = float(rcond), True
+    else:  # LAPACK takes any other value to mean machine precision
+        cutoff, truncates = float(np.finfo(float).eps) / 2, False
+    x, s = times(_pseudo_inverse(a, cutoff, truncates), columns), np.linalg.svdvals(a)
     rank = np.sum(s > cutoff * s[:1], dtype=np.int32)
     residuals = np.sum((columns - times(a, x)) ** 2, 0)
+    # NumPy gives residuals only for a tall matrix of full rank. A traced rank cannot decide a shape.
     if m <= n or concrete(rank) not in (n, None):
         residuals = residuals[:0]
     elif concrete(rank) is None:
