@@ -60,6 +60,8 @@ class SequenceClassifier(ClassifierMixin, BaseEstimator):
         >>> classifier = SequenceClassifier(hidden=8, epochs=10, lr=0.03).fit(texts, labels)
         >>> classifier.predict(["so good"]).tolist()
         ['yes']
+        >>> classifier.predict_proba(["so good", "so bad"]).shape
+        (2, 2)
     """
 
     def __init__(

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import re
 import shutil
 import subprocess
 from functools import partial
@@ -15,7 +16,7 @@ from loopgrad import pytree
 from loopgrad.export import step_to_c, to_c
 from loopgrad.export.c.library import string
 from loopgrad.graph import ops
-from tests.export.compilers import compile_c, run_c
+from tests.export.compilers import SANITIZED, compile_c, run_c
 from tests.export.runtime import assert_matches
 from tests.export.steps import STEPS, normal, random_step
 from tests.support.numpy_calls import MIXING, ROWWISE, function
@@ -153,8 +154,80 @@ def test_a_decaying_state_never_becomes_subnormal(flags, source):
 def test_a_bad_index_is_reported_and_reads_nothing(source):
     table = normal(4, 3)
     step_to_c(lambda h, i: (h, lg.take(table, i)), None, np.zeros((1, 1), int), source)
-    ys = run_c(source, [1, -4, 4, 0, -(2**63)], "if (!state.error) return 1;")
+    ys = run_c(source, [1, -4, 4, 0, -(2**63)], only_error("CHECK_FAILED"))
     np.testing.assert_array_equal(ys, [table[1], table[0], *np.full((3, 3), np.nan)])
+
+
+def only_error(bit):
+    return f"if (state.error != net_{bit}) return 1;"
+
+
+@pytest.mark.parametrize(("dtype", "flags"), [(np.float64, SANITIZED), (np.float32, [*FAST, "-ffast-math"])])
+def test_a_layer_reports_and_skips_samples_that_are_not_finite(dtype, flags, source):
+    layer, xs, bad = lg.nn.LSTM(2, 5, dtype=dtype), normal(12, 2, dtype=dtype), [3, 4, 8]
+    to_c(layer, source)
+    xs[bad, 1] = np.nan, np.inf, -np.inf
+    ys = run_c(source, xs, only_error("NOT_FINITE"), flags=flags)
+    assert np.isnan(ys[bad]).all()
+    assert_matches(np.delete(ys, bad, 0), layer(np.delete(xs, bad, 0))[0])
+
+
+def test_a_layer_that_overflows_starts_again(source):
+    layer, xs = lg.nn.RNN(1, 3, nonlinearity="relu"), normal(8, 1)
+    layer = pytree.map_leaves(lambda w: np.full_like(w, 2), layer)
+    to_c(layer, source)
+    xs[2] = 3e38
+    ys = run_c(source, xs, only_error("NOT_FINITE"))
+    assert np.isnan(ys[2]).all()
+    assert_matches(ys[3:], layer(xs[3:])[0])
+
+
+@pytest.mark.parametrize("bad", [np.nan, -np.inf])
+def test_a_step_starts_again_once_a_sample_has_spoiled_its_state(bad, source):
+    def step(state, x):
+        level, peak = 0.9 * state[0] + x, np.maximum(state[1], x[0])
+        # NaN also fails the check in this factorization, which must not silence the stream for good.
+        return (level, peak), np.linalg.cholesky(1 + level[:1, None] ** 2)[0] + peak
+
+    init, xs = (normal(2), np.float32(-np.inf)), normal(9, 2)
+    step_to_c(step, init, xs, source, batched=False)
+    xs[4, 0] = bad
+    ys = run_c(source, xs, only_error("NOT_FINITE"))
+    assert np.isnan(ys[4]).all()
+    assert_matches([ys[:4], ys[5:]], [lg.scan(step, init, part)[1] for part in (xs[:4], xs[5:])])
+
+
+def test_a_step_without_a_state_reports_nan_too(source):
+    step_to_c(lambda h, x: (h, 2 * x), None, normal(1, 1), source, batched=False)
+    ys = run_c(source, [[1], [np.nan], [3]], only_error("NOT_FINITE"))
+    np.testing.assert_array_equal(ys[:, 0], [2, np.nan, 6])
+
+
+@pytest.mark.parametrize(
+    ("step", "check_finite"),
+    [
+        (lambda h, x: (np.where(np.isfinite(x), h + x, h), h), True),
+        (lambda h, x: (x, np.where(np.isfinite(h), h, 0)), False),
+    ],
+)
+def test_a_step_may_deal_with_missing_samples_itself(step, check_finite, source):
+    init, xs = normal(1), np.float32([[1], [np.nan], [2], [-np.inf], [3], [4]])
+    step_to_c(step, init, xs, source, batched=False, check_finite=check_finite)
+    assert_matches(run_c(source, xs, "if (state.error) return 1;"), lg.scan(step, init, xs)[1])
+
+
+@pytest.mark.parametrize("name", ["nested", "echo", "noisy"])
+def test_the_footprint_is_what_the_compiler_lays_out(name, source):
+    step, init, xs = STEPS[name]()
+    footprint = step_to_c(step, init, xs, source, batched=False)
+    tables = re.findall(r"static const \w+ (w\d+)\[", source.read_text())
+    total, sizes = " + ".join(["0", *[f"sizeof {w}" for w in tables]]), source.with_name("sizes.c")
+    sizes.write_text(
+        '#include "net.c"\n'
+        f"typedef char state[sizeof(net_state) == {footprint.state_bytes} ? 1 : -1];\n"
+        f"typedef char weights[{total} == {footprint.weight_bytes} ? 1 : -1];\n"
+    )
+    compile_c("gcc", "-fsyntax-only", sizes)
 
 
 def test_names_from_users_stay_text(source):
@@ -207,8 +280,8 @@ def test_random_steps(seed, source):
     step_to_c(step, h, x, source, batched=False)
     with np.errstate(all="ignore"):
         xs, ys = (
-            np.hstack([a.reshape(len(a), -1) for a in pytree.leaves(nest)])
-            for nest in (x, lg.scan(step, h, x)[1])
+            np.hstack([a.reshape(len(a), -1) for a in pytree.leaves(tree)])
+            for tree in (x, lg.scan(step, h, x)[1])
         )
     found = run_c(source, xs)
     assert_matches(found, ys.astype(found.dtype), 1e-4, least=0.1)

@@ -20,6 +20,8 @@ from tests.export.runtime import assert_matches, operators, run
 def stirred(model, **settings):
     """The model with random weights, since training starts some at zero, where they would hide a fault."""
     model = dataclasses.replace(model, settings=dataclasses.replace(model.settings, **settings))
+    if model.kind == "series" and "net_share" in model.meta:  # at 0, the net would be left out of the graph
+        model = dataclasses.replace(model, meta=model.meta | {"net_share": 0.5})
     return dataclasses.replace(model, weights=model.fresh_weights(np.random.default_rng(1)))
 
 
@@ -236,7 +238,27 @@ def test_c_of_models_that_stream(name, trained, command, tmp_path):
     assert command("export m net.c", *cell).status == 0
     xs = inputs_for(model, 40) if name == "table" else inputs_for(model, 40, 1)
     expected = model.forward(model.weights, xs)[0]
-    assert_matches(run_c(tmp_path / "net.c", xs).reshape(expected.shape), expected)
+    found = run_c(tmp_path / "net.c", xs, "if (state.error) return 1;")  # a missing value is no error
+    assert_matches(found.reshape(expected.shape), expected)
+
+
+@pytest.mark.parametrize(("name", "bad"), [("audio", np.nan), ("series", np.inf)])
+def test_c_of_a_model_skips_a_bad_sample(name, bad, trained, tmp_path):
+    model = stirred(load_model(trained(name)))
+    to_c(model, tmp_path / "net.c")
+    xs = inputs_for(model, 20, 1)
+    xs[:3, 0, 0] = np.nan if name == "series" else 0  # a series may start with missing values
+    xs[7, 0, 0] = bad
+    found = run_c(tmp_path / "net.c", xs, "if (state.error != net_NOT_FINITE) return 1;")
+    assert np.isnan(found[7]).all()
+    assert_matches(np.delete(found, 7, 0), model.forward(model.weights, np.delete(xs, 7, 0))[0][:, 0])
+
+
+def test_the_command_says_how_much_memory_the_c_needs(trained, command, tmp_path):
+    footprint = to_c(load_model(trained("audio")), tmp_path / "other.c")
+    said = command("export", trained("audio"), "net.c").err
+    assert f"weights take {footprint.weight_bytes:,} bytes" in said
+    assert f"state {footprint.state_bytes:,} bytes" in said
 
 
 @pytest.mark.parametrize("name", ["texts", "signals"])
@@ -247,9 +269,16 @@ def test_c_of_sequences(name, trained, tmp_path):
     expected = model.forward(model.weights, np.repeat(xs, 12, axis=1), None, lengths)[0]
     main = """
     net_classify(&state, xs, ys, net_MAX_STEPS + 1);
-    if (!state.error) return 1;
+    if (state.error != net_CHECK_FAILED) return 1;
     net_classify(&state, xs, ys, steps);
+    if (state.error) return 1;
     if (!net_labels[1][0]) return 1;"""
+    if name == "signals":
+        main += """
+        float y[net_OUTPUTS];
+        xs[1] = 3e38f * 9;
+        net_classify(&state, xs, y, steps);
+        if (state.error != net_NOT_FINITE || y[0] == y[0]) return 1;"""
     assert_matches(run_c(tmp_path / "net.c", xs, then=main), np.concatenate([expected[-1:], expected[1:]]))
 
 

@@ -90,6 +90,18 @@ def test_other_run_times_with_and_without_lengths(name, runtime):
     assert_matches(run(ragged, xs, state, lengths, runtime=runtime), layer(xs, state, lengths))
 
 
+def test_the_scan_of_a_layer_with_lengths_reads_only_constants_from_outside():
+    """OpenVINO cannot load any other."""
+    graph = to_onnx(lg.nn.LSTM(3, 5, bidirectional=True), lengths=True).graph
+    scans = [node for node in graph.node if node.op_type == "Scan"]
+    assert len(scans) == 2
+    for scan in scans:
+        body = onnx.helper.get_node_attr_value(scan, "body")
+        known = {x.name for x in (*graph.initializer, *body.input)}
+        known |= {name for node in body.node for name in node.output}
+        assert {name for node in body.node for name in node.input} <= known
+
+
 @pytest.mark.parametrize("name", ["LSTM", "Scan of own cell"])
 def test_streaming_step_by_step(name, tmp_path):
     layer, xs = LAYERS[name](3, 5), normal(6, 2, 3)
@@ -145,6 +157,49 @@ def test_small_values_keep_their_relative_precision(f):
     x = np.concatenate([x, -x])
     with np.errstate(all="ignore"):
         np.testing.assert_allclose(run(function_to_onnx(f, {"x": x}, axes={}), x)[0], f(x), rtol=1e-5)
+
+
+CHOICES = [
+    *("a.max(-1)", "a.min(-1)", "a.max()", "a.min(0)", "np.ptp(a, -1)", "a.argmax(-1)", "a.argmin(-1)"),
+    *("np.maximum(a, b)", "np.minimum(b, a)", "np.maximum(0, a)", "np.clip(a, -1, 1)", "np.clip(b, a, 1)"),
+    *("lg.relu(a)", "np.sign(a)", "np.sort(a)", "np.argsort(a, stable=True)", "np.median(a, -1)"),
+    *("np.nanmax(a, -1)", "np.nanmin(a, -1)", "np.linalg.norm(a, np.inf, -1)", "lg.softmax(a)"),
+    *("lg.log_softmax(a)", "np.cumsum(a, -1)", "np.fmax(a, b)", "np.where(a > 0, a, b)"),
+]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_nan_passes_through_reductions_and_choices_as_in_numpy(dtype):
+    calls = [function(call, np.dtype(dtype)) for call in CHOICES]
+    a, b = normal(2, 8, 5, dtype=dtype)
+    a[range(5), range(5)] = np.nan  # at each place in a row
+    a[5, 1:3], a[6] = (np.inf, -np.inf), -np.inf
+    model = function_to_onnx(lambda a, b: [f(a, b) for f in calls], {"a": a, "b": b}, axes={})
+    for call, f, found in zip(CHOICES, calls, run(model, a, b)):
+        np.testing.assert_allclose(found, f(a, b), rtol=1e-5, atol=1e-6, err_msg=call)
+
+
+def test_a_scatter_keeps_nan_and_infinity_at_their_own_ids():
+    ids, g = np.array([0, 1, 1, 2, 2, 3, 4]), np.float32([np.nan, np.inf, 1, np.inf, -np.inf, -np.inf, 2])
+
+    def added(g, ids):
+        return lg.vjp(lambda table: lg.take(table, ids), np.zeros(6, np.float32))[1](g)[0]
+
+    found = run(function_to_onnx(added, {"g": g, "ids": ids}, axes={}), g, ids)[0]
+    np.testing.assert_array_equal(found, [np.nan, np.inf, np.nan, -np.inf, 2, 0])
+
+
+@pytest.mark.parametrize("name", ["RNN relu", "GRU", "LSTM"])
+def test_onnxs_own_recurrent_operators_keep_nan(name):
+    layer, xs = LAYERS[name](3, 5, bidirectional=True), normal(6, 3, 3)
+    state, model = layer.initial_state(3), to_onnx(layer)
+    xs[2, 0, 1] = pytree.leaves(state)[0][0, 1, 4] = np.nan
+    expected = layer(xs, state)
+    assert 0 < np.isnan(expected[0]).mean() < 0.5
+    assert_matches(run(model, xs, state), expected)
+    diverged = pytree.map_leaves(lambda w: np.full_like(w, np.nan), layer)
+    assert np.isnan(run(to_onnx(diverged), normal(6, 3, 3), layer.initial_state(3))[0]).all()
 
 
 @pytest.mark.parametrize("seed", [1, 2, 3, 9, 15])

@@ -46,7 +46,11 @@ def export(
             raise ValueError(f"--quantiles is for a forecaster that has them, and {path} has none")
         model = model.with_quantiles()
     if ending == ".c":
-        c.to_c(model, out, max_steps=max_steps)
+        footprint = c.to_c(model, out, max_steps=max_steps)
+        say(
+            f"The weights take {footprint.weight_bytes:,} bytes (flash), "
+            f"and each stream's state {footprint.state_bytes:,} bytes (RAM)."
+        )
     elif ending == ".nam":
         to_nam(model, out)
     elif ending == ".json":

@@ -1,10 +1,16 @@
-"""From a function to a graph in the operations that one format has."""
+"""Traces a function, and lowers its graph to the operations that one export format has.
+
+This is the part that ONNX and C share. Each format supplies a table of *replacements*, which write an
+operation in simpler ones. An operation with no replacement falls back on the decomposition in its own record:
+
+    y = softplus(x)    ->    y = maximum(x, 0) + log1p(exp(-abs(x)))
+"""
 
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
 
@@ -19,78 +25,95 @@ from loopgrad.graph.rewrite import decomposing, rewrite
 from loopgrad.graph.source import NeedsValues, call_user
 from loopgrad.graph.trace import to_graph
 
+Replacements: TypeAlias = Mapping[Op, Callable[..., Value | list[Value] | None]]
+"""For an operation, a function of its operands and parameters that computes its result in other traced
+operations. The function returns None to keep the operation as it is."""
+
 
 class Refused(ValueError):
-    """The message says what the format cannot hold."""
+    """A format cannot hold something. The message names it, and follows "cannot export to FORMAT:"."""
 
 
 @contextmanager
-def exporting(to: str) -> Iterator[None]:
+def exporting(format_name: str) -> Iterator[None]:
+    """Surrounds an export, and turns a refusal into the ValueError that the user sees."""
     try:
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "this scan is not compiled")
+            warnings.filterwarnings("ignore", "this scan is not compiled")  # no scan runs here
             yield
     except (Refused, NeedsValues) as error:
-        raise ValueError(f"cannot export to {to}: {error}") from None
+        raise ValueError(f"cannot export to {format_name}: {error}") from None
 
 
-def traced(f: Callable[..., Sequence[Value]], like: Sequence[Any]) -> Graph:
-    """The program of ``f``, with what it closes over as constants."""
-    return to_graph(
-        lambda *args: list(map(operand, call_user(f, *args))), like, fixed=True, keeps_loops=True
-    )[0]
+def trace(f: Callable[..., Sequence[Value]], examples: Sequence[Value]) -> Graph:
+    """The graph of ``f`` for arguments shaped like ``examples``. What ``f`` closes over becomes constants."""
+
+    def with_array_results(*args: Value) -> list[Value]:
+        return [operand(result) for result in call_user(f, *args)]
+
+    return to_graph(with_array_results, examples, fixed=True, keeps_loops=True)[0]
 
 
-def lowered(graph: Graph, known: Callable[[Node], bool], instead: Mapping[Op, Callable[..., Any]]) -> Graph:
-    """The graph and the steps in it, with each operation as ``instead`` writes it, or else as its own record
-    decomposes it unless it is ``known``. What is left that the format lacks is for its writer to refuse."""
+def lower(graph: Graph, is_known: Callable[[Node], bool], replacements: Replacements) -> Graph:
+    """Rewrites a graph, and the step of every scan in it, into a format's operations.
+
+    Complex values become pairs of real ones, and empty arrays become constants. An operation takes its entry
+    in ``replacements``, or else its own decomposition unless it ``is_known`` to the format. One that has
+    neither stays, for the format's writer to write or to refuse.
+    """
     if any(map(is_complex, graph.inputs + graph.outputs)):
         raise Refused("a complex input or output of a function; pass z.real and z.imag, and join them inside")
-    graph, expand = paired(graph) if has_complex(graph) else graph, decomposing(known, instead)
+    if has_complex(graph):
+        graph = paired(graph)
+    decompose = decomposing(is_known, replacements)
 
-    def rule(node: Node, args: list[Any]) -> Any:
-        return np.zeros(node.shape, node.dtype) if 0 in node.shape else expand(node, args)
+    def lower_node(node: Node, args: list[Value]) -> Value:
+        return np.zeros(node.shape, node.dtype) if 0 in node.shape else decompose(node, args)
 
-    with np.errstate(all="ignore"):
-        graph = rewrite(graph, rule)[0]
+    with np.errstate(all="ignore"):  # operations on constants are computed on the way
+        graph, _ = rewrite(graph, lower_node)
     for node in graph.nodes:
         if node.op not in (ops.COMPLEX, CONSTANT, ITEM) and any(map(is_complex, (node, *node.args))):
             raise Refused(f"it has no code for {node.op.name} of complex values")
-        if node.op is SCAN:
-            old = node.params["loop"]
-            loop = old.with_step(lowered(old.step, known, instead))
-            node.params = {"loop": loop, "steps": node.params["steps"]}
+        if node.op is SCAN:  # its other options bear only on derivatives, and are dropped
+            loop = node.params["loop"]
+            lowered_loop = loop.with_step(lower(loop.step, is_known, replacements))
+            node.params = {"loop": lowered_loop, "steps": node.params["steps"]}
     return graph
 
 
-def unguarded(a: Value, b: Value, *, spec: str, guard: tuple[int, ...] = ()) -> Value | None:
-    """A product in a derivative, in plain products."""
-    return numerics.guarded(partial(ops.EINSUM, spec=spec), a, b, guard) if guard else None
+def unguarded_product(a: Value, b: Value, *, spec: str, guard: tuple[int, ...] = ()) -> Value | None:
+    """Writes a guarded product in plain ones. A product in a derivative is *guarded*: the zeros of its
+    cotangent add 0 even where they meet NaN or infinity, which no format's own product does."""
+    if not guard:
+        return None
+    return numerics.guarded(partial(ops.EINSUM, spec=spec), a, b, guard)
 
 
-def plain_scan(*args: Value, loop: Loop, steps: int, **options: Any) -> list[Value] | None:
-    """The same scan forward in time, with at least one x, no lengths, and its totals as carries."""
+def plain_scan(*args: Value, loop: Loop, steps: int, **options: object) -> list[Value] | None:
+    """Rewrites a scan into the one form that ONNX's ``Scan`` has, or returns None if it is in that form.
+
+    with lengths     ->    each carry becomes where(t < lengths, new, old)
+    in reverse       ->    forward, with its xs and ys flipped in time
+    with totals      ->    each total becomes a carry that starts at 0
+    without any x    ->    given arange(steps) as an x, from which Scan counts the steps
+    """
     if loop.masked:
-        if loop.rows and any(loop.axis(port) is None for port in loop.outputs):
-            raise Refused(
-                "with lengths, a result of the step that has no batch axis, such as a sum over the rows"
-            )
-        # Nothing is differentiated from here on, so idle rows need only xs that are no bad index.
-        loop, operands = without_lengths(loop, args, steps, Spare(None, zeros_for_xs(loop)))
-        return SCAN(*operands, loop=loop, steps=steps)
+        return _scan_with_masks(loop, args, steps)
     if loop.xs and not (loop.reverse or loop.totals):
         return None
 
-    order = -1 if loop.reverse else 1
+    direction = -1 if loop.reverse else 1
     named = loop.named_operands(args)
     for x in loop.xs:
-        named[x.name] = named[x.name][::order]
+        named[x.name] = named[x.name][::direction]
     sum_names = {total.name: object() for total in loop.totals}
     with LoopBuilder(keeps_loops=True) as new:
         for y, value in zip(loop.outputs, loop.flat(*new.copy_inputs(loop.inputs))):
             if y.role is Role.TOTAL:
                 name = sum_names[y.name]
-                new.add_output(Role.CARRY, ops.ADD(new.add_input(Role.CARRY, y.node, name), value), name)
+                sum_so_far = new.add_input(Role.CARRY, y.node, name)
+                new.add_output(Role.CARRY, ops.ADD(sum_so_far, value), name)
                 named[name] = ops.zeros(y.node.shape, y.node.dtype)
             else:
                 new.add_output(y.role, value, y.name)
@@ -100,7 +123,31 @@ def plain_scan(*args: Value, loop: Loop, steps: int, **options: Any) -> list[Val
     plain = Loop(new.inputs, new.outputs)
     results = plain.named_results(SCAN(*plain.operands(named), loop=plain, steps=steps))
     for y in loop.ys:
-        results[y.name] = results[y.name][::order]
+        results[y.name] = results[y.name][::direction]
     for total in loop.totals:
         results[total.name] = results[sum_names[total.name]]
     return loop.results(results)
+
+
+def _scan_with_masks(loop: Loop, args: Sequence[Value], steps: int) -> list[Value]:
+    """A scan with lengths as one that computes every row, and keeps the results of those that are running.
+
+    Nothing is differentiated from here on, so a finished row needs only xs that are no bad index: zeros.
+    """
+    if loop.rows and any(loop.axis(port) is None for port in loop.outputs):
+        raise Refused(
+            "with lengths, a result of the step that has no batch axis, such as a sum over the rows"
+        )
+    unmasked, operands = without_lengths(loop, args, steps, Spare(None, zeros_for_xs(loop)))
+    # Those zeros have come in as further consts. They become scalars inside the step, since OpenVINO cannot
+    # load a Scan whose body reads a computed value from outside.
+    zeros = {port.name for port in unmasked.consts} - {port.name for port in loop.consts}
+    with LoopBuilder(keeps_loops=True) as new:
+        inputs = [
+            port.node.dtype.type(0) if port.name in zeros else new.add_input(port.role, port.node, port.name)
+            for port in unmasked.inputs
+        ]
+        new.copy_outputs(unmasked.outputs, unmasked.flat(*inputs))
+    result = Loop(new.inputs, new.outputs, reverse=loop.reverse)
+    # This scan comes back to plain_scan for the other rewrites.
+    return SCAN(*result.operands(unmasked.named_operands(operands)), loop=result, steps=steps)

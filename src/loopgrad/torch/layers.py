@@ -182,6 +182,10 @@ class _StandardModule(_CompiledModule, torch.nn.RNNBase, metaclass=_EqualToPyTor
 class RNN(_StandardModule, torch.nn.RNN):
     """``torch.nn.RNN``, compiled by loopgrad. The arguments, attributes and ``state_dict`` are PyTorch's.
 
+    Args:
+        *args: ``input_size``, ``hidden_size`` and any further arguments of ``torch.nn.RNN``.
+        **kwargs: Its options, such as ``num_layers``, ``nonlinearity``, ``batch_first`` and ``dropout``.
+
     Examples:
         >>> import torch, loopgrad.torch
         >>> rnn = loopgrad.torch.RNN(3, 8, nonlinearity="relu")
@@ -196,6 +200,10 @@ class RNN(_StandardModule, torch.nn.RNN):
 class GRU(_StandardModule, torch.nn.GRU):
     """``torch.nn.GRU``, compiled by loopgrad. The arguments, attributes and ``state_dict`` are PyTorch's.
 
+    Args:
+        *args: ``input_size``, ``hidden_size`` and any further arguments of ``torch.nn.GRU``.
+        **kwargs: Its options, such as ``num_layers``, ``batch_first`` and ``dropout``.
+
     Examples:
         >>> import torch, loopgrad.torch
         >>> ys, h = loopgrad.torch.GRU(3, 8, batch_first=True)(torch.ones(4, 10, 3))
@@ -209,6 +217,10 @@ class GRU(_StandardModule, torch.nn.GRU):
 
 class LSTM(_StandardModule, torch.nn.LSTM):
     """``torch.nn.LSTM``, compiled by loopgrad. The arguments, attributes and ``state_dict`` are PyTorch's.
+
+    Args:
+        *args: ``input_size``, ``hidden_size`` and any further arguments of ``torch.nn.LSTM``.
+        **kwargs: Its options, such as ``num_layers``, ``proj_size``, ``batch_first`` and ``dropout``.
 
     Examples:
         >>> import torch, loopgrad.torch
@@ -327,6 +339,12 @@ class Recurrent(_CompiledModule):
         Raises:
             ValueError: If the input has the wrong number of axes, or not the weights' dtype.
             RuntimeError: If the input has the wrong size or no steps, or the state does not fit it.
+
+        Examples:
+            >>> import torch, loopgrad.torch
+            >>> ys, state = loopgrad.torch.Recurrent(lg.nn.GRUCell, 3, 8)(torch.ones(10, 4, 3))
+            >>> ys.shape, state.shape
+            (torch.Size([10, 4, 8]), torch.Size([1, 4, 8]))
         """
         self._follow_buffers()
         _, structure = pytree.flatten(self._layer)

@@ -1,107 +1,152 @@
-"""One step of one row, as a graph of such operations as are printed as C."""
+"""Traces one step of one row of a stream, and rewrites its graph into operations that ``statements`` prints.
+
+The scan of a single step gives way to its body, and a long sum is split so that it can be vectorised:
+
+    h, ys = scan(step, h, xs)    ->    h, y = step(h, xs[0])
+    s = sum(x)                   ->    s = sum(sum(reshape(x, (-1, 8)), axis=0))
+"""
 
 import math
-from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from loopgrad import pytree
 from loopgrad.autodiff.scan_op import SCAN
-from loopgrad.export.c.statements import is_known
-from loopgrad.export.program import lowered, plain_scan, traced, unguarded
-from loopgrad.export.streams import Stream, named
+from loopgrad.export.c.expressions import has_own_code
+from loopgrad.export.program import Replacements, lower, plain_scan, trace, unguarded_product
+from loopgrad.export.streams import Stream, named_leaves
 from loopgrad.graph import ops
-from loopgrad.graph.core import Graph, Op, Value
+from loopgrad.graph.core import Graph, Node, Value
 from loopgrad.graph.loop import Loop
 from loopgrad.graph.numerics import labels
 
 LANES = 8  # partial sums of a long sum, which a compiler may not reorder by itself
+_EXPONENT_BITS = 7  # a higher power of any integer but 0, 1 and -1 overflows
 
 
-def _scan(*args: Value, loop: Loop, steps: int, **options: Any) -> list[Value] | None:
-    if steps == 1 and not loop.masked:
+@dataclass(frozen=True)
+class OneStep:
+    """One step of one row, ready to print.
+
+    Attributes:
+        graph: From the leaves of the state and of x to those of the new state and of y.
+        initial_state: Each leaf's first value, by name.
+        x: The graph's inputs for x, by name.
+        y: Its outputs for y, by name.
+    """
+
+    graph: Graph
+    initial_state: dict[str, np.ndarray]
+    x: dict[str, Node]
+    y: dict[str, Node]
+
+
+def trace_one_step(stream: Stream) -> OneStep:
+    """Traces a stream with T = 1 and B = 1, and lowers the graph."""
+    example_state, example_x = stream.initial_state(1), stream.example_inputs(1, 1)
+    _, structure = pytree.flatten((example_state, example_x))
+    state, x_leaves = named_leaves("state", example_state), named_leaves("x", example_x)
+    x_type = np.result_type(*x_leaves.values())
+    y_names: list[str] = []  # known once the step has been traced
+
+    def step(*leaves: Value) -> list[Value]:
+        old_state, x = structure.unflatten(leaves)
+        y, new_state = stream.forward(x, old_state, None)
+        y_names[:] = named_leaves("y", y).keys()
+        return [*pytree.leaves(new_state), *[_checked_to_fit(leaf, x_type) for leaf in pytree.leaves(y)]]
+
+    # A step may widen its state, say from int to float. C needs one type, so trace until none widens.
+    while True:
+        graph = trace(step, [*state.values(), *x_leaves.values()])
+        dtypes = [np.result_type(old.dtype, new.dtype) for old, new in zip(state.values(), graph.outputs)]
+        if dtypes == [leaf.dtype for leaf in state.values()]:
+            break
+        state = {name: leaf.astype(dtype) for (name, leaf), dtype in zip(state.items(), dtypes)}
+
+    graph = lower(graph, has_own_code, REPLACEMENTS)
+    x_nodes, y_nodes = graph.inputs[len(state) :], graph.outputs[len(state) :]
+    return OneStep(graph, state, dict(zip(x_leaves, x_nodes)), dict(zip(y_names, y_nodes)))
+
+
+def _checked_to_fit(y: Value, x_type: np.dtype) -> Value:
+    """Where x is of floats, C's y is too. This checks that an integer output is exact in that type."""
+    if x_type.kind != "f" or y.dtype.kind not in "iu":
+        return y
+    is_exact = abs(y.astype(x_type)) < 2.0 ** (np.finfo(x_type).nmant + 1)
+    return ops.CHECK(is_exact, y, error=(ValueError, "an integer too large for y"))
+
+
+def with_inputs_as_state(stream: Stream, max_steps: int) -> Stream:
+    """Makes a model that needs whole sequences take one step at a time.
+
+    Its state is the inputs so far, ``seen``, and their ``count``. Each step runs the model on all of them.
+    """
+
+    def forward(x: Value, state: dict[str, Value], lengths: object) -> tuple[Value, dict[str, Value]]:
+        seen, count = state["seen"].copy(), state["count"] + 1
+        seen[state["count"]] = x[0]
+        outputs, _ = stream.forward(seen, None, count[None])
+        return outputs, {"seen": seen, "count": count}
+
+    initial_state = {"seen": stream.example_inputs(max_steps, 1), "count": np.int64(0)}
+    return replace(stream, forward=forward, initial_state=lambda B: initial_state)
+
+
+def _scan(*args: Value, loop: Loop, steps: int, **options: object) -> list[Value] | None:
+    """Inlines a scan of one step. Of the others, C's loop has no totals and can stop only a single row."""
+    lengths = loop.lengths(args)
+    if steps == 1 and lengths is None:
         consts, state, xs = loop.split_inputs(args)
         state, ys, totals = loop.split_outputs(loop.flat(*consts, *state, *[x[0] for x in xs]))
         return [*state, *[y[None] for y in ys], *totals]
-    if loop.totals or (loop.masked and args[-1].size != 1):
+    if loop.totals or (lengths is not None and lengths.size != 1):
         return plain_scan(*args, loop=loop, steps=steps)
     return None
 
 
 def _sum(x: Value, *, axes: tuple[int, ...]) -> Value | None:
-    if x.size < 2 * LANES or math.prod(x.shape[axis] for axis in axes) < x.size or x.dtype.kind != "f":
+    """Splits a long floating-point sum of a whole array into ``LANES`` partial sums."""
+    sums_all_entries = math.prod(x.shape[axis] for axis in axes) == x.size
+    if x.dtype.kind != "f" or x.size < 2 * LANES or not sums_all_entries:
         return None
-    head, ones = x.size // LANES * LANES, (1,) * x.ndim
-    total = x.ravel()[:head].reshape(-1, LANES).sum(0).sum()
-    return (total + x.ravel()[head:].sum() if head < x.size else total).reshape(ones)
+    entries, in_lanes = x.ravel(), x.size // LANES * LANES
+    total = entries[:in_lanes].reshape(-1, LANES).sum(0).sum()
+    if in_lanes < x.size:
+        total = total + entries[in_lanes:].sum()
+    return total.reshape((1,) * x.ndim)
 
 
 def _product(a: Value, b: Value, *, spec: str, guard: tuple[int, ...] = ()) -> Value | None:
+    """Writes a long dot product as a sum, for ``_sum`` to split: it has no result axis to vectorise along."""
+    if guard:
+        return unguarded_product(a, b, spec=spec, guard=guard)
     shape, _ = ops.EINSUM.infer(a, b, spec=spec)
-    left, right, _ = labels(spec)
-    order = [[c for c, n in zip(own, x.shape) if n > 1] for own, x in ((left, a), (right, b))]
-    if guard or math.prod(shape) > 1 or order[0] != order[1] or a.size < 2 * LANES or a.dtype.kind != "f":
-        return unguarded(a, b, spec=spec, guard=guard)
+    a_labels, b_labels, _ = labels(spec)
+    a_order = [label for label, n in zip(a_labels, a.shape) if n > 1]
+    b_order = [label for label, n in zip(b_labels, b.shape) if n > 1]
+    if a.dtype.kind != "f" or a.size < 2 * LANES or math.prod(shape) > 1 or a_order != b_order:
+        return None
     return np.sum(a.ravel() * b.ravel()).reshape(shape)
 
 
 def _power(a: Value, n: Value) -> Value | None:
+    """A power of integers, by repeated squaring. Floats use C's ``pow``."""
     if a.dtype.kind == "f":
         return None
     result = ops.CHECK(n >= 0, np.ones_like(n), error=(ValueError, "a negative power of an integer"))
-    for bit in range(7):  # a higher power of anything but 0, 1 and -1 overflows
-        result, a = np.where((n >> bit) & 1 != 0, result * a, result), a * a
-    return ops.CHECK((n >> 7 == 0) | (a == 1) | (a == 0), result, error=(ValueError, "too high a power"))
+    for bit in range(_EXPONENT_BITS):
+        result = np.where((n >> bit) & 1 != 0, result * a, result)
+        a = a * a
+    is_done = (n >> _EXPONENT_BITS == 0) | (a == 1) | (a == 0)  # further bits would change nothing
+    return ops.CHECK(is_done, result, error=(ValueError, "too high a power"))
 
 
-INSTEAD: dict[Op, Callable[..., Any]] = {
+REPLACEMENTS: Replacements = {
     SCAN: _scan,
     ops.SUM: _sum,
     ops.EINSUM: _product,
     ops.POWER: _power,
     ops.STOP_GRADIENT: lambda x: x,
-    ops.CONCATENATE: lambda x, *others, axis: None if others else x,
+    ops.CONCATENATE: lambda x, *others, axis: None if others else x,  # of one array, it would be a copy
 }
-
-
-def _fitting(y: Value, x_type: np.dtype) -> Value:
-    """Where x is of floats, y will be too, and not every integer is a float."""
-    if x_type.kind != "f" or y.dtype.kind not in "iu":
-        return y
-    exact = abs(y.astype(x_type)) < 2.0 ** (np.finfo(x_type).nmant + 1)
-    return ops.CHECK(exact, y, error=(ValueError, "an integer too large for y"))
-
-
-def one_step(stream: Stream) -> tuple[Graph, dict[str, np.ndarray], dict[str, Any], list[str]]:
-    """The graph from the state and x to the state and y; the first state and x by name; the names in y."""
-    first, x = stream.first(1), stream.inputs(1, 1)
-    state, structure = named("state", first), pytree.flatten((first, x))[1]
-    names: list[str] = []
-
-    x_type = np.result_type(*[leaf.dtype for leaf in pytree.leaves(x)])
-
-    def step(*leaves: Value) -> list[Value]:
-        before, x = structure.unflatten(leaves)
-        y, after = stream.forward(x, before, None)
-        names[:] = named("y", y)
-        return [*pytree.leaves(after), *[_fitting(leaf, x_type) for leaf in pytree.leaves(y)]]
-
-    while True:  # until the state has the types that a step gives it
-        graph = traced(step, [*state.values(), *pytree.leaves(x)])
-        types = [np.result_type(old.dtype, new.dtype) for old, new in zip(state.values(), graph.outputs)]
-        if types == [leaf.dtype for leaf in state.values()]:
-            return lowered(graph, is_known, INSTEAD), state, named("x", x), names
-        state = {name: leaf.astype(dtype) for (name, leaf), dtype in zip(state.items(), types)}
-
-
-def remembering(stream: Stream, most: int) -> Stream:
-    """A model of whole sequences, as one whose state is the sequence so far."""
-
-    def forward(x: Value, state: dict[str, Value], lengths: None) -> tuple[Value, dict[str, Value]]:
-        seen, count = state["seen"].copy(), state["count"] + 1
-        seen[state["count"]] = x[0]
-        return stream.forward(seen, None, count[None])[0], {"seen": seen, "count": count}
-
-    first = {"seen": stream.inputs(most, 1), "count": np.int64(0)}
-    return Stream(forward, stream.inputs, lambda B: first, whole=True, meta=stream.meta)

@@ -1,392 +1,249 @@
-"""A graph of fixed sizes, printed as C's loops."""
+"""Prints a lowered graph, whose sizes are all fixed, as C loops. ``source`` calls ``print_step``.
+
+Each node becomes a ``View`` or a ``Formula`` (see ``views``). Slices and transposes cost no code, and a chain
+of elementwise operations fuses into the loop of whatever reads it:
+
+    a = multiply(h, 0.9)
+    b = add(a, x)           ->    for (int i = 0; i < 3; i++)
+    y = tanh(b)                       y[i] = tanh_f32((state->h[i] * 0.9f) + v1[i]);
+"""
 
 import math
-import re
-import textwrap
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from loopgrad.export.c.library import c_type, function, literal
+from loopgrad.autodiff.scan_op import SCAN
+from loopgrad.export.c.expressions import ERROR_FLAG, elementwise
+from loopgrad.export.c.library import function_name
+from loopgrad.export.c.printer import Printer
+from loopgrad.export.c.products import print_product
+from loopgrad.export.c.views import ArrayType, Formula, Index, Operand, View
 from loopgrad.export.program import Refused
 from loopgrad.graph import ops
-from loopgrad.graph.core import CONSTANT, ITEM, Graph, Node, Shape
+from loopgrad.graph.core import CONSTANT, ITEM, Graph, Node
 from loopgrad.graph.loop import Loop
-from loopgrad.graph.numerics import as_slices, labels
+from loopgrad.graph.numerics import as_slices
 
-LONGEST = 90  # characters of an expression that is written into another
-MOST_ON_STACK = 2048  # bytes of one array; larger ones lie in the state
-TERMS = 4  # that a product adds to a sum between loading and storing it
-OPERATORS = {ops.ADD: "+", ops.SUBTRACT: "-", ops.MULTIPLY: "*", ops.DIVIDE: "/"}
-OPERATORS |= {ops.LESS: "<", ops.LESS_EQUAL: "<=", ops.EQUAL: "==", ops.NOT_EQUAL: "!="}
-_COMBINING = {ops.SUM: ops.ADD, ops.MAX: ops.MAXIMUM, ops.MIN: ops.MINIMUM}
-_DECLARATION = re.compile(r"\w+ (v\d+)(\[\d+\])?;$", re.MULTILINE)
-Index = Sequence[str]
+LONGEST_FORMULA = 90  # characters of an expression that is written into another
+_REDUCES_WITH = {ops.SUM: ops.ADD, ops.MAX: ops.MAXIMUM, ops.MIN: ops.MINIMUM}
 
 
-@dataclass(frozen=True, eq=False)
-class Array:
-    """A view of a variable in C. NumPy works out views for us, on the entries' positions."""
+def print_step(
+    printer: Printer, graph: Graph, args: Sequence[View], carries: Sequence[View], ys: Sequence[View]
+) -> None:
+    """Prints one step of a loop.
 
-    name: str
-    dtype: np.dtype
-    places: np.ndarray
-    start: str = ""
-    """A further offset, known only at run time."""
-    is_scalar: bool = False
-    value: np.ndarray | None = None
-    """A constant's entries, by position."""
+    Args:
+        printer: Takes the statements.
+        graph: From ``args`` to the new carries and then the ys.
+        args: Where each input is stored.
+        carries: Those of ``args`` that the step's first outputs overwrite.
+        ys: Where its other outputs go.
+    """
+    new_carries, y_nodes = graph.outputs[: len(carries)], graph.outputs[len(carries) :]
+    # Computing the ys first lets a ring buffer be read before it is written, and so be written in place.
+    graph = Graph(graph.inputs, [*y_nodes, *new_carries])
+    carry_nodes = {node for node, arg in zip(graph.inputs, args) if arg in carries}
+    uses = _Uses(graph, carry_nodes)
 
-    @property
-    def shape(self) -> Shape:
-        return self.places.shape
+    def print_node(node: Node, operands: list[Any]) -> Operand | list[View]:
+        if node.op is ITEM:
+            return operands[0][node.params["index"]]
+        if node.op.elementwise:
+            return _elementwise(printer, node, operands, may_fuse=uses.may_fuse(node))
+        if node.op is ops.UPDATE:
+            table = printer.stored(operands[0])
+            operands[0] = table if uses.may_update_in_place(node, table) else printer.copy(table)
+        return _other_operation(printer, node, operands)
 
-    def __getitem__(self, index: Any) -> "Array":
-        return replace(self, places=np.asarray(self.places[index]))
-
-    def _offset(self, index: Index) -> list[str]:
-        strides = [stride // self.places.itemsize for stride in self.places.strides][: len(index)]
-        terms = zip(index[::-1], self.shape[: len(index)][::-1], strides[::-1])
-        found = [i if stride == 1 else f"{stride} * {i}" for i, n, stride in terms if n > 1 and stride]
-        return [self.start, *found[::-1]] if self.start else found[::-1]
-
-    def row(self, i: str) -> "Array":
-        return replace(self[0], start=" + ".join(self._offset([i])))
-
-    def at(self, index: Index) -> str:
-        """An entry. The index is broadcast, as an elementwise operation does it."""
-        first, terms = self.places.flat[0], self._offset(index[len(index) - len(self.shape) :])
-        if self.value is not None and not terms:
-            return literal(self.value[first])
-        terms += [str(first)] if first or not terms else []
-        return self.name if self.is_scalar else f"{self.name}[{' + '.join(terms).replace('+ -', '- ')}]"
+    values = graph.values(args, print_node)
+    for y, node in zip(ys, y_nodes):
+        printer.assign(y, values[node])
+    _overwrite_carries(printer, carries, [values[node] for node in new_carries])
 
 
-@dataclass(frozen=True)
-class Formula:
-    """An array that is not stored: its one user computes each entry."""
+class _Uses:
+    """Who reads each node's memory, which decides what may be fused and what may be written in place."""
 
-    shape: Shape
-    dtype: np.dtype
-    at: Callable[[Index], str]
+    def __init__(self, graph: Graph, carries: set[Node]) -> None:
+        self._readers = Counter([*graph.outputs, *[arg for node in graph.nodes for arg in node.args]])
+        self._owner = {x: x for x in graph.inputs}  # the node whose memory each one is a view of
+        self._last_reader: dict[Node, Node | None] = {}  # by owner; None for an output, which outlives all
+        for node in graph.nodes:
+            if node.op.view:
+                self._owner[node] = self._owner[node.args[0]]
+            else:
+                self._owner[node] = node
+                for arg in node.args:
+                    self._last_reader[self._owner[arg]] = node
+        for y in graph.outputs:
+            self._last_reader[self._owner[y]] = None
+        updates = [node for node in graph.nodes if node.op is ops.UPDATE]
+        self._updated = {self._owner[node.args[0]] for node in updates}
+        self._writable = {*carries, *updates}
 
+    def may_fuse(self, node: Node) -> bool:
+        """Whether an elementwise node can wait for its reader: it has just one, and no update can change its
+        operands in the meantime."""
+        return self._readers[node] == 1 and not any(self._owner[arg] in self._updated for arg in node.args)
 
-def array(name: str, like: Any, first: int = 0, **fields: Any) -> Array:
-    places = np.arange(first, first + math.prod(like.shape)).reshape(like.shape)
-    return Array(name, like.dtype, places, **fields)
-
-
-def _grouped(expression: str) -> str:
-    """In parentheses, if it has an operator outside all others."""
-    depth = 0
-    for character in expression:
-        depth += (character in "([") - (character in ")]")
-        if expression[0] == "-" or (depth == 0 and character == " "):
-            return f"({expression})"
-    return expression
-
-
-def _wrapped(line: str) -> str:
-    whole_indices = re.sub(r"\[.*?\]", lambda index: index[0].replace(" ", "\0"), line)
-    indent = " " * (len(line) - len(line.lstrip()) + 4)
-    options: dict[str, Any] = {"break_long_words": False, "break_on_hyphens": False}
-    return textwrap.fill(whole_indices, 120, subsequent_indent=indent, **options).replace("\0", " ")
-
-
-def applied(op: Any, dtype: np.dtype, /, *args: str, **params: Any) -> str:
-    """An elementwise operation on operands of this type."""
-    if op is ops.CAST:
-        new = params["dtype"]
-        if dtype.kind == "f" and new.kind in "iu":
-            return f"{function('whole', new)}((double){_grouped(args[0])})"
+    def may_update_in_place(self, update: Node, table: View) -> bool:
+        """Whether ``table[ids] = new`` needs no copy of the table: the step owns all of its memory, and
+        nothing reads the old entries afterwards, not even ``ids`` or ``new``."""
+        owner = self._owner[update.args[0]]
+        covers_owner_once = np.unique(table.positions).size == table.positions.size == math.prod(owner.shape)
         return (
-            f"{_grouped(args[0])} != 0"
-            if new.kind == "b" and dtype.kind == "f"
-            else f"({c_type(new)}){_grouped(args[0])}"
+            covers_owner_once
+            and owner in self._writable
+            and self._last_reader[owner] is update
+            and all(self._owner[arg] is not owner for arg in update.args[1:])
         )
-    if dtype.kind == "f" and op in OPERATORS:
-        return f" {OPERATORS[op]} ".join(map(_grouped, args))
-    if dtype.kind == "f" and op is ops.NEGATIVE:
-        return f"-{_grouped(args[0])}"
-    if op is ops.CHECK_INDEX:
-        args += (str(-params["size"] if params["wrap"] else 0), str(params["size"]))
-    if op in (ops.CHECK, ops.CHECK_INDEX):
-        args = ("&state->error", *args)
-    if (name := function("pick" if op is ops.WHERE else op.name, dtype)) is None:
-        raise Refused(f"it has no code for {op.name} on {dtype}")
-    return f"{name}({', '.join(args)})"
 
 
-def _plus_product(total: str, x: str, y: str, dtype: np.dtype) -> str:
-    if total and (madd := function("madd", dtype)):
-        return f"{madd}({x}, {y}, {total})"
-    term = applied(ops.MULTIPLY, dtype, x, y)
-    return applied(ops.ADD, dtype, total, term) if total else term
+def _overwrite_carries(printer: Printer, carries: Sequence[View], new_values: Sequence[Operand]) -> None:
+    """Assigns all the carries as if at once, so that none of the new values reads another's result."""
+    carry_names = {carry.name for carry in carries}
+    assignments = []
+    for carry, new in zip(carries, new_values):
+        if (
+            isinstance(new, View)
+            and new.name == carry.name
+            and np.array_equal(new.positions, carry.positions)
+        ):
+            continue  # it is unchanged, or was updated in place
+        if isinstance(new, Formula) or new.name in carry_names:
+            new = printer.copy(new)
+        assignments.append((carry, new))
+    for carry, new in assignments:
+        printer.assign(carry, _flushed(new))
 
 
-def _flushed(x: Array) -> Array | Formula:
-    flush = function("flush", x.dtype)
+def _flushed(x: View) -> Operand:
+    """``x`` with subnormal numbers as 0. A decaying state reaches them, and many processors stall on them."""
+    flush = function_name("flush", x.dtype)
     return Formula(x.shape, x.dtype, lambda index: f"{flush}({x.at(index)})") if flush else x
 
 
-def is_known(node: Node) -> bool:
-    """Whether an operation that could be decomposed is better printed whole."""
-    if not node.op.elementwise or node.args[-1].dtype.kind not in "biuf":
-        return node.op is ops.UPDATE
-    return node.op in OPERATORS or function(node.op.name, node.args[-1].dtype) is not None
+def _elementwise(printer: Printer, node: Node, args: list[Operand], may_fuse: bool) -> Operand:
+    """An elementwise node, as a formula if it may be fused, is short and has no side effect."""
+    size, dtype = math.prod(node.shape), args[-1].dtype
+    # A formula that is broadcast would be computed again for each copy.
+    args = [x if math.prod(x.shape) == size else printer.stored(x) for x in args]
+
+    def entry(index: Index) -> str:
+        return elementwise(node.op, dtype, *[x.at(index) for x in args], **node.params)
+
+    formula, sample = Formula(node.shape, node.dtype, entry), entry(["i"] * len(node.shape))
+    if may_fuse and len(sample) < LONGEST_FORMULA and ERROR_FLAG not in sample:
+        return formula
+    return printer.stored(formula)
 
 
-class Printer:
-    """Collects the statements of one function, and the constants and large arrays that they use."""
-
-    def __init__(self) -> None:
-        self._lines: list[str] = []
-        self.fields: list[str] = []
-        self._constants: dict[Any, Array] = {}
-        self._depth = self._count = 0
-
-    def constants(self, code: str) -> list[str]:
-        """The definitions of those that the code reads."""
-        found = []
-        for x in self._constants.values():
-            if f"{x.name}[" in code and x.value is not None:
-                numbers = list(map(literal, x.value))
-                rows = [", ".join(numbers[i : i + 8]) for i in range(0, len(numbers), 8)]
-                head = (
-                    f"static const {c_type(x.dtype)} {x.name}[{x.value.size}] ALIGNED = {{ /* {x.shape} */\n"
-                )
-                found.append(head + textwrap.indent(",\n".join(rows), "    ") + "\n};")
-        return found
-
-    def constant(self, value: Any) -> Array:
-        value = np.asarray(value)
-        key, entries = (value.shape, c_type(value.dtype), value.tobytes()), value.ravel()
-        if key[2] == entries[:1].tobytes() * value.size:  # one number, which is written where it is used
-            return Array("", value.dtype, np.broadcast_to(0, value.shape), value=entries[:1])
-        return self._constants.setdefault(key, array(f"w{len(self._constants)}", value, value=entries))
-
-    def line(self, text: str) -> None:
-        self._lines.append("    " * (self._depth + 1) + text)
-
-    def taken(self) -> str:
-        """The statements so far, which are then forgotten."""
-        code, self._lines = "\n".join(self._lines), []
-        reads = Counter(re.findall(r"\bv\d+\b", re.sub(r"(?m)^ *v\d+", "", code)))
-        # A variable that nothing reads would draw a warning.
-        code = _DECLARATION.sub(lambda m: m[0] if reads[m[1]] > 1 else f"{m[0]} (void){m[1]};", code)
-        return "\n".join(map(_wrapped, code.splitlines()))
-
-    @contextmanager
-    def loop(self, head: str) -> Iterator[None]:
-        self.line(f"for ({head}) {{")
-        self._depth += 1
-        yield
-        self._depth -= 1
-        self.line("}")
-
-    def each(self, shape: Shape, statement: Callable[[Index], str]) -> None:
-        """The statement for every index, in order."""
-        if 0 in shape:
-            return
-        depths = np.cumsum(np.array(shape, int) > 1).tolist()
-        index = [("ijklmn"[d - 1] if d < 7 else f"i{d}") if n > 1 else "0" for d, n in zip(depths, shape)]
-        heads = [f"for (int {i} = 0; {i} < {n}; {i}++)" for i, n in zip(index, shape) if n > 1]
-        for depth, text in enumerate([*heads, statement(index) + ";"]):
-            self.line("    " * depth + text)
-
-    def assign(self, target: Array, source: Any, op: Any = None) -> None:
-        """``target[...] = source``, or ``op(target, source)``."""
-
-        def statement(index: Index) -> str:
-            to, new = target.at(index), source.at(index)
-            return f"{to} = {applied(op, target.dtype, to, new) if op else new}"
-
-        self.each(target.shape, statement)
-
-    def variable(self, like: Any, source: Any = None) -> Array:
-        self._count += 1
-        name, size, kind = f"v{self._count}", math.prod(like.shape), c_type(like.dtype)
-        if size * like.dtype.itemsize > MOST_ON_STACK:
-            self.fields.append(f"{kind} {name}[{size}];")
-            name = f"state->work.{name}"
-        else:
-            self.line(f"{kind} {name};" if size == 1 else f"{kind} {name}[{max(size, 1)}];")
-        x = array(name, like, is_scalar=size == 1)
-        if source is not None:
-            self.assign(x, source)
-        return x
-
-    def zeros(self, like: Any) -> Array:
-        return self.variable(like, self.constant(like.dtype.type(0)))
-
-    def stored(self, x: Any) -> Array:
-        return x if type(x) is Array else self.variable(x, x)
-
-    def step(
-        self, graph: Graph, args: Sequence[Array], carries: Sequence[Array], ys: Sequence[Array]
-    ) -> None:
-        """Runs a graph whose outputs replace ``carries``, which are among its arguments, and fill ``ys``."""
-        # With the ys first, a ring buffer is read before it is written.
-        graph = Graph(graph.inputs, [*graph.outputs[len(carries) :], *graph.outputs[: len(carries)]])
-        uses = Counter([*graph.outputs, *[arg for node in graph.nodes for arg in node.args]])
-        base = {x: x for x in graph.inputs}  # the node whose memory each one shares
-        for node in graph.nodes:
-            base[node] = base[node.args[0]] if node.op.view else node
-        last: dict[Node, Node | None] = {
-            base[x]: node for node in graph.nodes if not node.op.view for x in node.args
-        }
-        last |= dict.fromkeys(base[y] for y in graph.outputs)
-        updated = {base[node.args[0]] for node in graph.nodes if node.op is ops.UPDATE}
-        own = {x for x, arg in zip(graph.inputs, args) if arg in carries}
-        own |= {node for node in graph.nodes if node.op is ops.UPDATE}
-
-        def rule(node: Node, args: list[Any]) -> Any:
-            if not node.op.elementwise:
-                if node.op is ops.UPDATE:
-                    old, table = base[node.args[0]], self.stored(args[0])
-                    whole = np.unique(table.places).size == table.places.size == math.prod(old.shape)
-                    free = (
-                        whole and old in own and last[old] is node and old not in map(base.get, node.args[1:])
-                    )
-                    args[0] = table if free else self.variable(table, table)
-                return self._node(node, args)
-            args = [x if math.prod(x.shape) == math.prod(node.shape) else self.stored(x) for x in args]
-            dtype, params = args[-1].dtype, node.params
-            found = Formula(
-                node.shape, node.dtype, lambda i: applied(node.op, dtype, *[x.at(i) for x in args], **params)
-            )
-            text = found.at(["i"] * len(node.shape))
-            can_wait = uses[node] == 1 and updated.isdisjoint(map(base.get, node.args))
-            return found if can_wait and len(text) < LONGEST and "&state" not in text else self.stored(found)
-
-        values = graph.values(args, rule)
-        results = [values[y] for y in graph.outputs]
-        for y, result in zip(ys, results):
-            self.assign(y, result)
-        names, changes = {x.name for x in carries}, []
-        for carry, new in zip(carries, results[len(ys) :]):
-            if type(new) is not Array or new.name in names:
-                if type(new) is Array and new.name == carry.name and np.array_equal(new.places, carry.places):
-                    continue
-                new = self.variable(new, new)  # it may read a carry that is written before it
-            changes.append((carry, new))
-        for carry, new in changes:
-            self.assign(carry, _flushed(new))
-
-    def _node(self, node: Node, args: list[Any]) -> Any:
-        op, params = node.op, node.params
-        if op is CONSTANT:
-            return self.constant(node.value)
-        if op is ITEM:
-            return args[0][params["index"]]
-        if op in _COMBINING:
-            x = args[0] if op is ops.SUM else self.stored(args[0])
-            out = self.zeros(node) if op is ops.SUM else self.variable(node, x[tuple(map(slice, node.shape))])
-            self.assign(replace(out, places=np.broadcast_to(out.places, x.shape)), x, _COMBINING[op])
-            return out
-        if op in (ops.CONCATENATE, ops.PLACE):
-            return self._joined(node, args)
-        if op is ops.CUMSUM:
-            out, before = self.variable(node, args[0]), (slice(None),) * params["axis"]
-            self.assign(out[(*before, slice(1, None))], out[(*before, slice(-1))], ops.ADD)
-            return out
-        args = list(map(self.stored, args))
-        if op.view:
-            places = np.asarray(op.run(args[0].places, **params))
-            if np.may_share_memory(places, args[0].places) or places.size == 1:
-                return replace(args[0], places=places)
-            return array((copy := self.variable(args[0], args[0])).name, node, is_scalar=copy.is_scalar)
-        if op is ops.EINSUM:
-            return self._product(node, *args)
-        if op in (ops.GATHER, ops.SCATTER, ops.UPDATE):
-            return self._look_up(node, args, params["batch"])
-        if "loop" in params:
-            return self._scan(params["loop"], params["steps"], args)
-        raise Refused(f"it has no code for {op.name}")
-
-    def _joined(self, node: Node, parts: list[Any]) -> Array:
-        if node.op is ops.PLACE:
-            out = self.zeros(node)
-            for part, index in zip(parts, node.params["indices"]):
-                self.assign(out[as_slices(index)], part, ops.ADD)
-            return out
-        out, axis, start = self.variable(node), node.params["axis"], 0
-        for part in parts:
-            self.assign(out[(*[slice(None)] * axis, slice(start, start := start + part.shape[axis]))], part)
+def _other_operation(printer: Printer, node: Node, args: list[Operand]) -> View | list[View]:
+    """Prints a node that is not elementwise. The first few kinds can read formulas; the rest need views."""
+    op = node.op
+    if op is CONSTANT:
+        return printer.constant(node.value)
+    if op in _REDUCES_WITH:
+        return _reduction(printer, node, args[0])
+    if op is ops.CUMSUM:
+        out, axis = printer.variable(node, args[0]), node.params["axis"]
+        printer.assign(out.sliced(axis, slice(1, None)), out.sliced(axis, slice(-1)), ops.ADD)
+        return out
+    if op is ops.CONCATENATE:
+        return _concatenation(printer, node, args)
+    if op is ops.PLACE:
+        out = printer.zeros(node)
+        for piece, index in zip(args, node.params["indices"]):
+            printer.assign(out[as_slices(index)], piece, ops.ADD)
         return out
 
-    def _product(self, node: Node, a: Array, b: Array) -> Array:
-        """The innermost loop adds a multiple of one row to the result, which compilers vectorise as it is."""
-        *names, kept = labels(node.params["spec"])
-        sizes = dict(zip("".join(names), a.shape + b.shape))
-        inner = sorted(kept, key=lambda c: sizes[c] > 1)[-1:]
-        order = [c for c in kept if c not in inner] + [c for c in sizes if c not in kept] + inner
+    views = [printer.stored(x) for x in args]
+    if op.view:
+        return _rearranged(printer, node, views[0])
+    if op is ops.EINSUM:
+        return print_product(printer, node, *views)
+    if op in (ops.GATHER, ops.SCATTER, ops.UPDATE):
+        return _indexed(printer, node, views)
+    if op is SCAN:
+        return _scan(printer, node.params["loop"], node.params["steps"], views)
+    raise Refused(f"it has no code for {op.name}")
 
-        def spread(x: Array, own: str) -> Array:
-            places = x.places.transpose([own.index(c) for c in order if c in own])
-            if (
-                x.value is not None and not x.start
-            ):  # weights are laid out in the order in which they are read
-                places = (x := self.constant(x.value[places])).places
-            places = np.expand_dims(places, [i for i, c in enumerate(order) if c not in own])
-            return replace(x, places=np.broadcast_to(places, [sizes[c] for c in order]))
 
-        def add_terms(parts: list[slice], first: bool) -> None:
-            terms = [[x[(*[slice(None)] * axis, part)] for x in whole] for part in parts]
+def _reduction(printer: Printer, node: Node, x: Operand) -> View:
+    """A sum, max or min. Its result is broadcast back over ``x``, so one loop nest combines every entry."""
+    if node.op is ops.SUM:
+        out = printer.zeros(node)
+    else:  # it starts from the first entry along the reduced axes
+        x = printer.stored(x)
+        out = printer.variable(node, x[tuple(slice(n) for n in node.shape)])
+    printer.assign(out.broadcast_to(x.shape), x, _REDUCES_WITH[node.op])
+    return out
 
-            def statement(index: Index) -> str:
-                total = "" if first else terms[0][2].at(index)
-                for x, y, _ in terms:
-                    total = _plus_product(total, x.at(index), y.at(index), node.dtype)
-                return f"{terms[0][2].at(index)} = {total}"
 
-            self.each(terms[0][2].shape, statement)
+def _concatenation(printer: Printer, node: Node, parts: list[Operand]) -> View:
+    out, axis, start = printer.variable(node), node.params["axis"], 0
+    for part in parts:
+        stop = start + part.shape[axis]
+        printer.assign(out.sliced(axis, slice(start, stop)), part)
+        start = stop
+    return out
 
-        # Sums start from their first terms where they can: a call of memset would cost more than these.
-        summed = [i for i, c in enumerate(order) if c not in kept and sizes[c] > 1]
-        out = self.variable(node) if len(summed) < 2 and a.places.size else self.zeros(node)
-        whole = spread(a, names[0]), spread(b, names[1]), spread(out, kept)
-        axis, depth = (summed[-1], sizes[order[summed[-1]]]) if summed else (0, 1)
-        head = depth % TERMS or TERMS
-        add_terms([slice(k, k + 1) for k in range(head)] if summed else [slice(None)], len(summed) < 2)
-        if depth > head:
-            add_terms([slice(head + k, None, TERMS) for k in range(TERMS)], False)
-        return out
 
-    def _look_up(self, node: Node, args: list[Array], batch: int) -> Array:
-        ids, k = args[1], len(args[1].shape)
+def _rearranged(printer: Printer, node: Node, x: View) -> View:
+    """A slice, transpose, broadcast or reshape. It is a view of ``x`` wherever NumPy's would be one."""
+    positions = np.asarray(node.op.run(x.positions, **node.params))
+    if np.may_share_memory(positions, x.positions) or positions.size == 1:
+        return replace(x, positions=positions)
+    copy = printer.copy(x)  # a reshape that no strides can describe
+    return View.contiguous(copy.name, node, is_scalar=copy.is_scalar)
+
+
+def _indexed(printer: Printer, node: Node, args: list[View]) -> View:
+    """A gather, ``entries = table[ids]``; a scatter, ``table[ids] += entries`` into zeros; or an update,
+    ``table[ids] = entries``. The ids index the table's axis ``batch``, and have been checked."""
+    ids, batch = args[1], node.params["batch"]
+    if node.op is ops.GATHER:
+        table, entries = args[0], printer.variable(node)
+    elif node.op is ops.SCATTER:
+        table, entries = printer.zeros(node), args[0]
+    else:
+        table, entries = args[0], args[2]
+
+    def statement(index: Index) -> str:
+        id_axes = len(ids.shape)
+        in_table = table.at([*index[:batch], ids.at(index[:id_axes]), *index[id_axes:]])
+        entry = entries.at(index)
         if node.op is ops.GATHER:
-            table, found = args[0], self.variable(node)
-        else:
-            table, found = (self.zeros(node), args[0]) if node.op is ops.SCATTER else (args[0], args[2])
+            return f"{entry} = {in_table}"
+        if node.op is ops.SCATTER:
+            return f"{in_table} = {elementwise(ops.ADD, node.dtype, in_table, entry)}"
+        return f"{in_table} = {entry}"
 
-        def statement(index: Index) -> str:
-            entry, new = table.at([*index[:batch], ids.at(index[:k]), *index[k:]]), found.at(index)
-            if node.op is ops.SCATTER:
-                new = applied(ops.ADD, node.dtype, entry, new)
-            return f"{new} = {entry}" if node.op is ops.GATHER else f"{entry} = {new}"
+    printer.for_each(entries.shape, statement)
+    return entries if node.op is ops.GATHER else table
 
-        self.each(found.shape, statement)
-        return found if node.op is ops.GATHER else table
 
-    def _scan(self, loop: Loop, steps: int, args: list[Array]) -> list[Array]:
-        consts, first, xs = loop.split_inputs(args)
-        carries = [self.variable(x, x) for x in first]
-        kinds = [Formula(*kind, str) for kind in loop.split_outputs(loop.result_types(steps)).ys]
-        ys = list(map(self.zeros if loop.masked else self.variable, kinds))
-        t, stop = f"t{self._depth}", str(steps)
-        if loop.masked:
-            length = applied(ops.CHECK_INDEX, ops.INT, args[-1].at(["0"]), size=steps + 1, wrap=False)
-            stop = "(int)" + self.stored(Formula((), ops.INT, lambda index: length)).name
-        head = (
-            f"int {t} = {stop} - 1; {t} >= 0; {t}--" if loop.reverse else f"int {t} = 0; {t} < {stop}; {t}++"
-        )
-        with self.loop(head):
-            self.step(
-                loop.step, [*consts, *carries, *[x.row(t) for x in xs]], carries, [y.row(t) for y in ys]
-            )
-        return carries + ys
+def _scan(printer: Printer, loop: Loop, steps: int, args: list[View]) -> list[View]:
+    """A scan inside the step, as a C loop. After ``lowering`` it has no totals, and at most one length."""
+    consts, init, xs = loop.split_inputs(args)
+    carries = [printer.copy(x) for x in init]
+    y_types = [ArrayType(*kind) for kind in loop.split_outputs(loop.result_types(steps)).ys]
+    lengths = loop.lengths(args)
+    if lengths is None:
+        ys, stop = [printer.variable(y) for y in y_types], str(steps)
+    else:  # the loop stops early, and its ys are 0 from there on
+        ys = [printer.zeros(y) for y in y_types]
+        checked = elementwise(ops.CHECK_INDEX, ops.INT, lengths.at(["0"]), size=steps + 1, wrap=False)
+        stop = "(int)" + printer.stored(Formula((), ops.INT, lambda index: checked)).name
+
+    t = f"t{printer.depth}"
+    head = f"int {t} = {stop} - 1; {t} >= 0; {t}--" if loop.reverse else f"int {t} = 0; {t} < {stop}; {t}++"
+    with printer.loop(head):
+        step_args = [*consts, *carries, *[x.row(t) for x in xs]]
+        print_step(printer, loop.step, step_args, carries, [y.row(t) for y in ys])
+    return carries + ys

@@ -1,67 +1,139 @@
-"""ONNX files of a model, a layer, a step or a function.
+"""Exports a model, a layer, a step or a function to ONNX, for any number of steps and rows.
 
-``lowering`` makes a graph of operations that ONNX has, ``sizes`` frees time and batch, and ``writer`` names
-each node's operator.
+The function is traced at five sizes. ``lowering`` rewrites each graph into operations that ONNX has,
+``sizes`` merges the five into one whose time and batch sizes are free, and ``writer`` makes the ONNX model.
 """
 
 import json
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from loopgrad import pytree
-from loopgrad.export.onnx.lowering import onnx_graph
-from loopgrad.export.onnx.sizes import TRIALS, merged
-from loopgrad.export.onnx.writer import written
+from loopgrad import nn, pytree
+from loopgrad.export import streams
+from loopgrad.export.onnx.lowering import trace_and_lower
+from loopgrad.export.onnx.sizes import TRIAL_SIZES, merge_graphs
+from loopgrad.export.onnx.writer import make_model
 from loopgrad.export.program import exporting
-from loopgrad.export.streams import Stream, named, of_model, of_step
+from loopgrad.export.streams import Step, Stream, named_leaves
+from loopgrad.export.trained import TrainedModel
 from loopgrad.graph import ops
 from loopgrad.graph.numpy_api.operands import operand
+from loopgrad.graph.types import Array
+from loopgrad.pytree import PyTree
 from loopgrad.storage import PathLike, write_atomically
 
+if TYPE_CHECKING:
+    from onnx import ModelProto
 
-def to_onnx(model: Any, path: PathLike | None = None, *, lengths: bool = False) -> Any:
-    """The ``onnx.ModelProto`` of a trained model, a recurrent layer or a cell; also written to ``path``.
+NamedArrays = dict[str, Array]
 
-    It takes ``inputs``, each leaf of the state and, if asked, ``lengths``. It gives ``outputs`` and the
-    next state. Time and batch are free.
+
+def to_onnx(
+    model: TrainedModel | nn.Recurrent, path: PathLike | None = None, *, lengths: bool = False
+) -> "ModelProto":
+    """Exports a trained model or a recurrent layer to ONNX. This needs the ``onnx`` extra.
+
+    The graph takes ``inputs``, then each leaf of the state, then any ``lengths``. It gives ``outputs`` and
+    each leaf of the next state. Its time and batch sizes are free.
+
+    Args:
+        model: A model that was trained or loaded, or a layer such as ``lg.nn.GRU``.
+        path: The ``.onnx`` file to write, if any.
+        lengths: Whether the graph also takes each row's length, as int64 (batch,). That of a sequences model
+            always does, and that of a table never.
+
+    Returns:
+        The ``onnx.ModelProto``.
+
+    Raises:
+        ValueError: If ONNX cannot hold the model. The message names the cause, and nothing is written.
+        TypeError: If ``model`` is anything else, such as a bare cell.
+
+    Examples:
+        >>> graph = lg.export.to_onnx(lg.nn.LSTM(3, 8), "lstm.onnx").graph
+        >>> [x.name for x in graph.input]
+        ['inputs', 'state_0', 'state_1']
     """
-    stream = of_model(model, "onnx")
+    stream = streams.from_model(model, "onnx")
     metadata = {key: json.dumps(value) for key, value in stream.meta.items()}
-    metadata |= {"kind": model.kind} if hasattr(model, "meta") else {}
-    return _streaming(stream, stream.whole or (lengths and stream.timed), path, metadata)
+    if not isinstance(model, nn.Recurrent):
+        metadata["kind"] = model.kind
+    takes_lengths = stream.needs_whole_sequence or (lengths and stream.has_time_axis)
+    return _export_stream(stream, takes_lengths, path, metadata)
 
 
 def step_to_onnx(
-    step: Callable[[Any, Any], Any],
-    init: Any,
-    xs: Any,
+    step: Step,
+    init: PyTree,
+    xs: PyTree,
     path: PathLike | None = None,
     *,
     lengths: bool = False,
     reverse: bool = False,
     batched: bool = True,
-) -> Any:
-    """As ``to_onnx``, for ``scan(step, init, xs)``, whose arguments serve as examples.
+) -> "ModelProto":
+    """Exports ``scan(step, init, xs)`` to ONNX, with the inputs and outputs that ``to_onnx`` gives a layer.
 
-    Leaves of ``init`` are ``(B, ...)`` and of ``xs`` ``(T, B, ...)``; unless ``batched``, they have no B.
+    Args:
+        step: From ``(state, x)`` to ``(state, y)``. The arrays that it closes over are stored in the file.
+        init: An example of the state, with leaves (B, ...). Unless it is all zeros, its first row is stored
+            in the metadata as ``initial_state``.
+        xs: An example of the inputs, with leaves (T, B, ...). Only its shapes and types matter.
+        path: The ``.onnx`` file to write, if any.
+        lengths: Whether the graph also takes each row's length, as int64 (batch,).
+        reverse: Whether time runs from the last step to the first.
+        batched: False if ``init`` and ``xs`` have no axis B.
+
+    Returns:
+        The ``onnx.ModelProto``.
+
+    Raises:
+        ValueError: If the examples have no batch axis in common, or ONNX cannot hold the step.
+
+    Examples:
+        >>> def leaky(h, x):
+        ...     return 0.9 * h + x, h
+        >>> graph = lg.export.step_to_onnx(leaky, np.zeros((1, 3)), np.zeros((5, 1, 3))).graph
+        >>> [y.name for y in graph.output]
+        ['outputs', 'next_state']
     """
     if lengths and not batched:
         raise ValueError("lengths need a batch")
-    return _streaming(of_step(step, init, xs, reverse, batched), lengths, path, {})
+    stream = streams.from_step(step, init, xs, batched=batched, reverse=reverse)
+    return _export_stream(stream, lengths, path, {})
 
 
 def function_to_onnx(
-    f: Callable[..., Any],
-    inputs: Mapping[str, Any],
+    f: Callable[..., PyTree],
+    inputs: Mapping[str, ArrayLike],
     path: PathLike | None = None,
     *,
     axes: Mapping[str, Sequence[str | None]],
-) -> Any:
-    """As ``to_onnx``, for ``f(*inputs.values())``, which gives any nest of arrays.
+) -> "ModelProto":
+    """Exports any function of arrays to ONNX, with the scans inside it.
 
-    ``axes`` names the leading axes of each input that has free ones, such as ``{"xs": ("time", "batch")}``.
+    Args:
+        f: Is called as ``f(*inputs.values())``, and gives any pytree of real arrays.
+        inputs: An example of each argument, under the name that the graph gives it.
+        path: The ``.onnx`` file to write, if any.
+        axes: For each input that has free sizes, ``"time"``, ``"batch"`` or None for its leading axes. All
+            other sizes are fixed at those of the examples.
+
+    Returns:
+        The ``onnx.ModelProto``. Its outputs are ``outputs``, or ``outputs_0`` and so on for a pytree.
+
+    Raises:
+        ValueError: If ``axes`` does not fit the inputs, ONNX lacks an operation, or ``f`` uses a free size in
+            a way that cannot stay free.
+
+    Examples:
+        >>> inputs, axes = {"xs": np.zeros((5, 2, 3))}, {"xs": ("time", "batch")}
+        >>> model = lg.export.function_to_onnx(lambda xs: xs.mean(0), inputs, axes=axes)
+        >>> model.graph.output[0].type.tensor_type.shape.dim[0].dim_param
+        'batch'
     """
     examples = {name: operand(x) for name, x in inputs.items()}
     for name, kinds in axes.items():
@@ -70,59 +142,69 @@ def function_to_onnx(
                 f"axes[{name!r}] must give 'time', 'batch' or None for leading axes of that input"
             )
 
-    def resized(T: int, B: int) -> dict[str, Any]:
-        found = {}
+    def example_inputs(T: int, B: int) -> NamedArrays:
+        resized = {}
         for name, x in examples.items():
-            free = [{"time": T, "batch": B, None: n}[kind] for kind, n in zip(axes.get(name, ()), x.shape)]
-            found[name] = ops.zeros((*free, *x.shape[len(free) :]), x.dtype)
-        return found
+            shape = list(x.shape)
+            for axis, kind in enumerate(axes.get(name, ())):
+                if kind is not None:
+                    shape[axis] = T if kind == "time" else B
+            resized[name] = ops.zeros(tuple(shape), x.dtype)
+        return resized
 
-    return _exported(lambda given: named("outputs", f(*given.values())), resized, path, {})
-
-
-def _streaming(stream: Stream, lengths: bool, path: PathLike | None, metadata: Mapping[str, str]) -> Any:
-    forward, inputs, first = stream.forward, stream.inputs, stream.first
-    structure = pytree.flatten((inputs(1, 1), first(1)))[1]
-
-    def examples(T: int, B: int) -> dict[str, Any]:
-        given = named("inputs", inputs(T, B)) | named("state", first(B))
-        return given | ({"lengths": np.zeros(B, np.int64)} if lengths else {})
-
-    def run(given: dict[str, Any]) -> dict[str, Any]:
-        xs, before = structure.unflatten(list(given.values())[: structure.num_leaves])
-        ys, after = forward(xs, before, given.get("lengths"))
-        return named("outputs", ys) | named("next_state", after)
-
-    start = {name: x.tolist() for name, x in named("state", first(1)).items() if np.any(x)}
-    return _exported(
-        run, examples, path, {**metadata, **({"initial_state": json.dumps(start)} if start else {})}
-    )
+    return _export(lambda given: named_leaves("outputs", f(*given.values())), example_inputs, path, {})
 
 
-def _exported(
-    run: Callable[[dict[str, Any]], dict[str, Any]],
-    examples: Callable[[int, int], dict[str, Any]],
+def _export_stream(
+    stream: Stream, takes_lengths: bool, path: PathLike | None, metadata: dict[str, str]
+) -> "ModelProto":
+    """Exports a stream as a function from its inputs, state and lengths to its outputs and next state."""
+    _, structure = pytree.flatten((stream.example_inputs(1, 1), stream.initial_state(1)))
+
+    def example_inputs(T: int, B: int) -> NamedArrays:
+        examples = named_leaves("inputs", stream.example_inputs(T, B))
+        examples |= named_leaves("state", stream.initial_state(B))
+        if takes_lengths:
+            examples["lengths"] = np.zeros(B, np.int64)
+        return examples
+
+    def forward(given: NamedArrays) -> NamedArrays:
+        inputs, state = structure.unflatten(list(given.values())[: structure.num_leaves])
+        outputs, next_state = stream.forward(inputs, state, given.get("lengths"))
+        return named_leaves("outputs", outputs) | named_leaves("next_state", next_state)
+
+    first_row = named_leaves("state", stream.initial_state(1))
+    if not_zero := {name: x.tolist() for name, x in first_row.items() if np.any(x)}:
+        metadata = metadata | {"initial_state": json.dumps(not_zero)}
+    return _export(forward, example_inputs, path, metadata)
+
+
+def _export(
+    f: Callable[[NamedArrays], NamedArrays],
+    example_inputs: Callable[[int, int], NamedArrays],
     path: PathLike | None,
     metadata: Mapping[str, str],
-) -> Any:
-    inputs, graphs = list(examples(1, 1)), []
-    outputs: list[str] = []
+) -> "ModelProto":
+    """Traces ``f`` on ``example_inputs(T, B)`` at each trial size, merges the graphs, and writes a model."""
+    input_names = list(example_inputs(1, 1))
+    output_names: list[str] = []  # known once f has been traced
 
-    def flat(*args: Any) -> list[Any]:
-        results = run(dict(zip(inputs, args)))
-        outputs[:] = results
-        return list(results.values())
+    def on_flat_arrays(*args: Array) -> list[Array]:
+        outputs = f(dict(zip(input_names, args)))
+        output_names[:] = outputs.keys()
+        return list(outputs.values())
 
     with exporting("ONNX"):
-        for T, B in TRIALS:
+        graphs = []
+        for T, B in TRIAL_SIZES:
             try:
-                graphs.append(onnx_graph(flat, list(examples(T, B).values())))
+                graphs.append(trace_and_lower(on_flat_arrays, list(example_inputs(T, B).values())))
             except (ValueError, IndexError) as error:
                 error.add_note(
                     f"This was on tracing {T} steps of {B} rows: an export must work for any number."
                 )
                 raise
-        model = written(merged(graphs), inputs, outputs, metadata)
+        model = make_model(merge_graphs(graphs), input_names, output_names, metadata)
     if path is not None:
         write_atomically(path, model.SerializeToString())
     return model

@@ -1,156 +1,166 @@
-"""A function as a graph of such operations as ONNX has."""
+"""Traces a function, and rewrites its graph into operations that ONNX and its run-times have.
+
+Each function below replaces an operation that ONNX lacks, lacks for some types, or computes otherwise than
+NumPy. For example:
+
+    y = max(x, axes)    ->    nans = sum(where(x == x, 0, x), axes)
+                              y = where(nans == 0, raw_max(x, axes), nans)
+
+The result still has the fixed sizes of its trace. ``sizes`` frees them afterwards.
+"""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from string import ascii_lowercase
-from typing import Any
 
 import numpy as np
 
-from loopgrad.autodiff.scan_args import Request
 from loopgrad.autodiff.scan_op import SCAN
-from loopgrad.autodiff.scanning import compiled, intercept
-from loopgrad.export.program import lowered, plain_scan, traced, unguarded
+from loopgrad.autodiff.scanning import intercept
+from loopgrad.export.onnx.recurrent import scan_for_onnx
+from loopgrad.export.program import Replacements, lower, plain_scan, trace, unguarded_product
 from loopgrad.graph import ops
 from loopgrad.graph.core import Graph, Op, Shape, Value
 from loopgrad.graph.numerics import Index
 from loopgrad.graph.numpy_api.indexing import take
 from loopgrad.graph.numpy_api.operands import cast
-from loopgrad.graph.tracer import Tracer
-from loopgrad.nn.cells import GRUCell, LSTMCell, RNNCell
 
-# ONNX's operator, and for each of its gates the place of that gate in PyTorch's order, which is ours.
-_BUILT_IN = {RNNCell: ("RNN", [0]), GRUCell: ("GRU", [1, 0, 2]), LSTMCell: ("LSTM", [0, 3, 1, 2])}
-_NO_INDEX = 1 << 40  # outside every table, so that the run-time refuses it too
+_BAD_INDEX = 1 << 40  # outside every table, so that the run-time refuses it too
 
-
-def _recurrent_types(*args: Any, states: int, **params: Any) -> list[tuple[Any, Any]]:
-    x, h = args[0], args[-1]
-    return [((x.shape[0], *h.shape), x.dtype), *[(h.shape, h.dtype)] * states]
-
-
-RECURRENT = Op("recurrent", NotImplemented, _recurrent_types, linearize=NotImplemented)
-"""ONNX's RNN, GRU or LSTM, forward in time. It takes x, W, R, B and the states."""
+# ONNX's own operators, where they differ from ours.
 FMOD = Op("fmod", np.fmod, ops.REMAINDER.infer)
+"""``Mod``. Its sign may be that of either operand."""
 SHIFT = Op("shift", lambda a, n, *, left: a << n if left else a >> n, ops.ADD.infer)
+"""``BitShift``, of an unsigned number, by fewer bits than it has."""
+RAW_MAX = replace(ops.MAX, name="raw_max")
+"""``ReduceMax``, which may pass over a NaN."""
+RAW_MIN = replace(ops.MIN, name="raw_min")
+"""``ReduceMin``, which may too."""
 
 
-def onnx_graph(f: Callable[..., Sequence[Value]], like: Sequence[Any]) -> Graph:
-    with intercept(_scan):
-        graph = traced(f, like)
-    return lowered(graph, lambda node: False, INSTEAD)
+def trace_and_lower(f: Callable[..., Sequence[Value]], examples: Sequence[Value]) -> Graph:
+    """The graph of ``f`` for arguments shaped like ``examples``, in operations that ``writer`` knows."""
+    with intercept(scan_for_onnx):
+        graph = trace(f, examples)
+    return lower(graph, lambda node: False, REPLACEMENTS)
 
 
-def _scan(request: Request) -> tuple[Any, Any]:
-    cell: Any = getattr(request.step, "__self__", None)
-    arrays = [*request.init, *request.xs]
-    if (
-        type(cell) in _BUILT_IN
-        and request.step == cell.step
-        and request.lengths is None  # several run-times ignore these operators' sequence_lens
-        and Tracer in map(type, arrays)
-        and [np.ndim(x) for x in arrays] == [2] * len(request.init) + [3]
-        # Run-times have these operators in float32 only.
-        and all(x.dtype == np.float32 for x in (*arrays, cell.weight_ih, cell.weight_hh))
-    ):
-        return _built_in(cell, request)
-    with intercept(None):
-        return compiled(request)
+def _via_integers(op: Op, *args: Value, **params: object) -> Value | None:
+    """Computes in int64 where ONNX Runtime lacks the type: on booleans, and for ``where`` on unsigned too."""
+    dtype = args[-1].dtype
+    if op is ops.WHERE and dtype.kind in "bu":
+        condition, a, b = args
+        return cast(op(condition, cast(a, ops.INT), cast(b, ops.INT)), dtype)
+    if dtype.kind == "b":
+        return cast(op(*[cast(x, ops.INT) for x in args], **params), dtype)
+    return None
 
 
-def _built_in(cell: Any, request: Request) -> tuple[Any, Any]:
-    kind, order = _BUILT_IN[type(cell)]
-    (xs,), step, size = request.xs, -1 if request.reverse else 1, cell.weight_hh.shape[1]
-
-    def reordered(weight: Value) -> Value:
-        blocks = np.split(np.zeros(len(order) * size, np.float32) if weight is None else weight, len(order))
-        return np.concatenate([blocks[i] for i in order])[None]
-
-    weights = [reordered(cell.weight_ih), reordered(cell.weight_hh)]
-    weights.append(np.concatenate([reordered(cell.bias_ih), reordered(cell.bias_hh)], axis=1))
-    attributes: dict[str, Any] = {"hidden_size": size}
-    if kind == "GRU":
-        attributes["linear_before_reset"] = 1
-    if kind == "RNN":
-        attributes["activations"] = (cell.nonlinearity.title(),)
-    first = [leaf[None] for leaf in request.init]
-    results = RECURRENT(xs[::step], *weights, *first, kind=kind, states=len(first), **attributes)
-    ys, *final = (np.squeeze(x, -3) for x in results)
-    return request.state_structure.unflatten(final), ys[::step]
-
-
-# Operations that ONNX lacks, or has only for some types
+def _extreme(op: Op, raw_op: Op, x: Value, *, axes: Shape) -> Value | None:
+    """A ``max`` or ``min`` over axes that is NaN if any entry is, as in NumPy. ``argmax`` rests on that."""
+    if x.dtype.kind != "f":
+        return _via_integers(op, x, axes=axes)
+    nans = ops.SUM(np.where(x == x, 0, x), axes=axes)
+    return np.where(nans == 0, raw_op(x, axes=axes), nans)
 
 
 def _remainder(a: Value, b: Value) -> Value:
+    """NumPy's ``a % b``, which has the sign of b."""
     rest = FMOD(a, b)
     return np.where((rest != 0) & ((rest < 0) != (b < 0)), rest + b, rest)
 
 
 def _floor_divide(a: Value, b: Value) -> Value:
-    whole = ops.DIVIDE(a - a % b, b)
-    return np.floor(whole + 0.5) if a.dtype.kind == "f" else whole
+    """NumPy's ``a // b``. With the remainder taken away the division is exact, or for floats nearly so."""
+    quotient = ops.DIVIDE(a - a % b, b)
+    return np.floor(quotient + 0.5) if a.dtype.kind == "f" else quotient
+
+
+def _arctan(x: Value) -> Value | None:
+    """ONNX Runtime has ``Atan`` in float32 alone."""
+    return np.arctan(x.astype(np.float32)).astype(x.dtype) if x.dtype == np.float64 else None
 
 
 def _checked_index(ids: Value, *, size: int, wrap: bool) -> Value:
-    ids = np.where(ids < 0, ids + size, ids) if wrap else ids
-    return np.where((ids < 0) | (ids >= size), _NO_INDEX, ids)
+    """Indices from 0 to size - 1. One out of range becomes an index at which the run-time's look-up fails."""
+    if wrap:
+        ids = np.where(ids < 0, ids + size, ids)
+    return np.where((ids < 0) | (ids >= size), _BAD_INDEX, ids)
 
 
-def _check(ok: Value, x: Value, *, error: Any) -> Value:
-    """ONNX cannot raise. What fails is NaN, or for integers an index that the run-time refuses."""
+def _check(ok: Value, x: Value, *, error: object) -> Value:
+    """ONNX cannot raise. Where a check fails, a float becomes NaN, and an integer makes a look-up fail."""
     if x.dtype.kind == "f":
         return np.where(ok, x, np.nan)
     return x + take(np.zeros(1, x.dtype), cast(~ok, ops.INT), 0)
 
 
 def _place(*pieces: Value, shape: Shape, indices: tuple[Index, ...]) -> Value:
-    """Along each axis, an entry is looked up in the piece or in a zero that is joined to it."""
+    """Zeros of ``shape`` with each piece added into its slice, written with look-ups.
+
+    Along each sliced axis a zero is appended to the piece. Every place then looks up its entry of the piece,
+    or that zero.
+    """
     total = pieces[0].dtype.type(0)
     for piece, index in zip(pieces, indices):
-        for axis, part in enumerate(index):
-            if part is not None:
-                sources = np.full(shape[axis], len(part))
-                sources[part] = np.arange(len(part))
+        for axis, places in enumerate(index):
+            if places is not None:
+                sources = np.full(shape[axis], len(places))
+                sources[places] = np.arange(len(places))
                 zero = ops.zeros((*piece.shape[:axis], 1, *piece.shape[axis + 1 :]), piece.dtype)
                 piece = take(np.concatenate([piece, zero], axis), sources, axis)
         total = total + piece
     return total
 
 
-def _scatter(g: Value, ids: Value, *, batch: int, shape: Shape) -> Value:
-    labels = ascii_lowercase[: g.ndim]
-    chosen = (ids[..., None] == np.arange(shape[batch])).astype(g.dtype)
-    return np.einsum(f"{labels[: ids.ndim]}Z,{labels}->{labels[:batch]}Z{labels[ids.ndim :]}", chosen, g)
+def _scatter(values: Value, ids: Value, *, batch: int, shape: Shape) -> Value:
+    """Zeros of ``shape`` with each of the values added at its id, as a product with one-hot rows."""
+    one_hot = (ids[..., None] == np.arange(shape[batch])).astype(values.dtype)
+    labels = ascii_lowercase[: values.ndim]
+    spec = f"{labels[: ids.ndim]}Z,{labels}->{labels[:batch]}Z{labels[ids.ndim :]}"
 
+    def added_up(x: Value) -> Value:
+        return np.einsum(spec, one_hot, x.astype(values.dtype))
 
-def _as_numbers(op: Op, *args: Value, **params: Any) -> Value | None:
-    """For types that ONNX Runtime lacks this operator on."""
-    if args[-1].dtype.kind not in ("bu" if op is ops.WHERE else "b"):
-        return None
-    numbers = [x if op is ops.WHERE and i == 0 else cast(x, ops.INT) for i, x in enumerate(args)]
-    return cast(op(*numbers, **params), args[-1].dtype)
+    if values.dtype.kind != "f":
+        return added_up(values)
+    # The zeros of one_hot would spread a NaN or an infinity to every id, so those are counted apart. A NaN
+    # counts as an infinity of each sign, and their sum is NaN again.
+    total = added_up(np.where(np.isfinite(values), values, 0))
+    total = np.where(added_up(~(values < np.inf)) > 0, total + np.inf, total)
+    return np.where(added_up(~(values > -np.inf)) > 0, total - np.inf, total)
 
 
 def _shift(op: Op, a: Value, n: Value) -> Value:
-    """ONNX shifts only unsigned numbers, and by fewer bits than they have."""
-    bits = 8 * a.dtype.itemsize
+    """NumPy's ``a << n`` or ``a >> n``, for any sign of a and any n, from ``SHIFT``."""
     n = cast(n, ops.INT)
-    short, unsigned = (n >= 0) & (n < bits), np.dtype(f"u{a.dtype.itemsize}")
-    sign = -cast(a < 0, a.dtype) if a.dtype.kind == "i" and op is ops.RIGHT_SHIFT else None
-    x = cast(a if sign is None else a ^ sign, unsigned)
-    x = SHIFT(x, cast(np.where(short, n, 0), unsigned), left=op is ops.LEFT_SHIFT) * cast(short, unsigned)
-    return cast(x, a.dtype) if sign is None else cast(x, a.dtype) ^ sign
+    in_range = (n >= 0) & (n < 8 * a.dtype.itemsize)
+    unsigned = np.dtype(f"u{a.dtype.itemsize}")
+
+    def shifted_with_zeros(x: Value) -> Value:
+        bits = SHIFT(cast(x, unsigned), cast(np.where(in_range, n, 0), unsigned), left=op is ops.LEFT_SHIFT)
+        return cast(bits * cast(in_range, unsigned), a.dtype)
+
+    if op is ops.LEFT_SHIFT or a.dtype.kind != "i":
+        return shifted_with_zeros(a)
+    sign = -cast(a < 0, a.dtype)  # a negative number is inverted before and after, which shifts in ones
+    return shifted_with_zeros(a ^ sign) ^ sign
 
 
-_ON_NUMBERS = (ops.ADD, ops.MULTIPLY, ops.MAXIMUM, ops.MINIMUM, ops.MAX, ops.MIN, ops.ABS, ops.WHERE)
-INSTEAD: dict[Op, Callable[..., Any]] = {
-    **{op: partial(_as_numbers, op) for op in (*_ON_NUMBERS, ops.LESS, ops.LESS_EQUAL)},
-    **{op: partial(_shift, op) for op in (ops.LEFT_SHIFT, ops.RIGHT_SHIFT)},
+_LACKING_ON_BOOLEANS = (
+    *(ops.ADD, ops.MULTIPLY, ops.MAXIMUM, ops.MINIMUM),
+    *(ops.ABS, ops.WHERE, ops.LESS, ops.LESS_EQUAL),
+)
+REPLACEMENTS: Replacements = {
+    **{op: partial(_via_integers, op) for op in _LACKING_ON_BOOLEANS},
+    ops.MAX: partial(_extreme, ops.MAX, RAW_MAX),
+    ops.MIN: partial(_extreme, ops.MIN, RAW_MIN),
+    ops.LEFT_SHIFT: partial(_shift, ops.LEFT_SHIFT),
+    ops.RIGHT_SHIFT: partial(_shift, ops.RIGHT_SHIFT),
     SCAN: plain_scan,
-    ops.EINSUM: unguarded,
-    # ONNX Runtime has no wider one.
-    ops.ARCTAN: lambda x: np.arctan(x.astype(np.float32)).astype(x.dtype) if x.dtype == float else None,
+    ops.EINSUM: unguarded_product,
+    ops.ARCTAN: _arctan,
     ops.FLOOR: lambda x: None if x.dtype.kind == "f" else x,
     ops.REMAINDER: _remainder,
     ops.FLOOR_DIVIDE: _floor_divide,

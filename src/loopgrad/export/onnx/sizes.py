@@ -1,12 +1,19 @@
-"""Freeing time and batch. A traced graph has fixed sizes, so it is traced at several, and these are compared.
+"""Frees a graph's time and batch sizes, T and B, by comparing traces at several sizes.
 
-Each number that differs is written as ``a + b * B + c * T + d * T * B``. Four traces settle the coefficients
-and a fifth checks them. Whatever differs in any other way is refused, so no size is frozen in by mistake.
+A traced graph has fixed sizes. So each number that differs between the traces is fitted as
+``a + b * B + c * T + d * T * B``. Four traces settle the coefficients, and a fifth checks them. Whatever
+differs in any other way is refused, so no size is frozen in by mistake. For example:
+
+    reshape(x, (6, 4))     at T = 3, B = 2
+    reshape(x, (39, 4))    at T = 3, B = 13, and so on    ->    reshape(x, (Size(T * B), 4))
+
+The merged graph has ``Size`` objects among the numbers of its shapes and parameters. It cannot be run: it is
+only for ``writer``.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,113 +22,149 @@ from loopgrad.graph import ops
 from loopgrad.graph.core import CONSTANT, Graph, Node, Op, constant, placeholder
 from loopgrad.graph.loop import Loop
 
-TRIALS = ((3, 2), (3, 13), (1031, 2), (1031, 13), (89, 7))  # (T, B)
-_TERMS = np.array([(1, B, T, T * B) for T, B in TRIALS])
+TRIAL_SIZES = ((3, 2), (3, 13), (1031, 2), (1031, 13), (89, 7))  # (T, B)
+_TERMS = np.array([(1, B, T, T * B) for T, B in TRIAL_SIZES])
 
 SIZE = Op("size", NotImplemented, NotImplemented)
-"""The number ``size``, as an int64 scalar."""
+"""Its parameter ``size``, as an int64 scalar."""
 RANGE = Op("range", NotImplemented, NotImplemented)
-"""``np.arange(size)``."""
+"""``np.arange`` of its parameter ``size``."""
+
+
+class Coefficients(NamedTuple):
+    """The number ``fixed + per_row * B + per_step * T + per_both * T * B``."""
+
+    fixed: int = 0
+    per_row: int = 0
+    per_step: int = 0
+    per_both: int = 0
 
 
 @dataclass(frozen=True)
 class Size:
-    """A whole number that follows from T and B. Without ``coefficients`` it does so in an unknown way."""
+    """A whole number that depends on T and B. If ``coefficients`` is None, it does so in an unknown way."""
 
-    coefficients: tuple[int, ...] | None
+    coefficients: Coefficients | None
 
     @property
     def name(self) -> str | None:
-        return {(0, 1, 0, 0): "batch", (0, 0, 1, 0): "time"}.get(self.coefficients)  # type: ignore[arg-type]
+        """What ONNX calls an axis of this size, if it is just T or just B."""
+        return {BATCH: "batch", TIME: "time"}.get(self)
 
 
-def fitted(numbers: Sequence[Any]) -> int | Size:
-    if len(set(numbers)) == 1:
-        return numbers[0]
-    if not np.isfinite(numbers).all():
-        return Size(None)
-    coefficients = np.rint(np.linalg.solve(_TERMS[:4], np.array(numbers[:4], float))).astype(int)
-    return Size(tuple(coefficients.tolist()) if np.array_equal(_TERMS @ coefficients, numbers) else None)
+BATCH = Size(Coefficients(per_row=1))
+TIME = Size(Coefficients(per_step=1))
+UNKNOWN = Size(None)
 
 
-def _differs(what: str) -> ValueError:
+def merge_graphs(graphs: Sequence[Graph]) -> Graph:
+    """The one graph with free sizes of which these, traced at ``TRIAL_SIZES``, are cases."""
+    # A trace makes one node of equal constants only if they are small, so the graphs may differ in their
+    # numbers of constants. Operations are matched by position, and constants by where they are used.
+    operations = [[node for node in graph.nodes if node.op is not CONSTANT] for graph in graphs]
+    counts = {(len(graph.inputs), len(nodes), len(graph.outputs)) for graph, nodes in zip(graphs, operations)}
+    if len(counts) > 1:
+        raise _cannot_stay_free("the sequence of operations")
+
+    merged: dict[tuple[Node, ...], Node] = {}  # from the matching nodes of all the graphs
+    for nodes in zip(*[graph.inputs for graph in graphs]):
+        merged[nodes] = placeholder(_merge_shapes(nodes), nodes[0].dtype)
+    inputs = list(merged.values())
+
+    def merged_operand(nodes: tuple[Node, ...]) -> Node:
+        if nodes not in merged:
+            if any(node.op is not CONSTANT or node.dtype != nodes[0].dtype for node in nodes):
+                raise _cannot_stay_free("the sequence of operations")
+            merged[nodes] = _merge_constants([np.asarray(node.value) for node in nodes])
+        return merged[nodes]
+
+    for nodes in zip(*operations):
+        if len({(node.op, len(node.args), node.dtype) for node in nodes}) > 1:
+            raise _cannot_stay_free("the sequence of operations")
+        op, dtype = nodes[0].op, nodes[0].dtype
+        args = tuple(merged_operand(operands) for operands in zip(*[node.args for node in nodes]))
+        params = {key: _merge_parameters([node.params[key] for node in nodes], op) for key in nodes[0].params}
+        merged[nodes] = Node(op, args, params, _merge_shapes(nodes), dtype)
+    return Graph(inputs, [merged_operand(nodes) for nodes in zip(*[graph.outputs for graph in graphs])])
+
+
+def _cannot_stay_free(what: str) -> Refused:
     return Refused(
         f"{what} depends on the number of steps or rows in a way that cannot be left free; "
         "loop with lg.scan, and pass in any array that is made from those sizes"
     )
 
 
-def _merged_parameter(values: Sequence[Any], op: Op) -> Any:
+def _fit_size(numbers: Sequence[int]) -> int | Size:
+    """One number from each trial, as that number if they are all equal, and otherwise as a ``Size``."""
+    if len(set(numbers)) == 1:
+        return numbers[0]
+    if not np.isfinite(numbers).all():
+        return UNKNOWN
+    unknowns = len(Coefficients._fields)
+    solution = np.linalg.solve(_TERMS[:unknowns], np.array(numbers[:unknowns], float))
+    coefficients = np.rint(solution).astype(int)
+    if not np.array_equal(_TERMS @ coefficients, numbers):
+        return UNKNOWN
+    return Size(Coefficients(*coefficients.tolist()))
+
+
+def _merge_shapes(arrays: Sequence[Node | np.ndarray]) -> tuple[Any, ...]:
+    """The shape, of ints and ``Size`` objects, of an array that has these shapes in the trials."""
+    if len({len(x.shape) for x in arrays}) > 1:
+        raise _cannot_stay_free("the number of an array's axes")
+    return tuple(_fit_size(sizes) for sizes in zip(*[x.shape for x in arrays]))
+
+
+def _merge_parameters(values: Sequence[Any], op: Op) -> object:
+    """One parameter of ``op``, such as a shape or a slice, from its value in each trial."""
     first = values[0]
     if any(type(x) is not type(first) for x in values):
-        raise _differs(op.name)
+        raise _cannot_stay_free(op.name)
     if isinstance(first, Loop):
-        return first.with_step(merged([loop.step for loop in values]))
-    if isinstance(first, range):
-        return slice(*_merged_parameter([(x.start, x.stop, x.step) for x in values], op))
+        return first.with_step(merge_graphs([loop.step for loop in values]))
+    if isinstance(first, range):  # which cannot hold a Size, though a slice can
+        return slice(*map(_fit_size, zip(*[(x.start, x.stop, x.step) for x in values])))
     if isinstance(first, tuple) and len({len(x) for x in values}) == 1:
-        return tuple(_merged_parameter(parts, op) for parts in zip(*values))
+        return tuple(_merge_parameters(entries, op) for entries in zip(*values))
     if isinstance(first, int):
-        return fitted(values)
+        return _fit_size(values)
     if any(x != first for x in values):
-        raise _differs(op.name)
+        raise _cannot_stay_free(op.name)
     return first
 
 
-def _shape(nodes: Sequence[Any]) -> Any:
-    if len({len(node.shape) for node in nodes}) > 1:
-        raise _differs("the number of an array's axes")
-    return tuple(map(fitted, zip(*[node.shape for node in nodes])))
+def _merge_constants(values: Sequence[np.ndarray]) -> Node:
+    """Nodes that compute a constant from T and B, given its value in each trial. There are three kinds:
+
+    - one fixed array, which may be repeated along free axes, such as a weight or ``np.zeros((B, H))``;
+    - a size, repeated likewise, such as the T that a mean over time divides by;
+    - a count, such as ``np.arange(T)[:, None]``.
+    """
+    shape, dtype = _merge_shapes(values), values[0].dtype
+
+    def shaped(op: Op, node: Node) -> Node:
+        return Node(op, (node,), {"shape": shape}, shape, dtype) if shape else node
+
+    def from_size(op: Op, numbers: list[int]) -> Node:
+        size = _fit_size(numbers)
+        if size == UNKNOWN:
+            raise _cannot_stay_free("a constant")
+        node = Node(op, (), {"size": size}, (), ops.INT)
+        return node if dtype == ops.INT else Node(ops.CAST, (node,), {"dtype": dtype}, (), dtype)
+
+    first_along_free_axes = tuple(slice(1) if isinstance(n, Size) else slice(None) for n in shape)
+    tiles = [x[first_along_free_axes] for x in values]
+    is_repeated = all(_equal(x, np.broadcast_to(tile, x.shape)) for x, tile in zip(values, tiles))
+    if is_repeated and all(_equal(tile, tiles[0]) for tile in tiles):
+        has_free_axes = any(isinstance(n, Size) for n in shape)
+        return shaped(ops.BROADCAST, constant(tiles[0])) if has_free_axes else constant(tiles[0])
+    if is_repeated and tiles[0].size == 1:
+        return shaped(ops.BROADCAST, from_size(SIZE, [tile.item() for tile in tiles]))
+    if all(np.array_equal(x.ravel(), np.arange(x.size)) for x in values):
+        return shaped(ops.RESHAPE, from_size(RANGE, [x.size for x in values]))
+    raise _cannot_stay_free("a constant")
 
 
-def _merged_constant(values: Sequence[np.ndarray]) -> Node:
-    """One array, or a size, or copies of these along the free axes, or a count along them."""
-    shape, dtype = _shape(values), values[0].dtype
-    free = any(isinstance(n, Size) for n in shape)
-    cores = [x[tuple(slice(1 if isinstance(n, Size) else None) for n in shape)] for x in values]
-    source = None
-    if all(
-        np.array_equal(x, np.broadcast_to(core, x.shape), equal_nan=True) for x, core in zip(values, cores)
-    ):
-        if all(np.array_equal(core, cores[0], equal_nan=True) for core in cores):
-            source = constant(cores[0])
-            return Node(ops.BROADCAST, (source,), {"shape": shape}, shape, dtype) if free else source
-        if cores[0].size == 1:
-            source = Node(SIZE, (), {"size": fitted([core.item() for core in cores])}, (), ops.INT)
-    elif all(np.array_equal(x.ravel(), np.arange(x.size)) for x in values):
-        source = Node(RANGE, (), {"size": fitted([x.size for x in values])}, (), ops.INT)
-    if source is None or source.params["size"] == Size(None):
-        raise _differs("a constant")
-    source = Node(ops.CAST, (source,), {"dtype": dtype}, (), dtype) if dtype != ops.INT else source
-    op = (
-        ops.BROADCAST
-        if cores[0].size == 1 and RANGE not in (source.op, *[x.op for x in source.args])
-        else ops.RESHAPE
-    )
-    return Node(op, (source,), {"shape": shape}, shape, dtype) if shape else source
-
-
-def merged(graphs: Sequence[Graph]) -> Graph:
-    """The one graph that these, traced at ``TRIALS``, are cases of. It has ``Size``s among its numbers."""
-    # A trace makes one node of equal constants only if they are small, so they are matched by their uses.
-    operations = [[node for node in graph.nodes if node.op is not CONSTANT] for graph in graphs]
-    if len({(len(x.inputs), len(nodes), len(x.outputs)) for x, nodes in zip(graphs, operations)}) > 1:
-        raise _differs("the sequence of operations")
-    new = {nodes: placeholder(_shape(nodes), nodes[0].dtype) for nodes in zip(*[x.inputs for x in graphs])}
-    inputs = list(new.values())
-
-    def known(nodes: tuple[Node, ...]) -> Node:
-        if nodes not in new:
-            if any(node.op is not CONSTANT or node.dtype != nodes[0].dtype for node in nodes):
-                raise _differs("the sequence of operations")
-            new[nodes] = _merged_constant([np.asarray(node.value) for node in nodes])
-        return new[nodes]
-
-    for nodes in zip(*operations):
-        first = nodes[0]
-        if len({(node.op, len(node.args), node.dtype) for node in nodes}) > 1:
-            raise _differs("the sequence of operations")
-        args = tuple(map(known, zip(*[node.args for node in nodes])))
-        params = {key: _merged_parameter([x.params[key] for x in nodes], first.op) for key in first.params}
-        new[nodes] = Node(first.op, args, params, _shape(nodes), first.dtype)
-    return Graph(inputs, [known(nodes) for nodes in zip(*[graph.outputs for graph in graphs])])
+def _equal(a: np.ndarray, b: np.ndarray) -> bool:
+    return np.array_equal(a, b, equal_nan=True)

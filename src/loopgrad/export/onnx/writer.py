@@ -1,17 +1,23 @@
-"""A lowered graph with free sizes, written as an ONNX model."""
+"""Writes a lowered graph with free sizes as an ONNX model. It is the last stage of an ONNX export.
+
+Most nodes become one ONNX operator. ONNX refers to each value by a name, so the methods here take and return
+names. Ours start with a slash, such as ``/Add_7``, to keep clear of those of the user's inputs and outputs.
+"""
 
 import hashlib
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from importlib.metadata import version
 from string import ascii_lowercase
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from loopgrad.autodiff.scan_op import SCAN
-from loopgrad.export.onnx.lowering import FMOD, RECURRENT, SHIFT
-from loopgrad.export.onnx.sizes import RANGE, SIZE, Size
+from loopgrad.export.onnx.lowering import FMOD, RAW_MAX, RAW_MIN, SHIFT
+from loopgrad.export.onnx.recurrent import RECURRENT
+from loopgrad.export.onnx.sizes import BATCH, RANGE, SIZE, TIME, UNKNOWN, Size
 from loopgrad.export.program import Refused
 from loopgrad.graph import ops
 from loopgrad.graph.core import CONSTANT, ITEM, Graph, Node
@@ -19,9 +25,12 @@ from loopgrad.graph.loop import Loop
 from loopgrad.graph.numerics import labels
 from loopgrad.runtime.extras import require
 
+if TYPE_CHECKING:
+    from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto
+
 OPSET, IR_VERSION = 18, 8
 _TYPES = tuple(map(np.dtype, (np.float32, np.float64, np.int32, np.int64, np.uint32, np.uint64, bool)))
-_SAME = {
+_ELEMENTWISE = {
     ops.ADD: "Add",
     ops.SUBTRACT: "Sub",
     ops.MULTIPLY: "Mul",
@@ -46,200 +55,232 @@ _SAME = {
     ops.EQUAL: "Equal",
 }
 _LOGIC = {ops.AND: "And", ops.OR: "Or", ops.XOR: "Xor", ops.NOT: "Not"}
-_REDUCTIONS = {ops.SUM: "ReduceSum", ops.MAX: "ReduceMax", ops.MIN: "ReduceMin"}
-_SIGNED = (*_REDUCTIONS, ops.NEGATIVE, ops.POWER, ops.CUMSUM, ops.EINSUM)
+_REDUCTIONS = {
+    ops.SUM: "ReduceSum",
+    ops.MAX: "ReduceMax",  # of integers
+    ops.MIN: "ReduceMin",
+    RAW_MAX: "ReduceMax",
+    RAW_MIN: "ReduceMin",
+}
+_LACKING_ON_UNSIGNED = (*_REDUCTIONS, ops.NEGATIVE, ops.POWER, ops.CUMSUM, ops.EINSUM)
 
 
-def written(graph: Graph, inputs: Sequence[str], outputs: Sequence[str], metadata: Mapping[str, str]) -> Any:
-    """A checked ``onnx.ModelProto`` whose inputs and outputs have these names."""
-    writer = _Writer(dict(zip(inputs, graph.inputs)))
-    helper = writer.helper
+def make_model(
+    graph: Graph, input_names: Sequence[str], output_names: Sequence[str], metadata: Mapping[str, str]
+) -> "ModelProto":
+    """The ONNX model of a graph from ``sizes.merge_graphs``. It has passed ONNX's own checker."""
+    writer = _Writer(dict(zip(input_names, graph.inputs)))
+    helper = writer.onnx.helper
     model = helper.make_model(
-        writer.graph(graph, inputs, outputs),
+        writer.write_graph(graph, input_names, output_names),
         opset_imports=[helper.make_opsetid("", OPSET)],
         ir_version=IR_VERSION,
         producer_name="loopgrad",
         producer_version=version("loopgrad"),
     )
-    model.graph.initializer.extend(writer.arrays.values())
+    model.graph.initializer.extend(writer.constants.values())
     helper.set_model_props(model, dict(metadata))
     writer.onnx.checker.check_model(model, full_check=True)
     return model
 
 
 class _Writer:
-    """Arrays and sizes go in the outermost graph, where the body of a Scan can see them."""
+    """Writes a graph, and the body of each ``Scan`` in it as a graph of its own.
+
+    Constants and computed sizes go in the outermost graph, where every body can see them.
+    """
 
     def __init__(self, inputs: dict[str, Node]) -> None:
         self.onnx = require("onnx", "onnx")
-        self.helper = self.onnx.helper
-        self.arrays: dict[Any, Any] = {}
-        self._scopes: list[list[Any]] = []
-        self._count = itertools.count()
-        self._sizes: dict[Any, str] = {}
-        self._axes: dict[Any, tuple[str, int]] = {
-            n: (name, i) for name, x in reversed(inputs.items()) for i, n in enumerate(x.shape)
-        }
+        self.constants: dict[Hashable, TensorProto] = {}
+        self._open_graphs: list[list[NodeProto]] = []  # the operators so far, from the outermost graph in
+        self._counter = itertools.count()
+        self._size_vectors: dict[tuple[int | Size, ...], str] = {}
+        # For each size, an input and an axis to read it from at run time. The first such input wins.
+        self._axis_with_size: dict[int | Size, tuple[str, int]] = {}
+        for name, node in inputs.items():
+            for axis, size in enumerate(node.shape):
+                self._axis_with_size.setdefault(size, (name, axis))
 
-    def graph(self, graph: Graph, inputs: Sequence[str], outputs: Sequence[str], shared: int = 0) -> Any:
-        """The first ``shared`` inputs are values of the graph around this one."""
-        self._scopes.append([])
-        names: dict[Node, Any] = dict(zip(graph.inputs, inputs))
+    def write_graph(
+        self, graph: Graph, input_names: Sequence[str], output_names: Sequence[str], outer_inputs: int = 0
+    ) -> "GraphProto":
+        """The first ``outer_inputs`` names are values of the enclosing graph, and so are not declared."""
+        self._open_graphs.append([])
+        names: dict[Node, Any] = dict(zip(graph.inputs, input_names))  # a list, for a node of several results
         for node in graph.nodes:
             if node.dtype is not None:
-                self._type(node.dtype)
-            names[node] = self._node(node, [names[arg] for arg in node.args])
-        for y, name in zip(graph.outputs, outputs):
-            self._scopes[-1].append(self.helper.make_node("Identity", [names[y]], [name]))
-        taken, given = (
-            map(self._declared, inputs[shared:], graph.inputs[shared:]),
-            map(self._declared, outputs, graph.outputs),
-        )
-        return self.helper.make_graph(self._scopes.pop(), self._name("graph"), list(taken), list(given))
+                self._onnx_type(node.dtype)  # for its refusal
+            if node.op is ITEM:
+                names[node] = names[node.args[0]][node.params["index"]]
+            else:
+                names[node] = self._write_node(node, [names[arg] for arg in node.args])
+        for node, name in zip(graph.outputs, output_names):
+            self._open_graphs[-1].append(self.onnx.helper.make_node("Identity", [names[node]], [name]))
+        inputs = list(map(self._declare, input_names[outer_inputs:], graph.inputs[outer_inputs:]))
+        outputs = list(map(self._declare, output_names, graph.outputs))
+        return self.onnx.helper.make_graph(self._open_graphs.pop(), self._new_name("graph"), inputs, outputs)
 
-    def _declared(self, name: str, node: Node) -> Any:
+    def _declare(self, name: str, node: Node) -> "ValueInfoProto":
+        """The type and shape of a graph's input or output."""
         shape = [n.name if isinstance(n, Size) else int(n) for n in node.shape]
-        return self.helper.make_tensor_value_info(name, self._type(node.dtype), shape)
+        return self.onnx.helper.make_tensor_value_info(name, self._onnx_type(node.dtype), shape)
 
-    def _type(self, dtype: np.dtype) -> int:
+    def _onnx_type(self, dtype: np.dtype) -> int:
+        """ONNX's code for a dtype. Those that run-times have few operators for are refused."""
         if dtype not in _TYPES:
             raise Refused(f"values of type {dtype}; use {', '.join(map(str, _TYPES))}")
-        return self.helper.np_dtype_to_tensor_dtype(dtype)
+        return self.onnx.helper.np_dtype_to_tensor_dtype(dtype)
 
-    def _name(self, kind: str) -> str:
-        return f"/{kind}_{next(self._count)}"
+    # Operators, constants and sizes
 
-    def _several(
-        self, kind: str, args: Sequence[str], count: int, scope: int = -1, **attributes: Any
+    def _new_name(self, kind: str) -> str:
+        return f"/{kind}_{next(self._counter)}"
+
+    def _emit_many(
+        self, operator: str, args: Sequence[str], result_count: int, outermost: bool, **attributes: object
     ) -> list[str]:
-        results = [self._name(kind) for _ in range(count)]
-        self._scopes[scope].append(
-            self.helper.make_node(kind, args, results, self._name("node"), **attributes)
-        )
+        """Adds an operator to the graph being written, or to the outermost, and gives its results' names."""
+        results = [self._new_name(operator) for _ in range(result_count)]
+        node = self.onnx.helper.make_node(operator, args, results, self._new_name("node"), **attributes)
+        self._open_graphs[0 if outermost else -1].append(node)
         return results
 
-    def _add(self, kind: str, *args: str, **attributes: Any) -> str:
-        return self._several(kind, args, 1, **attributes)[0]
+    def _emit(self, operator: str, *args: str, outermost: bool = False, **attributes: object) -> str:
+        """``_emit_many``, for an operator with one result."""
+        return self._emit_many(operator, args, 1, outermost, **attributes)[0]
 
-    def _array(self, value: Any) -> str:
-        value = np.asarray(value)
-        key = (value.shape, value.dtype, hashlib.sha256(value.tobytes()).digest())
-        if key not in self.arrays:
-            self.arrays[key] = self.onnx.numpy_helper.from_array(value, self._name("constant"))
-        return self.arrays[key].name
+    def _constant(self, value: ArrayLike) -> str:
+        """The name of a stored array. Equal arrays are stored once."""
+        array = np.asarray(value)
+        key = (array.shape, array.dtype, hashlib.sha256(array.tobytes()).digest())
+        if key not in self.constants:
+            self.constants[key] = self.onnx.numpy_helper.from_array(array, self._new_name("constant"))
+        return self.constants[key].name
 
-    def _numbers(self, *numbers: Any) -> str:
-        """An int64 vector, of which some entries may be worked out from the inputs' shapes."""
-        if not any(isinstance(n, Size) for n in numbers):
-            return self._array(np.array(numbers, np.int64))
-        if numbers not in self._sizes:
-            self._sizes[numbers] = (
-                self._size(numbers[0])
-                if len(numbers) == 1
-                else self._add("Concat", *map(self._numbers, numbers), scope=0, axis=0)
-            )
-        return self._sizes[numbers]
+    def _vector(self, *entries: int | Size) -> str:
+        """An int64 vector, such as a shape. Entries that are free sizes are computed at run time."""
+        if not any(isinstance(n, Size) for n in entries):
+            return self._constant(np.array(entries, np.int64))
+        if entries not in self._size_vectors:
+            if len(entries) == 1 and isinstance(entries[0], Size):
+                vector = self._compute_size(entries[0])
+            else:
+                vector = self._emit("Concat", *map(self._vector, entries), outermost=True, axis=0)
+            self._size_vectors[entries] = vector
+        return self._size_vectors[entries]
 
-    def _size(self, size: Size) -> str:
-        if size.name and size in self._axes:
-            name, axis = self._axes[size]
-            return self._add("Shape", name, scope=0, start=axis, end=axis + 1)
-        if size.name or size.coefficients is None:
+    def _compute_size(self, size: Size) -> str:
+        """A free size as a vector of one entry, from the shapes of the model's inputs."""
+        if size in (TIME, BATCH) and size in self._axis_with_size:
+            name, axis = self._axis_with_size[size]
+            return self._emit("Shape", name, outermost=True, start=axis, end=axis + 1)
+        if size in (TIME, BATCH) or size.coefficients is None:
             raise Refused("a size that does not follow plainly from the numbers of steps and rows")
-        B, T = Size((0, 1, 0, 0)), Size((0, 0, 1, 0))
-        total = self._numbers(size.coefficients[0])
-        for coefficient, factors in zip(size.coefficients[1:], ([B], [T], [T, B])):
+        fixed, per_row, per_step, per_both = size.coefficients
+        total = self._vector(fixed)
+        for coefficient, factors in ((per_row, [BATCH]), (per_step, [TIME]), (per_both, [TIME, BATCH])):
             if coefficient:
-                term = self._numbers(coefficient)
+                term = self._vector(coefficient)
                 for factor in factors:
-                    term = self._add("Mul", term, self._numbers(factor), scope=0)
-                total = self._add("Add", total, term, scope=0)
+                    term = self._emit("Mul", term, self._vector(factor), outermost=True)
+                total = self._emit("Add", total, term, outermost=True)
         return total
 
-    def _node(self, node: Node, args: list[Any]) -> Any:
+    # Our operations
+
+    def _write_node(self, node: Node, args: list[str]) -> str | list[str]:
+        """Emits the operators for one node, and gives the name of its result, or those of its results."""
         op, params = node.op, node.params
         if op is CONSTANT:
-            return self._array(node.value)
-        if op is ITEM:
-            return args[0][params["index"]]
-        if op in _SIGNED and node.dtype.kind == "u":
+            return self._constant(node.value)
+        if op in _LACKING_ON_UNSIGNED and node.dtype.kind == "u":
             raise Refused(f"it has no operator for {op.name} on {node.dtype}; use int64")
-        if op in _SAME:
-            return self._add(_SAME[op], *args)
+        if op in _ELEMENTWISE:
+            return self._emit(_ELEMENTWISE[op], *args)
         if op in _LOGIC:
-            return self._add("Bitwise" * (node.dtype != bool) + _LOGIC[op], *args)
+            return self._emit(_LOGIC[op] if node.dtype == bool else f"Bitwise{_LOGIC[op]}", *args)
         if op in _REDUCTIONS:
-            return self._add(_REDUCTIONS[op], *args, self._numbers(*params["axes"]))
-        if op in (SIZE, RANGE):
-            size = self._add("Squeeze", self._numbers(params["size"]))
-            return (
-                size
-                if op is SIZE
-                else self._add("Range", self._array(ops.INT.type(0)), size, self._array(ops.INT.type(1)))
-            )
+            return self._emit(_REDUCTIONS[op], *args, self._vector(*params["axes"]))
+        if op is SIZE:
+            return self._emit("Squeeze", self._vector(params["size"]))
+        if op is RANGE:
+            stop = self._emit("Squeeze", self._vector(params["size"]))
+            return self._emit("Range", self._constant(np.int64(0)), stop, self._constant(np.int64(1)))
+        if op is FMOD:
+            return self._emit("Mod", *args, fmod=int(node.dtype.kind == "f"))
+        if op is SHIFT:
+            return self._emit("BitShift", *args, direction="LEFT" if params["left"] else "RIGHT")
+        if op is SCAN:
+            return self._scan(args, params["loop"])
+        if op is RECURRENT:
+            return self._recurrent(args, **params)
         match op:
-            case _ if op is FMOD:
-                return self._add("Mod", *args, fmod=int(node.dtype.kind == "f"))
-            case _ if op is SHIFT:
-                return self._add("BitShift", *args, direction="LEFT" if params["left"] else "RIGHT")
             case ops.CAST:
-                return self._add("Cast", *args, to=self._type(node.dtype))
+                return self._emit("Cast", *args, to=self._onnx_type(node.dtype))
             case ops.CUMSUM:
-                return self._add("CumSum", *args, self._array(np.int64(params["axis"])))
+                return self._emit("CumSum", *args, self._constant(np.int64(params["axis"])))
             case ops.RESHAPE:
                 return self._reshape(args[0], node.args[0].shape, params["shape"])
             case ops.BROADCAST:
-                return self._add("Expand", *args, self._numbers(*params["shape"]))
+                return self._emit("Expand", *args, self._vector(*params["shape"]))
             case ops.TRANSPOSE:
-                return self._add("Transpose", *args, perm=params["axes"])
+                return self._emit("Transpose", *args, perm=params["axes"])
             case ops.CONCATENATE:
-                return self._add("Concat", *args, axis=params["axis"])
+                return self._emit("Concat", *args, axis=params["axis"])
             case ops.SLICE:
                 return self._slice(args[0], params["index"])
             case ops.EINSUM:
                 return self._product(args, params["spec"])
             case ops.GATHER if params["batch"] == 0:
-                return self._add("Gather", *args)
+                return self._emit("Gather", *args)
             case ops.GATHER:
-                ids = self._add("Unsqueeze", args[1], self._numbers(-1))
-                return self._add("GatherND", args[0], ids, batch_dims=params["batch"])
-        if op is SCAN:
-            return self._scan(args, params["loop"])
-        if op is RECURRENT:
-            return self._recurrent(args, **params)
+                ids = self._emit("Unsqueeze", args[1], self._vector(-1))
+                return self._emit("GatherND", args[0], ids, batch_dims=params["batch"])
         raise Refused(f"it has no operator for {op.name}")
 
-    def _reshape(self, x: str, old: tuple[Any, ...], new: tuple[Any, ...]) -> str:
-        """Axes of size 1 come and go without a word about the others, which keeps their sizes known."""
-        ones = [[i for i, n in enumerate(shape) if n == 1] for shape in (old, new)]
+    def _reshape(self, x: str, old: Sequence[int | Size], new: Sequence[int | Size]) -> str:
+        """A reshape from the shape ``old`` to the shape ``new``."""
         if old and [n for n in old if n != 1] == [n for n in new if n != 1]:
-            x = self._add("Squeeze", x, self._numbers(*ones[0])) if ones[0] else x
-            return self._add("Unsqueeze", x, self._numbers(*ones[1])) if ones[1] else x
-        if new.count(Size(None)) == 1:
-            return self._add("Reshape", x, self._numbers(*[-1 if n == Size(None) else n for n in new]))
-        return self._add("Reshape", x, self._numbers(*new), allowzero=1)
+            # Only axes of size 1 come and go. Saying just that lets a run-time keep track of the others.
+            for operator, shape in (("Squeeze", old), ("Unsqueeze", new)):
+                if axes := [axis for axis, n in enumerate(shape) if n == 1]:
+                    x = self._emit(operator, x, self._vector(*axes))
+            return x
+        if new.count(UNKNOWN) == 1:  # the run-time can work that one out
+            return self._emit("Reshape", x, self._vector(*[-1 if n == UNKNOWN else n for n in new]))
+        return self._emit("Reshape", x, self._vector(*new), allowzero=1)
 
     def _slice(self, x: str, index: Sequence[slice | None]) -> str:
+        """``x[index]``, where None stands for a whole axis, and a slice has the meaning of a ``range``."""
+        parts = {axis: part for axis, part in enumerate(index) if part is not None}
+        if not parts:
+            return x
+        starts = [part.start for part in parts.values()]
         # A range that runs down through 0 stops at -1, which ONNX would count from the end.
-        parts = [
-            (r.start, np.iinfo(np.int64).min if r.stop == -1 else r.stop, axis, r.step)
-            for axis, r in enumerate(index)
-            if r is not None
-        ]
-        return self._add("Slice", x, *[self._numbers(*numbers) for numbers in zip(*parts)]) if parts else x
+        stops = [np.iinfo(np.int64).min if part.stop == -1 else part.stop for part in parts.values()]
+        steps = [part.step for part in parts.values()]
+        return self._emit("Slice", x, *[self._vector(*row) for row in (starts, stops, list(parts), steps)])
 
     def _product(self, args: list[str], spec: str) -> str:
-        a, b, out = labels(spec)
-        if len(b) == 2 and a[-1:] == b[0] and out == a[:-1] + b[1]:
-            return self._add("MatMul", *args)
-        letters = dict(zip(dict.fromkeys(a + b), ascii_lowercase))
-        return self._add("Einsum", *args, equation="".join(letters.get(c, c) for c in spec))
+        """An einsum of two arrays. A product with a matrix is written as ``MatMul``, which runs faster."""
+        left, right, out = labels(spec)
+        if len(right) == 2 and left[-1:] == right[0] and out == left[:-1] + right[1]:
+            return self._emit("MatMul", *args)
+        lower_case = dict(zip(dict.fromkeys(left + right), ascii_lowercase))
+        return self._emit("Einsum", *args, equation="".join(lower_case.get(c, c) for c in spec))
 
     def _scan(self, args: list[str], loop: Loop) -> list[str]:
+        """A loop in the form that ``plain_scan`` gives. Its body reads the consts from the outer graph."""
         consts, init, xs = loop.split_inputs(args)
-        inputs = consts + [self._name("step_input") for _ in init + xs]
-        body = self.graph(loop.step, inputs, [self._name("step_output") for _ in loop.outputs], len(consts))
-        return self._several("Scan", init + xs, len(loop.outputs), body=body, num_scan_inputs=len(xs))
+        input_names = consts + [self._new_name("step_input") for _ in init + xs]
+        output_names = [self._new_name("step_output") for _ in loop.outputs]
+        body = self.write_graph(loop.step, input_names, output_names, outer_inputs=len(consts))
+        return self._emit_many(
+            "Scan", init + xs, len(loop.outputs), outermost=False, body=body, num_scan_inputs=len(xs)
+        )
 
-    def _recurrent(self, args: list[str], kind: str, states: int, **attributes: Any) -> list[str]:
-        return self._several(kind, [*args[:4], "", *args[4:]], 1 + states, **attributes)
+    def _recurrent(self, args: list[str], kind: str, states: int, **attributes: object) -> list[str]:
+        """ONNX's RNN, GRU or LSTM. The empty name leaves out its optional ``sequence_lens``."""
+        xs, w, r, b, *initial_states = args
+        return self._emit_many(kind, [xs, w, r, b, "", *initial_states], 1 + states, False, **attributes)
