@@ -131,7 +131,7 @@ class SequenceClassifier(ClassifierMixin, BaseEstimator):
         # order gives the same bits however X is shuffled, as scikit-learn expects.
         keys = [x if isinstance(x, str) else x.tobytes() for x in checked(time_first(cases, True))]
         order = sorted(range(len(cases)), key=keys.__getitem__)
-        probabilities = self.model_.probabilities([cases[i] for i in order])  # type: ignore[attr-defined]
+        probabilities = self.model_.probabilities([cases[i] for i in order])
         return probabilities[np.argsort(order)]
 
     def predict(self, X: ArrayLike) -> np.ndarray:

@@ -52,7 +52,12 @@ def flow(folder, path):
 
 def made_up(path, score, *pictures):
     model = train_table(SALES[:40, None], np.arange(40) // 20, epochs=1).model
-    task = SimpleNamespace(notes=[], pictures=lambda *_: list(pictures), flow_example=lambda model: None)
+    task = SimpleNamespace(
+        notes=[],
+        pictures=lambda *_: list(pictures),
+        flow_example=lambda model: None,
+        describe_result=lambda *_: "weights",
+    )
     write_report(path, Run(model, [Epoch(1, 1.0, score, 0.0)], None), task)
 
 

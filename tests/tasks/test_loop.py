@@ -176,3 +176,10 @@ def test_a_file_of_format_1_opens_and_resumes(tmp_path):
     assert load_model(kept).sample("ab", 7, temperature=0) == "cabcabc"
     (tmp_path / "m").write_bytes(kept.read_bytes())
     assert train_text("abc" * 100, out=tmp_path / "m", resume=True, epochs=4).history[-1].number == 4
+
+
+def test_a_run_prints_as_one_line(text):
+    run = train_text(text, epochs=1, **SMALL)
+    assert (
+        repr(run).startswith(f"Run(text model, nats_per_char={run.score.value:.4g}") and len(repr(run)) < 110
+    )

@@ -1,4 +1,4 @@
-"""The table of commands."""
+"""The table of commands, as a Typer application. Each command's docstring is its help."""
 
 from collections import Counter
 from typing import Annotated, Any
@@ -42,7 +42,8 @@ class _Command(TyperCommand):
     """Refuses an option that is given twice, where the last would silently win."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        for option, count in Counter(self.make_parser(ctx).parse_args(list(args))[2]).items():
+        _, _, given_in_order = self.make_parser(ctx).parse_args(list(args))
+        for option, count in Counter(given_in_order).items():
             if count > 1 and not option.multiple:
                 raise ValueError(f"{option.opts[0]} is given {count} times; give it once")
         return super().parse_args(ctx, args)
@@ -53,6 +54,7 @@ for _info in app.registered_commands + train.registered_commands:
 
 
 def _show_version(wanted: bool) -> None:
+    """Typer's callback for ``--version``: prints it, and ends the program before any command runs."""
     if wanted:
         from importlib.metadata import version
 

@@ -1,17 +1,14 @@
-"""Options and output that commands share."""
+"""The options that several commands share, and how they print messages, scores and JSON."""
 
 import json
-import math
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 from rich.console import Console
 
-from loopgrad.tasks.paths import check_output, fresh_path
 from loopgrad.tasks.score import Score
-
-__all__ = ["check_output", "fresh_path"]
 
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
@@ -24,26 +21,30 @@ ForceOption = Annotated[bool, typer.Option("--force", help="Replace the output f
 
 
 def say(text: str) -> None:
-    """A message, on standard error."""
+    """Prints a message on standard error, so that standard output holds only results."""
     console.print(text)
 
 
-def print_json(result: dict[str, Any]) -> None:
-    """Strict JSON on standard output: what is not finite becomes null."""
+def print_json(result: Mapping[str, object]) -> None:
+    """Prints strict JSON on standard output. Arrays become lists, and NaN and infinity become null."""
     loose = json.dumps(result, default=lambda array: array.tolist())
     print(json.dumps(json.loads(loose, parse_constant=lambda _: None)))
 
 
 def figure(value: float) -> str:
-    """Four significant digits, and no exponent for everyday sizes."""
-    return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 and math.isfinite(value) else f"{value:#.4g}"
+    """A number for people: four significant digits, and no exponent for everyday sizes."""
+    return f"{value:,.0f}" if 999.95 <= abs(value) < 1e12 else f"{value:#.4g}"
 
 
 def measure(score: Score) -> str:
+    """The metric's name and its value, such as "accuracy 0.9500"."""
     return f"{score.metric_name} {figure(score.value)}"
 
 
 def score_lines(score: Score) -> list[str]:
-    baseline = f"baseline {figure(score.baseline)} ({score.baseline_name})"
-    lines = [f"{measure(score)} on {score.count:,} items; {baseline}", *score.remarks]
+    """A score in words: the value beside the baseline's, the remarks, and a warning if it is no better."""
+    lines = list(score.remarks)
+    if score.count:
+        baseline = f"baseline {figure(score.baseline)} ({score.baseline_name})"
+        lines.insert(0, f"{measure(score)} on {score.count:,} items; {baseline}")
     return lines if score.warning is None else [*lines, score.warning]

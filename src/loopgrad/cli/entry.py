@@ -13,17 +13,25 @@ from loopgrad.cli.progress import signs_of_life
 from loopgrad.runtime.extras import MissingExtra
 from loopgrad.tasks.cells import MODULE_PREFIX
 
-_MISTAKES = (ValueError, OSError, FloatingPointError, MissingExtra, MemoryError)
-_WAITS = {
+_USER_ERRORS = (ValueError, OSError, FloatingPointError, MissingExtra, MemoryError)
+_WHILE_SILENT = {
     "train": "Preparing the data",
     "predict": "Predicting",
     "evaluate": "Scoring",
     "export": "Exporting",
+    "explain": "Deriving",
+    "flow": "Following the gradient",
+    "sample": "Writing",
 }
-_WAITS |= {"explain": "Deriving", "flow": "Following the gradient", "sample": "Writing"}
+# These say it again and again. The other commands print as they go, which later lines would break into.
+_LONG_SILENT = ("train", "predict", "evaluate")
 
 
 def main(args: Sequence[str] | None = None) -> None:
+    """Runs ``loopgrad`` with those arguments, or with the process's own. It always ends in ``SystemExit``.
+
+    Under MPI, only rank 0 prints, and a failure on any rank ends the whole job.
+    """
     is_own_process = args is None
     args = sys.argv[1:] if args is None else list(args)
     for stream in (sys.stdout, sys.stderr):
@@ -38,9 +46,9 @@ def main(args: Sequence[str] | None = None) -> None:
                 nowhere = stack.enter_context(open(os.devnull, "w", encoding="utf-8"))
                 stack.enter_context(contextlib.redirect_stdout(nowhere))
                 stack.enter_context(contextlib.redirect_stderr(nowhere))
-            if is_own_process and (name := next((a for a in args if a[:1] != "-"), "")) in _WAITS:
-                # The other commands print as they go, which later lines would break into.
-                stack.enter_context(signs_of_life(_WAITS[name], name in ("train", "predict", "evaluate")))
+            command = next((word for word in args if not word.startswith("-")), "")
+            if is_own_process and command in _WHILE_SILENT:
+                stack.enter_context(signs_of_life(_WHILE_SILENT[command], repeat=command in _LONG_SILENT))
             app(args, prog_name="loopgrad")
     except SystemExit as stop:
         if stop.code:
@@ -53,20 +61,20 @@ def main(args: Sequence[str] | None = None) -> None:
 
 
 def describe(error: Exception) -> str | None:
-    """The cause of a user's mistake; None for a fault of ours, whose traceback is wanted."""
+    """The message for an error that the user can mend; None for a fault of ours, which gets a traceback."""
     notes = "".join(f"\n{note}" for note in getattr(error, "__notes__", ()))
-    own = [
+    in_users_cell = [
         f"{frame.f_code.co_filename}, line {line}"
         for frame, line in traceback.walk_tb(error.__traceback__)
         if frame.f_globals.get("__name__", "").startswith(MODULE_PREFIX)
     ]
-    if own:
-        return f"{own[-1]}: {type(error).__name__}: {error}{notes}"
+    if in_users_cell:
+        return f"{in_users_cell[-1]}: {type(error).__name__}: {error}{notes}"
     if isinstance(error, MemoryError):
         return f"out of memory ({error}); try a smaller --batch, --window or --hidden{notes}"
     if isinstance(error, OSError) and error.filename is not None:
         return f"{error.filename}: {error.strerror}{notes}"
-    if isinstance(error, _MISTAKES):
+    if isinstance(error, _USER_ERRORS):
         return f"{error}{notes}"
     if any(name.startswith(MODULE_PREFIX) for name in sys.modules) or isinstance(error, SyntaxError):
         # A cell can also go wrong outside its own lines: in its signature, or in what it returns.

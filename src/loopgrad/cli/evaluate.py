@@ -1,24 +1,15 @@
-"""``loopgrad evaluate``."""
+"""``loopgrad evaluate``: scores a model on a file."""
 
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from loopgrad.cli.common import (
-    CellOption,
-    JsonOption,
-    ModelArgument,
-    figure,
-    print_json,
-    say,
-    score_lines,
-)
+from loopgrad.cli.common import CellOption, JsonOption, ModelArgument, figure, print_json, say, score_lines
 from loopgrad.cli.option_groups import with_option_groups
-from loopgrad.cli.reading import (
-    ReadingOptions,
-)
+from loopgrad.cli.reading import ReadingOptions
 from loopgrad.readers.source import Source
+from loopgrad.tasks.model import Model
 from loopgrad.tasks.model_file import load_model
 from loopgrad.tasks.series import SeriesModel
 
@@ -42,7 +33,7 @@ def evaluate(
     reading: ReadingOptions,
 ) -> None:
     """Score a model on a file, beside a plain baseline."""
-    model = load_model(path, cell)
+    model: Model = load_model(path, cell)
     source = reading.source(file)
     if by is None:
         score = model.evaluate_file(source, None if target is None else Source(target), last)
@@ -55,8 +46,13 @@ def evaluate(
     for line in score_lines(score):
         (say if json else print)(line)
     if by is not None and not json:
-        rows = score.extra[f"by_{by}"]
-        cells = [[figure(x) if isinstance(x, float) else str(x) for x in row.values()] for row in rows]
-        widths = [max(map(len, column)) for column in zip(rows[0], *cells)]
-        for row in (rows[0], *cells):
-            print("  ".join(cell.rjust(width) for cell, width in zip(row, widths)))
+        _print_table(score.extra[f"by_{by}"])
+
+
+def _print_table(rows: list[dict[str, object]]) -> None:
+    """Prints rows that have the same keys, right-aligned under those keys."""
+    lines = [list(rows[0])]
+    lines += [[figure(x) if isinstance(x, float) else str(x) for x in row.values()] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*lines)]
+    for line in lines:
+        print("  ".join(cell.rjust(width) for cell, width in zip(line, widths)))

@@ -5,9 +5,10 @@ from typing import Annotated
 
 import typer
 
-from loopgrad.cli.common import CellOption, ForceOption, ModelArgument, check_output, say
+from loopgrad.cli.common import CellOption, ForceOption, ModelArgument, say
 from loopgrad.export import c, plug_ins, to_guitarml, to_nam, to_onnx
 from loopgrad.tasks.model_file import load_model
+from loopgrad.tasks.paths import check_output
 from loopgrad.tasks.series import Forecaster
 
 

@@ -1,4 +1,4 @@
-"""``loopgrad flow``."""
+"""``loopgrad flow``: shows how far back in time a model's gradient reaches, in the terminal and on a page."""
 
 import os
 from collections.abc import Sequence
@@ -10,22 +10,15 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from loopgrad.cli.common import (
-    CellOption,
-    ModelArgument,
-    fresh_path,
-    say,
-)
+from loopgrad.cli.common import CellOption, ModelArgument, say
 from loopgrad.cli.option_groups import with_option_groups
-from loopgrad.cli.reading import (
-    ReadingOptions,
-)
+from loopgrad.cli.reading import ReadingOptions
 from loopgrad.show.flow import Flow, gradient_flow, page, shading
 from loopgrad.tasks.model import FlowCase
 from loopgrad.tasks.model_file import load_model
-from loopgrad.tasks.paths import check_picture
+from loopgrad.tasks.paths import check_picture, fresh_path
 
-MOST_ROWS = 24
+MOST_ROWS = 24  # time steps in the terminal's table
 
 
 @with_option_groups
@@ -68,7 +61,7 @@ def flow(
 
 
 def _table(flows: Sequence[Flow], labels: Sequence[str], case: FlowCase) -> Table:
-    """A row for each step, or for each of the last ones, shaded by the norm of its deltas."""
+    """A row for each of the last steps and a column for each scan, shaded by the size of the gradient."""
     table = Table("step", "", box=None)
     columns = []
     for each in flows:

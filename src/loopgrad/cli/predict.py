@@ -1,4 +1,4 @@
-"""``loopgrad predict``."""
+"""``loopgrad predict``: writes a model's predictions for a file, as CSV or as sound."""
 
 import sys
 from pathlib import Path
@@ -6,23 +6,16 @@ from typing import Annotated
 
 import typer
 
-from loopgrad.cli.common import (
-    CellOption,
-    ForceOption,
-    ModelArgument,
-    check_output,
-    fresh_path,
-    say,
-)
+from loopgrad.cli.common import CellOption, ForceOption, ModelArgument, say
 from loopgrad.cli.option_groups import with_option_groups
-from loopgrad.cli.reading import (
-    ReadingOptions,
-)
+from loopgrad.cli.reading import ReadingOptions
 from loopgrad.readers import Sound
 from loopgrad.readers.csv_text import csv_text
 from loopgrad.readers.wav import clipped_samples, sound_bytes, sound_format
 from loopgrad.storage import write_atomically
+from loopgrad.tasks.cells import cell_file
 from loopgrad.tasks.model_file import load_model
+from loopgrad.tasks.paths import check_output, fresh_path
 
 
 @with_option_groups
@@ -43,13 +36,14 @@ def predict(
     if not hasattr(model, "predict_file"):
         raise ValueError(f"{path} is a {model.kind} model, which writes with `loopgrad sample`")
     if out is not None:
-        check_output(out, [path, file, Path(cell.rpartition(":")[0]) if cell else None], force)
+        check_output(out, [path, file, cell_file(cell)], force)
     form = sound_format(out) if out is not None and model.kind == "audio" else "WAV"
     result, notes = model.predict_file(reading.source(file))
     for note in notes:
         say(note)
     if isinstance(result, Sound):
-        out, content = out or fresh_path(f"{file.stem}-predicted", ".wav"), sound_bytes(result, form)
+        out = out or fresh_path(f"{file.stem}-predicted", ".wav")
+        content = sound_bytes(result, form)
         if clipped := clipped_samples(result, form):
             say(
                 f"{form} holds nothing past full scale, so {clipped:,} samples are clipped; a .wav keeps them"

@@ -1,4 +1,4 @@
-"""Progress: a line now and then while a command is silent, and for training a bar on a terminal."""
+"""Shows that a command is at work: a line now and then while it is silent, and a bar for training."""
 
 import contextlib
 import math
@@ -17,7 +17,7 @@ from loopgrad.runtime import activity
 from loopgrad.tasks.run import Epoch, Watcher
 from loopgrad.tasks.task import Task
 
-_LOG_SECONDS = 15
+_LOG_SECONDS = 15  # between lines of progress, where there is no terminal for a bar
 _EPOCH_LINES = 40  # A run of more epochs than this reports only some of them.
 _FIRST_SIGN, _NEXT_SIGN = 1.2, 4.0  # seconds
 _has_own_progress = threading.Event()
@@ -25,7 +25,12 @@ _has_own_progress = threading.Event()
 
 @contextlib.contextmanager
 def signs_of_life(what: str, repeat: bool = True) -> Iterator[None]:
-    """Says what is under way, or else ``what``, after the first second and then now and again."""
+    """While the block runs, a thread prints what is under way, until ``end_signs`` is called.
+
+    Args:
+        what: What to say when no ``activity.tracked`` loop is running to give a name and a percentage.
+        repeat: Whether to go on every few seconds, after the first line.
+    """
     began = time.perf_counter() - min(time.process_time(), _FIRST_SIGN)  # The imports count too.
 
     def watch() -> None:
@@ -46,14 +51,21 @@ def signs_of_life(what: str, repeat: bool = True) -> Iterator[None]:
 
 
 def end_signs() -> None:
-    """For a command that shows its own progress from here on."""
+    """Stops the lines of ``signs_of_life``, for a command that shows its own progress from here on."""
     _has_own_progress.set()
 
 
 class ProgressWatcher(Watcher):
+    """Shows training on standard error: notes on the data, a line for each epoch, and a bar on a terminal.
+
+    Attributes:
+        path: The model file.
+        saved_epoch: The last epoch that the file holds, or None if nothing has been written.
+    """
+
     def __init__(self, path: Path | None, ranks: int) -> None:
         self.path, self.ranks = path, ranks
-        self.saved: int | None = None  # the last epoch that the file holds
+        self.saved_epoch: int | None = None
         self.bar = Progress(
             TextColumn("{task.description}"),
             BarColumn(),
@@ -66,68 +78,84 @@ class ProgressWatcher(Watcher):
 
     def start(self, task: Task, epochs_done: int) -> None:
         end_signs()
-        settings = task.model.settings
-        self.task, self.epochs, self.current = task, settings.epochs, epochs_done + 1
-        self.saved = epochs_done or None
-        self.total = (settings.epochs - epochs_done) * task.steps_per_epoch
-        self.steps, self.items, self.loss = 0, 0.0, math.nan
-        self.began = self.logged = time.perf_counter()
+        self.task, self.epochs = task, task.model.settings.epochs
+        self.saved_epoch = epochs_done or None
+        self.stage = f"epoch {epochs_done + 1}/{self.epochs}"
+        self.batches, self.all_batches = 0, (self.epochs - epochs_done) * task.steps_per_epoch
+        self.items, self.smoothed_loss = 0.0, math.nan
+        self.began = self.last_line = time.perf_counter()
         for note in task.notes:
             say(note)
-        weights = task.model.fresh_weights(np.random.default_rng(0))
-        net = f"{settings.cell_name}, {settings.layers} × {settings.hidden}, " if "rnn" in weights else ""
-        ranks = f" on {self.ranks} ranks" if self.ranks > 1 else ""
+        if not task.steps_per_epoch:  # The model was fitted outright.
+            return
         verb = f"Resuming after epoch {epochs_done}" if epochs_done else "Training"
-        size = sum(map(np.size, pytree.leaves(weights)))
-        say(f"{verb}{ranks}: {net}{size:,} weights; the model goes to {self.path}")
-        self.row = self.bar.add_task(self._title(), total=self.total, status="compiling")
+        if task.start is not None and not epochs_done:
+            verb = "Training further"
+        ranks = f" on {self.ranks} ranks" if self.ranks > 1 else ""
+        say(f"{verb}{ranks}: {_describe_size(task)}; the model goes to {self.path}")
+        self.row = self.bar.add_task(self.stage, total=self.all_batches, status="compiling")
         if console.is_terminal:
             self.bar.start()
 
     def step(self, loss: float | None, count: float) -> None:
         now = time.perf_counter()
-        self.steps += 1
+        self.batches += 1
         if loss is not None:
-            self.loss = loss if math.isnan(self.loss) else 0.9 * self.loss + 0.1 * loss
-        if self.steps == 1:  # Its time is mostly compilation, which would spoil the forecast.
+            self.smoothed_loss = (
+                loss if math.isnan(self.smoothed_loss) else 0.9 * self.smoothed_loss + 0.1 * loss
+            )
+        if (
+            self.batches == 1
+        ):  # Its time is mostly compilation, which would spoil the estimate of what is left.
             self.began = now
             return
         self.items += count
-        rate = (self.steps - 1) / (now - self.began)
+        seconds = now - self.began
+        rate = (self.batches - 1) / seconds
         speed = (
-            f"{self.items / (now - self.began):,.0f} {self.task.unit}/s"
-            if self.task.unit
-            else f"{rate:,.1f} batches/s"
+            f"{self.items / seconds:,.0f} {self.task.unit}/s" if self.task.unit else f"{rate:,.1f} batches/s"
         )
-        left = timedelta(seconds=round(max(0, self.total - self.steps) / rate))
-        status = f"loss {figure(self.loss)}  {speed}  {left} left"
-        self.bar.update(self.row, completed=self.steps, description=self._title(), status=status)
-        if not console.is_terminal and now - self.logged > _LOG_SECONDS:
-            self.logged = now
-            say(f"{self._title()}  {status}")
+        left = timedelta(seconds=round(max(0, self.all_batches - self.batches) / rate))
+        status = f"loss {figure(self.smoothed_loss)}  {speed}  {left} left"
+        self.bar.update(self.row, completed=self.batches, description=self.stage, status=status)
+        if not console.is_terminal and now - self.last_line > _LOG_SECONDS:
+            self.last_line = now
+            say(f"{self.stage}  {status}")
 
     def epoch(self, epoch: Epoch, is_best: bool, path: Path | None) -> None:
-        self.saved, self.path, self.current = epoch.number, path, epoch.number + 1
-        if epoch.number % -(-self.epochs // _EPOCH_LINES) and epoch.number not in (1, self.epochs):
+        self.saved_epoch, self.path = epoch.number, path
+        self.stage = f"epoch {epoch.number + 1}/{self.epochs}"
+        every = math.ceil(self.epochs / _EPOCH_LINES)
+        is_reported = epoch.number % every == 0 or epoch.number in (1, self.epochs)
+        if not (is_reported and self.task.steps_per_epoch):
             return
-        self.logged = time.perf_counter()
-        loss = "as fitted" if epoch.train_loss is None else f"loss {figure(epoch.train_loss)}"
+        self.last_line = time.perf_counter()
+        if epoch.train_loss is not None:
+            loss = f"loss {figure(epoch.train_loss)}"
+        else:
+            loss = "as fitted" if self.task.start is None else "as started"
+        best = "  (best)" if is_best else ""
         say(
             f"epoch {epoch.number}/{self.epochs}  {loss}  validation {measure(epoch.score)}  "
-            f"{epoch.seconds:.1f} s{'  (best)' * is_best}"
+            f"{epoch.seconds:.1f} s{best}"
         )
 
     def last_fit(self, batches: int) -> None:
         say("a last fit learns from the validation part too")
-        self.total, self.current = self.steps + batches, 0
-        self.bar.update(self.row, total=self.total)
+        self.stage, self.all_batches = "last fit", self.batches + batches
+        self.bar.update(self.row, total=self.all_batches)
 
     def note(self, text: str) -> None:
         say(text)
 
     def close(self) -> None:
+        """Takes the bar off the terminal."""
         if self.bar.live.is_started:
             self.bar.stop()
 
-    def _title(self) -> str:
-        return f"epoch {self.current}/{self.epochs}" if self.current else "last fit"
+
+def _describe_size(task: Task) -> str:
+    """The net in a few words, such as "gru, 1 × 64, 13,057 weights"."""
+    settings, weights = task.model.settings, task.model.fresh_weights(np.random.default_rng(0))
+    layers = f"{settings.cell_name}, {settings.layers} × {settings.hidden}, " if "rnn" in weights else ""
+    return f"{layers}{sum(map(np.size, pytree.leaves(weights))):,} weights"

@@ -1,4 +1,4 @@
-"""``loopgrad sample``."""
+"""``loopgrad sample``: writes text with a text model, a character at a time."""
 
 from typing import Annotated
 
@@ -29,7 +29,7 @@ def sample(
     characters = model.characters(prompt, length, temperature, seed)
     if unseen := int((model.ids(prompt) == UNKNOWN).sum()):
         say(f"The model never saw {unseen} of the prompt's characters, and reads them as one unknown.")
-    first = next(characters, "")  # It waits for the compiler.
+    first = next(characters, "")  # The first takes longest, so signs of life go on until it comes.
     end_signs()
     print(prompt + first, end="")
     for character in characters:

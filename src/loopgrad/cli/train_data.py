@@ -8,22 +8,17 @@ from typing import Annotated
 import typer
 
 from loopgrad.cli.option_groups import with_option_groups
-from loopgrad.cli.reading import (
-    Classes,
-    Ignore,
-    MissingOption,
-    ReadingOptions,
-    TableFile,
-    Target,
-)
+from loopgrad.cli.reading import Classes, Ignore, MissingOption, ReadingOptions, TableFile, Target
 from loopgrad.cli.training import TrainingOptions
 from loopgrad.readers import read_wav
 from loopgrad.tasks.audio import MODELS as AUDIO_MODELS
 from loopgrad.tasks.audio import AudioTask
 from loopgrad.tasks.sequences import MODELS as SEQUENCES_MODELS
-from loopgrad.tasks.sequences import Examples, SequencesTask, is_ts
+from loopgrad.tasks.sequences import Examples, SequencesTask
+from loopgrad.tasks.settings import Choices
 from loopgrad.tasks.table import MODELS as TABLE_MODELS
 from loopgrad.tasks.table import TableTask
+from loopgrad.tasks.task import Earlier
 
 
 @with_option_groups
@@ -58,19 +53,27 @@ def sequences(
     missing: Annotated[
         list[str] | None, typer.Option(metavar="LABEL", help="A label that means none.")
     ] = None,
+    convolutions: Annotated[
+        bool | None,
+        typer.Option(
+            "--convolutions/--no-convolutions",
+            help="Whether random convolutions help the net on numbers. An export is far smaller without.",
+        ),
+    ] = None,
     *,
     reading: ReadingOptions,
     options: TrainingOptions,
 ) -> None:
     """Give each sequence, of numbers or of characters, one class or number."""
-    if not is_ts(file):
-        examples = Examples.from_table(reading.source(file).table(), target, text, ignore or ())
-    elif target or text or ignore:
-        raise ValueError("a .ts file has no columns, so --target, --text and --ignore do not apply")
-    else:
-        examples = Examples.from_ts(reading.source(file))
-    examples = examples if classes is None else replace(examples, classes=classes)
-    options.train(partial(SequencesTask, examples.without(missing or ())), SEQUENCES_MODELS, [file])
+
+    def build(choices: Choices, earlier: Earlier) -> SequencesTask:
+        meta = earlier.start.meta if earlier.start else None
+        examples = Examples.from_file(reading.source(file), target, text, ignore or (), meta)
+        if classes is not None:
+            examples = replace(examples, classes=classes)
+        return SequencesTask(examples.without(missing or ()), choices, earlier, convolutions)
+
+    options.train(build, SEQUENCES_MODELS, [file])
 
 
 @with_option_groups

@@ -1,18 +1,17 @@
-"""``loopgrad train text``."""
+"""``loopgrad train text``: trains a model of the next character, and prints a sample of it."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from loopgrad import parallel
 from loopgrad.cli.common import say
 from loopgrad.cli.option_groups import with_option_groups
-from loopgrad.cli.reading import (
-    EncodingOption,
-)
+from loopgrad.cli.reading import EncodingOption
 from loopgrad.cli.training import TrainingOptions
 from loopgrad.readers.source import Source
+from loopgrad.tasks.settings import Choices
 from loopgrad.tasks.task import Earlier
 from loopgrad.tasks.text import MODELS, TextModel, TextTask, built_in_text, read_text
 
@@ -31,7 +30,7 @@ def text(
 ) -> None:
     """Learn to predict the next character. The last 10% of the text validates."""
 
-    def build(choices: dict[str, Any], earlier: Earlier) -> TextTask:
+    def build(choices: Choices, earlier: Earlier) -> TextTask:
         if file is None:
             return TextTask(built_in_text(), _QUICK | choices, earlier)
         return TextTask(read_text(Source(file, encoding)), choices, earlier)

@@ -35,7 +35,7 @@ class AudioWeights:
 
 def dry_gain(model: TrainedModel) -> float:
     """How much of its input an audio model adds to its output."""
-    return model.meta.get("dry_gain", 1.0)
+    return model.meta["dry_gain"]
 
 
 def plain_weights(model: TrainedModel, passed_gain: float) -> AudioWeights:

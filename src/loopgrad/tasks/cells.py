@@ -1,4 +1,4 @@
-"""A user's own cell, named as ``FILE.py:NAME``."""
+"""Loads a user's own recurrent cell, which the option ``--cell`` names as ``FILE.py:NAME``."""
 
 import hashlib
 import importlib.util
@@ -9,13 +9,15 @@ from types import ModuleType
 from loopgrad import nn
 
 MODULE_PREFIX = "loopgrad_user_cell_"
+"""Starts the name of each loaded file's module, so that the command can tell a user's error from ours."""
 
 
 def find_cell(spec: str) -> type[nn.Cell]:
+    """Runs the file of a ``FILE.py:NAME``, and returns its subclass of ``nn.Cell`` with that name."""
     file, _, name = spec.rpartition(":")
     if not file.endswith(".py") or not name:
         raise ValueError(f"the cell must be rnn, gru, lstm or FILE.py:NAME, not {spec!r}")
-    module = _run_file(Path(file))
+    module = _import_file(Path(file))
     cells = {
         key: value
         for key, value in vars(module).items()
@@ -27,8 +29,16 @@ def find_cell(spec: str) -> type[nn.Cell]:
     return cells[name]
 
 
-def _run_file(path: Path) -> ModuleType:
-    """Runs each version of a file once, so that its classes stay the same ones."""
+def cell_file(spec: str | None) -> Path | None:
+    """The file of a ``FILE.py:NAME``; None for a built-in cell, or for no cell."""
+    return Path(spec.rpartition(":")[0]) if spec and ":" in spec else None
+
+
+def _import_file(path: Path) -> ModuleType:
+    """Imports a Python file under a name made from its path and content.
+
+    An unchanged file thus runs once and keeps the same classes, while an edited one runs again.
+    """
     source = path.read_bytes()
     name = MODULE_PREFIX + hashlib.sha256(bytes(path.resolve()) + source).hexdigest()[:16]
     if name not in sys.modules:

@@ -14,7 +14,8 @@ def migrate(kind: str, meta: Meta) -> Meta:
         return {"reach": 6.0, "bend": None} | meta
     if kind == "audio":
         # Format 1 removed no delay, so its net has learned whatever delay the recordings had.
-        return {"delay": None} | meta
+        # Formats 1 and 2 added the input to the net's output at its full level.
+        return {"delay": None, "dry_gain": 1.0} | meta
     if kind == "series" and "variant" not in meta:
         # Format 1 had one kind of forecaster, without quantiles, and at most one key column.
         group = [meta["group"]] if isinstance(meta["group"], str) else meta["group"]

@@ -1,7 +1,6 @@
-"""Where results may be written."""
+"""Names for output files, and checks that writing one will neither fail late nor destroy something."""
 
 import contextlib
-import itertools
 import os
 from collections.abc import Iterable
 from pathlib import Path
@@ -11,12 +10,15 @@ import safetensors
 
 def fresh_path(stem: str | Path, suffix: str) -> Path:
     """The first of ``stem.suffix``, ``stem-2.suffix``, ... that does not exist."""
-    names = (f"{stem}{f'-{n}' if n > 1 else ''}{suffix}" for n in itertools.count(1))
-    return Path(next(name for name in names if not os.path.lexists(name)))
+    name, number = f"{stem}{suffix}", 1
+    while os.path.lexists(name):
+        number += 1
+        name = f"{stem}-{number}{suffix}"
+    return Path(name)
 
 
 def check_picture(path: Path, inputs: Iterable[Path | None] = ()) -> None:
-    """A page or picture may replace an earlier one, but no model, whatever that was named."""
+    """As ``check_output``, for a page or a picture. It may replace an earlier one, but never a model."""
     check_output(path, inputs)
     if path.is_file():
         with contextlib.suppress(safetensors.SafetensorError), safetensors.safe_open(path, framework="np"):
@@ -24,7 +26,7 @@ def check_picture(path: Path, inputs: Iterable[Path | None] = ()) -> None:
 
 
 def check_output(path: Path, inputs: Iterable[Path | None] = (), force: bool = True) -> None:
-    """Refuses, before any work, a path that cannot be written or that is an input under any name.
+    """Refuses, before any work, a path that cannot be written, or that is one of the ``inputs``.
 
     Without ``force`` it also refuses any file that exists.
     """
@@ -37,7 +39,7 @@ def check_output(path: Path, inputs: Iterable[Path | None] = (), force: bool = T
             )
         if not force:
             raise ValueError(f"{path} exists; choose another name, or pass --force to replace it")
-        if not path.is_file():
+        if not path.is_file():  # A device or a pipe is written in place, so its folder does not matter.
             return
     folder = Path(os.path.realpath(path)).parent
     if not folder.is_dir():

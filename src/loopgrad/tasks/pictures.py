@@ -1,4 +1,4 @@
-"""What a task shows of its trained model on the validation part, for the report."""
+"""The pictures that a task adds to the training report. Each holds plain data and writes its own HTML."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,86 +10,96 @@ import numpy as np
 from loopgrad.show import plots
 from loopgrad.show.plots import Panel, line, short
 
-MOST_CLASSES = 24
-COLOURS = ["#222222", "#0072b2", "#e69f00", "#009e73"]
+COLOURS = ["#222222", "#0072b2", "#e69f00", "#009e73"]  # told apart with any colour vision
+MOST_CLASSES = 24  # that a confusion matrix shows one by one
+_RIGHT_RGB, _WRONG_RGB = "86, 180, 233", "230, 159, 0"
 
 
 class Picture(Protocol):
-    """A part of the report that a task adds."""
+    """A section of the report."""
 
     def html(self) -> str: ...
 
 
 @dataclass(frozen=True)
-class Confusion:
-    labels: Sequence[str]
-    actual: np.ndarray  # indices into the labels
-    predicted: np.ndarray
-
-    def html(self) -> str:
-        return _confusion(self)
-
-
-@dataclass(frozen=True)
 class Curves:
+    """A plot of up to four lines, each given by its name as ``(x, y)``."""
+
     title: str
     x_label: str
     y_label: str
-    lines: dict[str, tuple[np.ndarray, np.ndarray]]  # name: (x, y)
+    lines: dict[str, tuple[np.ndarray, np.ndarray]]
 
     def html(self) -> str:
-        return plots.figures([_curves(self)])
+        def draw(axes: Any) -> None:
+            for (name, (x, y)), colour in zip(self.lines.items(), COLOURS):
+                line(axes, x, y, color=colour, label=short(name, 44))
+            axes.set(xlabel=short(self.x_label, 40), ylabel=short(self.y_label, 30))
+            few_ticks(axes)
+
+        return plots.figures([Panel(self.title, 3.0, draw)])
 
 
-def _curves(curves: Curves) -> Panel:
-    def draw(axes: Any) -> None:
-        for (name, (x, y)), colour in zip(curves.lines.items(), COLOURS):
-            line(axes, x, y, color=colour, label=short(name, 44))
-        axes.set(xlabel=short(curves.x_label, 40), ylabel=short(curves.y_label, 30))
-        few_ticks(axes)
+@dataclass(frozen=True)
+class Confusion:
+    """A confusion matrix. ``actual`` and ``predicted`` hold an index into ``labels`` for each row."""
 
-    return Panel(curves.title, 3.0, draw)
+    labels: Sequence[str]
+    actual: np.ndarray
+    predicted: np.ndarray
+
+    def html(self) -> str:
+        row_names, column_names, counts = self._counts()
+        rows = []
+        for i, (name, row) in enumerate(zip(row_names, counts)):
+            cells = [f"<th>{escape(name)}</th>"]
+            for j, count in enumerate(row):
+                rgb, opacity = _RIGHT_RGB if i == j else _WRONG_RGB, np.sqrt(count / max(row.sum(), 1))
+                cells.append(f'<td style="background: rgba({rgb}, {opacity:.2f})">{count or ""}</td>')
+            rows.append("".join(cells))
+        table = html_table("The confusion matrix", ["actual \\ predicted", *map(escape, column_names)], rows)
+        return (
+            f"<h2>Confusion matrix, on the validation part</h2>{table}"
+            '<p class="note">Blue is right, orange is wrong; darker is a larger share of the row.</p>'
+        )
+
+    def _counts(self) -> tuple[list[str], list[str], np.ndarray]:
+        """The names of the rows and of the columns, and the matrix, with the rarer classes pooled.
+
+        Those share a row but have two columns, so that a mistake among them lies off the diagonal.
+        """
+        sizes = np.bincount(self.actual, minlength=len(self.labels))
+        shown = np.sort(np.argsort(-sizes, kind="stable")[:MOST_CLASSES])
+        row_names = [self.labels[code] for code in shown]
+        column_names, pooled = list(row_names), len(shown)
+        if pooled < len(sizes):
+            row_names.append(f"{len(sizes) - pooled:,} rarer classes")
+            column_names += ["the right rarer class", "a wrong rarer class"]
+        place = np.full(len(sizes), pooled)
+        place[shown] = np.arange(pooled)
+        is_wrong_rarer = (place[self.predicted] == pooled) & (self.predicted != self.actual)
+        counts = np.zeros((len(row_names), len(column_names)), int)
+        np.add.at(counts, (place[self.actual], place[self.predicted] + is_wrong_rarer), 1)
+        return row_names, column_names, counts
 
 
 def few_ticks(axes: Any) -> None:
-    """As many as a narrow figure has room for."""
+    """Limits the ticks on the x axis of Matplotlib axes to as many as the figure's width has room for."""
     most, locator = int(axes.figure.get_figwidth()) + 1, axes.xaxis.get_major_locator()
-    if hasattr(locator, "maxticks"):  # of dates
+    if hasattr(locator, "maxticks"):  # an axis of dates
         locator.minticks, locator.maxticks = 2, dict.fromkeys(locator.maxticks, most + 1)
     else:
         locator.set_params(nbins=most)
 
 
 def html_table(label: str, headings: list[str], rows: list[str]) -> str:
-    """It scrolls where it does not fit, by key too."""
+    """A table that scrolls, by keyboard too, where it does not fit.
+
+    Args:
+        label: Its name for screen readers.
+        headings: Each column's heading, already escaped.
+        rows: Each row's cells, as HTML.
+    """
     rows = ["".join(f"<th>{heading}</th>" for heading in headings), *rows]
     table = "".join(f"<tr>{row}</tr>" for row in rows)
     return f'<div class="table" tabindex="0" role="region" aria-label="{label}"><table>{table}</table></div>'
-
-
-def _confusion(confusion: Confusion) -> str:
-    actual, predicted = confusion.actual, confusion.predicted
-    sizes = np.bincount(actual, minlength=len(confusion.labels))
-    shown = np.sort(np.argsort(-sizes, kind="stable")[:MOST_CLASSES])
-    names, rare = [escape(confusion.labels[code]) for code in shown], len(shown)
-    place = np.full(len(sizes), rare)
-    place[shown] = np.arange(rare)
-    # The rarer classes share a row, but two columns, so that a mistake among them is off the diagonal.
-    columns = place[predicted] + ((place[predicted] == rare) & (predicted != actual))
-    is_folded = rare < len(sizes)
-    counts = np.zeros((rare + is_folded, rare + 2 * is_folded), int)
-    np.add.at(counts, (place[actual], columns), 1)
-    rows = []
-    for i, (name, row) in enumerate(zip([*names, f"{len(sizes) - rare:,} rarer classes"], counts)):
-        cells = (
-            f'<td style="background: rgba({"86, 180, 233" if i == j else "230, 159, 0"}, '
-            f'{np.sqrt(count / max(row.sum(), 1)):.2f})">{count or ""}</td>'
-            for j, count in enumerate(row)
-        )
-        rows.append(f"<th>{name}</th>{''.join(cells)}")
-    headings = ["actual \\ predicted", *names, *["the right rarer class", "a wrong rarer class"] * is_folded]
-    table = html_table("The confusion matrix", headings, rows)
-    return (
-        f"<h2>Confusion matrix, on the validation part</h2>{table}"
-        '<p class="note">Blue is right, orange is wrong; darker is a larger share of the row.</p>'
-    )

@@ -1,4 +1,4 @@
-"""Sequences of unequal lengths to padded batches."""
+"""Runs models on sequences of unequal lengths, by padding them into time-major batches."""
 
 from collections.abc import Callable, Iterator, Sequence
 
@@ -6,11 +6,11 @@ import numpy as np
 
 from loopgrad.runtime.activity import tracked
 
-PADDED_STEPS = 2**15
+PADDED_STEPS = 2**15  # the most T × B of a batch, unless one sequence is longer
 
 
 def padded(arrays: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-    """(T, B, ...) with zeros after each row's end, and the lengths (B,)."""
+    """Stacks arrays ``(steps, ...)`` into ``(T, B, ...)``, padded with zeros. Also gives their lengths."""
     lengths = np.array([len(array) for array in arrays])
     batch = np.zeros((lengths.max(), len(arrays), *arrays[0].shape[1:]), arrays[0].dtype)
     for row, array in enumerate(arrays):
@@ -19,7 +19,7 @@ def padded(arrays: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
 
 
 def of_like_length(lengths: Sequence[int]) -> Iterator[np.ndarray]:
-    """Indices in batches of bounded padded size, so that one long sequence does not lengthen them all."""
+    """Groups the sequences' indices into batches, longest first, so that little of a batch is padding."""
     order, batches = np.argsort(lengths, kind="stable")[::-1], []
     while len(order):
         rows = max(1, PADDED_STEPS // max(1, lengths[order[0]]))
@@ -31,7 +31,16 @@ def of_like_length(lengths: Sequence[int]) -> Iterator[np.ndarray]:
 def along(
     spans: Sequence[slice], steps: np.ndarray, run: Callable[[np.ndarray, np.ndarray], Sequence[np.ndarray]]
 ) -> list[np.ndarray]:
-    """Calls ``run(xs, lengths)`` on spans of ``steps``, and lays its results out alike, 0 elsewhere."""
+    """Runs a function on several sequences that lie end to end in one array.
+
+    Args:
+        spans: Each sequence's slice of ``steps``.
+        steps: ``(all steps, ...)``.
+        run: From a padded batch ``(T, B, ...)`` and its lengths, to any number of arrays ``(T, B, ...)``.
+
+    Returns:
+        Each of those arrays, laid out as ``steps`` is, with zeros outside the spans.
+    """
     results: list[np.ndarray] = []
     for rows in of_like_length([span.stop - span.start for span in spans]):
         xs, lengths = padded([steps[spans[row]] for row in rows])

@@ -1,5 +1,9 @@
-"""One self-contained page on a training run: its score, its pictures, and how its gradient flows."""
+"""The page of ``--report``: a run's verdict and score, its pictures, learning curves and gradient flow.
 
+The page is one HTML file that needs no network. Users' text is escaped wherever it enters.
+"""
+
+from collections.abc import Iterable
 from html import escape
 from pathlib import Path
 from typing import Any
@@ -11,77 +15,101 @@ from loopgrad.show import plots
 from loopgrad.show.flow import page
 from loopgrad.show.plots import Panel, line, short
 from loopgrad.storage import write_atomically
-from loopgrad.tasks.model import FlowCase
+from loopgrad.tasks.model import FlowCase, Model
 from loopgrad.tasks.pictures import COLOURS
 from loopgrad.tasks.run import Run
 from loopgrad.tasks.score import Score
 from loopgrad.tasks.task import Task
 
 
-def write_report(path: str | Path, run: Run, task: Task) -> None:
-    """Writes the page, with the task's own ``pictures`` and ``flow_example``."""
-    title = f"loopgrad: {run.model.kind} model" + (f" {run.path.name}" if run.path else "")
-    parts = [_verdict(run.score), _score(run.score)]
-    parts += [picture.html() for picture in task.pictures(run.model, run.validated or run.model.weights)]
-    parts += ["<h2>Learning curve</h2>", plots.figures(_learning_curves(run))]
-    if (case := task.flow_example(run.model)) is not None:
-        parts.append(_flow(case))
-    parts += ["<h2>How the data were read</h2>", _list(task.notes), "<h2>Settings</h2>", _settings(run)]
+def write_report(path: str | Path, run: Run[Model], task: Task) -> None:
+    """Writes the page on a finished run of that task."""
+    model = run.model
+    title = f"loopgrad: {model.kind} model" + (f" {run.path.name}" if run.path else "")
+    held = f"<p>The model file holds {escape(task.describe_result(model, run.best_epoch))}.</p>"
+    parts = [_verdict(run.score), _score(run), held]
+    parts += [picture.html() for picture in task.pictures(model, run.validated or model.weights)]
+    if run.history[-1].number > 0:  # A model that was fitted outright has no curve.
+        parts += ["<h2>Learning curve</h2>", plots.figures(_learning_curves(run))]
+    if (case := task.flow_example(model)) is not None:
+        parts.append(_gradient_flow(case))
+    parts += ["<h2>How the data were read</h2>", _bullets(task.notes)]
+    if model.weights:
+        parts += ["<h2>Settings</h2>", _settings(model)]
     write_atomically(path, plots.document(title, "\n".join(parts)))
 
 
 def _verdict(score: Score) -> str:
+    """The opening sentence, on whether the model is worth using."""
     verdict = score.verdict()
     if verdict.is_good:
         return f'<p class="lead"><b>{escape(verdict.headline)}:</b> {escape(verdict.reason)}</p>'
     return f'<p class="warning">{escape(verdict.headline)}: {escape(verdict.reason)}</p>'
 
 
-def _score(score: Score) -> str:
+def _score(run: Run[Model]) -> str:
+    """The validation score beside the baseline's, and the remarks on it."""
+    score, remarks = run.score, list(run.score.remarks)
+    if not score.count:
+        return _bullets(remarks)
+    if run.history[-1].number > 0:
+        remarks.append("these rows also chose the best epoch, so new data may score a little worse")
     return (
-        f"<p>Validation {score.metric_name} <b>{score.value:#.4g}</b> "
-        f"on {score.count:,} items; {escape(score.baseline_name)} gives <b>{score.baseline:#.4g}</b>.</p>"
-    ) + _list([*score.remarks, "these rows also chose the best epoch, so new data may score a little worse"])
+        f"<p>Validation {score.metric_name} <b>{_digits(score.value)}</b> on {score.count:,} items; "
+        f"{escape(score.baseline_name)} gives <b>{_digits(score.baseline)}</b>.</p>{_bullets(remarks)}"
+    )
 
 
-def _list(lines: Any) -> str:
-    return "<ul>" + "".join(f"<li>{escape(line)}</li>" for line in lines) + "</ul>"
+def _digits(value: float) -> str:
+    """Four significant digits, without the point that Python leaves after a whole number such as 1634."""
+    return f"{value:#.4g}".removesuffix(".")
 
 
-def _settings(run: Run) -> str:
-    settings = vars(run.model.settings) | {"cell": run.model.settings.cell_name}
-    unused = () if "rnn" in run.model.weights else ("cell", "window")
-    return f"<p>{escape(', '.join(f'{k} {v}' for k, v in settings.items() if k not in unused))}</p>"
+def _bullets(lines: Iterable[str]) -> str:
+    return "<ul>" + "".join(f"<li>{escape(text)}</li>" for text in lines) + "</ul>"
 
 
-def _learning_curves(run: Run) -> list[Panel]:
-    def epochs(axes: Any, found: dict[int, float], **style: Any) -> None:
-        line(axes, list(found), np.array(list(found.values()), float), **style)
+def _settings(model: Model) -> str:
+    """The settings that apply to the model, as one paragraph."""
+    settings = vars(model.settings) | {"cell": model.settings.cell_name}
+    if "rnn" not in model.weights:
+        del settings["cell"], settings["window"]
+    return f"<p>{escape(', '.join(f'{name} {value}' for name, value in settings.items()))}</p>"
+
+
+def _learning_curves(run: Run[Model]) -> list[Panel]:
+    """Plots by epoch: the training loss, the validation score, and any other loss that chose the epoch."""
+    score, kept = run.score, f"kept: epoch {run.best_epoch}"
+
+    def by_epoch(axes: Any, values: dict[int, float], **style: str) -> None:
+        line(axes, list(values), np.array(list(values.values()), float), **style)
         axes.set_xlabel("epoch")
         axes.locator_params(axis="x", integer=True, min_n_ticks=1, nbins=6)
 
-    def training(axes: Any) -> None:
-        epochs(
-            axes, {e.number: e.train_loss for e in run.history if e.train_loss is not None}, color=COLOURS[0]
-        )
+    def training_loss(axes: Any) -> None:
+        losses = {epoch.number: epoch.train_loss for epoch in run.history if epoch.train_loss is not None}
+        by_epoch(axes, losses, color=COLOURS[0])
 
-    def validation(axes: Any) -> None:
-        epochs(axes, {e.number: e.score.value for e in run.history}, color=COLOURS[1], label="model")
-        axes.axhline(
-            run.score.baseline, color="gray", linestyle="--", label=short(run.score.baseline_name, 44)
-        )
-        axes.plot(
-            run.best_epoch, run.score.value, "o", color=COLOURS[2], label=f"kept: epoch {run.best_epoch}"
-        )
+    def validation_score(axes: Any) -> None:
+        by_epoch(axes, {e.number: e.score.value for e in run.history}, color=COLOURS[1], label="model")
+        axes.axhline(score.baseline, color="gray", linestyle="--", label=short(score.baseline_name, 44))
+        axes.plot(run.best_epoch, score.value, "o", color=COLOURS[2], label=kept)
 
-    measure = run.score.metric_name
-    return [
-        Panel("Training loss", 2.8, training, True),
-        Panel(f"Validation {measure}", 2.4, validation, True),
+    def validation_loss(axes: Any) -> None:
+        by_epoch(axes, {e.number: e.score.objective for e in run.history}, color=COLOURS[1], label="model")
+        axes.plot(run.best_epoch, score.objective, "o", color=COLOURS[2], label=kept)
+
+    panels = [
+        Panel("Training loss", 2.8, training_loss, True),
+        Panel(f"Validation {score.metric_name}", 2.4, validation_score, True),
     ]
+    if score.loss is not None:
+        panels.append(Panel("Validation loss, which chose the epoch", 2.4, validation_loss, True))
+    return panels
 
 
-def _flow(case: FlowCase) -> str:
+def _gradient_flow(case: FlowCase) -> str:
+    """The section on how far back in time the gradient of the task's example reaches."""
     flows = lg.gradient_flow(case.loss, *case.args)
     body = page.body(flows, case.labels, unseen=case.unseen)
     return f"<h2>Gradient flow</h2><p>Of {escape(case.description)}.</p>{body}"

@@ -1,10 +1,19 @@
-"""The means and gains that turn a model's inputs into standard scores."""
+"""The means and gains that turn a model's inputs into standard scores, ``(x - mean) * gain``."""
+
+from collections.abc import Sequence
 
 import numpy as np
 
+from loopgrad.readers.table import listed
+
+FAR = 6.0  # standard deviations of the earlier data, beyond which new data are worth a note
+
 
 def moments(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each column's mean and standard deviation without its NaNs; 0 and 0 where it has only those."""
+    """The mean and the standard deviation of each column of ``(rows, columns)``, without its NaNs.
+
+    Both are 0 for a column of NaNs alone. A deviation that is mere rounding is 0 too.
+    """
     known = ~np.isnan(values)
     count = np.maximum(known.sum(axis=0), 1)
     mean = np.where(known, values, 0).sum(axis=0, dtype=np.float64) / count
@@ -13,5 +22,21 @@ def moments(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def reciprocal(spread: np.ndarray) -> np.ndarray:
-    """The gain that scales to a spread of 1. A column that never varied taught nothing, and gets 0."""
+    """The gain that scales each spread to 1. A column that never varied taught nothing, and gets 0."""
     return np.divide(1, spread, out=np.zeros_like(spread), where=spread > 0)
+
+
+def continued_gain(earlier: Sequence[float] | np.ndarray, new: np.ndarray) -> np.ndarray:
+    """An earlier model's gains, on which its weights depend; the ``new`` ones where it saw no variation."""
+    return np.where(np.asarray(earlier) > 0, earlier, new)
+
+
+def far_note(names: Sequence[str], standard_scores: np.ndarray) -> list[str]:
+    """A note on each column of ``(rows, columns)`` that mostly lies far outside an earlier model's data."""
+    is_far = np.sum(np.abs(standard_scores) > FAR, axis=0) > np.sum(~np.isnan(standard_scores), axis=0) / 2
+    if not is_far.any():
+        return []
+    return [
+        f"{listed([name for name, far in zip(names, is_far) if far])}: far from the earlier model's values, "
+        "whose scaling is kept; if the units have changed, convert them or train without --from"
+    ]

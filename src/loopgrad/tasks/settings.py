@@ -1,21 +1,25 @@
-"""The recipe of a training run."""
+"""The hyperparameters of a training run.
+
+A task fills them in from the user's choices and its own defaults. They are then kept in the model file.
+"""
 
 import math
 from dataclasses import dataclass
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from loopgrad import nn
 from loopgrad.tasks.cells import find_cell
 
-BUILT_IN: dict[str, Any] = {"rnn": nn.RNN, "gru": nn.GRU, "lstm": nn.LSTM}
-SIZES = ("hidden", "layers", "batch", "window", "seed")
-"""The settings that, with the cell, must stay as they were when a run is resumed."""
+Choices: TypeAlias = dict[str, Any]
+"""Some of the fields of ``Settings``, by name: those that the user chose, or a task's defaults."""
 
-_LARGEST = 2**25
-_WHOLE_NUMBERS = {
+BUILT_IN: dict[str, type[nn.RNN | nn.GRU | nn.LSTM]] = {"rnn": nn.RNN, "gru": nn.GRU, "lstm": nn.LSTM}
+
+_MOST_SQUARED_UNITS = 2**25  # layers × hidden², which the memory for training grows with
+_WHOLE_NUMBER_RANGES = {
     "hidden": (0, 16_384),
     "layers": (1, 64),
     "epochs": (1, math.inf),
@@ -27,29 +31,50 @@ _WHOLE_NUMBERS = {
 
 @dataclass(frozen=True)
 class Settings:
+    """A model's sizes, and how it is trained. Each task has its own defaults, which replace those below.
+
+    Attributes:
+        cell: ``"rnn"``, ``"gru"``, ``"lstm"``, ``"FILE.py:NAME"`` or a subclass of ``lg.nn.Cell``.
+        hidden: The units in each layer.
+        layers: The stacked layers, up to 64. ``layers * hidden**2`` may be at most 2²⁵.
+        epochs: The most passes over the data.
+        batch: The rows in a batch, over all MPI ranks.
+        window: The time steps that a gradient goes back. A forecaster reads only these steps.
+        lr: The first learning rate.
+        seed: The seed of the first weights, the validation split, the batches and dropout.
+        clip: The limit on the gradient's global norm.
+        weight_decay: AdamW's decay.
+        dropout: The share of units to drop in training.
+        patience: Stop after this many epochs without a better validation score; None never stops early.
+        schedule: ``"cosine"``, which takes the learning rate to 0 by the last epoch's end, or ``"constant"``.
+        average: If not 0, the decay of a moving average of the weights, which is what is scored and kept.
+
+    Raises:
+        ValueError: If a setting is out of its range.
+
+    Examples:
+        >>> from loopgrad.tasks.settings import Settings
+        >>> Settings(cell="LSTM", hidden=8).cell_name
+        'lstm'
+    """
+
     cell: str | type[nn.Cell] = "gru"
-    """``rnn``, ``gru``, ``lstm``, ``FILE.py:NAME`` or a cell's class."""
     hidden: int = 64
     layers: int = 1
     epochs: int = 20
     batch: int = 32
     window: int = 64
-    """Steps that a gradient goes back."""
     lr: float = 0.003
     seed: int = 0
     clip: float = 1.0
-    """The limit on the gradient's global norm."""
     weight_decay: float = 0.0
     dropout: float = 0.0
     patience: int | None = None
-    """Stop after this many epochs without a better validation score."""
     schedule: str = "cosine"
-    """``cosine``, which takes the rate to 0 by the last epoch's end, or ``constant``."""
     average: float = 0.0
-    """If not 0, the decay of a moving average of the weights, which is what is scored and kept."""
 
     def __post_init__(self) -> None:
-        for name, (least, most) in _WHOLE_NUMBERS.items():
+        for name, (least, most) in _WHOLE_NUMBER_RANGES.items():
             value = getattr(self, name)
             if not isinstance(value, Integral) or not least <= int(value) <= most:
                 span = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
@@ -65,26 +90,29 @@ class Settings:
 
     @property
     def has_own_cell(self) -> bool:
+        """Whether the cell is the user's own, and not a built-in one."""
         return self.cell not in BUILT_IN
 
     @property
     def cell_name(self) -> str:
+        """The built-in cell's name, or the name of the user's class without its file."""
         return self.cell.rpartition(":")[2] if isinstance(self.cell, str) else self.cell.__name__
 
     def check_size(self) -> None:
-        if self.layers * self.hidden**2 > _LARGEST:
+        """Raises ``ValueError`` if layers of this size would take many gigabytes to train."""
+        if self.layers * self.hidden**2 > _MOST_SQUARED_UNITS:
             raise ValueError(
                 f"{self.layers} layer(s) of {self.hidden} units would take many gigabytes to train; "
-                f"layers × hidden² may be at most {_LARGEST:,}, as with 2 layers of 4096"
+                f"layers × hidden² may be at most {_MOST_SQUARED_UNITS:,}, as with 2 layers of 4096"
             )
 
     def recurrent(
         self, input_size: int, rng: np.random.Generator, bidirectional: bool = False
     ) -> nn.Recurrent:
+        """An untrained recurrent layer of this cell and these sizes, for inputs ``(T, B, input_size)``."""
         self.check_size()
         sizes = (input_size, self.hidden, self.layers)
-        options: dict[str, Any] = {"bidirectional": bidirectional, "dropout": self.dropout, "rng": rng}
         if isinstance(self.cell, str) and self.cell in BUILT_IN:
-            return BUILT_IN[self.cell](*sizes, **options)
+            return BUILT_IN[self.cell](*sizes, bidirectional=bidirectional, dropout=self.dropout, rng=rng)
         cell = find_cell(self.cell) if isinstance(self.cell, str) else self.cell
-        return nn.Recurrent(cell, *sizes, **options)
+        return nn.Recurrent(cell, *sizes, bidirectional=bidirectional, dropout=self.dropout, rng=rng)

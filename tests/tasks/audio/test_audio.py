@@ -4,6 +4,7 @@ import pytest
 from loopgrad.readers import read_wav
 from loopgrad.tasks.audio import train_audio
 from loopgrad.tasks.audio.alignment import measure_delay
+from loopgrad.tasks.model_file import load_model
 
 soundfile = pytest.importorskip("soundfile")
 SMALL = {"hidden": 8, "window": 32, "batch": 8}
@@ -84,10 +85,9 @@ def late(x, delay):
     [
         lambda x: np.tanh(4 * x),
         lambda x: -np.tanh(40 * x),
-        lambda x: np.convolve(np.tanh(4 * x), 0.7 ** np.arange(30))[: len(x)],
         lambda x: 0.5 * x + 0.7 * late(x, 700)[: len(x)],
     ],
-    ids=["drive", "inverted fuzz", "filter", "louder echo"],
+    ids=["drive", "inverted fuzz", "louder echo"],
 )
 def test_the_delay_is_where_the_response_starts(through, delay):
     assert measure_delay(plucks(), late(through(plucks()), delay), 8000) == pytest.approx(delay, abs=1)
@@ -120,3 +120,42 @@ def test_recordings_are_lined_up_and_equal_channels_are_one(command, tmp_path):
     assert (tmp_path / "o.flac").read_bytes()[:4] == b"fLaC"
     np.testing.assert_allclose(read_wav(tmp_path / "o.flac").samples[:, 0], target, atol=0.1)
     assert "are clipped" in command("predict m loud.wav --out loud.FLAC").err
+
+
+def low_pass(x, samples):
+    """A smooth filter, whose response begins at once but creeps in over some samples."""
+    t = np.arange(1, 12 * samples)
+    response = t**3 * np.exp(-t / samples)
+    return np.convolve(x, response / response.sum())[: len(x)]
+
+
+@pytest.mark.parametrize("delay", [0, 64, -30])
+@pytest.mark.parametrize(
+    "through",
+    [
+        lambda x: np.convolve(np.tanh(4 * x), 0.7 ** np.arange(30))[: len(x)],
+        lambda x: low_pass(x, 2),
+        lambda x: np.tanh(30 * low_pass(x, 1)),
+        lambda x: low_pass(np.tanh(30 * x), 1),
+    ],
+    ids=["drive then decay", "filter", "filter then fuzz", "fuzz then filter"],
+)
+def test_no_more_delay_is_removed_than_there_is(through, delay):
+    found = measure_delay(plucks(), late(through(plucks()), delay), 8000)
+    assert found == 0 if delay == 0 else delay - 8 <= found <= delay
+
+
+@pytest.mark.parametrize("delay", [0, 64])
+def test_no_more_delay_is_removed_from_an_amplifier_than_there_is(data, delay):
+    sound, target = (read_wav(data(f"audio/amp-{name}.wav")).samples[:, 0] for name in ("input", "target"))
+    assert max(0, delay - 6) <= measure_delay(sound, late(target, delay), 8000) <= delay
+
+
+@pytest.mark.parametrize(("sound_level", "target_level"), [(1, 1 / 50), (1, 1e-5), (1 / 50, 1), (1e-5, 1e-5)])
+def test_the_recording_levels_do_not_matter(sound_level, target_level, tmp_path):
+    sound = effect()[0][:, 0]
+    recordings = sound_level * sound, target_level * np.tanh(8 * sound) / 4
+    run = train_audio(*recordings, epochs=10, lr=0.03, out=tmp_path / "m", **SMALL)
+    errors = load_model(tmp_path / "m").predict(recordings[0])[:, 0] - recordings[1]
+    assert max(run.score.value, np.mean(errors**2) / np.mean(recordings[1] ** 2)) < 0.005
+    assert run.score.baseline == pytest.approx(0.0496, abs=0.001)

@@ -160,3 +160,11 @@ def test_a_model_comes_whole_from_its_file_and_resumes(tmp_path):
     np.testing.assert_array_equal(load_model(tmp_path / "m").probabilities(cases), model.probabilities(cases))
     resumed = train_sequences(cases, labels, epochs=2, resume=True, **options)
     assert len(resumed.history) == 2 and resumed.model.evaluate(cases, labels).value == 1
+
+
+def test_a_model_without_convolutions_is_small_and_resumes(command, tmp_path):
+    write_ts(tmp_path / "a.ts", *ramps(60))
+    trained = command(f"train sequences a.ts --no-convolutions --epochs 8 {SMALL}").json
+    assert trained["value"] == 1 and "net_share" not in trained
+    assert command("train sequences a.ts --out m --resume --epochs 9 --json").json["epochs"] == 9
+    assert not load_model("m").fitted and command("evaluate m a.ts --json").json["value"] == 1

@@ -1,15 +1,19 @@
-"""One label or number for each sequence, of numbers or of characters."""
+"""One class or number for each sequence, of numbers or of characters.
 
-from loopgrad.tasks.sequences.examples import Examples, is_ts
-from loopgrad.tasks.sequences.model import SequencesModel, SequencesRegressor
-from loopgrad.tasks.sequences.task import MODELS, SequencesTask, train_sequences
+``examples`` reads the sequences, ``model`` is the net, ``kernels`` and ``read_out`` are the random
+convolutions that help it on numbers, and ``task`` trains them.
+"""
+
+from loopgrad.tasks.sequences.examples import Examples
+from loopgrad.tasks.sequences.model import MODELS, SequencesModel, SequencesNet, SequencesRegressor
+from loopgrad.tasks.sequences.task import SequencesTask, train_sequences
 
 __all__ = [
     "MODELS",
     "Examples",
     "SequencesModel",
+    "SequencesNet",
     "SequencesRegressor",
     "SequencesTask",
-    "is_ts",
     "train_sequences",
 ]

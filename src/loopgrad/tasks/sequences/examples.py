@@ -1,10 +1,14 @@
-"""Labelled sequences from a ``.ts`` file, a table of texts, or Python lists."""
+"""Gathers labelled sequences from a ``.ts`` file, a table, or Python lists, for a task or a trained model.
+
+A *case* is one sequence: a text, or numbers ``(steps, channels)``. A table holds either a text in one column,
+or a sequence of numbers across each row.
+"""
 
 import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -14,27 +18,72 @@ from loopgrad.readers.levels import find_levels, level_codes
 from loopgrad.readers.source import Source
 from loopgrad.readers.table import as_column, counted
 from loopgrad.readers.text import format_of
+from loopgrad.tasks.continuing import check_columns
+from loopgrad.tasks.model import Data, Meta
+
+Cases: TypeAlias = list[str] | list[np.ndarray]
+"""Texts, or arrays of numbers; never a mix."""
 
 
 @dataclass(frozen=True)
 class Examples:
-    """Sequences, the table whose last column has their labels, and what a model keeps of their file."""
+    """Sequences to train on.
 
-    sequences: Any
+    Attributes:
+        sequences: The cases, as they were given.
+        table: A table of one column, which has each case's target.
+        meta: What a model keeps of how the file was read.
+        notes: Lines for the user on how it was read.
+        classes: Whether the targets are labels, or None if that is yet to be guessed.
+    """
+
+    sequences: Data
     table: Table
-    meta: dict[str, Any]
+    meta: Meta
     notes: Sequence[str] = ()
-    classes: bool | None = None  # whether the targets are labels, if that is known
+    classes: bool | None = None
+
+    @classmethod
+    def from_file(
+        cls,
+        source: Source,
+        target: str | None = None,
+        text: str | None = None,
+        ignore: Sequence[str] = (),
+        earlier: Meta | None = None,
+    ) -> "Examples":
+        """Reads the file of ``loopgrad train sequences``, with an ``earlier`` model's columns if given."""
+        if is_ts(source.path):
+            if target or text or ignore:
+                raise ValueError("a .ts file has no columns, so --target, --text and --ignore do not apply")
+            return cls.from_ts(source)
+        layout = earlier.get("layout") if earlier else None
+        if earlier is None or layout is None:
+            return cls.from_table(source.table(), target, text, ignore)
+        if "text" in earlier:
+            table = columns.read_like(source, layout)
+            roles = {"--target": (target, layout["target"]), "--text": (text, earlier["text"])}
+            check_columns(table, roles, [], ignore)
+            texts, labels = columns.needed(table, [earlier["text"], layout["target"]])
+            return cls(texts.cells(), replace(table, columns=[labels]), {})
+        # Rows of numbers may have another length than the earlier ones, so they cannot be matched by
+        # position.
+        table = source.table()
+        if layout["has_header"] and table.has_header:
+            check_columns(table, {"--target": (target, layout["target"])}, [], ignore)
+            target, ignore = layout["target"], [*ignore, *filter(table.find, layout["ids"])]
+        elif target is None and layout["target"] in (layout["names"][0], layout["names"][-1]):
+            target = table.names[0 if layout["target"] == layout["names"][0] else -1]
+        return cls.from_table(table, target, text, ignore)
 
     @classmethod
     def from_ts(cls, source: Source) -> "Examples":
+        """Reads a ``.ts`` file. If it has no targets, each is blank."""
         cases = read_ts(source.path, source.encoding)
-        column = as_column(
-            "target" if cases.is_measured else "class", cases.labels or [""] * len(cases.sequences)
-        )
-        return cls(
-            cases.sequences, Table([column], origin=str(source.path)), {}, classes=not cases.is_measured
-        )
+        name = "target" if cases.is_measured else "class"
+        column = as_column(name, cases.labels or [""] * len(cases.sequences))
+        table = Table([column], origin=str(source.path))
+        return cls(cases.sequences, table, {}, classes=not cases.is_measured)
 
     @classmethod
     def from_table(
@@ -44,96 +93,115 @@ class Examples:
         text: str | int | None = None,
         ignore: Iterable[str] = (),
     ) -> "Examples":
-        """The text is the one column of free text. The labels are in the last of the others."""
-        if text is None and _is_numeric(table):
-            sequences, found = row_cases(table, target, ignore)
-            layout = columns.layout_of(table, found.column(), columns.other_columns(table, [], ignore)[1])
-            notes = ["each row is a sequence of numbers"]
-            return cls(sequences, found, {"layout": layout}, notes, True if target is None else None)
+        """Takes a sequence from each row: its numbers, if the table has no texts, or else its text.
+
+        By default, the text is the one column of free text, and the target the last other that is not an id.
+        """
+        if text is None and _has_no_texts(table):
+            sequences, targets = _rows_as_cases(table, target, ignore)
+            layout = columns.layout_of(table, targets.column(), columns.other_columns(table, [], ignore)[1])
+            classes = True if target is None else None  # A target is found only by its looking like labels.
+            return cls(sequences, targets, {"layout": layout}, ["each row is a sequence of numbers"], classes)
+
         named = [table.column(wanted) for wanted in (text, target) if wanted is not None]
         others, ignored = columns.other_columns(table, named, ignore)
-        if text is None:
-            worded = [c for c in others if c.holds == "words" and not columns.has_id_name(c.name)]
-            varied = [c for c in worded if len(c.distinct) > len(c) / 4]
-            texts = [c for c in varied if not columns.id_kind(table, c)] or varied or worded
-            if len(texts) != 1:
-                choice = f"which of {', '.join(c.name for c in texts)}" if texts else "which column"
-                raise ValueError(f"{table.origin}: say {choice} holds the texts with --text COLUMN")
-        column = texts[0] if text is None else named[0]
-        others = [c for c in others if c is not column]
-        ids = [c.name for c in others if columns.id_kind(table, c)]
-        labels = named[-1:] if target is not None else [c for c in others if c.name not in ids]
-        if not labels or labels[-1] is column:
-            raise ValueError(f"{table.origin} needs a column of labels beside the texts in {column.name!r}")
-        notes = [f"{column.name}: the text, read by character"]
-        notes += [f"{c.name}: left out{' (an id)' * (c.name in ids)}" for c in others if c is not labels[-1]]
+        texts = _find_texts(table, others) if text is None else table.column(text)
+        others = [column for column in others if column is not texts]
+        ids = [column.name for column in others if columns.id_kind(table, column)]
+        candidates = [column for column in others if column.name not in ids] if target is None else named
+        if not candidates or candidates[-1] is texts:
+            raise ValueError(f"{table.origin} needs a column of labels beside the texts in {texts.name!r}")
+        labels = candidates[-1]
+        notes = [f"{texts.name}: the text, read by character"]
+        for column in others:
+            if column is not labels:
+                notes.append(f"{column.name}: left out" + (" (an id)" if column.name in ids else ""))
         notes += [f"{name}: ignored" for name in ignored]
-        meta = {"layout": columns.layout_of(table, labels[-1], ids + ignored), "text": column.name}
-        return cls(column.cells(), replace(table, columns=labels[-1:]), meta, notes)
+        meta = {"layout": columns.layout_of(table, labels, ids + ignored), "text": texts.name}
+        return cls(texts.cells(), replace(table, columns=[labels]), meta, notes)
 
     def without(self, missing: Iterable[str]) -> "Examples":
-        """With those labels taken as missing."""
+        """The same examples, with those labels taken as missing."""
         name = self.table.column().name
         return replace(self, table=cleaned(self.table, [f"{name}={code}" for code in missing], spare=[name]))
 
 
 def is_ts(path: Path) -> bool:
+    """Whether the file's name ends in ``.ts``, before any ending for compression."""
     return format_of(path) == ".ts"
 
 
-def _is_numeric(table: Table) -> bool:
-    """Whether the table has numbers and at most a label, and so no texts."""
-    numbers = sum(c.holds in ("numbers", "nothing") for c in table.columns)
-    return numbers >= max(4, len(table.columns) - 1) and all(
-        c.holds != "words" or len(c.distinct) <= len(c) / 4 for c in table.columns
-    )
+def _is_varied(column: Column) -> bool:
+    """Whether a column of words has too many different cells to be labels."""
+    return len(column.distinct) > len(column) / 4
 
 
-def row_cases(
+def _has_no_texts(table: Table) -> bool:
+    """Whether the table has at least four columns of numbers, and beside them at most one of labels."""
+    numeric = sum(column.holds in ("numbers", "nothing") for column in table.columns)
+    has_texts = any(column.holds == "words" and _is_varied(column) for column in table.columns)
+    return numeric >= max(4, len(table.columns) - 1) and not has_texts
+
+
+def _find_texts(table: Table, candidates: Sequence[Column]) -> Column:
+    """The one column of free text among the candidates, or an error that asks for ``--text``."""
+    worded = [c for c in candidates if c.holds == "words" and not columns.has_id_name(c.name)]
+    varied = [c for c in worded if _is_varied(c)]
+    texts = [c for c in varied if not columns.id_kind(table, c)] or varied or worded
+    if len(texts) != 1:
+        choice = f"which of {', '.join(c.name for c in texts)}" if texts else "which column"
+        raise ValueError(f"{table.origin}: say {choice} holds the texts with --text COLUMN")
+    return texts[0]
+
+
+def _rows_as_cases(
     table: Table, target: str | int | None = None, ignore: Iterable[str] = (), labels: Sequence[str] = ()
 ) -> tuple[list[np.ndarray], Table]:
-    """A sequence from each row, as in UCR's ``.tsv``. The label is the first or the last column.
+    """Takes a sequence from each row, as in UCR's ``.tsv`` files, and returns them with a table of targets.
 
-    With a model's ``labels``, it is a column that holds only those, and there need be none.
+    Unless ``target`` names it, the label is whichever of the first and the last column looks like one. Given
+    a model's ``labels``, it is the one that mostly holds those, and there need be none.
     """
-    ids = [c for c in table.columns if columns.has_id_name(c.name)]
-    kept = [c for c in columns.other_columns(table, [], ignore)[0] if c not in ids]
+
+    def could_be_codes(column: Column) -> bool:
+        return (
+            1 < len(find_levels(table, column)) <= len(column) / 2 and not (table.numbers(column) % 1).any()
+        )
+
+    kept = [c for c in columns.other_columns(table, [], ignore)[0] if not columns.has_id_name(c.name)]
     ends = [kept[0], kept[-1]]
     if target is not None:
-        ends = [table.column(target)]
+        found = [table.column(target)]
     elif labels:
-        ends = [c for c in ends if np.mean(level_codes(c, labels) >= 0) > 0.5]
+        found = [c for c in ends if np.mean(level_codes(c, labels) >= 0) > 0.5]
     else:
-        ends = [c for c in ends if c.holds == "words"] or [
-            c
-            for c in ends
-            if 1 < len(find_levels(table, c)) <= len(c) / 2 and not (table.numbers(c) % 1).any()
-        ]
-    if len(ends) > 1 or not (ends or labels):
+        found = [c for c in ends if c.holds == "words"] or [c for c in ends if could_be_codes(c)]
+    if len(found) > 1 or not (found or labels):
         raise ValueError(f"{table.origin}: name the column to predict with --target, such as --target 1")
-    return _sequences(table, [c for c in kept if c not in ends], ends)
+    return _cases_across(table, [c for c in kept if c not in found], found[0] if found else None)
 
 
-def _sequences(
-    table: Table, steps: Sequence[Column], ends: Sequence[Column]
+def _cases_across(
+    table: Table, steps: Sequence[Column], target: Column | None
 ) -> tuple[list[np.ndarray], Table]:
-    values = np.column_stack([table.numbers(c) for c in steps])
-    lengths = values.shape[1] - np.argmax(~np.isnan(values[:, ::-1]), axis=1)  # short cases are padded
-    column = ends[0] if ends else as_column("target", [""] * len(table))
-    return [row[:length] for row, length in zip(values, lengths)], replace(table, columns=[column])
+    """Each row's numbers in the columns ``steps``, and a table of the targets, blank if there are none."""
+    values = np.column_stack([table.numbers(column) for column in steps])
+    lengths = values.shape[1] - np.argmax(~np.isnan(values[:, ::-1]), axis=1)  # Short rows end in blanks.
+    if target is None:
+        target = as_column("target", [""] * len(table))
+    return [row[:length] for row, length in zip(values, lengths)], replace(table, columns=[target])
 
 
-def read_cases(source: Source, meta: dict[str, Any]) -> tuple[list[np.ndarray], Table]:
-    """The sequences of numbers in a file, and the table of their targets, for a model with that meta."""
+def read_cases(source: Source, meta: Meta) -> tuple[Cases, Table]:
+    """Reads a file's sequences of numbers, and a table of their targets, for a model with that meta."""
     if is_ts(source.path):
         examples = Examples.from_ts(source)
-        return examples.sequences, examples.table
-    layout = meta.get("layout")
-    is_plain = not layout or (
-        not layout["ids"] and layout["target"] in (layout["names"][0], layout["names"][-1])
-    )
-    if "labels" in meta and is_plain:
-        return row_cases(source.table(), labels=meta["labels"])
+        return checked(examples.sequences), examples.table
+    layout = meta.get("layout")  # A model that was trained on a .ts file, or in Python, has none.
+    if "labels" in meta:
+        ends = (layout["names"][0], layout["names"][-1]) if layout else ()
+        if not layout or (layout["target"] in ends and not layout["ids"]):
+            return _rows_as_cases(source.table(), labels=meta["labels"])  # which takes rows of any length
     if not layout:
         raise ValueError(
             f"this model cannot tell which column of {source.path} is a target; give it a .ts file"
@@ -141,32 +209,44 @@ def read_cases(source: Source, meta: dict[str, Any]) -> tuple[list[np.ndarray], 
     table = columns.read_like(source, layout)
     target, *ignored = (table.find(name) for name in (layout["target"], *layout["ids"]))
     steps = [c for c in table.columns if c not in (target, *ignored) and not columns.has_id_name(c.name)]
-    return _sequences(table, steps, [] if target is None else [target])
+    return _cases_across(table, steps, target)
 
 
-def time_first(sequences: Any, channels_first: bool | None) -> Any:
-    """Each case as (steps, channels). Unless told, asks about cases that look like (channels, steps)."""
-    if channels_first:
-        return [item if isinstance(item, str) else np.transpose(item) for item in sequences]
-    shapes = set() if channels_first is False else {np.shape(x) for x in sequences if not isinstance(x, str)}
-    if shapes and {len(shape) for shape in shapes} == {2} and len({shape[0] for shape in shapes}) == 1:
-        rows, width = max(shapes)
-        if width > rows or len(shapes) > 1:
-            raise ValueError(
-                f"does a case of shape {(rows, width)} have {counted(rows, 'channel')} of "
-                f"{counted(width, 'step')}, as in aeon? Then pass channels_first=True; for "
-                f"{counted(rows, 'step')} of {counted(width, 'channel')}, channels_first=False"
-            )
-    return sequences
-
-
-def checked(sequences: Any) -> list[Any]:
-    """Texts in NFC, or float32 arrays (T, channels)."""
-    items = [] if isinstance(sequences, str) else list(sequences)
+def _listed_cases(sequences: Data) -> list[Any]:
+    """The cases as a list. A lone text is refused, since it would pass for a list of characters."""
+    items = [] if isinstance(sequences, str | Table) else list(sequences)
     if not items:
         raise ValueError(
             "give a list of texts, or of arrays (steps,) or (steps, channels), with at least one"
         )
+    return items
+
+
+def time_first(sequences: Data, channels_first: bool | None) -> Data:
+    """The cases with time as their first axis.
+
+    Where ``channels_first`` is None, cases that look like ``(channels, steps)`` raise an error that asks:
+    those with more columns than rows, or with equal rows and unequal columns.
+    """
+    items = _listed_cases(sequences)
+    if channels_first:
+        return [item if isinstance(item, str) else np.transpose(item) for item in items]
+    if channels_first is None:
+        shapes = {np.shape(item) for item in items if not isinstance(item, str)}
+        if {len(shape) for shape in shapes} == {2} and len({shape[0] for shape in shapes}) == 1:
+            rows, width = max(shapes)
+            if width > rows or len(shapes) > 1:
+                raise ValueError(
+                    f"does a case of shape {(rows, width)} have {counted(rows, 'channel')} of "
+                    f"{counted(width, 'step')}, as in aeon? Then pass channels_first=True; for "
+                    f"{counted(rows, 'step')} of {counted(width, 'channel')}, channels_first=False"
+                )
+    return items
+
+
+def checked(sequences: Data) -> Cases:
+    """The cases as texts in NFC, where a missing one is empty; or as float32 arrays ``(steps, channels)``."""
+    items = _listed_cases(sequences)
     if any(isinstance(item, str) for item in items):
         return [unicodedata.normalize("NFC", item) if isinstance(item, str) else "" for item in items]
     arrays = [np.asarray(item, np.float32) for item in items]

@@ -1,28 +1,38 @@
-"""Trains a model of one class or number for each sequence."""
+"""Trains a model of one class or number for each sequence: scales and batches the cases, and validates.
+
+The convolutions' read-out is solved before the first epoch. Gradients train the recurrent net alone, and
+validation decides what share of the answer the net gets.
+"""
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import NamedTuple, Unpack
 
 import numpy as np
 
 from loopgrad import nn
+from loopgrad.graph.types import Array
+from loopgrad.parallel import World
+from loopgrad.pytree import PyTree
 from loopgrad.readers import Table
-from loopgrad.readers.cleaning import cleaned
+from loopgrad.readers.cleaning import cleaned, cleaned_like
 from loopgrad.readers.table import as_column, counted
 from loopgrad.tasks import ragged
+from loopgrad.tasks.continuing import grown, kept, kept_kind
 from loopgrad.tasks.loop import train
-from loopgrad.tasks.model import FlowCase, Model, Weights
-from loopgrad.tasks.pictures import Confusion, Curves
+from loopgrad.tasks.model import Data, FlowCase, Meta, Model, Weights
+from loopgrad.tasks.options import TrainOptions
+from loopgrad.tasks.pictures import Picture
 from loopgrad.tasks.run import Run
-from loopgrad.tasks.scaling import moments, reciprocal
+from loopgrad.tasks.scaling import continued_gain, far_note, moments, reciprocal
 from loopgrad.tasks.score import Score
 from loopgrad.tasks.sequences import kernels
 from loopgrad.tasks.sequences.examples import Examples, checked, time_first
 from loopgrad.tasks.sequences.model import (
+    MODELS,
     UNKNOWN,
     SequencesModel,
     SequencesNet,
@@ -30,179 +40,301 @@ from loopgrad.tasks.sequences.model import (
     each_case,
 )
 from loopgrad.tasks.sequences.read_out import with_read_out
-from loopgrad.tasks.settings import Settings
+from loopgrad.tasks.settings import Choices, Settings
 from loopgrad.tasks.targets.classes import Labelled
 from loopgrad.tasks.targets.regression import Measured, holds_labels
 from loopgrad.tasks.task import FROM_SCRATCH, Batch, Earlier, Task, fingerprint
 
-if TYPE_CHECKING:
-    from loopgrad.parallel import World
+NET_SHARES = np.linspace(0.025, 0.975, 20)  # the shares of the answer that the net may have
+# Their prior favours the convolutions: where validation has too few cases to tell, the net has had too few
+# too.
+NET_SHARE_PRIOR = (1 - NET_SHARES) ** 2
+LAST_FIT_SHARE = 0.25  # of the best epoch's number
+HIDDEN_CHARACTERS = 0.05  # the share of a training text that is replaced by the unknown character
+UPDATES = 800  # that the default epochs add up to
 
-SHARES = np.linspace(0.025, 0.975, 20)  # that the net may have in the answer
-PRIOR = (1 - SHARES) ** 2  # Where validation has too few cases to tell, the net has had too few to learn.
-LAST_FIT = 0.25  # of the best epoch's number
 
+class _Validation(NamedTuple):
+    """The results on the validation cases, their actual targets, and the net's share in those results."""
 
-MODELS = (SequencesModel, SequencesRegressor)
+    results: np.ndarray
+    actual: np.ndarray
+    net_share: float
 
 
 class SequencesTask(Task):
+    """Trains on ``Examples``. ``convolutions`` is as for ``train_sequences``."""
+
     model: SequencesNet
 
-    def __init__(self, examples: Examples, choices: dict[str, Any], earlier: Earlier = FROM_SCRATCH) -> None:
-        self.items = items = checked(examples.sequences)
-        if len(items) != len(examples.table):
-            raise ValueError(f"there are {len(items):,} sequences but {len(examples.table):,} labels")
-        self.target, meta = _target(examples, Settings(**choices).seed)
-        target, meta = self.target, meta | examples.meta
-        training = [items[row] for row in target.training]
-        if isinstance(items[0], str):
-            # Characters seen once stand in for the unseen ones, so that their shared id is trained too.
-            counts = Counter("".join(training))
-            meta["vocabulary"] = "".join(sorted(c for c, count in counts.items() if count > 1))
-            meta.setdefault("text", "text")
-            meta.setdefault(
-                "layout", {"names": ["text", "label"], "has_header": True, "target": "label", "ids": []}
-            )
-            content = f"{len(meta['vocabulary']):,} different characters"
+    def __init__(
+        self,
+        examples: Examples,
+        choices: Choices,
+        earlier: Earlier = FROM_SCRATCH,
+        convolutions: bool | None = None,
+    ) -> None:
+        self.start = start = earlier.start
+        self.cases = cases = checked(examples.sequences)
+        if len(cases) != len(examples.table):
+            raise ValueError(f"there are {len(cases):,} sequences but {len(examples.table):,} labels")
+        if isinstance(start, SequencesNet):
+            start.arrays(cases[:1])  # Refuses texts in place of numbers, or other channels.
+        self.target, meta = _read_target(examples, Settings(**choices).seed, start)
+        meta |= examples.meta
+        training = [cases[row] for row in self.target.training]
+        texts = [case for case in training if isinstance(case, str)]
+        numbers = [case for case in training if not isinstance(case, str)]
+        if texts and convolutions:
+            raise ValueError("--convolutions is for sequences of numbers; a model of texts has none")
+        if texts:
+            meta, notes = _text_meta(meta, texts, start)
         else:
-            mean, spread = moments(np.concatenate(training))
-            _, change = moments(np.concatenate([np.diff(item, axis=0) for item in training]))
-            gains = {"gain": reciprocal(spread), "change_gain": reciprocal(change)}
-            meta |= {name: values.tolist() for name, values in {"mean": mean, **gains}.items()}
-            meta["dilations"] = kernels.dilations_for(int(np.median([len(item) for item in training])))
-            meta["net_share"] = float(np.average(SHARES, weights=PRIOR))
-            content = counted(len(mean), "channel") + " of numbers"
-        kind = SequencesModel if isinstance(target, Labelled) else SequencesRegressor
-        self.model = kind(_recipe(training, choices), meta)
-        self.arrays = self.model.arrays(items)
+            meta, notes = _number_meta(meta, numbers, _has_convolutions(convolutions, earlier), start)
+
+        kind = SequencesModel if isinstance(self.target, Labelled) else SequencesRegressor
+        self.model = kind(_settings([len(case) for case in training], choices), meta)
+        self.arrays = self.model.arrays(cases)
         self.lengths = np.array([len(array) for array in self.arrays])
-        self.fingerprint = fingerprint(np.concatenate(self.arrays), self.lengths, target.actual, meta)
-        sizes = f"sequences of {self.lengths.min():,} to {self.lengths.max():,} steps, with {content}"
-        self.notes = [*examples.table.notes, *examples.notes, sizes, *target.notes]
+        self.fingerprint = fingerprint(np.concatenate(self.arrays), self.lengths, self.target.actual, meta)
+        notes[0] = f"sequences of {self.lengths.min():,} to {self.lengths.max():,} steps, with {notes[0]}"
+        self.notes = [*examples.table.notes, *examples.notes, *notes, *self.target.notes]
         self.has_last_fit = not self.model.reads_text
-        self._learn_from(target.training)
-        self.held = [self.arrays[row] for row in target.validation]
-        self.kernel_outputs = each_case(self.model.kernel_outputs, self.held) if self.model.fitted else None
+        self._learn_from(self.target.training)
+        self.held_out = [self.arrays[row] for row in self.target.validation]
+        self.held_out_kernel_outputs = None
+        if self.model.has_convolutions:
+            self.held_out_kernel_outputs = each_case(self.model.kernel_outputs, self.held_out)
 
     def _learn_from(self, rows: np.ndarray) -> None:
+        """Makes those the cases that batches draw on, and fits the convolutions' read-out to them."""
         # One very long sequence would pad a whole batch to its length, so those go in small batches.
         is_long = self.lengths[rows] > max(1000, 10 * self.lengths.mean())
-        self.usual, long = rows[~is_long], rows[is_long]
-        self.long_batches = [long[part] for part in ragged.of_like_length(self.lengths[long].tolist())]
-        self.steps_per_epoch = math.ceil(len(self.usual) / self.model.settings.batch) + len(self.long_batches)
-        if not self.model.reads_text:
-            self.model = with_read_out(self.model, self.arrays, self.target, rows)
+        self.usual_rows, long_rows = rows[~is_long], rows[is_long]
+        self.long_batches = [
+            long_rows[part] for part in ragged.of_like_length(self.lengths[long_rows].tolist())
+        ]
+        self.usual_batches = math.ceil(len(self.usual_rows) / self.model.settings.batch)
+        self.steps_per_epoch = self.usual_batches + len(self.long_batches)
+        if self.model.has_convolutions:
+            self.model = with_read_out(self.model, self.arrays, self.target, rows, self.start)
 
     def use_all_rows(self, best: Score) -> None:
-        self.model = replace(self.model, meta=self.model.meta | {"net_share": best.extra["net_share"]})
+        if self.model.has_convolutions:
+            self.model = replace(self.model, meta=self.model.meta | {"net_share": best.extra["net_share"]})
         self._learn_from(np.union1d(self.target.training, self.target.validation))
 
     def last_fit_epochs(self, best_epoch: int, scores: Mapping[int, Score]) -> float:
-        return math.ceil(LAST_FIT * best_epoch)
+        return math.ceil(LAST_FIT_SHARE * best_epoch)
+
+    def first_weights(self, rng: np.random.Generator) -> Weights:
+        """Random weights; or the earlier model's, in which each new character starts as the unknown one."""
+        if self.start is None:
+            return self.model.fresh_weights(rng)
+        weights = self.start.weights | {"head": self.target.continued(self.start.weights["head"])}
+        if self.model.reads_text:
+            old, size = weights["embedding"], len(self.model.meta["vocabulary"]) + 1
+            weights["embedding"] = old.replace(weight=grown(old.weight, size, old.weight[UNKNOWN]))
+        return weights
 
     def batches(self, rng: np.random.Generator) -> Iterator[Batch]:
-        rows = rng.permutation(self.usual)
+        rows = rng.permutation(self.usual_rows)
         # Rows of like length go together, which saves padding; the noise keeps each batch a mixed one.
         rows = rows[np.argsort(self.lengths[rows] * rng.lognormal(0, 0.3, len(rows)))]
-        parts = np.array_split(rows, math.ceil(len(rows) / self.model.settings.batch)) + self.long_batches
-        for part in (parts[i] for i in rng.permutation(len(parts))):
-            inputs, lengths = ragged.padded([self._varied(self.arrays[row], rng) for row in part])
+        batches = np.array_split(rows, self.usual_batches) + self.long_batches
+        for index in rng.permutation(len(batches)):
+            rows = batches[index]
+            inputs, lengths = ragged.padded([self._trimmed(self.arrays[row], rng) for row in rows])
             if self.model.reads_text:
-                inputs = np.where(rng.random(inputs.shape) < 0.05, UNKNOWN, inputs)
+                inputs = np.where(rng.random(inputs.shape) < HIDDEN_CHARACTERS, UNKNOWN, inputs)
             yield Batch(
-                {"x": inputs}, {"lengths": lengths, "y": self.target.wanted[part]}, np.ones(len(part))
+                {"x": inputs}, {"lengths": lengths, "y": self.target.wanted[rows]}, np.ones(len(rows))
             )
 
-    def _varied(self, array: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        """Numbers lose up to a tenth at each end, so that a few cases are not simply learned by heart.
+    def _trimmed(self, array: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """Cuts up to a tenth off each end of a sequence of numbers, so that it is not learned by heart.
 
-        A measurement, such as a total, may depend on every step, so its sequences stay whole.
+        Texts stay whole. So do the sequences of a regression, whose target (a total, say) may need every
+        step.
         """
         if self.model.reads_text or isinstance(self.target, Measured):
             return array
-        start, cut = rng.integers(0, len(array) // 10 + 1, 2)
-        return array[start : len(array) - cut]
+        from_start, from_end = rng.integers(0, len(array) // 10 + 1, 2)
+        return array[from_start : len(array) - from_end]
 
-    def loss(self, weights: Weights, batch: Batch, state: Any) -> tuple[Any, Any]:
-        model, rate = self.model, self.model.settings.dropout
+    def loss(self, weights: Weights, batch: Batch, state: PyTree) -> tuple[Array, PyTree]:
+        model, settings, lengths = self.model, self.model.settings, batch["lengths"]
+        truncate = settings.window if settings.window < self.lengths.max() else None
         xs = model.encode(weights, batch["x"])
-        ys, _ = weights["rnn"](xs, None, batch["lengths"], rng=batch.rng, truncate=self._truncate)
-        summary = nn.dropout(model.summary(ys, batch["lengths"]), rate, batch.rng)
-        return model.summed_loss(weights["head"](summary), batch["y"]), None
+        ys, _ = weights["rnn"](xs, None, lengths, rng=batch.rng, truncate=truncate)
+        pooled = nn.dropout(model.pooled(ys, lengths), settings.dropout, batch.rng)
+        return model.summed_loss(weights["head"](pooled), batch["y"]), None
 
-    @property
-    def _truncate(self) -> int | None:
-        window = self.model.settings.window
-        return window if window < self.lengths.max() else None
-
-    def _validation(self, weights: Weights) -> tuple[np.ndarray, np.ndarray, float]:
-        """The results, the actual targets, and the net's share in those results: its posterior mean."""
+    def _validation(self, weights: Weights) -> _Validation:
+        """Runs the validation cases. The net's share is its posterior mean, given their likelihood."""
         model, actual = self.model, self.target.actual[self.target.validation]
-        net, other = each_case(partial(model.net_outputs, weights), self.held), self.kernel_outputs
-        if other is None:
-            return model.reported(net), actual, 1.0
+        net, convolutions = (
+            each_case(partial(model.net_outputs, weights), self.held_out),
+            self.held_out_kernel_outputs,
+        )
+        if convolutions is None:
+            return _Validation(model.reported(net), actual, 1.0)
 
         def results(share: float) -> np.ndarray:
-            return model.reported(share * net + (1 - share) * other)
+            return model.reported(share * net + (1 - share) * convolutions)
 
-        surprise = len(actual) * np.array([model.score(results(x), actual).objective for x in SHARES])
-        share = float(np.average(SHARES, weights=PRIOR * np.exp(surprise.min() - surprise)))
-        return results(share), actual, share
+        losses = np.array([model.score(results(share), actual).objective for share in NET_SHARES])
+        log_likelihoods = -len(actual) * losses
+        posterior = NET_SHARE_PRIOR * np.exp(log_likelihoods - log_likelihoods.max())
+        share = float(np.average(NET_SHARES, weights=posterior))
+        return _Validation(results(share), actual, share)
 
-    def validate(self, weights: Weights, world: "World") -> Score:
+    def validate(self, weights: Weights, world: World) -> Score:
         results, actual, share = self._validation(weights)
         score = self.model.score(results, actual)
-        if self.kernel_outputs is None:
+        if not self.model.has_convolutions:
             return score
         remark = f"the recurrent net gives {share:.0%} of the answer, and the convolutions the rest"
         return replace(score, extra=score.extra | {"net_share": share}, remarks=[remark])
 
-    def pictures(self, model: Model, validated: Weights) -> list[Confusion | Curves]:
-        return [self.model.picture(*self._validation(validated)[:2])]
+    def pictures(self, model: Model, validated: Weights) -> list[Picture]:
+        results, actual, _ = self._validation(validated)
+        return [self.model.picture(results, actual)]
 
     def flow_example(self, model: Model) -> FlowCase:
         assert isinstance(model, SequencesNet)
         rows = self.target.validation
-        typical = rows[np.argsort(self.lengths[rows])[len(rows) // 2]]
-        return model.flow_on(self.items[typical], " of a validation case")
+        of_median_length = rows[np.argsort(self.lengths[rows])[len(rows) // 2]]
+        return model.flow_on(self.cases[of_median_length], " of a validation case")
 
 
-def _target(examples: Examples, seed: int) -> tuple[Labelled | Measured, dict[str, Any]]:
-    """The target, and what the model keeps of it."""
+def _read_target(examples: Examples, seed: int, start: Model | None) -> tuple[Labelled | Measured, Meta]:
+    """The target, and the meta so far: an earlier model's, with what is kept of this target."""
     table, name = examples.table, examples.table.column().name
-    if holds_labels(table, table.column()) if examples.classes is None else examples.classes:
-        labelled = Labelled(table, table.column(), seed)
-        return labelled, labelled.meta
-    table = cleaned(table, table.cleaning.get(name, {}).get("codes", ()))
-    measured = Measured(table, table.column(), seed)
-    return measured, measured.meta | {"target_cleaning": table.cleaning[name]}
+    earlier = start.meta if start else {}
+    classes = examples.classes if start is None else kept_kind(examples.classes, start)
+    if holds_labels(table, table.column()) if classes is None else classes:
+        labelled = Labelled(table, table.column(), seed, earlier=earlier)
+        return labelled, earlier | labelled.meta
+    codes = table.cleaning.get(name, {}).get("codes", [])
+    if plan := earlier.get("target_cleaning"):
+        table = cleaned_like(table, {name: plan | {"codes": [*plan["codes"], *codes]}})
+    else:
+        table = cleaned(table, codes)
+    measured = Measured(table, table.column(), seed, earlier=earlier)
+    return measured, earlier | measured.meta | {"target_cleaning": table.cleaning[name]}
 
 
-def _recipe(training: Sequence[Any], choices: dict[str, Any]) -> Settings:
-    batch = Settings(**{"batch": int(np.clip(len(training) // 8, 16, 64)), **choices}).batch
-    steps = math.ceil(len(training) / batch)
-    epochs = int(np.clip(800 // steps, 6, 200))
-    recipe: dict[str, Any] = {"hidden": 64, "batch": batch, "epochs": epochs, "patience": max(3, epochs // 2)}
-    recipe |= {"lr": 0.006, "dropout": 0.3, "weight_decay": 0.05, "average": 0.98}
-    recipe["window"] = max(1, *map(len, training))  # so that no gradient is cut
-    return Settings(**recipe | choices)
+def _text_meta(meta: Meta, texts: Sequence[str], start: Model | None) -> tuple[Meta, list[str]]:
+    """The meta with the training texts' vocabulary, and notes, the first of which describes the steps."""
+    # Characters seen once stand in for the unseen ones, so that their shared id is trained too.
+    common = {character for character, count in Counter("".join(texts)).items() if count > 1}
+    old = start.meta["vocabulary"] if start else ""
+    new = "".join(sorted(common - set(old)))
+    meta = meta | {"vocabulary": old + new}
+    # A model that is trained in Python expects these columns of a file.
+    meta.setdefault("text", "text")
+    meta.setdefault("layout", {"names": ["text", "label"], "has_header": True, "target": "label", "ids": []})
+    notes = [f"{len(old + new):,} different characters"]
+    if start and new:
+        notes.append(f"the vocabulary gains {counted(len(new), 'new character')}")
+    return meta, notes
+
+
+def _number_meta(
+    meta: Meta, cases: Sequence[np.ndarray], convolutions: bool, start: Model | None
+) -> tuple[Meta, list[str]]:
+    """The meta with the training cases' scaling, and notes, the first of which describes the steps."""
+    steps = np.concatenate(cases)
+    mean, spread = moments(steps)
+    gain = reciprocal(spread)
+    change_gain = reciprocal(moments(np.concatenate([np.diff(case, axis=0) for case in cases]))[1])
+    notes = [f"{counted(len(mean), 'channel')} of numbers"]
+    if start is not None:
+        mean, gain = np.array(start.meta["mean"]), continued_gain(start.meta["gain"], gain)
+        change_gain = continued_gain(start.meta["change_gain"], change_gain)
+        notes += far_note([f"channel {i + 1}" for i in range(len(mean))], (steps - mean) * gain)
+    meta = meta | {"mean": mean.tolist(), "gain": gain.tolist(), "change_gain": change_gain.tolist()}
+    if convolutions and start is None:
+        meta["dilations"] = kernels.dilations_for(int(np.median([len(case) for case in cases])))
+        meta["net_share"] = float(np.average(NET_SHARES, weights=NET_SHARE_PRIOR))
+    return meta, notes
+
+
+def _has_convolutions(wanted: bool | None, earlier: Earlier) -> bool:
+    """Whether a model of numbers gets convolutions: as the earlier model has them, or else unless refused."""
+    before = earlier.start or earlier.resumed
+    if not isinstance(before, SequencesNet):
+        return wanted is not False
+    if wanted is not None and wanted != before.has_convolutions:
+        has, option = (
+            ("no convolutions", "--convolutions") if wanted else ("convolutions", "--no-convolutions")
+        )
+        raise ValueError(f"the earlier model has {has}; leave {option} out, or train a new model")
+    return before.has_convolutions
+
+
+def _settings(lengths: Sequence[int], choices: Choices) -> Settings:
+    """The user's choices, completed by the defaults for training cases of those lengths."""
+    batch = choices.get("batch", int(np.clip(len(lengths) // 8, 16, 64)))
+    epochs = int(np.clip(UPDATES // math.ceil(len(lengths) / batch), 6, 200))
+    defaults: Choices = {
+        "hidden": 64,
+        "batch": batch,
+        "epochs": epochs,
+        "patience": max(3, epochs // 2),
+        "window": max(1, *lengths),  # so that no gradient is cut
+        "lr": 0.006,
+        "dropout": 0.3,
+        "weight_decay": 0.05,
+        "average": 0.98,
+    }
+    return Settings(**defaults | choices)
 
 
 def train_sequences(
-    sequences: Any,
-    labels: Any,
+    sequences: Data,
+    labels: Iterable[object],
     *,
     classes: bool | None = None,
     channels_first: bool | None = None,
-    **options: Any,
-) -> Run:
-    """Learns a class or a number from texts, or from arrays (steps,) or (steps, channels) of any lengths.
+    convolutions: bool | None = None,
+    **options: Unpack[TrainOptions],
+) -> Run[SequencesNet]:
+    """Trains a model that gives each sequence one class or one number.
 
-    ``classes`` says whether numbers are labels. With ``channels_first``, arrays are (channels, steps), here
-    and for the model. ``options`` are those of ``loopgrad.tasks.loop.train``.
+    Args:
+        sequences: Texts, or arrays ``(steps,)`` or ``(steps, channels)``, of any lengths. NaN is missing.
+        labels: Each sequence's label or value.
+        classes: Whether targets that are numbers are labels or measurements; by default guessed.
+        channels_first: Whether arrays are ``(channels, steps)``, as in aeon, here and whenever the model is
+            used. By default they are not, and arrays that look so are refused.
+        convolutions: Whether random convolutions help the net on numbers, as they do by default. Without them
+            the model is far smaller to export, and on few cases less accurate.
+        **options: The settings and outputs that all tasks share; see ``TrainOptions``.
+
+    Returns:
+        The run, with the trained ``model`` and its validation ``score``: the accuracy, or the RMSE.
+
+    Raises:
+        ValueError: If the sequences differ in their channels, the targets do not fit them, or an option is
+            wrong.
+        FloatingPointError: If the loss or its gradient stops being finite.
+
+    Examples:
+        >>> from loopgrad.tasks.sequences import train_sequences
+        >>> run = train_sequences(["good", "bad"] * 20, ["yes", "no"] * 20, hidden=8, epochs=10)
+        >>> run.model.predict(["bad"]).tolist()
+        ['no']
     """
-    sequences = time_first(sequences if isinstance(sequences, str) else list(sequences), channels_first)
-    meta = {"channels_first": True} if channels_first else {}
-    examples = Examples(sequences, Table([as_column("labels", labels)]), meta, classes=classes)
-    return train(partial(SequencesTask, examples), MODELS, **options)
+
+    def build(choices: Choices, earlier: Earlier) -> SequencesTask:
+        transposed = channels_first
+        if earlier.start is not None:
+            transposed = kept("channels_first", transposed, bool(earlier.start.meta.get("channels_first")))
+        meta = {"channels_first": True} if transposed else {}
+        targets = Table([as_column("labels", labels)])
+        examples = Examples(time_first(sequences, transposed), targets, meta, classes=classes)
+        return SequencesTask(examples, choices, earlier, convolutions)
+
+    return train(build, MODELS, **options)

@@ -1,102 +1,158 @@
-"""A target of labels: its classes, the score and the predictions."""
+"""A target of labels: its classes for a task, and the softmax, score and predictions for a model."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 import loopgrad as lg
+from loopgrad import nn
+from loopgrad.graph.types import Array
 from loopgrad.readers import Column, Table
-from loopgrad.readers.levels import MISSING, find_levels, level_codes
-from loopgrad.readers.table import counted, listed
+from loopgrad.readers.levels import MISSING, UNSEEN, find_levels, level_codes
+from loopgrad.readers.table import as_column, counted, listed
+from loopgrad.tasks.continuing import grown
+from loopgrad.tasks.model import Data, Meta
 from loopgrad.tasks.pictures import Confusion
 from loopgrad.tasks.score import Score
-from loopgrad.tasks.targets.predictor import Predictor, note_unlabelled, split
+from loopgrad.tasks.targets.predictor import Cells, Predictor, note_unlabelled, split
 
 MOST_CLASSES = 5000
 
 
 class Labelled:
-    """A column of labels, as class indices, with its rows split for training and validation."""
+    """A column of labels as class indices, with its rows split for training and validation.
 
-    def __init__(self, table: Table, column: Column, seed: int, order: np.ndarray | None = None) -> None:
-        self.names = find_levels(table, column, labels=True)
+    Attributes:
+        names: The classes, in the order of the model's outputs. An earlier model's come first.
+        actual: ``(rows,)``, each row's class index, negative if it has no label. Scores compare with this.
+        wanted: What the loss compares with, which for labels is ``actual``.
+        training: The indices of the rows that train.
+        validation: The indices of the rows that validate.
+        shares: Each class's share of the training rows.
+        meta: What the model keeps of the target.
+        notes: Lines for the user on the target and the split.
+    """
+
+    def __init__(
+        self,
+        table: Table,
+        column: Column,
+        seed: int,
+        order: np.ndarray | None = None,
+        earlier: Meta | None = None,
+    ) -> None:
+        """``order`` is as for ``split``, and ``earlier`` is the meta of a model that the run starts from."""
+        old = earlier["labels"] if earlier else []
+        new = unseen_levels(find_levels(table, column, labels=True), old)
+        self.names = [*old, *new]
         self.actual = self.wanted = codes = level_codes(column, self.names)
         counts = np.bincount(codes[codes >= 0], minlength=len(self.names))
-        name = f"{table.origin}: column {column.name!r}"
+        where = f"{table.origin}: column {column.name!r}"
         if len(self.names) < 2:
             raise ValueError(
-                f"{name} has {listed(self.names) or 'no label'} in every row; two classes are needed"
+                f"{where} has {listed(self.names) or 'no label'} in every row; two classes are needed"
             )
-        if len(self.names) > min(MOST_CLASSES, counts.sum() / 2):
+        if len(self.names) > MOST_CLASSES or len(new) > counts.sum() / 2:
             raise ValueError(
-                f"{name} has {len(self.names):,} different values in {counts.sum():,} rows, too many to be "
-                "classes; name the column of labels with --target"
+                f"{where} has {len(new):,} {'new' if old else 'different'} values in {counts.sum():,} rows, "
+                "too many to be classes; name the column of labels with --target"
             )
+        if counts.sum() < 2:
+            raise ValueError(f"{where} has {counted(counts.sum(), 'label')}; training needs at least 2")
         note_unlabelled(table, codes == MISSING)
         self.training, self.validation = split(codes, np.random.default_rng(seed), order)
         if lone := [repr(self.names[code]) for code in np.flatnonzero(counts == 1)]:
             table.note(f"column {column.name!r}: only one row has the label {listed(lone)}")
         self.shares = np.bincount(codes[self.training]) / len(self.training)
+        are_numbers = column.floats is not None
+        if earlier:
+            are_numbers = earlier["numeric_labels"] and (are_numbers or not new)
         self.meta = {
             "labels": self.names,
             "commonest": int(self.shares.argmax()),
-            "numeric_labels": column.floats is not None,
+            "numeric_labels": are_numbers,
         }
-        could_be_measured = column.holds == "numbers" and len(self.names) > 2
-        self.notes = [
-            f"{column.name}: the target, with {len(self.names):,} classes ({listed(self.names)})"
-            + ("; if these are measurements, pass --regression" if could_be_measured else ""),
-            f"{len(self.training):,} rows train and {len(self.validation):,} validate",
-        ]
+
+        self.notes = [f"{column.name}: the target, with {len(self.names):,} classes ({listed(self.names)})"]
+        if column.holds == "numbers" and len(self.names) > 2 and not old:
+            self.notes[0] += "; if these are measurements, pass --regression"
+        if old and new:
+            self.notes.append(f"classes that are new to the model: {listed(new)}")
+        if absent := [name for name, count in zip(self.names, counts) if not count]:
+            self.notes.append(f"no row here has the label {listed(absent)}, which the model may forget")
+        self.notes.append(f"{len(self.training):,} rows train and {len(self.validation):,} validate")
 
     def matrix(self, rows: np.ndarray) -> np.ndarray:
-        """(rows, classes), with a 1 for each row's class."""
+        """Those rows' targets for a ridge regression: one-hot, ``(rows, classes)``."""
         return (self.wanted[rows, None] == np.arange(len(self.names))).astype(np.float32)
+
+    def continued(self, head: nn.Linear) -> nn.Linear:
+        """An earlier model's last layer, with an output for each new class.
+
+        Its logit starts as the mean of the others, so that no row's likeliest class changes.
+        """
+        assert head.bias is not None
+        weight, bias = (grown(x, len(self.names), x.mean(axis=0)) for x in (head.weight, head.bias))
+        return head.replace(weight=weight, bias=bias)
+
+
+def unseen_levels(levels: list[str], known: list[str]) -> list[str]:
+    """The levels that are not among the ``known`` ones, under any spelling."""
+    if not known or not levels:
+        return levels
+    codes = level_codes(as_column("", levels), known)
+    # A word such as NA reads as missing here, but whoever found it to be a level has the last word.
+    return [level for level, code in zip(levels, codes) if code in (UNSEEN, MISSING)]
 
 
 class Classifier(Predictor):
-    """``meta`` has ``labels``, the classes in the order of the outputs."""
+    """A model whose outputs are the probabilities of the classes that ``meta["labels"]`` names.
 
-    @classmethod
-    def reads(cls, meta: dict[str, Any]) -> bool:
-        return "labels" in meta
-
-    @property
-    def output_count(self) -> int:
-        return len(self.meta["labels"])
-
-    def probabilities(self, data: Any) -> np.ndarray:
-        """(rows, classes), in the order of ``labels``."""
-        return self.results(data)
+    Examples:
+        >>> from loopgrad.tasks.table import train_table
+        >>> model = train_table(np.arange(40) / 3, ["low"] * 20 + ["high"] * 20, epochs=20).model
+        >>> model.predict([0, 13]).tolist(), model.probabilities([0, 13]).shape
+        (['low', 'high'], (2, 2))
+    """
 
     @property
     def labels(self) -> np.ndarray:
+        """The classes in the order of the outputs: numbers if training was given numbers, or else texts."""
         names = self.meta["labels"]
         if not self.meta["numeric_labels"]:
             return np.array(names)
         numbers = np.array(names, float)
         return numbers if (numbers % 1).any() else numbers.astype(int)
 
-    def activation(self, logits: Any) -> Any:
-        return lg.softmax(logits)
-
-    def summed_loss(self, logits: Any, wanted: Any) -> Any:
-        return np.sum(lg.cross_entropy(logits, wanted))
-
-    def predict(self, data: Any) -> np.ndarray:
-        """The likeliest label of each row."""
+    def predict(self, data: Data) -> np.ndarray:
         return self.labels[self.probabilities(data).argmax(axis=1)]
 
-    def own_columns(self, probabilities: np.ndarray) -> dict[str, Any]:
+    def probabilities(self, data: Data) -> np.ndarray:
+        return self.results(data)
+
+    @classmethod
+    def reads(cls, meta: Meta) -> bool:
+        return "labels" in meta
+
+    @property
+    def output_count(self) -> int:
+        return len(self.meta["labels"])
+
+    def activation(self, logits: Array) -> Array:
+        return lg.softmax(logits)
+
+    def summed_loss(self, logits: Array, wanted: Array) -> Array:
+        return np.sum(lg.cross_entropy(logits, wanted))
+
+    def own_columns(self, probabilities: np.ndarray) -> dict[str, Cells]:
         labels = self.meta["labels"]
-        own = {"prediction": [labels[code] for code in probabilities.argmax(axis=1)]}
+        own: dict[str, Cells] = {"prediction": [labels[code] for code in probabilities.argmax(axis=1)]}
         return own | {f"p({label})": column for label, column in zip(labels, probabilities.T)}
 
     def score(self, probabilities: np.ndarray, codes: np.ndarray, remarks: Sequence[str] = ()) -> Score:
-        """A negative code is a label that the model does not know, and counts as wrong."""
-        chances = np.where(codes >= 0, probabilities[np.arange(len(codes)), np.maximum(codes, 0)], 0)
-        loss = float(-np.log(np.maximum(chances, 1e-12)).mean())
+        """The accuracy. A negative code is a label that the model does not know, and counts as wrong."""
+        of_right_class = np.where(codes >= 0, probabilities[np.arange(len(codes)), np.maximum(codes, 0)], 0)
+        loss = float(-np.log(np.maximum(of_right_class, 1e-12)).mean())
         accuracy = float((probabilities.argmax(axis=1) == codes).mean())
         baseline = float((codes == self.meta["commonest"]).mean())
         extra = {"cross_entropy": loss}
@@ -112,7 +168,7 @@ class Classifier(Predictor):
                 f"{table.origin}: no row of column {column.name!r} has one of the model's labels "
                 f"({listed(self.meta['labels'])})"
             )
-        if len(new := np.flatnonzero(codes < MISSING)):
+        if len(new := np.flatnonzero(codes == UNSEEN)):
             table.note(
                 f"counted as wrong, with a label that training did not see: {counted(len(new), 'row')} "
                 f"(first {column.cell(new[0])!r} on {table.place(new[0])})"

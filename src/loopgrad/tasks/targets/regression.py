@@ -1,41 +1,48 @@
-"""A target of measurements: how it is told from labels, scaled, scored and predicted."""
+"""A target of measurements: how it is told from labels, and how it is scaled, scored and predicted."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
+from loopgrad import nn
+from loopgrad.graph.types import Array
 from loopgrad.readers import Column, Table, columns
 from loopgrad.readers.features import Feature
+from loopgrad.tasks.model import Data, Meta
 from loopgrad.tasks.pictures import Curves
-from loopgrad.tasks.scaling import moments
+from loopgrad.tasks.scaling import far_note, moments
 from loopgrad.tasks.score import Score
-from loopgrad.tasks.targets.predictor import Predictor, note_unlabelled, split
+from loopgrad.tasks.targets.predictor import Cells, Predictor, note_unlabelled, split
 
 FEWEST_ROWS = 8
-PICTURED = 300  # rows
+PICTURED_ROWS = 300
 _LABEL_WORDS = {"class", "label", "category", "code", "id"}
 
 
 def holds_labels(table: Table, column: Column, graded: bool = True) -> bool:
-    """Whether a target has labels, and not measurements.
+    """Guesses whether a target column holds labels, and not measurements.
 
-    Words do, as do two whole numbers, and whole numbers under a name such as ``class``. If ``graded``, so do
-    a few numbers that recur, and codes that count from 0 or 1 without a gap, each on several rows.
+    Words are labels. So are exactly two whole numbers, and whole numbers that recur under a name such as
+    ``class``. If ``graded``, so are a few numbers that recur, such as a wine's grades, and codes that count
+    from 0 or 1 without a gap, each on several rows.
     """
     if column.holds != "numbers":
         return column.holds != "nothing"
     numbers = column.numbers[~np.isnan(column.numbers)]
     values, counts = np.unique(numbers, return_counts=True)
-    is_whole, repeats = not (values % 1).any(), len(numbers) / len(values)
-    is_named = bool(_LABEL_WORDS.intersection(columns.name_words(column.name)[-1:]))
-    if is_whole and (len(values) == 2 or (is_named and repeats >= 2)):
+    are_whole, rows_per_value = not (values % 1).any(), len(numbers) / len(values)
+    has_label_name = bool(_LABEL_WORDS.intersection(columns.name_words(column.name)[-1:]))
+    if are_whole and (len(values) == 2 or (has_label_name and rows_per_value >= 2)):
         return True
-    is_few = (len(values) <= 10 and repeats >= 2) or (is_whole and len(values) <= 20 and repeats >= 4)
-    are_codes = is_whole and values[0] in (0, 1) and np.ptp(values) < len(values) and counts.min() > 1
-    return graded and bool(is_few or are_codes)
+    if not graded:
+        return False
+    if len(values) <= 10 and rows_per_value >= 2:
+        return True
+    are_few = len(values) <= 20 and rows_per_value >= 4
+    are_codes = values[0] in (0, 1) and np.ptp(values) < len(values) and counts.min() > 1
+    return are_whole and bool(are_few or are_codes)
 
 
 def number_target(table: Table, column: Column) -> Feature:
@@ -58,72 +65,109 @@ def rmse_score(predicted: np.ndarray, actual: np.ndarray, training_mean: float |
 
 
 class Measured:
-    """A column of measurements, with its rows split for training and validation."""
+    """A column of measurements, with its rows split for training and validation.
 
-    def __init__(self, table: Table, column: Column, seed: int, order: np.ndarray | None = None) -> None:
-        name = f"{table.origin}: column {column.name!r}"
-        written = number_target(table, column)
-        self.actual = values = table.numbers(column)
+    Attributes:
+        actual: ``(rows,)``, the values, NaN where missing. Scores compare with this.
+        wanted: The values as standard scores, which the loss compares with.
+        training: The indices of the rows that train.
+        validation: The indices of the rows that validate.
+        meta: What the model keeps of the target.
+        notes: Lines for the user on the target and the split.
+    """
+
+    def __init__(
+        self,
+        table: Table,
+        column: Column,
+        seed: int,
+        order: np.ndarray | None = None,
+        earlier: Meta | None = None,
+    ) -> None:
+        """``order`` is as for ``split``, and ``earlier`` is the meta of a model that the run starts from."""
+        where = f"{table.origin}: column {column.name!r}"
+        decimal = earlier["target_decimal"] if earlier else None
+        if decimal is None or column.holds != "numbers":
+            decimal = number_target(table, column)["spelling"]
+        self.actual = values = table.numbers(column, decimal)
         known = ~np.isnan(values)
         if known.sum() < FEWEST_ROWS:
-            raise ValueError(f"{name} has {known.sum()} values; a regression needs at least {FEWEST_ROWS}")
+            raise ValueError(f"{where} has {known.sum()} values; a regression needs at least {FEWEST_ROWS}")
         note_unlabelled(table, ~known, "a target")
         self.training, self.validation = split(np.where(known, 0, -1), np.random.default_rng(seed), order)
         (mean,), (spread,) = moments(values[self.training, None])
-        if not spread:
-            raise ValueError(f"{name} has {mean:g} in every training row, so there is nothing to learn")
+
+        self.notes = [
+            f"{column.name}: the target, a measurement from {np.nanmin(values):g} to {np.nanmax(values):g}"
+        ]
+        self._earlier_mean = 0.0  # as a standard score
+        if earlier:  # Its weights need its spread. The mean is the baseline, so it follows the new rows.
+            spread = earlier["target_spread"]
+            self._earlier_mean = float(earlier["target_mean"] - mean) / spread
+            self.notes += far_note([column.name], (values[:, None] - earlier["target_mean"]) / spread)
+        elif not spread:
+            raise ValueError(f"{where} has {mean:g} in every training row, so there is nothing to learn")
+        elif not (values[known] % 1).any():
+            self.notes[0] += "; if these are labels, pass --classes"
+        self.notes.append(f"{len(self.training):,} rows train and {len(self.validation):,} validate")
         self.wanted = ((values - mean) / spread).astype(np.float32)
         self.meta = {
             "target": column.name,
             "target_mean": float(mean),
             "target_spread": float(spread),
-            "target_decimal": written["spelling"],
+            "target_decimal": decimal,
         }
-        span = f"from {np.nanmin(values):g} to {np.nanmax(values):g}"
-        self.notes = [
-            f"{column.name}: the target, a measurement {span}"
-            + ("" if (values[known] % 1).any() else "; if these are labels, pass --classes"),
-            f"{len(self.training):,} rows train and {len(self.validation):,} validate",
-        ]
 
     def matrix(self, rows: np.ndarray) -> np.ndarray:
+        """Those rows' targets for a ridge regression: standard scores, ``(rows, 1)``."""
         return self.wanted[rows, None]
+
+    def continued(self, head: nn.Linear) -> nn.Linear:
+        """An earlier model's last layer, shifted to predict the same values about the new mean."""
+        assert head.bias is not None
+        return head.replace(bias=head.bias + np.float32(self._earlier_mean))
 
 
 class Regressor(Predictor):
-    """``forward`` gives (rows, 1), in the target's units."""
+    """A model whose output is a number. ``forward`` gives ``(rows, 1)``, in the target's units.
+
+    Examples:
+        >>> from loopgrad.tasks.table import train_table
+        >>> x = np.arange(40) / 3
+        >>> train_table(x, 2 * x + 1, epochs=1).model.predict([5]).round(1)
+        array([11.])
+    """
 
     format_version = 2
     output_count = 1
 
+    def predict(self, data: Data) -> np.ndarray:
+        return self.results(data)
+
     @classmethod
-    def reads(cls, meta: dict[str, Any]) -> bool:
+    def reads(cls, meta: Meta) -> bool:
         return "labels" not in meta
 
-    def activation(self, logits: Any) -> Any:
+    def activation(self, logits: Array) -> Array:
         return logits
 
-    def summed_loss(self, logits: Any, wanted: Any) -> Any:
+    def summed_loss(self, logits: Array, wanted: Array) -> Array:
         return np.sum((logits[:, 0] - wanted) ** 2)
 
-    def in_units(self, outputs: Any) -> Any:
+    def in_units(self, outputs: Array) -> Array:
         return self.meta["target_mean"] + self.meta["target_spread"] * outputs
 
     def reported(self, outputs: np.ndarray) -> np.ndarray:
         return self.in_units(outputs[:, 0].astype(float))
 
-    def predict(self, data: Any) -> np.ndarray:
-        """A value for each row."""
-        return self.results(data)
-
-    def own_columns(self, results: np.ndarray) -> dict[str, Any]:
+    def own_columns(self, results: np.ndarray) -> dict[str, Cells]:
         return {"prediction": results}
 
     def score(self, results: np.ndarray, actual: np.ndarray, remarks: Sequence[str] = ()) -> Score:
         score = rmse_score(results, actual, self.meta["target_mean"])
-        return replace(
-            score, loss=math.log(score.value / self.meta["target_spread"] + 1e-12), remarks=remarks
-        )
+        # With Gaussian errors of unknown size, the negative log-likelihood is the logarithm of the RMSE.
+        loss = math.log(score.value / self.meta["target_spread"] + 1e-12)
+        return replace(score, loss=loss, remarks=remarks)
 
     def score_column(self, results: np.ndarray, table: Table, column: Column) -> Score:
         if len(column) != len(results):
@@ -131,11 +175,12 @@ class Regressor(Predictor):
         if column.holds != "numbers":
             raise ValueError(f"{table.origin}: column {column.name!r} has no numbers to score against")
         actual = table.numbers(column, self.meta["target_decimal"])
-        note_unlabelled(table, missing := np.isnan(actual), "a target")
+        missing = np.isnan(actual)
+        note_unlabelled(table, missing, "a target")
         return self.score(results[~missing], actual[~missing], table.notes)
 
     def picture(self, results: np.ndarray, actual: np.ndarray) -> Curves:
-        ranks = np.unique(np.linspace(0, len(actual) - 1, PICTURED).astype(int))
+        ranks = np.unique(np.linspace(0, len(actual) - 1, PICTURED_ROWS).astype(int))
         rows = np.argsort(actual, kind="stable")[ranks]
         lines = {"actual": (ranks + 1, actual[rows]), "predicted": (ranks + 1, results[rows])}
         return Curves(
