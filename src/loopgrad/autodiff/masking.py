@@ -99,7 +99,9 @@ def first_inputs(init: Sequence[Value], xs: Sequence[Value], lengths: Value, rev
 
 def is_nested(loop: Loop) -> bool:
     """Whether the loop's step holds another loop."""
-    return any("loop" in node.params for node in loop.flat.nodes)
+    if is_nested not in loop.memo:  # it is asked on every call of a scan with lengths
+        loop.memo[is_nested] = any("loop" in node.params for node in loop.flat.nodes)
+    return loop.memo[is_nested]
 
 
 def refuse_interaction(loop: Loop) -> None:

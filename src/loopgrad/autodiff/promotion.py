@@ -42,7 +42,7 @@ _ARITHMETIC = {ops.ADD, ops.SUBTRACT, ops.MULTIPLY, ops.NEGATIVE, ops.ABS, ops.S
 
 def only_rounding_differs(first: Sequence[StateType], second: Sequence[StateType]) -> bool:
     """Whether two sets of types for a state are the same, apart from the precision of floats."""
-    return all(a == b or _are_like_floats(a.dtype, b.dtype) for a, b in zip(first, second))
+    return first == second or all(a == b or _are_like_floats(a.dtype, b.dtype) for a, b in zip(first, second))
 
 
 def _are_like_floats(a: np.dtype, b: np.dtype) -> bool:
@@ -141,11 +141,13 @@ def _same_operation(a: Node, b: Node) -> bool:
 
 def _same_numbers(a: np.ndarray, b: np.ndarray) -> bool:
     """Whether two arrays are equal, once the more precise is rounded as the other is."""
+    if a.dtype == b.dtype:
+        return a.shape == b.shape and a.tobytes() == b.tobytes()
     if a.dtype.kind in "fc" and b.dtype.kind in "fc":
-        precision = min(np.finfo(a.dtype).dtype, np.finfo(b.dtype).dtype, key=lambda dtype: dtype.itemsize)
+        is_single = min(np.finfo(a.dtype).bits, np.finfo(b.dtype).bits) <= 32
         with np.errstate(over="ignore"):
-            a, b = (np.stack([x.real, x.imag]).astype(precision) for x in (a, b))
-    return np.array_equal(a, b, equal_nan=True)
+            a, b = (x.astype(np.complex64 if is_single else np.complex128) for x in (a, b))
+    return np.array_equal(a, b)
 
 
 def one_step_loop(traced: TracedStep) -> Loop:

@@ -6,6 +6,8 @@ caller owns. The calculus is in those interpreters, and they nest, so the transf
 and work inside a step.
 """
 
+from __future__ import annotations
+
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
