@@ -81,6 +81,7 @@ def rules(xp, library):
 
 
 @pytest.mark.parametrize("name", rules(np, lg))
+@pytest.mark.slow
 def test_second_derivatives_are_the_loops_and_jaxs(name):
     def loss(p, scan, f, xp=np):
         step = lambda h, x: (f(h @ p["w"] + x) * f(p["b"]), h)  # noqa: E731

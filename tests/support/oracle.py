@@ -41,10 +41,10 @@ def loop_by_rows(step_for, init, xs, lengths, **options):
     return map_leaves(lambda *rows: join(rows), *finals), map_leaves(lambda *rows: join(rows, axis=1), *ys)
 
 
-def score(nest):
+def score(tree):
     """A number in which every entry counts differently, and which has curvature."""
     total = 0.0
-    for k, y in enumerate(pytree.leaves(nest)):
+    for k, y in enumerate(pytree.leaves(tree)):
         y = np.stack([y.real, y.imag]) if y.dtype.kind == "c" else y
         if y.dtype.kind == "f":
             w = np.cos(k + 1.7 * np.arange(y.size)).reshape(y.shape).astype(y.dtype)
@@ -77,12 +77,12 @@ def curvature(f, x, v):
     return lg.grad(lambda x: dot(lg.grad(f)(x), v))(x)
 
 
-def cast(nest, dtype):
-    return map_leaves(lambda a: a.astype(dtype) if a.dtype.kind == "f" else a, nest)
+def cast(tree, dtype):
+    return map_leaves(lambda a: a.astype(dtype) if a.dtype.kind == "f" else a, tree)
 
 
 def slope(f, x, v, h=1e-6):
-    """The central difference of f, which may give any nest, along v."""
+    """The central difference of f, which may give any pytree, along v."""
     above, below = (f(map_leaves(lambda a, d, s=s: a + s * d, x, v)) for s in (h, -h))
     return map_leaves(lambda a, b: np.asarray((a - b) / (2 * h)), above, below)
 
@@ -109,13 +109,13 @@ def one_by_one(f, in_axes=0):
     return mapped
 
 
-def named_leaves(nest):
-    leaves, structure = pytree.flatten(nest)
+def named_leaves(tree):
+    leaves, structure = pytree.flatten(tree)
     return dict(zip(pytree.leaf_names(structure, "result"), leaves))
 
 
 def assert_same(actual, expected, tolerance=1e-10):
-    """The same nest, shapes and types, and the same values to a share of each leaf's size."""
+    """The same pytree, shapes and types, and the same values to a share of each leaf's size."""
     assert pytree.flatten(actual)[1] == pytree.flatten(expected)[1]
     for (name, a), e in zip(named_leaves(actual).items(), pytree.leaves(expected)):
         assert issubclass(type(a), np.ndarray | np.generic), f"{name} is a {type(a)}"

@@ -265,7 +265,8 @@ def vjp(f: Callable[..., PyTree], *args: PyTree, has_aux: bool = False) -> tuple
 
     def pullback(cotangent: PyTree) -> tuple[PyTree, ...]:
         names, cotangents = pytree.leaf_names(structure, "value"), []
-        for name, y, g in zip(names, outputs, structure.flatten_up_to(cotangent)):
+        given: list[Value] = structure.flatten_up_to(cotangent)
+        for name, y, g in zip(names, outputs, given):
             if recording.tape.owns(y):
                 g = ops.zeros(y.shape, y.dtype) if g is None else cast(operand(g), y.dtype)
                 if g.shape != y.shape:
