@@ -1,62 +1,71 @@
-"""How numbers and arrays are written, in every kind of output."""
+"""Formatting numbers and small arrays, so that the table, the derivation and the pictures all agree."""
 
 import math
-from typing import Any
 
 import numpy as np
 
-MOST_ROWS, MOST_COLUMNS, MOST_ENTRIES = 6, 6, 24
+MOST_ROWS, MOST_COLUMNS, MOST_ENTRIES = 6, 6, 24  # of a matrix whose entries are shown
+LONGEST_VECTOR = 8  # whose entries are shown
 
 
-def figure(x: Any) -> str:
-    """Six decimals, or five digits of a float32; fewer where the number has no more."""
+def format_number(x: complex | np.number | np.ndarray) -> str:
+    """One number with six decimals, or five significant digits for a float32, or fewer if those are exact.
+
+    Very large and very small numbers get an exponent.
+    """
     if np.iscomplexobj(x):
-        return f"{figure(x.real)}{'-' if x.imag < 0 else '+'}{figure(abs(x.imag))}i"
-    single = getattr(x, "dtype", None) in (np.float32, np.float16)
-    x = float(x)
-    if not math.isfinite(x):
-        return "NaN" if math.isnan(x) else str(x)
-    if x == int(x) and abs(x) < 1e10:
-        return str(int(x))
-    if not 1e-3 <= abs(x) < (1e5 if single else 1e10):
-        digits, exponent = f"{x:.{3 if single else 4}e}".split("e")
-        return f"{digits.rstrip('0').rstrip('.')}e{int(exponent)}"
-    if single:
-        return f"{x:.5g}"
-    text = f"{x:.6f}"
-    return (
-        text.rstrip("0").rstrip(".") if math.isclose(float(text), x, rel_tol=1e-15, abs_tol=1e-14) else text
-    )
+        sign = "-" if x.imag < 0 else "+"
+        return f"{format_number(x.real)}{sign}{format_number(np.abs(x.imag))}i"
+    is_single = getattr(x, "dtype", None) in (np.float32, np.float16)
+    value = float(x.real)
+    if not math.isfinite(value):
+        return "NaN" if math.isnan(value) else str(value)
+    if value == int(value) and abs(value) < 1e10:
+        return str(int(value))
+    if not 1e-3 <= abs(value) < (1e5 if is_single else 1e10):
+        digits, exponent = format(value, ".3e" if is_single else ".4e").split("e")
+        return f"{_strip_zeros(digits)}e{int(exponent)}"
+    if is_single:
+        return f"{value:.5g}"
+    text = f"{value:.6f}"
+    is_exact = math.isclose(float(text), value, rel_tol=1e-15, abs_tol=1e-14)
+    return _strip_zeros(text) if is_exact else text
+
+
+def _strip_zeros(decimal: str) -> str:
+    return decimal.rstrip("0").rstrip(".")
 
 
 def is_small(shape: tuple[int, ...]) -> bool:
-    """Whether an array of this shape shows its entries."""
-    shape = tuple(n for n in shape if n != 1)
+    """Whether an array of this shape is shown entry by entry. Axes of size 1 do not count."""
+    shape = tuple(size for size in shape if size != 1)
+    entries = math.prod(shape)
     if len(shape) < 2:
-        return 0 < math.prod(shape) <= MOST_COLUMNS + 2
+        return 0 < entries <= LONGEST_VECTOR
     return (
-        len(shape) == 2
-        and shape[0] <= MOST_ROWS
-        and shape[1] <= MOST_COLUMNS
-        and 0 < math.prod(shape) <= MOST_ENTRIES
+        len(shape) == 2 and shape[0] <= MOST_ROWS and shape[1] <= MOST_COLUMNS and 0 < entries <= MOST_ENTRIES
     )
 
 
-def norm(x: Any) -> Any:
-    """The Euclidean norm, also of entries whose squares would overflow or vanish."""
+def norm(x: np.ndarray) -> np.floating:
+    """The Euclidean norm, scaled by the largest entry so that no square overflows or underflows.
+
+    The norm of a float32 array is a float32 if it fits in one, so that it is printed with as few digits.
+    """
     x = np.asarray(x)
-    wide = np.abs(x.astype(np.result_type(x.dtype, np.float64)))
-    peak = wide.max(initial=0)
-    found = peak * np.linalg.norm(wide.ravel() / peak) if 0 < peak < np.inf else peak
-    return np.float32(found) if x.dtype == np.float32 and 1e-37 < found < 1e38 else found
+    sizes = np.abs(x.astype(np.result_type(x.dtype, np.float64)))
+    peak = sizes.max(initial=0)
+    result = peak * np.linalg.norm(sizes.ravel() / peak) if 0 < peak < np.inf else peak
+    return np.float32(result) if x.dtype == np.float32 and 1e-37 < result < 1e38 else result
 
 
 def shape_text(shape: tuple[int, ...]) -> str:
-    return "×".join(f"{n:,}" for n in shape) if len(shape) > 1 else f"{shape[0]:,} entries"
+    """A shape for readers: "8×64", or "64 entries" for a vector."""
+    return "×".join(f"{size:,}" for size in shape) if len(shape) > 1 else f"{shape[0]:,} entries"
 
 
-def grid(x: Any) -> list[list[str]]:
-    """The rows of a small array. A large one is one cell, with its shape and norm."""
+def entry_grid(x: np.ndarray) -> list[list[str]]:
+    """The formatted entries of a small array, row by row. A large array gives one cell: its shape and norm."""
     if not is_small(np.shape(x)):
-        return [[f"{shape_text(np.shape(x))}, norm {figure(norm(x))}"]]
-    return [[figure(entry) for entry in row] for row in np.atleast_2d(np.squeeze(x))]
+        return [[f"{shape_text(np.shape(x))}, norm {format_number(norm(x))}"]]
+    return [[format_number(entry) for entry in row] for row in np.atleast_2d(np.squeeze(x))]

@@ -1,4 +1,4 @@
-"""A derivation as LaTeX."""
+"""Rendering a ``Derivation`` as LaTeX, for ``Work.latex``. The user's text is escaped, so it stays text."""
 
 import itertools
 import unicodedata
@@ -19,38 +19,50 @@ def _escaped(text: str) -> str:
 
 
 def body(derivation: Derivation, notes: list[str]) -> str:
-    """What goes between ``\\begin{document}`` and its end. It needs amsmath."""
+    """The notes and the derivation, to go inside a document that loads amsmath."""
     lines = list(map(_escaped, notes))
     for title, parts in derivation.sections():
         lines += ["", rf"\subsection*{{{title}}}"]
-        for are_equations, group in itertools.groupby(parts, lambda part: isinstance(part, Equation)):
-            if are_equations:
-                rows = [row for equation in group for row in _rows(derivation, equation)]  # type: ignore[arg-type]
+        # Consecutive equations share one align* environment, so that their equals signs line up.
+        for _, group in itertools.groupby(parts, type):
+            rows = []
+            for part in group:
+                if isinstance(part, Equation):
+                    rows += _rows(derivation, part)
+                else:
+                    lines.append(derivation.sentence(part, LATEX, _escaped, "${}$".format))
+            if rows:
                 lines += [r"\begin{align*}", " \\\\\n".join(rows), r"\end{align*}"]
-            else:
-                lines += [derivation.sentence(words, LATEX, _escaped, "${}$".format) for words in group]  # type: ignore[arg-type]
     return "\n".join(lines).strip() + "\n"
 
 
 def _rows(derivation: Derivation, equation: Equation) -> list[str]:
+    """An equation as rows of an align* environment."""
     left, rows, remark = derivation.rows(equation, LATEX, WIDTH)
-    rows[-1] += rf" \qquad \text{{({_escaped(remark)})}}" if remark else ""
-    return [f"{left * (i == 0)} &{row.strip()}" for i, row in enumerate(rows)]
+    if remark:
+        rows[-1] += rf" \qquad \text{{({_escaped(remark)})}}"
+    return [f"{left} &{rows[0].strip()}", *[f" &{row.strip()}" for row in rows[1:]]]
 
 
 def document(text: str) -> str:
-    lines = [r"\documentclass[fleqn]{article}", r"\usepackage[margin=2cm]{geometry}", r"\usepackage{amsmath}"]
-    lines += [
+    """A complete document for pdfLaTeX, with ``text`` as its body."""
+    preamble = [
+        r"\documentclass[fleqn]{article}",
+        r"\usepackage[margin=2cm]{geometry}",
+        r"\usepackage{amsmath}",
         r"\allowdisplaybreaks",
         r"\setlength{\jot}{6pt}",
         r"\setlength{\parindent}{0pt}",
-        *_other_scripts(text),
+        *_declare_non_ascii(text),
     ]
-    return "\n".join([*lines, r"\begin{document}", "", text, r"\end{document}", ""])
+    return "\n".join([*preamble, r"\begin{document}", "", text, r"\end{document}", ""])
 
 
-def _other_scripts(text: str) -> list[str]:
-    """pdfLaTeX stops at a letter without a font, so each gets a Latin stand-in, or kotex if that is there."""
+def _declare_non_ascii(text: str) -> list[str]:
+    """Preamble lines for the non-ASCII letters in ``text``, since pdfLaTeX stops at a letter without a font.
+
+    Each gets a Latin stand-in. Korean uses the kotex package instead, where that is installed.
+    """
     letters = sorted({c for c in text if not c.isascii()})
     korean = [c for c in letters if "HANGUL" in unicodedata.name(c, "")]
     lines = [_stand_in(c) for c in letters if c not in korean]
@@ -60,9 +72,12 @@ def _other_scripts(text: str) -> list[str]:
 
 
 def _stand_in(letter: str) -> str:
-    name, bare = unicodedata.name(letter, ""), unicodedata.normalize("NFKD", letter)[0]
-    sound = name.rpartition(" ")[2].replace("CJK", "").replace("IDEOGRAPH-", "u") or "?"
-    latin = (
-        bare if bare.isascii() and bare.isalpha() else sound.title() if letter.isupper() else sound.lower()
-    )
+    """A declaration that spells ``letter`` in Latin: without its accent, or as its Unicode name ends."""
+    unaccented = unicodedata.normalize("NFKD", letter)[0]
+    if unaccented.isascii() and unaccented.isalpha():
+        latin = unaccented
+    else:
+        last_word = unicodedata.name(letter, "").rpartition(" ")[2]  # HANGUL SYLLABLE GA gives GA
+        sound = last_word.replace("CJK", "").replace("IDEOGRAPH-", "u") or "?"
+        latin = sound.title() if letter.isupper() else sound.lower()
     return rf"\DeclareUnicodeCharacter{{{ord(letter):04X}}}{{{latin}}}"

@@ -1,4 +1,11 @@
-"""The user's own name and line for each node, read from the frames that are running as it is recorded."""
+"""Finding the user's own name and source line for each node, while ``running.run`` records a function.
+
+Whenever a node is recorded, ``Names`` looks at the Python frames that are running. A local variable that
+holds a traced value gives its name to that value's node. Plain arrays and numbers have no nodes, so their
+names are found another way: the bytecode of the running expression says which variables it reads.
+
+The results are ``node.name``, ``node.line`` and the attributes of ``Names``.
+"""
 
 import bisect
 import copy
@@ -8,14 +15,15 @@ import linecache
 import os
 import re
 import sys
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from types import CodeType, FrameType
-from typing import Any, TypeGuard
+from typing import NamedTuple, TypeGuard
 
 import numpy as np
 import optree
+from numpy.typing import ArrayLike
 
 from loopgrad import functions, pytree, random
 from loopgrad.graph.core import CONSTANT, INPUT, Node, behind
@@ -23,35 +31,44 @@ from loopgrad.graph.ops import SLICE
 from loopgrad.graph.tracer import Tracer, watch
 from loopgrad.nn import cells
 from loopgrad.nn.layer import Layer
+from loopgrad.pytree import PyTree
 
-MOST_LEAVES = 500  # of a nest whose leaves are to be named
+MOST_LEAVES = 500  # in a pytree whose leaves are still named
 _LIBRARIES = tuple(os.path.dirname(str(module.__file__)) + os.sep for module in (functions, np, optree))
-_NESTS = (dict, list, tuple, Layer)
+_CONTAINERS = (dict, list, tuple, Layer)
 _PLAIN = (np.ndarray, np.generic, float, int)
+# The bytecode instructions that read a variable, and those that compute a subexpression.
 _READS = re.compile("LOAD_(FAST|DEREF|GLOBAL|NAME)")
 _COMPUTES = re.compile("BINARY_|UNARY_|CALL|COMPARE_|LOAD_ATTR|LOAD_METHOD")
 
 
+Operand = tuple[str, ArrayLike]
+"""A plain value that an expression reads, with its variable's name. A literal has an empty name."""
+
+
 @dataclass(eq=False)
 class Call:
-    """One call of a function of ours that records several nodes, such as ``softmax``."""
+    """One call of a loopgrad function that records several nodes, such as ``softmax``."""
 
     function: str
-    arguments: dict[str, Any]
+    arguments: dict[str, PyTree]
     nodes: list[Node] = field(default_factory=list)
 
 
 @dataclass(frozen=True, order=True)
 class Line:
-    """The user's innermost line, and for a node how many were recorded before it and in which ``call``."""
+    """Where a node was recorded: the innermost line of the user's code. Lines compare by place alone."""
 
     file: str
     number: int
     order: int = field(default=0, compare=False)
+    """How many nodes were recorded before this one."""
     call: Call | None = field(default=None, compare=False)
+    """The call of a loopgrad function that the node is part of, if any."""
 
     @property
     def text(self) -> str:
+        """The source code on this line."""
         return linecache.getline(self.file, self.number).strip()
 
     def __str__(self) -> str:
@@ -60,210 +77,299 @@ class Line:
 
 @dataclass
 class _Visit:
-    """What is known of one running frame."""
+    """What is known about one running frame of the user's code."""
 
     depth: int
+    """How many of the user's frames lie outside this one."""
     start: int
+    """How many nodes had been recorded when the frame was first seen. Later nodes are the frame's own."""
     named: set[str] = field(default_factory=set)
     """The variables that have named a node, in any call of this function."""
-    seen: dict[str, Any] = field(default_factory=dict)
+    last_held: dict[str, object] = field(default_factory=dict)
+    """What each variable held when it was last read, so that unchanged ones can be skipped."""
+
+
+class Binding(NamedTuple):
+    """A name that held a node, and the depth of the function that it belongs to."""
+
+    name: str
+    depth: int
+    node: Node
+
+
+class _Rank(NamedTuple):
+    """How good a name is. The lowest wins: outer functions first, and variables before paths."""
+
+    depth: int
+    is_path: bool
+
+
+class _Frames(NamedTuple):
+    """The running frames that matter for one node."""
+
+    stack: list[FrameType]
+    """The frames whose variables give names, innermost first: the user's, and those of the built-in cells."""
+    innermost: FrameType | None
+    """The frame that gives the node its line."""
+    library_call: FrameType | None
+    """The frame of the loopgrad function, such as ``softmax``, that the innermost of ``stack`` called."""
 
 
 class Names:
-    """Names nodes while ``watching()`` is entered, in every tape and step that is started inside.
+    """Names the nodes that are recorded while ``watching()`` is entered, including those in scans' steps.
 
-    Of several names for one value, the outermost function's wins, and a variable's over a path such as
-    ``p['w']``. A helper's parameters do not rename what is passed to it. Names repeat: ``h = f(h)``.
+    Of several names for one value, the outermost function's wins, and a variable wins over a path such as
+    ``p['w']``. A helper's parameters do not rename what is passed to it. One name may be given to many nodes,
+    as by ``h = f(h)`` in a loop.
     """
 
     def __init__(self) -> None:
-        self.bindings: list[tuple[str, int, Node]] = []
-        """Each name that a node has had, with the depth of its function, in order."""
-        self.operands: dict[Node, list[tuple[str, Any]]] = {}
-        """The plain values in the expression that made a node, by name. A literal's name is empty."""
-        self.plain: dict[str, Any] = {}
+        self.bindings: list[Binding] = []
+        """Every name that any node has had, in order."""
+        self.operands: dict[Node, list[Operand]] = {}
+        """The plain values in the expression that made a node."""
+        self.plain: dict[str, object] = {}
         """The variables of the outermost function that end up holding plain numbers or arrays."""
-        self.nests: dict[str, Any] = {}
-        """Those that end up holding lists, tuples, dicts or layers."""
-        self._best: dict[Node, tuple[int, bool]] = {}
-        self._count = 0
+        self.pytrees: dict[str, PyTree] = {}
+        """The variables of the outermost function that end up holding lists, tuples, dicts or layers."""
+        self._ranks: dict[Node, _Rank] = {}
+        self._count = 0  # of the nodes recorded so far
         self._visits: dict[FrameType, _Visit] = {}
         self._named: dict[CodeType, set[str]] = {}
         self._call: tuple[FrameType, Call] | None = None
         self._base: FrameType | None = None
-        self._stand_in: tuple[tuple[str, int], list[tuple[str, Any]]] = ("<unknown>", 0), []
+        self._stand_in_line = ("<unknown>", 0)
+        self._stand_in_operands: list[Operand] = []
 
     @contextmanager
     def watching(self) -> Iterator["Names"]:
-        self._base = sys._getframe(2)
+        """Name the nodes that are recorded in this context. Frames outside the caller's are ignored."""
+        self._base = sys._getframe(2)  # past this generator and contextlib's __enter__
         try:
-            with watch(self._note):
+            with watch(self._on_node):
                 yield self
         finally:
             for frame, visit in self._visits.items():
-                self._read(frame, visit, again=True)  # for what was assigned after the last operation
+                self._read_locals(frame, visit, finished=True)  # for assignments after the last operation
                 if visit.depth == 0:
                     self.plain = {name: x for name, x in frame.f_locals.items() if isinstance(x, _PLAIN)}
-                    self.nests = {name: x for name, x in frame.f_locals.items() if isinstance(x, _NESTS)}
+                    self.pytrees = {
+                        name: x for name, x in frame.f_locals.items() if isinstance(x, _CONTAINERS)
+                    }
             self._visits, self._call, self._base = {}, None, None
 
-    def _note(self, node: Node) -> None:
+    def stand_in(self, line: tuple[str, int], variables: Mapping[str, object]) -> None:
+        """For a typed formula, which has no frames: set the line that runs next, and the variables it reads."""
+        self._stand_in_line = line
+        self._stand_in_operands = [(name, x) for name, x in variables.items() if isinstance(x, _PLAIN)]
+
+    def assign(self, name: str, value: object) -> None:
+        """For a typed formula: name a value, as an assignment in Python would."""
+        self._bind(name, value, _Visit(depth=0, start=0), is_path=False)
+        if isinstance(value, _PLAIN):
+            self.plain[name] = value
+
+    def operand(self, user: Node, value: object, besides: Container[str] = ()) -> str | None:
+        """The name of the variable from which ``user`` took a plain ``value``, other than those ``besides``.
+
+        Graphs keep copies of their constants, so this compares values and not identities.
+        """
+        for name, known in self.operands.get(user, ()):
+            if name not in besides and _equal_values(known, value):
+                return name or None
+        return None
+
+    def _on_node(self, node: Node) -> None:
+        """Give a new node its line, and name the earlier nodes that variables have come to hold since."""
+        stack, innermost, library_call = self._running_frames()
+        self._update_visits(stack)
+        call = None
+        if library_call is not None:
+            call = self._call_in(library_call)
+            call.nodes.append(node)
+        place = (innermost.f_code.co_filename, innermost.f_lineno) if innermost else self._stand_in_line
+        node.line = Line(*place, self._count, call)
+        self._count += 1
+        if stack and (node.op is SLICE or any(self._is_plain(arg) for arg in node.args)):
+            self._note_operands(node, stack[0], depth=len(stack) - 1)
+        elif not stack and (node.op is SLICE or library_call is not None):
+            self.operands[node] = self._stand_in_operands
+
+    def _running_frames(self) -> _Frames:
+        """Walk out through the Python stack, as far as the frame that began watching."""
         stack: list[FrameType] = []
-        line = ours = None
+        user_frame = library_call = None
         frame: FrameType | None = sys._getframe(1)
         while frame is not None and frame is not self._base:
             file = frame.f_code.co_filename
             if not file.startswith(_LIBRARIES):
                 stack.append(frame)
-                line = line or frame
-            elif file == cells.__file__:
+                user_frame = user_frame or frame
+            elif file == cells.__file__:  # built-in cells name their gates, as a user's cell would
                 stack.append(frame)
             elif file in (functions.__file__, random.__file__) and not stack:
-                ours = frame
+                library_call = frame
             frame = frame.f_back
+        return _Frames(stack, user_frame or (stack[0] if stack else None), library_call)
+
+    def _update_visits(self, stack: list[FrameType]) -> None:
+        """Read the variables of each frame that has returned since the last node, then of each running one."""
         for frame in [frame for frame in self._visits if frame not in stack]:
-            self._read(frame, self._visits.pop(frame), again=True)  # a finished frame keeps its variables
+            self._read_locals(frame, self._visits.pop(frame), finished=True)  # it keeps its variables
         for depth, frame in enumerate(reversed(stack)):
             if frame not in self._visits:
                 named = self._named.setdefault(frame.f_code, set())
                 self._visits[frame] = _Visit(depth, self._count, named)
-            self._read(frame, self._visits[frame])
+            self._read_locals(frame, self._visits[frame])
 
-        call = None
-        if ours is not None:
-            if self._call is None or self._call[0] is not ours:
-                code = ours.f_code
-                given = {name: _as_now(ours.f_locals[name]) for name in code.co_varnames[: code.co_argcount]}
-                self._call = ours, Call(code.co_name, given)
-            (call := self._call[1]).nodes.append(node)
-        frame = line or (stack[0] if stack else None)
-        place = (frame.f_code.co_filename, frame.f_lineno) if frame else self._stand_in[0]
-        node.line, self._count = Line(*place, self._count, call), self._count + 1
-        if stack and (node.op is SLICE or any(self._is_plain(arg) for arg in node.args)):
-            self._note_operands(node, stack[0], len(stack) - 1)
-        elif not stack and (node.op is SLICE or ours is not None):
-            self.operands[node] = self._stand_in[1]
-
-    def stand_in(self, line: tuple[str, int], variables: dict[str, Any]) -> None:
-        """For code that is not Python's: the line that runs from now on, and the variables that it reads."""
-        self._stand_in = line, [(name, x) for name, x in variables.items() if isinstance(x, _PLAIN)]
-
-    def assign(self, name: str, value: Any) -> None:
-        """Name a value that no Python variable holds."""
-        self._bind(name, value, _Visit(0, 0), False)
-        if isinstance(value, _PLAIN):
-            self.plain[name] = value
-
-    def operand(self, user: Node, value: Any, besides: Container[str] = ()) -> str | None:
-        """The variable from which ``user`` took this plain value. Graphs keep copies: values decide."""
-        for name, known in self.operands.get(user, ()):
-            if name not in besides and _same(known, value):
-                return name or None
-        return None
+    def _call_in(self, frame: FrameType) -> Call:
+        """The ``Call`` for a running loopgrad function. It is created at the function's first node."""
+        if self._call is None or self._call[0] is not frame:
+            code = frame.f_code
+            parameters = code.co_varnames[: code.co_argcount]
+            self._call = (
+                frame,
+                Call(code.co_name, {name: _snapshot(frame.f_locals[name]) for name in parameters}),
+            )
+        return self._call[1]
 
     def _is_plain(self, arg: Node) -> bool:
-        return arg.op is CONSTANT or (arg.op is INPUT and arg not in self._best)
+        """Whether a node may come from a plain value: a constant, or a step's input that has no name."""
+        return arg.op is CONSTANT or (arg.op is INPUT and arg not in self._ranks)
 
     def _note_operands(self, node: Node, frame: FrameType, depth: int) -> None:
-        literals, direct, nested = _operands_at(frame.f_code, frame.f_lasti)
-        found = [
-            (name, value)
-            for name in direct + nested
-            if _is_numbers(value := frame.f_locals.get(name, frame.f_globals.get(name)))
-            and (name in direct or np.size(value) > 1)  # two numbers are too often equal by chance
-        ]
-        if found:
-            self.operands[node] = [("", literal) for literal in literals] + found
-            for arg in node.args:
-                if arg.op is CONSTANT and (name := self.operand(node, arg.value)):
-                    self._best[arg], arg.name = (depth, False), name
-
-    def _read(self, frame: FrameType, visit: _Visit, again: bool = False) -> None:
-        for name, value in frame.f_locals.items():
-            held = value.node if type(value) is Tracer else value  # an assignment gives a tracer a new node
-            if name == "_" or (visit.seen.get(name) is held and not (again and isinstance(value, _NESTS))):
-                continue
-            visit.seen[name] = held
-            if type(value) is Tracer:
-                self._bind(name, value, visit, False)
-            elif isinstance(value, _NESTS) and (isinstance(value, Layer) or len(value) <= MOST_LEAVES):
-                for path, leaf in _paths(name, value):
-                    self._bind(path, leaf, visit, True)
-
-    def _bind(self, name: str, value: Any, visit: _Visit, path: bool) -> None:
-        if not name[0].isidentifier():
+        """Record the plain variables that the running expression reads, and name the node's constants by them."""
+        reads = _reads_at(frame.f_code, frame.f_lasti)
+        variables: list[Operand] = []
+        for name in reads.direct + reads.nested:
+            value = frame.f_locals.get(name, frame.f_globals.get(name))
+            # A single number from a subexpression is too often equal to an operand by chance.
+            if _is_numbers(value) and (name in reads.direct or np.size(value) > 1):
+                variables.append((name, value))
+        if not variables:
             return
+        # Literals come first, so that the 2 in x * 2 is not named after a variable that also holds 2.
+        self.operands[node] = [*[("", literal) for literal in reads.literals], *variables]
+        for arg in node.args:
+            if arg.op is CONSTANT and (variable := self.operand(node, arg.value)):
+                self._ranks[arg], arg.name = _Rank(depth, is_path=False), variable
+
+    def _read_locals(self, frame: FrameType, visit: _Visit, finished: bool = False) -> None:
+        """Bind each variable of a frame that has changed, and the paths into those that hold pytrees.
+
+        A container may have been filled in place, so all are read once more when the frame has ``finished``.
+        """
+        for name, value in frame.f_locals.items():
+            held = value.node if type(value) is Tracer else value  # x[i] = y gives the tracer x a new node
+            is_unchanged = visit.last_held.get(name) is held
+            if name == "_" or (is_unchanged and not (finished and isinstance(value, _CONTAINERS))):
+                continue
+            visit.last_held[name] = held
+            if type(value) is Tracer:
+                self._bind(name, value, visit, is_path=False)
+            elif isinstance(value, _CONTAINERS) and (isinstance(value, Layer) or len(value) <= MOST_LEAVES):
+                for path, leaf in _traced_paths(name, value):
+                    self._bind(path, leaf, visit, is_path=True)
+
+    def _bind(self, name: str, value: object, visit: _Visit, is_path: bool) -> None:
+        """Record that ``name`` holds ``value``, and make it the node's name unless that has a better one."""
+        if not name[0].isidentifier():  # a hidden variable, such as the .0 of a comprehension
+            return
+        rank = _Rank(visit.depth, is_path)
         for node in behind(value):
             is_own = node.op is INPUT or (node.line is not None and node.line.order >= visit.start)
             if is_own or name in visit.named:
-                self.bindings.append((name, visit.depth, node))
+                self.bindings.append(Binding(name, visit.depth, node))
                 visit.named.add(name)
-            if is_own and (node not in self._best or (visit.depth, path) < self._best[node]):
-                self._best[node], node.name = (visit.depth, path), name
+            if is_own and (node not in self._ranks or rank < self._ranks[node]):
+                self._ranks[node], node.name = rank, name
 
 
-def _as_now(x: Any) -> Any:
-    """``x``, safe from later assignments into it."""
+def _snapshot(x: object) -> object:
+    """A shallow copy of ``x``, which later assignments into ``x`` do not change."""
     return Tracer(x.interpreter, x.node) if type(x) is Tracer else copy.copy(x)
 
 
-def _paths(root: str, nest: Any) -> list[tuple[str, Tracer]]:
+def _traced_paths(root: str, tree: PyTree) -> list[tuple[str, Tracer]]:
+    """Each traced leaf of the pytree in the variable ``root``, with its path, such as ``p['w']``."""
     try:
-        leaves, structure = pytree.flatten(nest)
+        leaves, structure = pytree.flatten(tree)
     except (AttributeError, RecursionError):  # a layer under construction, or a list that holds itself
         return []
     if len(leaves) > MOST_LEAVES or Tracer not in map(type, leaves):
         return []
-    return [pair for pair in zip(pytree.leaf_names(structure, root), leaves) if type(pair[1]) is Tracer]
+    paths = pytree.leaf_names(structure, root)
+    return [(path, leaf) for path, leaf in zip(paths, leaves) if type(leaf) is Tracer]
 
 
-def _is_numbers(x: Any) -> TypeGuard[Any]:
-    if type(x) in (list, tuple):
+def _is_numbers(x: object) -> TypeGuard[ArrayLike]:
+    """Whether ``x`` is an untraced number or array, or a short list or tuple of numbers."""
+    if type(x) is list or type(x) is tuple:
         return len(x) <= MOST_LEAVES and all(type(item) in (int, float) for item in x)
     return isinstance(x, _PLAIN)
 
 
-def _same(known: Any, value: Any) -> bool:
+def _equal_values(known: ArrayLike, value: object) -> bool:
+    """Whether ``value`` could be the graph's copy of ``known``, perhaps rounded or with axes of size 1 added."""
     if not isinstance(value, _PLAIN) or np.size(known) != np.size(value):
         return False
-    known, value = np.squeeze(known), np.squeeze(value)
-    if known.dtype.kind == value.dtype.kind == "f":
-        known = known.astype(value.dtype)
-    return known.dtype.kind in "fiub" and np.array_equal(known, value, equal_nan=True)
+    original, copied = np.squeeze(known), np.squeeze(value)
+    if original.dtype.kind == copied.dtype.kind == "f":
+        original = original.astype(copied.dtype)
+    return original.dtype.kind in "fiub" and np.array_equal(original, copied, equal_nan=True)
+
+
+class _Reads(NamedTuple):
+    """What one operation in the source reads. For the ``+`` of ``f(a) + b``, b is direct and a is nested."""
+
+    literals: list[float]
+    direct: list[str]
+    nested: list[str]
+
+
+class _SourceSpan(NamedTuple):
+    """A stretch of source code, between two ``(line, column)`` positions."""
+
+    start: tuple[int, int]
+    end: tuple[int, int]
+
+    def contains(self, other: "_SourceSpan") -> bool:
+        return self.start <= other.start and other.end <= self.end
 
 
 @functools.lru_cache(maxsize=4096)
-def _operands_at(code: CodeType, offset: int) -> tuple[list[float], list[str], list[str]]:
-    """The numbers and variables that the instruction at ``offset`` takes itself, and those deeper within."""
-    steps = _instructions(code)
-    last = bisect.bisect_right(steps, offset, key=lambda step: step[0].offset) - 1
-    literals: list[float] = []
-    direct: list[str] = []
-    nested: list[str] = []
-    inner = None
-    for step, span in (steps[i] for i in range(last, -1, -1)):
-        if not _within(span, steps[last][1]):
+def _reads_at(code: CodeType, offset: int) -> _Reads:
+    """The literals and variables that feed the bytecode instruction at ``offset``.
+
+    They are loaded by the instructions just before it whose source lies within its own.
+    """
+    instructions = _instructions(code)
+    last = bisect.bisect_right(instructions, offset, key=lambda pair: pair[0].offset) - 1
+    reads = _Reads(literals=[], direct=[], nested=[])
+    subexpression = None
+    for i in range(last, -1, -1):
+        (instruction, span), (_, whole) = instructions[i], instructions[last]
+        if not whole.contains(span):
             break
-        deep = inner is not None and _within(span, inner)
-        if _READS.search(step.opname):
-            names = step.argval if isinstance(step.argval, tuple) else (step.argval,)
-            (nested if deep else direct)[:0] = names
-        elif step.opname in ("LOAD_CONST", "LOAD_SMALL_INT"):
-            literals += [step.argval] * (not deep and type(step.argval) in (int, float))
-        elif not deep and span != steps[last][1] and _COMPUTES.match(step.opname):
-            inner = span
-    return literals, direct, nested
-
-
-def _within(span: Any, outer: Any) -> bool:
-    return outer[0] <= span[0] and span[1] <= outer[1]
+        is_nested = subexpression is not None and subexpression.contains(span)
+        argument = instruction.argval
+        if _READS.search(instruction.opname):
+            names = reads.nested if is_nested else reads.direct
+            names[:0] = argument if isinstance(argument, tuple) else [argument]  # one may load two variables
+        elif instruction.opname in ("LOAD_CONST", "LOAD_SMALL_INT"):
+            if not is_nested and type(argument) in (int, float):
+                reads.literals.append(argument)
+        elif not is_nested and span != whole and _COMPUTES.match(instruction.opname):
+            subexpression = span
+    return reads
 
 
 @functools.lru_cache(maxsize=256)
-def _instructions(code: CodeType) -> list[tuple[dis.Instruction, Any]]:
-    """Each instruction, with the span of source that it stands for."""
-    return [
-        (step, ((at.lineno, at.col_offset), (at.end_lineno, at.end_col_offset)))
-        for step in dis.get_instructions(code)
-        if (at := step.positions) and None not in at
-    ]
+def _instructions(code: CodeType) -> list[tuple[dis.Instruction, _SourceSpan]]:
+    """Each instruction of ``code`` that has a place in the source, with that place."""
+    found = []
+    for instruction in dis.get_instructions(code):
+        match instruction.positions:
+            case (int(line), int(end_line), int(column), int(end_column)):
+                found.append((instruction, _SourceSpan((line, column), (end_line, end_column))))
+    return found

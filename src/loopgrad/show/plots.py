@@ -1,4 +1,8 @@
-"""Matplotlib panels as one picture or as figures of a page, and the page around them."""
+"""Rendering Matplotlib plots as one picture or as the figures of a page, and the page around them.
+
+``flow`` and the training report (``tasks.report``) describe each plot as a ``Panel``. Matplotlib is imported
+only when a panel is drawn.
+"""
 
 import io
 import math
@@ -7,14 +11,23 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from html import escape, unescape
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from loopgrad.runtime.extras import require
 from loopgrad.show.pictures import fonts
 
-WIDE, NARROW = 9.5, 4.7  # inches. Text of 10 points is over 9 pixels when these fill 640 and 310.
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+# The widths of figures in inches. Their 10-point text is over 9 pixels high when they fill 640 and 310
+# pixels.
+WIDE, NARROW = 9.5, 4.7
+MOST_DOTS = 40  # a curve of up to this many points marks them all
+MOST_VECTOR_POINTS = 5000  # a longer curve is rasterized, which keeps an SVG small
 # Matplotlib's own font has no Korean, Chinese or Japanese. These are the ones that systems come with.
 _FONTS = ("Noto Sans CJK KR", "Noto Sans CJK JP", "NanumGothic", "Malgun Gothic", "Apple SD Gothic Neo")
 _STYLE = """
@@ -41,29 +54,34 @@ _STYLE = """
 
 
 class Panel(NamedTuple):
-    """``draw`` fills one axes, whose labels make a legend. On a page, two ``half`` ones share a row."""
+    """One plot, which ``draw`` puts on the axes that it is given. Curves with a label make up its legend.
+
+    On a page, two ``half`` panels share a row.
+    """
 
     title: str
     height: float  # inches
-    draw: Callable[[Any], None]
+    draw: Callable[["Axes"], None]
     half: bool = False
 
 
-def line(axes: Any, x: Any, y: np.ndarray, **style: Any) -> None:
-    """A curve with gaps where ``y`` is not finite. A value between two gaps is a dot, as are all of a few."""
-    known = np.isfinite(y)
-    alone = known & ~np.append(known[1:], False) & ~np.append(False, known[:-1])
-    dots = known if len(y) <= 40 else alone
+def line(axes: "Axes", x: ArrayLike, y: np.ndarray, **style: Any) -> None:
+    """Plot a curve with gaps where ``y`` is not finite. A point between two gaps is marked, or it would vanish."""
+    is_finite = np.isfinite(y)
+    is_isolated = is_finite & ~np.append(is_finite[1:], False) & ~np.append(False, is_finite[:-1])
+    dots = is_finite if len(y) <= MOST_DOTS else is_isolated
     style = {"marker": "o", "markersize": 3.5, "markevery": dots.tolist(), "linewidth": 1.3} | style
-    axes.plot(x, np.where(known, y, np.nan), rasterized=len(y) > 5000, **style)
+    axes.plot(x, np.where(is_finite, y, np.nan), rasterized=len(y) > MOST_VECTOR_POINTS, **style)
 
 
 def short(text: str, most: int = 24) -> str:
+    """``text`` cut to ``most`` characters. The end is kept, since that tells paths and dates apart."""
     return text if len(text) <= most else "…" + text[1 - most :]
 
 
 @contextmanager
-def _figure(size: tuple[float, float], salt: str, kind: str = "svg") -> Iterator[Any]:
+def _figure(size: tuple[float, float], salt: str, kind: str = "svg") -> Iterator["Figure"]:
+    """A new figure of ``size`` inches, in a context that replaces the user's Matplotlib settings by ours."""
     present = require("matplotlib.font_manager", "explain").get_font_names()
     style = {
         "font.family": ["DejaVu Sans", *[name for name in _FONTS if name in present], "sans-serif"],
@@ -79,12 +97,13 @@ def _figure(size: tuple[float, float], salt: str, kind: str = "svg") -> Iterator
         "svg.hashsalt": salt,  # which keeps apart the ids of a page's figures
     }
     with require("matplotlib.style", "explain").context(style, after_reset=True), warnings.catch_warnings():
-        if kind == "svg":  # whose viewer finds those letters in its own fonts
+        if kind == "svg":  # the viewer takes missing letters from its own fonts
             warnings.filterwarnings("ignore", "Glyph .* missing")
         yield require("matplotlib.figure", "explain").Figure(size, layout="constrained")
 
 
-def _svg(figure: Any) -> str:
+def _svg(figure: "Figure") -> str:
+    """A figure as an svg element that can stand in a page, with no date or other metadata."""
     file = io.StringIO()
     figure.savefig(file, format="svg", dpi=110, metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
     text = file.getvalue().replace("'DejaVu Sans'", fonts.SANS_FAMILY)
@@ -92,13 +111,14 @@ def _svg(figure: Any) -> str:
     return text[text.index("<svg") :].replace("*{stroke", "[id^=figure] *{stroke", 1)
 
 
-def _font(markup: str) -> str:
+def _font_face(markup: str) -> str:
+    """CSS that embeds the font, cut down to the characters in the SVG text of ``markup``."""
     letters = unescape("".join(re.findall("<text[^>]*>([^<]*)", markup)))
     return fonts.embedded(fonts.SANS, letters)
 
 
 def picture(stack: Sequence[Panel], kind: str) -> bytes:
-    """The panels one under another, as "svg" or "png"."""
+    """The content of a file with the panels one under another. ``kind`` is "svg" or "png"."""
     heights = [panel.height for panel in stack]
     with _figure((11, sum(heights)), "loopgrad", kind) as figure:
         for panel, (axes,) in zip(stack, figure.subplots(len(stack), squeeze=False, height_ratios=heights)):
@@ -108,38 +128,43 @@ def picture(stack: Sequence[Panel], kind: str) -> bytes:
                 axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
         if kind == "svg":
             svg = _svg(figure)
-            return svg.replace("</style>", f"{_font(svg)}</style>", 1).encode()
+            return svg.replace("</style>", f"{_font_face(svg)}</style>", 1).encode()
         figure.savefig(file := io.BytesIO(), format=kind, dpi=100)
     return file.getvalue()
 
 
-def _alone(panel: Panel, width: float) -> str:
+def _panel_html(panel: Panel, width: float) -> str:
+    """One panel as a figure of ``width`` inches, with its legend underneath."""
     with _figure((width, panel.height), f"{panel.title} {width}") as figure:
-        panel.draw(axes := figure.subplots())
-        if labels := axes.get_legend_handles_labels()[1]:
-            across = max(1, int(width / (0.7 + 0.085 * max(map(len, labels)))))
-            figure.legend(loc="outside lower center", ncols=across)
-            figure.set_figheight(panel.height + 0.22 * math.ceil(len(labels) / across))
+        axes = figure.subplots()
+        panel.draw(axes)
+        _, labels = axes.get_legend_handles_labels()
+        if labels:
+            entry_width = 0.7 + 0.085 * max(map(len, labels))  # inches, for a sample of the line and the text
+            columns = max(1, int(width / entry_width))
+            figure.legend(loc="outside lower center", ncols=columns)
+            figure.set_figheight(panel.height + 0.22 * math.ceil(len(labels) / columns))
         svg = _svg(figure).replace("<svg", f'<svg role="img" aria-label="{escape(panel.title)}"', 1)
     return f'<div class="{"wide" if width == WIDE else "narrow"}">{svg}</div>'
 
 
 def figures(stack: Iterable[Panel]) -> str:
-    """HTML. A panel that fills a row is drawn for wide screens and again for narrow ones."""
+    """The panels as HTML. One that fills a row is drawn twice, for wide and for narrow screens."""
     parts = []
     for panel in stack:
-        drawn = "".join(_alone(panel, width) for width in ((NARROW,) if panel.half else (WIDE, NARROW)))
+        drawn = "".join(_panel_html(panel, width) for width in ((NARROW,) if panel.half else (WIDE, NARROW)))
         caption = f"<figcaption>{escape(panel.title)}</figcaption>"
         parts.append(f'<figure class="{"half" if panel.half else "full"}">{caption}{drawn}</figure>')
     return f'<div class="plots">{"".join(parts)}</div>'
 
 
 def fragment(body: str) -> str:
-    """HTML with its style, to put in another page."""
-    return f'<style>{_font(body)}{_STYLE}</style><div class="lg">\n{body}\n</div>'
+    """``body`` with its style sheet and font, to put inside another page such as a notebook."""
+    return f'<style>{_font_face(body)}{_STYLE}</style><div class="lg">\n{body}\n</div>'
 
 
 def document(title: str, body: str) -> bytes:
+    """``body`` as a complete HTML file in UTF-8, with ``title`` as its heading."""
     return (
         '<!doctype html>\n<html lang="en"><meta charset="utf-8">\n'
         '<meta name="viewport" content="width=device-width, initial-scale=1">\n'

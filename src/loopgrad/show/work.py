@@ -1,20 +1,23 @@
-"""``explain``: a function's values and gradients by name, with its circuit and its derivation."""
+"""``Work``, the result of ``lg.explain``: values and gradients by name, with the circuit and the derivation.
+
+The function is run when a ``Work`` is created. The circuit and the derivation are built on first use.
+"""
 
 import difflib
 import shutil
 import textwrap
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from loopgrad import pytree
 from loopgrad.graph.core import CONSTANT, Node
 from loopgrad.graph.tracer import Tracer
+from loopgrad.pytree import PyTree
 from loopgrad.show import latex, page, running
 from loopgrad.show.circuit.gates import is_float
 from loopgrad.show.circuit.variables import Circuit
@@ -22,72 +25,110 @@ from loopgrad.show.circuit.wiring import Wiring
 from loopgrad.show.derivation.writing import Derivation
 from loopgrad.show.formulas.styles import MARKED, PLAIN, Style
 from loopgrad.show.nonfinite.origin import search
-from loopgrad.show.pictures.cells import closed, is_crowded
+from loopgrad.show.pictures.cells import compact, is_crowded
 from loopgrad.show.pictures.circuits import draw
 from loopgrad.show.pictures.dot import dot
-from loopgrad.show.pictures.drawing import Block, Drawing
+from loopgrad.show.pictures.drawing import Drawing, note
 from loopgrad.show.pictures.neurons import draw_neurons
 from loopgrad.show.pictures.svg import Picture
 from loopgrad.show.table import table
 from loopgrad.storage import PathLike, write_atomically
 
 SUFFIXES = (".svg", ".html", ".tex", ".dot", ".txt")
+CAPTION_WIDTH = 110  # characters in a line of a picture's caption
 
 
 @dataclass(frozen=True, eq=False)
 class Quantity:
-    """A variable's value, and the gradient of the function for it: None if it is not differentiated."""
+    """A variable's value and gradient, as ``work[name]`` gives them.
 
-    value: Any
-    grad: Any
+    Attributes:
+        value: A number, an array or a pytree. For a variable in a scan's step, arrays have time as their
+            first axis.
+        grad: The gradient of the function's result with respect to ``value``, with the same structure and
+            shapes. It is None for what is not differentiated: constants, indices, booleans and text.
+
+    Examples:
+        >>> x = lg.explain(lambda x: x**2, 3.0)["x"]
+        >>> print(x.value, x.grad)
+        3.0 6.0
+    """
+
+    value: PyTree
+    grad: PyTree
 
 
 class Work(Mapping[str, Quantity]):
-    """Maps the names of the function's arguments and variables to their values and gradients.
+    """The values and gradients of one run of a function, with their circuit and derivation.
 
-    A name means the argument, or else the last value that it held. A variable of a scan's step has time as
-    its first axis.
+    ``lg.explain`` returns it. It is a read-only mapping from the names of the function's arguments and
+    variables to a ``Quantity`` each. ``print(work)`` shows a table of formulas, values and gradients, and a
+    notebook shows the circuit with the derivation under it.
+
+    Attributes:
+        value: The function's result.
+        origin: A sentence that says where a NaN or an infinity began, or None if the result and the gradients
+            are finite. The table, the pictures, the page and the LaTeX repeat it.
+        title: The heading of the page.
+
+    Examples:
+        >>> def f(x, y):
+        ...     p = x + y
+        ...     return p * x
+        >>> work = lg.explain(f, 3.0, -1.0)
+        >>> list(work)
+        ['x', 'y', 'p']
+        >>> print(work["x"].grad)
+        5.0
     """
 
-    def __init__(self, f: running.Function, arguments: dict[str, Any], title: str) -> None:
+    def __init__(self, f: running.Function, arguments: running.Arguments, title: str) -> None:
         self.title = title
         self._run = running.run_for_all(f, arguments)
         self._wiring = Wiring(self._run)
-        self.value = _owned(self._run.output.value)
+        self.value = _copied(self._run.output.value)
         origin = search(self._run)
         self.origin = str(origin) if origin else None
-        """Where a NaN or an infinity began, in words; None if the value and the gradients are finite."""
         if origin and origin.step is not None:
             self.origin = f"{origin} Counted from 1, as the steps are shown, that is step {origin.step + 1}."
 
-    # By name
+    # Values and gradients by name
 
     @property
     def output(self) -> str:
-        """The name of the result: the function's own variable, or the letter that the derivation gives it."""
+        """The name of the result: the function's own variable, or else the letter that the derivation gives it.
+
+        Examples:
+            >>> lg.explain(lambda x: x**2, 3.0).output
+            'f'
+        """
         output = self._circuit.output
         return output.gate.name if output.gate.name and output.gate.name.isidentifier() else output.name
 
     @cached_property
-    def _named(self) -> dict[str, list[Node]]:
-        """The gates that each name has held, in the outermost function that uses it."""
-        found: dict[str, tuple[int, list[Node]]] = {}
-        copies = {gate.line.order: gate for gate in self._wiring.gates if gate.line}  # such as vmap makes
+    def _gates_by_name(self) -> dict[str, list[Node]]:
+        """The gates that each name has held, in order, in the outermost function that uses the name."""
+        gates: dict[str, list[Node]] = {}
+        depths: dict[str, int] = {}
+        # A transformation such as vmap records a copy of each node, which keeps the original's line.
+        copies = {gate.line.order: gate for gate in self._wiring.gates if gate.line}
         for name, depth, node in self._run.names.bindings:
-            if gate := self._wiring.of.get(node) or (node.line and copies.get(node.line.order)):
-                if name not in found or depth < found[name][0]:
-                    found[name] = depth, [gate]
-                elif depth == found[name][0] and gate is not found[name][1][-1]:
-                    found[name][1].append(gate)
-        return {name: gates for name, (_, gates) in found.items()}
+            gate = self._wiring.of.get(node) or (node.line and copies.get(node.line.order))
+            if not gate:
+                continue
+            if name not in gates or depth < depths[name]:
+                gates[name], depths[name] = [gate], depth
+            elif depth == depths[name] and gate is not gates[name][-1]:
+                gates[name].append(gate)
+        return gates
 
     @cached_property
-    def _nests(self) -> dict[str, tuple[list[Any], pytree.Structure]]:
-        """The function's variables that hold several computed values, such as a state ``(h, c)``."""
+    def _pytrees(self) -> dict[str, tuple[list[object], pytree.Structure]]:
+        """The flattened variables of the function that hold several computed values, such as ``(h, c)``."""
         found = {}
-        for name, nest in self._run.names.nests.items():
+        for name, tree in self._run.names.pytrees.items():
             with suppress(RecursionError):  # a list that holds itself
-                leaves, structure = pytree.flatten(nest)
+                leaves, structure = pytree.flatten(tree)
                 nodes = [x.node for x in leaves if type(x) is Tracer]
                 if name != "_" and nodes and all(node in self._wiring.of for node in nodes):
                     found[name] = leaves, structure
@@ -95,42 +136,89 @@ class Work(Mapping[str, Quantity]):
 
     def __iter__(self) -> Iterator[str]:
         arguments = [argument.name for argument in self._run.arguments]
-        variables = [*filter(str.isidentifier, self._named), *self._nests, *self._run.names.plain]
+        variables = [*filter(str.isidentifier, self._gates_by_name), *self._pytrees, *self._run.names.plain]
         return iter(dict.fromkeys(arguments + variables))
 
     def __len__(self) -> int:
         return sum(1 for _ in self)
 
     def __getitem__(self, name: str) -> Quantity:
+        """The value and the gradient of an argument or a variable.
+
+        An argument gives its value as it was passed. A variable gives the last value that it held; if several
+        functions use the name, the outermost one's counts. A variable in a scan's step gives arrays with time
+        as the first axis, and the gradient of a state is its delta.
+
+        Args:
+            name: A name in the function or in one that it calls, or one that the derivation shows, such as
+                "h#2".
+
+        Returns:
+            The value and the gradient. Both are pytrees if the name holds a list, a tuple, a dict or a layer.
+
+        Raises:
+            KeyError: If there is no such name.
+
+        Examples:
+            >>> work = lg.explain(lambda p: p["a"] * p["b"], {"a": 2.0, "b": 5.0})
+            >>> print(work["p"].grad["a"])
+            5.0
+        """
         for argument in self._run.arguments:
             if argument.name == name:
-                grads = [node and self._quantity(self._wiring.of[node]).grad for node in argument.nodes]
-                values = pytree.unflatten(argument.structure, map(_owned, argument.leaves))
-                return Quantity(
-                    values, pytree.unflatten(argument.structure, grads) if any(argument.nodes) else None
-                )
+                return self._argument_quantity(argument)
         if name in self._run.names.plain:
-            return Quantity(_owned(self._run.names.plain[name]), None)
-        if name in self._nests:
-            leaves, structure = self._nests[name]
-            parts = [
-                self._quantity(self._wiring.of[x.node]) if type(x) is Tracer else Quantity(_owned(x), None)
-                for x in leaves
-            ]
-            return Quantity(
-                structure.unflatten([x.value for x in parts]), structure.unflatten([x.grad for x in parts])
-            )
+            return Quantity(_copied(self._run.names.plain[name]), None)
+        if name in self._pytrees:
+            leaves, structure = self._pytrees[name]
+            parts = list(map(self._leaf_quantity, leaves))
+            values, grads = [x.value for x in parts], [x.grad for x in parts]
+            return Quantity(structure.unflatten(values), structure.unflatten(grads))
         return self._quantity(self._gates(name)[-1])
 
+    def _argument_quantity(self, argument: running.Argument) -> Quantity:
+        """An argument as it was passed. Its gradient is None as a whole if no leaf was differentiated."""
+        value = pytree.unflatten(argument.structure, map(_copied, argument.leaves))
+        if not any(argument.nodes):
+            return Quantity(value, None)
+        grads = [self._quantity(self._wiring.of[node]).grad if node else None for node in argument.nodes]
+        return Quantity(value, pytree.unflatten(argument.structure, grads))
+
+    def _leaf_quantity(self, leaf: object) -> Quantity:
+        """One leaf of a variable that holds a pytree. Only a traced leaf has a gradient."""
+        if type(leaf) is Tracer:
+            return self._quantity(self._wiring.of[leaf.node])
+        return Quantity(_copied(leaf), None)
+
     def history(self, name: str) -> list[Quantity]:
-        """Every value that a variable held, in order, as in a Python loop."""
-        if name not in self._named and name in list(self):
+        """Every value that a variable held, as one that is reassigned in a Python loop holds many.
+
+        Args:
+            name: The variable's name.
+
+        Returns:
+            The value and the gradient for each assignment, in order.
+
+        Raises:
+            KeyError: If there is no such name.
+
+        Examples:
+            >>> def f(w):
+            ...     h = 1.0
+            ...     for _ in range(3):
+            ...         h = w * h
+            ...     return h
+            >>> [float(h.value) for h in lg.explain(f, 2.0).history("h")]
+            [2.0, 4.0, 8.0]
+        """
+        if name not in self._gates_by_name and name in list(self):
             return [self[name]]
         return list(map(self._quantity, self._gates(name)))
 
     def _gates(self, name: str) -> list[Node]:
-        if name in self._named:
-            return self._named[name]
+        """The gates that a name has held: one of the user's names, or else one that the derivation made up."""
+        if name in self._gates_by_name:
+            return self._gates_by_name[name]
         if shown := [x.gate for x in self._circuit.variables if name in (x.name, f"{x.name}#{x.version}")]:
             return shown
         near = difflib.get_close_matches(str(name), list(self), 1)
@@ -138,15 +226,17 @@ class Work(Mapping[str, Quantity]):
         raise KeyError(f"the function has no variable {name}; {hint}")
 
     def _quantity(self, gate: Node) -> Quantity:
+        """A gate's value and gradient; for a gate in a scan, at every step."""
         cell = self._wiring.cell.get(gate)
         value, grad = cell.whole(gate) if cell else (gate.value, self._wiring.grads.get(gate))
         if not is_float(gate) or gate.op is CONSTANT:
-            return Quantity(_owned(value), None)
-        return Quantity(_owned(value), _owned(np.zeros(gate.shape, gate.dtype) if grad is None else grad))
+            return Quantity(_copied(value), None)
+        return Quantity(_copied(value), _copied(np.zeros(gate.shape, gate.dtype) if grad is None else grad))
 
+    # Compare by identity. A Mapping would compare its items, and would not be hashable.
     __eq__, __hash__ = object.__eq__, object.__hash__
 
-    # Shown
+    # Tables, derivations and pictures
 
     @cached_property
     def _circuit(self) -> Circuit:
@@ -161,48 +251,134 @@ class Work(Mapping[str, Quantity]):
         return [self.origin] if self.origin else []
 
     def __str__(self) -> str:
-        return "\n".join(
-            [table(self._circuit, max(shutil.get_terminal_size((130, 0)).columns, 100)), *self._warnings]
-        )
+        width = max(shutil.get_terminal_size(fallback=(130, 0)).columns, 100)
+        return "\n".join([table(self._circuit, width), *self._warnings])
 
     __repr__ = __str__
 
     def text(
         self, sections: Collection[str] = ("Given", "Forward", "Backward"), *, matrix: bool = False
     ) -> str:
-        """The derivation in plain text. With ``matrix``, formulas are on whole arrays where they allow it."""
-        return self._written(matrix).text(sections)
+        """The derivation as plain text.
 
-    def _written(self, matrix: bool) -> Derivation:
+        Args:
+            sections: Which of "Given", "Forward" and "Backward" to include.
+            matrix: Write whole arrays in place of entries where a formula allows it, as in ``dL/dx = dL/df
+                Wᵀ``, and leave out the local slopes there.
+
+        Returns:
+            The sections under their headings, wrapped to about 100 columns.
+
+        Examples:
+            >>> print(lg.explain(lambda x, y: x * y, 2.0, 5.0).text(["Forward"]))
+            Forward
+                f = x y = 2 · 5 = 10
+        """
+        return self._derivation_in(matrix).text(sections)
+
+    def _derivation_in(self, matrix: bool) -> Derivation:
+        """The derivation in matrix form, or in index notation."""
         return Derivation(self._circuit, matrix=True) if matrix else self._derivation
 
     def latex(self, document: bool = True, *, matrix: bool = False) -> str:
-        """The derivation as a LaTeX document, or only its body, which needs amsmath."""
-        body = latex.body(self._written(matrix), self._warnings + self._circuit.notes)
+        """The derivation as LaTeX.
+
+        Args:
+            document: Give a whole document for pdfLaTeX. If False, give only the body, which needs amsmath.
+            matrix: Write whole arrays in place of entries where a formula allows it, as for ``text``.
+
+        Returns:
+            The LaTeX source.
+
+        Examples:
+            >>> "f &= x^{2}" in lg.explain(lambda x: x**2, 3.0).latex(document=False)
+            True
+        """
+        body = latex.body(self._derivation_in(matrix), self._warnings + self._circuit.notes)
         return latex.document(body) if document else body
 
     def svg(self, *, unroll: bool = False, neurons: bool = False, step: int | None = None) -> str:
-        """The circuit. A cell is drawn once, with the numbers of ``step`` (from 1), or unrolled.
+        """The circuit as an SVG picture, with each variable's value and gradient. It needs the ``explain`` extra.
 
-        A cell of arrays, or of many variables, has only its formulas unless a ``step`` is named.
+        Args:
+            unroll: Draw each step of a scan, under the weights that the steps share. The default is one cell
+                with a loop.
+            neurons: Draw dense layers outside scans as neurons, with a weight on each edge.
+            step: The time step, from 1, whose numbers a cell shows. The default is the step before the last.
+                A cell that holds arrays or over 8 variables shows only its formulas unless a step is given.
+
+        Returns:
+            The SVG text, with its font embedded.
+
+        Raises:
+            ValueError: If ``unroll`` finds no scan or one of over 6 steps, if ``step`` is no step of a scan,
+                or if ``neurons`` is combined with either or finds no layer of up to 8 neurons a side and 36
+                weights.
+            ImportError: If the ``explain`` extra is not installed.
+
+        Examples:
+            >>> lg.explain(lambda x: x**2, 3.0).svg()[:4]
+            '<svg'
         """
-        small = is_crowded(self._circuit) and not unroll and not neurons and step is None
-        drawing = self._drawing(unroll, neurons, step, MARKED, small)
-        return str(Picture(closed(drawing, still=True) if small else drawing))
+        is_compact = is_crowded(self._circuit) and not unroll and not neurons and step is None
+        drawing = self._drawing(unroll, neurons, step, MARKED, matrix=is_compact)
+        return str(Picture(compact(drawing, still=True) if is_compact else drawing))
 
     def dot(self, *, unroll: bool = False, neurons: bool = False, step: int | None = None) -> str:
-        """The circuit for Graphviz, with the options of ``svg``."""
+        """The circuit in Graphviz's DOT language, always with its numbers.
+
+        Args:
+            unroll: Draw each step of a scan, as for ``svg``.
+            neurons: Draw dense layers as neurons, as for ``svg``.
+            step: The time step, from 1, whose numbers a cell shows.
+
+        Returns:
+            The DOT source.
+
+        Raises:
+            ValueError: If an option does not apply to this function, as for ``svg``.
+
+        Examples:
+            >>> lg.explain(lambda x: x**2, 3.0).dot().splitlines()[0]
+            'digraph circuit {'
+        """
         return dot(self._drawing(unroll, neurons, step, PLAIN))
 
     def html(self, *, unroll: bool = False, neurons: bool = False, step: int | None = None) -> str:
-        """A page that steps through both passes. The options of ``svg`` say what it shows first."""
-        view = "unrolled" if unroll else "neurons" if neurons else "circuit"
+        """A page that steps through the forward and the backward pass. It needs the ``explain`` extra.
+
+        The page has every picture that applies. The options choose what it shows first.
+
+        Args:
+            unroll: Start with the unrolled scan.
+            neurons: Start with the picture of neurons.
+            step: The time step, from 1, to start with. Of a scan of over 12 steps, the page has the first 4
+                and the last 6.
+
+        Returns:
+            One HTML document that works offline.
+
+        Raises:
+            ValueError: If the picture that is asked for does not apply, as for ``svg``, or the page lacks
+                ``step``.
+            ImportError: If the ``explain`` extra is not installed.
+
+        Examples:
+            >>> lg.explain(lambda x: x**2, 3.0).html().splitlines()[0]
+            '<!doctype html>'
+        """
+        view = "circuit"
+        if unroll:
+            view = "unrolled"
+        elif neurons:
+            view = "neurons"
         notes = self._warnings + self._circuit.notes
         return page.page(self._circuit, self._derivation, self.title, notes, view, step)
 
     def _drawing(
         self, unroll: bool, neurons: bool, step: int | None, style: Style, matrix: bool = False
     ) -> Drawing:
+        """The boxes and arrows that the options of ``svg`` ask for, with any warning as a caption."""
         if neurons and (unroll or step is not None):
             raise ValueError("neurons=True draws layers outside a scan, and takes neither unroll nor step")
         drawing = (
@@ -210,16 +386,27 @@ class Work(Mapping[str, Quantity]):
             if neurons
             else draw(self._circuit, unroll, step, style, matrix)
         )
-        drawing.captions += [
-            Block("note", [[line]]) for x in self._warnings for line in textwrap.wrap(x, 110)
-        ]
+        for warning in self._warnings:
+            drawing.captions += map(note, textwrap.wrap(warning, CAPTION_WIDTH))
         return drawing
 
-    def save(self, path: PathLike, **options: Any) -> None:
-        """Write a picture (.svg, .dot), the page (.html) or the derivation (.tex, .txt)."""
-        writers = dict(zip(SUFFIXES, (self.svg, self.html, self.latex, self.dot, self.text)))
-        write: Any = writers[checked_suffix(path)]
-        write_atomically(path, write(**options).encode())
+    def save(self, path: PathLike, **options: object) -> None:
+        """Write a picture, the page or the derivation to a file, replacing any that is there.
+
+        Args:
+            path: The file. Its suffix chooses the method: .svg, .html, .tex (``latex``), .dot or .txt
+                (``text``).
+            **options: Passed on to that method.
+
+        Raises:
+            ValueError: If the suffix is none of these, or the method refuses an option.
+
+        Examples:
+            >>> lg.explain(lambda x: x**2, 3.0).save("square.tex", document=False)
+        """
+        methods: list[Callable[..., str]] = [self.svg, self.html, self.latex, self.dot, self.text]
+        render = methods[SUFFIXES.index(checked_suffix(path))]
+        write_atomically(path, render(**options).encode())
 
     def _repr_svg_(self) -> str:
         return self.svg()
@@ -231,6 +418,7 @@ class Work(Mapping[str, Quantity]):
 
 
 def checked_suffix(path: PathLike) -> str:
+    """The suffix of ``path`` in lower case. Raises ``ValueError`` unless ``Work.save`` can write it."""
     if (suffix := Path(path).suffix.lower()) not in SUFFIXES:
         raise ValueError(
             f"cannot tell what to write to {path}; end its name with one of {', '.join(SUFFIXES)}"
@@ -238,5 +426,6 @@ def checked_suffix(path: PathLike) -> str:
     return suffix
 
 
-def _owned(x: Any) -> Any:
+def _copied(x: PyTree) -> PyTree:
+    """A copy of an array that the caller may change freely. A 0-d array becomes a scalar."""
     return np.array(x)[()] if isinstance(x, np.ndarray | np.generic) else x

@@ -1,60 +1,74 @@
-"""What variables are called, and which letters count along their axes."""
+"""Choosing the names of variables and the index letters of their axes, for ``variables.Circuit``.
+
+The user's own names are shortened to fit in formulas. Variables without one get a letter that is still free.
+"""
 
 import itertools
 import re
 import unicodedata
 from collections import Counter as Tally
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Hashable, Mapping, Sequence
 
 from loopgrad.show.formulas.expressions import Counter, Ref, Symbol, name_parts, refs_in
 from loopgrad.show.formulas.simplify import Piece
 
 LONGEST = 24  # characters of a name
 _SHORT = {"weight": "W", "bias": "b"}
+# The end of a path: an attribute or a string key, and then any number of list positions.
 _LAST_KEY = re.compile(r"(?:\.(\w+)|\[['\"](.*?)['\"]\])((?:\[\d+\])*)$")
 
 
 def short_name(name: str | None) -> str:
-    """A variable's name as it is; of a path its last key: w for ``p['w']``, W_hh for ``cell.weight_hh``."""
+    """A name fit for formulas, with only letters, digits and underscores.
+
+    A path gives its last key: w for ``p['w']``, W_hh for ``cell.weight_hh``, and x0 for ``x[0]``.
+    """
     if name is None:
         return ""
     if not name.isidentifier():
-        if key := _LAST_KEY.search(name):
-            base, bar, tag = (key[1] or key[2].rpartition("['")[2]).partition("_")
-            name = _SHORT.get(base, base) + bar + tag + key[3]
+        if match := _LAST_KEY.search(name):
+            attribute, key, positions = match.groups()
+            base, underscore, tag = (attribute or key.rpartition("['")[2]).partition("_")
+            name = _SHORT.get(base, base) + underscore + tag + positions
         name = re.sub(r"\[(\d+)\]", r"\1", name)
+    # Combining marks (category M) are part of the letters in many scripts.
     words = "".join(c if c.isalnum() or unicodedata.category(c)[0] == "M" else " " for c in name).split()
     name = "_".join(words)[:LONGEST].rstrip("_")
     return f"p{name}" if name[:1].isdigit() else name
 
 
 def state_name(new: str, old: str) -> str:
-    """One name for a state at all steps: h, of h_new and h_prev."""
+    """One name for a state, from its names after and before a step: h_new and h_prev give h."""
     names = [re.sub("^(new|next|prev|old)_|_(new|next|prev|old)$", "", name) for name in (new, old) if name]
     return min(filter(lambda name: name[:1].isalpha(), names), key=len, default="")
 
 
-def name_the_rest(groups: Iterable[tuple[str, Sequence[Symbol]]], symbols: Sequence[Symbol]) -> None:
-    """Give each group of nameless symbols the first of its letters that is free, numbered if need be."""
-    for letters, nameless in groups:
-        taken = {name_parts(symbol.name)[0] for symbol in symbols if symbol.name}
-        letter = next((c for c in letters if c not in taken), letters[0])
-        for i, symbol in enumerate(nameless, 1):
-            symbol.name = f"{letter}{i}" if len(nameless) > 1 else letter
+def _taken_bases(symbols: Sequence[Symbol]) -> set[str]:
+    """The names in use, without their tags."""
+    return {name_parts(symbol.name)[0] for symbol in symbols if symbol.name}
 
 
-def name_pre_activations(nameless: Sequence[Any], symbols: Sequence[Symbol]) -> None:
-    """Call what goes into an activation a, or of several a_i and a_f, after their one user."""
-    taken = {name_parts(symbol.name)[0] for symbol in symbols if symbol.name}
-    letter = next((c for c in "az" if c not in taken), "")
-    for symbol in nameless if letter else ():
-        symbol.name = f"{letter}_{symbol.users[0].name}" if len(nameless) > 1 else letter
+def name_with_free_letter(nameless: Sequence[Symbol], letters: str, symbols: Sequence[Symbol]) -> None:
+    """Name a group by the first of ``letters`` that none of ``symbols`` has: u, or u1, u2 and so on."""
+    taken = _taken_bases(symbols)
+    letter = next((c for c in letters if c not in taken), letters[0])
+    for i, symbol in enumerate(nameless, 1):
+        symbol.name = f"{letter}{i}" if len(nameless) > 1 else letter
 
 
-def tell_apart(symbols: Sequence[Symbol], given: set[Any]) -> None:
-    """Number the symbols that share a name. If one of them alone is ``given``, it keeps the bare name."""
-    by_name: dict[Any, list[Symbol]] = {}
+def name_pre_activations(activation_of: Mapping[Symbol, Symbol], symbols: Sequence[Symbol]) -> None:
+    """Name the input of an activation a, or z if a is taken. Several are tagged by their results: a_i, a_f."""
+    taken = _taken_bases(symbols)
+    letter = next((c for c in "az" if c not in taken), None)
+    if letter is None:
+        return
+    for symbol, activation in activation_of.items():
+        symbol.name = f"{letter}_{activation.name}" if len(activation_of) > 1 else letter
+
+
+def tell_apart(symbols: Sequence[Symbol], given: set[Symbol]) -> None:
+    """Give versions to symbols that share a name. If just one of them is ``given``, it keeps the bare name."""
+    by_name: dict[tuple[str, str], list[Symbol]] = {}
     for symbol in symbols:
         by_name.setdefault(name_parts(symbol.name), []).append(symbol)
     for alike in by_name.values():
@@ -66,39 +80,71 @@ def tell_apart(symbols: Sequence[Symbol], given: set[Any]) -> None:
             symbol.version = i
 
 
-def letter_axes(definitions: dict[Any, list[Piece]], taken: set[str]) -> None:
-    """Axes that one counter runs along share a letter: n for rows, then k, i, ... from the output back."""
-    leader: dict[Any, Any] = {}
+_Axis = tuple[Symbol, int]
 
-    def find(axis: Any) -> Any:
-        while leader.setdefault(axis, axis) != axis:
-            axis = leader[axis]
-        return axis
 
-    for symbol, pieces in definitions.items():
-        for piece in pieces:
-            for ref in [Ref(symbol, piece.indices), *refs_in(piece.expr)]:
-                for axis, index in enumerate(ref.indices):
-                    term, stride = index.terms[0] if len(index.terms) == 1 else (None, 0)
-                    if isinstance(term, Counter) and stride == 1 and term.size == ref.symbol.shape[axis]:
-                        leader[find(term)] = find((ref.symbol, axis))
+class _AxisClasses:
+    """A union-find that joins the axes along which one counter runs, like the two k of ``f[k] = b[k]``."""
 
-    axes = [(symbol, axis) for symbol in reversed(definitions) for axis in range(len(symbol.shape))[::-1]]
-    times = {find((symbol, axis)) for symbol in definitions for axis in symbol.times}
+    def __init__(self, definitions: Mapping[Symbol, list[Piece]]) -> None:
+        self._parent: dict[Hashable, Hashable] = {}
+        for symbol, pieces in definitions.items():
+            for piece in pieces:
+                for ref in [Ref(symbol, piece.indices), *refs_in(piece.expr)]:
+                    self._join_axes_of(ref)
+
+    def _join_axes_of(self, ref: Ref) -> None:
+        for axis, index in enumerate(ref.indices):
+            match index.terms:
+                case [(Counter() as counter, 1)] if counter.size == ref.symbol.shape[axis]:
+                    self._parent[self.find(counter)] = self.find((ref.symbol, axis))
+
+    def find(self, item: _Axis | Counter) -> Hashable:
+        """The representative of the class that an axis or a counter belongs to."""
+        root: Hashable = item
+        while self._parent.setdefault(root, root) != root:
+            root = self._parent[root]
+        return root
+
+
+def letter_axes(definitions: Mapping[Symbol, list[Piece]], taken: set[str]) -> None:
+    """Set each symbol's ``times`` and ``letters``, so that axes which run together get the same letter.
+
+    The batch axis gets n. The others get k, i, m and so on, from the output back, avoiding those ``taken``.
+    """
+    classes = _AxisClasses(definitions)
+    axes = [(symbol, axis) for symbol in reversed(definitions) for axis in reversed(range(len(symbol.shape)))]
+    time_classes = {classes.find((symbol, axis)) for symbol in definitions for axis in symbol.times}
     for symbol, axis in axes:
-        if find((symbol, axis)) in times:
+        if classes.find((symbol, axis)) in time_classes:
             symbol.times.add(axis)
-    leading, trailing = Tally[Any](), set()
-    for symbol, pieces in definitions.items():
-        spread = [axis for axis, n in enumerate(symbol.shape) if n != 1 and axis not in symbol.times]
-        if pieces and len(spread) > 1:
-            leading[find((symbol, spread[0]))] += 1
-            trailing.add(find((symbol, spread[-1])))
-    rows = [axis for axis, _ in leading.most_common() if axis not in trailing][:1]
-    letters = dict(zip(rows, [c for c in "nbrm" if c not in taken]))
+
+    letters: dict[Hashable, str] = {}
+    batch = _batch_class(definitions, classes)
+    batch_letters = [c for c in "nbrm" if c not in taken]
+    if batch is not None and batch_letters:
+        letters[batch] = batch_letters[0]
     spare = itertools.cycle([c for c in "kimpe" if c not in {*taken, *letters.values()}] or "k")
     for symbol, axis in axes:
-        if symbol.shape[axis] != 1 and axis not in symbol.times:
-            if (own := find((symbol, axis))) not in letters:
+        if axis in _lettered_axes(symbol):
+            own = classes.find((symbol, axis))
+            if own not in letters:
                 letters[own] = next(spare)
             symbol.letters[axis] = letters[own]
+
+
+def _lettered_axes(symbol: Symbol) -> list[int]:
+    """The axes that need a letter: all but time and those of size 1."""
+    return [axis for axis, size in enumerate(symbol.shape) if size != 1 and axis not in symbol.times]
+
+
+def _batch_class(definitions: Mapping[Symbol, list[Piece]], classes: _AxisClasses) -> Hashable | None:
+    """Guess the batch axis: the class that most often comes first in a computed matrix, and never last."""
+    leading: Tally[Hashable] = Tally()
+    trailing = set()
+    for symbol, pieces in definitions.items():
+        axes = _lettered_axes(symbol)
+        if pieces and len(axes) > 1:
+            leading[classes.find((symbol, axes[0]))] += 1
+            trailing.add(classes.find((symbol, axes[-1])))
+    return next((found for found, _ in leading.most_common() if found not in trailing), None)

@@ -1,178 +1,211 @@
-"""The backward pass written out: for each variable, from the output back, its links and their chain rule."""
+"""The "Backward" section of a derivation: the chain rule for each variable, from the output back to the inputs.
 
-from typing import Any
+A gradient is written in one of two ways. In a small circuit of single numbers it is written *by paths*, as
+``df/dx = ∂f/∂q · ∂q/∂p · ∂p/∂x``. Otherwise it is written *by users*, as ``dL/dx = dL/dp · ∂p/∂x``, and then
+simplified. A *closed form* of a gradient mentions no other gradient, except the δ of a scan's state.
+"""
 
 from loopgrad.show.circuit import gates as kinds
-from loopgrad.show.circuit.variables import Circuit, Variable
+from loopgrad.show.circuit.variables import Circuit, Variable, variable_of
 from loopgrad.show.derivation import numbers
-from loopgrad.show.derivation.entries import Entry, Equation, Words, listed
-from loopgrad.show.derivation.links import Link, blocks, covers, is_timed, links_to, next_step_links
-from loopgrad.show.derivation.recursion import recursion
-from loopgrad.show.derivation.slopes import remarks, rule, slope_equations, slope_lines
+from loopgrad.show.derivation.entries import Entry, Equation, Words, joined_with_and
+from loopgrad.show.derivation.links import (
+    Link,
+    covers_all_entries,
+    gradient_blocks,
+    is_timed,
+    links_to,
+    next_step_links,
+)
+from loopgrad.show.derivation.numbers import Working
+from loopgrad.show.derivation.recursion import write_recursion
+from loopgrad.show.derivation.slopes import rule_phrase, slope_equations, slope_lines, slope_remarks
 from loopgrad.show.formulas.expressions import (
     ONE,
     Add,
     Expr,
+    Index,
     Opaque,
     Partial,
     Ref,
     Symbol,
     chain,
-    joined,
+    complexity,
     powers_of,
     refs_in,
-    size,
+    unmerged_sum,
     walk,
 )
 from loopgrad.show.formulas.simplify import Piece, simplify, tidy
 
 MOST_PATHS, MOST_LINKS = 3, 6  # of a gradient that is written as whole paths from the output
-LONGEST_CLOSED = 14  # a gradient's formula that later lines may put in its place
+LONGEST_CLOSED = 14  # the greatest complexity of a closed form that later equations reuse
 
 
 def backward(circuit: Circuit) -> list[Entry]:
-    return _Backward(circuit).entries
+    """An entry for each variable that has a gradient: computed ones in reverse order, and then the inputs."""
+    output = circuit.output
+    start = Equation([Ref(output, grad=True), ONE])
+    entries = [Entry(output, [["The backward pass starts at the output:"], start])]
+    wanted = [x for x in circuit.variables if x.has_gradient and x is not output]
+    computed = [x for x in reversed(wanted) if x.pieces]
+    inputs = [x for x in wanted if not x.pieces]
+    writer = _GradientWriter(circuit)
+    return entries + [writer.entry(variable) for variable in computed + inputs]
 
 
-class _Backward:
+class _GradientWriter:
+    """Writes the gradients of variables in backward order, and remembers results that later ones build on."""
+
     def __init__(self, circuit: Circuit) -> None:
         self.circuit = circuit
-        self.closed: dict[Variable, Piece] = {}
-        """Gradients in terms of values and of the states' gradients alone."""
+        self.closed_forms: dict[Variable, Piece] = {}
         self.paths: dict[Variable, list[list[Link]]] = {circuit.output: [[]]}
+        """For each variable that was written by paths, the links of each path to it from the output."""
         self.products: dict[Symbol, Piece] = {
             variable: variable.pieces[0] for variable in circuit.variables if _is_product(variable)
         }
-        output = Ref(circuit.output, grad=True)
-        self.entries = [
-            Entry(circuit.output, [["The backward pass starts at the output:"], Equation([output, ONE])])
-        ]
-        wanted = [x for x in circuit.variables if x.has_gradient and x is not circuit.output]
-        for variable in [x for x in wanted[::-1] if x.pieces] + [x for x in wanted if not x.pieces]:
-            self.entries.append(entry := Entry(variable))
-            if variable.is_state:
-                recursion(circuit, entry, self._upstream)
-            else:
-                self._gradient(entry)
 
-    def _upstream(self, link: Link, closed: bool = False) -> Expr:
-        if link.user is self.circuit.output:
-            return ONE
-        return (
-            self.closed[link.user].at(link.top.indices)
-            if closed and link.user in self.closed
-            else link.upstream
-        )
-
-    def _gradient(self, entry: Entry) -> None:
-        variable, found = entry.variable, blocks(entry.variable)
-        sides = [Ref(variable, at) for at in found]
-        links = [self._links(side) for side in sides]
-        every = [link for some in links for link in some]
+    def entry(self, variable: Variable) -> Entry:
+        """The entry for one variable: its local slopes, its chain rule and its numbers."""
+        entry = Entry(variable)
+        if variable.is_state:
+            write_recursion(self.circuit, entry, self._upstream)
+            return entry
+        blocks = gradient_blocks(variable)
+        sides = [Ref(variable, at) for at in blocks]
+        links_by_block = [_links_with_gradient(side) for side in sides]
+        links = [link for block in links_by_block for link in block]
         write = self._by_paths if self.circuit.is_scalar else self._by_users
-        working = [write(side, some) for side, some in zip(sides, links)]
-        words = self._words(variable, links)
-        if all(link.user is self.circuit.output for link in every):
-            entry.parts += [words, *remarks(every)]
+        workings = [write(side, block) for side, block in zip(sides, links_by_block)]
+
+        sentence = self._introduction(variable, links, len(blocks))
+        if all(link.user is self.circuit.output for link in links):  # the slopes are the gradient itself
+            entry.parts += [sentence, *slope_remarks(links)]
         elif self.circuit.is_scalar:
-            entry.parts += [words, *slope_equations(self.circuit, every), *remarks(every)]
+            entry.parts += [sentence, *slope_equations(self.circuit, links), *slope_remarks(links)]
         else:
-            entry.parts += [*slope_lines(self.circuit, every), words]
-        entry.parts += [equation for equation, _ in working]
-        if not covers(variable, found):
+            entry.parts += [*slope_lines(self.circuit, links), sentence]
+        entry.parts += [working.equation for working in workings]
+        if not covers_all_entries(variable, blocks):
             entry.parts.append(["The other entries of ", Ref(variable), " are not used, and get 0."])
         cell = variable.cell
         steps = cell.shown[:: -cell.direction] if cell else []
-        numbers.attach(self.circuit, entry, working, steps, grad=True)
+        numbers.attach_numbers(self.circuit, entry, workings, steps, grad=True)
+        return entry
 
-    def _links(self, side: Ref) -> list[Link]:
-        first = side.symbol.stands_for
-        links = next_step_links(Ref(first.symbol, first.indices + side.indices)) if first else links_to(side)
-        return [link for link in links if link.user.has_gradient]
+    def _upstream(self, link: Link, closed: bool = False) -> Expr:
+        """The gradient of the link's user: as a symbol, or with ``closed`` in closed form if one is known."""
+        if link.user is self.circuit.output:
+            return ONE
+        if closed and link.user in self.closed_forms:
+            return self.closed_forms[link.user].at(link.top.indices)
+        return link.upstream
 
-    def _by_paths(self, side: Ref, links: list[Link]) -> tuple[Equation, Expr]:
-        """A circuit of numbers: the product of the slopes along each path, where paths are few and short."""
-        variable: Any = side.symbol
+    def _by_paths(self, side: Ref, links: list[Link]) -> Working:
+        """Write a gradient as a sum over paths from the output, or by users if those are too many or long."""
+        variable = variable_of(side)
         if any(link.user not in self.paths for link in links):
             return self._by_users(side, links)
         paths = [[*path, link] for link in links for path in self.paths[link.user]]
         if len(paths) > MOST_PATHS or sum(map(len, paths)) > MOST_LINKS:
             return self._by_users(side, links)
         self.paths[variable] = paths
-        partials = joined([chain(*[link.partial for link in path]) for path in paths])
-        slopes = joined([chain(*[link.plain for link in path]) for path in paths])
-        return Equation([Ref(variable, grad=True)]).also(partials, slopes), slopes
+        partials = unmerged_sum([chain(*[link.partial for link in path]) for path in paths])
+        slopes = unmerged_sum([chain(*[link.plain for link in path]) for path in paths])
+        return Working(Equation([Ref(variable, grad=True)]).also(partials, slopes), slopes)
 
-    def _by_users(self, side: Ref, links: list[Link]) -> tuple[Equation, Expr]:
-        variable: Any = side.symbol
-        scalar = self.circuit.is_scalar
-        partials = joined([link.term(self._upstream(link), link.partial) for link in links])
-        slopes = joined(
-            [link.term(self._upstream(link), link.plain if scalar else link.slope) for link in links]
-        )
-        equation = Equation([Ref(variable, side.indices, grad=True)]).also(partials)
-        if scalar:
-            return equation.also(slopes), slopes
-        put_in = joined([link.term(self._upstream(link, closed=True), link.slope) for link in links])
-        tidied, simplest = tidy(put_in), simplify(put_in, self.products)
-        is_closed = _is_closed(simplest) and size(simplest) <= LONGEST_CLOSED
-        if size(simplest) < size(tidied) - 1 and size(put_in) <= 3 * LONGEST_CLOSED:
-            equation.also(put_in, simplest)
-        else:
-            equation.also(slopes)
-            if is_closed or (
-                _is_closed(simplest) and not variable.pieces and size(simplest) <= 2 * LONGEST_CLOSED
-            ):
-                equation.also(None if _reads_the_same(simplest, slopes) else simplest)
-            elif size(tidy(slopes)) < size(slopes) - 1:
-                equation.also(tidy(slopes))
-        if is_closed and _is_whole(variable, side.indices):
-            self.closed[variable] = Piece(side.indices, simplest)
-        return equation, slopes
+    def _by_users(self, side: Ref, links: list[Link]) -> Working:
+        """Write a gradient as the sum of each user's gradient times its local slope."""
+        partials = unmerged_sum([link.term(self._upstream(link), link.partial) for link in links])
+        equation = Equation([Ref(side.symbol, side.indices, grad=True)]).also(partials)
+        if self.circuit.is_scalar:
+            slopes = unmerged_sum([link.term(self._upstream(link), link.plain) for link in links])
+            return Working(equation.also(slopes), slopes)
+        slopes = unmerged_sum([link.term(self._upstream(link), link.slope) for link in links])
+        return Working(equation.also(*self._simplifying_forms(side, links, slopes)), slopes)
 
-    def _words(self, variable: Variable, links: list[list[Link]]) -> Words:
-        name: Any = Ref(variable)
-        users = list(dict.fromkeys(link.user for some in links for link in some))
+    def _simplifying_forms(self, side: Ref, links: list[Link], slopes: Expr) -> list[Expr]:
+        """The forms that lead from the chain rule to the shortest formula for a gradient.
+
+        ``slopes`` is the chain rule with the users' gradients as symbols. A short closed form is remembered.
+        """
+        variable = variable_of(side)
+        expanded = unmerged_sum([link.term(self._upstream(link, closed=True), link.slope) for link in links])
+        simplest = simplify(expanded, self.products)
+        is_closed, length = _is_closed(simplest), complexity(simplest)
+        if is_closed and length <= LONGEST_CLOSED and _is_whole(variable, side.indices):
+            self.closed_forms[variable] = Piece(side.indices, simplest)
+
+        if length < complexity(tidy(expanded)) - 1 and complexity(expanded) <= 3 * LONGEST_CLOSED:
+            return [expanded, simplest]  # something cancels, so show what
+        # An input's gradient is a final answer, which is worth a longer formula.
+        longest = LONGEST_CLOSED if variable.pieces else 2 * LONGEST_CLOSED
+        if is_closed and length <= longest:
+            return [slopes] if _reads_the_same(simplest, slopes) else [slopes, simplest]
+        if complexity(tidy(slopes)) < complexity(slopes) - 1:
+            return [slopes, tidy(slopes)]
+        return [slopes]
+
+    def _introduction(self, variable: Variable, links: list[Link], block_count: int) -> Words:
+        """The sentence that says how a variable gets its gradient."""
+        name = Ref(variable)
+        users = list(dict.fromkeys(link.user for link in links))
+        user_names = joined_with_and([Ref(user) for user in users])
         if not users:
             return ["No gradient reaches ", name, ":"]
-        through = listed([Ref(user) for user in users])
         if variable.gate.op is kinds.START:
             return ["The first state gets what the first step carries back:"]
-        over_time = [link for some in links for link in some if _sums_over_time(link)]
-        if over_time and not is_timed(variable) and not variable.times:
+        if any(map(_sums_over_time, links)) and not is_timed(variable) and not variable.times:
             return ["Every step uses the same ", name, ", so its gradient is a sum over time:"]
-        if len(links) > 1:
+        if block_count > 1:
             return ["Each part of ", name, " gets its gradient from where it is used:"]
         if len(users) > 1:
-            return ["Since ", name, " is used by ", *through, ", their gradients add:"]
+            return ["Since ", name, " is used by ", *user_names, ", their gradients add:"]
         if users == [self.circuit.output]:
-            return ["Straight from the formula for ", *through, f"{rule(links[0])}:"]
+            return ["Straight from the formula for ", *user_names, f"{rule_phrase(links)}:"]
         if self.circuit.is_scalar:
-            return ["Back through ", *through, " to ", name, f"{rule(links[0])}:"]
+            return ["Back through ", *user_names, " to ", name, f"{rule_phrase(links)}:"]
         return ["By the chain rule:"]
 
 
+def _links_with_gradient(side: Ref) -> list[Link]:
+    """The links that pass a gradient to the entry ``side``. An initial state gets those of the first step."""
+    alias = side.symbol.stands_for
+    links = next_step_links(Ref(alias.symbol, alias.indices + side.indices)) if alias else links_to(side)
+    return [link for link in links if link.user.has_gradient]
+
+
 def _sums_over_time(link: Link) -> bool:
+    """Whether the link's term in the chain rule is a sum over the time steps of its user."""
     return is_timed(link.user) and any(term in link.counters for term, _ in link.top.indices[0].terms)
 
 
-def _is_whole(variable: Variable, at: Any) -> bool:
-    return all(x.pattern == (0, (n, 1)) or (n == 1 and not x.terms) for x, n in zip(at, variable.shape))
-
-
-def _is_product(variable: Variable) -> bool:
-    if len(variable.pieces) != 1 or not _is_whole(variable, variable.pieces[0].indices):
-        return False
-    expr = variable.pieces[0].expr
-    return (
-        not isinstance(expr, Add | Opaque | Ref) and powers_of(expr)[0] == 1 and size(expr) <= LONGEST_CLOSED
+def _is_whole(variable: Variable, at: tuple[Index, ...]) -> bool:
+    """Whether the indices ``at`` run over every entry of the variable, each axis in its natural order."""
+    return all(
+        index.pattern == (0, ((size, 1),)) or (size == 1 and not index.terms)
+        for index, size in zip(at, variable.shape)
     )
 
 
+def _is_product(variable: Variable) -> bool:
+    """Whether a variable is defined by one short product with no coefficient, which ``simplify`` can use."""
+    if len(variable.pieces) != 1 or not _is_whole(variable, variable.pieces[0].indices):
+        return False
+    expr = variable.pieces[0].expr
+    if isinstance(expr, Add | Opaque | Ref):
+        return False
+    coefficient, _ = powers_of(expr)
+    return coefficient == 1 and complexity(expr) <= LONGEST_CLOSED
+
+
 def _is_closed(expr: Expr) -> bool:
+    """Whether ``expr`` is a closed form: it has no unworked slope, and no gradient but a state's."""
     unknown = any(isinstance(part, Partial) for part in walk(expr))
     return not unknown and all(ref.symbol.is_state for ref in refs_in(expr) if ref.grad)
 
 
 def _reads_the_same(simplest: Expr, slopes: Expr) -> bool:
-    return simplest == tidy(slopes) and size(simplest) >= size(slopes)
+    """Whether ``simplest`` only restates ``slopes`` without being shorter, and so is not worth printing."""
+    return simplest == tidy(slopes) and complexity(simplest) >= complexity(slopes)

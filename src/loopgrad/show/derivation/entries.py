@@ -1,9 +1,10 @@
-"""What a derivation is made of."""
+"""The parts of a derivation before they are printed: sentences, equations, and an entry for each variable."""
 
+import itertools
 from dataclasses import dataclass, field, replace
 
 from loopgrad.show.circuit.variables import Variable
-from loopgrad.show.formulas.expressions import Expr, Partial, Ref
+from loopgrad.show.formulas.expressions import Expr, Partial, Ref, as_ref
 from loopgrad.show.formulas.matrices import as_matrices
 
 Words = list[str | Expr]
@@ -12,51 +13,77 @@ Words = list[str | Expr]
 
 @dataclass
 class Equation:
-    """Forms that are all equal, with a ``remark`` in words after the last."""
+    """A chain of equal expressions, ``forms[0] = forms[1] = ...``."""
 
     forms: list[Expr]
     remark: str = ""
+    """Words that are printed in brackets after the last form."""
     for_matrices: Expr | None = None
-    """What stands in for the forms after the first, where local slopes are not written."""
+    """A right side to use in matrix form in place of all the others, which refer to local slopes."""
+
+    @property
+    def side(self) -> Ref:
+        """The left side of an equation that gives an entry of a variable or of its gradient."""
+        return as_ref(self.forms[0])
 
     def also(self, *forms: Expr | None) -> "Equation":
-        """Add the forms that say something new."""
+        """Append the forms that are neither None nor already there, and return this equation."""
         for form in forms:
             if form is not None and form not in self.forms:
                 self.forms.append(form)
         return self
 
     def in_matrix_form(self) -> "Equation | None":
+        """The equation on whole arrays; itself if it has no indices to remove; None if it needs its indices."""
         side, *forms = self.forms
-        if not isinstance(side, Ref) or (found := as_matrices(side, forms)) == self.forms:
+        if not isinstance(side, Ref):
             return self
-        found = as_matrices(side, [self.for_matrices]) if self.for_matrices else found
-        return Equation(found, self.remark) if found else None
+        converted = as_matrices(side, forms)
+        if converted == self.forms:
+            return self
+        if self.for_matrices:
+            converted = as_matrices(side, [self.for_matrices])
+        return Equation(converted, self.remark) if converted else None
+
+
+Part = Words | Equation
 
 
 @dataclass
 class Entry:
-    """One step of the forward or the backward pass: a variable's value, or its gradient."""
+    """What a derivation says about one variable's value, or about its gradient."""
 
     variable: Variable
-    parts: list[Words | Equation] = field(default_factory=list)
-    moments: dict[int, list[Equation]] = field(default_factory=dict)
-    """In a cell, the numbers at each step that is shown, in the order in which they are found."""
+    parts: list[Part] = field(default_factory=list)
+    numbers_at: dict[int, list[Equation]] = field(default_factory=dict)
+    """For a variable in a scan, its numbers at each time step that is shown, in the order of computation."""
 
     def in_matrix_form(self) -> "Entry":
-        """Where all its equations allow it, the local slopes go too, with the words that lead to them."""
-        parts = [(x.in_matrix_form() if isinstance(x, Equation) else x) for x in self.parts]
-        if None in parts or parts == self.parts:
-            return replace(self, parts=[new or old for new, old in zip(parts, self.parts)])
-        local = [isinstance(x, Equation) and isinstance(x.forms[0], Partial) for x in parts]
-        after = [*local[1:], False]
-        kept = [x for x, a, b in zip(parts, local, after) if x and not a and not (b and isinstance(x, list))]
+        """The entry with its equations in matrix form where they have one.
+
+        If they all have one, the local slopes are dropped, together with the sentences that introduce them.
+        """
+        converted = [part.in_matrix_form() if isinstance(part, Equation) else part for part in self.parts]
+        parts = [new or old for new, old in zip(converted, self.parts)]
+        if None in converted or parts == self.parts:
+            return replace(self, parts=parts)
+        kept = []
+        for part, following in itertools.zip_longest(parts, parts[1:]):
+            introduces_slope = not isinstance(part, Equation) and _is_local_slope(following)
+            if not _is_local_slope(part) and not introduces_slope:
+                kept.append(part)
         return replace(self, parts=kept)
 
 
-def listed(items: list[Expr]) -> Words:
-    """a, b and c."""
+def _is_local_slope(part: Part | None) -> bool:
+    return isinstance(part, Equation) and isinstance(part.forms[0], Partial)
+
+
+def joined_with_and(items: list[Expr]) -> Words:
+    """The items as a list in a sentence: "a, b and c"."""
     words: Words = []
     for i, item in enumerate(items):
-        words += [" and " if i == len(items) - 1 else ", "] * (i > 0) + [item]
+        if i > 0:
+            words.append(" and " if i == len(items) - 1 else ", ")
+        words.append(item)
     return words

@@ -1,4 +1,4 @@
-"""The forward pass written out: what is given, and each variable's formula and value."""
+"""The "Given" and "Forward" sections of a derivation: the inputs, and each variable's formula and value."""
 
 from loopgrad.show.circuit.gates import Cell
 from loopgrad.show.circuit.variables import Circuit, Variable
@@ -8,51 +8,58 @@ from loopgrad.show.formulas.expressions import Opaque, Ref, Symbol
 
 
 def given(circuit: Circuit) -> list[Equation]:
+    """An equation with the value of each input. One whose name was shortened has its full path as a remark."""
     equations = []
     for variable in circuit.variables:
         if not variable.pieces:
-            equations.append(equation := numbers.whole(circuit, variable, None, grad=False))
-            source = variable.gate.name if variable.gate.name != variable.name else ""
-            equation.remark = ", ".join(filter(None, (source, equation.remark)))
+            equation = numbers.whole_array_equation(circuit, variable, None, grad=False)
+            path = variable.gate.name if variable.gate.name != variable.name else ""
+            equation.remark = ", ".join(filter(None, (path, equation.remark)))
+            equations.append(equation)
     return equations
 
 
 def definitions(variable: Variable, matrix: bool = False) -> list[Equation]:
-    """One equation for each piece. An operation without a formula is written on whole arrays."""
-    kept = slice(1 if variable.cell else 0)
-    equations = [
-        Equation(
-            [
-                Ref(variable, piece.indices[kept] if isinstance(piece.expr, Opaque) else piece.indices),
-                piece.expr,
-            ]
-        )
-        for piece in variable.pieces
-    ]
-    return [x.in_matrix_form() or x for x in equations] if matrix else equations
+    """The equations that define a variable, one for each piece. With ``matrix``, in matrix form if possible."""
+    equations = []
+    for piece in variable.pieces:
+        indices = piece.indices
+        if isinstance(piece.expr, Opaque):  # it is written on whole arrays, so only a time index stays
+            indices = indices[:1] if variable.cell else ()
+        equation = Equation([Ref(variable, indices), piece.expr])
+        if matrix:
+            equation = equation.in_matrix_form() or equation
+        equations.append(equation)
+    return equations
 
 
 def forward(circuit: Circuit) -> list[Entry]:
-    entries, cell, folds = [], None, []
+    """An entry for each computed variable, in order. A sentence marks where a scan or a fold begins."""
+    entries = []
+    cell = None
+    mentioned_folds = set()
     for variable in circuit.variables:
-        if variable.pieces:
-            entries.append(entry := Entry(variable))
-            if variable.cell is not cell:
-                entry.parts.append(
-                    ["Outside the scan:"] if variable.cell is None else _opening(circuit, variable.cell)
-                )
-                cell = variable.cell
-            if (fold := circuit.grouping.folded.get(variable.gate)) and fold not in folds:
-                entry.parts.append([f"Here {fold} are folded into one link:"])
-                folds.append(fold)
-            equations = definitions(variable)
-            entry.parts += equations
-            steps = cell.shown[:: cell.direction] if cell else []
-            numbers.attach(circuit, entry, [(x, x.forms[-1]) for x in equations], steps, grad=False)
+        if not variable.pieces:
+            continue
+        entry = Entry(variable)
+        if variable.cell is not cell:
+            cell = variable.cell
+            entry.parts.append(["Outside the scan:"] if cell is None else _introduce_scan(circuit, cell))
+        fold = circuit.grouping.folded.get(variable.gate)
+        if fold and fold not in mentioned_folds:
+            entry.parts.append([f"Here {fold} are folded into one link:"])
+            mentioned_folds.add(fold)
+        equations = definitions(variable)
+        entry.parts += equations
+        steps = cell.shown[:: cell.direction] if cell else []
+        workings = [numbers.Working(equation, equation.forms[-1]) for equation in equations]
+        numbers.attach_numbers(circuit, entry, workings, steps, grad=False)
+        entries.append(entry)
     return entries
 
 
-def _opening(circuit: Circuit, cell: Cell) -> Words:
+def _introduce_scan(circuit: Circuit, cell: Cell) -> Words:
+    """The sentence that comes before the formulas of a scan's step."""
     order = "from the last to the first" if cell.reverse else "in turn"
     words = f" steps {order}, with the same weights every time"
     if cell.lengths is not None:

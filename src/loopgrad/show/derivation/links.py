@@ -1,12 +1,20 @@
-"""The links of the chain: the local slope of one variable for another, and of one state for the last."""
+"""Finding the links of the chain rule, for ``backward``, ``recursion`` and the labels of arrows in pictures.
 
+A *user* of a variable is a variable whose formula mentions it. A *link* is the local slope (partial
+derivative) of one user with respect to it. The variable's gradient is a sum with one term for each link:
+
+    dL/dx[i] = Σ_k dL/df[k] · ∂f[k]/∂x[i]
+
+Here ``f[k]`` is the link's *top*, ``x[i]`` is its *bottom*, and ``dL/df[k]`` is the *upstream* gradient.
+"""
+
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
-from loopgrad.show.circuit.variables import Variable
-from loopgrad.show.formulas.calculus import differentiate, settle, total
+from loopgrad.show.circuit.variables import Variable, variable_of
+from loopgrad.show.formulas.calculus import differentiate, only_nonzero_index, sum_over
 from loopgrad.show.formulas.expressions import (
     ONE,
     ZERO,
@@ -19,131 +27,164 @@ from loopgrad.show.formulas.expressions import (
     Ref,
     Sum,
     add,
+    as_ref,
     chain,
+    complexity,
     delta,
-    fresh,
+    fresh_index,
     multiply,
     refs_in,
-    replaced,
-    size,
+    replace_part,
     substitute,
 )
 from loopgrad.show.formulas.simplify import Piece
 
-MOST_BLOCKS = 8
-LONGEST_JACOBIAN = 110
-MOST_EXPANSIONS = 200
+MOST_BLOCKS = 8  # into which one variable's gradient is split
+LONGEST_JACOBIAN = 110  # the greatest complexity of a slope from one state to the next
+MOST_EXPANSIONS = 200  # definitions that are differentiated in search of such a slope
 
 
 @dataclass
 class Link:
-    """``slope`` is the derivative of ``top`` for ``bottom``. The chain rule sums over ``counters``.
+    """The local slope of the entry ``top`` with respect to the entry ``bottom``.
 
-    Indices at which it would be 0 but for being equal are written with one letter.
+    Where the slope is 0 unless two indices are equal, ``top`` and ``bottom`` share that index.
     """
 
     top: Ref
     bottom: Ref
     counters: list[Counter]
+    """The counters of ``top`` that the chain rule sums over."""
     slope: Expr
+    """The slope, using the top's own value where that helps: for ``s = exp(f)`` it is ``s``."""
     plain: Expr
-    """The slope before the top's own value is recognised in it: exp(f), where ``slope`` is s."""
+    """The slope as differentiation gave it: for ``s = exp(f)`` it is ``exp(f)``."""
 
     @property
-    def user(self) -> Any:
-        return self.top.symbol
+    def user(self) -> Variable:
+        return variable_of(self.top)
 
     @property
     def partial(self) -> Partial:
+        """The slope as a symbol, ∂top/∂bottom."""
         return Partial(self.top, self.bottom)
 
     @property
     def upstream(self) -> Ref:
+        """The gradient of ``top``."""
         return Ref(self.top.symbol, self.top.indices, grad=True)
 
     def term(self, upstream: Expr, slope: Expr) -> Expr:
-        """This link's term in the chain rule."""
-        term = (
-            slope
-            if upstream == ONE
-            else upstream
-            if slope == ONE and self.top.indices
-            else chain(upstream, slope)
-        )
+        """This link's term in the chain rule, ``Σ upstream · slope``, for the given forms of the two factors."""
+        if upstream == ONE:
+            term = slope
+        elif slope == ONE and self.top.indices:  # between single numbers, the factor 1 is shown
+            term = upstream
+        else:
+            term = chain(upstream, slope)
         for counter in reversed(self.counters):
             term = Sum(counter, term)
         return term
 
 
-def is_timed(variable: Any) -> bool:
+def is_timed(variable: Variable) -> bool:
+    """Whether a variable belongs to a scan's step, and so has time as its first axis."""
     return variable.cell is not None
 
 
-def own_indices(variable: Variable) -> tuple[Index, ...]:
+def fresh_indices(variable: Variable) -> tuple[Index, ...]:
+    """Indices with new counters for every entry of ``variable``. Time gets one even if there is a single step."""
     first = [Index.of(Counter(variable.shape[0]))] if is_timed(variable) else []
-    return (*first, *map(fresh, variable.shape[len(first) :]))
+    return (*first, *map(fresh_index, variable.shape[len(first) :]))
 
 
-def blocks(variable: Variable) -> list[tuple[Index, ...]]:
-    """The indices for which to write the gradient: one set for each part, where only parts are used."""
-    at = own_indices(variable)
+def gradient_blocks(variable: Variable) -> list[tuple[Index, ...]]:
+    """The indices of each block for which the variable's gradient gets an equation.
+
+    Usually the whole variable is one block. If its users read disjoint slices of an axis, as the four gates
+    of an LSTM do, each slice is a block.
+    """
+    at = fresh_indices(variable)
+    if variable.is_state:
+        return [at]
     refs = [ref for user in variable.users for piece in user.pieces for ref in refs_in(piece.expr)]
-    refs = [ref for ref in refs if ref.symbol is variable]
+    uses = [ref for ref in refs if ref.symbol is variable]
     for axis in range(len(at)):
-        if variable.is_state or axis in variable.times or any(len(ref.indices) <= axis for ref in refs):
+        if axis in variable.times or any(len(ref.indices) <= axis for ref in uses):
             continue
-        parts = {ref.indices[axis].pattern: ref.indices[axis] for ref in refs}
-        looked_up = any(isinstance(term, Lookup) for ref in refs for term, _ in ref.indices[axis].terms)
-        if 0 < len(parts) <= MOST_BLOCKS and not looked_up and at[axis].pattern not in parts:
-            found = [_renewed(part) for part in sorted(parts.values(), key=lambda part: part.offset)]
-            # One entry, as in q[1], reads better with an indicator, and a reversal is no part at all.
-            is_no_block = len(found) == 1 and found[0].pattern[1:] in ((), ((variable.shape[axis], -1),))
-            if not is_no_block and all(delta(a, b) == ZERO for i, a in enumerate(found) for b in found[:i]):
-                return [(*at[:axis], part, *at[axis + 1 :]) for part in found]
+        if slices := _disjoint_slices([ref.indices[axis] for ref in uses], variable.shape[axis]):
+            return [(*at[:axis], part, *at[axis + 1 :]) for part in slices]
     return [at]
 
 
-def covers(variable: Variable, found: list[tuple[Index, ...]]) -> bool:
-    entries = sum(math.prod(term.size for index in at for term, _ in index.terms) for at in found)
+def _disjoint_slices(indices: list[Index], size: int) -> list[Index]:
+    """The distinct slices that ``indices`` take of one axis, or nothing if they do not split it into blocks."""
+    distinct = {index.pattern: index for index in indices}
+    has_lookup = any(isinstance(term, Lookup) for index in indices for term, _ in index.terms)
+    if len(distinct) > MOST_BLOCKS or has_lookup or fresh_index(size).pattern in distinct:
+        return []
+    slices = [_with_fresh_counters(x) for x in sorted(distinct.values(), key=lambda x: x.offset)]
+    if len(slices) == 1:
+        _, terms = slices[0].pattern
+        # One entry, as in q[1], reads better with an indicator, and a reversal takes the whole axis.
+        if terms in ((), ((size, -1),)):
+            return []
+    overlaps = any(delta(later, earlier) != ZERO for earlier, later in itertools.combinations(slices, 2))
+    return [] if overlaps else slices
+
+
+def covers_all_entries(variable: Variable, blocks: list[tuple[Index, ...]]) -> bool:
+    """Whether these disjoint blocks together make up the whole variable."""
+    entries = sum(math.prod(term.size for index in at for term, _ in index.terms) for at in blocks)
     return entries == math.prod(variable.shape)
 
 
-def _renewed(index: Index) -> Index:
+def _with_fresh_counters(index: Index) -> Index:
     return Index(tuple((Counter(term.size), stride) for term, stride in index.terms), index.offset)
 
 
 def _at_step(piece: Piece, step: Index | None) -> Piece:
-    piece = piece.renewed()
-    return piece if step is None else piece.moved({piece.counters[0]: step})
+    """A copy of ``piece`` with new counters, and with ``step`` as its time index if that is given."""
+    piece = piece.with_fresh_counters()
+    return piece if step is None else piece.substituted({piece.counters[0]: step})
 
 
-def _recognised(slope: Expr, user: Variable, piece: Piece) -> Expr:
+def _in_terms_of_result(slope: Expr, user: Variable, piece: Piece) -> Expr:
+    """Name the user's own value where it appears in its slope: ``1 - tanh(a)²`` becomes ``1 - h²``."""
     is_function = isinstance(piece.expr, Apply) or (isinstance(piece.expr, Sum) and piece.expr.kind != "sum")
-    return replaced(slope, piece.expr, Ref(user, piece.indices)) if is_function else slope
+    return replace_part(slope, piece.expr, Ref(user, piece.indices)) if is_function else slope
 
 
-def _link(top: Ref, bottom: Ref, counters: list[Counter], slope: Expr, plain: Expr) -> Link:
-    for _ in range(2):  # fixing one counter may settle another
+def _reduced_link(top: Ref, bottom: Ref, counters: list[Counter], slope: Expr, plain: Expr) -> Link:
+    """Build a link, eliminating each counter that an indicator in the slope fixes to one value."""
+    for _ in range(2):  # fixing one counter may fix another
         for counter in list(counters):
-            if found := settle(counter, plain):
+            if index := only_nonzero_index(counter, plain):
                 counters = [other for other in counters if other is not counter]
-                top, slope, plain = (substitute(x, {counter: found}) for x in (top, slope, plain))  # type: ignore[assignment]
+                to = {counter: index}
+                top, slope, plain = as_ref(substitute(top, to)), substitute(slope, to), substitute(plain, to)
     return Link(top, bottom, counters, slope, plain)
 
 
 def links_from(user: Variable, bottom: Ref, step: Index | None = None) -> Iterator[Link]:
-    """The links from each piece of ``user``, taken at one ``step`` or at all, to the entry ``bottom``."""
+    """Yield the link from each piece of ``user`` that depends on the entry ``bottom``.
+
+    With ``step``, the user is taken at that time step alone. Otherwise its links sum over time too.
+    """
+    time_counters = 0 if step is None else len(step.terms)
     for piece in user.pieces:
-        counters = slice(None) if step is None else slice(len(step.terms), None)
         piece = _at_step(piece, step)
-        if (plain := differentiate(piece.expr, bottom)) != ZERO:
-            top = Ref(user, piece.indices)
-            yield _link(top, bottom, piece.counters[counters], _recognised(plain, user, piece), plain)
+        plain = differentiate(piece.expr, bottom)
+        if plain != ZERO:
+            slope = _in_terms_of_result(plain, user, piece)
+            yield _reduced_link(
+                Ref(user, piece.indices), bottom, piece.counters[time_counters:], slope, plain
+            )
 
 
 def links_to(bottom: Ref) -> list[Link]:
-    """Every use of an entry, but for those that a state has in the following step."""
-    variable: Any = bottom.symbol
+    """The links from all users of the entry ``bottom``, except those of ``next_step_links``."""
+    variable = variable_of(bottom)
     found: list[Link] = []
     for user in variable.users:
         in_step = is_timed(variable) and user.cell is variable.cell
@@ -152,52 +193,60 @@ def links_to(bottom: Ref) -> list[Link]:
 
 
 def next_step_links(bottom: Ref) -> list[Link]:
-    """The uses of a state in the step after the one that made it."""
-    state: Any = bottom.symbol
-    after = bottom.indices[0] + state.cell.direction
-    return [
-        link for user in state.users if user.cell is state.cell for link in links_from(user, bottom, after)
-    ]
+    """The links to an entry of a scan's state from its users in the following time step."""
+    state = variable_of(bottom)
+    next_step = bottom.indices[0] + state.own_cell.direction
+    users = [user for user in state.users if user.cell is state.cell]
+    return [link for user in users for link in links_from(user, bottom, next_step)]
 
 
 class _TooLong(Exception):
-    pass
+    """Raised to abandon a Jacobian whose formula would be too long to read."""
 
 
 def jacobians(bottom: Ref, ends: list[Variable]) -> list[Link] | None:
-    """The slope of each of ``ends`` in the next step for a state, along the paths that pass no other of them.
+    """Links that span a whole time step, such as ∂h[t+1]/∂h[t]; None if one is too long to read.
 
-    None if that is too long to read.
+    Each is the derivative of one of ``ends`` at the next step with respect to the state entry ``bottom``. It
+    follows every path through the step's other variables, but none that passes through another of ``ends``.
     """
-    state: Any = bottom.symbol
-    after, budget = bottom.indices[0] + state.cell.direction, iter(range(MOST_EXPANSIONS))
+    state = variable_of(bottom)
+    next_step = bottom.indices[0] + state.own_cell.direction
+    expansions = 0
 
-    def onward(ref: Ref) -> Expr:
-        variable: Any = ref.symbol
-        if variable.cell is not state.cell or variable in ends or ref.indices[0] != after:
+    def through(ref: Ref) -> Expr:
+        """The derivative of an entry that a formula mentions, or 0 if paths stop there."""
+        variable = variable_of(ref)
+        if variable.cell is not state.cell or variable in ends or ref.indices[0] != next_step:
             return ZERO
-        return of(ref)
+        return derivative(ref)
 
-    def of(ref: Ref) -> Expr:
-        variable: Any = ref.symbol
+    def derivative(ref: Ref) -> Expr:
+        """The derivative of an entry of the next step, from the definition of its variable."""
+        nonlocal expansions
+        variable = variable_of(ref)
         parts = []
         for piece in variable.pieces:
-            if next(budget, None) is None or len(ref.indices) < len(variable.shape):
+            expansions += 1
+            if expansions > MOST_EXPANSIONS or len(ref.indices) < len(variable.shape):
                 raise _TooLong
-            piece = _at_step(piece, after)
-            slope = _recognised(differentiate(piece.expr, bottom, onward), variable, piece)
-            parts.append(total(piece.counters[1:], multiply(*map(delta, piece.indices, ref.indices), slope)))
-        if size(slope := add(*parts)) > LONGEST_JACOBIAN:
+            piece = _at_step(piece, next_step)
+            slope = _in_terms_of_result(differentiate(piece.expr, bottom, through), variable, piece)
+            is_this_entry = map(delta, piece.indices, ref.indices)
+            parts.append(sum_over(piece.counters[1:], multiply(*is_this_entry, slope)))
+        total = add(*parts)
+        if complexity(total) > LONGEST_JACOBIAN:
             raise _TooLong
-        return slope
+        return total
 
-    found = []
+    links = []
     for end in ends:
-        top = Ref(end, (after, *own_indices(end)[1:]))
+        top = Ref(end, (next_step, *fresh_indices(end)[1:]))
         try:
-            slope = of(top)
+            slope = derivative(top)
         except _TooLong:
             return None
         if slope != ZERO:
-            found.append(_link(top, bottom, Piece(top.indices[1:], slope).counters, slope, slope))
-    return found
+            counters = [index.counter for index in top.indices[1:] if index.terms]
+            links.append(_reduced_link(top, bottom, counters, slope, slope))
+    return links

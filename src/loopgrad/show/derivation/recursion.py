@@ -1,140 +1,168 @@
-"""Backpropagation through time: a state's gradient from its own step and from the step after."""
+"""Backpropagation through time: the entry of a derivation for a scan's state. ``backward`` calls it.
+
+The state's gradient δ[t] has two parts. The *own* part comes from the state's users at step t, and the
+*carried* part from step t + 1:
+
+    δ[t] = dL/dO[t] · ∂O[t]/∂H[t] + δ[t+1] · ∂H[t+1]/∂H[t]
+"""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
 from loopgrad.graph.core import constant
 from loopgrad.show.circuit.gates import Cell
-from loopgrad.show.circuit.variables import Circuit, Variable
+from loopgrad.show.circuit.variables import Circuit, Variable, variable_of
 from loopgrad.show.derivation import numbers
 from loopgrad.show.derivation.entries import Entry, Equation, Words
-from loopgrad.show.derivation.links import Link, jacobians, links_to, next_step_links, own_indices
+from loopgrad.show.derivation.links import Link, fresh_indices, jacobians, links_to, next_step_links
 from loopgrad.show.derivation.slopes import slope_lines
 from loopgrad.show.figures import is_small
 from loopgrad.show.formulas.expressions import (
     ZERO,
-    Array,
+    ArrayValue,
     Brace,
     Expr,
     Index,
     Ref,
-    Total,
+    TotalDerivative,
     chain,
-    free_counters,
-    joined,
-    size,
+    complexity,
     substitute,
     terms_of,
+    unmerged_sum,
 )
 
-LONGEST_PUT_IN = 12  # a slope between states that the recursion repeats in full
+LONGEST_PUT_IN = 12  # the greatest complexity of a Jacobian that is written out inside the recursion
 
 
-def recursion(circuit: Circuit, entry: Entry, upstream: Callable[[Link], Expr]) -> None:
+def write_recursion(circuit: Circuit, entry: Entry, upstream: Callable[[Link], Expr]) -> None:
+    """Fill in a state's entry: its local slopes, the recursion for δ, and the numbers at each step.
+
+    ``upstream(link)`` is how to write the gradient of a user in the state's own step.
+    """
     state = entry.variable
-    cell: Any = state.cell
-    at = own_indices(state)
-    side, now = Ref(state, at), Ref(state, at[:1])
-    own = [link for link in links_to(side) if link.user.has_gradient]
-    direct = [link for link in next_step_links(side) if link.user.has_gradient]
-    outputs = [y.args[0] for y in cell.stacked]
-    ends = [x for x in circuit.variables if x.gate in cell.states + outputs and x.has_gradient]
-    between = jacobians(side, ends)
-    after = "one that runs next" if cell.reverse else "next"
+    cell = state.own_cell
+    at = fresh_indices(state)
+    side = Ref(state, at)
+    own_links = [link for link in links_to(side) if link.user.has_gradient]
+    next_links = [link for link in next_step_links(side) if link.user.has_gradient]
+    end_gates = cell.states + [y.args[0] for y in cell.stacked]
+    ends = [x for x in circuit.variables if x.gate in end_gates and x.has_gradient]
+    step_jacobians = jacobians(side, ends) or []
 
-    entry.parts.append(
-        ["Write ", Ref(state, at[:1], grad=True), " for ", Total(now), ", the whole gradient of the state."]
+    delta, gradient = Ref(state, at[:1], grad=True), TotalDerivative(Ref(state, at[:1]))
+    entry.parts.append(["Write ", delta, " for ", gradient, ", the whole gradient of the state."])
+    entry.parts += slope_lines(circuit, own_links)
+
+    # The carried part is stated with the Jacobians of a whole step, or failing that with the state's direct
+    # users in the next step. It is worked out with the Jacobians only if they are short.
+    stated = step_jacobians or next_links
+    are_short = all(complexity(link.slope) <= LONGEST_PUT_IN for link in step_jacobians)
+    worked_out = stated if are_short else next_links
+    if stated:
+        following = "one that runs next" if cell.reverse else "next"
+        how = ", multiplying the slopes along each path and adding the paths" if step_jacobians else ""
+        entry.parts.append([f"From one step to the {following}{how}:"])
+        entry.parts += [Equation([link.partial]).also(link.slope) for link in stated]
+    if not are_short:
+        entry.parts += [Equation([x.partial]).also(x.slope) for x in next_links if x.user not in ends]
+
+    mask = _truncation_mask(state, at)
+    own_partials = unmerged_sum([link.term(upstream(link), link.partial) for link in own_links])
+    own_slopes = unmerged_sum([link.term(upstream(link), link.slope) for link in own_links])
+    carried_partials = _masked_sum([link.term(link.upstream, link.partial) for link in stated], mask)
+    carried_slopes = _masked_sum([link.term(link.upstream, link.slope) for link in worked_out], mask)
+    nonzero = [part for part in (own_slopes, carried_slopes) if part != ZERO]
+    slopes = unmerged_sum([term for part in nonzero for term in terms_of(part)])
+
+    caption = "own step" if any(link.user.is_state for link in own_links) else "own loss"
+    equation = Equation(
+        [Ref(state, at, grad=True), _captioned_sum(own_partials, caption, carried_partials)],
+        for_matrices=_captioned_sum(own_slopes, caption, carried_slopes),
     )
-    entry.parts += slope_lines(circuit, own)
-    if carriers := between or direct:
-        how = ", multiplying the slopes along each path and adding the paths" if between else ""
-        entry.parts.append([f"From one step to the {after}{how}:"])
-        entry.parts += [Equation([link.partial]).also(link.slope) for link in carriers]
-    short = bool(between) and all(size(link.slope) <= LONGEST_PUT_IN for link in carriers)
-    entry.parts += [
-        Equation([x.partial]).also(x.slope) for x in direct if between and not short and x.user not in ends
-    ]
-    uncut = _uncut(cell, at, state.letters)
-
-    def carried(links: list[Link], slope: Callable[[Link], Expr]) -> Expr:
-        terms = joined([link.term(link.upstream, slope(link)) for link in links])
-        return chain(uncut, terms) if uncut and links else terms
-
-    own_partials = joined([link.term(upstream(link), link.partial) for link in own])
-    own_slopes = joined([link.term(upstream(link), link.slope) for link in own])
-    back = carried(carriers if short else direct, lambda link: link.slope)
-
-    def braced(*parts: Expr) -> Expr:
-        words = "own step" if any(link.user.is_state for link in own) else "own loss", "carried back"
-        return joined([Brace(*pair) for pair in zip(parts, words) if pair[0] != ZERO])
-
-    slopes = joined([term for part in (own_slopes, back) if part != ZERO for term in terms_of(part)])
-    partials = braced(own_partials, carried(carriers, lambda link: link.partial))
-    equation = Equation([Ref(state, at, grad=True), partials], for_matrices=braced(own_slopes, back))
-    entry.parts += [_introduction(cell, bool(direct), uncut), equation.also(slopes)]
-    entry.parts += _reach(side, between or [])
-
+    entry.parts += [_introduction(cell, bool(next_links), mask), equation.also(slopes)]
+    if remark := _long_range_remark(side, step_jacobians):
+        entry.parts.append(remark)
     for t in cell.shown[:: -cell.direction]:
-        entry.moments[t] = [_at_step(circuit, state, at, t, own_slopes if t == cell.last else slopes)]
+        entry.numbers_at[t] = [
+            _numbers_at_step(circuit, state, at, t, own_slopes if t == cell.last else slopes)
+        ]
 
 
-def _uncut(cell: Cell, at: tuple[Index, ...], letters: dict[int, str]) -> Expr | None:
-    """The factor by which ``truncate`` cuts the carried gradient."""
+def _masked_sum(terms: list[Expr], mask: Expr | None) -> Expr:
+    """The sum of the terms, times the truncation mask if there is one."""
+    total = unmerged_sum(terms)
+    return chain(mask, total) if mask and terms else total
+
+
+def _captioned_sum(own: Expr, own_caption: str, carried: Expr) -> Expr:
+    """``own + carried``, with a captioned brace under each part that is not 0."""
+    parts = Brace(own, own_caption), Brace(carried, "carried back")
+    return unmerged_sum([part for part in parts if part.body != ZERO])
+
+
+def _truncation_mask(state: Variable, at: tuple[Index, ...]) -> Expr | None:
+    """The factor ``kept[t+1]``, which is 0 where ``truncate`` cuts the gradient. None without truncation."""
+    cell = state.own_cell
     if cell.cuts is None:
         return None
     kept = (~cell.cuts).astype(np.int64)
-    indices = (at[0] + cell.direction, *at[1 : kept.ndim])
-    return Ref(Variable("kept", kept.shape, times={0}, letters=letters, gate=constant(kept)), indices)
+    symbol = Variable("kept", kept.shape, times={0}, letters=state.letters, gate=constant(kept))
+    return Ref(symbol, (at[0] + cell.direction, *at[1 : kept.ndim]))
 
 
-def _introduction(cell: Cell, is_carried: bool, uncut: Expr | None) -> Words:
+def _introduction(cell: Cell, is_carried: bool, mask: Expr | None) -> Words:
+    """The sentence that comes before the recursion."""
     if not is_carried:
         return ["No later step passes a gradient to this state, so"]
     last = "At the step that runs last" if cell.reverse else "At the last step"
-    words: Words = [f"This gives a recursion that runs backward. {last} nothing is carried back"]
-    return words + (
-        [", and ", uncut, " is 0 where truncation cuts the gradient and 1 elsewhere:"] if uncut else [":"]
-    )
+    opening = f"This gives a recursion that runs backward. {last} nothing is carried back"
+    if mask is None:
+        return [f"{opening}:"]
+    return [f"{opening}, and ", mask, " is 0 where truncation cuts the gradient and 1 elsewhere:"]
 
 
-def _reach(side: Ref, between: list[Link]) -> list[Words]:
-    """What the repeated product does, where the state reaches itself entry by entry."""
-    for link in between:
-        if link.user is side.symbol and not link.counters:
-            if isinstance(link.slope, Ref) and link.slope.symbol.cell is not None:  # type: ignore[attr-defined]
-                return [
-                    [
-                        "The direct path from ",
-                        Ref(side.symbol, side.indices[:1]),
-                        " to ",
-                        Ref(side.symbol, link.top.indices[:1]),
-                        " passes no weight matrix and no squashing function: ",
-                        "each step only multiplies the gradient by ",
-                        Ref(link.slope.symbol, link.slope.indices[:1]),
-                        ". While that stays near 1, the gradient travels far.",
-                    ]
-                ]
-            words = ". It vanishes if these factors stay below 1 in size, and explodes if they stay above."
+def _long_range_remark(side: Ref, step_jacobians: list[Link]) -> Words | None:
+    """A remark on vanishing gradients, if each entry of the state depends only on the same entry a step before."""
+    for link in step_jacobians:
+        if link.user is not side.symbol or link.counters:
+            continue
+        if isinstance(link.slope, Ref) and variable_of(link.slope).cell is not None:  # such as a forget gate
             return [
-                [
-                    "Along this path, each step back multiplies the gradient by one more ",
-                    link.partial,
-                    words,
-                ]
+                "The direct path from ",
+                Ref(side.symbol, side.indices[:1]),
+                " to ",
+                Ref(side.symbol, link.top.indices[:1]),
+                " passes no weight matrix and no squashing function: "
+                "each step only multiplies the gradient by ",
+                Ref(link.slope.symbol, link.slope.indices[:1]),
+                ". While that stays near 1, the gradient travels far.",
             ]
-    return []
+        return [
+            "Along this path, each step back multiplies the gradient by one more ",
+            link.partial,
+            ". It vanishes if these factors stay below 1 in size, and explodes if they stay above.",
+        ]
+    return None
 
 
-def _at_step(circuit: Circuit, state: Variable, at: tuple[Index, ...], t: int, form: Expr) -> Equation:
-    cell: Any = state.cell
-    equation = numbers.whole(circuit, state, t, grad=True)
+def _numbers_at_step(
+    circuit: Circuit, state: Variable, at: tuple[Index, ...], t: int, form: Expr
+) -> Equation:
+    """δ at step ``t`` in numbers, split into its two parts. A single number is also worked out from ``form``."""
+    cell = state.own_cell
+    equation = numbers.whole_array_equation(circuit, state, t, grad=True)
     if not is_small(state.gate.shape):
         return equation
     side, total = equation.forms
-    own, carried = (np.asarray(part(cell.states.index(state.gate), t)) for part in (cell.own, cell.carried))
-    split = joined([Brace(Array(own), "own"), Brace(Array(carried), "carried back")])
-    form = substitute(form, {free_counters(Ref(state, at))[0]: Index((), t)})
-    filled = numbers.filled_in(circuit, form) if carried.size == 1 else None
-    return Equation([side]).also(filled, None if t == cell.last else split, total)
+    position = cell.states.index(state.gate)
+    own, carried = np.asarray(cell.own(position, t)), np.asarray(cell.carried(position, t))
+    equation = Equation([side])
+    if carried.size == 1:
+        equation.also(numbers.with_numbers(circuit, substitute(form, {at[0].counter: Index((), t)})))
+    if t != cell.last:
+        equation.also(
+            unmerged_sum([Brace(ArrayValue(own), "own"), Brace(ArrayValue(carried), "carried back")])
+        )
+    return equation.also(total)

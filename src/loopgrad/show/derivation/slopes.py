@@ -1,27 +1,43 @@
-"""The lines that state local slopes."""
+"""The sentences and equations that state local slopes, for ``backward`` and ``recursion``."""
 
-from loopgrad.show.circuit.variables import Circuit
-from loopgrad.show.derivation.entries import Equation, Words, listed
+from collections.abc import Iterator
+
+from loopgrad.show.circuit.variables import Circuit, Variable
+from loopgrad.show.derivation.entries import Equation, Part, Words, joined_with_and
 from loopgrad.show.derivation.links import Link
-from loopgrad.show.formulas.expressions import Apply, Multiply, Partial, Ref, Sum, powers_of, refs_in, walk
+from loopgrad.show.formulas.expressions import (
+    Apply,
+    Expr,
+    Multiply,
+    Partial,
+    Ref,
+    Sum,
+    Symbol,
+    powers_of,
+    refs_in,
+    walk,
+)
 
 
-def slope_lines(circuit: Circuit, links: list[Link]) -> list[Words | Equation]:
-    """The slopes of some links to one variable, after a sentence that says so."""
-    if not (equations := slope_equations(circuit, links)):
-        return [*remarks(links)]
+def slope_lines(circuit: Circuit, links: list[Link]) -> list[Part]:
+    """An introducing sentence, the equations and the remarks for some links to one variable."""
+    equations = slope_equations(circuit, links)
+    if not equations:
+        return [*slope_remarks(links)]
     bottom = links[0].bottom
-    users = listed([Ref(user) for user in dict.fromkeys(link.user for link in links)])
-    words: Words = [
-        f"The local slope{'s' * (len(equations) > 1)} of ",
-        *users,
+    time_index = bottom.indices[:1] if bottom.symbol.is_state else ()
+    sentence: Words = [
+        "The local slopes of " if len(equations) > 1 else "The local slope of ",
+        *joined_with_and([Ref(user) for user in dict.fromkeys(link.user for link in links)]),
         " with respect to ",
-        Ref(bottom.symbol, bottom.indices[: bottom.symbol.is_state]),
+        Ref(bottom.symbol, time_index),
+        f"{rule_phrase(links)}:",
     ]
-    return [[*words, f"{rule(links)}:"], *equations, *remarks(links)]
+    return [sentence, *equations, *slope_remarks(links)]
 
 
 def slope_equations(circuit: Circuit, links: list[Link]) -> list[Equation]:
+    """An equation ``∂top/∂bottom = slope`` for each link whose slope has a formula."""
     return [
         Equation([link.partial]).also(link.plain, None if circuit.is_scalar else link.slope)
         for link in links
@@ -29,36 +45,47 @@ def slope_equations(circuit: Circuit, links: list[Link]) -> list[Equation]:
     ]
 
 
-def remarks(links: list[Link]) -> list[Words]:
+def slope_remarks(links: list[Link]) -> list[Words]:
+    """Sentences that warn of ties in a maximum or minimum, and of slopes that have no formula."""
     found: list[Words] = []
-    if any(map(_has_kink, links)):
+    if any(map(_has_tied_extremum, links)):
         found.append(["(Values that tie for a maximum or minimum share its gradient equally.)"])
     if unwritten := [Ref(link.user) for link in links if isinstance(link.slope, Partial)]:
-        users = listed(list(dict.fromkeys(unwritten)))
+        users = joined_with_and(list(dict.fromkeys(unwritten)))
         found.append(["(The slope of ", *users, " is not written out; the numbers include it.)"])
     return found
 
 
-def rule(links: list[Link]) -> str:
+def rule_phrase(links: list[Link]) -> str:
+    """A phrase that names the quotient rule if any of the links needed it, and otherwise nothing."""
     return ", by the quotient rule" if any(map(_is_quotient, links)) else ""
 
 
 def _is_quotient(link: Link) -> bool:
-    """Whether the variable is both above and below the line in its user's formula."""
-    for part in (part for piece in link.user.pieces for part in walk(piece.expr)):
+    """Whether the link's bottom is in both the numerator and the denominator of a fraction in its user."""
+    for part in _formula_parts(link.user):
         if isinstance(part, Multiply):
-            powers = powers_of(part)[1].items()
-            signs = {
-                n > 0 for base, n in powers if any(ref.symbol is link.bottom.symbol for ref in refs_in(base))
-            }
-            if len(signs) == 2:
+            _, powers = powers_of(part)
+            exponents = [n for base, n in powers.items() if _mentions(base, link.bottom.symbol)]
+            if exponents and min(exponents) < 0 < max(exponents):
                 return True
     return False
 
 
-def _has_kink(link: Link) -> bool:
-    parts = [part for piece in link.user.pieces for part in walk(piece.expr)]
-    return any(
-        isinstance(x, Apply | Sum) and x.ties and getattr(x, "function", "max") in ("max", "min")
-        for x in parts
-    )
+def _mentions(expr: Expr, symbol: Symbol) -> bool:
+    return any(ref.symbol is symbol for ref in refs_in(expr))
+
+
+def _formula_parts(variable: Variable) -> Iterator[Expr]:
+    """Yield every subexpression of the variable's definition."""
+    for piece in variable.pieces:
+        yield from walk(piece.expr)
+
+
+def _has_tied_extremum(link: Link) -> bool:
+    """Whether the formula of the link's user has a maximum or minimum in which values tied."""
+    for part in _formula_parts(link.user):
+        match part:
+            case Sum(ties=True) | Apply("max" | "min", ties=True):
+                return True
+    return False

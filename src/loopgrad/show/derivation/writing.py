@@ -1,23 +1,36 @@
-"""A whole derivation, and its lines as plain text and as LaTeX formulas."""
+"""``Derivation``: all sections of a circuit's derivation, with the line breaking that its renderers share.
+
+``Derivation.text`` renders it as plain text. ``show.latex`` and ``show.page`` call ``sentence`` and ``rows``.
+"""
 
 import textwrap
 from collections.abc import Callable, Collection, Iterator
 from functools import cached_property
+from typing import NamedTuple
 
 from loopgrad.show.circuit.variables import Circuit
 from loopgrad.show.derivation import forward
 from loopgrad.show.derivation.backward import backward
-from loopgrad.show.derivation.entries import Entry, Equation, Words
-from loopgrad.show.formulas.expressions import Apply, Array, Delta, Expr, Ref, walk
+from loopgrad.show.derivation.entries import Entry, Equation, Part, Words
+from loopgrad.show.formulas.expressions import Apply, ArrayValue, Delta, Expr, Ref, walk
 from loopgrad.show.formulas.printing import Printer
 from loopgrad.show.formulas.styles import LATEX, PLAIN, RELATIONS, Style
 
 MOST_STEPS_IN_PRINT = 4  # with more, a printed derivation has the numbers of one step only
-Part = Words | Equation
+_LEFT_SIDE_WIDTH = 16  # characters that plain text reserves for the indent and an equation's left side
+_TYPESET_WIDTH = 0.62  # of a typeset character, on average, as a share of its width in plain text
+
+
+class Rows(NamedTuple):
+    """A printed equation, broken into rows."""
+
+    left: str
+    right: list[str]
+    remark: str
 
 
 class Derivation:
-    """With ``matrix``, formulas are on whole arrays where they allow it."""
+    """The inputs, the forward pass and the backward pass of a circuit; with ``matrix``, in matrix form."""
 
     def __init__(self, circuit: Circuit, matrix: bool = False) -> None:
         self.circuit, self.matrix = circuit, matrix
@@ -29,83 +42,101 @@ class Derivation:
             self.backward = [entry.in_matrix_form() for entry in self.backward]
 
     def sections(self) -> Iterator[tuple[str, list[Part]]]:
-        """The derivation for print, under its headings."""
+        """Yield the title and the parts of each section, for outputs that cannot switch between time steps."""
         yield "Given", [*self.given]
-        for title, entries in (("Forward", self.forward), ("Backward", self.backward)):
-            parts = [part for entry in entries for part in (*entry.parts, *self._printed_moments(entry))]
-            yield title, [*self.conventions * (title == "Backward"), *parts]
+        yield "Forward", self._printed_parts(self.forward)
+        yield "Backward", [*self.conventions, *self._printed_parts(self.backward)]
 
     @cached_property
     def conventions(self) -> list[Words]:
-        equations = [
-            x for entry in self.forward + self.backward for x in entry.parts if isinstance(x, Equation)
-        ]
-        parts = [part for equation in equations for form in equation.forms for part in walk(form)]
-        words = "A slope written with ∂ is local: it holds the other variables of its formula fixed."
-        if any(isinstance(x, Delta) or (isinstance(x, Apply) and x.function in RELATIONS) for x in parts):
-            words += " The indicator 1(…) is 1 where its condition holds and 0 elsewhere"
-            has_delta = not self.circuit.notation.states and any(
-                isinstance(x, Delta) and x.is_kronecker for x in parts
-            )
-            words += "; Kronecker's δ is the same for two equal indices." if has_delta else "."
-        if not self.circuit.is_scalar:
-            words += (
-                " Steps count from 1, and other indices from 0."
-                if self.circuit.cells
-                else " Indices count from 0."
-            )
-        if self.matrix and any(isinstance(x, Ref) and len(x.indices) < len(x.symbol.shape) for x in parts):
-            words += " Vectors are rows. Functions, powers, fractions and ⊙ act entry by entry."
-        return [[words]]
+        """A paragraph that explains the notation, as far as this derivation uses it."""
+        used: list[Expr] = []
+        for entry in self.forward + self.backward:
+            for part in entry.parts:
+                if isinstance(part, Equation):
+                    used += [expr for form in part.forms for expr in walk(form)]
 
-    def _printed_moments(self, entry: Entry) -> list[Equation]:
-        cell = entry.variable.cell
-        if cell is not None and cell.steps > MOST_STEPS_IN_PRINT:
-            return entry.moments[cell.typical]
-        return [equation for equations in entry.moments.values() for equation in equations]
+        sentences = ["A slope written with ∂ is local: it holds the other variables of its formula fixed."]
+        indicator = "The indicator 1(…) is 1 where its condition holds and 0 elsewhere"
+        if not self.circuit.notation.states and any(isinstance(x, Delta) and x.is_kronecker for x in used):
+            sentences.append(f"{indicator}; Kronecker's δ is the same for two equal indices.")
+        elif any(isinstance(x, Delta) or (isinstance(x, Apply) and x.function in RELATIONS) for x in used):
+            sentences.append(f"{indicator}.")
+        if not self.circuit.is_scalar:
+            has_steps = bool(self.circuit.cells)
+            sentences.append(
+                "Steps count from 1, and other indices from 0." if has_steps else "Indices count from 0."
+            )
+        if self.matrix and any(isinstance(x, Ref) and len(x.indices) < len(x.symbol.shape) for x in used):
+            sentences.append("Vectors are rows. Functions, powers, fractions and ⊙ act entry by entry.")
+        return [[" ".join(sentences)]]
+
+    def _printed_parts(self, entries: list[Entry]) -> list[Part]:
+        """The parts of the entries, each followed by its numbers at every step, or at one step of a long scan."""
+        parts: list[Part] = []
+        for entry in entries:
+            parts += entry.parts
+            cell = entry.variable.cell
+            is_long = cell is not None and cell.steps > MOST_STEPS_IN_PRINT
+            for t, equations in entry.numbers_at.items():
+                if not is_long or t == entry.variable.own_cell.typical:
+                    parts += equations
+        return parts
 
     def sentence(
         self, words: Words, style: Style, text: Callable[[str], str], math: Callable[[str], str]
     ) -> str:
+        """Print a sentence. ``text`` escapes its words, and ``math`` wraps its printed formulas."""
         printer = Printer(self.circuit.notation, style, [word for word in words if isinstance(word, Expr)])
         return "".join(math(printer(word)) if isinstance(word, Expr) else text(word) for word in words)
 
-    def rows(self, equation: Equation, style: Style, width: float) -> tuple[str, list[str], str]:
-        """The left side, the rest broken into rows of about ``width`` characters, and a remark."""
+    def rows(self, equation: Equation, style: Style, width: float) -> Rows:
+        """Print an equation, breaking its right side into rows of about ``width`` characters.
+
+        A form starts a new row if it does not fit on the current one, and a long sum breaks between its
+        terms.
+        """
         printer = Printer(self.circuit.notation, style, equation.forms)
-        ruler = Printer(self.circuit.notation, PLAIN, equation.forms)
+        plain_printer = Printer(self.circuit.notation, PLAIN, equation.forms)  # markup takes no room
         rows: list[str] = []
         room = 0.0
         for form in equation.forms[1:]:
-            lengths = [_length(text, style) + 2 for text in ruler.terms(form)]
-            if sum(lengths) > room or (isinstance(form, Array) and form.value.size > 1):
+            lengths = [_printed_length(text, style) + len("= ") for text in plain_printer.terms(form)]
+            if sum(lengths) > room or (isinstance(form, ArrayValue) and form.value.size > 1):
                 rows.append("")
                 room = width
             for i, (term, length) in enumerate(zip(printer.terms(form), lengths)):
-                if i and length > room:
+                if i > 0 and length > room:
                     rows.append(r"\quad{}" if style is LATEX else "  ")
                     room = width
-                rows[-1] += f" {term}" if i else f" = {term}"
+                rows[-1] += f" {term}" if i > 0 else f" = {term}"
                 room -= length
         remark = "; ".join(filter(None, [equation.remark, *printer.ranges(equation.forms)]))
-        return printer(equation.forms[0]), rows or [""], remark
+        return Rows(printer(equation.forms[0]), rows or [""], remark)
 
     def text(self, sections: Collection[str], width: int = 100) -> str:
+        """The sections with these titles, as plain text of about ``width`` columns."""
         lines = []
-        for title, parts in (section for section in self.sections() if section[0] in sections):
+        for title, parts in self.sections():
+            if title not in sections:
+                continue
             lines += ["", title]
             for part in parts:
                 if isinstance(part, Equation):
-                    left, rows, remark = self.rows(part, PLAIN, width - 16)
-                    rows[-1] += f"   ({remark})" if remark else ""
-                    lines += [f"    {left if i == 0 else ' ' * len(left)}{row}" for i, row in enumerate(rows)]
+                    left, rows, remark = self.rows(part, PLAIN, width - _LEFT_SIDE_WIDTH)
+                    if remark:
+                        rows[-1] += f"   ({remark})"
+                    lines.append(f"    {left}{rows[0]}")
+                    lines += [f"    {' ' * len(left)}{row}" for row in rows[1:]]
                 else:
                     sentence = self.sentence(part, PLAIN, str, str)
                     lines += textwrap.wrap(sentence, width, initial_indent="  ", subsequent_indent="  ")
         return "\n".join(lines[1:])
 
 
-def _length(plain: str, style: Style) -> float:
-    """Typeset, indices shrink and fractions stack."""
+def _printed_length(plain: str, style: Style) -> float:
+    """Estimate a formula's width from its plain text. Typesetting shrinks indices and stacks fractions."""
+    if style is PLAIN:
+        return len(plain)
     digits = sum(c.isdigit() or c == "." for c in plain)
-    return len(plain) if style is PLAIN else digits + 0.62 * (len(plain) - digits)
+    return digits + _TYPESET_WIDTH * (len(plain) - digits)

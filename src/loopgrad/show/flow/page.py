@@ -1,4 +1,4 @@
-"""Flows as a self-contained page, or as one picture."""
+"""Rendering flows as a self-contained page or as one picture, for ``Flow.save``, the command and reports."""
 
 import os
 from collections.abc import Collection, Sequence
@@ -15,6 +15,7 @@ from loopgrad.storage import write_atomically
 
 SUFFIXES = (".html", ".svg", ".png")
 MOST_LABELS, MOST_FLOWS = 2000, 8
+MOST_LARGE_LETTERS = 40
 _TERMS = {
     "state": "What a cell hands from one step to the next: its memory. Each of its numbers is a unit.",
     "delta": "The gradient of the loss for the state after a step: how much a change there would matter.",
@@ -29,6 +30,7 @@ _TERMS = {
 
 
 def check_suffix(path: Path) -> None:
+    """Raise ``ValueError`` unless ``save`` can write this kind of file."""
     if path.suffix.lower() not in SUFFIXES:
         raise ValueError(f"gradient flow is saved as .html, .svg or .png, but the name given is {path}")
 
@@ -42,78 +44,126 @@ def save(
     details: bool = True,
     unseen: Collection[str] = (),
 ) -> None:
-    """``description`` says which loss this is, and ``unseen`` which labels the model does not know.
+    """Write several flows to one page or picture, to compare them. It needs the ``explain`` extra.
 
-    Without ``details`` the inside of each flow is not shown.
+    Args:
+        path: The file, which ends in .html, .svg or .png.
+        flows: Results of ``lg.gradient_flow``. The first 8 are plotted.
+        labels: A name for each of the T steps, such as the words of a sentence. They are shaded by the
+            gradient.
+        description: Which loss this is, in words that complete "The gradient of ...".
+        details: Whether to show each flow's inner plots. If False, a picture omits them and a page folds
+            them.
+        unseen: The labels that are not in the model's vocabulary. They get a warning.
+
+    Raises:
+        ValueError: If the suffix is none of these, or a flow does not have one step for each label.
+
+    Examples:
+        >>> def loss(w):
+        ...     return lg.scan(lambda h, _: (w * h, None), 1.0, steps=3)[0]
+        >>> flows = lg.gradient_flow(loss, 0.5) + lg.gradient_flow(loss, 2.0)
+        >>> from loopgrad.show.flow import page
+        >>> page.save("both.svg", flows, ["a", "b", "c"], details=False)
     """
     path = Path(path)
     check_suffix(path)
-    about = f"The gradient of {shading.printable(description)}." * bool(description)
-    if path.suffix.lower() == ".html":
+    kind = path.suffix.lower().removeprefix(".")
+    about = f"The gradient of {shading.printable(description)}." if description else ""
+    if kind == "html":
         content = plots.document(
             "Gradient flow", f"<p>{escape(about)}</p>{body(flows, labels, details, unseen)}"
         )
     else:
-        labels, drawn = shading.checked_labels(flows, labels), flows[:MOST_FLOWS]
-        verdicts = [f"{flow.title}: {flow.verdict}" for flow in drawn]
-        stack = [panels.words(x) for x in (about, *verdicts, _folded(flows), shading.unknown(unseen)) if x]
-        stack += [*panels.shaded(drawn, labels), panels.distance(drawn)]
-        if details:
-            stack += [part for flow in drawn for part in panels.parts(flow, labels)]
-        if details and len(flows) == 1:
-            stack += panels.heat_maps(flows[0], labels)
-            stack += [panels.words(x) for x in [panels.not_drawn(flows[0])] if x]
-        content = plots.picture(stack, path.suffix.lower()[1:])
+        content = plots.picture(_picture_panels(flows, labels, about, details, unseen), kind)
     write_atomically(path, content)
 
 
-def _folded(flows: Sequence[FlowData]) -> str:
-    return f"Only the first {MOST_FLOWS} of {len(flows)} flows are drawn." * (len(flows) > MOST_FLOWS)
+def _picture_panels(
+    flows: Sequence[FlowData], labels: Labels, about: str, details: bool, unseen: Collection[str]
+) -> list[plots.Panel]:
+    """The panels of a picture, from top to bottom: sentences, shaded labels, and then the plots."""
+    labels, drawn = shading.checked_labels(flows, labels), flows[:MOST_FLOWS]
+    verdicts = [f"{flow.title}: {flow.verdict}" for flow in drawn]
+    sentences = [about, *verdicts, _omitted_flows(flows), shading.unknown(unseen)]
+    stack = [panels.text_panel(sentence) for sentence in sentences if sentence]
+    stack += [*panels.shaded_labels(drawn, labels), panels.distance_panel(drawn)]
+    if details:
+        stack += [panel for flow in drawn for panel in panels.detail_panels(flow, labels)]
+    if details and len(flows) == 1:
+        stack += panels.heat_maps(flows[0], labels)
+        if omitted := panels.omitted_values(flows[0]):
+            stack.append(panels.text_panel(omitted))
+    return stack
+
+
+def _omitted_flows(flows: Sequence[FlowData]) -> str:
+    """A sentence that says how many flows are not drawn; empty if all are."""
+    return f"Only the first {MOST_FLOWS} of {len(flows)} flows are drawn." if len(flows) > MOST_FLOWS else ""
 
 
 def _note(words: str) -> str:
-    return f'<p class="note">{escape(words)}</p>' * bool(words)
+    return f'<p class="note">{escape(words)}</p>' if words else ""
 
 
 def body(
     flows: Sequence[FlowData], labels: Labels = None, unfolded: bool = False, unseen: Collection[str] = ()
 ) -> str:
     """HTML for ``plots.fragment`` or ``plots.document``. Details open on a click, unless ``unfolded``."""
-    places = {t for t, label in enumerate(() if labels is None else labels) if label in unseen}
+    unseen_steps = set() if labels is None else {t for t, label in enumerate(labels) if label in unseen}
     labels, drawn = shading.checked_labels(flows, labels), flows[:MOST_FLOWS]
-    parts = [f'<p class="warning">{escape(shading.unknown(unseen))}</p>'] * bool(unseen)
+    parts = []
+    if unseen:
+        parts.append(f'<p class="warning">{escape(shading.unknown(unseen))}</p>')
     for flow in flows:
         parts.append(f"<p><b>{escape(flow.title)}.</b> {escape(flow.verdict)}</p>")
-        parts += [_shaded(flow, labels, places)] if labels else []
+        if labels:
+            parts.append(_shaded_labels(flow, labels, unseen_steps))
     if labels:
-        key = "".join(
-            f'<span style="background:{back};color:{ink}">{share * 100:g}%</span>'
-            for share, (back, ink) in zip(shading.KEY, shading.colours(np.array(shading.KEY)))
-        )
-        key += ' <span class="unseen">unknown</span>' * bool(places)
-        parts.append(f'<p class="note key">The gradient at a step, as a share of the largest: {key}</p>')
-        parts.append(_note(f"The last {MOST_LABELS:,} steps are shown." * (len(labels) > MOST_LABELS)))
-    parts += [_note(_folded(flows)), plots.figures([panels.distance(drawn)])]
+        parts.append(_colour_key(has_unseen=bool(unseen_steps)))
+        parts.append(_note(f"The last {MOST_LABELS:,} steps are shown." if len(labels) > MOST_LABELS else ""))
+    parts += [_note(_omitted_flows(flows)), plots.figures([panels.distance_panel(drawn)])]
     for flow in drawn:
         gates = [f"<li><b>{escape(name)}.</b> {escape(words)}</li>" for name, words in flow.effects.items()]
-        parts += [
-            f'<p><b>The gates of {escape(flow.title)}</b></p><ul class="gates">{"".join(gates)}</ul>'
-        ] * bool(gates)
-        inside = plots.figures(panels.parts(flow, labels) + panels.heat_maps(flow, labels))
-        summary = f"<summary>Inside {escape(flow.title)}</summary>"
-        parts.append(
-            f"<details{' open' * unfolded}>{summary}{inside}{_note(panels.not_drawn(flow))}</details>"
-        )
+        if gates:
+            parts.append(
+                f'<p><b>The gates of {escape(flow.title)}</b></p><ul class="gates">{"".join(gates)}</ul>'
+            )
+        figures = plots.figures(panels.detail_panels(flow, labels) + panels.heat_maps(flow, labels))
+        parts.append(_details(f"Inside {flow.title}", figures + _note(panels.omitted_values(flow)), unfolded))
     terms = "".join(f"<dt>{term}</dt><dd>{meaning}</dd>" for term, meaning in _TERMS.items())
-    return "\n".join(
-        [*parts, f"<details{' open' * unfolded}><summary>The terms</summary><dl>{terms}</dl></details>"]
+    parts.append(_details("The terms", f"<dl>{terms}</dl>", unfolded))
+    return "\n".join(parts)
+
+
+def _details(summary: str, content: str, is_open: bool) -> str:
+    """HTML ``content`` that a click on its ``summary`` folds and unfolds."""
+    tag = "<details open>" if is_open else "<details>"
+    return f"{tag}<summary>{escape(summary)}</summary>{content}</details>"
+
+
+def _colour_key(has_unseen: bool) -> str:
+    """A paragraph with a sample of each shade, and the share of the gradient that it stands for."""
+    key = "".join(
+        f'<span style="background:{background};color:{ink}">{share * 100:g}%</span>'
+        for share, (background, ink) in zip(shading.KEY, shading.colours(np.array(shading.KEY)))
     )
+    if has_unseen:
+        key += ' <span class="unseen">unknown</span>'
+    return f'<p class="note key">The gradient at a step, as a share of the largest: {key}</p>'
 
 
-def _shaded(flow: FlowData, labels: Sequence[str], unseen: Collection[int]) -> str:
-    spans, cells = [], zip(labels, shading.colours(flow.norms), flow.norms)
-    for t, (label, (back, ink), norm) in list(enumerate(cells))[-MOST_LABELS:]:
-        look = ' class="unseen"' * (t in unseen) + f' style="background:{back};color:{ink}"'
-        spans.append(f'<span{look} title="step {t}: {norm:.3g}">{escape(label)}</span>')
-    kind = "words" if max(map(len, labels)) > 1 else "few" if len(labels) <= 40 else "many"
+def _shaded_labels(flow: FlowData, labels: Sequence[str], unseen_steps: Collection[int]) -> str:
+    """A paragraph with the steps' labels, each shaded by the gradient that reaches its step."""
+    colours = shading.colours(flow.norms)
+    spans = []
+    for t in range(len(labels))[-MOST_LABELS:]:
+        background, ink = colours[t]
+        mark = ' class="unseen"' if t in unseen_steps else ""
+        attributes = f'style="background:{background};color:{ink}" title="step {t}: {flow.norms[t]:.3g}"'
+        spans.append(f"<span{mark} {attributes}>{escape(labels[t])}</span>")
+    if max(map(len, labels)) > 1:
+        kind = "words"
+    else:
+        kind = "few" if len(labels) <= MOST_LARGE_LETTERS else "many"
     return f'<p class="shaded {kind}">{"".join(spans)}</p>'

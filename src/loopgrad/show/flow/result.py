@@ -1,12 +1,16 @@
-"""What ``gradient_flow`` gives for one scan."""
+"""``FlowData``: the numbers that ``gradient_flow`` gives for one scan, most of them computed on first use.
+
+It is apart from its subclass ``Flow`` so that the code that draws a flow can import it without a cycle.
+"""
 
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
+from loopgrad.autodiff.scan_args import Request
 from loopgrad.autodiff.tap import Arrays
+from loopgrad.pytree import PyTree
 from loopgrad.show.flow.gates import effect
 from loopgrad.show.flow.scans import Tapped, Unrolled
 from loopgrad.show.flow.steps import Steps, lined_up, norms
@@ -14,62 +18,101 @@ from loopgrad.show.flow.verdict import Verdict, judge
 
 
 class FlowData:
-    """The gradient's way back through one scan. Arrays are float64, in input order, with time first."""
+    """How the gradient of a loss flows back through one scan of T steps.
+
+    Arrays are float64 and have time as their first axis. They are in input order, also with ``reverse``.
+    ``lengths`` and ``truncate`` act as they do in training.
+
+    Attributes:
+        title: The name of the cell or the step, such as "LSTMCell 2, reverse".
+        states: The state after each step: a pytree like the scan's ``init``, with leaves ``(T, B, ...)``. In
+            padding it stands still.
+        deltas: The total gradient dL/d(state after step t), in the same pytree. Later uses in the same step
+            count, so an LSTM's ``c`` gets its share through ``h``. It is 0 in padding and for integer leaves.
+        norms: ``(T,)``: the Euclidean norm of each step's deltas, over all leaves and rows.
+        gates: The names of those ``values`` that come straight out of a sigmoid, tanh, exp, softplus or relu.
+
+    Examples:
+        >>> def loss(w):
+        ...     _, ys = lg.scan(lambda h, _: (w * h, w * h), 1.0, steps=3)
+        ...     return np.sum(ys)
+        >>> (flow,) = lg.gradient_flow(loss, 0.5)
+        >>> flow.states
+        array([0.5  , 0.25 , 0.125])
+        >>> flow.terms("w")
+        array([1.75, 0.75, 0.25])
+    """
 
     title: str
-    states: Any
-    """The state after each step, in the nest of ``init``."""
-    deltas: Any
-    """The total dL/d(state after each step), in the same nest; 0 in padding and for integers."""
+    states: PyTree
+    deltas: PyTree
     norms: np.ndarray
-    """``(T,)``: the Euclidean norm of each step's deltas, over all leaves and rows."""
+    gates: list[str]
 
-    def __init__(self, scan: Tapped | Unrolled, request: Any, title: str) -> None:
+    def __init__(self, scan: Tapped | Unrolled, request: Request, title: str) -> None:
         self._scan, self._structure, self._truncate = scan, request.state_structure, request.truncate
         self.title, self.steps = title, Steps(request.steps, scan.lengths, request.reverse)
-        self._g_ys = scan.given[len(scan.states) :]
+        self._y_cotangents = scan.given[len(scan.states) :]
         self.states = self._structure.unflatten(
             [np.array(self.steps.standing(*pair)) for pair in zip(scan.states, scan.first)]
         )
-        self.deltas = self._nested(scan.deltas)
+        self.deltas = self._as_state_pytree(scan.deltas)
         self.norms = norms(scan.deltas, (self.steps.count,))
         self.gates = list(scan.gates)
-        """Which of ``values`` come straight out of a sigmoid, tanh, exp, softplus or relu."""
 
-    def _nested(self, deltas: Arrays) -> Any:
+    def _as_state_pytree(self, deltas: Arrays) -> PyTree:
+        """Copies of the deltas as floats, in the structure of the scan's state."""
         return self._structure.unflatten([np.array(g, np.promote_types(g.dtype, float)) for g in deltas])
 
-    def _exits_at(self, flags: np.ndarray, leaving: Arrays) -> Arrays:
+    def _state_cotangents_at(self, flags: np.ndarray, leaving: Arrays) -> Arrays:
+        """The states' cotangents among ``leaving``, kept only where ``flags``, of shape ``(T, rows)``, is true."""
         return [np.where(lined_up(flags, g), g, 0) for g in leaving[: len(self._scan.states)]]
 
-    def _finals(self) -> Arrays:
-        return self._exits_at(self.steps.remaining == 0, self._scan.given)
+    def _final_cotangents(self) -> Arrays:
+        """The cotangent of the scan's final state, placed at each row's last step, with 0 at all others."""
+        return self._state_cotangents_at(self.steps.remaining == 0, self._scan.given)
 
     @cached_property
-    def own(self) -> Any:
-        """The part of each delta that comes from the step's own outputs, or from the final state."""
-        return self._nested(self._scan.alone(self._finals() + self._g_ys))
+    def own(self) -> PyTree:
+        """The part of ``deltas`` that comes from the step's own outputs, and at a row's last step the final state.
+
+        It is a pytree like ``deltas``, and ``own + carried`` gives ``deltas``.
+        """
+        return self._as_state_pytree(self._scan.alone(self._final_cotangents() + self._y_cotangents))
 
     @cached_property
-    def carried(self) -> Any:
-        """The rest of each delta, which is carried back from the next step."""
-        zeros = [np.zeros_like(g) for g in self._g_ys]
-        exits = self._exits_at(self.steps.remaining > 0, self._scan.leaving)
-        return self._nested(self._scan.alone(exits + zeros))
+    def carried(self) -> PyTree:
+        """The part of ``deltas`` that is carried back from the next step, as a pytree like ``deltas``."""
+        zeros = [np.zeros_like(g) for g in self._y_cotangents]
+        exits = self._state_cotangents_at(self.steps.remaining > 0, self._scan.leaving)
+        return self._as_state_pytree(self._scan.alone(exits + zeros))
 
     @cached_property
     def values(self) -> dict[str, np.ndarray]:
-        """The step's own variables by name, such as gates, each stacked over time; 0 in padding."""
+        """The step's own variables by name, such as gates, each ``(T, B, ...)`` and 0 in padding."""
         return self._scan.values()
 
     def called(self, name: str) -> str:
-        """One of ``values`` with what it is for, such as "forget gate f"."""
+        """The name of a value with its role in the cell.
+
+        Args:
+            name: A key of ``values``.
+
+        Returns:
+            A phrase such as "forget gate f", or just ``name`` if the value is no gate.
+
+        Examples:
+            >>> xs = np.ones((2, 1, 1), np.float32)
+            >>> (flow,) = lg.gradient_flow(lambda net: np.sum(net(xs)[0]), lg.nn.LSTM(1, 2))
+            >>> flow.called("f")
+            'forget gate f'
+        """
         kind = self._scan.gates[name].kind if name in self._scan.gates else "activation"
         return name if kind in ("activation", name) else f"{kind} {name}"
 
     @property
     def effects(self) -> dict[str, str]:
-        """For each gate, as ``called`` names it: its level and what that does to the gradient, in words."""
+        """For each gate, such as "forget gate f": its mean level and what that does to the gradient, in words."""
         return {
             self.called(name): effect(name, role, self.values[name], not self.steps.live.all())
             for name, role in self._scan.gates.items()
@@ -78,57 +121,90 @@ class FlowData:
 
     @cached_property
     def shares(self) -> dict[str, np.ndarray]:
-        """For each weight that the step reads, ``(T,)``: the norm of each step's term of its gradient."""
+        """For each weight that the step reads, such as ``"p['wh']"``: the norms of its ``terms``, shaped ``(T,)``."""
         names = list(self._scan.weights)
         sizes = [[norms([x], x.shape[:1]) for x in chunk] for chunk in self._scan.terms(names)]
         return {name: np.concatenate(parts) for name, parts in zip(names, zip(*sizes))}
 
     def terms(self, weight: str) -> np.ndarray:
-        """``(T, *weight.shape)``: what each step adds to the gradient of a weight named in ``shares``."""
+        """What each step adds to the gradient of one weight.
+
+        Uses of the weight before or after the scan are not included.
+
+        Args:
+            weight: A key of ``shares``: the path to a weight in the loss's first argument.
+
+        Returns:
+            An array of shape ``(T, *weight.shape)``.
+
+        Raises:
+            KeyError: If the step reads no such weight, or could not be traced.
+
+        Examples:
+            >>> def loss(w):
+            ...     return lg.scan(lambda h, x: (h + w * x, None), 0.0, np.array([1.0, 2.0, 3.0]))[0]
+            >>> lg.gradient_flow(loss, 0.5)[0].terms("w")
+            array([1., 2., 3.])
+        """
         if isinstance(self._scan, Unrolled):
             raise KeyError(f"the step is not compiled, so the terms of {weight} are not known")
         if weight not in self._scan.weights:
             raise KeyError(f"this step reads no weight called {weight}; it reads {list(self._scan.weights)}")
         return np.concatenate([chunk[0] for chunk in self._scan.terms([weight])])
 
-    def _by_row(self, arrays: Arrays) -> np.ndarray:
+    def _row_norms(self, arrays: Arrays) -> np.ndarray:
+        """The norm over all the arrays for each step and row, shaped ``(T, rows)``."""
         return norms(arrays, self.steps.live.shape)
 
     @cached_property
     def by_distance(self) -> np.ndarray:
         """The norm of the deltas 0, 1, 2, ... steps back from each row's last step that has a gradient."""
-        return self.steps.by_distance(self._by_row(self._scan.deltas))
+        return self.steps.by_distance(self._row_norms(self._scan.deltas))
 
     @cached_property
     def echo(self) -> np.ndarray:
-        """As ``by_distance``, but of the gradient that arrives at each row's last such step alone."""
-        finals = self._finals()
+        """Like ``by_distance``, but following only the gradient that enters at each row's last such step.
+
+        With a loss at every step the total is topped up all the way, and looks healthy even in a net that
+        forgets quickly. The verdict is therefore on this curve.
+        """
+        finals = self._final_cotangents()
+        # The batch axis of each output, once time has been put in front.
         axes = [None if axis is None else axis + 1 for axis in self._scan.axes[len(finals) :]]
-        arrives = self._by_row(finals) != 0
-        for g, axis in zip(self._g_ys, axes):
-            if axis is None or arrives.shape[1] == 1:
-                arrives |= (norms([g], g.shape[:1]) != 0)[:, None] & self.steps.live
+        enters = self._row_norms(finals) != 0  # (T, rows): where any gradient enters the scan
+        for g, axis in zip(self._y_cotangents, axes):
+            if axis is None or enters.shape[1] == 1:
+                enters |= (norms([g], g.shape[:1]) != 0)[:, None] & self.steps.live
             else:
-                arrives |= (self._by_row([np.moveaxis(g, axis, 1)]) != 0) & self.steps.live
-        latest = self.steps.latest(arrives)
-        if np.array_equal(latest, arrives):
+                enters |= (self._row_norms([np.moveaxis(g, axis, 1)]) != 0) & self.steps.live
+        latest = self.steps.latest(enters)
+        if np.array_equal(latest, enters):  # it enters only there anyway
             return self.by_distance
-        g_ys = [np.where(lined_up(latest, g, axis), g, 0) for g, axis in zip(self._g_ys, axes)]
-        return self.steps.by_distance(self._by_row(self._scan.onward(finals + g_ys)))
+        g_ys = [np.where(lined_up(latest, g, axis), g, 0) for g, axis in zip(self._y_cotangents, axes)]
+        return self.steps.by_distance(self._row_norms(self._scan.onward(finals + g_ys)))
 
     @cached_property
     def _judged(self) -> Verdict:
-        # Where many steps have a loss, the total is topped up on the way, which hides how each part fades.
+        """The verdict on ``echo``, with a sentence on the total gradient if that reaches another distance."""
         total = judge(self.by_distance, truncate=self._truncate)
         if self.echo is self.by_distance or not len(self.echo) or not np.isfinite(self.by_distance).all():
             return total
         last = judge(self.echo, "The gradient that enters at the last step", self._truncate)
-        more = f" With what enters at earlier steps, the total reaches {total.reach:,} back."
-        return replace(last, words=last.words + more * (total.reach != last.reach))
+        if total.reach == last.reach:
+            return last
+        more = f"With what enters at earlier steps, the total reaches {total.reach:,} back."
+        return replace(last, words=f"{last.words} {more}")
 
     @property
     def trend(self) -> str:
-        """One of "vanishes", "explodes", "holds", "not finite" or "none"."""
+        """What happens to the gradient on its way back, as one of five words.
+
+        - "explodes": it grows more than a hundredfold.
+        - "vanishes": it falls under 1% of its size and stays there.
+        - "holds": it does neither, or it drops but levels off above 0.01%, as in a trained gated cell.
+        - "not finite": it turns NaN or infinite without growing first.
+        - "none": no gradient reaches the state.
+        """
         return self._judged.trend
 
     @property
@@ -138,6 +214,11 @@ class FlowData:
 
     @property
     def verdict(self) -> str:
+        """The trend and the reach in sentences, with the rate at which each step back changes the gradient.
+
+        If the gradient holds but has halved or doubled and goes on so, they say how soon it would vanish or
+        explode.
+        """
         return self._judged.words
 
     def __repr__(self) -> str:

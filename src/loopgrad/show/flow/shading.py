@@ -1,4 +1,4 @@
-"""Steps' labels, shaded by how much gradient reaches each. Pages, pictures and the terminal share this."""
+"""Shading the labels of time steps by how much gradient reaches each, for pages, pictures and the terminal."""
 
 from collections.abc import Collection, Sequence
 
@@ -6,13 +6,16 @@ import numpy as np
 
 from loopgrad.show.flow.result import FlowData
 
-DECADES = 3
+DECADES = 3  # powers of ten between the palest shade and the darkest
+MOST_LISTED = 20  # unknown characters that a warning names
+_LUMINANCE_WEIGHTS = [0.2126, 0.7152, 0.0722]  # of linear red, green and blue
+_MIDDLE_LUMINANCE = 0.179  # here black and white text have the same contrast, 4.58 to 1
 KEY = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0)  # shares of the largest norm
 _PALE, _DARK = np.array([255, 255, 255]), np.array([16, 78, 155])
 
 
 def checked_labels(flows: Sequence[FlowData], labels: Sequence[str] | None) -> list[str] | None:
-    """The labels as they can be printed."""
+    """The labels made printable. Raises ``ValueError`` unless every flow has one step for each."""
     if labels is None:
         return None
     for flow in flows:
@@ -24,15 +27,26 @@ def checked_labels(flows: Sequence[FlowData], labels: Sequence[str] | None) -> l
 
 
 def printable(text: str) -> str:
-    return "".join(c if c.isprintable() else "↵" if c == "\n" else "�" if c.strip() else " " for c in text)
+    """``text`` with ↵ for a newline, a space for other whitespace, and � for anything else unprintable."""
+
+    def visible(character: str) -> str:
+        if character.isprintable():
+            return character
+        if character == "\n":
+            return "↵"
+        return " " if character.isspace() else "�"
+
+    return "".join(map(visible, text))
 
 
 def unknown(unseen: Collection[str]) -> str:
-    """A warning about the characters that a model has no entry for; empty if there are none."""
-    listed = ", ".join(map(repr, sorted(unseen)[:20])) + f" and {len(unseen) - 20:,} more" * (
-        len(unseen) > 20
-    )
-    return bool(unseen) * (
+    """A warning about the characters that are not in a model's vocabulary; empty if there are none."""
+    if not unseen:
+        return ""
+    listed = ", ".join(map(repr, sorted(unseen)[:MOST_LISTED]))
+    if len(unseen) > MOST_LISTED:
+        listed += f" and {len(unseen) - MOST_LISTED:,} more"
+    return (
         f"The model never saw {listed} in training, or too seldom to learn. It reads all such characters as "
         "one unknown, so the gradient there tells about the position, not about the character."
     )
@@ -44,12 +58,12 @@ def relative(norms: np.ndarray) -> np.ndarray:
 
 
 def colours(norms: np.ndarray) -> list[tuple[str, str]]:
-    """A background for each step, and a colour of text that can be read on it."""
+    """For each norm, a background on a log scale from white to dark blue, and a text colour to go on it."""
     with np.errstate(divide="ignore"):
         depth = np.clip(1 + np.log10(np.nan_to_num(relative(norms), nan=1)) / DECADES, 0, 1)
     shades = np.rint(_PALE + depth[:, None] ** 1.5 * (_DARK - _PALE)).astype(int)
-    luminance = ((shades / 255 + 0.055) / 1.055) ** 2.4 @ [0.2126, 0.7152, 0.0722]
-    return [  # at 0.179, black and white have the same contrast: 4.58 to 1
-        ("#{:02x}{:02x}{:02x}".format(*shade), "#ffffff" if light < 0.179 else "#000000")
-        for shade, light in zip(shades, luminance)
+    linear = ((shades / 255 + 0.055) / 1.055) ** 2.4  # sRGB without its gamma
+    return [
+        ("#{:02x}{:02x}{:02x}".format(*shade), "#ffffff" if luminance < _MIDDLE_LUMINANCE else "#000000")
+        for shade, luminance in zip(shades, linear @ _LUMINANCE_WEIGHTS)
     ]

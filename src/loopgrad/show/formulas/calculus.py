@@ -1,7 +1,14 @@
-"""Differentiating a formula for one entry of an array, and summing over the deltas that this leaves."""
+"""Symbolic differentiation in index notation, and sums that eliminate the indicators it produces.
 
-import functools
-from collections.abc import Callable, Iterable
+Differentiating ``x[i]`` with respect to ``x[k]`` gives the indicator (``Delta``) 1(i = k). Summing over i
+then keeps one term:
+
+    d/dx[k] Σ_i W[i] x[i]   ->   Σ_i W[i] 1(i = k)   ->   W[k]
+
+``derivation.links`` calls ``differentiate`` to find local slopes.
+"""
+
+from collections.abc import Callable, Sequence
 
 from loopgrad.graph import ops
 from loopgrad.show.formulas.elementwise import call, compare, slopes
@@ -22,6 +29,7 @@ from loopgrad.show.formulas.expressions import (
     Ref,
     Sum,
     add,
+    counters_in,
     delta,
     divide,
     factors_of,
@@ -31,122 +39,153 @@ from loopgrad.show.formulas.expressions import (
     powers_of,
     substitute,
     subtract,
-    terms_of,
 )
 
 
 def differentiate(expr: Expr, by: Ref, inner: Callable[[Ref], Expr] = lambda ref: ZERO) -> Expr:
-    """The slope of ``expr`` for the entry ``by``. ``inner`` gives the slope of any other symbol in it."""
+    """The derivative of ``expr`` with respect to the entry ``by``.
 
-    def slope(e: Expr) -> Expr:
-        match e:
+    ``inner(ref)`` is the derivative of any other entry in ``expr``. By default these are held fixed, which
+    gives the partial derivative.
+    """
+
+    def slope(part: Expr) -> Expr:
+        match part:
             case Ref(symbol, indices):
                 direct = multiply(*map(delta, indices, by.indices)) if symbol is by.symbol else ZERO
-                return inner(e) if direct == ZERO else direct
+                return inner(part) if direct == ZERO else direct
             case Add(terms):
-                return add(*sorted(map(slope, terms), key=lambda term: powers_of(term)[0] < 0))
+                return add(*sorted(map(slope, terms), key=_is_negative))  # a - b reads better than -b + a
             case Multiply():
-                return of_product(e)
+                return _product_rule(part, slope)
             case Power(base, exponent):
                 through_base = multiply(exponent, power(base, add(exponent, -1)), slope(base))
-                return add(through_base, multiply(e, call(ops.LOG, base), slope(exponent)))
+                return add(through_base, multiply(part, call(ops.LOG, base), slope(exponent)))
             case Number() | Delta() | Apply("<" | "<=" | "=" | "!=" | ">=" | ">"):
                 return ZERO
             case Apply(_, args):
-                return add(*[multiply(outer, slope(x)) for outer, x in zip(slopes(e), args)])
+                return add(*[multiply(outer, slope(arg)) for outer, arg in zip(slopes(part), args)])
             case Sum(counter, body, "sum"):
-                return total([counter], slope(body))
+                return sum_over([counter], slope(body))
             case Sum():
-                return of_extreme(e)
+                return _extremum_rule(part, slope)
             case Opaque(_, args, result):
                 return Partial(result, by) if any(slope(arg) != ZERO for arg in args) else ZERO
-        raise AssertionError(e)
-
-    def of_product(e: Multiply) -> Expr:
-        coefficient, powers = powers_of(e)
-        top = multiply(*[power(base, n) for base, n in powers.items() if n > 0])
-        bottom = multiply(*[power(base, -n) for base, n in powers.items() if n < 0])
-        if bottom != ONE and (d_top := slope(top)) != ZERO and (d_bottom := slope(bottom)) != ZERO:
-            quotient_rule = subtract(multiply(d_top, bottom), multiply(top, d_bottom))
-            return multiply(coefficient, quotient_rule, power(bottom, -2))
-        factors = e.factors
-        return add(*[multiply(*factors[:i], *factors[i + 1 :], slope(x)) for i, x in enumerate(factors)])
-
-    def of_extreme(e: Sum) -> Expr:
-        counters: list[Counter] = []
-        body: Expr = e
-        while isinstance(body, Sum) and body.kind == e.kind:
-            counters, body = [*counters, body.counter], body.body
-        wins = compare("=", body, substitute(e, {}))
-        count = substitute(total(counters, wins), {}) if e.ties else ONE
-        return divide(total(counters, multiply(wins, slope(body))), count)
+        raise AssertionError(part)
 
     return slope(expr)
 
 
-def solve(equal: Delta, counter: Counter) -> Index | None:
-    """The one value of ``counter`` at which the delta is 1, if that always lies in the counter's range."""
+def _is_negative(term: Expr) -> bool:
+    coefficient, _ = powers_of(term)
+    return coefficient < 0
+
+
+def _product_rule(product: Multiply, slope: Callable[[Expr], Expr]) -> Expr:
+    """Differentiate a product, by the quotient rule if both its numerator and its denominator vary."""
+    coefficient, powers = powers_of(product)
+    top = multiply(*[power(base, n) for base, n in powers.items() if n > 0])
+    bottom = multiply(*[power(base, -n) for base, n in powers.items() if n < 0])
+    if bottom != ONE and (d_top := slope(top)) != ZERO and (d_bottom := slope(bottom)) != ZERO:
+        numerator = subtract(multiply(d_top, bottom), multiply(top, d_bottom))
+        return multiply(coefficient, numerator, power(bottom, -2))
+    factors = product.factors
+    return add(*[multiply(*factors[:i], *factors[i + 1 :], slope(x)) for i, x in enumerate(factors)])
+
+
+def _extremum_rule(extremum: Sum, slope: Callable[[Expr], Expr]) -> Expr:
+    """Differentiate a maximum or minimum: the slope of the winning entry, or the mean over those that tie."""
+    counters: list[Counter] = []
+    body: Expr = extremum
+    while isinstance(body, Sum) and body.kind == extremum.kind:
+        counters.append(body.counter)
+        body = body.body
+    # Substituting nothing renews the bound counters, so that the nested copies do not share them.
+    wins = compare("=", body, substitute(extremum, {}))
+    winners = substitute(sum_over(counters, wins), {}) if extremum.ties else ONE
+    return divide(sum_over(counters, multiply(wins, slope(body))), winners)
+
+
+def solve_delta(equal: Delta, counter: Counter) -> Index | None:
+    """Solve the indicator's equation for ``counter``. None unless the solution always lies in its range."""
     for side, other in ((equal.left, equal.right), (equal.right, equal.left)):
-        if len(side.terms) == 1 and side.terms[0] in ((counter, 1), (counter, -1)):
-            found = other if side == Index.of(counter) else (other + -side.offset).scaled(side.terms[0][1])
-            inside = found.bounds[0] >= 0 and found.bounds[1] < counter.size
-            if inside and counter not in free_counters(Delta(other, other)):
-                return found
+        if side.terms in (((counter, 1),), ((counter, -1),)):
+            _, stride = side.terms[0]
+            solution = other if side == Index.of(counter) else (other + -side.offset).scaled(stride)
+            if solution.stays_within(counter.size) and counter not in counters_in(other):
+                return solution
     return None
 
 
-def certain(expr: Expr) -> list[Delta]:
-    """The deltas without which ``expr`` is 0."""
+def required_deltas(expr: Expr) -> list[Delta]:
+    """The indicators of equality that must all be 1 for ``expr`` to be nonzero."""
     match expr:
         case Delta(up_to=False):
             return [expr]
         case Multiply(factors):
-            return [x for factor in factors for x in certain(factor)]
+            return [x for factor in factors for x in required_deltas(factor)]
         case Add(terms):
-            first, *others = map(certain, terms)
-            return [x for x in first if all(x in more or Delta(x.right, x.left) in more for more in others)]
+            first, *others = map(required_deltas, terms)
+            for other in others:  # every term must require it, with its sides in either order
+                first = [x for x in first if x in other or Delta(x.right, x.left) in other]
+            return first
         case Power(base, Number(n)) if n > 0:
-            return certain(base)
+            return required_deltas(base)
         case Sum(counter, body, "sum"):
-            return [x for x in certain(body) if counter not in free_counters(x)]
+            return [x for x in required_deltas(body) if counter not in free_counters(x)]
     return []
 
 
-def settle(counter: Counter, expr: Expr) -> Index | None:
-    """The only value of ``counter`` at which ``expr`` is not 0, if there is one."""
-    return next(filter(None, (solve(x, counter) for x in certain(expr))), None)
+def only_nonzero_index(counter: Counter, expr: Expr) -> Index | None:
+    """The only value of ``counter`` at which ``expr`` can be nonzero, or None if no indicator fixes one."""
+    for equal in required_deltas(expr):
+        if solution := solve_delta(equal, counter):
+            return solution
+    return None
 
 
-def total(counters: Iterable[Counter], body: Expr) -> Expr:
-    """The sum of ``body`` over the counters. A delta picks its one term, and fixed factors move outside."""
-    return functools.reduce(lambda inner, counter: _total(counter, inner), reversed(list(counters)), body)
+def sum_over(counters: Sequence[Counter], body: Expr) -> Expr:
+    """The sum of ``body`` over the counters, with indicators eliminated and constant factors moved outside."""
+    for counter in reversed(counters):
+        body = _sum_over_one(counter, body)
+    return body
 
 
-def _total(counter: Counter, body: Expr) -> Expr:
+def _sum_over_one(counter: Counter, body: Expr) -> Expr:
+    """``sum_over`` for a single counter."""
     if counter not in free_counters(body):
         return multiply(counter.size, body)
-    if found := settle(counter, body):
-        return substitute(body, {counter: found})
-    if (shifted := _shifted(counter, body)) is not None:
-        return shifted
-    inside = [x for x in factors_of(body) if counter in free_counters(x)]
-    outside = [x for x in factors_of(body) if x not in inside]
+    if index := only_nonzero_index(counter, body):
+        return substitute(body, {counter: index})
+    if (term := _guarded_term(counter, body)) is not None:
+        return term
+    inside = [factor for factor in factors_of(body) if counter in free_counters(factor)]
+    outside = [factor for factor in factors_of(body) if factor not in inside]
     for i, factor in enumerate(inside):
-        picks = [settle(counter, x) or _shifted(counter, x) for x in terms_of(factor)]
-        if isinstance(factor, Add) and (any(picks) if len(inside) == 1 else all(picks)):
-            parts = [_total(counter, multiply(*inside[:i], x, *inside[i + 1 :])) for x in factor.terms]
-            return multiply(*outside, add(*parts))
-    own = Counter(counter.size)
-    return multiply(*outside, Sum(own, substitute(multiply(*inside), {counter: Index.of(own)})))
+        if not isinstance(factor, Add):
+            continue
+        # Distribute over a bracket only where that lets sums collapse, so that the formula gets shorter.
+        collapses = [only_nonzero_index(counter, x) or _guarded_term(counter, x) for x in factor.terms]
+        if all(collapses) or (len(inside) == 1 and any(collapses)):
+            products = [multiply(*inside[:i], x, *inside[i + 1 :]) for x in factor.terms]
+            return multiply(*outside, add(*[_sum_over_one(counter, product) for product in products]))
+    bound = Counter(counter.size)
+    return multiply(*outside, Sum(bound, substitute(multiply(*inside), {counter: Index.of(bound)})))
 
 
-def _shifted(counter: Counter, body: Expr) -> Expr | None:
-    """The sum over k of f(k) 1(k + 2 = j) is f(j - 2), where that k exists."""
-    for equal in certain(body):
+def _guarded_term(counter: Counter, body: Expr) -> Expr | None:
+    """Collapse a sum whose one nonzero term may lie outside the counter's range. None if it has no such form.
+
+    The sum over k of ``f(k) 1(k + 2 = j)`` becomes ``f(j - 2) 1(2 ≤ j)``.
+    """
+    for equal in required_deltas(body):
         for side, other in ((equal.left, equal.right), (equal.right, equal.left)):
-            if side.terms == ((counter, 1),) and counter not in free_counters(Delta(other, other)):
-                low, high = (Index((), bound) for bound in side.bounds)
-                guards = [Delta(low, other, True)] * (other.bounds[0] < low.offset)
-                guards += [Delta(other, high, True)] * (other.bounds[1] > high.offset)
+            if side.terms == ((counter, 1),) and counter not in counters_in(other):
+                low, high = side.bounds
+                guards = []
+                if other.bounds[0] < low:
+                    guards.append(Delta(Index((), low), other, up_to=True))
+                if other.bounds[1] > high:
+                    guards.append(Delta(other, Index((), high), up_to=True))
                 return multiply(substitute(body, {counter: other + -side.offset}), *guards)
     return None

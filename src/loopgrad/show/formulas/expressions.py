@@ -1,6 +1,11 @@
-"""Expressions in index notation. They keep the order in which they were written, as a textbook would.
+"""The expression tree of formulas in index notation, with functions that build, walk and rewrite it.
 
-Time is an index like any other: the state of a cell is ``H[t, k]``, and its previous value ``H[t - 1, k]``.
+A *symbol* is a named array, and a ``Ref`` is one of its entries. A *counter* is an index variable, such as
+the k in ``x[k]``. An ``Index`` is an affine function of counters, such as ``2k + 1``. A counter is *bound*
+inside a ``Sum`` over it, and *free* otherwise. Time is an index like any other: a scan's state is ``H[t,
+k]``, and its previous value is ``H[t - 1, k]``.
+
+Expressions are immutable. Terms and factors keep the order in which the user wrote them.
 """
 
 from __future__ import annotations
@@ -10,29 +15,40 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
-from typing import Any
+
+import numpy as np
+
+from loopgrad.graph.core import Node
+
+Scalar = Fraction | float
+"""A coefficient or an exponent. Whole numbers and ratios are fractions, so that they stay exact."""
+LARGEST_EXACT = 1e9  # a whole number of this size or more stays a float
+LARGEST_EXPANDED_POWER = 100
 
 
 @dataclass(eq=False, repr=False)
 class Symbol:
-    """A named array. ``W_hh`` has the base W and the tag hh; versions tell equal names apart."""
+    """A named array. Symbols are compared by identity, so their names can be chosen late."""
 
     name: str
     shape: tuple[int, ...]
     version: int = 0
+    """A number from 1 that tells apart symbols with the same name; 0 if the name is unique."""
     times: set[int] = field(default_factory=set)
-    """The axes that count steps, from 1."""
+    """The axes that count time steps. Indices along them are printed from 1."""
     letters: dict[int, str] = field(default_factory=dict)
+    """The preferred index letter for each axis."""
     is_state: bool = False
+    """Whether this is a scan's carry, whose gradient is printed as δ."""
     stands_for: Ref | None = None
-    """How it is written if it has no name of its own, as with the first state, ``H[0]``."""
+    """What to print in place of the name. An initial state, for example, is printed as ``H[0]``."""
 
     def __repr__(self) -> str:
         return self.name
 
 
 def name_parts(name: str) -> tuple[str, str]:
-    """The base of a name and its tag: (W, hh) for W_hh, and (b, 1) for b1."""
+    """Split a name into its base and its tag: ``("W", "hh")`` for W_hh, and ``("b", "1")`` for b1."""
     base, _, tag = name.partition("_")
     if not tag:
         base = name.rstrip("0123456789")
@@ -42,7 +58,7 @@ def name_parts(name: str) -> tuple[str, str]:
 
 @dataclass(eq=False)
 class Counter:
-    """An index that runs from 0 to ``size - 1``."""
+    """An index variable that runs from 0 to ``size - 1``. It gets a letter only when it is printed."""
 
     size: int
 
@@ -57,18 +73,26 @@ class Lookup:
 
 @dataclass(frozen=True)
 class Index:
-    """``offset`` plus each counter or look-up times its stride. No two settings of them give one position."""
+    """A position along one axis: ``offset`` plus the sum of each term times its stride.
+
+    Different values of the terms always give different positions.
+    """
 
     terms: tuple[tuple[Counter | Lookup, int], ...] = ()
+    """Pairs of a counter or a look-up and its stride. A constant index has none."""
     offset: int = 0
     label: str = field(default="", compare=False)
+    """How to print a constant time index relative to the number of steps: "T" or "T + 1"."""
 
     @staticmethod
     def of(term: Counter | Lookup) -> Index:
+        """The index that is just ``term``, with stride 1 and no offset."""
         return Index(((term, 1),))
 
     def scaled(self, stride: int, offset: int = 0) -> Index:
-        return Index(tuple((term, s * stride) for term, s in self.terms), self.offset * stride + offset)
+        """The index ``self * stride + offset``."""
+        terms = tuple((term, own_stride * stride) for term, own_stride in self.terms)
+        return Index(terms, self.offset * stride + offset)
 
     def __add__(self, other: Index | int) -> Index:
         if isinstance(other, int):
@@ -76,24 +100,38 @@ class Index:
         return Index(self.terms + other.terms, self.offset + other.offset)
 
     @property
+    def counter(self) -> Counter:
+        """The counter of an index that is known to consist of one."""
+        term, _ = self.terms[0]
+        assert isinstance(term, Counter)
+        return term
+
+    @property
     def bounds(self) -> tuple[int, int]:
+        """The lowest and the highest position that this index can take, both inclusive."""
         spans = [stride * (term.size - 1) for term, stride in self.terms]
         return self.offset + sum(min(x, 0) for x in spans), self.offset + sum(max(x, 0) for x in spans)
 
     @property
-    def pattern(self) -> tuple[Any, ...]:
-        return self.offset, *[(term.size, stride) for term, stride in self.terms]
+    def pattern(self) -> tuple[int, tuple[tuple[int, int], ...]]:
+        """The offset and each term's size and stride: equal for indices that differ only in their counters."""
+        return self.offset, tuple((term.size, stride) for term, stride in self.terms)
+
+    def stays_within(self, size: int) -> bool:
+        """Whether every position that this index can take lies on an axis of ``size`` entries."""
+        low, high = self.bounds
+        return low >= 0 and high < size
 
 
 @dataclass(frozen=True)
 class Span(Index):
-    """The entries from ``offset`` up to ``stop``, in a formula on whole arrays."""
+    """The slice ``offset:stop``. It replaces an index in a formula in matrix form."""
 
     stop: int = 0
 
 
-def fresh(size: int) -> Index:
-    """An index over a whole axis. An axis of size 1 needs none."""
+def fresh_index(size: int) -> Index:
+    """An index with a new counter that runs over a whole axis. An axis of size 1 gets the constant 0."""
     return Index() if size == 1 else Index.of(Counter(size))
 
 
@@ -103,12 +141,14 @@ class Expr:
 
 @dataclass(frozen=True)
 class Number(Expr):
-    value: Any
+    """A constant in a formula. Build it with ``number``."""
+
+    value: Scalar
 
 
 @dataclass(frozen=True)
 class Ref(Expr):
-    """An entry of a symbol or of its gradient. With fewer indices than axes it is a whole array."""
+    """An entry of a symbol, or with ``grad`` of its gradient. With fewer indices than axes it is a subarray."""
 
     symbol: Symbol
     indices: tuple[Index, ...] = ()
@@ -116,15 +156,15 @@ class Ref(Expr):
 
 
 @dataclass(frozen=True)
-class Total(Expr):
-    """The gradient of ``ref`` written as a derivative, also where it has a letter of its own."""
+class TotalDerivative(Expr):
+    """The gradient of ``ref``, always printed as dL/d(ref), even for a state, whose gradient is usually δ."""
 
     ref: Ref
 
 
 @dataclass(frozen=True)
 class Partial(Expr):
-    """A local slope, not yet worked out."""
+    """The partial derivative ∂top/∂bottom as a symbol, before it is worked out."""
 
     top: Ref
     bottom: Ref
@@ -132,19 +172,23 @@ class Partial(Expr):
 
 @dataclass(frozen=True)
 class Add(Expr):
+    """A sum of several terms. Build it with ``add``."""
+
     terms: tuple[Expr, ...]
 
 
 @dataclass(frozen=True)
 class Multiply(Expr):
+    """A product of several factors, with any coefficient first. Build it with ``multiply``."""
+
     factors: tuple[Expr, ...]
 
 
 @dataclass(frozen=True)
 class Chain(Expr):
-    """A product whose factors stay apart, ones included: the links of the chain rule.
+    """A product whose factors are never merged or dropped, so that each link of the chain rule stays visible.
 
-    Between whole arrays its ``sign`` is ⊙, entry by entry, or @ for a product of matrices.
+    In matrix form, ``sign`` is "⊙" for an elementwise product and "@" for a matrix product.
     """
 
     factors: tuple[Expr, ...]
@@ -153,26 +197,27 @@ class Chain(Expr):
 
 @dataclass(frozen=True)
 class Power(Expr):
+    """``base ** exponent``. Division is a power with a negative exponent. Build it with ``power``."""
+
     base: Expr
     exponent: Expr
 
 
 @dataclass(frozen=True)
 class Apply(Expr):
-    """A comparison, which is 1 or 0, or the function that ``node`` computes.
-
-    With ``ties`` it meets a special case of its derivative somewhere, as a maximum of equal arguments does.
-    """
+    """A call of a named function such as tanh, or a comparison such as "<", whose value is 1 or 0."""
 
     function: str
     args: tuple[Expr, ...]
     ties: bool = False
-    node: Any = field(default=None, compare=False)
+    """Whether the run hit a special case of the derivative, such as a maximum of two equal arguments."""
+    node: Node | None = field(default=None, compare=False)
+    """A node that computes the function. Its derivative rule supplies the function's slopes."""
 
 
 @dataclass(frozen=True)
 class Opaque(Expr):
-    """The entry ``result`` of an operation on whole arrays that has no formula here."""
+    """The entry ``result`` of an operation with no formula, such as ``solve``. It prints as ``label(args)``."""
 
     label: str
     args: tuple[Expr, ...]
@@ -181,7 +226,7 @@ class Opaque(Expr):
 
 @dataclass(frozen=True)
 class Delta(Expr):
-    """1 where two indices are equal, or with ``up_to`` where the first is no greater, and else 0."""
+    """An indicator on indices: 1 if ``left == right``, or with ``up_to`` if ``left <= right``, and otherwise 0."""
 
     left: Index
     right: Index
@@ -189,27 +234,31 @@ class Delta(Expr):
 
     @property
     def is_kronecker(self) -> bool:
-        """Whether it compares two bare counters."""
-        sides = [
-            side for side in (self.left, self.right) if side.terms and isinstance(side.terms[0][0], Counter)
-        ]
-        return not self.up_to and sum(side == Index.of(side.terms[0][0]) for side in sides) == 2
+        """Whether this tests two bare counters for equality, and so can be printed as Kronecker's δ."""
+        return not self.up_to and _is_bare_counter(self.left) and _is_bare_counter(self.right)
+
+
+def _is_bare_counter(index: Index) -> bool:
+    return any(isinstance(term, Counter) and index == Index.of(term) for term, _ in index.terms)
 
 
 @dataclass(frozen=True, eq=False)
 class Sum(Expr):
-    """A sum, or a maximum or minimum. Sums that differ only in their counter are equal."""
+    """A reduction of ``body`` over ``counter``. Two that differ only in their bound counter are equal."""
 
     counter: Counter
     body: Expr
     kind: str = "sum"
+    """One of "sum", "max" and "min"."""
     ties: bool = False
+    """Whether several entries tied for the maximum or minimum in the run."""
 
     @functools.cached_property
-    def _key(self) -> Any:
-        height = sum(isinstance(part, Sum) for part in walk(self.body))
-        standard = Index.of(_standard_counter(height, self.counter.size))
-        return self.kind, self.counter.size, substitute(self.body, {self.counter: standard})
+    def _key(self) -> tuple[str, int, Expr]:
+        """What equality compares: the body, with a canonical counter in place of the bound one."""
+        inner_sums = sum(isinstance(part, Sum) for part in walk(self.body))
+        canonical = Index.of(_canonical_counter(inner_sums, self.counter.size))
+        return self.kind, self.counter.size, substitute(self.body, {self.counter: canonical})
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Sum) and self._key == other._key
@@ -219,97 +268,118 @@ class Sum(Expr):
 
 
 @functools.cache
-def _standard_counter(height: int, size: int) -> Counter:
+def _canonical_counter(inner_sums: int, size: int) -> Counter:
+    """One shared counter for each pair of arguments. ``inner_sums`` keeps those of nested sums distinct."""
     return Counter(size)
 
 
 @dataclass(frozen=True)
 class Brace(Expr):
-    """A part of a formula, with words under it."""
+    """A part of a formula with an underbrace, and ``words`` as its caption."""
 
     body: Expr
     words: str
 
 
 @dataclass(frozen=True, eq=False)
-class Array(Expr):
-    """The entries of a small array."""
+class ArrayValue(Expr):
+    """Numbers from the run: one number, or a small array that is printed entry by entry."""
 
-    value: Any
+    value: np.ndarray
 
 
 ZERO, ONE = Number(Fraction(0)), Number(Fraction(1))
 TRANSPOSED = Expr()
-"""As an exponent."""
+"""The exponent that marks a transpose: ``Power(W, TRANSPOSED)`` is Wᵀ."""
 
-# Constructors that tidy as they build
+# Constructors, which fold constants and flatten nested sums and products
 
 
-def number(value: Any) -> Number:
-    if isinstance(value, Fraction) or (math.isfinite(value) and value == int(value) and abs(value) < 1e9):
-        return Number(Fraction(value if isinstance(value, Fraction) else int(value)))
+def number(value: Scalar) -> Number:
+    """A constant, which is kept exact if it is a fraction or a whole number."""
+    if isinstance(value, Fraction):
+        return Number(value)
+    if math.isfinite(value) and value == int(value) and abs(value) < LARGEST_EXACT:
+        return Number(Fraction(int(value)))
     return Number(float(str(value)))  # by way of text, so that a float32 0.9 stays 0.9
 
 
-def _expr(x: Any) -> Expr:
+def _as_expr(x: Expr | Scalar) -> Expr:
     return x if isinstance(x, Expr) else number(x)
 
 
 def terms_of(expr: Expr) -> tuple[Expr, ...]:
+    """The terms of an ``Add``. Any other expression is a single term."""
     return expr.terms if isinstance(expr, Add) else (expr,)
 
 
 def factors_of(expr: Expr) -> tuple[Expr, ...]:
+    """The factors of a ``Multiply``. Any other expression is a single factor."""
     return expr.factors if isinstance(expr, Multiply) else (expr,)
 
 
-def add(*parts: Any) -> Expr:
-    terms = [term for part in parts for term in terms_of(_expr(part))]
-    if len(places := [i for i, term in enumerate(terms) if isinstance(term, Number)]) > 1:
-        constant = number(sum(term.value for term in terms if isinstance(term, Number)))
-        terms = [constant if i == places[0] else term for i, term in enumerate(terms) if i not in places[1:]]
-    terms = [term for term in terms if term != ZERO]
-    return Add(tuple(terms)) if len(terms) > 1 else terms[0] if terms else ZERO
+def add(*parts: Expr | Scalar) -> Expr:
+    """The sum of the parts. Constants are merged at the place of the first one, and zeros are dropped."""
+    terms = [term for part in parts for term in terms_of(_as_expr(part))]
+    constants = {i: term.value for i, term in enumerate(terms) if isinstance(term, Number)}
+    if len(constants) > 1:
+        terms = [term for term in terms if not isinstance(term, Number)]
+        terms.insert(min(constants), number(sum(constants.values())))
+    return unmerged_sum([term for term in terms if term != ZERO])
 
 
-def subtract(a: Any, b: Any) -> Expr:
+def subtract(a: Expr | Scalar, b: Expr | Scalar) -> Expr:
     return add(a, multiply(-1, b))
 
 
-def powers_of(*parts: Any) -> tuple[Any, dict[Expr, Any]]:
-    """A product as its coefficient and the exponent of each other factor."""
-    coefficient: Any = Fraction(1)
-    powers: dict[Expr, Any] = {}
-    for factor in (factor for part in parts for factor in factors_of(_expr(part))):
-        if isinstance(factor, Number):
-            coefficient = 0 if 0 in (coefficient, factor.value) else coefficient * factor.value
-        elif isinstance(factor, Power) and isinstance(factor.exponent, Number):
-            powers[factor.base] = powers.get(factor.base, 0) + factor.exponent.value
-        else:
-            powers[factor] = powers.get(factor, 0) + 1
-    return coefficient, {base: n for base, n in powers.items() if n}
+def powers_of(*parts: Expr | Scalar) -> tuple[Scalar, dict[Expr, Scalar]]:
+    """Split the product of the parts into a coefficient and each base's exponent.
+
+    For ``2 x y / x³`` the result is ``(2, {x: -2, y: 1})``. Bases that cancel are left out.
+    """
+    coefficient: Scalar = Fraction(1)
+    powers: dict[Expr, Scalar] = {}
+    for part in parts:
+        for factor in factors_of(_as_expr(part)):
+            if isinstance(factor, Number):
+                # A factor of 0 cancels even an infinity or a NaN.
+                coefficient = 0 if 0 in (coefficient, factor.value) else coefficient * factor.value
+            elif isinstance(factor, Power) and isinstance(factor.exponent, Number):
+                powers[factor.base] = powers.get(factor.base, 0) + factor.exponent.value
+            else:
+                powers[factor] = powers.get(factor, 0) + 1
+    return coefficient, {base: exponent for base, exponent in powers.items() if exponent}
 
 
-def multiply(*parts: Any) -> Expr:
+def multiply(*parts: Expr | Scalar) -> Expr:
+    """The product of the parts, with one coefficient in front and repeated factors merged into powers."""
     coefficient, powers = powers_of(*parts)
     if coefficient == 0:
         return ZERO
-    factors = [number(coefficient)] * (coefficient != 1) + [_raised(base, n) for base, n in powers.items()]
-    return Multiply(tuple(factors)) if len(factors) > 1 else factors[0] if factors else ONE
+    factors = [_raised(base, exponent) for base, exponent in powers.items()]
+    if coefficient != 1:
+        factors.insert(0, number(coefficient))
+    if not factors:
+        return ONE
+    return factors[0] if len(factors) == 1 else Multiply(tuple(factors))
 
 
-def _raised(base: Expr, n: Any) -> Expr:
-    return base if n == 1 or (isinstance(base, Delta) and n > 0) else Power(base, number(n))
+def _raised(base: Expr, exponent: Scalar) -> Expr:
+    """``base ** exponent``, omitting an exponent that changes nothing: 1, or a positive one on an indicator."""
+    if exponent == 1 or (isinstance(base, Delta) and exponent > 0):
+        return base
+    return Power(base, number(exponent))
 
 
-def power(base: Any, exponent: Any) -> Expr:
-    base, exponent = _expr(base), _expr(exponent)
+def power(base: Expr | Scalar, exponent: Expr | Scalar) -> Expr:
+    """``base ** exponent``. A whole exponent is applied to a constant, to each factor, or to an inner power."""
+    base, exponent = _as_expr(base), _as_expr(exponent)
     if not isinstance(exponent, Number):
         return Power(base, exponent)
     n = exponent.value
     if n == 0:
         return ONE
-    if isinstance(n, Fraction) and n.denominator == 1 and abs(n) < 100:
+    if isinstance(n, Fraction) and n.denominator == 1 and abs(n) < LARGEST_EXPANDED_POWER:
         if isinstance(base, Number) and isinstance(base.value, Fraction) and (base.value or n > 0):
             return number(base.value**n)
         if isinstance(base, Multiply):
@@ -319,33 +389,39 @@ def power(base: Any, exponent: Any) -> Expr:
     return _raised(base, n)
 
 
-def divide(a: Any, b: Any) -> Expr:
+def divide(a: Expr | Scalar, b: Expr | Scalar) -> Expr:
     return multiply(a, power(b, -1))
 
 
 def divisor(expr: Expr) -> Expr | None:
-    """What a factor divides by, if it does."""
+    """The denominator of a factor with a negative exponent, such as x² for x⁻². None for any other factor."""
     if isinstance(expr, Power) and isinstance(expr.exponent, Number) and expr.exponent.value < 0:
         return _raised(expr.base, -expr.exponent.value)
     return None
 
 
-def joined(terms: list[Expr]) -> Expr:
-    """A sum whose terms stay apart."""
-    return Add(tuple(terms)) if len(terms) > 1 else terms[0] if terms else ZERO
+def unmerged_sum(terms: list[Expr]) -> Expr:
+    """The sum of the terms exactly as they are given. Unlike ``add``, it merges and drops nothing."""
+    if not terms:
+        return ZERO
+    return terms[0] if len(terms) == 1 else Add(tuple(terms))
 
 
 def chain(*factors: Expr) -> Expr:
+    """The product of the factors exactly as they are given: see ``Chain``."""
     return Chain(factors) if len(factors) > 1 else factors[0]
 
 
 def delta(a: Index, b: Index) -> Expr:
+    """The indicator of ``a == b``, reduced to 0 or 1 where the counters cannot change the answer."""
     if a.terms == b.terms:
         return ONE if a.offset == b.offset else ZERO
-    stride = math.gcd(*[stride for _, stride in a.terms + b.terms])
-    if a.bounds[1] < b.bounds[0] or b.bounds[1] < a.bounds[0] or (a.offset - b.offset) % stride:
+    common_stride = math.gcd(*[stride for _, stride in a.terms + b.terms])
+    are_disjoint = a.bounds[1] < b.bounds[0] or b.bounds[1] < a.bounds[0]
+    if are_disjoint or (a.offset - b.offset) % common_stride:
         return ZERO
     if a.pattern == b.pattern and a.pattern != Index.of(a.terms[0][0]).pattern:
+        # 3i + j equals 3k + l only if i = k and j = l, since no position is reached in two ways.
         return multiply(*[delta(Index.of(x), Index.of(y)) for (x, _), (y, _) in zip(a.terms, b.terms)])
     return Delta(a, b)
 
@@ -354,6 +430,7 @@ def delta(a: Index, b: Index) -> Expr:
 
 
 def parts_of(expr: Expr) -> tuple[Expr, ...]:
+    """The direct subexpressions of ``expr``."""
     match expr:
         case Add(parts) | Multiply(parts) | Chain(parts) | Apply(_, parts):
             return parts
@@ -361,19 +438,22 @@ def parts_of(expr: Expr) -> tuple[Expr, ...]:
             return (*parts, result)
         case Power(a, b) | Partial(a, b):
             return a, b
-        case Sum(_, body) | Brace(body) | Total(body):
+        case Sum(_, body) | Brace(body) | TotalDerivative(body):
             return (body,)
     return ()
 
 
 def indices_of(expr: Expr) -> tuple[Index, ...]:
-    return (
-        expr.indices if isinstance(expr, Ref) else (expr.left, expr.right) if isinstance(expr, Delta) else ()
-    )
+    """The indices that ``expr`` holds itself, not counting those of its subexpressions."""
+    if isinstance(expr, Ref):
+        return expr.indices
+    if isinstance(expr, Delta):
+        return expr.left, expr.right
+    return ()
 
 
 def walk(expr: Expr) -> Iterator[Expr]:
-    """``expr`` and all within it, the arrays that serve as indices included."""
+    """Yield ``expr`` and all its subexpressions, including arrays that serve as indices, like y in ``q[y]``."""
     yield expr
     lookups = [term.ref for index in indices_of(expr) for term, _ in index.terms if isinstance(term, Lookup)]
     for part in (*parts_of(expr), *lookups):
@@ -381,88 +461,106 @@ def walk(expr: Expr) -> Iterator[Expr]:
 
 
 def refs_in(expr: Expr) -> list[Ref]:
+    """Every reference to a symbol in ``expr``, in reading order."""
     return [part for part in walk(expr) if isinstance(part, Ref)]
 
 
 def free_counters(expr: Expr) -> list[Counter]:
+    """The counters in ``expr`` that none of its sums binds, in order of first appearance."""
     parts = list(walk(expr))
     bound = {part.counter for part in parts if isinstance(part, Sum)}
     terms = [term for part in parts for index in indices_of(part) for term, _ in index.terms]
     return [term for term in dict.fromkeys(terms) if isinstance(term, Counter) and term not in bound]
 
 
+def counters_in(index: Index) -> list[Counter]:
+    """The counters that ``index`` depends on, including those inside its look-ups."""
+    return free_counters(Delta(index, index))
+
+
 def axes_of(counter: Counter, exprs: Sequence[Expr]) -> list[tuple[Symbol, int]]:
-    """The axes that a counter runs along from end to end."""
-    return [
-        (ref.symbol, axis)
-        for expr in exprs
-        for ref in refs_in(expr)
-        for axis, index in enumerate(ref.indices)
-        if index.terms == ((counter, 1),) and ref.symbol.shape[axis] == counter.size
-    ]
+    """Each ``(symbol, axis)`` in the expressions along which ``counter`` runs from end to end."""
+    axes = []
+    for expr in exprs:
+        for ref in refs_in(expr):
+            for axis, index in enumerate(ref.indices):
+                if index.terms == ((counter, 1),) and ref.symbol.shape[axis] == counter.size:
+                    axes.append((ref.symbol, axis))
+    return axes
 
 
-def rebuilt(expr: Expr, change: Callable[[Expr], Any], tidy: bool = True) -> Expr:
-    """``expr`` with ``change`` applied to each of its direct parts."""
+def map_parts(expr: Expr, change: Callable[[Expr], Expr], tidy: bool = True) -> Expr:
+    """Rebuild ``expr`` with ``change`` applied to each direct subexpression.
+
+    With ``tidy``, sums, products and powers go through their constructors, which fold constants.
+    """
     parts = tuple(map(change, parts_of(expr)))
-    match expr:
-        case Add():
-            return add(*parts) if tidy else Add(parts)
-        case Multiply():
-            return multiply(*parts) if tidy else Multiply(parts)
-        case Power():
-            return power(*parts) if tidy else Power(*parts)
-        case Chain():
-            return replace(expr, factors=parts)
-        case Partial():
-            return Partial(*parts)
-        case Apply():
-            return replace(expr, args=parts)
-        case Opaque():
-            return Opaque(expr.label, parts[:-1], parts[-1])
-        case Sum() | Brace():
-            return replace(expr, body=parts[0])
+    if isinstance(expr, Add):
+        return add(*parts) if tidy else Add(parts)
+    if isinstance(expr, Multiply):
+        return multiply(*parts) if tidy else Multiply(parts)
+    if isinstance(expr, Power):
+        return power(*parts) if tidy else Power(*parts)
+    if isinstance(expr, Chain):
+        return replace(expr, factors=parts)
+    if isinstance(expr, Apply):
+        return replace(expr, args=parts)
+    if isinstance(expr, Partial):
+        return Partial(as_ref(parts[0]), as_ref(parts[1]))
+    if isinstance(expr, Opaque):
+        return Opaque(expr.label, parts[:-1], as_ref(parts[-1]))
+    if isinstance(expr, Sum | Brace):
+        return replace(expr, body=parts[0])
     return expr
 
 
-def moved(index: Index, to: Mapping[Counter, Index]) -> Index:
+def as_ref(expr: Expr) -> Ref:
+    """``expr``, which the caller knows to be a reference to a symbol."""
+    assert isinstance(expr, Ref)
+    return expr
+
+
+def substitute_in_index(index: Index, to: Mapping[Counter, Index]) -> Index:
+    """``index`` with each counter in ``to`` replaced by its new index, also inside look-ups."""
     if not index.terms:
         return index
     result = Index((), index.offset)
     for term, stride in index.terms:
         if isinstance(term, Lookup):
-            term = Lookup(replace(term.ref, indices=tuple(moved(i, to) for i in term.ref.indices)), term.size)
-        result += (to[term] if isinstance(term, Counter) and term in to else Index.of(term)).scaled(stride)
+            new = Index.of(Lookup(as_ref(substitute(term.ref, to)), term.size))
+        else:
+            new = to.get(term, Index.of(term))
+        result += new.scaled(stride)
     return result
 
 
 def substitute(expr: Expr, to: Mapping[Counter, Index]) -> Expr:
-    """``expr`` with other indices in place of some counters."""
+    """``expr`` with each counter in ``to`` replaced by its new index. Every sum gets a new bound counter."""
     match expr:
         case Ref(symbol, indices, grad):
-            return Ref(symbol, tuple(moved(index, to) for index in indices), grad)
+            return Ref(symbol, tuple(substitute_in_index(index, to) for index in indices), grad)
         case Delta(left, right, up_to):
-            left, right = moved(left, to), moved(right, to)
+            left, right = substitute_in_index(left, to), substitute_in_index(right, to)
             return Delta(left, right, True) if up_to else delta(left, right)
         case Sum(counter, body):
-            own = Counter(counter.size)  # so that no index that is put in can be caught by this sum
+            own = Counter(counter.size)  # a new counter, so that this sum cannot capture a substituted one
             return replace(expr, counter=own, body=substitute(body, {**to, counter: Index.of(own)}))
-    return rebuilt(expr, lambda part: substitute(part, to))
+    return map_parts(expr, lambda part: substitute(part, to))
 
 
-def replaced(expr: Expr, old: Expr, new: Expr) -> Expr:
-    return new if expr == old else rebuilt(expr, lambda part: replaced(part, old, new))
+def replace_part(expr: Expr, old: Expr, new: Expr) -> Expr:
+    """``expr`` with ``new`` in place of every subexpression that equals ``old``."""
+    return new if expr == old else map_parts(expr, lambda part: replace_part(part, old, new))
 
 
-def size(expr: Expr) -> float:
-    """About how much there is to read."""
+def complexity(expr: Expr) -> float:
+    """A rough measure of how much there is to read in ``expr``, used to choose the shortest of equal forms."""
     match expr:
         case Number(value):
-            return 0.1 if value == -1 else 0.5
+            return 0.1 if value == -1 else 0.5  # a coefficient of -1 is only a sign
         case Ref():
             return 2
         case Delta():
             return 1
-    return sum(map(size, parts_of(expr))) + (
-        1.5 if isinstance(expr, Apply | Sum) or expr is TRANSPOSED else 0
-    )
+    has_operator = isinstance(expr, Apply | Sum) or expr is TRANSPOSED
+    return sum(map(complexity, parts_of(expr))) + (1.5 if has_operator else 0)

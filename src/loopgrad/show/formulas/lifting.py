@@ -1,10 +1,18 @@
-"""Reading gates as formulas: what one entry of each result is, in terms of the variables before it."""
+"""Lifting gates to formulas: writing one entry of a gate's result in terms of earlier variables.
+
+``circuit.variables`` calls this once for each variable. The gates of ``f = x @ W + b`` become
+
+    f[k] = Σ_i x[i] W[i,k] + b[k]
+
+A *view*, such as a transpose or a slice, leaves no trace but a change of indices. An *opaque* gate, such as
+``solve``, has no formula, and is shown by its name and its numbers.
+"""
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import replace
-from typing import Any
+from fractions import Fraction
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
@@ -23,11 +31,11 @@ from loopgrad.show.formulas.expressions import (
     Index,
     Lookup,
     Number,
-    Ref,
     Sum,
+    as_ref,
     divide,
     free_counters,
-    fresh,
+    fresh_index,
     multiply,
     powers_of,
     subtract,
@@ -35,18 +43,25 @@ from loopgrad.show.formulas.expressions import (
 from loopgrad.show.formulas.simplify import Piece
 
 Indices = Sequence[Index]
-MOST_PIECES = 12
+Axis = int | tuple[int, ...] | None
+MOST_PIECES = 12  # arrays in a concatenation that still has a formula
 _VIEWS = {ops.TRANSPOSE, ops.SLICE, ops.BROADCAST, ops.CAST, ops.CHECK_INDEX, ops.GATHER, kinds.PICK}
 
 
 def squeezed(shape: Shape) -> Shape:
+    """``shape`` without its axes of size 1."""
     return tuple(n for n in shape if n != 1)
 
 
-def refinement(a: Shape, b: Shape) -> list[int] | None:
-    """The strides of the axes into which both shapes split, largest first, if there are such axes."""
+def common_strides(a: Shape, b: Shape) -> list[int] | None:
+    """The strides of a shape from which both ``a`` and ``b`` arise by merging axes; None if there is none.
+
+    The total size comes first. (6, 4) and (2, 12) both arise from (2, 3, 4), so they give [24, 12, 4, 1].
+    """
     strides = sorted({math.prod(shape[i:]) for shape in (a, b) for i in range(len(shape) + 1)}, reverse=True)
-    return strides if strides[-1] and not any(x % y for x, y in itertools.pairwise(strides)) else None
+    if strides[-1] == 0 or any(outer % inner for outer, inner in itertools.pairwise(strides)):
+        return None
+    return strides
 
 
 def is_view(gate: Node) -> bool:
@@ -63,16 +78,19 @@ def is_opaque(gate: Node) -> bool:
     if any(x.dtype is not None and x.dtype.kind == "c" for x in (gate, *gate.args)):
         return True  # the calculus here is that of real numbers
     if gate.op is ops.RESHAPE and not is_view(gate):
-        return refinement(gate.shape, gate.args[0].shape) is None
+        return common_strides(gate.shape, gate.args[0].shape) is None
     if gate.op in STRUCTURED or gate.op is ops.CONCATENATE:
         return len(gate.args) > MOST_PIECES
     return not elementwise.has_formula(gate)
 
 
-def summed(indices: Indices, body: Expr, kind: str = "sum", ties: bool = False) -> Expr:
-    """The sum over those of the indices that run, with its coefficient in front."""
-    coefficient = powers_of(body)[0] if kind == "sum" else 1
-    if not isinstance(coefficient, int | float) and coefficient:
+def reduce_over(indices: Indices, body: Expr, kind: str = "sum", ties: bool = False) -> Expr:
+    """The sum, maximum or minimum of ``body`` over the counters of ``indices``.
+
+    An exact coefficient is moved in front of a sum.
+    """
+    coefficient, _ = powers_of(body)
+    if kind == "sum" and isinstance(coefficient, Fraction) and coefficient:
         body = divide(body, coefficient)
     else:
         coefficient = 1
@@ -84,130 +102,167 @@ def summed(indices: Indices, body: Expr, kind: str = "sum", ties: bool = False) 
     return multiply(coefficient, body)
 
 
-class Lifter:
-    """Writes one variable. ``named(gate, indices)`` is how a gate is referred to, or None to write it out.
+def _with_fresh_indices(at: Indices, shape: Shape, axes: Container[int]) -> list[Index]:
+    """``at`` with a new counter on each of ``axes``, ready to be reduced over."""
+    return [fresh_index(shape[axis]) if axis in axes else index for axis, index in enumerate(at)]
 
-    ``samples(gate)`` are the gate's values at the steps that are shown.
+
+def _axis_tuple(axis: Axis, ndim: int) -> Sequence[int]:
+    """NumPy's ``axis`` argument as non-negative axes."""
+    return range(ndim) if axis is None else normalize_axis_tuple(axis, ndim)
+
+
+class Lifter:
+    """Writes the formula of a variable, expanding the gates behind it until it reaches other variables.
+
+    ``refer(gate, at)`` gives the reference to an entry of a gate that has a name, and None for a gate that
+    must be expanded. The rules listed in ``STRUCTURED`` each take a gate, the indices ``at`` of one entry of
+    its result, and then the gate's arguments and parameters. They return that entry's formula.
     """
 
-    def __init__(
-        self, named: Callable[[Node, Indices], Expr | None], samples: Callable[[Node], list[Any]]
-    ) -> None:
-        self.named, self.samples = named, samples
+    def __init__(self, refer: Callable[[Node, Indices], Expr | None], samples: elementwise.Samples) -> None:
+        self.refer, self.samples = refer, samples
 
     def pieces(self, gate: Node) -> list[Piece]:
+        """The definition of the variable that ``gate`` computes. Only a concatenation has several pieces."""
         if gate.op is ops.CONCATENATE:
-            return self._joined(gate)
+            return self._concatenation_pieces(gate)
         if gate.op is ops.RESHAPE and not is_view(gate):
-            return [self._reshaped(gate)]
-        at = tuple(map(fresh, gate.shape))
-        return [Piece(at, self._written_out(gate, at))]
+            return [self._reshape_piece(gate)]
+        at = tuple(map(fresh_index, gate.shape))
+        return [Piece(at, self._expand(gate, at))]
 
     def entry(self, gate: Node, at: Indices) -> Expr:
-        """One entry of ``gate``, broadcast as NumPy would to as many axes as there are indices."""
-        at = [Index() if n == 1 else i for i, n in zip(at[len(at) - len(gate.shape) :], gate.shape)]
-        return self.named(gate, at) or self._written_out(gate, at)
+        """One entry of ``gate``, which is broadcast as in NumPy to as many axes as there are indices."""
+        trailing = at[len(at) - len(gate.shape) :]
+        at = [Index() if size == 1 else index for index, size in zip(trailing, gate.shape)]
+        return self.refer(gate, at) or self._expand(gate, at)
 
-    def _written_out(self, gate: Node, at: Indices) -> Expr:
+    def _expand(self, gate: Node, at: Indices) -> Expr:
+        """One entry of ``gate`` in terms of its arguments, even if the gate has a name."""
         if gate.op in STRUCTURED:
             return STRUCTURED[gate.op](self, gate, at, *gate.args, **gate.params)
-        expr = elementwise.written(gate, [self.entry(arg, at) for arg in gate.args])
+        expr = elementwise.entry_formula(gate, [self.entry(arg, at) for arg in gate.args])
         if isinstance(expr, Apply) and expr.node is gate:
             return replace(expr, ties=elementwise.has_ties(gate, self.samples))
         return expr
 
-    def position(self, ids: Node, at: Indices, size: int) -> Index:
+    def as_index(self, ids: Node, at: Indices, size: int) -> Index:
+        """An entry of the integer array ``ids``, as an index into an axis of ``size`` entries."""
         expr = self.entry(ids, at)
         if isinstance(expr, Number):
             return Index((), int(expr.value) % size)
-        assert isinstance(expr, Ref)
-        return Index.of(Lookup(expr, size))
+        return Index.of(Lookup(as_ref(expr), size))
 
     def _reduce(self, gate: Node, at: Indices, x: Node, *, axes: tuple[int, ...]) -> Expr:
-        inner = [fresh(x.shape[axis]) if axis in axes else i for axis, i in enumerate(at)]
+        """The rule for sum, max and min, whose result keeps the reduced axes with size 1."""
+        inner = _with_fresh_indices(at, x.shape, axes)
         ties = gate.op is not ops.SUM and any(
             np.any(np.sum(value == best, axes) > 1)
             for value, best in zip(self.samples(x), self.samples(gate))
         )
-        return summed([inner[axis] for axis in axes], self.entry(x, inner), gate.op.name, ties)
+        return reduce_over([inner[axis] for axis in axes], self.entry(x, inner), gate.op.name, ties)
 
     def _cumsum(self, gate: Node, at: Indices, x: Node, *, axis: int) -> Expr:
-        inner = [fresh(x.shape[axis]) if k == axis else i for k, i in enumerate(at)]
+        """``cumsum(x)[k] = Σ_j 1(j ≤ k) x[j]``."""
+        inner = _with_fresh_indices(at, x.shape, [axis])
         up_to = Delta(inner[axis], at[axis], up_to=True) if inner[axis].terms else 1
-        return summed([inner[axis]], multiply(up_to, self.entry(x, inner)))
+        return reduce_over([inner[axis]], multiply(up_to, self.entry(x, inner)))
 
-    def _einsum(self, gate: Node, at: Indices, a: Node, b: Node, *, spec: str, guard: Any = ()) -> Expr:
+    def _einsum(self, gate: Node, at: Indices, a: Node, b: Node, *, spec: str, guard: object = ()) -> Expr:
+        """The product of two entries, summed over the labels that the result lacks."""
         left, right, out = labels(spec)
-        inner = {c: fresh(n) for c, n in zip(left + right, a.shape + b.shape) if c not in out}
-        index = inner | dict(zip(out, at))
+        summed = {c: fresh_index(size) for c, size in zip(left + right, a.shape + b.shape) if c not in out}
+        index = summed | dict(zip(out, at))
         product = multiply(self.entry(a, [index[c] for c in left]), self.entry(b, [index[c] for c in right]))
-        return summed(list(inner.values()), product)
+        return reduce_over(list(summed.values()), product)
 
-    def _squeeze(self, gate: Node, at: Indices, x: Node, *, shape: Any) -> Expr:
-        running = iter([i for i, n in zip(at, gate.shape) if n != 1])
-        return self.entry(x, [Index() if n == 1 else next(running) for n in x.shape])
+    def _squeeze(self, gate: Node, at: Indices, x: Node, *, shape: Shape) -> Expr:
+        """The rule for a reshape that only adds or removes axes of size 1."""
+        kept = iter([index for index, size in zip(at, gate.shape) if size != 1])
+        return self.entry(x, [Index() if size == 1 else next(kept) for size in x.shape])
 
     def _transpose(self, gate: Node, at: Indices, x: Node, *, axes: tuple[int, ...]) -> Expr:
         return self.entry(x, [at[axes.index(axis)] for axis in range(len(axes))])
 
-    def _slice(self, gate: Node, at: Indices, x: Node, *ids: Node, index: Any, axes: Any = ()) -> Expr:
+    def _slice(
+        self,
+        gate: Node,
+        at: Indices,
+        x: Node,
+        *ids: Node,
+        index: Sequence[range | None],
+        axes: Sequence[int] = (),
+    ) -> Expr:
+        """``x[start::step][k] = x[start + step k]``. In a ``PICK``, ``ids`` name the positions on ``axes``."""
         inner = [i if part is None else i.scaled(part.step, part.start) for i, part in zip(at, index)]
         for axis, position in zip(axes, ids):
-            inner[axis] = self.position(position, [], x.shape[axis])
+            inner[axis] = self.as_index(position, [], x.shape[axis])
         return self.entry(x, inner)
 
     def _gather(self, gate: Node, at: Indices, x: Node, ids: Node, *, batch: int) -> Expr:
-        k = len(ids.shape)
-        return self.entry(x, [*at[:batch], self.position(ids, at[:k], x.shape[batch]), *at[k:]])
+        """A look-up such as ``E[ids[n], k]``. The first ``batch`` axes of ``x`` and ``ids`` run in step."""
+        ndim = len(ids.shape)
+        looked_up = self.as_index(ids, at[:ndim], x.shape[batch])
+        return self.entry(x, [*at[:batch], looked_up, *at[ndim:]])
 
-    def _exponentials(self, x: Node, at: Indices, axis: Any) -> Expr:
-        axes = range(len(at)) if axis is None else normalize_axis_tuple(axis, len(at))
-        inner = [fresh(x.shape[k]) if k in axes else i for k, i in enumerate(at)]
-        return summed([inner[k] for k in axes], call(ops.EXP, self.entry(x, inner)))
+    def _sum_of_exps(self, x: Node, at: Indices, axis: Axis) -> Expr:
+        """The softmax denominator ``Σ_j exp(x[j])`` along ``axis``, with the other indices from ``at``."""
+        axes = _axis_tuple(axis, len(at))
+        inner = _with_fresh_indices(at, x.shape, axes)
+        return reduce_over([inner[k] for k in axes], call(ops.EXP, self.entry(x, inner)))
 
-    def _softmax(self, gate: Node, at: Indices, x: Node, *, axis: Any) -> Expr:
-        return divide(call(ops.EXP, self.entry(x, at)), self._exponentials(x, at, axis))
+    def _softmax(self, gate: Node, at: Indices, x: Node, *, axis: Axis) -> Expr:
+        return divide(call(ops.EXP, self.entry(x, at)), self._sum_of_exps(x, at, axis))
 
-    def _log_softmax(self, gate: Node, at: Indices, x: Node, *, axis: Any = -1) -> Expr:
-        return subtract(self.entry(x, at), call(ops.LOG, self._exponentials(x, at, axis)))
+    def _log_softmax(self, gate: Node, at: Indices, x: Node, *, axis: Axis = -1) -> Expr:
+        return subtract(self.entry(x, at), call(ops.LOG, self._sum_of_exps(x, at, axis)))
 
-    def _logsumexp(self, gate: Node, at: Indices, x: Node, *, axis: Any, keepdims: bool) -> Expr:
-        ndim, rest = len(x.shape), iter(at)
-        axes = range(ndim) if axis is None else normalize_axis_tuple(axis, ndim)
-        at = at if keepdims else [Index() if k in axes else next(rest) for k in range(ndim)]
-        return call(ops.LOG, self._exponentials(x, at, axis))
+    def _logsumexp(self, gate: Node, at: Indices, x: Node, *, axis: Axis, keepdims: bool) -> Expr:
+        if not keepdims:  # put the reduced axes back, so that there is an index for each axis of x
+            axes, kept = _axis_tuple(axis, len(x.shape)), iter(at)
+            at = [Index() if k in axes else next(kept) for k in range(len(x.shape))]
+        return call(ops.LOG, self._sum_of_exps(x, at, axis))
 
     def _cross_entropy(self, gate: Node, at: Indices, x: Node, labels: Node) -> Expr:
+        """The loss of logits ``x`` against ``labels``, which are either probabilities or class numbers."""
         if kinds.is_float(labels):
-            inner = [*at, fresh(x.shape[-1])]
+            inner = [*at, fresh_index(x.shape[-1])]
             term = multiply(-1, self.entry(labels, inner), self._log_softmax(gate, inner, x))
-            return summed(inner[-1:], term)
-        inner = [*at, self.position(labels, at, x.shape[-1])]
-        return subtract(call(ops.LOG, self._exponentials(x, inner, -1)), self.entry(x, inner))
+            return reduce_over(inner[-1:], term)
+        inner = [*at, self.as_index(labels, at, x.shape[-1])]
+        return subtract(call(ops.LOG, self._sum_of_exps(x, inner, -1)), self.entry(x, inner))
 
-    def _joined(self, gate: Node) -> list[Piece]:
+    def _concatenation_pieces(self, gate: Node) -> list[Piece]:
+        """One piece for each joined array that is not empty: ``z[k] = x[k]``, ``z[k + 3] = h[k]``."""
         pieces, start, axis = [], 0, gate.params["axis"]
         for part in gate.args:
-            at = list(map(fresh, part.shape))
-            place = tuple(i + start if k == axis else i for k, i in enumerate(at))
-            pieces += [Piece(place, self.entry(part, at))] * bool(part.shape[axis])
+            at = list(map(fresh_index, part.shape))
+            place = tuple(index + start if k == axis else index for k, index in enumerate(at))
+            if part.shape[axis]:
+                pieces.append(Piece(place, self.entry(part, at)))
             start += part.shape[axis]
         return pieces
 
-    def _reshaped(self, gate: Node) -> Piece:
-        strides = refinement(gate.shape, gate.args[0].shape) or []
+    def _reshape_piece(self, gate: Node) -> Piece:
+        """The definition of a reshape that splits or merges axes, such as ``y[i, k] = x[3i + k]``."""
+        (x,) = gate.args
+        strides = common_strides(gate.shape, x.shape) or []
         counters = {inner: Counter(outer // inner) for outer, inner in itertools.pairwise(strides)}
 
-        def indices(shape: tuple[int, ...]) -> tuple[Index, ...]:
-            units = [int(np.prod(shape[axis + 1 :])) for axis in range(len(shape))]
-            return tuple(
-                Index(tuple((c, s // unit) for s, c in counters.items() if unit <= s < unit * n))
-                for unit, n in zip(units, shape)
-            )
+        def indices(shape: Shape) -> tuple[Index, ...]:
+            """Give each axis of ``shape`` the counters whose strides fall within it."""
+            found = []
+            for axis, size in enumerate(shape):
+                unit = math.prod(shape[axis + 1 :])
+                own = [stride for stride in counters if unit <= stride < unit * size]
+                found.append(Index(tuple((counters[stride], stride // unit) for stride in own)))
+            return tuple(found)
 
-        return Piece(indices(gate.shape), self.entry(gate.args[0], indices(gate.args[0].shape)))
+        return Piece(indices(gate.shape), self.entry(x, indices(x.shape)))
 
 
+# The rule for each operation that is not elementwise.
 STRUCTURED: dict[Op, Callable[..., Expr]] = {
     ops.SUM: Lifter._reduce,
     ops.MAX: Lifter._reduce,

@@ -1,16 +1,23 @@
-"""Writing expressions out: index letters, signs, fractions and brackets. A style supplies the characters."""
+"""Turning expressions into text: choosing index letters, and placing signs, fractions and brackets.
 
+This is the last stage for every formula, in the table, the derivation and the pictures. The ``Printer``
+decides the structure, and a ``Style`` supplies the characters or the markup.
+"""
+
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from fractions import Fraction
+from typing import NamedTuple
 
-from loopgrad.show.figures import figure, grid
+from loopgrad.show.figures import entry_grid, format_number
 from loopgrad.show.formulas.expressions import (
+    ONE,
     TRANSPOSED,
     Add,
     Apply,
-    Array,
+    ArrayValue,
     Brace,
     Chain,
     Counter,
@@ -24,118 +31,136 @@ from loopgrad.show.formulas.expressions import (
     Partial,
     Power,
     Ref,
+    Scalar,
     Span,
     Sum,
     Symbol,
-    Total,
+    TotalDerivative,
     axes_of,
     divisor,
     factors_of,
     free_counters,
     name_parts,
     number,
-    terms_of,
 )
 from loopgrad.show.formulas.styles import GREEK, RELATIONS, Style
 
-MOST_ARGUMENTS = 6
+MOST_ARGUMENTS = 6  # that are printed of an opaque operation
+_TIME_LETTERS = "tτsr"
 _SPARE_LETTERS = "jlkimprsuvwabcdefghqxyz"
 
 
 @dataclass
 class Notation:
+    """The facts about a whole circuit that affect how each of its formulas is printed."""
+
     output: Symbol
+    """The function's result: the L in dL/dx."""
     taken: set[str]
-    """The letters that are variables, and so cannot be indices."""
+    """The names of variables, which cannot also serve as index letters."""
     has_horizon: bool
-    """Whether T means the number of steps."""
+    """Whether the letter T can stand for the number of time steps."""
     states: int
-    """With any state, δ is its gradient and not Kronecker's delta."""
+    """How many scan states there are. If there is any, δ means a state's gradient, and not Kronecker's δ."""
 
 
 class Level(IntEnum):
-    """How tightly a piece of text binds."""
+    """The precedence of printed text. Text is bracketed if its level is lower than its context requires."""
 
     SUM = 0
-    SIGNED = 1
-    OPEN = 2  # a big sum, which takes in all that is multiplied after it
+    SIGNED = 1  # a term with a leading minus
+    OPEN = 2  # ends in a Σ, which would swallow any factor printed after it
     PRODUCT = 3
     POWER = 4
     ATOM = 5
 
 
 Text = tuple[str, Level]
+"""Printed text and its precedence."""
+
+
+class _Letter(NamedTuple):
+    """How a counter is printed: its letter, and the number it counts from, which is 1 for time and else 0."""
+
+    name: str
+    origin: int
 
 
 @dataclass(frozen=True)
 class _Written(Expr):
-    """A fraction that is text already."""
+    """A fraction that has already been printed, wrapped so that it can be a factor of a product."""
 
     text: str
 
 
 class Printer:
-    """Writes expressions that belong together, so that a counter has one letter in all of them."""
+    """Prints expressions when called. Each free counter has the same letter in all those given ``together``."""
 
     def __init__(self, notation: Notation, style: Style, together: Sequence[Expr]) -> None:
         self.notation, self.style = notation, style
-        self.letters: dict[Counter, tuple[str, int]] = {}
-        """The letter of each counter in scope, and the number that it counts from."""
+        self.letters: dict[Counter, _Letter] = {}
+        """The letter of each counter that is in scope."""
         for expr in together:
+            # The denominator of a slope chooses first, so that it keeps the letters of its gradient.
             for part in (expr.bottom, expr.top) if isinstance(expr, Partial) else (expr,):
                 for counter in free_counters(part):
                     if counter not in self.letters:
-                        self.letters[counter] = self._letter(counter, together)
+                        self.letters[counter] = self._choose_letter(counter, together)
 
     def __call__(self, expr: Expr) -> str:
         return self._text(expr)[0]
 
     def terms(self, expr: Expr) -> list[str]:
-        """The terms of ``expr``, each after the first with its sign: the places where a line may break."""
-        texts = (
-            [self._at_least(Level.SIGNED, term) for term in terms_of(expr)]
-            if isinstance(expr, Add)
-            else [self(expr)]
-        )
+        """The printed terms of ``expr``, between which a line may break. All but the first start with a sign."""
+        if not isinstance(expr, Add):
+            return [self(expr)]
+        first, *others = [self._at_least(Level.SIGNED, term) for term in expr.terms]
         minus = self.style.minus
-        return texts[:1] + [
-            f"{minus} {x[len(minus) :]}" if x.startswith(minus) else f"+ {x}" for x in texts[1:]
-        ]
+        signed = [f"{minus} {x.removeprefix(minus)}" if x.startswith(minus) else f"+ {x}" for x in others]
+        return [first, *signed]
 
     def ranges(self, exprs: Sequence[Expr]) -> list[str]:
-        """How far each counter runs, where no axis shows it."""
+        """Remarks such as "k = 0, …, 3", for the counters that run over no whole axis in ``exprs``."""
         return [
-            f"{letter} = 0, …, {counter.size - 1}"
-            for counter, (letter, _) in self.letters.items()
+            f"{letter.name} = 0, …, {counter.size - 1}"
+            for counter, letter in self.letters.items()
             if not axes_of(counter, exprs)
         ]
 
-    def _letter(self, counter: Counter, exprs: Sequence[Expr]) -> tuple[str, int]:
-        whole = axes_of(counter, exprs)
-        is_time = any(axis in symbol.times for symbol, axis in whole)
-        wanted = "tτsr" if is_time else "".join(s.letters.get(axis, "") for s, axis in whole[:1]) or "k"
-        used = self.notation.taken.union(letter for letter, _ in self.letters.values())
-        spare = (c + "′" * n for n in range(len(used) + 1) for c in wanted + _SPARE_LETTERS)
-        return next(letter for letter in spare if letter not in used), int(is_time)
+    def _choose_letter(self, counter: Counter, exprs: Sequence[Expr]) -> _Letter:
+        """An unused letter for ``counter``: preferably that of the axis it runs along, at worst a primed one."""
+        axes = axes_of(counter, exprs)
+        is_time = any(axis in symbol.times for symbol, axis in axes)
+        preferred = "k"
+        if is_time:
+            preferred = _TIME_LETTERS
+        elif axes:
+            symbol, axis = axes[0]
+            preferred = symbol.letters.get(axis, preferred)
+        used = self.notation.taken.union(letter.name for letter in self.letters.values())
+        candidates = (c + "′" * primes for primes in itertools.count() for c in preferred + _SPARE_LETTERS)
+        return _Letter(next(name for name in candidates if name not in used), origin=int(is_time))
 
     def _at_least(self, level: Level, expr: Expr) -> str:
+        """Print ``expr``, in brackets if its precedence is below ``level``."""
         text, own = self._text(expr)
         return text if own >= level else self.style.brackets(text)
 
     def _text(self, expr: Expr) -> Text:
+        """Print any expression, without outer brackets."""
         style = self.style
         match expr:
             case Number(Fraction(denominator=1) as value) | Number(float(value)):
-                return self._figure(value)
-            case Array(value):
-                return (
-                    self._figure(value.flat[0]) if value.size == 1 else (style.array(grid(value)), Level.ATOM)
-                )
+                return self._number(float(value))
+            case ArrayValue(array) if array.size == 1:
+                return self._number(array.flat[0])
+            case ArrayValue(array):
+                return style.array(entry_grid(array)), Level.ATOM
             case _Written(text):
                 return text, Level.PRODUCT
             case Ref():
                 return self._ref(expr)
-            case Total(ref):
+            case TotalDerivative(ref):
                 return style.derivative("d", style.symbol(self.notation.output, []), self(ref)), Level.PRODUCT
             case Partial(top, bottom):
                 return style.derivative("∂", self(top), self(bottom)), Level.PRODUCT
@@ -143,19 +168,10 @@ class Printer:
                 return " ".join(self.terms(expr)), Level.SUM
             case Chain(factors, "·"):
                 return self._product(factors, style.dot)
-            case Chain(factors, sign):
-                texts = [
-                    self._at_least(Level.PRODUCT if _is_gradient(x) else Level.POWER, x) for x in factors
-                ]
-                if sign == "⊙":
-                    return style.entrywise.join(texts), Level.OPEN
-                return (style.dot if any(map(_runs_together, factors)) else style.times).join(
-                    texts
-                ), Level.PRODUCT
-            case Power(base, exponent) if divisor(expr) is None:
-                has_script = isinstance(base, Ref) and style.has_superscript(self._resolved(base))
-                text = style.brackets(self(base)) if has_script else self._at_least(Level.ATOM, base)
-                return style.power(text, *self._exponent(exponent)), Level.POWER
+            case Chain():
+                return self._array_product(expr)
+            case Power() if divisor(expr) is None:
+                return self._power(expr), Level.POWER
             case Multiply() | Power() | Number():
                 return self._quotient(factors_of(expr))
             case Apply(function, (a, b)) if function in RELATIONS:
@@ -163,8 +179,10 @@ class Printer:
             case Apply(function, args):
                 return style.function(function, [self(arg) for arg in args]), Level.ATOM
             case Opaque(label, args):
-                more = [style.dots] * (len(args) > MOST_ARGUMENTS)
-                return style.function(label, [self(x) for x in args[:MOST_ARGUMENTS]] + more), Level.ATOM
+                texts = [self(arg) for arg in args[:MOST_ARGUMENTS]]
+                if len(args) > MOST_ARGUMENTS:
+                    texts.append(style.dots)
+                return style.function(label, texts), Level.ATOM
             case Delta():
                 return self._delta(expr), Level.ATOM
             case Sum():
@@ -173,107 +191,131 @@ class Printer:
                 return style.brace(self(body), words), Level.ATOM
         raise AssertionError(expr)
 
-    def _exponent(self, exponent: Expr) -> tuple[str, bool]:
-        text, level = (self.style.transposed, Level.ATOM) if exponent is TRANSPOSED else self._text(exponent)
-        return text, level == Level.ATOM
+    def _power(self, expr: Power) -> str:
+        """Print a power. A base that has a superscript of its own gets brackets."""
+        if isinstance(expr.base, Ref) and self.style.has_superscript(_resolve_alias(expr.base)):
+            base = self.style.brackets(self(expr.base))
+        else:
+            base = self._at_least(Level.ATOM, expr.base)
+        if expr.exponent is TRANSPOSED:
+            return self.style.power(base, self.style.transposed, is_tight=True)
+        exponent, level = self._text(expr.exponent)
+        return self.style.power(base, exponent, is_tight=level == Level.ATOM)
 
-    def _figure(self, value: object) -> Text:
-        text = figure(value)
-        level = Level.SIGNED if text[0] == "-" else Level.PRODUCT if "e" in text else Level.ATOM
-        return self.style.figure(text), Level.SUM if text[-1] == "i" else level
+    def _number(self, value: float) -> Text:
+        """Print a number. Its precedence depends on its form: 1+2i is a sum, and 1e-5 a product."""
+        text = format_number(value)
+        if text.endswith("i"):
+            level = Level.SUM
+        elif text.startswith("-"):
+            level = Level.SIGNED
+        elif "e" in text:
+            level = Level.PRODUCT
+        else:
+            level = Level.ATOM
+        return self.style.figure(text), level
 
-    def _product(self, factors: Sequence[Expr], between: str | None = None) -> Text:
+    def _array_product(self, expr: Chain) -> Text:
+        """Print an elementwise product or a matrix product of whole arrays."""
+        texts = [self._at_least(Level.PRODUCT if _is_gradient(x) else Level.POWER, x) for x in expr.factors]
+        if expr.sign == "⊙":
+            return self.style.entrywise.join(texts), Level.OPEN
+        separator = self.style.dot if any(map(_needs_dot, expr.factors)) else self.style.times
+        return separator.join(texts), Level.PRODUCT
+
+    def _product(self, factors: Sequence[Expr], separator: str | None = None) -> Text:
+        """Print factors side by side. Without a ``separator``, a dot is put only where it is needed."""
         if len(factors) == 1:
             return self._text(factors[0])
         parts = []
         for i, factor in enumerate(factors):
             text, level = self._text(factor)
-            if level < (Level.OPEN if i == len(factors) - 1 else Level.PRODUCT):
+            is_last = i == len(factors) - 1  # only there can a Σ do without brackets
+            if level < (Level.OPEN if is_last else Level.PRODUCT):
                 text = self.style.brackets(text)
-            needs_dot = isinstance(factor, Number) or any(map(_runs_together, factors[max(i - 1, 0) : i + 1]))
-            parts += [between or (self.style.dot if needs_dot else self.style.times), text]
-        return "".join(parts[1:]), Level.OPEN if level == Level.OPEN else Level.PRODUCT
+            if i > 0:
+                has_dot = isinstance(factor, Number) or _needs_dot(factors[i - 1]) or _needs_dot(factor)
+                parts.append(separator or (self.style.dot if has_dot else self.style.times))
+            parts.append(text)
+        return "".join(parts), Level.OPEN if level == Level.OPEN else Level.PRODUCT
 
     def _quotient(self, factors: Sequence[Expr]) -> Text:
-        """A product, with its sign in front and its divisors under one line."""
-        coefficient = factors[0].value if isinstance(factors[0], Number) else 1
-        rest = sorted(factors[isinstance(factors[0], Number) :], key=lambda x: isinstance(x, Sum))
-        size = abs(coefficient)
-        a, b = (size.numerator, size.denominator) if isinstance(size, Fraction) else (size, 1)
-        top: list[Expr] = [number(a)] * (a != 1)
-        bottom: list[Expr] = [number(b)] * (b != 1)
-        divisors = list(filter(None, map(divisor, rest)))
-        rest = [x for x in rest if divisor(x) is None]
+        """Print a general product, with its sign in front and all its divisors in one denominator."""
+        coefficient: Scalar = 1
+        if isinstance(factors[0], Number):
+            coefficient, factors = factors[0].value, factors[1:]
+        factors = sorted(factors, key=lambda x: isinstance(x, Sum))  # a Σ needs no brackets if it is last
+        top, bottom = _split_coefficient(coefficient)
+        divisors = [x for x in map(divisor, factors) if x is not None]
+        beside = [x for x in factors if divisor(x) is None]
         if divisors:  # gradients are fractions themselves, and stay beside this one
-            top += [x for x in rest if not _is_gradient(x)]
-            rest = list(filter(_is_gradient, rest))
-        bottom += divisors
+            top += [x for x in beside if not _is_gradient(x)]
+            beside = [x for x in beside if _is_gradient(x)]
+            bottom += divisors
         if bottom:
-            (over, high), (under, low) = self._product(top or [number(1)]), self._product(bottom)
-            fraction = self.style.fraction(over, high >= Level.PRODUCT, under, low >= Level.POWER)
-            text, level = self._product([_Written(fraction), *rest])
-            if rest and not self.style.stacks_fractions:
-                text, level = self._product([_Written(self.style.brackets(fraction)), *rest])
+            fraction = self._fraction(top or [ONE], bottom)
+            if beside and not self.style.stacks_fractions:
+                fraction = self.style.brackets(fraction)
+            text, level = self._product([_Written(fraction), *beside])
         else:
-            text, level = self._product(top + rest or [number(1)])
+            text, level = self._product(top + beside or [ONE])
         if coefficient < 0:
-            return self.style.minus + (
-                text if level >= Level.OPEN else self.style.brackets(text)
-            ), Level.SIGNED
+            unsigned = text if level >= Level.OPEN else self.style.brackets(text)
+            return self.style.minus + unsigned, Level.SIGNED
         return text, level
 
-    def _resolved(self, ref: Ref) -> Ref:
-        other = ref.symbol.stands_for
-        return ref if other is None else Ref(other.symbol, other.indices + ref.indices, ref.grad)
+    def _fraction(self, top: Sequence[Expr], bottom: Sequence[Expr]) -> str:
+        """Print the product of ``top`` over the product of ``bottom``."""
+        top_text, top_level = self._product(top)
+        bottom_text, bottom_level = self._product(bottom)
+        return self.style.fraction(
+            top_text, top_level >= Level.PRODUCT, bottom_text, bottom_level >= Level.POWER
+        )
 
     def _ref(self, ref: Ref) -> Text:
-        ref = self._resolved(ref)
+        """Print an entry of a symbol or of its gradient, leaving out the indices of axes of size 1."""
+        ref = _resolve_alias(ref)
         symbol = ref.symbol
-        indices = [
-            self._index(index, int(axis in symbol.times))
-            if index != Span((), stop=symbol.shape[axis])
-            else ":"
-            for axis, index in enumerate(ref.indices)
-            if symbol.shape[axis] != 1 or axis in symbol.times
-        ]
+        indices = []
+        for axis, index in enumerate(ref.indices):
+            is_time = axis in symbol.times
+            if symbol.shape[axis] != 1 or is_time:
+                is_whole_axis = index == Span((), stop=symbol.shape[axis])
+                indices.append(":" if is_whole_axis else self._index(index, origin=int(is_time)))
         if ref.grad and symbol.is_state:
-            return self.style.state_gradient(
-                symbol if self.notation.states > 1 else None, indices
-            ), Level.ATOM
+            which = symbol if self.notation.states > 1 else None
+            return self.style.state_gradient(which, indices), Level.ATOM
         if ref.grad:
-            return self._text(Total(Ref(symbol, ref.indices)))
+            return self._text(TotalDerivative(Ref(symbol, ref.indices)))
         return self.style.symbol(symbol, indices), Level.ATOM
 
     def _index(self, index: Index, origin: int) -> str:
+        """Print an index such as ``2k+1``, for an axis whose positions are counted from ``origin``."""
         if isinstance(index, Span):
             return f"{index.offset}:{index.stop}"
         if index.label and self.notation.has_horizon:
-            return self.style.letter("T") + index.label[1:].replace(" ", "")
+            return self.style.letter("T") + index.label.removeprefix("T").replace(" ", "")
         text, offset = "", index.offset + origin
         for term, stride in index.terms:
             if isinstance(term, Lookup):
                 name = self(term.ref)
             else:
-                name, offset = (
-                    self.style.letter(self.letters[term][0]),
-                    offset - stride * self.letters[term][1],
-                )
-            text += (
-                ("+" if stride > 0 else self.style.minus)
-                + (str(abs(stride)) if abs(stride) > 1 else "")
-                + name
-            )
+                name = self.style.letter(self.letters[term].name)
+                offset -= stride * self.letters[term].origin
+            sign = "+" if stride > 0 else self.style.minus
+            text += f"{sign}{abs(stride)}{name}" if abs(stride) > 1 else f"{sign}{name}"
         if offset > 0 and text.startswith(self.style.minus):
-            return f"{offset}{text}"
+            return f"{offset}{text}"  # 3-k reads better than -k+3
         if offset or not text:
             text += ("+" if offset >= 0 else self.style.minus) + str(abs(offset))
         return text.removeprefix("+")
 
     def _delta(self, equal: Delta) -> str:
+        """Print an indicator as Kronecker's δ where that letter is free, and otherwise as ``1(y = k)``."""
         sides = [equal.left, equal.right]
         counters = [term for side in sides for term, _ in side.terms if isinstance(term, Counter)]
-        origin = max((self.letters[counter][1] for counter in counters), default=0)
-        if not equal.up_to and not sides[0].terms:
+        origin = max((self.letters[counter].origin for counter in counters), default=0)
+        if not equal.up_to and not equal.left.terms:  # a constant goes on the right
             sides.reverse()
         left, right = (self._index(side, origin) for side in sides)
         if equal.is_kronecker and not self.notation.states:
@@ -281,27 +323,42 @@ class Printer:
         return self.style.indicator(left, "<=" if equal.up_to else "=", right)
 
     def _sum(self, expr: Sum) -> str:
-        outer = self.letters
-        letter, is_time = self._letter(expr.counter, [expr.body])
-        self.letters = outer | {expr.counter: (letter, is_time)}
+        """Print a reduction. It has limits if it runs over time, or if no axis in its body shows its range."""
+        outer_letters = self.letters
+        letter = self._choose_letter(expr.counter, [expr.body])
+        self.letters = outer_letters | {expr.counter: letter}
         body = self._at_least(Level.OPEN, expr.body)
-        self.letters = outer
+        self.letters = outer_letters
         limits = None
-        if is_time:
-            limits = "1", self._index(Index((), expr.counter.size - 1, "T"), 1)
+        if letter.origin == 1:
+            limits = "1", self._index(Index((), expr.counter.size - 1, "T"), origin=1)
         elif not axes_of(expr.counter, [expr.body]):
             limits = "0", str(expr.counter.size - 1)
-        return self.style.big(expr.kind, self.style.letter(letter), limits, body)
+        return self.style.reduction(expr.kind, self.style.letter(letter.name), limits, body)
 
 
-def _runs_together(factor: Expr) -> bool:
-    """Whether a factor needs a dot beside it: a figure, or a name of several letters."""
+def _resolve_alias(ref: Ref) -> Ref:
+    """``ref`` in terms of what its symbol stands for, if anything: an initial state is printed as ``H[0]``."""
+    alias = ref.symbol.stands_for
+    return ref if alias is None else Ref(alias.symbol, alias.indices + ref.indices, ref.grad)
+
+
+def _split_coefficient(coefficient: Scalar) -> tuple[list[Expr], list[Expr]]:
+    """The factors that a coefficient's absolute value puts above and below the line. A 1 is left out."""
+    size = abs(coefficient)
+    top, bottom = (size.numerator, size.denominator) if isinstance(size, Fraction) else (size, 1)
+    return [] if top == 1 else [number(top)], [] if bottom == 1 else [number(bottom)]
+
+
+def _needs_dot(factor: Expr) -> bool:
+    """Whether a factor would run into its neighbour without a dot, as numbers and names of several letters do."""
     base = factor.base if isinstance(factor, Power) else factor
     if isinstance(base, Ref) and not base.grad:
         name = name_parts(base.symbol.name)[0]
         return name not in GREEK and (len(name) > 1 or not name.isascii())
-    return isinstance(base, Array) or (isinstance(base, Number) and base is not factor)
+    return isinstance(base, ArrayValue) or (isinstance(base, Number) and base is not factor)
 
 
 def _is_gradient(expr: Expr) -> bool:
+    """Whether ``expr`` is a gradient or a local slope, which are usually printed as fractions."""
     return isinstance(expr, Partial) or (isinstance(expr, Ref) and expr.grad)

@@ -1,6 +1,8 @@
-"""The characters of a formula: for terminals, for pictures and for LaTeX.
+"""The characters and markup of formulas. ``printing.Printer`` calls a style for each construct that it prints.
 
-Names reach this module as letters, digits and underscores only, so none can be read as markup.
+There are three styles: ``PLAIN`` for terminals, ``MARKED`` for pictures and ``LATEX``. Their methods take
+parts that are already printed. Names reach this module as letters, digits and underscores only, so none can
+be mistaken for markup.
 """
 
 import re
@@ -10,40 +12,52 @@ from collections.abc import Sequence
 from loopgrad.show.formulas.expressions import Ref, Symbol, name_parts
 
 RELATIONS = {"<": "<", "<=": "≤", "=": "=", "!=": "≠", ">=": "≥", ">": ">"}
-_SMALL = "alpha beta gamma delta epsilon zeta eta theta iota kappa lambda mu nu xi pi rho sigma tau"
-_CAPITAL = "Gamma Delta Theta Lambda Xi Pi Sigma Phi Psi Omega"
-GREEK = {
-    name: unicodedata.lookup(f"GREEK {case} LETTER {name.upper().replace('LAMBDA', 'LAMDA')}")
-    for case, names in (("SMALL", f"{_SMALL} upsilon phi chi psi omega"), ("CAPITAL", _CAPITAL))
-    for name in names.split()
-}
+_GREEK_NAMES = (
+    "alpha beta gamma delta epsilon zeta eta theta iota kappa lambda mu nu xi pi rho sigma tau "
+    "upsilon phi chi psi omega Gamma Delta Theta Lambda Xi Pi Sigma Phi Psi Omega"
+)
+
+
+def _greek_letter(name: str) -> str:
+    case = "CAPITAL" if name.istitle() else "SMALL"
+    spelling = name.upper().replace("LAMBDA", "LAMDA")  # as Unicode has it
+    return unicodedata.lookup(f"GREEK {case} LETTER {spelling}")
+
+
+GREEK = {name: _greek_letter(name) for name in _GREEK_NAMES.split()}
+"""The variable names that are typeset as Greek letters."""
 _GREEK_COMMANDS = {letter: f"\\{name} " for name, letter in GREEK.items()}
 
 SUBSCRIPT, SUPERSCRIPT, ITALIC, END = "\x01\x02\x03\x04"
-"""Marks in the text of pictures. Each of the first three runs to its END."""
+"""The control characters of *marked text*. Each of the first three opens a stretch that an END closes."""
 
 
 def _is_indexed(symbol: Symbol) -> bool:
+    """Whether the entries of ``symbol`` are printed with any index."""
     return bool(symbol.times) or any(n != 1 for n in symbol.shape)
 
 
 class Style:
-    """Plain text."""
+    """The plain-text style, which is also the base class of the others."""
 
     minus, dot, times, dots = "-", " · ", " ", "…"
     entrywise, transposed = " ⊙ ", "ᵀ"
     stacks_fractions = False
 
     def figure(self, text: str) -> str:
+        """A number, given as ``format_number`` writes it."""
         return text.replace("-", self.minus)
 
     def letter(self, letter: str) -> str:
+        """An index letter, which may be followed by primes."""
         return letter
 
     def symbol(self, symbol: Symbol, indices: Sequence[str]) -> str:
+        """A variable with its version and its indices, such as ``h#2[t,k]``."""
         return self._indexed(symbol.name + (f"#{symbol.version}" if symbol.version else ""), indices)
 
     def state_gradient(self, state: Symbol | None, indices: Sequence[str]) -> str:
+        """δ, the gradient of a scan's state. ``state`` is given only where there are several to tell apart."""
         return self._indexed("δ" + (f"_{self.symbol(state, [])}" if state else ""), indices)
 
     def kronecker(self, left: str, right: str) -> str:
@@ -53,25 +67,33 @@ class Style:
         return f"{head}[{','.join(indices)}]" if indices else head
 
     def has_superscript(self, ref: Ref) -> bool:
+        """Whether ``ref`` is printed with a superscript, and so needs brackets before an exponent."""
         return False
 
     def brackets(self, text: str) -> str:
         return f"({text})"
 
     def fraction(self, top: str, top_is_tight: bool, bottom: str, bottom_is_tight: bool) -> str:
+        """``top / bottom``. A side is *tight* if it needs no brackets when the fraction is written on one line."""
         if top.isdigit() and bottom.isdigit():
             return f"{top}/{bottom}"
-        return f"{top if top_is_tight else f'({top})'} / {bottom if bottom_is_tight else f'({bottom})'}"
+        top = top if top_is_tight else self.brackets(top)
+        bottom = bottom if bottom_is_tight else self.brackets(bottom)
+        return f"{top} / {bottom}"
 
     def derivative(self, d: str, top: str, bottom: str) -> str:
+        """A derivative in Leibniz's notation, where ``d`` is "d" or "∂"."""
         return f"{d}{top}/{d}{bottom}"
 
     def power(self, base: str, exponent: str, is_tight: bool) -> str:
-        return base + (
-            {"2": "²", "3": "³", "ᵀ": "ᵀ"}.get(exponent) or (f"^{exponent}" if is_tight else f"^({exponent})")
-        )
+        """``base`` to a power. ``is_tight`` says that the exponent needs no brackets after a caret."""
+        superscripts = {"2": "²", "3": "³", "ᵀ": "ᵀ"}
+        if exponent in superscripts:
+            return base + superscripts[exponent]
+        return f"{base}^{exponent}" if is_tight else f"{base}^({exponent})"
 
     def function(self, name: str, args: Sequence[str]) -> str:
+        """A function call. A few functions, such as abs and sigmoid, have signs of their own."""
         if name in ("abs", "norm"):
             return f"|{args[0]}|" if name == "abs" else f"‖{args[0]}‖"
         return f"{'σ' if name == 'sigmoid' else name}({', '.join(args)})"
@@ -79,25 +101,30 @@ class Style:
     def indicator(self, left: str, relation: str, right: str) -> str:
         return f"1({left} {RELATIONS[relation]} {right})"
 
-    def big(self, kind: str, letter: str, limits: tuple[str, str] | None, body: str) -> str:
+    def reduction(self, kind: str, letter: str, limits: tuple[str, str] | None, body: str) -> str:
+        """A sum, maximum or minimum over ``letter``, with its first and last value as ``limits`` if they are needed."""
         where = f"({letter}=0..{limits[1]})" if limits and limits[0] == "0" else letter
         return f"{'Σ' if kind == 'sum' else kind}_{where} {body}"
 
     def brace(self, body: str, words: str) -> str:
+        """A part of a formula with a caption."""
         return f"[{words}: {body}]"
 
     def array(self, rows: list[list[str]]) -> str:
+        """A vector or a matrix of formatted numbers."""
         texts = [f"({', '.join(row)})" for row in rows]
         return texts[0] if len(rows) == 1 else f"({', '.join(texts)})"
 
 
 class Typeset(Style):
-    """What the styles with real subscripts share: a tag moves up to make room for indices."""
+    """The base class of the styles that have real subscripts and superscripts."""
 
     def word(self, text: str, italic: bool) -> str:
+        """A name, in italics or upright."""
         raise NotImplementedError
 
     def scripts(self, base: str, upper: str, lower: str) -> str:
+        """``base`` with a superscript and a subscript. Either may be empty."""
         raise NotImplementedError
 
     def has_superscript(self, ref: Ref) -> bool:
@@ -105,14 +132,18 @@ class Typeset(Style):
         return bool(symbol.version or ref.grad or (name_parts(symbol.name)[1] and _is_indexed(symbol)))
 
     def symbol(self, symbol: Symbol, indices: Sequence[str]) -> str:
+        """A variable. Its tag, like the hh of W_hh, is a subscript, or a superscript if indices need the room."""
         base, tag = name_parts(symbol.name)
         head = self.word(GREEK.get(base, base), italic=True)
         version = f"[{symbol.version}]" if symbol.version else ""
         is_number = tag.isascii() and tag.isdigit()
-        mark = tag if is_number or not tag else self.word(tag.replace("_", ","), italic=False)
-        if _is_indexed(symbol):
-            return self.scripts(head, (f"({tag})" if is_number else mark) + version, ",".join(indices))
-        return self.scripts(head, version, mark)
+        if tag and not is_number:
+            tag = self.word(tag.replace("_", ","), italic=False)
+        if not _is_indexed(symbol):
+            return self.scripts(head, version, tag)
+        if is_number:
+            tag = f"({tag})"  # so that it is not read as an exponent
+        return self.scripts(head, tag + version, ",".join(indices))
 
     def state_gradient(self, state: Symbol | None, indices: Sequence[str]) -> str:
         return self.scripts(self.letter("δ"), self.symbol(state, []) if state else "", ",".join(indices))
@@ -125,7 +156,7 @@ class Typeset(Style):
 
 
 class Marked(Typeset):
-    """One line of a picture."""
+    """The style of pictures: one line of marked text, which ``pictures.lettering`` turns into SVG."""
 
     minus, transposed = "−", "T"
 
@@ -134,17 +165,23 @@ class Marked(Typeset):
         return f"{ITALIC}{text}{END}" if italic and not wide else text
 
     def scripts(self, base: str, upper: str, lower: str) -> str:
-        return base + f"{SUPERSCRIPT}{upper}{END}" * bool(upper) + f"{SUBSCRIPT}{lower}{END}" * bool(lower)
+        if upper:
+            base += f"{SUPERSCRIPT}{upper}{END}"
+        if lower:
+            base += f"{SUBSCRIPT}{lower}{END}"
+        return base
 
     def power(self, base: str, exponent: str, is_tight: bool) -> str:
         return self.scripts(base, exponent, "")
 
-    def big(self, kind: str, letter: str, limits: tuple[str, str] | None, body: str) -> str:
+    def reduction(self, kind: str, letter: str, limits: tuple[str, str] | None, body: str) -> str:
         where = f"{letter}≤{limits[1]}" if limits and limits[0] == "0" else letter
         return f"{self.scripts('Σ' if kind == 'sum' else kind, '', where)} {body}"
 
 
 class Latex(Typeset):
+    """LaTeX for amsmath. The page converts it to MathML."""
+
     dot, times, dots = r" \cdot ", r"\, ", r"\ldots"
     entrywise, transposed = r" \odot ", r"\top"
     stacks_fractions = True
@@ -153,7 +190,8 @@ class Latex(Typeset):
 
     def figure(self, text: str) -> str:
         text = re.sub(r"e(-?\d+)", r" \\times 10^{\1}", text)
-        return text.replace("infi", "inf i").replace("inf", r"\infty").replace("NaN", r"\mathrm{NaN}")
+        text = text.replace("infi", "inf i")  # an infinite imaginary part must not become \inftyi
+        return text.replace("inf", r"\infty").replace("NaN", r"\mathrm{NaN}")
 
     def word(self, text: str, italic: bool) -> str:
         if text in _GREEK_COMMANDS:
@@ -163,7 +201,11 @@ class Latex(Typeset):
         return text if italic and len(text) == 1 else rf"\{'mathit' if italic else 'mathrm'}{{{text}}}"
 
     def scripts(self, base: str, upper: str, lower: str) -> str:
-        return base + f"^{{{upper}}}" * bool(upper) + f"_{{{lower}}}" * bool(lower)
+        if upper:
+            base += f"^{{{upper}}}"
+        if lower:
+            base += f"_{{{lower}}}"
+        return base
 
     def brackets(self, text: str) -> str:
         return rf"\left({text}\right)" if r"\frac" in text or r"\sum" in text else f"({text})"
@@ -186,7 +228,8 @@ class Latex(Typeset):
             "floor": (r"\left\lfloor ", r"\right\rfloor "),
         }
         if name in around:
-            return args[0].join(around[name])
+            opening, closing = around[name]
+            return opening + args[0] + closing
         if name in self._COMMANDS or name == "sigmoid":
             head = "\\" + name.replace("sigmoid", "sigma")
         else:
@@ -196,7 +239,7 @@ class Latex(Typeset):
     def indicator(self, left: str, relation: str, right: str) -> str:
         return r"\mathbf{1}" + self.brackets(f"{left} {self._RELATIONS[relation]} {right}")
 
-    def big(self, kind: str, letter: str, limits: tuple[str, str] | None, body: str) -> str:
+    def reduction(self, kind: str, letter: str, limits: tuple[str, str] | None, body: str) -> str:
         where = f"_{{{letter}={limits[0]}}}^{{{limits[1]}}}" if limits else f"_{{{letter}}}"
         return f"\\{kind}{where} {body}"
 
@@ -212,4 +255,5 @@ PLAIN, MARKED, LATEX = Style(), Marked(), Latex()
 
 
 def unmarked(text: str) -> str:
+    """Marked text without its control characters."""
     return text.translate(dict.fromkeys(map(ord, SUBSCRIPT + SUPERSCRIPT + ITALIC + END)))

@@ -1,33 +1,52 @@
-"""``find_origin``, and its answer in words."""
+"""``find_origin``: run a function, let ``blame`` find where its NaN or infinity began, and put that in words.
+
+Training calls ``find_origin`` when a loss is not finite, and ``Work`` calls ``search`` on the run that it
+has.
+"""
 
 import textwrap
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from loopgrad.autodiff.record import differentiated
 from loopgrad.graph import ops
 from loopgrad.graph.core import CONSTANT, INPUT, ITEM, Node, constant
+from loopgrad.pytree import PyTree
 from loopgrad.show import running
 from loopgrad.show.names import Line
 from loopgrad.show.nonfinite.blame import Blame, Index, Site
 
+LONGEST_SOURCE = 120  # characters of the user's line that are quoted
+# What to call the operations whose own names would mean little to a user.
 _SPOKEN = {ops.EINSUM: "a matrix product", ops.WHOLE_POWER: "power", ops.GATHER: "a look-up"}
 
 
 @dataclass(frozen=True)
 class Origin:
-    """Where a NaN or an infinity that reaches the result began. Steps and rows count from 0."""
+    """Where a NaN or an infinity began, as ``find_origin`` reports it. ``str`` gives it in words.
+
+    Attributes:
+        operation: The name of the operation, such as "log", or of the one that first read a NaN in the data.
+        where: The user's source line as "file:line", if it is known.
+        step: The time step, from 0, if it is known. In a scan inside a step, it is the outer scan's.
+        row: The row of the batch, from 0, if it is known.
+        backward: Whether it began in the operation's derivative, and not in its value.
+        words: The whole finding in sentences.
+
+    Examples:
+        >>> from loopgrad.show.nonfinite import find_origin
+        >>> origin = find_origin(np.sqrt, 0.0)
+        >>> origin.operation, origin.backward
+        ('sqrt', True)
+    """
 
     operation: str
     where: str | None
-    """The user's ``file:line``."""
     step: int | None
     row: int | None
     backward: bool
-    """Whether it began in the operation's derivative, and not in its value."""
     words: str
 
     def __str__(self) -> str:
@@ -35,11 +54,32 @@ class Origin:
 
 
 def find_origin(
-    f: Callable[..., Any], /, *args: Any, argnums: int | Sequence[int] = 0, first_row: int = 0
+    f: Callable[..., object], /, *args: PyTree, argnums: int | Sequence[int] = 0, first_row: int = 0
 ) -> Origin | None:
-    """Why ``f(*args)``, or else its gradient, is not finite; None if both are.
+    """Find the operation that made a loss, or else its gradient, NaN or infinite.
 
-    ``f`` returns a number, or a pair ``(number, anything)``. ``first_row`` is added to the row.
+    The search follows only the entries that reach the result. A ``-inf`` in an attention mask, a branch that
+    ``where`` did not take, a masked target and padding are therefore never blamed.
+
+    Args:
+        f: A function that returns one number, or a pair ``(number, anything)``.
+        *args: The arguments of ``f``.
+        argnums: The position or positions of the arguments to differentiate, as for ``grad``.
+        first_row: A number to add to the row that is reported, for when the arguments hold only part of a
+            batch.
+
+    Returns:
+        The origin, or None if the loss and its gradient are finite.
+
+    Raises:
+        TypeError: If ``f`` does not return one real number.
+
+    Examples:
+        >>> from loopgrad.show.nonfinite import find_origin
+        >>> def loss(w, xs):
+        ...     return lg.scan(lambda h, x: (w * h + np.log(x), None), 0.0, xs)[0]
+        >>> print(find_origin(loss, 0.5, np.array([1.0, -2.0, 3.0])))
+        The NaN began in log(-2), at ..., at time step 1.
     """
     function, given = running.by_name(f, args, {})
     names = [list(given)[i] for i in (argnums if isinstance(argnums, Sequence) else [argnums])]
@@ -47,122 +87,158 @@ def find_origin(
 
 
 def search(run: running.Run, first_row: int = 0) -> Origin | None:
-    """``find_origin`` for a function that has run."""
-    nodes, results, pulls = run.nodes, [run.output], dict[Node, Node]()
-    sound = bool(np.isfinite(run.output.value).all())
-    if sound:
+    """``find_origin`` for a run that has been recorded already."""
+    nodes, results = run.nodes, [run.output]
+    forward_nodes: dict[Node, Node] = {}
+    is_loss_finite = bool(np.isfinite(run.output.value).all())
+    if is_loss_finite:
         if all(np.isfinite(run.grads.get(x, 0)).all() for x in run.weights):
             return None
+        # Record the backward pass as more nodes, so that the same walk can start from the gradients.
         seed = constant(np.ones(run.output.shape, run.output.dtype))
-        grads, backward, pulls = differentiated(nodes, [(run.output, seed)], list(run.weights))
+        grads, backward, forward_nodes = differentiated(nodes, [(run.output, seed)], list(run.weights))
         nodes, results = nodes + backward, list(grads.values())
     elif run.output.op is CONSTANT:
-        return Origin(
-            "constant", None, None, None, False, "The result is not finite, whatever the weights are."
-        )
+        return _without_place("constant", "The result is not finite, whatever the weights are.")
     start = [(y, mask) for y in results if (mask := ~np.isfinite(y.value)).any()]
-    return _Teller(run, Blame(nodes, start, pulls), first_row).origin(sound)
+    return _Reporter(run, Blame(nodes, start, forward_nodes), first_row).origin(is_loss_finite)
 
 
-def _kind(value: Any) -> str:
-    return "NaN" if np.isnan(value) else "-infinity" if np.real(value) < 0 else "infinity"
+def _without_place(operation: str, words: str) -> Origin:
+    """An origin that lies in no operation of the function."""
+    return Origin(operation, where=None, step=None, row=None, backward=False, words=words)
+
+
+def _kind(value: complex) -> str:
+    """The word for a number that is not finite."""
+    if np.isnan(value):
+        return "NaN"
+    return "-infinity" if value.real < 0 else "infinity"
 
 
 @dataclass
-class _Teller:
+class _Reporter:
+    """Turns the sites that a ``Blame`` has found into an ``Origin``, in the user's own terms."""
+
     run: running.Run
     blame: Blame
     first_row: int
 
-    def origin(self, sound: bool) -> Origin:
+    def origin(self, is_loss_finite: bool) -> Origin:
+        """Report the likeliest cause, and a second site too if an infinity turned into NaN."""
         blame = self.blame
         site = blame.began or blame.turned or blame.infinity
         if site is None:
-            words = (
-                f"The result is {self.run.weights.get(self.run.output, 'an argument')}, which is not finite."
-            )
-            return Origin("argument", None, None, None, False, words)
-        words = self._sentence(site, "began")
+            name = self.run.weights.get(self.run.output, "an argument")
+            return _without_place("argument", f"The result is {name}, which is not finite.")
+        sentences = [self._sentence(site, "began")]
         if blame.began and blame.turned and not np.isnan(self._value(site)):
-            words += " " + self._sentence(blame.turned, "came of that")
+            sentences.append(self._sentence(blame.turned, "came of that"))
         elif site is blame.turned and blame.infinity:
-            words += " " + self._sentence(blame.infinity, "began")
-        if sound and site.node not in blame.pulls:
-            words += " It does not reach the loss, but it does reach the gradient."
-        line, (step, row) = self._line(site), self._position(site)
-        backward = site.node in blame.pulls and not site.given
-        return Origin(self._operation(site), str(line) if line else None, step, row, backward, words)
+            sentences.append(self._sentence(blame.infinity, "began"))
+        if is_loss_finite and not self._is_in_derivative(site):
+            sentences.append("It does not reach the loss, but it does reach the gradient.")
+        line, (step, row) = self._line(site), self._step_and_row(site)
+        backward = self._is_in_derivative(site) and not site.given
+        return Origin(
+            self._operation(site), str(line) if line else None, step, row, backward, " ".join(sentences)
+        )
 
-    def _forward(self, site: Site) -> Node:
+    def _is_in_derivative(self, site: Site) -> bool:
+        return site.node in self.blame.pulls
+
+    def _user_node(self, site: Site) -> Node:
+        """The operation that the user wrote: the site's own, or the one whose derivative it is part of."""
         node = self.blame.pulls.get(site.node, site.node)
         return node.args[0] if node.op is ITEM else node
 
-    def _value(self, site: Site) -> Any:
+    def _value(self, site: Site) -> complex:
+        """The number at a site that is not finite."""
         node, index = site.given or (site.node, site.index)
         return node.value[index]
 
     def _line(self, site: Site) -> Line | None:
-        line = self._forward(site).line
+        """The user's source line for a site, if it has one."""
+        line = self._user_node(site).line
         return line if line and line.number else None
 
     def _operation(self, site: Site) -> str:
-        node = self._forward(site)
+        """The name by which the user knows a site's operation: softmax, say, and not the exp inside it."""
+        node = self._user_node(site)
         if node.line and node.line.call:
             return node.line.call.function
         return getattr(node.params.get("rule"), "name", None) or _SPOKEN.get(node.op, node.op.name)
 
-    def _position(self, site: Site) -> tuple[int | None, int | None]:
+    def _step_and_row(self, site: Site) -> tuple[int | None, int | None]:
+        """The time step and the batch row of a site, as far as they are known."""
         node, index, step, row = site.node, site.index, site.place.step, None
         if site.given and (step is None or site.place.axes.get(site.given[0]) is not None):
             node, index = site.given
-        plain = [x.time for scan in self.run.scans for x in scan.plain if self._forward(site) in x.nodes]
-        if plain:
-            step, row = plain[0], index[0] if len(index) > 1 else None
+        user_node = self._user_node(site)
+        python_steps = [x.time for scan in self.run.scans for x in scan.plain if user_node in x.nodes]
+        if python_steps:  # the site is in a scan that ran as a Python loop
+            step = python_steps[0]
+            row = index[0] if len(index) > 1 else None
         elif step is not None:
             axis = site.place.axes.get(node)
             row = index[axis] if axis is not None and index else None
         elif node.op is not INPUT:
-            step, row = self._guess(node, index)
+            step, row = self._guess_step_and_row(node, index)
         return step, None if row is None else row + self.first_row
 
-    def _guess(self, node: Node, index: Index) -> tuple[int | None, int | None]:
-        """Outside a scan, an array is taken to be laid out like the scan's if its sizes say so."""
+    def _guess_step_and_row(self, node: Node, index: Index) -> tuple[int | None, int | None]:
+        """Read the step and row from an index outside any scan, if the leading sizes are a scan's T or B."""
         for params in (x.params for x in self.run.nodes if "loop" in x.params):
-            steps, size = params["steps"], params["loop"].rows.size if params["loop"].rows else 1
-            if node.shape[:2] == (steps, size) and len(index) > 1:
+            steps, rows = params["steps"], params["loop"].rows
+            batch_size = rows.size if rows else 1
+            if node.shape[:2] == (steps, batch_size) and len(index) > 1:
                 return index[0], index[1]
-            if node.shape[:1] == (steps,) and size == 1 and index:
+            if node.shape[:1] == (steps,) and batch_size == 1 and index:
                 return index[0], None
-            if node.shape[:1] == (size,) and size not in (1, steps) and index:
+            if node.shape[:1] == (batch_size,) and batch_size not in (1, steps) and index:
                 return None, index[0]
         return None, None
 
     def _operands(self, site: Site) -> str:
-        """The numbers that went in, where each entry of the result has its own."""
-        node = self._forward(site)
+        """The numbers that went into an elementwise operation, such as "(-2)"; empty for any other."""
+        node = self._user_node(site)
         if not node.op.elementwise or (node.line and node.line.call) or node.shape != site.node.shape:
             return ""
         numbers = [f"{np.broadcast_to(x.value, node.shape)[site.index]:.4g}" for x in node.args]
-        return (
-            f"({', '.join(numbers + [str(n) for n in node.params.values() if isinstance(n, int | float)])})"
-        )
+        numbers += [str(n) for n in node.params.values() if isinstance(n, int | float)]
+        return f"({', '.join(numbers)})"
+
+    def _given_entry(self, leaf: Node, index: Index, is_row_known: bool) -> str:
+        """Name an input or a constant, with the index of the entry unless the step and row say enough."""
+        outer = self.blame.operands.get(leaf, leaf)
+        name = self.run.weights.get(outer) or leaf.name or outer.name
+        if not name:
+            name = "an array that was passed in" if leaf.shape else "a constant"
+        if index and (not is_row_known or outer.op is INPUT):
+            return f"{name} (index {list(index)})"
+        return name
 
     def _sentence(self, site: Site, verb: str) -> str:
-        step, row = self._position(site)
+        """One sentence that says what happened at a site, on which line, and at which step and row."""
+        step, row = self._step_and_row(site)
         kind, operation = _kind(self._value(site)), self._operation(site)
-        places = [f"time step {step}"] * (step is not None) + [f"row {row}"] * (row is not None)
+        places = []
+        if step is not None:
+            places.append(f"time step {step}")
+        if row is not None:
+            places.append(f"row {row}")
         if site.given:
-            leaf, index = site.given
-            outer = self.blame.operands.get(leaf, leaf)
-            name = self.run.weights.get(outer) or leaf.name or outer.name
-            name = name or ("an array that was passed in" if leaf.shape else "a constant")
-            entry = f" (index {list(index)})" * bool(index and (row is None or outer.op is INPUT))
-            what = f"The {kind} was already in {name}{entry}, and is first read by {operation}"
+            entry = self._given_entry(*site.given, is_row_known=row is not None)
+            sentence = f"The {kind} was already in {entry}, and is first read by {operation}"
         else:
-            part = "the derivative of " * (site.node in self.blame.pulls)
-            what = f"The {kind} {verb} in {part}{operation}{self._operands(site)}"
-            places = places or [f"index {list(site.index)}"] * bool(site.index)
-        line = self._line(site)
-        text = textwrap.shorten(line.text if line else "", 120, placeholder=" ...")
-        source = f", at {line}" * (line is not None) + f" (`{text}`)" * bool(text)
-        return f"{what}{source}{', at ' * bool(places)}{', '.join(places)}."
+            if self._is_in_derivative(site):
+                operation = f"the derivative of {operation}"
+            sentence = f"The {kind} {verb} in {operation}{self._operands(site)}"
+            if not places and site.index:
+                places.append(f"index {list(site.index)}")
+        if line := self._line(site):
+            source = textwrap.shorten(line.text, LONGEST_SOURCE, placeholder=" ...")
+            sentence += f", at {line} (`{source}`)" if source else f", at {line}"
+        if places:
+            sentence += f", at {', '.join(places)}"
+        return f"{sentence}."

@@ -1,28 +1,36 @@
-"""One HTML page that steps through the forward and the backward pass. It needs no network."""
+"""The HTML page that steps through the forward and the backward pass, for ``Work.html``.
+
+It fills the template ``page.html`` with the pictures as SVG and the derivation as MathML, each both in matrix
+form and in index notation, and with the numbers of every step that is shown. ``page.js`` only chooses what is
+visible. Fonts, style and script are embedded, so the page needs no network.
+"""
 
 import base64
 import functools
 import math
 import re
+from collections.abc import Sequence
 from html import escape
 from importlib import resources
 from string import Template
 
 from loopgrad.runtime.extras import require
 from loopgrad.show.circuit.variables import Circuit
-from loopgrad.show.derivation.entries import Entry, Equation
-from loopgrad.show.derivation.writing import Derivation, Part
+from loopgrad.show.derivation.entries import Entry, Equation, Part
+from loopgrad.show.derivation.writing import Derivation
 from loopgrad.show.formulas.styles import LATEX
 from loopgrad.show.pictures import lettering
-from loopgrad.show.pictures.cells import closed, is_crowded
+from loopgrad.show.pictures.cells import compact, is_crowded
 from loopgrad.show.pictures.circuits import MOST_UNROLLED, draw
 from loopgrad.show.pictures.neurons import draw_neurons, has_layers
 from loopgrad.show.pictures.svg import Picture
 
 WIDTH = 52  # characters of a row of mathematics
-PANE = (760, 650)  # of the picture, on a small laptop
+PANE = (760, 650)  # pixels that the picture has on a small laptop
 MOST_WHOLE = 60  # boxes, past which no drawing fits the pane
-_THRIFT = [(math.inf, "LR"), (math.inf, "TB"), (13, "LR"), (13, "TB"), (0, "LR"), (0, "TB")]
+# The layouts to try for a compact cell, best first: the widest formula that a box keeps, in em, and a
+# direction.
+_CELL_LAYOUTS = [(math.inf, "LR"), (math.inf, "TB"), (13, "LR"), (13, "TB"), (0, "LR"), (0, "TB")]
 _SIGN = re.compile("((?:&#x00028;|&#x0003D;)</mo>)<mo>&#x02212;</mo>")  # a minus after ( or =
 _BRACE = re.compile("<mo[^>]*>&#x0?23DF;</mo>")
 _STILL_STYLE = """<style>
@@ -33,119 +41,165 @@ _STILL_STYLE = """<style>
 </style>"""
 
 
-def _file(name: str) -> bytes:
+def _resource(name: str) -> bytes:
     return resources.files(__name__).joinpath(name).read_bytes()
 
 
 @functools.lru_cache(1024)
-def _math(latex: str, display: bool = False) -> str:
-    """MathML, less what browsers get wrong: bold, a sign in the middle of a row, ⊙ and long braces."""
-    latex = latex.replace(r"\mathbf{1}", "\\text{\N{MATHEMATICAL BOLD DIGIT ONE}}").replace(
-        r"\mathrm{d}", r"\text{d}"
-    )
+def _mathml(latex: str, display: bool = False) -> str:
+    """Convert LaTeX to inline MathML, working round what browsers get wrong.
+
+    They ignore bold, space a leading minus like a subtraction, enlarge ⊙, and do not stretch long braces.
+    """
+    latex = latex.replace(r"\mathbf{1}", "\\text{\N{MATHEMATICAL BOLD DIGIT ONE}}")
+    latex = latex.replace(r"\mathrm{d}", r"\text{d}")
     markup = require("latex2mathml.converter", "explain").convert(latex, display="block")
     markup = _SIGN.sub(r'\1<mo form="prefix">&#x02212;</mo>', markup)
     markup = markup.replace("<mo>&#x0003D;", '<mo lspace="0.28em" rspace="0.28em">&#x0003D;')
     markup = markup.replace("<mo>&#x02299;", '<mo largeop="false">&#x02299;')
-    markup = _BRACE.sub('<mspace class="brace"/>', markup)
+    markup = _BRACE.sub('<mspace class="brace"/>', markup)  # the style sheet draws a border in its place
     return markup.replace('display="block"', f'displaystyle="{str(display).lower()}"', 1)
 
 
-def _part(derivation: Derivation, part: Part) -> str:
+def _part_html(derivation: Derivation, part: Part) -> str:
+    """A sentence as a paragraph, or an equation as a grid with its left side beside the rows of its right."""
     if not isinstance(part, Equation):
-        return f"<p>{derivation.sentence(part, LATEX, escape, _math)}</p>"
+        return f"<p>{derivation.sentence(part, LATEX, escape, _mathml)}</p>"
     left, rows, remark = derivation.rows(part, LATEX, WIDTH)
-    cells = [_math(f"{{}}{row}", True) for row in rows]
-    cells[-1] += f" <small>({escape(remark)})</small>" if remark else ""
+    cells = [_mathml(f"{{}}{row}", display=True) for row in rows]
+    if remark:
+        cells[-1] += f" <small>({escape(remark)})</small>"
     right = "".join(f"<div>{cell}</div>" for cell in cells)
-    return f'<div class="equation"><span>{_math(left, True)}</span>{right}</div>'
+    return f'<div class="equation"><span>{_mathml(left, display=True)}</span>{right}</div>'
 
 
 def mathematics(derivation: Derivation) -> str:
-    """The whole derivation, standing still."""
+    """The whole derivation as HTML with no script, for a notebook."""
     sections = [
-        f"<h4>{title}</h4>" + "".join(_part(derivation, part) for part in parts)
+        f"<h4>{title}</h4>" + "".join(_part_html(derivation, part) for part in parts)
         for title, parts in derivation.sections()
     ]
     return f'{_STILL_STYLE}<div class="loopgrad">{"".join(sections)}</div>'
 
 
-def _entry(derivation: Derivation, entry: Entry) -> str:
-    parts = [_part(derivation, part) for part in entry.parts]
-    for t, equations in entry.moments.items():
-        numbers = "".join(_part(derivation, equation) for equation in equations)
+def _entry_html(derivation: Derivation, entry: Entry) -> str:
+    """An entry's sentences and equations, and its numbers at each step, of which the script shows one."""
+    parts = [_part_html(derivation, part) for part in entry.parts]
+    for t, equations in entry.numbers_at.items():
+        numbers = "".join(_part_html(derivation, equation) for equation in equations)
         parts.append(f'<div class="moment" data-step="{t + 1}">{numbers}</div>')
     return "".join(parts)
 
 
-def _either(matrix: str, indices: str, attributes: str = "") -> str:
-    """Both notations, of which the style sheet shows one."""
+def _both_notations(matrix: str, indices: str, attributes: str = "") -> str:
+    """The HTML for matrix form and for index notation, of which the style sheet shows one; once if equal."""
     forms = {"": matrix} if matrix == indices else {"matrix": matrix, "indices": indices}
     return "".join(f'<div class="{name}"{attributes}>{form}</div>' for name, form in forms.items())
 
 
-def _cell(circuit: Circuit, matrix: bool) -> str:
-    """With as many formulas as let it be read whole; with all of them if nothing does."""
+def _compact_picture(circuit: Circuit, matrix: bool) -> str:
+    """The compact picture, with as many formulas as still let it be read whole; with all if it never fits."""
     drawing = draw(circuit, matrix=matrix)
-    for longest, way in _THRIFT if len(drawing.boxes) <= MOST_WHOLE else ():
-        if (picture := Picture(closed(drawing, longest=longest, ways=(way,)), PANE, live=True)).fits:
-            return str(picture)
-    return str(Picture(closed(drawing), live=True))
+    if len(drawing.boxes) <= MOST_WHOLE:
+        for longest, way in _CELL_LAYOUTS:
+            picture = Picture(compact(drawing, longest=longest, ways=(way,)), PANE, live=True)
+            if picture.fits:
+                return str(picture)
+    return str(Picture(compact(drawing), live=True))
 
 
-def page(
-    circuit: Circuit, derivation: Derivation, title: str, notes: list[str], view: str, step: int | None
-) -> str:
-    """``view`` is the picture that shows first, and ``step`` the step whose numbers do."""
-    both, crowded = (Derivation(circuit, matrix=True), derivation), is_crowded(circuit)
+def _pictures(circuit: Circuit, view: str) -> dict[str, str]:
+    """The HTML of each picture that applies, by its name in the menu. It is an error if ``view`` does not."""
     drawings = {"circuit": draw(circuit)}
     if view == "unrolled" or 0 < max((cell.steps for cell in circuit.cells), default=0) <= MOST_UNROLLED:
         drawings["unrolled"] = draw(circuit, unroll=True)
     if view == "neurons" or has_layers(circuit):
         drawings["neurons"] = draw_neurons(circuit)
-    forms = {"cell": [_cell(circuit, True), _cell(circuit, False)]} if crowded else {}
-    forms |= {name: [str(Picture(drawing, PANE, live=True))] * 2 for name, drawing in drawings.items()}
-    view = "cell" if crowded and view == "circuit" else view
+    pictures = {}
+    if is_crowded(circuit):
+        matrix, indices = _compact_picture(circuit, matrix=True), _compact_picture(circuit, matrix=False)
+        pictures["cell"] = _both_notations(matrix, indices, ' data-view="cell"')
+    for name, drawing in drawings.items():
+        svg = str(Picture(drawing, PANE, live=True))
+        pictures[name] = _both_notations(svg, svg, f' data-view="{name}"')
+    return pictures
+
+
+def _derivation_html(matrix: Derivation, indices: Derivation) -> dict[str, str]:
+    """The template's fields that hold the derivation, given that in both notations."""
+
+    def parts(in_matrix: Sequence[Part], in_indices: Sequence[Part]) -> str:
+        return _both_notations(
+            "".join(_part_html(matrix, part) for part in in_matrix),
+            "".join(_part_html(indices, part) for part in in_indices),
+        )
+
+    def entries(phase: str, in_matrix: list[Entry], in_indices: list[Entry]) -> str:
+        sections = []
+        for a, b in zip(in_matrix, in_indices):
+            content = _both_notations(_entry_html(matrix, a), _entry_html(indices, b))
+            sections.append(_section(phase, indices.circuit.variables.index(a.variable), content))
+        return "".join(sections)
+
+    return {
+        "given": _section("given", "", parts(matrix.given, indices.given)),
+        "forward": entries("forward", matrix.forward, indices.forward),
+        "conventions": parts(matrix.conventions, indices.conventions),
+        "backward": entries("backward", matrix.backward, indices.backward),
+    }
+
+
+def _section(phase: str, variable: int | str, content: str) -> str:
+    """One stop of the stepper. ``variable`` is the position by which the script finds the matching boxes."""
+    return f'<section class="entry" data-phase="{phase}" data-variable="{variable}">{content}</section>'
+
+
+def _menu(name: str, label: str, options: Sequence[str | int], chosen: str | int | None) -> str:
+    """A labelled drop-down menu, which is hidden if it offers no choice."""
+    items = "".join(
+        f"<option selected>{option}</option>" if option == chosen else f"<option>{option}</option>"
+        for option in options
+    )
+    hidden = " hidden" if len(options) < 2 else ""
+    return f'<label{hidden}>{label} <select id="{name}" autocomplete="off">{items}</select></label>'
+
+
+def _notation_switch(is_checked: bool, is_needed: bool) -> str:
+    """The checkbox that switches from matrix form to index notation."""
+    checked, hidden = " checked" if is_checked else "", "" if is_needed else " hidden"
+    checkbox = f'<input type="checkbox" id="indices" autocomplete="off"{checked}>'
+    return f"<label{hidden}>{checkbox} Index notation</label>"
+
+
+def page(
+    circuit: Circuit, derivation: Derivation, title: str, notes: list[str], view: str, step: int | None
+) -> str:
+    """The whole page. It opens with the picture ``view`` and the numbers of ``step``, counted from 1."""
+    pictures = _pictures(circuit, view)
+    if view == "circuit" and "cell" in pictures:
+        view = "cell"
     steps = sorted({t + 1 for cell in circuit.cells for t in cell.shown})
     if step is None and circuit.cells:
         step = circuit.cells[0].typical + 1
     elif step is not None and step not in steps:
         raise ValueError(f"a page shows the steps {steps}, and not step {step}; a picture can show any")
 
-    def choice(name: str, label: str, options: list[str] | list[int], chosen: object) -> str:
-        items = "".join(f"<option{' selected' * (option == chosen)}>{option}</option>" for option in options)
-        menu = f'<select id="{name}" autocomplete="off">{items}</select>'
-        return f"<label{' hidden' * (len(options) < 2)}>{label} {menu}</label>"
-
-    def section(phase: str, position: int | str, content: str) -> str:
-        return f'<section class="entry" data-phase="{phase}" data-variable="{position}">{content}</section>'
-
-    def entries(phase: str) -> str:
-        pairs = zip(*[getattr(each, phase) for each in both])
-        return "".join(
-            section(phase, circuit.variables.index(pair[0].variable), _either(*map(_entry, both, pair)))
-            for pair in pairs
-        )
-
-    def parts(name: str) -> str:
-        return _either(*["".join(_part(each, part) for part in getattr(each, name)) for each in both])
-
     content = {
-        "pictures": "".join(_either(a, b, f' data-view="{name}"') for name, (a, b) in forms.items()),
+        "pictures": "".join(pictures.values()),
         "notes": "".join(f'<p class="note">{escape(note)}</p>' for note in notes),
-        "given": section("given", "", parts("given")),
-        "forward": entries("forward"),
-        "conventions": parts("conventions"),
-        "backward": entries("backward"),
+        **_derivation_html(Derivation(circuit, matrix=True), derivation),
     }
-    is_alike = 'class="matrix"' not in content["forward"] + content["backward"]
-    switch = f'<input type="checkbox" id="indices" autocomplete="off"{" checked" * (not crowded)}>'
-    choices = choice("step", "Time step", steps, step) + choice("view", "Picture", list(forms), view)
-    return Template(_file("page.html").decode()).substitute(
+    notations_differ = 'class="matrix"' in content["forward"] + content["backward"]
+    choices = [
+        _menu("step", "Time step", steps, step),
+        _menu("view", "Picture", list(pictures), view),
+        _notation_switch(is_checked=not is_crowded(circuit), is_needed=notations_differ),
+    ]
+    return Template(_resource("page.html").decode()).substitute(
         content,
         title=escape(title),
-        font=base64.b64encode(_file("math.woff2")).decode(),
-        style=lettering.style("".join(content.values())) + _file("page.css").decode(),
-        script=_file("page.js").decode(),
-        choices=f"{choices}<label{' hidden' * is_alike}>{switch} Index notation</label>",
+        font=base64.b64encode(_resource("math.woff2")).decode(),
+        style=lettering.style("".join(content.values())) + _resource("page.css").decode(),
+        script=_resource("page.js").decode(),
+        choices="".join(choices),
     )

@@ -1,17 +1,25 @@
-"""A circuit as textbooks draw a cell: small boxes, and each state running straight through."""
+"""Making a drawing compact, as textbooks draw a cell: small boxes, and each state running straight through.
+
+``Work.svg`` and the page use this when a cell has too many numbers to show at once.
+"""
 
 import math
 from collections import defaultdict, deque
 from collections.abc import Hashable
 from dataclasses import replace
-from typing import Any
 
+from loopgrad.graph.core import ancestors
+from loopgrad.show.circuit.gates import Cell
 from loopgrad.show.circuit.variables import Circuit
+from loopgrad.show.pictures.circuits import SHARED_WEIGHTS
 from loopgrad.show.pictures.drawing import Arrow, Block, Box, Drawing, note
 from loopgrad.show.pictures.lettering import width, wrapped
 
 NARROW = 10  # em, past which a formula in a box is wrapped
-MOST_OPEN = 8  # variables of a cell of single numbers that has room to show them all
+MOST_OPEN = 8  # variables in a cell of single numbers that still shows all its numbers
+
+_Users = dict[Hashable, list[Hashable]]
+"""For the key of each box, the keys of the boxes that its arrows point to."""
 
 
 def is_crowded(circuit: Circuit) -> bool:
@@ -20,76 +28,85 @@ def is_crowded(circuit: Circuit) -> bool:
     return len(inside) > MOST_OPEN or any(math.prod(variable.shape[1:]) > 1 for variable in inside)
 
 
-def closed(
+def compact(
     full: Drawing, still: bool = False, longest: float = math.inf, ways: tuple[str, ...] = ("LR", "TB")
 ) -> Drawing:
-    """Each cell becomes a panel under a shelf of what it is given, and each box's numbers become its card.
+    """A version of ``full`` in which each cell is a panel under its inputs, and numbers are moved to cards.
 
     In a ``still`` picture, which cannot open a card, the result and the weights keep their numbers. A box
-    whose formula has over ``longest`` em holds only its name. ``ways`` are those in which a cell may run.
+    whose formula is wider than ``longest`` em holds only its name. ``ways`` are the directions in which a
+    cell may run.
     """
     drawing = Drawing(ways=("TB",), shown=full.shown, across=4 if still else 10)
     for box in full.boxes.values():
-        is_open = still and box.group is None and box.kind in ("input", "output")
-        is_long = box.name and width("".join(box.title), 1) > longest
-        title = [box.name] if is_long else wrapped(box.title, NARROW)
-        drawing.add(box if is_open else replace(box, title=title, text={}, card=box))
-    boxes, users = drawing.boxes, defaultdict(list)
+        if still and box.group is None and box.kind in ("input", "output"):
+            drawing.add(box)
+        else:
+            is_long = box.name and width("".join(box.title), 1) > longest
+            title = [box.name] if is_long else wrapped(box.title, NARROW)
+            drawing.add(replace(box, title=title, text={}, card=box))
+    users: _Users = defaultdict(list)
     for arrow in full.arrows:
-        source, target = boxes[arrow.source], boxes[arrow.target]
         if not arrow.is_loop:
+            source, target = drawing.boxes[arrow.source], drawing.boxes[arrow.target]
             users[source.key].append(target.key)
-            leaves = source.group not in (None, target.group)
-            summary = [Block("formula", [[source.name]])] * leaves
+            leaves_cell = source.group not in (None, target.group)
+            summary = [Block("formula", [[source.name]])] if leaves_cell else []
             drawing.arrows.append(Arrow(source.key, target.key, summary=summary))
-    _shelve(drawing, users)
+    _group_cell_inputs(drawing, users)
+    _straighten_loops(drawing, [arrow for arrow in full.arrows if arrow.is_loop], users)
 
-    loops = [arrow for arrow in full.arrows if arrow.is_loop]
-    paths = [(_path(users, loop.target, loop.source, boxes), loop) for loop in loops]
-    for path, loop in sorted(paths, key=lambda pair: len(pair[0])):
-        state = boxes[loop.source]
-        drawing.add(end := Box(("next", loop.target), state.variable, "port", [state.name], {}, state.group))
-        drawing.arrows.append(Arrow(state.key, end.key, is_state=True))
-        taken = {key for lane in drawing.lanes for key in lane}
-        drawing.lanes.append([key for key in (*path, end.key) if key not in taken])
-        for arrow in drawing.arrows:
-            arrow.is_state |= (arrow.source, arrow.target) == (loop.target, loop.source)
-
-    cell: Any
     for cell in full.shown:
-        way = "from the last to the first" if cell.reverse else "in turn"
-        drawing.groups[cell] = {None: [note(f"one cell, which runs the {cell.steps:,} steps {way}")]}
+        assert isinstance(cell, Cell)
+        order = "from the last to the first" if cell.reverse else "in turn"
+        drawing.groups[cell] = {None: [note(f"one cell, which runs the {cell.steps:,} steps {order}")]}
         drawing.panels[cell] = ways
-    drawing.captions = [*full.captions[: 2 * still], Block("state", [["state, from step to step"]])]
-    drawing.captions += [x for x in full.captions[3:] if not x.rows[0][0].startswith("All steps share")]
+    # Slopes are not shown any more, and the panel of inputs now says that the weights are shared.
+    drawing.captions = [x for x in full.captions if still and x.role in ("value", "grad")]
+    drawing.captions.append(Block("state", [["state, from step to step"]]))
+    drawing.captions += [x for x in full.captions if x.role == "note" and x != note(SHARED_WEIGHTS)]
     return drawing
 
 
-def _shelve(drawing: Drawing, users: dict[Hashable, list[Hashable]]) -> None:
-    """Group the boxes that come before every cell and feed nothing else, by the first cell that they feed."""
+def _straighten_loops(drawing: Drawing, loops: list[Arrow], users: _Users) -> None:
+    """Replace each state's loop arrow by a straight lane, from the old state to an exit on the far side."""
+    paths = [_shortest_path(drawing, users, loop.target, loop.source) for loop in loops]
+    for path, loop in sorted(zip(paths, loops), key=lambda pair: len(pair[0])):  # short paths choose first
+        state = drawing.boxes[loop.source]
+        port = Box(("next", loop.target), state.variable, "port", [state.name], {}, state.group)
+        drawing.add(port)
+        drawing.arrows.append(Arrow(state.key, port.key, is_state=True))
+        taken = {key for lane in drawing.lanes for key in lane}
+        drawing.lanes.append([key for key in (*path, port.key) if key not in taken])
+        for arrow in drawing.arrows:
+            if (arrow.source, arrow.target) == (loop.target, loop.source):
+                arrow.is_state = True
+
+
+def _group_cell_inputs(drawing: Drawing, users: _Users) -> None:
+    """Put the boxes that only feed cells, such as weights, in a panel above the first cell that they feed."""
     boxes = drawing.boxes
-    later = {key for key, box in boxes.items() if box.group is not None}
-    for _ in range(len(boxes)):
-        later |= {user for key in later for user in users[key]}
-    for _ in range(len(boxes)):
-        for key in [key for key, box in boxes.items() if box.group is None and key not in later]:
+    in_cells = [key for key, box in boxes.items() if box.group is not None]
+    downstream = set(ancestors(in_cells, args_of=lambda key: users[key]))  # this walk follows the arrows
+    for _ in range(len(boxes)):  # a box joins once all its users have, so this may take several rounds
+        for key in [key for key, box in boxes.items() if box.group is None and key not in downstream]:
             groups = [boxes[user].group for user in users[key]]
             if groups and None not in groups:
-                shelf = ("given", groups[0]) if groups[0] in drawing.shown else groups[0]
-                boxes[key] = replace(boxes[key], group=shelf)
-                drawing.groups[shelf] = {None: [note("given to the cell; all steps share the weights")]}
-                drawing.panels[shelf] = ("TB",)
+                panel = ("given", groups[0]) if groups[0] in drawing.shown else groups[0]
+                boxes[key] = replace(boxes[key], group=panel)
+                drawing.groups[panel] = {None: [note("given to the cell; all steps share the weights")]}
+                drawing.panels[panel] = ("TB",)
 
 
-def _path(
-    users: dict[Hashable, list[Hashable]], start: Hashable, end: Hashable, boxes: Any
-) -> list[Hashable]:
-    """A shortest way through one cell; just the two ends if there is none."""
+def _shortest_path(drawing: Drawing, users: _Users, start: Hashable, end: Hashable) -> list[Hashable]:
+    """The boxes on a shortest path from ``start`` to ``end`` in one cell; just those two if there is none."""
+    cell = drawing.boxes[start].group
     queue, seen = deque([[start]]), {start}
     while queue:
-        if (path := queue.popleft())[-1] == end:
+        path = queue.popleft()
+        if path[-1] == end:
             return path
-        steps = [key for key in users[path[-1]] if key not in seen and boxes[key].group == boxes[start].group]
-        seen.update(steps)
-        queue.extend([*path, key] for key in steps)
+        following = [key for key in users[path[-1]] if key not in seen and drawing.boxes[key].group == cell]
+        seen.update(following)
+        queue.extend([*path, key] for key in following)
     return [start, end]

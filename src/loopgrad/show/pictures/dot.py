@@ -6,6 +6,8 @@ from loopgrad.show.pictures.drawing import Drawing, Text
 
 
 def dot(drawing: Drawing) -> str:
+    """The DOT source of a drawing, with plain-text labels that hold the numbers of the visible step."""
+
     def label(text: Text, group: Hashable, title: list[str] | None = None) -> str:
         lines = list(title or [])
         for block in text.get(None, text.get(drawing.shown.get(group), [])):
@@ -24,10 +26,11 @@ def dot(drawing: Drawing) -> str:
         lines.append(f"subgraph cluster{i} {{ label={label(title, key)}; {members} }}")
     for arrow in drawing.arrows:
         text = label(arrow.text, drawing.boxes[arrow.target].group)
-        loop = ", style=dashed, constraint=false" * arrow.is_loop
+        loop = ", style=dashed, constraint=false" if arrow.is_loop else ""
         lines.append(f"{node[arrow.source]} -> {node[arrow.target]} [label={text}{loop}]")
     return "digraph circuit {\n" + "".join(f"  {line};\n" for line in lines) + "}\n"
 
 
 def _quoted(lines: list[str]) -> str:
+    """The lines as one DOT string, escaped so that the user's text stays text."""
     return '"' + "\\n".join(line.replace("\\", "\\\\").replace('"', '\\"') for line in lines) + '"'

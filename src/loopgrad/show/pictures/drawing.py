@@ -1,20 +1,28 @@
-"""A picture before it is laid out: boxes, arrows and what is written on them."""
+"""``Drawing``: the boxes, arrows and text of a picture, before anything has a position.
+
+Boxes and groups are identified by keys, which may be any hashable values. A *group* is a frame round some
+boxes. A *panel* is a group that is laid out on its own, and then placed like one large box.
+"""
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 
-from loopgrad.show.figures import figure, grid, is_small, norm, shape_text
+from loopgrad.graph.types import Array
+from loopgrad.show.figures import entry_grid, format_number, is_small, norm, shape_text
 
 Role = Literal["formula", "value", "grad", "slope", "note", "state"]
-MOST_ACROSS = 4
+"""What a piece of text is, which decides its colour and size."""
+BoxKind = Literal["input", "constant", "computed", "output", "fold", "neuron", "heading", "panel", "port"]
+MOST_ACROSS = 4  # entries of a vector in one row; a longer one takes two
+NO_VARIABLE = -1
 
 
 @dataclass
 class Block:
-    """Rows of text, in columns, after a label."""
+    """A small table of text in one colour, with an optional label on its left."""
 
     role: Role
     rows: list[list[str]]
@@ -22,51 +30,65 @@ class Block:
 
 
 Text = dict[int | None, list[Block]]
-"""What is written at each step. Under None is what no step changes."""
+"""The blocks to show at each time step. Text that is the same at all steps has the key None."""
 
 
 @dataclass
 class Box:
+    """A node of a picture, which usually shows one variable: its formula as ``title``, then its numbers."""
+
     key: Hashable
     variable: int
-    kind: Literal["input", "constant", "computed", "output", "fold", "neuron", "heading", "panel", "port"]
+    """The variable's position in ``Circuit.variables``, by which the page finds the box, or ``NO_VARIABLE``."""
+    kind: BoxKind
     title: list[str]
     text: Text
     group: Hashable | None = None
     is_given: bool = False
     """Whether its value is known before its variable's turn in the forward pass."""
     column: int = 0
+    """Which column it stands in, in a picture of neurons."""
     inside: "Drawing | None" = None
+    """The content of a box that stands for a panel."""
     name: str = ""
+    """The variable's bare name, for where the title is too long."""
     card: "Box | None" = None
-    """The box with all its numbers, which a page shows on demand."""
+    """The same box with all its numbers, which a page shows on demand."""
 
 
 @dataclass
 class Arrow:
+    """An edge between the boxes with the keys ``source`` and ``target``, with ``text`` as its label."""
+
     source: Hashable
     target: Hashable
     text: Text = field(default_factory=dict)
     is_loop: bool = False
+    """Whether it runs backward, from a cell's new state to the next step's old state."""
     is_state: bool = False
+    """Whether it carries a state, and so is highlighted."""
     summary: list[Block] = field(default_factory=list)
-    """What it says when it is bundled with others, at the edge of a panel."""
+    """Its label when it is bundled with other arrows at the edge of a panel."""
     variable: int | None = None
-    """The variable that it shows, if not that of its source."""
+    """The position of the variable that it shows, if that is not its source's."""
 
 
 @dataclass
 class Drawing:
+    """Everything that a picture holds, with hints for its layout."""
+
     boxes: dict[Hashable, Box] = field(default_factory=dict)
     arrows: list[Arrow] = field(default_factory=list)
     groups: dict[Hashable, Text] = field(default_factory=dict)
+    """The title of each group."""
     captions: list[Block] = field(default_factory=list)
+    """The legend and the notes under the picture."""
     shown: dict[Hashable, int] = field(default_factory=dict)
     """For each group that is a whole cell, the step whose numbers are visible."""
     ways: tuple[str, ...] = ("LR", "TB")
-    """How it may be laid out: left to right, top to bottom, or in ``columns``."""
+    """The layouts to try in turn: "LR" (left to right), "TB" (top to bottom) or "columns"."""
     panels: dict[Hashable, tuple[str, ...]] = field(default_factory=dict)
-    """The groups that are laid out apart, and how. Arrows from outside end at their edge."""
+    """The groups that are panels, each with its own ``ways``. Arrows from outside end at a panel's edge."""
     rows: list[list[Hashable]] = field(default_factory=list)
     """Panels that stand side by side, in this order."""
     lanes: list[list[Hashable]] = field(default_factory=list)
@@ -78,44 +100,50 @@ class Drawing:
         self.boxes[box.key] = box
 
     def nested(self) -> "Drawing":
-        """The same picture with each panel as one box."""
+        """The same picture with each panel as one box, which holds a drawing of its own.
+
+        Arrows that cross a panel's edge are merged into one for each pair of ends.
+        """
         outer = replace(self, boxes={}, arrows=[], panels={}, lanes=[], across=0)
         outer.groups = {key: text for key, text in self.groups.items() if key not in self.panels}
-        inner = {key: Drawing(ways=ways, across=self.across) for key, ways in self.panels.items()}
-        holder = {key: box.group if box.group in inner else key for key, box in self.boxes.items()}
-        for key, box in self.boxes.items():
-            if box.group in inner:
-                inner[box.group].add(box)
-                box = Box(box.group, -1, "panel", [], self.groups[box.group], inside=inner[box.group])
-            outer.boxes[holder[key]] = box
-        for lane in self.lanes:
-            inner[holder[lane[-1]]].lanes.append(lane)
-        bundles: dict[Any, Arrow] = {}
-        for arrow in self.arrows:
-            a, b = ends = holder[arrow.source], holder[arrow.target]
-            if a == b or ends == (arrow.source, arrow.target):
-                inner.get(a, outer).arrows.append(arrow)
+        panels = {key: Drawing(ways=ways, across=self.across) for key, ways in self.panels.items()}
+        outer_key = {key: box.group if box.group in panels else key for key, box in self.boxes.items()}
+        for box in self.boxes.values():
+            if box.group in panels:
+                panel = panels[box.group]
+                panel.add(box)
+                outer.add(Box(box.group, NO_VARIABLE, "panel", [], self.groups[box.group], inside=panel))
             else:
-                bundle = bundles.setdefault(ends, Arrow(a, b, {None: []}, is_state=arrow.is_state))
-                bundle.text[None] += [
-                    x for x in arrow.summary if x.role == "grad" or x not in bundle.text[None]
-                ]
+                outer.add(box)
+        for lane in self.lanes:
+            panels[outer_key[lane[-1]]].lanes.append(lane)
+        bundles: dict[tuple[Hashable, Hashable], Arrow] = {}
+        for arrow in self.arrows:
+            source, target = ends = outer_key[arrow.source], outer_key[arrow.target]
+            if source == target or ends == (arrow.source, arrow.target):  # it crosses no panel's edge
+                panels.get(source, outer).arrows.append(arrow)
+            else:
+                bundle = bundles.setdefault(ends, Arrow(source, target, {None: []}, is_state=arrow.is_state))
+                label = bundle.text[None]
+                label += [block for block in arrow.summary if block.role == "grad" or block not in label]
         outer.arrows += bundles.values()
         return outer
 
 
 def note(words: str) -> Block:
+    """A block with one line of explanatory text."""
     return Block("note", [[words]])
 
 
-def numbers(role: Role, value: Any, label: str = "") -> Block:
-    """The entries of a small array, or the shape and norm of a large one."""
+def array_block(role: Role, value: Array, label: str = "") -> Block:
+    """A block with the entries of a small array, or the shape and norm of a large one."""
     value = np.asarray(value)
     if not is_small(value.shape):
         shape = [[shape_text(value.shape)]] if role == "value" else []
-        return Block(role, [*shape, [f"norm {figure(norm(value))}"]], label)
-    rows = grid(value)
+        return Block(role, [*shape, [f"norm {format_number(norm(value))}"]], label)
+    rows = entry_grid(value)
     if len(rows) == 1 and len(rows[0]) > MOST_ACROSS:
-        entries, across = [f"{x}," for x in rows[0][:-1]] + rows[0][-1:], (len(rows[0]) + 1) // 2
+        entries = [f"{x}," for x in rows[0][:-1]] + rows[0][-1:]  # commas, so that it is not read as a matrix
+        across = (len(entries) + 1) // 2
         rows = [entries[:across], entries[across:]]
     return Block(role, [[entry.replace("-", "−") for entry in row] for row in rows], label)

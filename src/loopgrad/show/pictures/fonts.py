@@ -8,16 +8,20 @@ import functools
 import io
 import logging
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from loopgrad.runtime.extras import require
+
+if TYPE_CHECKING:
+    from fontTools.ttLib import TTFont
 
 UPRIGHT, ITALIC, SANS = "STIXGeneral", "STIXGeneralItalic", "DejaVuSans"
 SERIF_FAMILY, SANS_FAMILY = "'loopgrad serif'", "'loopgrad sans'"
 _ASCENT, _DESCENT = 0.86, 0.22  # STIX's own are those of its tallest integral sign
 
 
-def _open(face: str) -> Any:
+def _open(face: str) -> "TTFont":
+    """Load one of Matplotlib's fonts with fontTools."""
     folder = Path(require("matplotlib", "explain").get_data_path(), "fonts", "ttf")
     return require("fontTools.ttLib", "explain").TTFont(folder / f"{face}.ttf", recalcTimestamp=False)
 
@@ -40,14 +44,15 @@ def embedded(face: str, text: str) -> str:
 
 @functools.lru_cache(16)
 def _subset(face: str, characters: str) -> str:
+    """A font cut down to these characters, as a WOFF file in base 64."""
     subset = require("fontTools.subset", "explain")
     logging.getLogger("fontTools.subset").setLevel(logging.ERROR)  # it reports every table
     options = subset.Options(hinting=False, name_IDs=[0])  # the copyright notice stays
     options.drop_tables += ["FFTM", "GDEF", "GPOS", "GSUB", "MATH"]  # no kerning, so widths just add
-    cutter, file = subset.Subsetter(options), io.BytesIO()
-    cutter.populate(text=characters)
+    subsetter, file = subset.Subsetter(options), io.BytesIO()
+    subsetter.populate(text=characters)
     with _open(face) as font:
-        cutter.subset(font)
+        subsetter.subset(font)
         up, down = (round(x * font["head"].unitsPerEm) for x in (_ASCENT, _DESCENT))
         font["hhea"].ascent, font["hhea"].descent = up, -down
         font["OS/2"].usWinAscent, font["OS/2"].usWinDescent = up, down

@@ -1,8 +1,11 @@
-"""Text in a picture: how much room it needs, and its SVG."""
+"""Typesetting the text of pictures: measuring it for the layout, and writing it as SVG.
+
+The input is *marked text* from ``styles.MARKED``, in which control characters mark italics, subscripts and
+superscripts. Widths come from the metrics of the embedded fonts, so they hold in every viewer.
+"""
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 from html import escape, unescape
 from typing import NamedTuple
 
@@ -21,8 +24,9 @@ COLOURS: dict[Role, str] = {
 FAMILY = f"{fonts.SERIF_FAMILY},'Times New Roman',Times,serif"
 _SIZES: dict[Role, float] = {"formula": 18, "value": 15, "grad": 15, "slope": 16, "note": 15}
 _LABEL_SIZE, _GAP = 16, 10
-_SCRIPT = 0.75  # also of a script's own scripts, which would otherwise be too small to read
-_SHIFTS = {SUBSCRIPT: 0.26, SUPERSCRIPT: -0.42}
+_SCRIPT = 0.75  # the relative size of a script; nested ones shrink no further, so that they stay readable
+_SHIFTS = {SUBSCRIPT: 0.26, SUPERSCRIPT: -0.42}  # downward, in em
+_SPACE_ABOVE, _SPACE_AROUND = 3, 5  # pixels of padding for a labelled block: above it, and in all
 
 
 class _Run(NamedTuple):
@@ -36,107 +40,145 @@ class _Run(NamedTuple):
     right: float
 
 
+class _OpenMark(NamedTuple):
+    """A stretch of marked text that has been opened and not yet closed."""
+
+    mark: str = ""
+    shift: float = 0.0
+    start: float = 0.0
+    least_end: float = 0.0
+    """Text after the stretch starts no further left than this, which matters when scripts are stacked."""
+
+
 def _runs(marked: str) -> Iterator[_Run]:
-    """A character that the font lacks, as it does Korean ones, is the viewer's and is given a whole em."""
-    stack = [("", 0.0, 0.0, 0.0)]  # each open mark, its shift, and where it starts and ends at the least
-    x, ended = 0.0, stack[0]
+    """Split marked text into runs of one style, each with its position.
+
+    A character that the font lacks, such as a Korean one, comes from the viewer's fonts and gets a whole em.
+    """
+    stack = [_OpenMark()]
+    just_closed = _OpenMark()
+    x = 0.0
     for part in filter(None, re.split(f"([{SUBSCRIPT}{SUPERSCRIPT}{ITALIC}{END}])", marked)):
-        mark, shift, _, least = stack[-1]
-        scale = _SCRIPT if any(each[0] in _SHIFTS for each in stack) else 1.0
+        current = stack[-1]
+        scale = _SCRIPT if any(each.mark in _SHIFTS for each in stack) else 1.0
         if part == END:
-            x, ended = max(x, least), stack.pop()
+            x, just_closed = max(x, current.least_end), stack.pop()
             continue
         if part == ITALIC or part in _SHIFTS:
-            start = ended[2] if {ended[0], part} == _SHIFTS.keys() else x  # one script stands over the other
-            stack.append((part, shift + _SHIFTS.get(part, 0) * scale, start, x))
+            is_stacked = {just_closed.mark, part} == {SUBSCRIPT, SUPERSCRIPT}  # one script over the other
+            start = just_closed.start if is_stacked else x
+            stack.append(_OpenMark(part, current.shift + _SHIFTS.get(part, 0) * scale, start, least_end=x))
             x = start
         else:
-            advances = fonts.advances(fonts.ITALIC if mark == ITALIC else fonts.UPRIGHT)
+            is_italic = current.mark == ITALIC
+            advances = fonts.advances(fonts.ITALIC if is_italic else fonts.UPRIGHT)
             left, x = x, x + scale * sum(advances.get(c, 1.0) for c in part)
-            yield _Run(part, scale, shift, mark == ITALIC, left, x)
-        ended = stack[0]
+            yield _Run(part, scale, current.shift, is_italic, left, x)
+        just_closed = _OpenMark()
 
 
 def width(marked: str, size: float) -> float:
+    """The width in pixels of marked text at the font size ``size``."""
     return size * max((run.right for run in _runs(marked)), default=0)
 
 
 def wrapped(lines: list[str], most: float) -> list[str]:
-    """Lines of at most ``most`` em, as far as breaks before the signs of sums allow."""
-    found: list[str] = []
+    """Break lines of marked text before + and − signs, so that each is at most ``most`` em wide if possible."""
+    result: list[str] = []
     for marked in lines:
-        first, *terms = re.split(r"(?<!\(1) (?=[+−] )", marked)
-        found.append(first)
+        first, *terms = re.split(r"(?<!\(1) (?=[+−] )", marked)  # (1 − z) stays whole
+        result.append(first)
         for term in terms:
-            is_open = sum(map(found[-1].count, (*_SHIFTS, ITALIC))) > found[-1].count(END)
-            if is_open or width(f"{found[-1]} {term}", 1) <= most:
-                found[-1] += f" {term}"
+            is_inside_mark = sum(map(result[-1].count, (*_SHIFTS, ITALIC))) > result[-1].count(END)
+            if is_inside_mark or width(f"{result[-1]} {term}", 1) <= most:
+                result[-1] += f" {term}"
             else:
-                found.append(term)
-    return found
+                result.append(term)
+    return result
 
 
 def style(markup: str) -> str:
-    """The style sheet with the letters that this SVG needs."""
+    """CSS that embeds the fonts, cut down to the characters that ``markup`` uses."""
     slanted = "".join(re.findall('"italic">([^<]*)', markup))
     upright = "".join(re.findall(">([^<]+)", markup))
     return fonts.embedded(fonts.UPRIGHT, unescape(upright)) + fonts.embedded(fonts.ITALIC, slanted)
 
 
 def line(marked: str, x: float, y: float, size: float, anchor: str) -> str:
-    spans, lowered, reached = [], 0.0, 0.0
-    for text, scale, shift, italic, left, right in _runs(marked):
-        style = f' dx="{(left - reached) * size:.1f}"' * (left != reached)
-        style += f' dy="{(shift - lowered) * size:.1f}"' * (shift != lowered)
-        style += f' font-size="{scale * size:.1f}"' * (scale != 1) + ' font-style="italic"' * italic
-        spans.append(f"<tspan{style}>{escape(text)}</tspan>" if style else escape(text))
-        lowered, reached = shift, right
+    """An SVG text element with its baseline at ``y``, and its start, middle or end (``anchor``) at ``x``."""
+    spans = []
+    pen_x = pen_shift = 0.0  # SVG places each span relative to the end of the one before
+    for run in _runs(marked):
+        attributes = ""
+        if run.left != pen_x:
+            attributes += f' dx="{(run.left - pen_x) * size:.1f}"'
+        if run.shift != pen_shift:
+            attributes += f' dy="{(run.shift - pen_shift) * size:.1f}"'
+        if run.scale != 1:
+            attributes += f' font-size="{run.scale * size:.1f}"'
+        if run.italic:
+            attributes += ' font-style="italic"'
+        spans.append(f"<tspan{attributes}>{escape(run.text)}</tspan>" if attributes else escape(run.text))
+        pen_x, pen_shift = run.right, run.shift
     place = f'x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}"'
     return f'<text {place} font-size="{size:g}">{"".join(spans)}</text>'
 
 
-@dataclass
 class Stack:
-    """Blocks one under another. Labelled ones share a column of labels and columns of numbers."""
+    """Blocks set one under another, with a ``width`` and a ``height`` in pixels.
 
-    blocks: list[Block]
+    The labelled blocks form one table, whose columns line up. The others are centred lines.
+    """
 
-    def __post_init__(self) -> None:
-        tables = [block for block in self.blocks if block.label]
-        self.labels = max((width(block.label, _LABEL_SIZE) + _GAP for block in tables), default=0)
-        self.columns: dict[int, float] = {}
-        for block in tables:
+    def __init__(self, blocks: list[Block]) -> None:
+        self.blocks = blocks
+        labelled = [block for block in blocks if block.label]
+        self._label_width = max((width(block.label, _LABEL_SIZE) + _GAP for block in labelled), default=0)
+        self._column_widths: dict[int, float] = {}
+        for block in labelled:
             for row in block.rows:
                 for k, text in enumerate(row):
-                    self.columns[k] = max(self.columns.get(k, 0), self._width(block, text))
-        self.table = self.labels + sum(self.columns.values()) + _GAP * max(len(self.columns) - 1, 0)
-        lines = [self._width(block, row[0]) for block in self.blocks if not block.label for row in block.rows]
-        self.width = max([self.table, *lines])
-        self.height = sum(map(self._height, self.blocks))
-
-    @staticmethod
-    def _width(block: Block, text: str) -> float:
-        return width(text, _SIZES[block.role])
-
-    @staticmethod
-    def _leading(block: Block) -> float:
-        return _SIZES[block.role] * (1.42 if block.role in ("formula", "slope") else 1.12)
-
-    def _height(self, block: Block) -> float:
-        return self._leading(block) * len(block.rows) + 5 * bool(block.label)
+                    self._column_widths[k] = max(
+                        self._column_widths.get(k, 0), width(text, _SIZES[block.role])
+                    )
+        gaps = _GAP * max(len(self._column_widths) - 1, 0)
+        self._table_width = self._label_width + sum(self._column_widths.values()) + gaps
+        lines = [
+            width(row[0], _SIZES[block.role]) for block in blocks if not block.label for row in block.rows
+        ]
+        self.width = max([self._table_width, *lines])
+        self.height = sum(map(_block_height, blocks))
 
     def svg(self, middle: float, top: float) -> str:
-        parts, left = [], middle - self.table / 2
+        """The blocks as SVG, centred on x = ``middle`` and starting at y = ``top``."""
+        parts = []
         for block in self.blocks:
-            size, leading = _SIZES[block.role], self._leading(block)
-            texts, first = [], top + 3 * bool(block.label) + leading / 2 + 0.3 * size
-            for i, row in enumerate(block.rows):
-                x = left + self.labels - _GAP
-                for k, text in enumerate(row):
-                    x = x + _GAP + self.columns[k] if block.label else middle
-                    texts.append(line(text, x, first + i * leading, size, "end" if block.label else "middle"))
-            if block.label:
-                texts.append(line(block.label, left, first, _LABEL_SIZE, "start"))
+            texts = self._texts(block, middle, top)
             parts.append(f'<g class="{block.role}" fill="{COLOURS[block.role]}">{"".join(texts)}</g>')
-            top += self._height(block)
+            top += _block_height(block)
         return "".join(parts)
+
+    def _texts(self, block: Block, middle: float, top: float) -> Iterator[str]:
+        """Yield the SVG text elements of one block."""
+        size, line_height = _SIZES[block.role], _line_height(block)
+        left = middle - self._table_width / 2
+        baseline = top + (_SPACE_ABOVE if block.label else 0) + line_height / 2 + 0.3 * size
+        for i, row in enumerate(block.rows):
+            x, y = left + self._label_width - _GAP, baseline + i * line_height
+            for k, text in enumerate(row):
+                if block.label:
+                    x = x + _GAP + self._column_widths[k]
+                    yield line(text, x, y, size, "end")
+                else:
+                    yield line(text, middle, y, size, "middle")
+        if block.label:
+            yield line(block.label, left, baseline, _LABEL_SIZE, "start")
+
+
+def _line_height(block: Block) -> float:
+    """The distance between a block's baselines. Formulas need more, for their scripts."""
+    return _SIZES[block.role] * (1.42 if block.role in ("formula", "slope") else 1.12)
+
+
+def _block_height(block: Block) -> float:
+    return _line_height(block) * len(block.rows) + (_SPACE_AROUND if block.label else 0)

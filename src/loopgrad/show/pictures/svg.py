@@ -1,8 +1,11 @@
-"""A drawing as SVG. It has no script or id and styles only itself, so any number can share a page."""
+"""Rendering a ``Drawing`` as SVG: measuring its text, laying it out, and writing the shapes.
+
+The SVG has no script or id and styles only itself, so any number of pictures can share a page. Its classes
+and ``data-`` attributes are what ``page.js`` works on.
+"""
 
 import math
 import re
-from collections.abc import Hashable
 from html import escape
 
 from loopgrad.show.formulas.styles import unmarked
@@ -15,13 +18,15 @@ from loopgrad.show.pictures.lettering import Stack
 MARGIN, PADDING = 14, (10, 6)
 _FILLS = {"input": "#eef5fd", "constant": "#f3f4f6", "output": "#fff6dd", "fold": "#f3f4f6"}
 _INK, _STATE = "#6e7781", lettering.COLOURS["state"]
-READABLE = 9.05  # pixels
+READABLE = 9.05  # pixels: the smallest font size that a page shrinks text to
+_CAPTION_SIZE, _CAPTION_LINE_HEIGHT, _CAPTION_GAP = 15, 18, 12
+_HEAD_WIDTH = 0.38  # of each half of an arrowhead, as a share of its length
 _FRAME = 'rx="12" fill="#faf8ff" stroke="#d8cff0"'
 _HALO = 'stroke="#fff" stroke-width="4" stroke-linejoin="round" paint-order="stroke"'
 
 
 class _Label:
-    """A text's versions for each step, in room that fits them all."""
+    """The text of a box, an arrow or a group, with a version for each step, and a size that fits them all."""
 
     def __init__(self, text: Text, title: list[str] | None = None) -> None:
         heading = [Block("formula", [[line] for line in title])] if title else []
@@ -32,21 +37,23 @@ class _Label:
         )
 
     def svg(self, middle: Point, shown: int | None, live: bool) -> str:
+        """The version for step ``shown``, centred on ``middle``. A ``live`` picture also has the others, hidden."""
         parts = []
         for t, stack in self.stacks.items():
             text = stack.svg(middle[0], middle[1] - stack.height / 2)
             if t is None or (t == shown and not live):
                 parts.append(text)
             elif live:
-                hidden = ' display="none"' * (t != shown)
+                hidden = "" if t == shown else ' display="none"'
                 parts.append(f'<g data-step="{t + 1}"{hidden}>{text}</g>')
         return "".join(parts)
 
 
 class Picture:
-    """A drawing laid out for a ``screen``; ``str`` gives its SVG.
+    """A drawing that is laid out for a ``screen`` of some width and height. ``str`` gives its SVG.
 
-    A ``live`` one is for a page, which brings the font. It also holds the cards and all steps, hidden.
+    A ``live`` picture is for the page, which embeds the font itself. It also holds the cards and the numbers
+    of all steps, hidden until the page's script shows them.
     """
 
     def __init__(self, drawing: Drawing, screen: Size = (1200, 1000), live: bool = False) -> None:
@@ -59,85 +66,115 @@ class Picture:
             unmarked(box.title[0]) for box in drawing.boxes.values() if box.kind == "output"
         )
         self.least_scale = READABLE / min(map(float, re.findall('font-size="(.*?)"', self.content)))
+        """The smallest zoom factor at which all text is still readable."""
         self.fits = min(screen[0] / self.width, screen[1] / self.height) >= self.least_scale
+        """Whether the whole picture is readable on the screen."""
 
     def __str__(self) -> str:
         style = "" if self.live else f"<style>{lettering.style(self.content)}</style>\n"
         role = f'role="group" data-least-scale="{self.least_scale:.4f}"' if self.live else 'role="img"'
         background = _rectangle(-MARGIN, -MARGIN, self.width, self.height, 'fill="#fff"')
         return (
-            f'<svg xmlns="http://www.w3.org/2000/svg" {_frame(-MARGIN, self.width, self.height)} {role} '
+            f'<svg xmlns="http://www.w3.org/2000/svg" {_root_attributes(-MARGIN, self.width, self.height)} {role} '
             f'aria-label="The circuit of {escape(self.name)}">\n{style}{background}\n{self.content}\n</svg>\n'
         )
 
 
-def _frame(corner: int, width: int, height: int) -> str:
+def _root_attributes(corner: int, width: int, height: int) -> str:
+    """The size, view box and font of an svg element whose top left corner is at ``(corner, corner)``."""
     size = f'width="{width}" height="{height}" viewBox="{corner} {corner} {width} {height}"'
     return f'{size} font-family="{lettering.FAMILY}" text-rendering="geometricPrecision"'
 
 
 def _card(box: Box) -> str:
+    """A hidden SVG with all the numbers of a box, which the page shows when the box is chosen."""
     text = {
         t: blocks if t is None else [*blocks, note(f"at step {t + 1:,}")] for t, blocks in box.text.items()
     }
     label = _Label(text, box.title)
-    width, height = map(math.ceil, _outer(box, label.size))
+    width, height = map(math.ceil, _box_size(box, label.size))
     content = label.svg((width / 2, height / 2), None, True)
-    return f'<svg class="card" display="none" {_frame(0, width, height)}>{content}</svg>'
+    return f'<svg class="card" display="none" {_root_attributes(0, width, height)}>{content}</svg>'
 
 
 def _body(drawing: Drawing, live: bool, screen: Size) -> tuple[str, Size]:
+    """Lay out a drawing whose panels are nested, and return its SVG elements and its size."""
     contents = {key: _Label(box.text, box.title) for key, box in drawing.boxes.items()}
     labels = [_Label(arrow.text) for arrow in drawing.arrows]
     titles = {key: _Label(text) for key, text in drawing.groups.items()}
     panels = {key: _body(box.inside, live, screen) for key, box in drawing.boxes.items() if box.inside}
-    boxes = {key: _outer(drawing.boxes[key], label.size) for key, label in contents.items()}
-    for key, (_, (width, height)) in panels.items():
-        boxes[key] = max(boxes[key][0], width + 2 * PADDING[0]), boxes[key][1] + height + PADDING[1]
-    sizes = Sizes(boxes, [x.size for x in labels], {key: x.size for key, x in titles.items()})
+    box_sizes = {key: _box_size(drawing.boxes[key], label.size) for key, label in contents.items()}
+    for key, (_, (width, height)) in panels.items():  # a panel's box holds its title, then its drawing
+        title_width, title_height = box_sizes[key]
+        box_sizes[key] = max(title_width, width + 2 * PADDING[0]), title_height + height + PADDING[1]
+    sizes = Sizes(box_sizes, [x.size for x in labels], {key: x.size for key, x in titles.items()})
     layout = in_columns(drawing, sizes) if drawing.ways == ("columns",) else lay_out(drawing, sizes, screen)
 
-    def text(label: _Label, middle: Point, group: Hashable) -> str:
-        return label.svg(middle, drawing.shown.get(group), live)
-
+    # Later elements are painted over earlier ones.
     parts = []
     for (left, top), (right, bottom), _ in layout.groups.values():
         parts.append(_rectangle(left, top, right - left, bottom - top, _FRAME))
-    ends = [_ends(drawing, arrow) for arrow in drawing.arrows]
-    for arrow, route, data in zip(drawing.arrows, layout.routes, ends):
-        parts.append(f'<g class="arrow" {data}>{_arrow(arrow, route)}</g>')
-    for arrow, route, label, data in zip(drawing.arrows, layout.routes, labels, ends):
-        if route.label and label.size[0]:
-            written = text(label, route.label, drawing.boxes[arrow.target].group)
-            parts.append(f'<g class="label" {data}>{written}</g>')
-    for key, (_, _, middle) in layout.groups.items():
-        parts.append(f"<g {_HALO}>{text(titles[key], middle, key)}</g>")
+    parts += _arrows_and_labels(drawing, layout.routes, labels, live)
+    for key, frame in layout.groups.items():
+        parts.append(f"<g {_HALO}>{titles[key].svg(frame.title, drawing.shown.get(key), live)}</g>")
     for key, box in drawing.boxes.items():
-        (x, y), (width, height) = layout.boxes[key], boxes[key]
+        middle, size = layout.boxes[key], box_sizes[key]
         if key in panels:
-            (body, inner), title, top = panels[key], contents[key], y - height / 2
-            parts.append(_rectangle(x - width / 2, top, width, height, _FRAME))
-            parts.append(text(title, (x, top + PADDING[1] + title.size[1] / 2), None))
-            corner = f"{x - inner[0] / 2:.1f} {top + title.size[1] + 2 * PADDING[1]:.1f}"
-            parts.append(f'<g transform="translate({corner})">{body}</g>')
+            parts += _panel(contents[key], *panels[key], middle, size)
         else:
-            data = f'data-variable="{box.variable}"' + ' data-given=""' * box.is_given
-            inside = _shape(box, (x, y), boxes[key]) + text(contents[key], (x, y), box.group)
-            if live and box.kind != "port":
-                data += ' tabindex="0" role="button"'
-                inside += _card(box.card) if box.card else ""
-            parts.append(f'<g class="box" {data}>{inside}</g>')
+            parts.append(
+                _box(box, contents[key].svg(middle, drawing.shown.get(box.group), live), middle, size, live)
+            )
     return "\n".join(parts), layout.size
 
 
-def _outer(box: Box, size: Size) -> Size:
+def _arrows_and_labels(drawing: Drawing, routes: list[Route], labels: list[_Label], live: bool) -> list[str]:
+    """The SVG of all arrows and then of all their labels, so that no line is painted over a label."""
+    lines, texts = [], []
+    for arrow, route, label in zip(drawing.arrows, routes, labels):
+        data = _end_attributes(drawing, arrow)
+        lines.append(f'<g class="arrow" {data}>{_arrow(arrow, route)}</g>')
+        if route.label and label.size[0]:
+            shown = drawing.shown.get(drawing.boxes[arrow.target].group)
+            texts.append(f'<g class="label" {data}>{label.svg(route.label, shown, live)}</g>')
+    return lines + texts
+
+
+def _panel(title: _Label, body: str, body_size: Size, middle: Point, size: Size) -> list[str]:
+    """The SVG of a panel of this ``size``: its frame, its title, and its own drawing moved into place."""
+    (x, y), (width, height) = middle, size
+    top, title_height = y - height / 2, title.size[1]
+    corner = f"{x - body_size[0] / 2:.1f} {top + title_height + 2 * PADDING[1]:.1f}"
+    return [
+        _rectangle(x - width / 2, top, width, height, _FRAME),
+        title.svg((x, top + PADDING[1] + title_height / 2), shown=None, live=False),
+        f'<g transform="translate({corner})">{body}</g>',
+    ]
+
+
+def _box(box: Box, text: str, middle: Point, size: Size, live: bool) -> str:
+    """The SVG of a box round its typeset ``text``. In a live picture it is a button, and holds its card."""
+    attributes = f'data-variable="{box.variable}"'
+    if box.is_given:
+        attributes += ' data-given=""'
+    content = _shape(box, middle, size) + text
+    if live and box.kind != "port":
+        attributes += ' tabindex="0" role="button"'
+        if box.card:
+            content += _card(box.card)
+    return f'<g class="box" {attributes}>{content}</g>'
+
+
+def _box_size(box: Box, size: Size) -> Size:
+    """The size of a box round text of this ``size``. A neuron is a circle through the text's corners."""
     if box.kind == "neuron":
         return (max(math.hypot(*size), 36) + 4,) * 2
     across, up = PADDING if box.text else (7, 3)
     return size[0] + 2 * across, size[1] + 2 * up
 
 
-def _ends(drawing: Drawing, arrow: Arrow) -> str:
+def _end_attributes(drawing: Drawing, arrow: Arrow) -> str:
+    """The attributes that tell the page which two variables an arrow joins."""
     source = drawing.boxes[arrow.source].variable if arrow.variable is None else arrow.variable
     return f'data-source="{source}" data-target="{drawing.boxes[arrow.target].variable}"'
 
@@ -147,9 +184,10 @@ def _rectangle(x: float, y: float, width: float, height: float, style: str) -> s
 
 
 def _shape(box: Box, middle: Point, size: Size) -> str:
+    """The outline of a box: a circle for a neuron, none for a heading or a port, and otherwise a rectangle."""
     if box.kind in ("heading", "port"):
         return ""
-    dashes = ' stroke-dasharray="5 3"' * (box.kind == "fold")
+    dashes = ' stroke-dasharray="5 3"' if box.kind == "fold" else ""
     style = f'fill="{_FILLS.get(box.kind, "#fff")}" stroke="{_INK}"{dashes}'
     if box.kind == "neuron":
         return f'<circle cx="{middle[0]:.1f}" cy="{middle[1]:.1f}" r="{size[0] / 2:.1f}" {style}/>'
@@ -157,26 +195,31 @@ def _shape(box: Box, middle: Point, size: Size) -> str:
 
 
 def _arrow(arrow: Arrow, route: Route) -> str:
+    """The SVG of an arrow's curve and its head."""
     colour = _STATE if arrow.is_state else _INK
+    style = 'stroke-width="2"' if arrow.is_state else 'stroke-width="1.2"'
+    if arrow.is_loop:
+        style += ' stroke-dasharray="7 4"'
     start, *rest = [f"{x:.1f},{y:.1f}" for x, y in route.curve]
-    style = f'stroke-width="{2 if arrow.is_state else 1.2}"' + ' stroke-dasharray="7 4"' * arrow.is_loop
-    (x, y), tip = route.curve[-1], route.tip
-    across = (tip[1] - y) * 0.38, (x - tip[0]) * 0.38
-    corners = [tip, (x + across[0], y + across[1]), (x - across[0], y - across[1])]
-    head = " ".join(f"{x:.1f},{y:.1f}" for x, y in corners)
     path = f'<path d="M{start} C{" ".join(rest)}" fill="none" stroke="{colour}" {style}/>'
+    (x, y), (tip_x, tip_y) = route.curve[-1], route.tip
+    dx, dy = (tip_y - y) * _HEAD_WIDTH, (x - tip_x) * _HEAD_WIDTH  # at right angles to the arrow
+    corners = [route.tip, (x + dx, y + dy), (x - dx, y - dy)]
+    head = " ".join(f"{x:.1f},{y:.1f}" for x, y in corners)
     return f'{path}<polygon points="{head}" fill="{colour}"/>'
 
 
 def _captions(captions: list[Block], y: float) -> tuple[str, float, float]:
-    """The legend on one line and each note on its own: their SVG, their width and where they end."""
+    """Set the legend on one line at ``y``, and each note under it. Returns the SVG, its width and its last y."""
     parts, x, widest = [], 0.0, 0.0
     for block in captions:
-        words = block.rows[0][0] if block.role == "note" else f"■ {block.rows[0][0]}"
+        words = block.rows[0][0]
         if block.role == "note":
-            x, y = 0, y + 18
-        parts.append(
-            f'<g fill="{lettering.COLOURS[block.role]}">{lettering.line(words, x, y, 15, "start")}</g>'
-        )
-        widest = max(widest, x := x + lettering.width(words, 15) + 12)
+            x, y = 0, y + _CAPTION_LINE_HEIGHT
+        else:
+            words = f"■ {words}"
+        text = lettering.line(words, x, y, _CAPTION_SIZE, "start")
+        parts.append(f'<g fill="{lettering.COLOURS[block.role]}">{text}</g>')
+        x = x + lettering.width(words, _CAPTION_SIZE) + _CAPTION_GAP
+        widest = max(widest, x)
     return "".join(parts), widest, y
