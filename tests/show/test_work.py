@@ -134,7 +134,7 @@ def test_an_assignment_gives_a_variable_its_next_value():
     assert "q[k] = exp(z#1[k])" in work.text() and check(work)[1] == 0
 
 
-def test_a_variable_that_holds_a_nest():
+def test_a_variable_that_holds_a_pytree():
     def f(x):
         hs = [2 * x, 3 * x]
         state, _ = lg.scan(lambda s, _: ({"h": s["h"] * x}, None), {"h": 1.0}, steps=2)

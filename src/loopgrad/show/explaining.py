@@ -1,4 +1,7 @@
-"""The public function ``explain``. It imports the rest on its first call, to keep ``import loopgrad`` quick."""
+"""The public function ``explain``.
+
+It imports the rest on its first call, to keep ``import loopgrad`` quick.
+"""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING

@@ -65,7 +65,10 @@ def shape_text(shape: tuple[int, ...]) -> str:
 
 
 def entry_grid(x: np.ndarray) -> list[list[str]]:
-    """The formatted entries of a small array, row by row. A large array gives one cell: its shape and norm."""
+    """The formatted entries of a small array, row by row.
+
+    A large array gives one cell: its shape and norm.
+    """
     if not is_small(np.shape(x)):
         return [[f"{shape_text(np.shape(x))}, norm {format_number(norm(x))}"]]
     return [[format_number(entry) for entry in row] for row in np.atleast_2d(np.squeeze(x))]

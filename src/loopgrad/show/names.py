@@ -159,7 +159,7 @@ class Names:
             self._visits, self._call, self._base = {}, None, None
 
     def stand_in(self, line: tuple[str, int], variables: Mapping[str, object]) -> None:
-        """For a typed formula, which has no frames: set the line that runs next, and the variables it reads."""
+        """For a typed formula, which has no frames: set the next line and the variables it reads."""
         self._stand_in_line = line
         self._stand_in_operands = [(name, x) for name, x in variables.items() if isinstance(x, _PLAIN)]
 
@@ -213,7 +213,7 @@ class Names:
         return _Frames(stack, user_frame or (stack[0] if stack else None), library_call)
 
     def _update_visits(self, stack: list[FrameType]) -> None:
-        """Read the variables of each frame that has returned since the last node, then of each running one."""
+        """Read the variables of the frames that returned since the last node, then of those that run."""
         for frame in [frame for frame in self._visits if frame not in stack]:
             self._read_locals(frame, self._visits.pop(frame), finished=True)  # it keeps its variables
         for depth, frame in enumerate(reversed(stack)):
@@ -238,7 +238,7 @@ class Names:
         return arg.op is CONSTANT or (arg.op is INPUT and arg not in self._ranks)
 
     def _note_operands(self, node: Node, frame: FrameType, depth: int) -> None:
-        """Record the plain variables that the running expression reads, and name the node's constants by them."""
+        """Record the plain variables that the running expression reads, and name constants after them."""
         reads = _reads_at(frame.f_code, frame.f_lasti)
         variables: list[Operand] = []
         for name in reads.direct + reads.nested:
@@ -310,7 +310,7 @@ def _is_numbers(x: object) -> TypeGuard[ArrayLike]:
 
 
 def _equal_values(known: ArrayLike, value: object) -> bool:
-    """Whether ``value`` could be the graph's copy of ``known``, perhaps rounded or with axes of size 1 added."""
+    """Whether ``value`` could be the graph's copy of ``known``, perhaps rounded or reshaped."""
     if not isinstance(value, _PLAIN) or np.size(known) != np.size(value):
         return False
     original, copied = np.squeeze(known), np.squeeze(value)

@@ -66,7 +66,10 @@ class Panel(NamedTuple):
 
 
 def line(axes: "Axes", x: ArrayLike, y: np.ndarray, **style: Any) -> None:
-    """Plot a curve with gaps where ``y`` is not finite. A point between two gaps is marked, or it would vanish."""
+    """Plot a curve with gaps where ``y`` is not finite.
+
+    A point between two gaps is marked, or it would vanish.
+    """
     is_finite = np.isfinite(y)
     is_isolated = is_finite & ~np.append(is_finite[1:], False) & ~np.append(False, is_finite[:-1])
     dots = is_finite if len(y) <= MOST_DOTS else is_isolated

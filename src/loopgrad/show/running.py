@@ -112,7 +112,7 @@ def _positional_names(f: Callable[..., object], count: int) -> list[str]:
 def numbers(
     given: Arguments, kinds: str = "fciu", names: Iterable[str] | None = None
 ) -> dict[Leaf, ArrayLike]:
-    """The numeric leaves whose ``dtype.kind`` is in ``kinds``, in the arguments called ``names`` or in all."""
+    """The numeric leaves whose ``dtype.kind`` is in ``kinds``, in the arguments ``names``, or in all."""
     found: dict[Leaf, ArrayLike] = {}
     for name in given if names is None else names:
         for i, leaf in enumerate(pytree.leaves(given[name])):
@@ -185,7 +185,7 @@ def run_for_all(f: Function, given: Arguments) -> Run:
         name, _ = leaf
         is_data = np.ndim(integers[leaf]) > 0 and name != next(iter(given))  # such as labels
         if isinstance(refusal, TracingError) and not is_data and _takes_a_float(f, given, leaf):
-            raise refusal  # as for math.exp(x): x need not be an integer, and would silently lose its gradient
+            raise refusal  # as for math.exp(x): x need not be an integer, and would lose its gradient
     return best
 
 

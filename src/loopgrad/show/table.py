@@ -22,7 +22,7 @@ MOST_ACROSS = 4  # entries of a vector that are printed in a row; a longer one b
 
 
 def table(circuit: Circuit, width: int) -> str:
-    """The table in at most ``width`` columns of text, with a row for each variable, and the circuit's notes."""
+    """The table in at most ``width`` columns of text, with a row for each variable, and any notes."""
     rows = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     rows.add_column("variable", overflow="fold", max_width=46)
     headings = ["step"] if circuit.cells else []

@@ -11,7 +11,7 @@ import re
 import unicodedata
 import warnings
 from collections.abc import Callable, Collection, Container, Mapping, Sequence
-from typing import NoReturn, TypeAlias
+from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 from rich.cells import cell_len
@@ -30,26 +30,33 @@ LARGEST_INTEGER = 2**31  # a literal of this size or more is read as a float
 
 Numeric: TypeAlias = Array | np.generic | float
 """A value in a formula: a number or an array, which may be traced."""
-Operation = Callable[..., Numeric]
+Operation: TypeAlias = Callable[..., Numeric]
 
-_UNARY = "square abs sign floor"
-_OURS = "sigmoid relu softplus softmax log_softmax logsumexp"
-FUNCTIONS: dict[str, dict[int, Operation]] = {
-    "ln": {1: np.log},
-    "sum": {1: np.sum, 2: np.sum},
-    "mean": {1: np.mean, 2: np.mean},
-    "norm": {1: np.linalg.norm},
-    "max": {1: np.max, 2: np.maximum},
-    "min": {1: np.min, 2: np.minimum},
-    "where": {3: np.where},
-    "cross_entropy": {2: functions.cross_entropy},
-}
-"""The functions that a formula may call, by name and then by their number of arguments."""
-# The smooth ufuncs, such as exp and tanh, are the ones whose results are worth saving.
-FUNCTIONS |= {op.name: {f.nin: f} for f, op in ops.UFUNCS.items() if op.save_for_backward}
-FUNCTIONS |= {name: {1: getattr(np, name)} for name in _UNARY.split()}
-FUNCTIONS |= {name: {2: getattr(np, name)} for name in ("maximum", "minimum", "dot", "outer")}
-FUNCTIONS |= {name: {1: getattr(functions, name)} for name in _OURS.split()}
+
+def _function_table() -> dict[str, dict[int, Operation]]:
+    """The functions that a formula may call, by name and then by their number of arguments."""
+    table: dict[str, dict[int, Operation]] = {}
+    table["ln"] = {1: np.log}
+    table["sum"] = {1: np.sum, 2: np.sum}
+    table["mean"] = {1: np.mean, 2: np.mean}
+    table["norm"] = {1: np.linalg.norm}
+    table["max"] = {1: np.max, 2: np.maximum}
+    table["min"] = {1: np.min, 2: np.minimum}
+    table["where"] = {3: np.where}
+    table["cross_entropy"] = {2: functions.cross_entropy}
+    for ufunc, op in ops.UFUNCS.items():
+        if op.save_for_backward:  # which is true of the smooth ones, such as exp and tanh
+            table[op.name] = {ufunc.nin: ufunc}
+    for name in ("square", "abs", "sign", "floor"):
+        table[name] = {1: getattr(np, name)}
+    for name in ("maximum", "minimum", "dot", "outer"):
+        table[name] = {2: getattr(np, name)}
+    for name in ("sigmoid", "relu", "softplus", "softmax", "log_softmax", "logsumexp"):
+        table[name] = {1: getattr(functions, name)}
+    return table
+
+
+FUNCTIONS = _function_table()
 CONSTANTS = {"pi": np.pi, "e": np.e}
 _OPERATORS: dict[type, Operation] = {
     ast.Add: np.add,
@@ -91,14 +98,16 @@ def _as_float(x: Numeric) -> Numeric:
     return x if getattr(x, "dtype", np.dtype(int)).kind == "f" else np.float64(x)
 
 
-def _take(array: Array, *positions: Numeric) -> Numeric:
+def _take(array: Array, *positions: Any) -> Numeric:
     """``array[positions]``, where a whole float such as the result of ``1 + 1`` counts as an integer."""
-    index = [int(x) if isinstance(x, float) and x.is_integer() else x for x in positions]
-    return operator.getitem(array, tuple(index))
+    return array[tuple(int(x) if isinstance(x, float) and x.is_integer() else x for x in positions)]
 
 
 class _Statement:
-    """One parsed statement, ``name = expression`` or a bare expression. Its mistakes raise ``FormulaError``."""
+    """One parsed statement, ``name = expression`` or a bare expression.
+
+    Its mistakes raise ``FormulaError``.
+    """
 
     def __init__(self, text: str) -> None:
         self.text = text
@@ -234,7 +243,7 @@ class _Statement:
 
 
 def _suggestion(name: str, known: Collection[str]) -> str:
-    """The question "did you mean ...? " with the closest of the ``known`` names, or nothing if none is close."""
+    """A question that suggests the closest of the ``known`` names; empty if none is close."""
     near = [x for x in known if x.lower() == name.lower()] or difflib.get_close_matches(name, list(known), 1)
     return f"did you mean {near[0]}? " if near else ""
 
@@ -282,7 +291,7 @@ def _parse_assignments(assignments: Sequence[str]) -> Arguments:
 
 
 def _move_constants_to_inputs(statements: list[_Statement], given: Arguments) -> list[_Statement]:
-    """Add statements such as ``x = 3`` to ``given``, so that they are differentiated, and return the others."""
+    """Add statements such as ``x = 3`` to ``given``, to be differentiated, and return the others."""
     remaining = []
     read_so_far: set[str] = set()
     for statement in statements:
@@ -299,7 +308,10 @@ def _move_constants_to_inputs(statements: list[_Statement], given: Arguments) ->
 
 
 def _split_assignments(assignments: Sequence[str]) -> list[str]:
-    """One string for each assignment. A shell cuts ``x = 3`` and ``x=[1, 2]`` at spaces, so words are rejoined."""
+    """One string for each assignment.
+
+    A shell cuts ``x = 3`` and ``x=[1, 2]`` at spaces, so words are rejoined.
+    """
     parts = re.split(r"[\s,;]+(?=[^\W\d]\w*\s*=)", " ".join(assignments).strip(" ,;"))
     return [unicodedata.normalize("NFC", part) for part in parts if part]
 

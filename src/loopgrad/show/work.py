@@ -96,7 +96,7 @@ class Work(Mapping[str, Quantity]):
 
     @property
     def output(self) -> str:
-        """The name of the result: the function's own variable, or else the letter that the derivation gives it.
+        """The name of the result: the function's own variable, or else the derivation's letter for it.
 
         Examples:
             >>> lg.explain(lambda x: x**2, 3.0).output
@@ -216,7 +216,7 @@ class Work(Mapping[str, Quantity]):
         return list(map(self._quantity, self._gates(name)))
 
     def _gates(self, name: str) -> list[Node]:
-        """The gates that a name has held: one of the user's names, or else one that the derivation made up."""
+        """The gates that a name has held: one of the user's names, or one that the derivation made up."""
         if name in self._gates_by_name:
             return self._gates_by_name[name]
         if shown := [x.gate for x in self._circuit.variables if name in (x.name, f"{x.name}#{x.version}")]:
@@ -298,7 +298,7 @@ class Work(Mapping[str, Quantity]):
         return latex.document(body) if document else body
 
     def svg(self, *, unroll: bool = False, neurons: bool = False, step: int | None = None) -> str:
-        """The circuit as an SVG picture, with each variable's value and gradient. It needs the ``explain`` extra.
+        """The circuit as an SVG picture, with its values and gradients. It needs the ``explain`` extra.
 
         Args:
             unroll: Draw each step of a scan, under the weights that the steps share. The default is one cell

@@ -1,4 +1,4 @@
-"""The building blocks of a circuit: operations that the engine lacks, and the ``Cell`` that stands for a scan.
+"""The building blocks of a circuit: operations the engine lacks, and the ``Cell`` that stands for a scan.
 
 ``wiring`` creates gates with these operations. They are never compiled or differentiated as such.
 """

@@ -57,7 +57,7 @@ def name_with_free_letter(nameless: Sequence[Symbol], letters: str, symbols: Seq
 
 
 def name_pre_activations(activation_of: Mapping[Symbol, Symbol], symbols: Sequence[Symbol]) -> None:
-    """Name the input of an activation a, or z if a is taken. Several are tagged by their results: a_i, a_f."""
+    """Name the input of an activation a, or z if a is taken. Several are tagged by their users: a_i, a_f."""
     taken = _taken_bases(symbols)
     letter = next((c for c in "az" if c not in taken), None)
     if letter is None:
@@ -67,7 +67,7 @@ def name_pre_activations(activation_of: Mapping[Symbol, Symbol], symbols: Sequen
 
 
 def tell_apart(symbols: Sequence[Symbol], given: set[Symbol]) -> None:
-    """Give versions to symbols that share a name. If just one of them is ``given``, it keeps the bare name."""
+    """Give versions to symbols that share a name. If just one is ``given``, it keeps the bare name."""
     by_name: dict[tuple[str, str], list[Symbol]] = {}
     for symbol in symbols:
         by_name.setdefault(name_parts(symbol.name), []).append(symbol)
@@ -113,7 +113,9 @@ def letter_axes(definitions: Mapping[Symbol, list[Piece]], taken: set[str]) -> N
     The batch axis gets n. The others get k, i, m and so on, from the output back, avoiding those ``taken``.
     """
     classes = _AxisClasses(definitions)
-    axes = [(symbol, axis) for symbol in reversed(definitions) for axis in reversed(range(len(symbol.shape)))]
+    axes = [
+        (symbol, axis) for symbol in list(definitions)[::-1] for axis in reversed(range(len(symbol.shape)))
+    ]
     time_classes = {classes.find((symbol, axis)) for symbol in definitions for axis in symbol.times}
     for symbol, axis in axes:
         if classes.find((symbol, axis)) in time_classes:

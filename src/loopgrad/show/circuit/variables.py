@@ -180,7 +180,7 @@ class Circuit:
         return Ref(self.of[cell.states[gate.params["state"]]], (step, *at))
 
     def _last_step(self, cell: Cell, at: Indices) -> Index:
-        """The time index of the final state. With lengths it is ``lengths[n] - 1``, for the row n of ``at``."""
+        """The time index of the final state. With lengths it is ``lengths[n] - 1``, for row n of ``at``."""
         if cell.lengths is None or cell.reverse or not at:
             return Index((), cell.last, "" if cell.reverse else "T")
         return self._lifter(Index()).as_index(cell.lengths, at[:1], cell.steps + 1) + -1
@@ -261,7 +261,7 @@ class Circuit:
         return Notation(self.output, taken, has_one_length and "T" not in taken, state_count)
 
     def _invent_names(self, shown: list[Variable]) -> None:
-        """Give each nameless variable a customary letter for its role, such as L for a loss and h for a state."""
+        """Give each nameless variable a customary letter for its role, such as h for a state."""
         if not self.is_scalar:
             naming.name_pre_activations({x: x.users[0] for x in shown if _is_pre_activation(x)}, shown)
         nameless = [variable for variable in shown if not variable.name]
@@ -308,14 +308,14 @@ class Circuit:
             self._name_states(cell)
 
     def _name_sequences(self, cell: Cell) -> None:
-        """Name an input sequence after the step's parameter, unless its own name is one letter: x[t], not xs[t]."""
+        """Name each input sequence as the step does (x[t], not xs[t]), unless its own name is one letter."""
         for port in cell.currents:
             sequence = self.of.get(self.sources[port].stops[0]) if port in self.sources else None
             if sequence and not sequence.pieces and len(self._plain_name(sequence.gate)) != 1:
                 sequence.name = self._plain_name(port) or sequence.name
 
     def _name_states(self, cell: Cell) -> None:
-        """Give each state one name for all steps, and write its initial value as the step before the first."""
+        """Give each state one name for all steps, and write its initial value as step 0."""
         for start, new, previous, final in zip(cell.starts, cell.states, cell.previous, cell.finals):
             if state := self.of.get(new):
                 name = naming.state_name(self._plain_name(new), self._plain_name(previous))

@@ -1,4 +1,4 @@
-"""The "Backward" section of a derivation: the chain rule for each variable, from the output back to the inputs.
+"""The "Backward" section of a derivation: the chain rule for each variable, from the output back.
 
 A gradient is written in one of two ways. In a small circuit of single numbers it is written *by paths*, as
 ``df/dx = ∂f/∂q · ∂q/∂p · ∂p/∂x``. Otherwise it is written *by users*, as ``dL/dx = dL/dp · ∂p/∂x``, and then

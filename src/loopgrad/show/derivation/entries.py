@@ -34,7 +34,7 @@ class Equation:
         return self
 
     def in_matrix_form(self) -> "Equation | None":
-        """The equation on whole arrays; itself if it has no indices to remove; None if it needs its indices."""
+        """The equation on whole arrays; itself if it has no indices to remove; None if it needs them."""
         side, *forms = self.forms
         if not isinstance(side, Ref):
             return self

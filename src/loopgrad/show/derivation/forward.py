@@ -8,7 +8,10 @@ from loopgrad.show.formulas.expressions import Opaque, Ref, Symbol
 
 
 def given(circuit: Circuit) -> list[Equation]:
-    """An equation with the value of each input. One whose name was shortened has its full path as a remark."""
+    """An equation with the value of each input.
+
+    One whose name was shortened has its full path as a remark.
+    """
     equations = []
     for variable in circuit.variables:
         if not variable.pieces:
@@ -20,7 +23,10 @@ def given(circuit: Circuit) -> list[Equation]:
 
 
 def definitions(variable: Variable, matrix: bool = False) -> list[Equation]:
-    """The equations that define a variable, one for each piece. With ``matrix``, in matrix form if possible."""
+    """The equations that define a variable, one for each piece.
+
+    With ``matrix``, in matrix form if possible.
+    """
     equations = []
     for piece in variable.pieces:
         indices = piece.indices

@@ -75,7 +75,7 @@ class Link:
         return Ref(self.top.symbol, self.top.indices, grad=True)
 
     def term(self, upstream: Expr, slope: Expr) -> Expr:
-        """This link's term in the chain rule, ``Σ upstream · slope``, for the given forms of the two factors."""
+        """This link's term in the chain rule, ``Σ upstream · slope``, from these two factors."""
         if upstream == ONE:
             term = slope
         elif slope == ONE and self.top.indices:  # between single numbers, the factor 1 is shown
@@ -93,7 +93,10 @@ def is_timed(variable: Variable) -> bool:
 
 
 def fresh_indices(variable: Variable) -> tuple[Index, ...]:
-    """Indices with new counters for every entry of ``variable``. Time gets one even if there is a single step."""
+    """Indices with new counters for every entry of ``variable``.
+
+    Time gets one even if there is a single step.
+    """
     first = [Index.of(Counter(variable.shape[0]))] if is_timed(variable) else []
     return (*first, *map(fresh_index, variable.shape[len(first) :]))
 
@@ -118,7 +121,7 @@ def gradient_blocks(variable: Variable) -> list[tuple[Index, ...]]:
 
 
 def _disjoint_slices(indices: list[Index], size: int) -> list[Index]:
-    """The distinct slices that ``indices`` take of one axis, or nothing if they do not split it into blocks."""
+    """The distinct slices that ``indices`` take of one axis, or none unless they split it into blocks."""
     distinct = {index.pattern: index for index in indices}
     has_lookup = any(isinstance(term, Lookup) for index in indices for term, _ in index.terms)
     if len(distinct) > MOST_BLOCKS or has_lookup or fresh_index(size).pattern in distinct:

@@ -57,7 +57,7 @@ def _array(circuit: Circuit, variable: Variable, t: int | None, grad: bool) -> n
 
 
 def whole_array_equation(circuit: Circuit, variable: Variable, t: int | None, grad: bool) -> Equation:
-    """An equation for a variable's value or gradient at step ``t``: its entries if it is small, or else its norm."""
+    """An equation for a value or a gradient at step ``t``: its entries, or its norm if it is large."""
     ref = Ref(variable, () if t is None else (Index((), t),), grad)
     value = _array(circuit, variable, t, grad)
     if is_small(value.shape):

@@ -124,7 +124,7 @@ def _introduction(cell: Cell, is_carried: bool, mask: Expr | None) -> Words:
 
 
 def _long_range_remark(side: Ref, step_jacobians: list[Link]) -> Words | None:
-    """A remark on vanishing gradients, if each entry of the state depends only on the same entry a step before."""
+    """A remark on vanishing gradients, if each entry of the state is carried on by itself."""
     for link in step_jacobians:
         if link.user is not side.symbol or link.counters:
             continue
@@ -150,7 +150,10 @@ def _long_range_remark(side: Ref, step_jacobians: list[Link]) -> Words | None:
 def _numbers_at_step(
     circuit: Circuit, state: Variable, at: tuple[Index, ...], t: int, form: Expr
 ) -> Equation:
-    """δ at step ``t`` in numbers, split into its two parts. A single number is also worked out from ``form``."""
+    """δ at step ``t`` in numbers, split into its two parts.
+
+    A single number is also worked out from ``form``.
+    """
     cell = state.own_cell
     equation = numbers.whole_array_equation(circuit, state, t, grad=True)
     if not is_small(state.gate.shape):

@@ -42,7 +42,7 @@ class Derivation:
             self.backward = [entry.in_matrix_form() for entry in self.backward]
 
     def sections(self) -> Iterator[tuple[str, list[Part]]]:
-        """Yield the title and the parts of each section, for outputs that cannot switch between time steps."""
+        """Yield each section's title and parts, for outputs that cannot switch between time steps."""
         yield "Given", [*self.given]
         yield "Forward", self._printed_parts(self.forward)
         yield "Backward", [*self.conventions, *self._printed_parts(self.backward)]
@@ -72,7 +72,7 @@ class Derivation:
         return [[" ".join(sentences)]]
 
     def _printed_parts(self, entries: list[Entry]) -> list[Part]:
-        """The parts of the entries, each followed by its numbers at every step, or at one step of a long scan."""
+        """The parts of the entries, with their numbers at every step, or at one step of a long scan."""
         parts: list[Part] = []
         for entry in entries:
             parts += entry.parts

@@ -1,24 +1,47 @@
-"""``gradient_flow``: one run of a loss in float64, and a look inside every scan."""
+"""The public function ``gradient_flow``, which runs a loss once and gives a ``Flow`` for each scan."""
 
 import inspect
 import os
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from loopgrad import nn
 from loopgrad.autodiff.record import Scanned
-from loopgrad.graph.core import Node
+from loopgrad.autodiff.scan_args import Request
 from loopgrad.graph.loop import Loop
+from loopgrad.pytree import PyTree
 from loopgrad.show import running
 from loopgrad.show.flow.result import FlowData
 from loopgrad.show.flow.scans import Tapped, Unrolled
 
 
 class Flow(FlowData):
-    """The gradient's way back through one scan, which can draw itself. Drawing is loaded on first use."""
+    """How the gradient of a loss flows back through one scan of T steps, as ``lg.gradient_flow`` gives it.
+
+    It prints as its title and its verdict, and in a notebook it displays itself as a page. Its numbers
+    (``states``, ``deltas``, ``norms``, ``values``, ``verdict`` and the rest) are those of its base class,
+    ``FlowData``.
+
+    Examples:
+        >>> def loss(w):
+        ...     return lg.scan(lambda h, _: (w * h, None), 1.0, steps=3)[0]
+        >>> (flow,) = lg.gradient_flow(loss, 0.5)
+        >>> flow.deltas
+        array([0.25, 0.5 , 1.  ])
+        >>> flow.save("flow.svg", labels=["a", "b", "c"])
+    """
 
     def save(self, path: str | os.PathLike[str], labels: Sequence[str] | None = None) -> None:
-        """Writes an .html page, or an .svg or .png picture. ``labels`` name the steps."""
+        """Write the flow as a page or a picture. It needs the ``explain`` extra.
+
+        Args:
+            path: The file, which ends in .html, .svg or .png.
+            labels: A name for each of the T steps, such as the words of a sentence. They are shaded by the
+                gradient.
+
+        Raises:
+            ValueError: If the suffix is none of these, or there is not one label for each step.
+            ImportError: If the ``explain`` extra is not installed.
+        """
         from loopgrad.show.flow import page
 
         page.save(path, [self], labels)
@@ -30,34 +53,69 @@ class Flow(FlowData):
         return plots.fragment(page.body([self]))
 
 
-def gradient_flow(loss: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Flow, ...]:
-    """One ``Flow`` for each scan that ``loss(*args, **kwargs)`` runs, in order, computed in float64.
+def gradient_flow(loss: Callable[..., object], /, *args: PyTree, **kwargs: PyTree) -> tuple[Flow, ...]:
+    """Measure how much of a loss's gradient reaches the state at each step of each scan.
 
-    ``loss`` returns one number, or a pair ``(number, anything)``. Its first argument holds the weights.
+    The loss is called once, with the weights and every scan in float64; a cast to float32 on the gradient's
+    way is skipped. Norms therefore hold down to 1e-300 for a float32 model too, where training would see 0
+    below 1e-38.
+
+    Args:
+        loss: A function that returns one real number, or a pair ``(number, anything)``.
+        *args: The arguments of ``loss``. The first holds the weights: a layer, an array, or a pytree of them.
+        **kwargs: Its keyword arguments.
+
+    Returns:
+        A ``Flow`` for each scan that the loss runs, in order: one for each layer and direction.
+
+    Raises:
+        TypeError: If ``loss`` does not return one real number, or it runs a scan under ``jvp``, or under
+            ``vmap`` with ``lengths`` for several rows.
+
+    Examples:
+        >>> def loss(w):
+        ...     h, _ = lg.scan(lambda h, _: (w * h, None), 1.0, steps=20)
+        ...     return h
+        >>> (flow,) = lg.gradient_flow(loss, 0.5)
+        >>> flow.trend, flow.reach
+        ('vanishes', 6)
     """
-    if not args and kwargs:
+    if not args and kwargs:  # find out which keyword argument is the first
         bound = inspect.signature(loss).bind(**kwargs)
         args, kwargs = bound.args, bound.kwargs
     f, given = running.by_name(loss, args, kwargs)
-    run = running.run(f, given, running.numbers(given, "fc", list(given)[: len(args[:1])]), wide=True)
+    weights = running.numbers(given, "fc", names=list(given)[:1] if args else [])
+    run = running.run(f, given, weights, wide=True)
     titles = _numbered([_title(scanned) for scanned in run.scans])
-    grads = run.grads if any(x.plain for x in run.scans) else _grads_of_scans(run)
-    return tuple(Flow(_opened(x, run, grads, title), x.request, title) for x, title in zip(run.scans, titles))
+    has_python_loop = any(scanned.plain for scanned in run.scans)
+    grads = run.grads if has_python_loop else _cotangents_of_scans(run)
+    return tuple(
+        Flow(_reader(scanned, run, grads, title), scanned.request, title)
+        for scanned, title in zip(run.scans, titles)
+    )
 
 
-def _grads_of_scans(run: running.Run) -> dict[Node, Any]:
-    """What reaches each scan's results. This is the run's last backward pass."""
-    scans = {x.node for x in run.scans}
-    places = [i for i, node in enumerate(run.nodes) if node in scans]
-    if not places:
+def _cotangents_of_scans(run: running.Run) -> running.Cotangents:
+    """The cotangents of each scan's results, from a backward pass that stops at the first scan.
+
+    This frees the scans' residuals, so the run can have no further backward pass.
+    """
+    scans = {scanned.node for scanned in run.scans}
+    positions = [i for i, node in enumerate(run.nodes) if node in scans]
+    if not positions:
         return {}
-    grads = run.grads_until(run.nodes[places[0] + 1 :], [run.nodes[places[0]]])
-    for i in places:
-        run.nodes[i].value = None  # its pullback holds all that the loop saved
+    first = positions[0]
+    grads = run.grads_until(run.nodes[first + 1 :], [run.nodes[first]])
+    for i in positions:
+        run.nodes[i].value = None  # a scan's value is its pullback, which holds all that the loop saved
     return {node: g for node, g in grads.items() if node in scans}
 
 
-def _opened(scanned: Scanned, run: running.Run, grads: dict[Node, Any], title: str) -> Tapped | Unrolled:
+def _reader(scanned: Scanned, run: running.Run, grads: running.Cotangents, title: str) -> Tapped | Unrolled:
+    """The reader of one scan's states and deltas.
+
+    Raises ``TypeError`` if a transformation has hidden them.
+    """
     node, request = scanned.node, scanned.request
     if scanned.plain:
         return Unrolled(scanned, run)
@@ -69,26 +127,31 @@ def _opened(scanned: Scanned, run: running.Run, grads: dict[Node, Any], title: s
     return Tapped(node, run, grads.get(node, ()))
 
 
-def _is_as_written(request: Any, loop: Loop, steps: int, **options: Any) -> bool:
+def _is_as_written(request: Request, loop: Loop, steps: int, **options: object) -> bool:
+    """Whether the recorded loop still has the states, steps and batch axis of the user's call."""
     rows_first = not loop.masked or not any(map(loop.axis, loop.carries))
     return rows_first and (len(loop.carries), steps) == (len(request.init), request.steps)
 
 
 def _title(scanned: Scanned) -> str:
-    request = scanned.request
-    owner = getattr(request.step, "__self__", None)
-    step = getattr(request.step, "__name__", "")
-    name = (
-        type(owner).__name__ if isinstance(owner, nn.Cell) else "scan" + f" of {step}" * step.isidentifier()
-    )
-    return name + ", reverse" * request.reverse
+    """A name for a scan: that of its cell's class or of its step function, with its direction."""
+    step = scanned.request.step
+    owner, step_name = getattr(step, "__self__", None), getattr(step, "__name__", "")
+    if isinstance(owner, nn.Cell):
+        name = type(owner).__name__
+    elif step_name.isidentifier():
+        name = f"scan of {step_name}"
+    else:
+        name = "scan"
+    return f"{name}, reverse" if scanned.request.reverse else name
 
 
 def _numbered(titles: list[str]) -> list[str]:
-    """Titles that repeat, as those of stacked layers do, with a count from 1."""
+    """Number the titles that repeat, as those of stacked layers do: "LSTMCell 1", "LSTMCell 2"."""
     numbered = []
     for i, title in enumerate(titles):
-        name, comma, direction = title.partition(",")
-        count = f" {titles[: i + 1].count(title)}" * (titles.count(title) > 1)
-        numbered.append(name + count + comma + direction)
+        if titles.count(title) > 1:
+            name, comma, direction = title.partition(",")
+            title = f"{name} {titles[: i + 1].count(title)}{comma}{direction}"
+        numbered.append(title)
     return numbered

@@ -164,6 +164,8 @@ def _shaded_labels(flow: FlowData, labels: Sequence[str], unseen_steps: Collecti
         spans.append(f"<span{mark} {attributes}>{escape(labels[t])}</span>")
     if max(map(len, labels)) > 1:
         kind = "words"
+    elif len(labels) <= MOST_LARGE_LETTERS:
+        kind = "few"
     else:
-        kind = "few" if len(labels) <= MOST_LARGE_LETTERS else "many"
+        kind = "many"
     return f'<p class="shaded {kind}">{"".join(spans)}</p>'

@@ -1,4 +1,7 @@
-"""The plots of gradient flow, each as a ``Panel`` that draws on one Matplotlib axes. ``page`` arranges them."""
+"""The plots of gradient flow, each as a ``Panel`` that draws on one Matplotlib axes.
+
+``page`` arranges them.
+"""
 
 import math
 import textwrap
@@ -31,7 +34,10 @@ Labels = Sequence[str] | None
 
 
 def _pooled(values: np.ndarray, reduce: np.ufunc) -> tuple[np.ndarray, np.ndarray]:
-    """Shorten axis 0 to ``MOST_POINTS`` by reducing equal stretches. Returns their starts and their results."""
+    """Shorten axis 0 to ``MOST_POINTS`` by reducing equal stretches.
+
+    Returns their starts and their results.
+    """
     starts = np.arange(0, len(values), max(1, math.ceil(len(values) / MOST_POINTS)))
     return starts, reduce.reduceat(values, starts) if len(values) else values
 

@@ -11,7 +11,7 @@ import numpy as np
 from loopgrad.autodiff.scan_args import Request
 from loopgrad.autodiff.tap import Arrays
 from loopgrad.pytree import PyTree
-from loopgrad.show.flow.gates import effect
+from loopgrad.show.flow.gates import describe_effect
 from loopgrad.show.flow.scans import Tapped, Unrolled
 from loopgrad.show.flow.steps import Steps, lined_up, norms
 from loopgrad.show.flow.verdict import Verdict, judge
@@ -54,7 +54,7 @@ class FlowData:
         self.title, self.steps = title, Steps(request.steps, scan.lengths, request.reverse)
         self._y_cotangents = scan.given[len(scan.states) :]
         self.states = self._structure.unflatten(
-            [np.array(self.steps.standing(*pair)) for pair in zip(scan.states, scan.first)]
+            [np.array(self.steps.fill_padding(*pair)) for pair in zip(scan.states, scan.initial)]
         )
         self.deltas = self._as_state_pytree(scan.deltas)
         self.norms = norms(scan.deltas, (self.steps.count,))
@@ -65,7 +65,7 @@ class FlowData:
         return self._structure.unflatten([np.array(g, np.promote_types(g.dtype, float)) for g in deltas])
 
     def _state_cotangents_at(self, flags: np.ndarray, leaving: Arrays) -> Arrays:
-        """The states' cotangents among ``leaving``, kept only where ``flags``, of shape ``(T, rows)``, is true."""
+        """The states' cotangents among ``leaving``, zeroed where ``flags``, ``(T, rows)``, is false."""
         return [np.where(lined_up(flags, g), g, 0) for g in leaving[: len(self._scan.states)]]
 
     def _final_cotangents(self) -> Arrays:
@@ -74,18 +74,20 @@ class FlowData:
 
     @cached_property
     def own(self) -> PyTree:
-        """The part of ``deltas`` that comes from the step's own outputs, and at a row's last step the final state.
+        """The part of ``deltas`` from the step's own outputs, and at a row's last step from the final state.
 
         It is a pytree like ``deltas``, and ``own + carried`` gives ``deltas``.
         """
-        return self._as_state_pytree(self._scan.alone(self._final_cotangents() + self._y_cotangents))
+        return self._as_state_pytree(
+            self._scan.deltas_within_steps(self._final_cotangents() + self._y_cotangents)
+        )
 
     @cached_property
     def carried(self) -> PyTree:
         """The part of ``deltas`` that is carried back from the next step, as a pytree like ``deltas``."""
         zeros = [np.zeros_like(g) for g in self._y_cotangents]
         exits = self._state_cotangents_at(self.steps.remaining > 0, self._scan.leaving)
-        return self._as_state_pytree(self._scan.alone(exits + zeros))
+        return self._as_state_pytree(self._scan.deltas_within_steps(exits + zeros))
 
     @cached_property
     def values(self) -> dict[str, np.ndarray]:
@@ -112,16 +114,16 @@ class FlowData:
 
     @property
     def effects(self) -> dict[str, str]:
-        """For each gate, such as "forget gate f": its mean level and what that does to the gradient, in words."""
+        """For each gate, such as "forget gate f": its mean level and its effect on the gradient, in words."""
         return {
-            self.called(name): effect(name, role, self.values[name], not self.steps.live.all())
+            self.called(name): describe_effect(name, role, self.values[name], not self.steps.live.all())
             for name, role in self._scan.gates.items()
             if role.kind != "activation"
         }
 
     @cached_property
     def shares(self) -> dict[str, np.ndarray]:
-        """For each weight that the step reads, such as ``"p['wh']"``: the norms of its ``terms``, shaped ``(T,)``."""
+        """For each weight that the step reads, such as ``"p['wh']"``: the ``(T,)`` norms of its terms."""
         names = list(self._scan.weights)
         sizes = [[norms([x], x.shape[:1]) for x in chunk] for chunk in self._scan.terms(names)]
         return {name: np.concatenate(parts) for name, parts in zip(names, zip(*sizes))}
@@ -181,7 +183,7 @@ class FlowData:
         if np.array_equal(latest, enters):  # it enters only there anyway
             return self.by_distance
         g_ys = [np.where(lined_up(latest, g, axis), g, 0) for g, axis in zip(self._y_cotangents, axes)]
-        return self.steps.by_distance(self._row_norms(self._scan.onward(finals + g_ys)))
+        return self.steps.by_distance(self._row_norms(self._scan.deltas_through_time(finals + g_ys)))
 
     @cached_property
     def _judged(self) -> Verdict:

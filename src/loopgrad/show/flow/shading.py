@@ -1,4 +1,4 @@
-"""Shading the labels of time steps by how much gradient reaches each, for pages, pictures and the terminal."""
+"""Shading the steps' labels by how much gradient reaches each, for pages, pictures and the terminal."""
 
 from collections.abc import Collection, Sequence
 

@@ -120,7 +120,8 @@ class _Judge:
     def _levels_off(self) -> Verdict:
         last = self.last_nonzero
         words = (
-            f"{self.subject} drops under {FADED:.0%} of its size in {_steps(self.reach + 1)}, but then holds: "
+            f"{self.subject} drops under {FADED:.0%} of its size in {_steps(self.reach + 1)}, "
+            "but then holds: "
             f"it reaches {_steps(last)} back, to the start, "
             f"where it is {self.ratio[last]:.3g} times its first size."
         )
@@ -142,7 +143,7 @@ class _Judge:
         return Verdict("vanishes", self.reach, words)
 
     def _holds(self) -> Verdict:
-        """The verdict on a gradient that gets all the way, with a forecast if it keeps shrinking or growing."""
+        """The verdict on a gradient that gets all the way, with a forecast if it keeps changing."""
         final, halfway = self.ratio[self.reach], self.ratio[self.reach // 2]
         is_level = 0.5 <= final <= 2 or 0.8 * halfway < final < 1.25 * halfway
         verb, fate = ("shrinks", "vanish") if final < 1 else ("grows", "explode")

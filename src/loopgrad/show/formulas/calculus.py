@@ -145,7 +145,7 @@ def only_nonzero_index(counter: Counter, expr: Expr) -> Index | None:
 
 
 def sum_over(counters: Sequence[Counter], body: Expr) -> Expr:
-    """The sum of ``body`` over the counters, with indicators eliminated and constant factors moved outside."""
+    """The sum of ``body`` over the counters, with indicators eliminated and constants moved outside."""
     for counter in reversed(counters):
         body = _sum_over_one(counter, body)
     return body

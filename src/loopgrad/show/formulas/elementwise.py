@@ -116,7 +116,7 @@ def entry_formula(node: Node, args: Sequence[Expr]) -> Expr:
 
 
 def _is_writable(node: Node) -> bool:
-    """Whether ``entry_formula`` can write ``node``: it is elementwise and real, and its parameters are numbers."""
+    """Whether ``entry_formula`` can write ``node``: it is elementwise and real, with numeric parameters."""
     plain = node.op in _ALGEBRA or all(isinstance(x, int | float) for x in node.params.values())
     return node.op.elementwise and plain and all(x.dtype.kind in "fiub" for x in (node, *node.args))
 

@@ -114,7 +114,7 @@ class Index:
 
     @property
     def pattern(self) -> tuple[int, tuple[tuple[int, int], ...]]:
-        """The offset and each term's size and stride: equal for indices that differ only in their counters."""
+        """The offset and each term's size and stride: the index apart from its counters."""
         return self.offset, tuple((term.size, stride) for term, stride in self.terms)
 
     def stays_within(self, size: int) -> bool:
@@ -148,7 +148,10 @@ class Number(Expr):
 
 @dataclass(frozen=True)
 class Ref(Expr):
-    """An entry of a symbol, or with ``grad`` of its gradient. With fewer indices than axes it is a subarray."""
+    """An entry of a symbol, or with ``grad`` of its gradient.
+
+    With fewer indices than axes it is a subarray.
+    """
 
     symbol: Symbol
     indices: tuple[Index, ...] = ()
@@ -217,7 +220,10 @@ class Apply(Expr):
 
 @dataclass(frozen=True)
 class Opaque(Expr):
-    """The entry ``result`` of an operation with no formula, such as ``solve``. It prints as ``label(args)``."""
+    """The entry ``result`` of an operation with no formula, such as ``solve``.
+
+    It prints as ``label(args)``.
+    """
 
     label: str
     args: tuple[Expr, ...]
@@ -226,7 +232,7 @@ class Opaque(Expr):
 
 @dataclass(frozen=True)
 class Delta(Expr):
-    """An indicator on indices: 1 if ``left == right``, or with ``up_to`` if ``left <= right``, and otherwise 0."""
+    """An indicator on indices: 1 if ``left == right`` (with ``up_to``, ``left <= right``), else 0."""
 
     left: Index
     right: Index
@@ -365,14 +371,17 @@ def multiply(*parts: Expr | Scalar) -> Expr:
 
 
 def _raised(base: Expr, exponent: Scalar) -> Expr:
-    """``base ** exponent``, omitting an exponent that changes nothing: 1, or a positive one on an indicator."""
+    """``base ** exponent``, omitting an exponent of 1, or a positive one on an indicator."""
     if exponent == 1 or (isinstance(base, Delta) and exponent > 0):
         return base
     return Power(base, number(exponent))
 
 
 def power(base: Expr | Scalar, exponent: Expr | Scalar) -> Expr:
-    """``base ** exponent``. A whole exponent is applied to a constant, to each factor, or to an inner power."""
+    """``base ** exponent``.
+
+    A whole exponent is applied to a constant, to each factor, or to an inner power.
+    """
     base, exponent = _as_expr(base), _as_expr(exponent)
     if not isinstance(exponent, Number):
         return Power(base, exponent)
@@ -453,7 +462,7 @@ def indices_of(expr: Expr) -> tuple[Index, ...]:
 
 
 def walk(expr: Expr) -> Iterator[Expr]:
-    """Yield ``expr`` and all its subexpressions, including arrays that serve as indices, like y in ``q[y]``."""
+    """Yield ``expr`` and all its subexpressions, including those in indices, like the y of ``q[y]``."""
     yield expr
     lookups = [term.ref for index in indices_of(expr) for term, _ in index.terms if isinstance(term, Lookup)]
     for part in (*parts_of(expr), *lookups):
@@ -554,7 +563,7 @@ def replace_part(expr: Expr, old: Expr, new: Expr) -> Expr:
 
 
 def complexity(expr: Expr) -> float:
-    """A rough measure of how much there is to read in ``expr``, used to choose the shortest of equal forms."""
+    """Roughly how much there is to read in ``expr``, used to choose the shortest of equal forms."""
     match expr:
         case Number(value):
             return 0.1 if value == -1 else 0.5  # a coefficient of -1 is only a sign

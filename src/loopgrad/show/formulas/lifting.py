@@ -194,7 +194,10 @@ class Lifter:
         index: Sequence[range | None],
         axes: Sequence[int] = (),
     ) -> Expr:
-        """``x[start::step][k] = x[start + step k]``. In a ``PICK``, ``ids`` name the positions on ``axes``."""
+        """``x[start::step][k] = x[start + step k]``.
+
+        In a ``PICK``, ``ids`` name the positions on ``axes``.
+        """
         inner = [i if part is None else i.scaled(part.step, part.start) for i, part in zip(at, index)]
         for axis, position in zip(axes, ids):
             inner[axis] = self.as_index(position, [], x.shape[axis])

@@ -94,7 +94,10 @@ class _Written(Expr):
 
 
 class Printer:
-    """Prints expressions when called. Each free counter has the same letter in all those given ``together``."""
+    """Prints expressions when called.
+
+    Each free counter has the same letter in all those given ``together``.
+    """
 
     def __init__(self, notation: Notation, style: Style, together: Sequence[Expr]) -> None:
         self.notation, self.style = notation, style
@@ -111,7 +114,10 @@ class Printer:
         return self._text(expr)[0]
 
     def terms(self, expr: Expr) -> list[str]:
-        """The printed terms of ``expr``, between which a line may break. All but the first start with a sign."""
+        """The printed terms of ``expr``, between which a line may break.
+
+        All but the first start with a sign.
+        """
         if not isinstance(expr, Add):
             return [self(expr)]
         first, *others = [self._at_least(Level.SIGNED, term) for term in expr.terms]
@@ -128,7 +134,7 @@ class Printer:
         ]
 
     def _choose_letter(self, counter: Counter, exprs: Sequence[Expr]) -> _Letter:
-        """An unused letter for ``counter``: preferably that of the axis it runs along, at worst a primed one."""
+        """An unused letter for ``counter``: preferably its axis's, and at worst a primed one."""
         axes = axes_of(counter, exprs)
         is_time = any(axis in symbol.times for symbol, axis in axes)
         preferred = "k"
@@ -323,7 +329,10 @@ class Printer:
         return self.style.indicator(left, "<=" if equal.up_to else "=", right)
 
     def _sum(self, expr: Sum) -> str:
-        """Print a reduction. It has limits if it runs over time, or if no axis in its body shows its range."""
+        """Print a reduction.
+
+        It has limits if it runs over time, or if no axis in its body shows its range.
+        """
         outer_letters = self.letters
         letter = self._choose_letter(expr.counter, [expr.body])
         self.letters = outer_letters | {expr.counter: letter}
@@ -338,20 +347,20 @@ class Printer:
 
 
 def _resolve_alias(ref: Ref) -> Ref:
-    """``ref`` in terms of what its symbol stands for, if anything: an initial state is printed as ``H[0]``."""
+    """``ref`` in terms of what its symbol stands for, if anything: an initial state becomes ``H[0]``."""
     alias = ref.symbol.stands_for
     return ref if alias is None else Ref(alias.symbol, alias.indices + ref.indices, ref.grad)
 
 
 def _split_coefficient(coefficient: Scalar) -> tuple[list[Expr], list[Expr]]:
     """The factors that a coefficient's absolute value puts above and below the line. A 1 is left out."""
-    size = abs(coefficient)
+    size = -coefficient if coefficient < 0 else coefficient
     top, bottom = (size.numerator, size.denominator) if isinstance(size, Fraction) else (size, 1)
     return [] if top == 1 else [number(top)], [] if bottom == 1 else [number(bottom)]
 
 
 def _needs_dot(factor: Expr) -> bool:
-    """Whether a factor would run into its neighbour without a dot, as numbers and names of several letters do."""
+    """Whether a factor would run into its neighbour without a dot, as numbers and long names do."""
     base = factor.base if isinstance(factor, Power) else factor
     if isinstance(base, Ref) and not base.grad:
         name = name_parts(base.symbol.name)[0]

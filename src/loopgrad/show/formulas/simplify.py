@@ -25,6 +25,7 @@ from loopgrad.show.formulas.expressions import (
     Expr,
     Index,
     Multiply,
+    Partial,
     Ref,
     Scalar,
     Sum,
@@ -101,6 +102,8 @@ def simplify(expr: Expr, products: Mapping[Symbol, Piece]) -> Expr:
     def inline(part: Expr, symbol: Symbol) -> Expr:
         if isinstance(part, Ref) and not part.grad and part.symbol is symbol:
             return products[symbol].at(part.indices)
+        if isinstance(part, Partial):  # ∂y/∂x names two variables, and is no formula in them
+            return part
         return map_parts(part, lambda inner: inline(inner, symbol))
 
     expr = tidy(expr)
@@ -151,7 +154,7 @@ def _collect_like_terms(terms: list[Expr]) -> list[Expr]:
 
 
 def _factor_sum(terms: list[Expr]) -> Expr:
-    """The sum of the terms, with the factors that all share in front: ``2ab - 2ac`` becomes ``2a (b - c)``."""
+    """The sum of the terms, with shared factors in front: ``2ab - 2ac`` becomes ``2a (b - c)``."""
     if len(terms) < 2:
         return add(*terms)
     coefficients, powers = zip(*map(powers_of, terms))
@@ -185,7 +188,7 @@ def _rewritings_by_deltas(term: Expr) -> Iterator[Expr]:
 
 
 def _rewritings_by_definitions(term: Expr, products: Mapping[Symbol, Piece]) -> Iterator[Expr]:
-    """Yield equal forms of a product, by multiplying and dividing it by ``variable / definition``, which is 1.
+    """Yield equal forms of a product, multiplied or divided by ``variable / definition``, which is 1.
 
     Cancellation then replaces a definition by its variable, or the reverse. The variable's indices are
     guessed from those that the term already uses.
@@ -207,7 +210,7 @@ def _rewritings_by_definitions(term: Expr, products: Mapping[Symbol, Piece]) -> 
 
 
 def _free_indices_by_size(refs: list[Ref], free: set[Counter]) -> dict[int, list[Index]]:
-    """For each axis size, the indices in ``refs`` that stay on such an axis and use only ``free`` counters."""
+    """For each axis size, the indices in ``refs`` that fit such an axis and use only ``free`` counters."""
     found = {1: [Index()]}
     for ref in refs:
         for index, size in zip(ref.indices, ref.symbol.shape):

@@ -1,4 +1,4 @@
-"""The characters and markup of formulas. ``printing.Printer`` calls a style for each construct that it prints.
+"""The characters and markup of formulas. ``printing.Printer`` calls a style for each construct.
 
 There are three styles: ``PLAIN`` for terminals, ``MARKED`` for pictures and ``LATEX``. Their methods take
 parts that are already printed. Names reach this module as letters, digits and underscores only, so none can
@@ -57,7 +57,10 @@ class Style:
         return self._indexed(symbol.name + (f"#{symbol.version}" if symbol.version else ""), indices)
 
     def state_gradient(self, state: Symbol | None, indices: Sequence[str]) -> str:
-        """δ, the gradient of a scan's state. ``state`` is given only where there are several to tell apart."""
+        """δ, the gradient of a scan's state.
+
+        ``state`` is given only where there are several to tell apart.
+        """
         return self._indexed("δ" + (f"_{self.symbol(state, [])}" if state else ""), indices)
 
     def kronecker(self, left: str, right: str) -> str:
@@ -74,7 +77,10 @@ class Style:
         return f"({text})"
 
     def fraction(self, top: str, top_is_tight: bool, bottom: str, bottom_is_tight: bool) -> str:
-        """``top / bottom``. A side is *tight* if it needs no brackets when the fraction is written on one line."""
+        """``top / bottom``.
+
+        A side is *tight* if it needs no brackets when the fraction is written on one line.
+        """
         if top.isdigit() and bottom.isdigit():
             return f"{top}/{bottom}"
         top = top if top_is_tight else self.brackets(top)
@@ -102,7 +108,7 @@ class Style:
         return f"1({left} {RELATIONS[relation]} {right})"
 
     def reduction(self, kind: str, letter: str, limits: tuple[str, str] | None, body: str) -> str:
-        """A sum, maximum or minimum over ``letter``, with its first and last value as ``limits`` if they are needed."""
+        """A sum, maximum or minimum over ``letter``, with ``limits`` on it where those are needed."""
         where = f"({letter}=0..{limits[1]})" if limits and limits[0] == "0" else letter
         return f"{'Σ' if kind == 'sum' else kind}_{where} {body}"
 
@@ -132,7 +138,10 @@ class Typeset(Style):
         return bool(symbol.version or ref.grad or (name_parts(symbol.name)[1] and _is_indexed(symbol)))
 
     def symbol(self, symbol: Symbol, indices: Sequence[str]) -> str:
-        """A variable. Its tag, like the hh of W_hh, is a subscript, or a superscript if indices need the room."""
+        """A variable.
+
+        Its tag, like the hh of W_hh, is a subscript, or a superscript if indices need the room.
+        """
         base, tag = name_parts(symbol.name)
         head = self.word(GREEK.get(base, base), italic=True)
         version = f"[{symbol.version}]" if symbol.version else ""

@@ -1,242 +1,262 @@
-"""The walk back through a program and its derivative, from entries that are not finite to their origin."""
+"""The walk back through a recorded run, from entries that are not finite to the sites where that began.
+
+Each node under suspicion has a boolean *mask* of its entries to blame. The walk visits the nodes in reverse,
+and passes each mask on to the entries of the operands that caused it (``entries.causes``). An entry that no
+operand explains is where the trouble began. A scan is entered one step at a time (``replay``). ``origin``
+words the result.
+"""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
-from loopgrad.autodiff.record import PULLBACK, differentiated
-from loopgrad.autodiff.tap import Tap, is_float
-from loopgrad.graph import ops
-from loopgrad.graph.core import CONSTANT, INPUT, ITEM, Graph, Node, axis_labels, constant
-from loopgrad.graph.loop import Role
+from loopgrad.autodiff.record import PULLBACK
+from loopgrad.autodiff.tap import Tap
+from loopgrad.graph.core import ITEM, Graph, Node
 from loopgrad.show.nonfinite.entries import causes
+from loopgrad.show.nonfinite.replay import Place, Step, copy_with_values, forward_node, replay_step
 
-Index = tuple[int, ...]
+Position = tuple[int, ...]
+"""The index of one entry of an array."""
 Blamed = list[tuple[Node, np.ndarray]]
-
-
-@dataclass
-class Place:
-    """Where nodes run: at the top of the program, or in one step of a scan."""
-
-    step: int | None = None
-    live: np.ndarray | None = None
-    axes: dict[Node, int | None] = field(default_factory=dict)
-    """The batch axis of the step's nodes."""
-
-    def axis_from_arguments(self, node: Node) -> int | None:
-        if node.op is ITEM:  # a cotangent has the axes of its operand
-            parent = node.args[0]
-            return (
-                self.axes.get(_forward(parent).args[node.params["index"]]) if parent.op is PULLBACK else None
-            )
-        args, out = axis_labels(node)
-        along = [x[axis] for x, arg in zip(args, node.args) if (axis := self.axes.get(arg)) is not None]
-        return next((i for i, x in enumerate(out) if x is not None and x in along), None)
-
-    def running(self, node: Node, mask: np.ndarray) -> np.ndarray:
-        """The part of ``mask`` in rows that run at this step."""
-        if self.live is None or (axis := self.axes.get(node)) is None:
-            return mask
-        return mask & self.live.reshape(-1, *[1] * (mask.ndim - axis - 1))
+"""Nodes, each with the mask of its entries to blame."""
 
 
 @dataclass
 class Site:
-    """An entry of a node's result, and the entry of a given array that it read, if that is to blame."""
+    """An entry of a node's result that is not finite."""
 
     node: Node
-    index: Index
+    index: Position
     place: Place
-    given: tuple[Node, Index] | None = None
+    given: tuple[Node, Position] | None = None
+    """The input or constant that the node read, and its entry, if that was not finite already."""
 
 
-def _forward(node: Node) -> Node:
-    return node.params["forward"] if node.op is PULLBACK else node
+class _BlamedState(NamedTuple):
+    """Entries of the state that enters step ``t``, which is the step's input number ``position``."""
+
+    t: int
+    position: int
+    mask: np.ndarray
 
 
-def _first(mask: np.ndarray) -> Index:
+def _first_true(mask: np.ndarray) -> Position:
     return tuple(map(int, np.unravel_index(np.argmax(mask), np.shape(mask))))
 
 
 class Blame:
-    """Sites are found latest first, so each attribute ends up with the earliest of its kind."""
+    """Walks back through ``nodes`` from the masks in ``start``, and keeps the sites that it finds.
 
-    def __init__(self, nodes: Sequence[Node], start: Blamed, pulls: dict[Node, Node]) -> None:
-        self.pulls = pulls
+    Sites are found latest first, so ``began``, ``turned`` and ``infinity`` each end up as the earliest of a
+    kind.
+    """
+
+    def __init__(self, nodes: Sequence[Node], start: Blamed, forward_nodes: dict[Node, Node]) -> None:
+        self.forward_nodes = forward_nodes
         """For each node of a backward pass, the forward node whose derivative it is part of."""
         self.operands: dict[Node, Node] = {}
-        """For an input of a step, the given array that it comes from."""
+        """For each input of a replayed step, the node outside all scans that it comes from."""
         self.began: Site | None = None
-        """Where finite numbers gave one that is not, or a given NaN was read."""
-        self.infinity: Site | None = None
-        """Where a given infinity was read. Masks are written with those, so it is the lesser suspect."""
+        """Where finite numbers gave one that is not, or where a NaN in the data was read."""
         self.turned: Site | None = None
         """Where infinities gave NaN."""
-        self._masks: dict[Node, Any] = dict(start)
-        self._entering: dict[Node, list[tuple[int, int, np.ndarray]]] = defaultdict(list)
+        self.infinity: Site | None = None
+        """Where an infinity in the data was read. Attention masks hold those, so it is the least suspect."""
+        self.masks: dict[Node, np.ndarray] = dict(start)
+        """The blame on each node that the walk has yet to reach."""
+        self.blamed_states: dict[Node, list[_BlamedState]] = defaultdict(list)
+        """For each scan, the blame that its backward pass has put on states of its forward pass."""
         with np.errstate(all="ignore"):
-            self._walk(nodes, Place())
+            self.walk(nodes, Place())
 
-    def _walk(self, nodes: Sequence[Node], place: Place) -> None:
-        for node in nodes if place.step is not None else ():
-            if node not in place.axes and node.dtype is not None:
-                place.axes[node] = place.axis_from_arguments(node)
-        items: dict[Node, Blamed] = defaultdict(list)
+    def walk(self, nodes: Sequence[Node], place: Place) -> None:
+        """Pass the blame back through ``nodes``, which are in running order."""
+        if place.step is not None:
+            for node in nodes:
+                if node not in place.axes and node.dtype is not None:
+                    place.axes[node] = place.infer_batch_axis(node)
+        items: dict[Node, Blamed] = defaultdict(list)  # the blamed results of each node that has several
         for node in reversed(nodes):
-            if "loop" in _forward(node).params:
-                if node in items or node in self._entering:
-                    self._scan(node, items.pop(node, []), place)
+            if "loop" in forward_node(node).params:
+                if node in items or node in self.blamed_states:
+                    _ScanWalk(self, node, place).run(items.pop(node, []))
             elif node.dtype is None:
-                inside = isinstance(getattr(node.params.get("rule"), "primal", None), Graph)
+                has_graph = isinstance(getattr(node.params.get("rule"), "primal", None), Graph)
+                through = self._through_custom_function if has_graph else self._through_operation
                 for item, mask in items.pop(node, ()):
-                    (self._custom if inside else self._operation)(node, item, mask, place)
-            elif node.op is ITEM and node in self._masks:
-                items[node.args[0]].append((node, self._masks.pop(node)))
-            elif node.args and node in self._masks:
-                self._operation(node, node, self._masks.pop(node), place)
+                    through(node, item, mask, place)
+            elif node.op is ITEM and node in self.masks:
+                items[node.args[0]].append((node, self.masks.pop(node)))
+            elif node.args and node in self.masks:
+                self._through_operation(node, node, self.masks.pop(node), place)
 
-    def _operation(self, node: Node, result: Node, mask: np.ndarray, place: Place) -> None:
+    def _through_operation(self, node: Node, result: Node, mask: np.ndarray, place: Place) -> None:
+        """Pass on the blame for ``result``, which is the node itself or one of its several results."""
         operands, began, turned = causes(node, mask, result.value)
         if turned.any():
-            self.turned = Site(result, _first(turned), place)
+            self.turned = Site(result, _first_true(turned), place)
         if began.any():
-            self.began = Site(result, _first(began), place)
-        for i, found in operands.items():
-            self._pass_on(Site(result, _first(mask), place), node.args[i], found)
+            self.began = Site(result, _first_true(began), place)
+        for i, entries in operands.items():
+            self.accuse(node.args[i], entries, Site(result, _first_true(mask), place))
 
-    def _custom(self, node: Node, result: Node, mask: np.ndarray, place: Place) -> None:
-        """Inside a step, a function with a rule of its own is a graph, which can be walked too."""
+    def _through_custom_function(self, node: Node, result: Node, mask: np.ndarray, place: Place) -> None:
+        """Walk through the body of a ``custom_vjp`` function, which inside a step is known as a graph."""
         graph = node.params["rule"].primal
-        copy = _with_values(graph, node.args, graph.values([arg.value for arg in node.args]))
-        self._pass_on(Site(result, _first(mask), place), copy[graph.outputs[result.params["index"]]], mask)
-        self._walk([copy[x] for x in graph.nodes], place)
+        copies = copy_with_values(graph, node.args, graph.values([arg.value for arg in node.args]))
+        output = copies[graph.outputs[result.params["index"]]]
+        self.accuse(output, mask, Site(result, _first_true(mask), place))
+        self.walk([copies[x] for x in graph.nodes], place)
 
-    def _pass_on(self, site: Site, arg: Node, mask: np.ndarray) -> None:
-        if (mask := site.place.running(arg, mask)).any():
-            self._masks[arg] = self._masks.get(arg, False) | mask
-            if not arg.args:
-                nan = mask & np.isnan(arg.value)
-                site.given = arg, _first(nan if nan.any() else mask)
-                setattr(self, "began" if nan.any() else "infinity", site)
+    def accuse(self, node: Node, mask: np.ndarray, reader: Site) -> None:
+        """Blame entries of a node that ``reader`` read.
 
-    def _scan(self, node: Node, items: Blamed, place: Place) -> None:
-        """Go back through a scan, or through its derivative, which runs from its results to its operands.
-
-        The walk starts from the last state, and from the first step at which each other result is to blame.
+        If it is an input or a constant, the trail ends here.
         """
-        scan, back = _forward(node), node.op is PULLBACK
-        tap = Tap(scan, [g.value for g in node.args] if back else ())
-        loop, count = tap.loop, len(tap.loop.step.inputs)
-        _, carries, xs = loop.split_inputs(range(count))
-        states, ys, _ = loop.split_outputs(range(len(tap.outputs)))
-        (sources, taken, sliced), (made, stacked) = (
-            ((node.args, states, ys), (carries, xs)) if back else ((scan.args, carries, xs), (states, ys))
-        )
-        times = range(tap.steps)[:: -1 if loop.reverse != back else 1]
-        carried = [np.zeros(sources[i].shape, bool) for i in taken]
-        due: dict[int, list[tuple[int, np.ndarray]]] = defaultdict(list)  # by the count of steps run before
+        mask = reader.place.in_live_rows(node, mask)
+        if not mask.any():
+            return
+        self.masks[node] = self.masks.get(node, False) | mask
+        if not node.args:
+            nans = mask & np.isnan(node.value)
+            if nans.any():
+                self.began = replace(reader, given=(node, _first_true(nans)))
+            else:
+                self.infinity = replace(reader, given=(node, _first_true(mask)))
+
+
+class _ScanWalk:
+    """The walk back through one scan, or through its ``PULLBACK``, which is a scan in the other direction.
+
+    So that one walk serves both, positions are those of a replayed ``Step``: ``carries_in`` and ``sliced``
+    index its ``given``, and ``carries_out`` and ``stacked`` its ``results``. A *turn* counts steps in the
+    order they ran.
+    """
+
+    def __init__(self, blame: Blame, node: Node, place: Place) -> None:
+        self.blame, self.node, self.place = blame, node, place
+        self.is_backward = node.op is PULLBACK
+        self.tap = tap = Tap(forward_node(node), [g.value for g in node.args] if self.is_backward else ())
+        self.inputs = tap.loop.split_inputs(range(len(tap.loop.inputs)))
+        outputs = tap.loop.split_outputs(range(len(tap.outputs)))
+        if self.is_backward:
+            self.carries_in, self.sliced = outputs.carries, outputs.ys
+            self.carries_out, self.stacked = self.inputs.carries, self.inputs.xs
+        else:
+            self.carries_in, self.sliced = self.inputs.carries, self.inputs.xs
+            self.carries_out, self.stacked = outputs.carries, outputs.ys
+        self.times = range(tap.steps)[:: -1 if tap.loop.reverse != self.is_backward else 1]
+        """The time index of each turn."""
+        self.carried = [np.zeros(node.args[i].shape, bool) for i in self.carries_in]
+        """The blame on each carry as it leaves the turn that is visited next."""
+        self.due: dict[int, list[tuple[int, np.ndarray]]] = defaultdict(list)
+        """For each turn, further blame on its results, as pairs of a position and a mask."""
+
+    def run(self, items: Blamed) -> None:
+        """Pass the blame on the scan's results ``items`` back to its operands."""
+        self._seed(items)
+        alike_since = self._alike_since()
+        turn = self.tap.steps - 1 if any(map(np.any, self.carried)) else max(self.due, default=-1)
+        while turn >= 0:
+            after = self.carried
+            self.carried = self._through_turn(turn)
+            if not any(map(np.any, self.carried)):
+                next_turn = -1
+            elif all(map(np.array_equal, self.carried, after)):
+                # Steps that look alike pass the blame on alike, so a long stretch of NaN is crossed at once.
+                next_turn = min(alike_since[turn], turn - 1)
+            else:
+                next_turn = turn - 1
+            turn = max([next_turn, *self.due])
+        for i, mask in zip(self.carries_in, self.carried):
+            initial = self.node.args[i]
+            # Data was blamed in the first step already, unless a row starts late or does not run at all.
+            if initial.args or self.tap.loop.masked or not self.times:
+                self.blame.accuse(initial, mask, Site(self.node, (), self.place))
+
+    def _seed(self, items: Blamed) -> None:
+        """Start the blame at the final carry, and at the first spoiled turn of each other result."""
         for item, mask in items:
-            self.infinity = Site(item, _first(mask), place)  # all to say if only a sum of terms overflows
-            if (i := item.params["index"]) in made:
-                carried[made.index(i)] = mask
-            elif i in stacked:
-                due[k := _first(mask[times])[0]].append((i, mask[times[k]]))
-            elif (spoiled := np.concatenate([*_spoiled(tap, i, mask, back)])[times]).any():
-                due[int(spoiled.argmax())].append((i, mask))
-        for t, i, mask in self._entering.pop(node, ()):
-            due[times.index(t)].append((len(tap.outputs) + i, mask))
+            # If only a sum over time overflows, and none of its terms, this site is all there is to report.
+            self.blame.infinity = Site(item, _first_true(mask), self.place)
+            i = item.params["index"]
+            if i in self.carries_out:
+                self.carried[self.carries_out.index(i)] = mask
+            elif i in self.stacked:
+                turn = _first_true(mask[self.times])[0]
+                self.due[turn].append((i, mask[self.times[turn]]))
+            else:
+                is_spoiled = self._spoiled_terms(i, mask)[self.times]
+                if is_spoiled.any():
+                    self.due[int(is_spoiled.argmax())].append((i, mask))
+        for t, position, mask in self.blame.blamed_states.pop(self.node, ()):
+            # A forward step's results list its inputs after its outputs.
+            self.due[self.times.index(t)].append((len(self.tap.outputs) + position, mask))
 
-        alike = _alike_since(
-            tap, times, tap.entering + (loop.split_outputs(tap.leaving).carries if back else [])
+    def _spoiled_terms(self, i: int, mask: np.ndarray) -> np.ndarray:
+        """For result ``i``, a sum over time: whether each step's term is not finite in any masked entry."""
+        tap = self.tap
+        chunks = (
+            tap.chunks([], [tap.loop.step.inputs[i]]) if self.is_backward else tap.chunks([tap.outputs[i]])
         )
-        k = tap.steps - 1 if any(map(np.any, carried)) else max(due, default=-1)
-        while k >= 0:
-            inner, inputs, given, results, nodes = _step(self, tap, t := times[k], node, place)
-            idle = [mask & ~inner.running(given[i], mask) for i, mask in zip(taken, carried)]
-            for i, mask in [*zip(made, [a & ~b for a, b in zip(carried, idle)]), *due.pop(k, ())]:
-                self._pass_on(Site(node, (), inner), results[i], mask & ~np.isfinite(results[i].value))
-            self._walk(nodes, inner)
-            before = [self._masks.pop(given[i], False) | still for i, still in zip(taken, idle)]
-            reads = [(inputs[i], scan.args[i]) for i in xs] + [(given[i], sources[i]) for i in sliced if back]
-            for x, whole in reads:
-                if x in self._masks:
-                    self._masks[whole] = self._masks.get(whole, False) | np.zeros(whole.shape, bool)
-                    self._masks[whole][t] |= self._masks.pop(x)
-            self._entering[scan] += [
-                (t, i, self._masks.pop(inputs[i])) for i in carries if inputs[i] in self._masks
-            ]
-            # Steps that look alike pass the blame on alike, so a long stretch of NaN is crossed at once.
-            settled, carried = all(map(np.array_equal, before, carried)), before
-            skip = -1 if not any(map(np.any, carried)) else min(alike[k], k - 1) if settled else k - 1
-            k = max([skip, *due])
-        for i, mask in zip(taken, carried):
-            if sources[i].args or loop.masked or not times:  # a row may start late, or not at all
-                self._pass_on(Site(node, (), place), sources[i], mask)
+        flags = []
+        for chunk in chunks:
+            (terms,) = (chunk.cotangents | chunk.values).values()
+            flags.append((mask & ~np.isfinite(terms)).any(tuple(range(1, terms.ndim))))
+        return np.concatenate(flags)
 
+    def _alike_since(self) -> np.ndarray:
+        """For each turn, the turn since which the same rows run and the same carries are NaN or infinite."""
+        tap = self.tap
+        carries = list(tap.entering)
+        if self.is_backward:
+            carries += tap.loop.split_outputs(tap.leaving).carries
+        patterns = [test(x) for x in carries for test in (np.isnan, np.isinf)]
+        if tap.lengths is not None:
+            patterns.append(np.arange(tap.steps)[:, None] < tap.lengths)
+        changes = np.zeros(tap.steps, bool)
+        for pattern in patterns:
+            by_turn = pattern[:: self.times.step]
+            changes[1:] |= (by_turn[1:] != by_turn[:-1]).any(tuple(range(1, by_turn.ndim)))
+        return np.maximum.accumulate(np.where(changes, np.arange(tap.steps), 0))
 
-def _spoiled(tap: Tap, i: int, mask: np.ndarray, back: bool) -> Iterator[np.ndarray]:
-    """For a result that is a sum over time: whether each step's term is not finite in the masked entries."""
-    for chunk in tap.chunks([], [tap.loop.step.inputs[i]]) if back else tap.chunks([tap.outputs[i]]):
-        (terms,) = (chunk.cotangents | chunk.values).values()
-        yield (mask & ~np.isfinite(terms)).any(tuple(range(1, terms.ndim)))
+    def _through_turn(self, turn: int) -> list[np.ndarray]:
+        """Walk back through one replayed step, and return the blame on each carry that entered it."""
+        blame, t = self.blame, self.times[turn]
+        step = replay_step(self.tap, t, self.node, self.place)
+        blame.forward_nodes |= step.forward_nodes
+        for i in self.inputs.carries + self.inputs.xs:
+            operand = self.tap.scan.args[i]
+            blame.operands[step.inputs[i]] = blame.operands.get(operand, operand)
 
+        # A row that does not run at this step hands its carry on unchanged, and so also its blame.
+        carries = [step.given[i] for i in self.carries_in]
+        live = [step.place.in_live_rows(x, mask) for x, mask in zip(carries, self.carried)]
+        idle = [mask & ~running for mask, running in zip(self.carried, live)]
+        for i, mask in [*zip(self.carries_out, live), *self.due.pop(turn, ())]:
+            result = step.results[i]
+            blame.accuse(result, mask & ~np.isfinite(result.value), Site(self.node, (), step.place))
+        blame.walk(step.nodes, step.place)
+        entering = [blame.masks.pop(x, False) | mask for x, mask in zip(carries, idle)]
+        self._blame_operands(step, t)
+        return entering
 
-def _alike_since(tap: Tap, times: range, states: list[np.ndarray]) -> np.ndarray:
-    """For each step, in the order run: since when the same rows run and the same entries are not finite."""
-    changes = np.zeros(tap.steps, bool)
-    signs = [test(x) for x in states for test in (np.isnan, np.isinf)]
-    signs += [] if tap.lengths is None else [np.arange(tap.steps)[:, None] < tap.lengths]
-    for sign in (sign[:: times.step] for sign in signs):
-        changes[1:] |= (sign[1:] != sign[:-1]).any(tuple(range(1, sign.ndim)))
-    return np.maximum.accumulate(np.where(changes, np.arange(tap.steps), 0))
-
-
-def _with_values(graph: Graph, inputs: Sequence[Node], values: dict[Node, Any]) -> dict[Node, Node]:
-    """A copy of the graph on these inputs, whose nodes hold their values."""
-    copy = dict(zip(graph.inputs, inputs))
-    for x in graph.nodes:
-        value = None if x.dtype is None else values.get(x, x.value)
-        copy[x] = Node(x.op, tuple(copy[arg] for arg in x.args), x.params, x.shape, x.dtype, value)
-        copy[x].name, copy[x].line = x.name, x.line
-    return copy
-
-
-def _step(blame: Blame, tap: Tap, t: int, node: Node, outer: Place) -> tuple[Any, ...]:
-    """Step ``t`` as a program with values: its place, the step's inputs, what this pass is given, what it
-    makes, and its nodes. A backward pass is given the outputs' cotangents, and makes those of the inputs."""
-    loop, step, scan = tap.loop, tap.loop.step, tap.scan
-    changing = [port.node for port in loop.carries + loop.xs]
-    read = [x for x in (*changing, *step.nodes) if x.dtype is not None and x.op is not CONSTANT]
-    values = {x: value[0] for x, value in tap.inside(read, [], slice(t, t + 1)).values.items()}
-    inputs = []
-    for port, operand in zip(loop.inputs, scan.args):
-        if port.role is Role.CONST:
-            inputs.append(operand)
-            continue
-        x, is_state = port.node, port.role is Role.CARRY
-        is_given = not operand.args and (not is_state or t == (tap.steps - 1) * loop.reverse)
-        op = CONSTANT if operand.op is CONSTANT and not is_state else INPUT
-        inputs.append(Node(op, () if is_given else (scan,), {}, x.shape, x.dtype, values[x]))
-        inputs[-1].name, blame.operands[inputs[-1]] = x.name, blame.operands.get(operand, operand)
-    copy = _with_values(step, inputs, values)
-    place = Place(t if outer.step is None else outer.step, None if tap.lengths is None else t < tap.lengths)
-    for x in read:  # a single row is not looked for, and has the first axis
-        single = not loop.rows and x.shape[:1] == (1,) and (loop.masked or len(x.shape) > 1)
-        place.axes[copy[x]] = 0 if single else tap.axis(x)
-    nodes, outputs = [copy[x] for x in step.nodes], [copy[y] for y in step.outputs]
-    if node is scan:
-        return place, inputs, inputs, outputs + inputs, nodes
-    given = [Node(INPUT, (node,), {}, y.shape, y.dtype, g[t]) for y, g in zip(outputs, tap.leaving)]
-    for i, (port, y) in enumerate(zip(loop.outputs, outputs)):
-        place.axes[given[i]] = 0 if loop.masked and port.role is Role.CARRY else place.axes.get(y)
-        if port.role is Role.TOTAL:  # its cotangent is the same in every step
-            given[i] = node.args[i]
-    wanted = [x for x in inputs if x.op is not CONSTANT and is_float(x)]
-    found, backward, pulls = differentiated(nodes, list(zip(outputs, given)), wanted)
-    blame.pulls |= pulls
-    results = [found.get(x) or constant(ops.zeros(x.shape, x.dtype)) for x in inputs]
-    return place, inputs, given, results, nodes + backward
+    def _blame_operands(self, step: Step, t: int) -> None:
+        """Move the blame on a step's slices to the whole sequences, and set aside that on forward states."""
+        masks, scan = self.blame.masks, self.tap.scan
+        slices = [(step.inputs[i], scan.args[i]) for i in self.inputs.xs]
+        if self.is_backward:
+            slices += [(step.given[i], self.node.args[i]) for i in self.sliced]
+        for part, sequence in slices:
+            if part in masks:
+                masks[sequence] = masks.get(sequence, False) | np.zeros(sequence.shape, bool)  # a new array
+                masks[sequence][t] |= masks.pop(part)
+        self.blame.blamed_states[scan] += [
+            _BlamedState(t, i, masks.pop(step.inputs[i]))
+            for i in self.inputs.carries
+            if step.inputs[i] in masks
+        ]

@@ -16,7 +16,7 @@ from loopgrad.graph.core import CONSTANT, INPUT, ITEM, Node, constant
 from loopgrad.pytree import PyTree
 from loopgrad.show import running
 from loopgrad.show.names import Line
-from loopgrad.show.nonfinite.blame import Blame, Index, Site
+from loopgrad.show.nonfinite.blame import Blame, Position, Site
 
 LONGEST_SOURCE = 120  # characters of the user's line that are quoted
 # What to call the operations whose own names would mean little to a user.
@@ -145,11 +145,11 @@ class _Reporter:
         )
 
     def _is_in_derivative(self, site: Site) -> bool:
-        return site.node in self.blame.pulls
+        return site.node in self.blame.forward_nodes
 
     def _user_node(self, site: Site) -> Node:
         """The operation that the user wrote: the site's own, or the one whose derivative it is part of."""
-        node = self.blame.pulls.get(site.node, site.node)
+        node = self.blame.forward_nodes.get(site.node, site.node)
         return node.args[0] if node.op is ITEM else node
 
     def _value(self, site: Site) -> complex:
@@ -186,7 +186,7 @@ class _Reporter:
             step, row = self._guess_step_and_row(node, index)
         return step, None if row is None else row + self.first_row
 
-    def _guess_step_and_row(self, node: Node, index: Index) -> tuple[int | None, int | None]:
+    def _guess_step_and_row(self, node: Node, index: Position) -> tuple[int | None, int | None]:
         """Read the step and row from an index outside any scan, if the leading sizes are a scan's T or B."""
         for params in (x.params for x in self.run.nodes if "loop" in x.params):
             steps, rows = params["steps"], params["loop"].rows
@@ -208,7 +208,7 @@ class _Reporter:
         numbers += [str(n) for n in node.params.values() if isinstance(n, int | float)]
         return f"({', '.join(numbers)})"
 
-    def _given_entry(self, leaf: Node, index: Index, is_row_known: bool) -> str:
+    def _given_entry(self, leaf: Node, index: Position, is_row_known: bool) -> str:
         """Name an input or a constant, with the index of the entry unless the step and row say enough."""
         outer = self.blame.operands.get(leaf, leaf)
         name = self.run.weights.get(outer) or leaf.name or outer.name

@@ -1,17 +1,47 @@
+// The script of the page that steps through a derivation. It computes nothing: the page already holds every picture,
+// in both notations and with the numbers of every time step. This only chooses what is visible and highlighted.
+//
+// The derivation is a list of entries: the inputs, then each variable's value (forward), then each gradient (backward).
+// An entry, a box and an arrow refer to the same variable by its number, in data-variable, data-source or data-target.
 "use strict";
+
+const NO_VARIABLE = "-1"; // the source of a bundle of arrows
+const SCROLL_MARGIN = 16; // pixels kept clear round a box that is scrolled into view
+const DRAG_THRESHOLD = 5; // pixels that the mouse may move during a click
+const ZOOM_STEP = 1.25;
+const MOST_ZOOM = 3;
+const MOST_FITTED_ZOOM = 1.1;
+
 const all = (selector, root = document) => [...root.querySelectorAll(selector)];
 const byId = (id) => document.getElementById(id);
 const clamp = (x, low, high) => Math.max(low, Math.min(high, x));
+
 const entries = all(".entry");
-const [room, card, step, view, indices] = ["picture", "card", "step", "view", "indices"].map(byId);
-const picture = () => all("#picture > * > svg").find((svg) => svg.getClientRects().length);
-let position = 0, scale = 1, fitting = readable, opened = null;
+const article = document.querySelector("article");
+const pane = byId("picture");
+const card = byId("card");
+const stepMenu = byId("step");
+const viewMenu = byId("view");
+const notationSwitch = byId("indices");
 
-// Where in the sequence a variable gets its value, or its gradient. -1: it has no such turn.
-const turn = (phase, variable) =>
-  entries.findIndex((entry) => entry.dataset.phase === phase && entry.dataset.variable === variable);
+let position = 0; // of the current entry
+let chosenBox = null; // the box that the reader has clicked, if any
+let scale = 1;
+let fitRule = readableScale; // finds the scale again when the pane or the picture changes; null after zooming by hand
 
-function go(wanted, box = null) {
+function visiblePicture() {
+  return all("#picture > * > svg").find((svg) => svg.getClientRects().length);
+}
+
+// Stepping through the entries
+
+// The position of the entry in which a variable gets its value or its gradient, or -1 if there is none.
+function positionOf(phase, variable) {
+  return entries.findIndex((entry) => entry.dataset.phase === phase && entry.dataset.variable === variable);
+}
+
+// Makes an entry the current one, and shows the card of `box`, if one is given.
+function goTo(wanted, box = null) {
   position = clamp(wanted, 0, entries.length - 1);
   const { phase, variable } = entries[position].dataset;
   document.body.dataset.phase = phase;
@@ -19,168 +49,298 @@ function go(wanted, box = null) {
     entry.classList.toggle("now", i === position);
     entry.classList.toggle("later", i > position);
   });
+  updateBoxes(phase, variable);
+  updateArrows(phase, variable);
+  updateHeader(phase);
+  scrollToEntry();
+  showCard(box);
+  scrollToCurrentBox();
+  saveState();
+}
+
+// Highlights the current variable's boxes, and hides the numbers that have not been computed yet.
+function updateBoxes(phase, variable) {
   for (const box of all(".box")) {
     const own = box.dataset.variable;
-    const given = "given" in box.dataset;
-    box.classList.toggle("now", phase === "given" ? given : own === variable && !(given && phase === "forward"));
-    box.classList.toggle("no-value", !given && turn("forward", own) > position);
-    box.classList.toggle("no-grad", turn("backward", own) > position);
+    const isGiven = "given" in box.dataset;
+    const isCurrent = phase === "given" ? isGiven : own === variable && !(isGiven && phase === "forward");
+    box.classList.toggle("now", isCurrent);
+    box.classList.toggle("no-value", !isGiven && positionOf("forward", own) > position);
+    box.classList.toggle("no-grad", positionOf("backward", own) > position);
   }
+}
+
+// Highlights the arrows that the current entry uses, and hides labels until the backward pass reaches them.
+function updateArrows(phase, variable) {
   for (const arrow of all(".arrow, .label")) {
-    const { source } = arrow.dataset; // -1 for a bundle of arrows, which waits for the end
-    const waits = (source === "-1" ? entries.length - 1 : turn("backward", source)) > position;
-    arrow.classList.toggle("now", arrow.dataset[phase === "forward" ? "target" : "source"] === variable);
-    arrow.classList.toggle("no-grad", waits);
-    arrow.classList.toggle("no-slope", waits && !arrow.closest("[data-view=neurons]"));
+    const { source, target } = arrow.dataset;
+    const reachedAt = source === NO_VARIABLE ? entries.length - 1 : positionOf("backward", source);
+    const isWaiting = reachedAt > position;
+    arrow.classList.toggle("now", (phase === "forward" ? target : source) === variable);
+    arrow.classList.toggle("no-grad", isWaiting);
+    // Between neurons the slopes are the weights, which are known from the start.
+    arrow.classList.toggle("no-slope", isWaiting && !arrow.closest("[data-view=neurons]"));
   }
-  const alike = entries.filter((entry) => entry.dataset.phase === phase);
-  const count = `${alike.indexOf(entries[position]) + 1} of ${alike.length}`;
-  byId("status").textContent = { given: "The inputs", forward: `Forward, ${count}`, backward: `Backward, ${count}` }[phase];
+}
+
+function updateHeader(phase) {
+  const inPhase = entries.filter((entry) => entry.dataset.phase === phase);
+  const count = `${inPhase.indexOf(entries[position]) + 1} of ${inPhase.length}`;
+  const status = { given: "The inputs", forward: `Forward, ${count}`, backward: `Backward, ${count}` };
+  byId("status").textContent = status[phase];
   // A button that was really disabled would lose the focus.
   byId("first").ariaDisabled = byId("back").ariaDisabled = position === 0;
   byId("last").ariaDisabled = byId("next").ariaDisabled = position === entries.length - 1;
-  const tall = entries[position].offsetHeight > all("article")[0].clientHeight;
-  entries[position].scrollIntoView({ block: position ? (tall ? "start" : "center") : "nearest" });
-  open(box);
-  follow();
-  try {
-    history.replaceState({ position, step: step.value, view: view.value, indices: indices.checked }, "");
-  } catch {} // browsers limit how often this may be called
 }
 
-function follow() {
-  const now = all(".box.now", picture());
-  const box = opened ?? now.find((item) => !("given" in item.dataset)) ?? now[0];
-  if (box) reveal(box);
+function scrollToEntry() {
+  const entry = entries[position];
+  let block = "center";
+  if (position === 0) {
+    block = "nearest";
+  } else if (entry.offsetHeight > article.clientHeight) {
+    block = "start";
+  }
+  entry.scrollIntoView({ block });
 }
 
-// Firefox's scrollIntoView misplaces the parts of an SVG.
-function reveal(box) {
-  const { left, right, top, bottom } = box.getBoundingClientRect(), pane = room.getBoundingClientRect();
-  const by = (start, end, size) => Math.min(start - 16, Math.max(0, end + 16 - size));
-  room.scrollBy(by(left - pane.left, right - pane.left, room.clientWidth), by(top - pane.top, bottom - pane.top, room.clientHeight));
+function scrollToCurrentBox() {
+  const current = all(".box.now", visiblePicture());
+  const box = chosenBox ?? current.find((item) => !("given" in item.dataset)) ?? current[0];
+  if (box) scrollToBox(box);
 }
 
-// Shows a box's numbers, in the half of the pane that the box is not in.
-function open(box) {
+// Scrolls the pane as little as it takes. Firefox's scrollIntoView misplaces the parts of an SVG.
+function scrollToBox(box) {
+  const inner = box.getBoundingClientRect();
+  const outer = pane.getBoundingClientRect();
+  const distance = (start, end, size) => Math.min(start - SCROLL_MARGIN, Math.max(0, end + SCROLL_MARGIN - size));
+  pane.scrollBy(
+    distance(inner.left - outer.left, inner.right - outer.left, pane.clientWidth),
+    distance(inner.top - outer.top, inner.bottom - outer.top, pane.clientHeight),
+  );
+}
+
+// Shows a box's numbers, in the half of the pane that the box is not in. With null, closes the card.
+function showCard(box) {
   const numbers = box?.querySelector(".card");
-  opened = box;
+  chosenBox = box;
   card.hidden = !numbers;
   if (!numbers) return;
   card.replaceChildren(numbers.cloneNode(true));
   card.firstChild.removeAttribute("display");
-  const [inner, outer] = [box, room].map((item) => item.getBoundingClientRect());
+  const inner = box.getBoundingClientRect();
+  const outer = pane.getBoundingClientRect();
   card.className = inner.top + inner.bottom > outer.top + outer.bottom ? "high" : "low";
 }
 
-// Everything follows from the menus. Scans may differ in length, so each shows the nearest step that it has.
-function show() {
-  const distance = (item) => Math.abs(item.dataset.step - step.value);
+// Goes to the entry for a box's value, or during the backward pass to that for its gradient, if it has one.
+function chooseBox(box) {
+  const phases = document.body.dataset.phase === "backward" ? ["backward", "forward"] : ["forward"];
+  goTo(Math.max(...phases.map((phase) => positionOf(phase, box.dataset.variable))), box);
+}
+
+// The menus
+
+// Makes the page agree with the menus, and with the size of the window.
+function refresh() {
+  showTimeStep();
+  document.body.dataset.notation = notationSwitch.checked ? "indices" : "matrix";
+  for (const item of all("[data-view]")) item.hidden = item.dataset.view !== viewMenu.value;
+  makeWideEquationsFocusable();
+  zoom(fitRule ? fitRule() : scale, fitRule);
+  goTo(position, visiblePicture().contains(chosenBox) ? chosenBox : null);
+}
+
+// Scans may differ in length, so each text shows the nearest time step that it has.
+function showTimeStep() {
+  const distance = (item) => Math.abs(item.dataset.step - stepMenu.value);
   for (const parent of new Set(all("[data-step]").map((item) => item.parentNode))) {
     const versions = all(":scope > [data-step]", parent);
     const nearest = versions.reduce((a, b) => (distance(b) < distance(a) ? b : a));
     for (const item of versions) item.style.display = item === nearest ? "block" : "none";
   }
-  document.body.dataset.notation = indices.checked ? "indices" : "matrix";
-  for (const item of all("[data-view]")) item.hidden = item.dataset.view !== view.value;
-  const cut = all(".equation").map((item) => [item, item.scrollWidth > item.clientWidth]);
-  for (const [item, isCut] of cut) isCut ? (item.tabIndex = 0) : item.removeAttribute("tabindex");
-  zoom(fitting?.() ?? scale, fitting);
-  go(position, picture().contains(opened) ? opened : null);
 }
 
-function whole() {
-  const { width, height } = picture().viewBox.baseVal;
-  return Math.min((room.offsetWidth - 2) / width, (room.offsetHeight - 2) / height, 1.1);
+// An equation that is cut off can be reached with Tab, and then scrolled with the arrow keys.
+function makeWideEquationsFocusable() {
+  const equations = all(".equation");
+  const isCutOff = equations.map((item) => item.scrollWidth > item.clientWidth); // measure all before changing any
+  equations.forEach((item, i) => {
+    if (isCutOff[i]) {
+      item.tabIndex = 0;
+    } else {
+      item.removeAttribute("tabindex");
+    }
+  });
 }
 
-// The whole picture if that can be read, and else a part. On a large screen, scripts may be a little smaller.
-function readable() {
-  const least = Number(picture().dataset.leastScale);
-  return whole() >= least * (room.offsetWidth > 600 ? 0.8 : 1) ? whole() : least;
+function shiftTimeStep(by) {
+  stepMenu.selectedIndex = clamp(stepMenu.selectedIndex + by, 0, stepMenu.length - 1);
+  refresh();
 }
 
-// The point (x, y) of the pane stays where it is. `rule` finds the scale again when the pane or the picture changes.
-function zoom(to, rule = null, x = room.clientWidth / 2, y = room.clientHeight / 2) {
-  const svg = picture(), before = svg.getBoundingClientRect(), pane = room.getBoundingClientRect();
-  [scale, fitting] = [clamp(to, whole(), 3), rule];
+// Zooming
+
+// The scale at which the whole picture fits the pane.
+function wholeScale() {
+  const { width, height } = visiblePicture().viewBox.baseVal;
+  return Math.min((pane.offsetWidth - 2) / width, (pane.offsetHeight - 2) / height, MOST_FITTED_ZOOM);
+}
+
+// The scale that shows the whole picture if its text can then be read, and otherwise the least at which it can.
+function readableScale() {
+  const least = Number(visiblePicture().dataset.leastScale);
+  const tolerance = pane.offsetWidth > 600 ? 0.8 : 1; // on a large screen, subscripts may be a little smaller
+  return wholeScale() >= least * tolerance ? wholeScale() : least;
+}
+
+// Sets the scale and the fitRule, so that the point (x, y) of the pane stays where it is.
+function zoom(wanted, rule = null, x = pane.clientWidth / 2, y = pane.clientHeight / 2) {
+  const svg = visiblePicture();
+  const before = svg.getBoundingClientRect();
+  const outer = pane.getBoundingClientRect();
+  scale = clamp(wanted, wholeScale(), MOST_ZOOM);
+  fitRule = rule;
   svg.style.width = `${svg.viewBox.baseVal.width * scale}px`;
   svg.style.height = `${svg.viewBox.baseVal.height * scale}px`;
-  const after = svg.getBoundingClientRect(), growth = after.width / before.width;
-  room.scrollBy(
-    after.left + (pane.left + x - before.left) * growth - pane.left - x,
-    after.top + (pane.top + y - before.top) * growth - pane.top - y,
+  const after = svg.getBoundingClientRect();
+  const growth = after.width / before.width;
+  pane.scrollBy(
+    after.left + (outer.left + x - before.left) * growth - outer.left - x,
+    after.top + (outer.top + y - before.top) * growth - outer.top - y,
   );
 }
 
-function shiftStep(by) {
-  step.selectedIndex = clamp(step.selectedIndex + by, 0, step.length - 1);
-  show();
+function zoomBy(factor) {
+  zoom(scale * factor);
+  scrollToCurrentBox();
 }
 
-const moves = {
-  first: () => go(0),
-  back: () => go(position - 1),
-  next: () => go(position + 1),
-  last: () => go(entries.length - 1),
-  in: () => (zoom(scale * 1.25), follow()),
-  out: () => (zoom(scale / 1.25), follow()),
-  fit: () => zoom(whole(), whole),
+// The browser's history. It is told not to restore the menus, so after Back or a reload they come from here.
+
+function saveState() {
+  try {
+    history.replaceState({ position, step: stepMenu.value, view: viewMenu.value, indices: notationSwitch.checked }, "");
+  } catch {} // browsers limit how often this may be called
+}
+
+function restoreState() {
+  if (history.state) {
+    position = history.state.position;
+    stepMenu.value = history.state.step;
+    viewMenu.value = history.state.view;
+    notationSwitch.checked = history.state.indices;
+  }
+  // The file may have been written anew since, with other options.
+  if (viewMenu.selectedIndex < 0) viewMenu.selectedIndex = 0;
+  if (stepMenu.selectedIndex < 0) stepMenu.selectedIndex = 0;
+}
+
+// Buttons and keys
+
+const buttons = {
+  first: () => goTo(0),
+  back: () => goTo(position - 1),
+  next: () => goTo(position + 1),
+  last: () => goTo(entries.length - 1),
+  in: () => zoomBy(ZOOM_STEP),
+  out: () => zoomBy(1 / ZOOM_STEP),
+  fit: () => zoom(wholeScale(), wholeScale),
 };
-const keys = { Home: moves.first, ArrowLeft: moves.back, ArrowRight: moves.next, End: moves.last, Escape: () => open(null) };
-Object.assign(keys, { "+": moves.in, "=": moves.in, "-": moves.out, 0: moves.fit });
-if (step.length > 1) Object.assign(keys, { ArrowUp: () => shiftStep(-1), ArrowDown: () => shiftStep(1) });
+const keys = {
+  Home: buttons.first,
+  ArrowLeft: buttons.back,
+  ArrowRight: buttons.next,
+  End: buttons.last,
+  Escape: () => showCard(null),
+  "+": buttons.in,
+  "=": buttons.in,
+  "-": buttons.out,
+  0: buttons.fit,
+};
+if (stepMenu.length > 1) {
+  keys.ArrowUp = () => shiftTimeStep(-1);
+  keys.ArrowDown = () => shiftTimeStep(1);
+}
 
-for (const [id, move] of Object.entries(moves)) byId(id).onclick = move;
-step.onchange = indices.onchange = onresize = show;
-view.onchange = () => ((fitting = readable), show());
-card.onclick = () => getSelection().isCollapsed && open(null);
-entries.forEach((entry, i) => {
-  entry.tabIndex = -1; // takes the focus of a click, so that the arrows go on stepping
-  entry.onclick = () => getSelection().isCollapsed && (entry.focus({ preventScroll: true }), go(i));
-});
-
-function choose(box) {
-  const phases = document.body.dataset.phase === "backward" ? ["backward", "forward"] : ["forward"];
-  go(Math.max(...phases.map((phase) => turn(phase, box.dataset.variable))), box);
+// Whether the focused element needs this arrow key itself: the menu of pictures does, and so does whatever is cut off.
+function needsKey(target, key) {
+  if (!key.startsWith("Arrow")) return false;
+  const isVertical = key === "ArrowUp" || key === "ArrowDown";
+  if (target === viewMenu) return isVertical;
+  const overflows = isVertical ? target.scrollHeight > target.clientHeight + 1 : target.scrollWidth > target.clientWidth;
+  return overflows && target.matches("#picture, #card, article, .equation");
 }
 
 document.onkeydown = (event) => {
   const { key, target } = event;
-  // The arrows belong to a menu, or to something cut off, while that has the focus.
-  const upright = key === "ArrowUp" || key === "ArrowDown";
-  const scrolls = upright ? target.scrollHeight > target.clientHeight + 1 : target.scrollWidth > target.clientWidth;
-  const isTaken = key.startsWith("Arrow") && (target === view ? upright : scrolls && target.matches("#picture, #card, article, .equation"));
-  const action = target.matches(".box") && ["Enter", " "].includes(key) ? () => choose(target) : keys[key];
-  if (action && !(event.altKey || event.ctrlKey || event.metaKey || isTaken)) {
+  if (event.altKey || event.ctrlKey || event.metaKey || needsKey(target, key)) return;
+  const pressesBox = target.matches(".box") && ["Enter", " "].includes(key);
+  const action = pressesBox ? () => chooseBox(target) : keys[key];
+  if (action) {
     event.preventDefault();
     action();
   }
 };
 
-let dragged = 0;
-room.onmousedown = (event) => {
-  event.preventDefault(); // no selection, and no focus that would take the arrows
-  dragged = 0;
-  onmousemove = ({ clientX, clientY }) => {
-    dragged += Math.abs(event.clientX - clientX) + Math.abs(event.clientY - clientY);
-    room.scrollBy(event.clientX - clientX, event.clientY - clientY);
-    event = { clientX, clientY };
-  };
-  onmouseup = () => (onmousemove = null);
-};
-room.addEventListener("focusin", ({ target }) => target.matches(".box") && reveal(target));
-room.onclick = ({ target }) => dragged < 5 && (target.closest(".box") ? choose(target.closest(".box")) : open(null));
-room.onwheel = (event) => {
-  if (!event.ctrlKey) return; // a pinch on a touchpad sets it too
-  event.preventDefault();
-  const { left, top } = room.getBoundingClientRect();
-  zoom(scale * Math.exp(-clamp(event.deltaY, -25, 25) / 100), null, event.clientX - left, event.clientY - top);
+for (const [id, action] of Object.entries(buttons)) byId(id).onclick = action;
+stepMenu.onchange = notationSwitch.onchange = window.onresize = refresh;
+viewMenu.onchange = () => {
+  fitRule = readableScale;
+  refresh();
 };
 
-// The browser is told not to restore the menus, so after Back or a reload they come from here, with the rest.
-if (history.state) ({ position, step: step.value, view: view.value, indices: indices.checked } = history.state);
-if (view.selectedIndex < 0) view.selectedIndex = 0; // the file has been written anew since
-if (step.selectedIndex < 0) step.selectedIndex = 0;
-show();
-Promise.allSettled([...document.fonts].map((font) => font.load())).then(show); // widths change with the fonts
+// The mouse. A click that ends a selection of text does nothing.
+
+card.onclick = () => {
+  if (getSelection().isCollapsed) showCard(null);
+};
+entries.forEach((entry, i) => {
+  entry.tabIndex = -1; // takes the focus on a click, so that the arrow keys go on stepping
+  entry.onclick = () => {
+    if (!getSelection().isCollapsed) return;
+    entry.focus({ preventScroll: true });
+    goTo(i);
+  };
+});
+
+let dragDistance = 0;
+pane.onmousedown = (event) => {
+  event.preventDefault(); // no selection, and no focus that would take the arrow keys
+  dragDistance = 0;
+  let previous = event;
+  window.onmousemove = (move) => {
+    const dx = previous.clientX - move.clientX;
+    const dy = previous.clientY - move.clientY;
+    dragDistance += Math.abs(dx) + Math.abs(dy);
+    pane.scrollBy(dx, dy);
+    previous = move;
+  };
+  window.onmouseup = () => {
+    window.onmousemove = null;
+  };
+};
+pane.onclick = ({ target }) => {
+  if (dragDistance >= DRAG_THRESHOLD) return;
+  const box = target.closest(".box");
+  if (box) {
+    chooseBox(box);
+  } else {
+    showCard(null);
+  }
+};
+pane.onwheel = (event) => {
+  if (!event.ctrlKey) return; // a pinch on a touchpad sets ctrlKey too
+  event.preventDefault();
+  const { left, top } = pane.getBoundingClientRect();
+  const factor = Math.exp(-clamp(event.deltaY, -25, 25) / 100);
+  zoom(scale * factor, null, event.clientX - left, event.clientY - top);
+};
+pane.addEventListener("focusin", ({ target }) => {
+  if (target.matches(".box")) scrollToBox(target);
+});
+
+restoreState();
+refresh();
+Promise.allSettled([...document.fonts].map((font) => font.load())).then(refresh); // widths change with the fonts

@@ -101,7 +101,7 @@ class _Painter:
         self._add_captions()
 
     def _add_frames(self, cell: Cell, visible: int) -> None:
-        """Add a cell's group, in which step ``visible`` shows first; or if unrolled, a panel for each step."""
+        """Add a cell's group, which shows step ``visible`` first; or if unrolled, a panel for each step."""
         drawing = self.drawing
         self.steps[cell] = steps = sorted({*cell.shown, visible})
         if self.unroll:
@@ -169,7 +169,7 @@ class _Painter:
         return self.circuit.pull(gate, t, cotangent)
 
     def _gradient_along(self, source: Node, end: Place, t: int | None) -> Array | None:
-        """The part of the source's gradient at step ``t`` that comes from ``end``; None if it is not one array."""
+        """The part of the source's gradient at step ``t`` that ``end`` gives, if that is one array."""
         target, circuit = end.gate, self.circuit
         if target.op in (kinds.PREVIOUS, kinds.STACKED, kinds.FINAL):
             cell = circuit.cell(source)

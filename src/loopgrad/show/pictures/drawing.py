@@ -39,7 +39,7 @@ class Box:
 
     key: Hashable
     variable: int
-    """The variable's position in ``Circuit.variables``, by which the page finds the box, or ``NO_VARIABLE``."""
+    """The variable's position in ``Circuit.variables``, which the page uses, or ``NO_VARIABLE``."""
     kind: BoxKind
     title: list[str]
     text: Text

@@ -83,7 +83,7 @@ def width(marked: str, size: float) -> float:
 
 
 def wrapped(lines: list[str], most: float) -> list[str]:
-    """Break lines of marked text before + and − signs, so that each is at most ``most`` em wide if possible."""
+    """Break lines of marked text before + and − signs, to keep each within ``most`` em if possible."""
     result: list[str] = []
     for marked in lines:
         first, *terms = re.split(r"(?<!\(1) (?=[+−] )", marked)  # (1 − z) stays whole

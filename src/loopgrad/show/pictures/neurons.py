@@ -101,7 +101,10 @@ def has_layers(circuit: Circuit) -> bool:
 
 
 def draw_neurons(circuit: Circuit, style: Style = MARKED) -> Drawing:
-    """The drawing of a circuit, with its small dense layers as neurons. Raises ``ValueError`` if it has none."""
+    """The drawing of a circuit, with its small dense layers as neurons.
+
+    Raises ``ValueError`` if it has none.
+    """
     layers = {variable: layer for variable in circuit.variables if (layer := _as_layer(variable))}
     if not layers:
         raise ValueError(
@@ -186,7 +189,10 @@ class _Painter:
                 self.drawing.arrows += [Arrow((panel, a), (panel, b)) for a, b in pairs]
 
     def _reconnect(self, old_arrows: list[Arrow], networks: list[list[Variable]]) -> None:
-        """Restore the arrows that no panel has replaced. Those of a network's variables move to its headings."""
+        """Restore the arrows that no panel has replaced.
+
+        Those of a network's variables move to its headings.
+        """
         headings: dict[Hashable, Hashable] = {}
         for panel, network in enumerate(networks):
             for variable in network:

@@ -37,7 +37,10 @@ class _Label:
         )
 
     def svg(self, middle: Point, shown: int | None, live: bool) -> str:
-        """The version for step ``shown``, centred on ``middle``. A ``live`` picture also has the others, hidden."""
+        """The version for step ``shown``, centred on ``middle``.
+
+        A ``live`` picture also has the others, hidden.
+        """
         parts = []
         for t, stack in self.stacks.items():
             text = stack.svg(middle[0], middle[1] - stack.height / 2)
@@ -75,7 +78,8 @@ class Picture:
         role = f'role="group" data-least-scale="{self.least_scale:.4f}"' if self.live else 'role="img"'
         background = _rectangle(-MARGIN, -MARGIN, self.width, self.height, 'fill="#fff"')
         return (
-            f'<svg xmlns="http://www.w3.org/2000/svg" {_root_attributes(-MARGIN, self.width, self.height)} {role} '
+            f'<svg xmlns="http://www.w3.org/2000/svg" {_root_attributes(-MARGIN, self.width, self.height)} '
+            f"{role} "
             f'aria-label="The circuit of {escape(self.name)}">\n{style}{background}\n{self.content}\n</svg>\n'
         )
 
@@ -184,7 +188,7 @@ def _rectangle(x: float, y: float, width: float, height: float, style: str) -> s
 
 
 def _shape(box: Box, middle: Point, size: Size) -> str:
-    """The outline of a box: a circle for a neuron, none for a heading or a port, and otherwise a rectangle."""
+    """The outline of a box: a circle for a neuron, none for a heading or a port, or else a rectangle."""
     if box.kind in ("heading", "port"):
         return ""
     dashes = ' stroke-dasharray="5 3"' if box.kind == "fold" else ""
@@ -210,7 +214,10 @@ def _arrow(arrow: Arrow, route: Route) -> str:
 
 
 def _captions(captions: list[Block], y: float) -> tuple[str, float, float]:
-    """Set the legend on one line at ``y``, and each note under it. Returns the SVG, its width and its last y."""
+    """Set the legend on one line at ``y``, and each note under it.
+
+    Returns the SVG, its width and its last y.
+    """
     parts, x, widest = [], 0.0, 0.0
     for block in captions:
         words = block.rows[0][0]

@@ -1,4 +1,4 @@
-"""The formulas on a picture: the titles of boxes and the slopes on arrows, for ``circuits`` and ``neurons``."""
+"""A picture's formulas: the titles of boxes and the slopes on arrows, for ``circuits`` and ``neurons``."""
 
 from loopgrad.graph.core import Node
 from loopgrad.show.circuit import gates as kinds
@@ -13,7 +13,10 @@ LINE, MOST_LINES = 44, 4  # characters in a line of a box's formula, and lines
 
 
 class Wording:
-    """Prints a circuit's formulas in one style. Given a step ``t``, they have its number in place of a letter."""
+    """Prints a circuit's formulas in one style.
+
+    Given a step ``t``, they have its number in place of a letter.
+    """
 
     def __init__(self, circuit: Circuit, style: Style, matrix: bool = False) -> None:
         self.circuit, self.style, self.matrix = circuit, style, matrix
@@ -23,7 +26,10 @@ class Wording:
         return Printer(self.circuit.notation, self.style, [expr])(expr)
 
     def variable(self, gate: Node) -> Variable | None:
-        """The variable whose entries a gate holds. A port holds those of the state or the sequence behind it."""
+        """The variable whose entries a gate holds.
+
+        A port holds those of the state or the sequence behind it.
+        """
         if gate.op is kinds.PREVIOUS:
             gate = self.circuit.cell_of(gate).states[gate.params["state"]]
         elif gate not in self.circuit.of:
@@ -31,7 +37,10 @@ class Wording:
         return self.circuit.of.get(gate) or (self.variable(gate) if gate.op in kinds.PORTS else None)
 
     def _ref(self, gate: Node, t: int | None) -> Ref | None:
-        """A gate as a whole array, with at most a time index, such as ``h[t-1]``. None if it has no variable."""
+        """A gate as a whole array, with at most a time index, such as ``h[t-1]``.
+
+        None if it has no variable.
+        """
         variable = self.variable(gate)
         if variable is None:
             return None
@@ -46,7 +55,10 @@ class Wording:
         return self.write(ref) if (ref := self._ref(gate, t)) else "input"
 
     def gradient_name(self, gate: Node, t: int | None) -> str:
-        """The label of the gradient in a gate's box. A port has only part of a gradient, and is labelled in words."""
+        """The label of the gradient in a gate's box.
+
+        A port has only part of a gradient, and is labelled in words.
+        """
         if gate.op is kinds.PREVIOUS:
             return "to the step before"
         ref = self._ref(gate, t)

@@ -198,8 +198,8 @@ def test_step_that_is_not_compiled():
 
 @pytest.mark.parametrize(("f", "mark"), [(logs, (17, 2, -1)), (roots, (1900, 2, 0))])
 def test_long_stretch_of_nan_is_not_walked_step_by_step(f, mark, monkeypatch):
-    calls, step = [], nonfinite.blame._step
-    monkeypatch.setattr(nonfinite.blame, "_step", lambda *args, **kw: calls.append(1) or step(*args, **kw))
+    calls, step = [], nonfinite.blame.replay_step
+    monkeypatch.setattr(nonfinite.blame, "replay_step", lambda *args: calls.append(1) or step(*args))
     assert found(find_origin(f, W, inputs(mark, steps=2000), {}))[1:3] == mark[:2]
     assert 0 < len(calls) < 20
 
