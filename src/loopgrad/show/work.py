@@ -135,6 +135,7 @@ class Work(Mapping[str, Quantity]):
         return found
 
     def __iter__(self) -> Iterator[str]:
+        """The names of the arguments, and then of the function's own variables."""
         arguments = [argument.name for argument in self._run.arguments]
         variables = [*filter(str.isidentifier, self._gates_by_name), *self._pytrees, *self._run.names.plain]
         return iter(dict.fromkeys(arguments + variables))
@@ -412,6 +413,7 @@ class Work(Mapping[str, Quantity]):
         return self.svg()
 
     def _repr_html_(self) -> str:
+        """What a notebook shows: the circuit, and the derivation folded under it."""
         picture = self.svg().replace("<svg ", '<svg style="max-width:100%;height:auto" ', 1)
         mathematics = page.mathematics(self._derivation)
         return f"{picture}<details><summary>The derivation</summary>{mathematics}</details>"

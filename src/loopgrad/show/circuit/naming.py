@@ -94,6 +94,7 @@ class _AxisClasses:
                     self._join_axes_of(ref)
 
     def _join_axes_of(self, ref: Ref) -> None:
+        """Join each axis of ``ref`` to the counter that runs over all of it, if there is one."""
         for axis, index in enumerate(ref.indices):
             match index.terms:
                 case [(Counter() as counter, 1)] if counter.size == ref.symbol.shape[axis]:

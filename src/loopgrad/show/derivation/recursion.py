@@ -47,8 +47,7 @@ def write_recursion(circuit: Circuit, entry: Entry, upstream: Callable[[Link], E
     side = Ref(state, at)
     own_links = [link for link in links_to(side) if link.user.has_gradient]
     next_links = [link for link in next_step_links(side) if link.user.has_gradient]
-    end_gates = cell.states + [y.args[0] for y in cell.stacked]
-    ends = [x for x in circuit.variables if x.gate in end_gates and x.has_gradient]
+    ends = _step_results(circuit, cell)
     step_jacobians = jacobians(side, ends) or []
 
     delta, gradient = Ref(state, at[:1], grad=True), TotalDerivative(Ref(state, at[:1]))
@@ -88,6 +87,12 @@ def write_recursion(circuit: Circuit, entry: Entry, upstream: Callable[[Link], E
         entry.numbers_at[t] = [
             _numbers_at_step(circuit, state, at, t, own_slopes if t == cell.last else slopes)
         ]
+
+
+def _step_results(circuit: Circuit, cell: Cell) -> list[Variable]:
+    """The variables through which a gradient enters a cell's step: its new states and its outputs."""
+    gates = cell.states + [port.args[0] for port in cell.stacked]
+    return [variable for variable in circuit.variables if variable.gate in gates and variable.has_gradient]
 
 
 def _masked_sum(terms: list[Expr], mask: Expr | None) -> Expr:

@@ -47,6 +47,7 @@ class Flow(FlowData):
         page.save(path, [self], labels)
 
     def _repr_html_(self) -> str:
+        """What a notebook shows. The imports wait until now, to keep ``import loopgrad`` quick."""
         from loopgrad.show import plots
         from loopgrad.show.flow import page
 

@@ -111,6 +111,7 @@ class _Judge:
         return f"{_rate(self.curve, distance)}, from {self.curve[0]:.3g} to {self.curve[distance]:.3g}"
 
     def _explodes(self, peak: int) -> Verdict:
+        """The verdict on a gradient that has grown most at the distance ``peak``."""
         words = (
             f"{self.subject} explodes: {self._change(peak)} in {_steps(peak)}. "
             f"It reaches {_steps(self.reach)} back.{self.ending}"
@@ -118,6 +119,7 @@ class _Judge:
         return Verdict("explodes", self.reach, words)
 
     def _levels_off(self) -> Verdict:
+        """The verdict on a gradient with a plateau. It counts as reaching the first step."""
         last = self.last_nonzero
         words = (
             f"{self.subject} drops under {FADED:.0%} of its size in {_steps(self.reach + 1)}, "
@@ -128,6 +130,7 @@ class _Judge:
         return Verdict("holds", last, words)
 
     def _vanishes(self) -> Verdict:
+        """The verdict on a gradient that fades before the first step, and stays faded."""
         last = self.last_nonzero
         words = (
             f"{self.subject} vanishes: it reaches {_steps(self.reach)} back, "

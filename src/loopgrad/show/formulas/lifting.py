@@ -222,6 +222,7 @@ class Lifter:
         return subtract(self.entry(x, at), call(ops.LOG, self._sum_of_exps(x, at, axis)))
 
     def _logsumexp(self, gate: Node, at: Indices, x: Node, *, axis: Axis, keepdims: bool) -> Expr:
+        """``logsumexp(x) = log Σ_j exp(x[j])``."""
         if not keepdims:  # put the reduced axes back, so that there is an index for each axis of x
             axes, kept = _axis_tuple(axis, len(x.shape)), iter(at)
             at = [Index() if k in axes else next(kept) for k in range(len(x.shape))]

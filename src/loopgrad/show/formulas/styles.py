@@ -198,11 +198,13 @@ class Latex(Typeset):
     _RELATIONS = RELATIONS | {"<=": r"\le", "!=": r"\ne", ">=": r"\ge"}
 
     def figure(self, text: str) -> str:
+        """A formatted number, with its exponent as a power of ten."""
         text = re.sub(r"e(-?\d+)", r" \\times 10^{\1}", text)
         text = text.replace("infi", "inf i")  # an infinite imaginary part must not become \inftyi
         return text.replace("inf", r"\infty").replace("NaN", r"\mathrm{NaN}")
 
     def word(self, text: str, italic: bool) -> str:
+        """A name. Greek letters become commands, and other scripts are set as text."""
         if text in _GREEK_COMMANDS:
             return _GREEK_COMMANDS[text]
         if not text.isascii():
@@ -230,6 +232,7 @@ class Latex(Typeset):
         return self.scripts(base, exponent, "")
 
     def function(self, name: str, args: Sequence[str]) -> str:
+        """A function call, with LaTeX's own command or delimiters where it has them."""
         around = {
             "sqrt": (r"\sqrt{", "}"),
             "abs": (r"\left|", r"\right|"),

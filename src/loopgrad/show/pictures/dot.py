@@ -9,6 +9,7 @@ def dot(drawing: Drawing) -> str:
     """The DOT source of a drawing, with plain-text labels that hold the numbers of the visible step."""
 
     def label(text: Text, group: Hashable, title: list[str] | None = None) -> str:
+        """A quoted label: the title, and then the version of ``text`` for the group's visible step."""
         lines = list(title or [])
         for block in text.get(None, text.get(drawing.shown.get(group), [])):
             rows = ["  ".join(row) for row in block.rows]

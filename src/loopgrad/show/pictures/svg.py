@@ -172,7 +172,8 @@ def _box(box: Box, text: str, middle: Point, size: Size, live: bool) -> str:
 def _box_size(box: Box, size: Size) -> Size:
     """The size of a box round text of this ``size``. A neuron is a circle through the text's corners."""
     if box.kind == "neuron":
-        return (max(math.hypot(*size), 36) + 4,) * 2
+        diameter = max(math.hypot(*size), 36) + 4
+        return diameter, diameter
     across, up = PADDING if box.text else (7, 3)
     return size[0] + 2 * across, size[1] + 2 * up
 
