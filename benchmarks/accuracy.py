@@ -3,7 +3,8 @@
     python -m benchmarks.accuracy [ROW ...] [--data FOLDER] [--seeds N]
 
 Each run is ``loopgrad train`` on a file of the training part, then ``loopgrad evaluate`` on the test part;
-or, for a forecasting competition, ``loopgrad predict``.
+or, for a forecasting competition, ``loopgrad predict``. The row ``alone`` trains many short series one by
+one, in this process.
 """
 
 import argparse
@@ -17,13 +18,35 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from loopgrad.tasks.series import train_series
 
 ROOT = Path(__file__).resolve().parents[1]
 LOOPGRAD = [sys.executable, "-c", "from loopgrad.cli import main; main()"]
-Split = Callable[[Path, Path], tuple[list, list]]  # (data, scratch) -> arguments of train and of evaluate
+COVERAGE = (0.72, 0.88)
+"""Where the share of test values inside the 80% band must lie."""
+LOST_CLAIMS = 0.25
+"""The largest share of the claimed wins over the baseline that may then lose to it."""
+
+Split = Callable[[Path, Path], tuple[list, list]]
+"""From the data's folder and a scratch folder to the arguments of ``train``, and those of ``evaluate``."""
+
+
+class Result(NamedTuple):
+    """A score as ``--json`` gives it, and the time that training took."""
+
+    score: dict
+    wall_seconds: float
+    cpu_seconds: float
 
 
 def every_fifth_row(name: str, header: bool = True) -> Split:
+    """Tests on every fifth row of a table, and trains on the others."""
+
     def split(data: Path, scratch: Path) -> tuple[list, list]:
         lines = (data / name).read_bytes().splitlines()
         for part, is_test in (("train", False), ("test", True)):
@@ -35,6 +58,8 @@ def every_fifth_row(name: str, header: bool = True) -> Split:
 
 
 def last_fifth(name: str) -> Split:
+    """Tests on the last fifth of a series, with the earlier rows as history."""
+
     def split(data: Path, scratch: Path) -> tuple[list, list]:
         header, *rows = (data / name).read_bytes().splitlines()
         cut = int(0.8 * len(rows))
@@ -45,14 +70,18 @@ def last_fifth(name: str) -> Split:
 
 
 def as_published(training: str, test: str) -> Split:
+    """Uses a training file and a test file as they are."""
     return lambda data, scratch: ([data / training], [data / test])
 
 
 def archive(name: str) -> Split:
+    """Uses the two files of a set from the UCR or UEA archive."""
     return as_published(f"ts/{name}_TRAIN.ts", f"ts/{name}_TEST.ts")
 
 
 def last_two_seconds(*names: str) -> Split:
+    """Tests on the last two seconds of the recordings."""
+
     def split(data: Path, scratch: Path) -> tuple[list, list]:
         import soundfile
 
@@ -67,6 +96,7 @@ def last_two_seconds(*names: str) -> Split:
 
 
 def basins_in_2002(data: Path, scratch: Path) -> tuple[list, list]:
+    """Tests on the year 2002, with the two earlier years as history."""
     file = data / "camels/four_basins.csv"
     (scratch / "train").write_bytes(
         b"\n".join(x for x in file.read_bytes().splitlines() if b",2002-" not in x)
@@ -81,8 +111,6 @@ def competition(name: str) -> Split:
 
 def competition_score(model: Path, training: Path, test: Path, options: list[str]) -> dict:
     """MASE of the median, and the share of values inside the band, for one forecast from each series' end."""
-    import numpy as np
-    import pandas as pd
 
     def series(file: Path) -> dict[str, np.ndarray]:
         table = pd.read_csv(file, index_col=0).rename(index=str)
@@ -97,21 +125,75 @@ def competition_score(model: Path, training: Path, test: Path, options: list[str
     for name, rows in pd.read_csv(f"{model}.csv", index_col=0).rename(index=str).groupby(level=0):
         y, actual = past[name], future[name]
         inside += list((rows["q0.1"] <= actual) & (actual <= rows["q0.9"]))
-        if unit := np.abs(y[season:] - y[:-season]).mean():
-            forecasts = rows["q0.5"].to_numpy(), np.resize(y[-season:], len(actual))
-            errors.append([np.abs(forecast - actual).mean() / unit for forecast in forecasts])
-    value, baseline = np.mean(errors, axis=0)
+        errors.append(scaled_errors(y, actual, rows["q0.5"].to_numpy(), season))
+    value, baseline = np.nanmean(errors, axis=0)
     return {"metric": "mase", "value": value, "baseline": baseline, "coverage": np.mean(inside)}
+
+
+def each_series_alone(training: Path, test: Path, seed: int) -> Result:
+    """Trains a model on each series of ``series,date,value`` by itself, and scores its one forecast.
+
+    A claimed win is lost if the forecast's squared error is above that of the baseline which the claim named.
+    The seconds are those of the slowest series after the first, which compiles.
+    """
+    futures = pd.read_csv(test).groupby("series")["value"]
+    errors, inside, seconds, counts = [], [], [], {"refused": 0, "claimed": 0, "lost": 0}
+    for name, rows in pd.read_csv(training).groupby("series"):
+        table, past, actual = (
+            rows[["date", "value"]],
+            rows["value"].to_numpy(),
+            futures.get_group(name).to_numpy(),
+        )
+        wall, cpu = time.perf_counter(), time.process_time()
+        try:
+            trained = train_series(table, horizon=len(actual), seed=seed)
+        except ValueError:
+            counts["refused"] += 1
+            continue
+        seconds.append((time.perf_counter() - wall, time.process_time() - cpu))
+        forecast = trained.model.predict_frame(table)
+        season = round(365.25 / pd.to_datetime(rows["date"]).diff().mean().days)
+        errors.append(scaled_errors(past, actual, forecast["q0.5"].to_numpy(), season))
+        inside += list((forecast["q0.1"] <= actual) & (actual <= forecast["q0.9"]))
+        if trained.score.beats_baseline:
+            rule = plain_rule(trained.score.baseline_name, past, len(actual), season)
+            counts["claimed"] += 1
+            counts["lost"] += np.sum((forecast["prediction"] - actual) ** 2) > np.sum((rule - actual) ** 2)
+    value, baseline = np.nanmean(errors, axis=0)
+    score = {"metric": "mase", "value": value, "baseline": baseline, "coverage": np.mean(inside)}
+    return Result(score | counts, *np.max(seconds[1:], axis=0))
+
+
+def scaled_errors(past: np.ndarray, actual: np.ndarray, forecast: np.ndarray, season: int) -> list[float]:
+    """One series' MASE for a forecast, and for the seasonal naive rule; NaN if its seasons never changed."""
+    unit = np.abs(past[season:] - past[:-season]).mean() or np.nan
+    return [
+        np.abs(each - actual).mean() / unit for each in (forecast, np.resize(past[-season:], len(actual)))
+    ]
+
+
+def plain_rule(name: str, past: np.ndarray, horizon: int, season: int) -> np.ndarray:
+    """The forecast of the baseline that a score names."""
+    recent = max(12, season)
+    rules = {
+        "the last value": past[-1],
+        "the value a season earlier": past[-season:],
+        f"the mean of the last {recent} steps": past[-recent:].mean(),
+        "the mean so far": past.mean(),
+    }
+    return np.resize(rules[name], horizon)
 
 
 @dataclass(frozen=True)
 class Row:
+    """A row of the table: a task on some data, and the mark that its mean score must reach."""
+
     task: str
     split: Split
     mark: float | None  # None where it is the mean over SMALL_SETS that counts
     target: str | None = None
     options: str = ""
-    coverage: tuple[float, float] | None = None  # where the share inside the 80% band must lie
+    has_band: bool = False  # whether COVERAGE is a mark too
 
 
 SMALL_SETS, SMALL_SETS_MARK = ("ArrowHead", "ItalyPowerDemand", "OSULeaf"), 0.87
@@ -130,12 +212,13 @@ ROWS = {
         0.865,
         None,
         "--group series --season 12 --horizon 18",
-        (0.72, 0.88),
+        has_band=True,
     ),
     "M4": Row(
-        "series", competition("m4_hourly"), 0.77, None, "--wide --season 24 --horizon 48", (0.72, 0.88)
+        "series", competition("m4_hourly"), 0.77, None, "--wide --season 24 --horizon 48", has_band=True
     ),
     "carparts": Row("series", competition("carparts"), 0.85, None, "--wide --season 12 --horizon 12"),
+    "alone": Row("short series", competition("m3_alone"), 1.39, has_band=True),
     "basins": Row("series", basins_in_2002, 0.70, "q", "--group basin --horizon 0"),
     "JapaneseVowels": Row("sequences", archive("JapaneseVowels"), 0.95),
     "BasicMotions": Row("sequences", archive("BasicMotions"), 0.95),
@@ -144,47 +227,65 @@ ROWS = {
     "NSMC": Row("sequences", as_published("labelled/nsmc_train_20k.tsv", "labelled/nsmc_test_5k.tsv"), 0.81),
     "SMS": Row("sequences", every_fifth_row("labelled/sms.tsv", header=False), 0.975),
     "flanger": Row("audio", last_two_seconds("audio/flanger-input.wav", "audio/flanger-target.wav"), 0.025),
+    "amp": Row("audio", last_two_seconds("audio/amp-input.wav", "audio/amp-target.wav"), 0.015),
     "chorales": Row("example", as_published("music/jsb-chorales-quarter.json", ""), 8.54),
 }
 
 
-def run(*command: object) -> tuple[dict, float, float]:
-    """The command's JSON, and its wall and CPU seconds."""
+def run(*command: object) -> Result:
+    """Runs a command that prints a score as JSON, and times it."""
     start, before = time.perf_counter(), os.times()
     done = subprocess.run([str(word) for word in command], capture_output=True, text=True)
     if done.returncode:
         sys.exit(done.stderr)
     after = os.times()
     cpu = after.children_user + after.children_system - before.children_user - before.children_system
-    return json.loads(done.stdout), time.perf_counter() - start, cpu
+    return Result(json.loads(done.stdout), time.perf_counter() - start, cpu)
 
 
-def measure(row: Row, data: Path, seed: int) -> tuple[dict, float, float]:
-    """The test score, and the seconds that training took."""
+def measure(row: Row, data: Path, seed: int) -> Result:
+    """Trains a row's model, and gives its test score with the seconds that training took."""
     with tempfile.TemporaryDirectory() as scratch:
         training, test = row.split(data, Path(scratch))
         if row.task == "example":
             return run(sys.executable, ROOT / "examples" / "chorales.py", *training, "--seed", seed)
+        if row.task == "short series":
+            return each_series_alone(training[0], test[0], seed)
         model = Path(scratch) / "model.safetensors"
-        options = [
-            "--out",
-            model,
-            "--seed",
-            seed,
-            "--json",
-            *(["--target", row.target] if row.target else []),
-            *row.options.split(),
-        ]
-        _, wall, cpu = run(*LOOPGRAD, "train", row.task, *training, *options)
+        options = ["--out", model, "--seed", seed, "--json", *row.options.split()]
+        if row.target:
+            options += ["--target", row.target]
+        trained = run(*LOOPGRAD, "train", row.task, *training, *options)
         if "--season" in options:
-            return competition_score(model, training[0], test[0], options), wall, cpu
-        score = run(*LOOPGRAD, "evaluate", model, *test, "--json")[0]
+            return trained._replace(score=competition_score(model, training[0], test[0], options))
+        score = run(*LOOPGRAD, "evaluate", model, *test, "--json").score
         if "nse" in score:  # Each series' own mean scores 0.
             score = {"metric": "nse", "value": score["nse"], "baseline": 0.0}
-        return score, wall, cpu
+        return trained._replace(score=score)
+
+
+def check(row: Row, scores: list[dict]) -> tuple[bool, list[str]]:
+    """Whether the seeds' scores meet all of a row's marks, and the further figures that those concern."""
+    mean, figures = statistics.mean(score["value"] for score in scores), []
+    if row.mark is None:
+        met = True
+    else:
+        met = mean >= row.mark if scores[0]["metric"] in ("accuracy", "nse") else mean <= row.mark
+    if row.has_band:
+        inside = statistics.mean(score["coverage"] for score in scores)
+        met = met and COVERAGE[0] <= inside <= COVERAGE[1]
+        figures.append(f"{inside:.1%} in the band")
+    if row.task == "short series":
+        refused, claimed, lost = (
+            sum(score[key] for score in scores) for key in ("refused", "claimed", "lost")
+        )
+        met = met and not refused and lost <= LOST_CLAIMS * claimed
+        figures.append(f"over all seeds, {refused} refused, and {lost} of {claimed} claimed wins lost")
+    return met, figures
 
 
 def main(args: list[str] | None = None) -> int:
+    """Prints the table in Markdown. The exit status is 1 if a mark is missed."""
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument(
         "rows", nargs="*", metavar="ROW", help=f"rows or tasks; default all: {', '.join(ROWS)}"
@@ -204,26 +305,14 @@ def main(args: list[str] | None = None) -> int:
         if options.rows and not {name, row.task} & set(options.rows):
             continue
         scores, walls, cpus = zip(*(measure(row, options.data, seed) for seed in range(options.seeds)))
-        mean, metric = statistics.mean(score["value"] for score in scores), scores[0]["metric"]
-        met = row.mark is None or (mean >= row.mark if metric in ("accuracy", "nse") else mean <= row.mark)
-        means[name] = mean
-        each = ", ".join(f"{score['value']:#.4g}" for score in scores)
-        if row.coverage:
-            inside = statistics.mean(score["coverage"] for score in scores)
-            met, each = (
-                met and row.coverage[0] <= inside <= row.coverage[1],
-                f"{each}; {inside:.1%} in the band",
-            )
+        means[name] = statistics.mean(score["value"] for score in scores)
+        met, figures = check(row, list(scores))
         missed += not met
-        cells = [
-            name,
-            metric,
-            f"{mean:#.4g}",
-            each,
-            *([row.mark, "yes" if met else "NO"] if row.mark else ["", ""]),
-        ]
-        cells += [f"{scores[0]['baseline']:#.3g}", f"{max(walls):.0f}", f"{max(cpus):.0f}"]
-        print("|", " | ".join(map(str, cells)), "|", flush=True)
+        each_seed = ", ".join(f"{score['value']:#.4g}" for score in scores)
+        cells = [name, scores[0]["metric"], f"{means[name]:#.4g}", "; ".join([each_seed, *figures])]
+        cells += [str(row.mark), "yes" if met else "NO"] if row.mark else ["", ""]
+        cells += [f"{scores[0]['baseline']:#.3g}", f"{max(walls):.1f}", f"{max(cpus):.1f}"]
+        print("|", " | ".join(cells), "|", flush=True)
     if means.keys() >= set(SMALL_SETS):
         mean = statistics.mean(means[name] for name in SMALL_SETS)
         missed += mean < SMALL_SETS_MARK

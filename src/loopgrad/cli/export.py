@@ -9,7 +9,7 @@ from loopgrad.cli.common import CellOption, ForceOption, ModelArgument, say
 from loopgrad.export import c, plug_ins, to_guitarml, to_nam, to_onnx
 from loopgrad.tasks.model_file import load_model
 from loopgrad.tasks.paths import check_output
-from loopgrad.tasks.series import Forecaster
+from loopgrad.tasks.series import Smoother
 
 
 def export(
@@ -43,7 +43,7 @@ def export(
         check_output(file, [path], force)
     model = load_model(path, cell)
     if quantiles:
-        if not isinstance(model, Forecaster):
+        if not isinstance(model, Smoother):
             raise ValueError(f"--quantiles is for a forecaster that has them, and {path} has none")
         model = model.with_quantiles()
     if ending == ".c":

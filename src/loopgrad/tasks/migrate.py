@@ -20,4 +20,16 @@ def migrate(kind: str, meta: Meta) -> Meta:
         # Format 1 had one kind of forecaster, without quantiles, and at most one key column.
         group = [meta["group"]] if isinstance(meta["group"], str) else meta["group"]
         return meta | {"variant": None, "group": group, "gaps": "missing", "written": [], "seen": None}
+    if kind == "series" and meta["variant"] == "forecast" and "net_share" not in meta:
+        # Format 2 had no smoothing, and wrote the gaps between its quantiles over the option --gaps.
+        net_alone = {"net_share": 1.0, "least_values": 0, "quantile_gaps": meta["gaps"]}
+        return meta | net_alone | {"varies": _series_that_varied(meta)}
     return meta
+
+
+def _series_that_varied(meta: Meta) -> list[int]:
+    """1 for each series of a format 2 forecaster, unless its scale is the stand-in for a flat series'."""
+    return [
+        int(scale[0] != abs(center[0]) or quiet > 0.01)
+        for center, scale, quiet in zip(meta["center"], meta["scale"], meta["quiet"])
+    ]

@@ -34,6 +34,7 @@ def test_with_any_weights_quantiles_never_cross_and_only_a_series_that_was_negat
     units = rng.poisson(0.3, 100) * rng.integers(1, 20, 100)
     data = {"id": ["never"] * 100 + ["once"] * 100, "y": np.r_[units, -1, units[1:]]}
     model = train_series(data, horizon=6, group="id", quantiles=[0.01, 0.2, 0.3, 0.9], **QUICK).model
+    model.meta["net_share"] = 0.75
     model.weights = pytree.map_leaves(lambda w: rng.standard_normal(w.shape, np.float32), model.weights)
     later = {"id": np.repeat(["never", "new", "once"], 50), "y": np.tile(units[50:], 3)}
     frame = model.predict_frame(later).set_index("id").drop(columns="row")
@@ -75,6 +76,7 @@ def test_a_column_that_is_constant_in_each_series_tells_them_apart(rng):
     values = np.cumsum(slopes[:, None] + 0.3 * rng.normal(size=(60, 30)), axis=1)
     data = {"id": np.repeat(np.arange(60), 30), "slope": np.repeat(slopes, 30), "y": values.ravel()}
     model = train_series(data, group="id", **QUICK).model
+    model.meta["net_share"] = 1.0
     twins = {"id": np.repeat([100, 101], 30), "slope": np.repeat([-1, 1], 30), "y": np.tile(values[0], 2)}
     down, up = model.predict(twins)[:, 0]
     assert up - down > 0.1

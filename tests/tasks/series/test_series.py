@@ -78,15 +78,14 @@ def test_the_validation_part_reaches_neither_scales_nor_training_batches():
     data = {"x": noise(200, 1), "kind": np.array(["a", "b"] * 100), "y": np.cumsum(noise(200))}
     data["y"][165:170] = np.nan
     first = task(data)
-    later = ~first.training
+    later = ~first.data.training
     second = task(
         {"x": data["x"] + 50 * later, "kind": np.where(later, "c", data["kind"]), "y": data["y"] - 99 * later}
     )
     for name in ("center", "scale", "quiet", "shown", "features", "negative"):
         assert first.model.meta[name] == second.model.meta[name]
-    second._fit(
-        second.model.settings, first.model.meta, second.training
-    )  # Validation chooses the linear form.
+    # Validation does choose the linear form, so the second is given the first's.
+    second._fit(second.model.settings, first.model.meta, second.data.training)
     for one, other in zip(*(each.batches(np.random.default_rng(0)) for each in (first, second))):
         np.testing.assert_equal((one.steps, one.rows), (other.steps, other.rows))
 
@@ -102,6 +101,7 @@ def test_forward_streams_and_agrees_with_the_tables_path():
     data["y"][[0, -3, -2, -1]] = data["x"][[0, 1, 70]] = np.nan
     data["z"] = noise(90, 2)
     model = train_series(data, "y", horizon=3, known="x", **QUICK).model
+    model.meta["net_share"] = 1.0
     model.weights = pytree.map_leaves(lambda w: w + 0.1, model.weights)
     inputs = model.lay_out(data)[2][:, None].astype(np.float32)
     _, state = model.forward(model.weights, inputs[:51], model.initial_state(1))
@@ -128,7 +128,8 @@ def test_groups_are_scaled_and_forecast_apart(command, write, predict):
     refused = command(TRAIN)
     assert refused.status == 1
     assert "2024-01-01 (date) is repeated, on line 2 and line 3" in refused.err and "--group" in refused.err
-    assert command(TRAIN, "--group", "store", "--horizon", 2).json["beats_baseline"]
+    trained = command(TRAIN, "--group", "store", "--horizon", 2).json
+    assert trained["value"] < trained["baseline"]
     write("b.csv", stores({"big": 1e6, "new": 500, "small": 1}))
     columns = predict("b.csv")
     assert columns["store"] == ["big", "big", "new", "new", "small", "small"]
@@ -175,11 +176,11 @@ def test_an_absent_date_is_a_missing_value():
     values = noise(60)
     absent = task({"d": np.delete(DAYS, [10, 11]), "y": np.delete(values, [10, 11])})
     values[[10, 11]] = np.nan
-    np.testing.assert_array_equal(absent.inputs, task({"d": DAYS, "y": values}).inputs)
+    np.testing.assert_array_equal(absent.data.inputs, task({"d": DAYS, "y": values}).data.inputs)
 
 
 def test_a_mistyped_year_does_not_fill_the_memory():
-    assert len(task({"t": [HOURS[0].replace(year=1023), *HOURS[1:]], "y": noise(60)}).inputs) <= 180
+    assert len(task({"t": [HOURS[0].replace(year=1023), *HOURS[1:]], "y": noise(60)}).data.inputs) <= 180
 
 
 @pytest.mark.parametrize(
@@ -194,8 +195,8 @@ def test_exact_series_are_continued(values):
 @pytest.mark.parametrize(
     ("data", "options", "message"),
     [
-        (noise(6), {}, "too short"),
-        (noise(30), {"horizon": 25}, "too short"),
+        ({"x": noise(6), "y": noise(6)}, {"horizon": 0}, "too short"),
+        (noise(30), {"season": 10**9}, "too long"),
         (noise(30), {"horizon": -1}, "horizon must be"),
         (noise(60), {"quantiles": [10, 90]}, "between 0 and 1"),
         (noise(60), {"season": 0}, "--season must be"),

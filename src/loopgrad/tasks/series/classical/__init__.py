@@ -11,6 +11,6 @@ test. It is written in operations that can be traced, so the same code runs in t
 The constants were chosen on series that are not scored in docs/accuracy.md, which lists them.
 """
 
-from loopgrad.tasks.series.classical.combination import forecast, history_length
+from loopgrad.tasks.series.classical.combination import SMOOTHED_STEPS, forecast, history_length
 
-__all__ = ["forecast", "history_length"]
+__all__ = ["SMOOTHED_STEPS", "forecast", "history_length"]

@@ -85,7 +85,8 @@ def forecast(history: Array, known: Array, season: int, horizon: int, quantiles:
     is_mean = np.arange(1 + len(quantiles)) == 0
     moves = (plain.start + plain.rise)[..., None] + plain.deviation[..., None] * deviations
     added = last[..., None] + size[..., None] * moves
-    skew = np.minimum(logged.error_variance, 1)[..., None] / 2 * is_mean
+    measured_variance = np.minimum(logged.error_variance, 1) * (count >= FEW_VALUES)  # not a guessed one
+    skew = measured_variance[..., None] / 2 * is_mean
     median = last * np.exp(logged.start) * _tame_exp(logged.rise)
     multiplied = median[..., None] * _tame_exp(logged.deviation[..., None] * deviations + skew)
 
@@ -137,7 +138,7 @@ def _fit(moves: Array, known: Array, season: int, horizon: int) -> _Fit:
     # The pattern has absorbed some noise, which hides it from the errors and puts it into the forecast.
     absorbed = np.minimum(pattern.leverage, 0.75)
     hidden_variance = smoothed.error_variance * (2 * absorbed / (1 - absorbed))
-    # The further a lead reaches beyond the length of the history, the likelier is a change that it never showed.
+    # The longer a lead is beside the history, the likelier is a change that the history never showed.
     reach = np.minimum(np.arange(1, horizon + 1, dtype=np.float32) / np.maximum(count, FEW_VALUES), 1)
     variance = (smoothed.variance + hidden_variance) * (1 + UNFORESEEN * reach)
     errors = np.sum(error_weights(known[:, RECENT]), axis=1, keepdims=True)

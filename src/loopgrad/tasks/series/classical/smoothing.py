@@ -169,6 +169,7 @@ def run_filters(values: Array, known: Array) -> Filter:
 
     def step(state: Filter, x: tuple[Array, Array, Array]) -> tuple[Filter, None]:
         value, is_known, has_begun = (part[:, None] for part in x)
+        state = _without_variance_gradients(state)
         expected = state.level + damping * state.trend
         error = value - expected
         # The variance of the expected value, and its covariance with the damped trend.
@@ -189,11 +190,18 @@ def run_filters(values: Array, known: Array) -> Filter:
             log_variances=FADING * state.log_variances + is_known * np.log(1 + doubt),
         )
         # Up to the first known value the filter starts afresh, from that value alone.
-        fresh = Filter(value, first_trend, (1 - alpha) ** 2, 0, CANDIDATES.trend_doubt**2, 0, 0)
+        fresh = value, first_trend, (1 - alpha) ** 2, 0, CANDIDATES.trend_doubt**2, 0, 0
         return Filter(*(np.where(has_begun > 0, new, start) for new, start in zip(updated, fresh))), None
 
     steps = values.T, known.T, _has_begun(known).T
-    return lg.scan(step, Filter(*[zeros] * len(Filter._fields)), steps)[0]
+    final, _ = lg.scan(step, Filter(*[zeros] * len(Filter._fields)), steps)
+    return _without_variance_gradients(final)
+
+
+def _without_variance_gradients(state: Filter) -> Filter:
+    """The variances do not depend on the values, so their cotangents would only mislead ``loopgrad flow``."""
+    names = "level_variance", "covariance", "trend_variance", "log_variances"
+    return state._replace(**{name: lg.stop_gradient(getattr(state, name)) for name in names})
 
 
 def _has_begun(known: Array) -> Array:

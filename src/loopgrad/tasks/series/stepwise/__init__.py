@@ -1,0 +1,4 @@
+"""``--horizon 0``: the target at each step, from the other columns up to that step.
+
+``model`` holds the regressor and the classifier, ``scales`` their scaling, and ``task`` trains them.
+"""
