@@ -6,7 +6,7 @@ import sys
 import numpy as np
 import pytest
 
-from loopgrad.compiler.codegen import disk
+from loopgrad.compiler.codegen import disk_cache
 from loopgrad.runtime import pool
 
 PROGRAM = """
@@ -65,30 +65,30 @@ def folder(tmp_path, monkeypatch):
 
 @posix
 def test_only_entries_that_nobody_else_could_write_are_run(folder, monkeypatch):
-    disk.write("a", b"code")
+    disk_cache.write("a", b"code")
     (entry,) = folder.iterdir()
     assert [stat.S_IMODE(path.stat().st_mode) for path in (folder, entry)] == [0o700, 0o600]
-    assert disk.read("a") == b"code"
+    assert disk_cache.read("a") == b"code"
     entry.chmod(0o666)
-    assert disk.read("a") is None
+    assert disk_cache.read("a") is None
     entry.chmod(0o600)
     monkeypatch.setattr(os, "geteuid", lambda: entry.stat().st_uid + 1)
-    assert disk.read("a") is None
+    assert disk_cache.read("a") is None
 
 
 def test_an_entry_under_another_name_is_not_run(folder):
-    disk.write("a", b"code")
+    disk_cache.write("a", b"code")
     (folder / "a.kernel").rename(folder / "b.kernel")
-    assert disk.read("b") is None
+    assert disk_cache.read("b") is None
 
 
 def test_the_oldest_entries_go_and_other_files_stay(folder, monkeypatch):
-    monkeypatch.setattr(disk, "MOST_BYTES", 2500)
+    monkeypatch.setattr(disk_cache, "MOST_BYTES", 2500)
     for age, key in enumerate("abc"):
-        disk.write(key, bytes(1000))
+        disk_cache.write(key, bytes(1000))
         os.utime(folder / f"{key}.kernel", (1000 - age, 1000 - age))
     (folder / "notes.txt").write_bytes(bytes(5000))
-    disk.write("0", bytes(1000))
+    disk_cache.write("0", bytes(1000))
     assert sorted(path.name for path in folder.iterdir()) == ["0.kernel", "a.kernel", "notes.txt"]
 
 
@@ -112,8 +112,8 @@ def test_the_pool_is_bounded():
 
 def test_trimming_passes_over_an_entry_that_has_vanished(tmp_path, monkeypatch):
     monkeypatch.setenv("LOOPGRAD_CACHE", str(tmp_path))
-    monkeypatch.setattr(disk, "MOST_BYTES", 0)
-    (tmp_path / f"gone{disk.SUFFIX}").symlink_to(tmp_path / "nothing")
-    (old := tmp_path / f"old{disk.SUFFIX}").write_bytes(b"code")
-    disk.trim()
+    monkeypatch.setattr(disk_cache, "MOST_BYTES", 0)
+    (tmp_path / f"gone{disk_cache.SUFFIX}").symlink_to(tmp_path / "nothing")
+    (old := tmp_path / f"old{disk_cache.SUFFIX}").write_bytes(b"code")
+    disk_cache.trim()
     assert not old.exists()

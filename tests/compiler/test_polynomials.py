@@ -6,7 +6,7 @@ import pytest
 import scipy.special
 
 import loopgrad as lg
-from loopgrad.compiler.codegen.elementary import BOUNDS
+from loopgrad.compiler.codegen.exp_log import BOUNDS
 from loopgrad.graph import mathematics, special
 from tests.support import harness
 

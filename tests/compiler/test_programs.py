@@ -6,7 +6,7 @@ import pytest
 import loopgrad as lg
 from loopgrad.compiler import Executable
 from loopgrad.compiler.codegen import native
-from loopgrad.compiler.passes.expand import expanded
+from loopgrad.compiler.passes.expand import expand
 from loopgrad.graph import ops
 from loopgrad.graph.core import Op
 from loopgrad.graph.trace import to_graph
@@ -51,7 +51,7 @@ def test_matrices_are_factored_once_by_code_for_any_number_of_them(n, loaded):
         loaded.clear()
         both(a := np.random.default_rng(0).normal(size=(count, n, n)))
         assert count == 5 or not loaded
-    divisions = [node for node in expanded(both.program(a).graph).nodes if node.op.name == "divide"]
+    divisions = [node for node in expand(both.program(a).graph).nodes if node.op.name == "divide"]
     assert len(divisions) == n + (n * (n - 1) // 2 if n == 3 else n - 1)
 
 

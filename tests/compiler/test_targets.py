@@ -63,8 +63,8 @@ def test_code_for_every_target_verifies_and_calls_nothing_outside(name, monkeypa
         return busy_loss(p, xs, ids) + np.max(np.cumsum(xs[0] @ p["w"], 0))
 
     monkeypatch.setattr(native, "machine_code", listed)
-    monkeypatch.setattr(native.disk, "read", lambda key: None)
-    monkeypatch.setattr(native.disk, "write", lambda key, code: None)
+    monkeypatch.setattr(native.disk_cache, "read", lambda key: None)
+    monkeypatch.setattr(native.disk_cache, "write", lambda key, code: None)
     p = {"table": np.ones((5, 21), np.float32), "w": np.ones((21, 21), np.float32)}
     xs, ids = np.ones((3, 3, 21), np.float32), np.ones((3, 3), int)
     graph, _ = to_graph(

@@ -19,9 +19,10 @@ import numpy as np
 
 from loopgrad.compiler import executable
 from loopgrad.compiler import tuning as tunings
+from loopgrad.compiler.codegen.argument_table import Header
 from loopgrad.compiler.codegen.frame import Slot
-from loopgrad.compiler.codegen.table import Header
-from loopgrad.compiler.launch import link, workspace
+from loopgrad.compiler.launch import workspace
+from loopgrad.compiler.launch.plan import Plan
 from loopgrad.compiler.lowering.instructions import Scratch
 from loopgrad.compiler.lowering.units import KernelCall
 from loopgrad.compiler.target import Target, host
@@ -99,12 +100,12 @@ def check_canaries(plan, space):
             isinstance(getattr(command, "unit", None), KernelCall)
             and command.function is command.unit.kernel.native
         ):
-            schedule, scratch = command.unit.kernel.plan, command.words[Slot.SCRATCH - len(Header)]
+            schedule, scratch = command.unit.kernel.schedule, command.words[Slot.SCRATCH - len(Header)]
             starts = sorted({v.address for v in schedule.values if isinstance(v.memory_space, Scratch)})
             for task, end in product(
                 range(command.tasks), [*starts[1:], schedule.scratch_bytes] * bool(starts)
             ):
-                end += plan.places[scratch.base][1] + task * scratch.apart
+                end += plan.places[scratch.base].offset + task * scratch.per_task
                 assert not space[end - 64 : end].any(), "a kernel wrote past a value in scratch memory"
 
 
@@ -113,16 +114,16 @@ def guarded(at_end):
     """Each array of a call gets guard pages, and each value in a kernel's scratch memory a canary."""
     call, plan_for, pages, used = executable.Executable.__call__, executable.Executable._plan, [], []
 
-    def offsets(spans, bytes_of, top):
+    def offsets(lives, bytes_of, top):
         places, top = {}, top + -top % PAGE
         pages[:] = [top]
-        for value in spans:
+        for value in lives:
             size = bytes_of(value)
             places[value] = top + PAGE + -size % PAGE * at_end
             pages.append(top := top + PAGE + size + -size % PAGE)
         return places, top + PAGE
 
-    class Linked(link.Linked):
+    class GuardedPlan(Plan):
         def __init__(self, *args):
             super().__init__(*args)
             self.pages = pages.copy()
@@ -132,8 +133,9 @@ def guarded(at_end):
         return used[-1][1]
 
     def fenced_plan(self, host=None):
-        plan, makers = plan_for(self, host)
-        return plan, [(partial(fenced, at_end=at_end), *kind) for _, *kind in makers]
+        runnable = plan_for(self, host)
+        allocations = [(partial(fenced, at_end=at_end), *kind) for _, *kind in runnable.allocations]
+        return runnable._replace(allocations=allocations)
 
     def fenced_call(self, *args, host=None):
         arrays = list(map(executable.as_operand, args, self._lowered.inputs))
@@ -147,7 +149,7 @@ def guarded(at_end):
         return [y.copy() for y in results]
 
     with (
-        patch.multiple(executable, Linked=Linked, workspace=space),
+        patch.multiple(executable, Plan=GuardedPlan, workspace=space),
         patch.multiple(executable.Executable, __call__=fenced_call, _plan=fenced_plan),
         patch.object(workspace, "offsets", offsets),
     ):

@@ -1,11 +1,16 @@
-"""A whole graph as one native call."""
+"""``Executable``: takes a graph through all the compiler's stages, and runs it as one native call.
+
+Every program that reaches machine code comes through here: those of ``jit``, of the optimizers, of the
+PyTorch and JAX bridges, and of eager scans. So this is where graphs are checked, before the passes and after
+them.
+"""
 
 import math
 from collections.abc import Callable, Sequence
 from copy import copy
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,113 +18,141 @@ from loopgrad.compiler import tuning
 from loopgrad.compiler.codegen.native import forbidden_reason
 from loopgrad.compiler.launch import team
 from loopgrad.compiler.launch.driver import as_callable, driver
-from loopgrad.compiler.launch.link import Linked, canonical
+from loopgrad.compiler.launch.plan import Plan, canonical
 from loopgrad.compiler.lowering.instructions import View
-from loopgrad.compiler.lowering.lower_graph import Lowered, lower_graph
+from loopgrad.compiler.lowering.lower_graph import LoweredGraph, lower_graph
 from loopgrad.compiler.lowering.units import KernelCall, Repeat
-from loopgrad.compiler.passes.absorb import absorbed
-from loopgrad.compiler.passes.expand import expanded
-from loopgrad.graph.core import Graph
+from loopgrad.compiler.passes.absorb import absorb
+from loopgrad.compiler.passes.expand import expand
+from loopgrad.graph.check import check_graph
+from loopgrad.graph.core import Graph, Shape
 from loopgrad.graph.pairs import has_complex, is_complex, paired
 from loopgrad.runtime import pool, threads
 
 BYTE = np.dtype(np.uint8)
 
 
-def workspace(plan: Linked, kept: np.ndarray) -> np.ndarray:
-    return kept if plan.bytes <= team.KEPT_BYTES else pool.aligned((plan.bytes,), BYTE)
+class _Runnable(NamedTuple):
+    """A plan, with the function, shape and dtype by which to allocate each of its fresh outputs."""
+
+    plan: Plan
+    allocations: list[tuple[Callable[[Shape, np.dtype], np.ndarray], Shape, np.dtype]]
 
 
 def get_ready() -> None:
-    """Have the driver compiled in the background, while the caller is still tracing."""
+    """Start compiling the driver in the background, while the caller is still tracing its function."""
     if not forbidden_reason():
         driver(tuning.host_tuning().target)
 
 
 class Executable:
-    """Gives what the graph gives, to rounding, as arrays that the caller owns.
+    """A compiled graph. Calling it gives what the graph gives, to rounding, as arrays that the caller owns.
 
-    ``donate`` maps inputs that are private to the caller to the outputs that may be written into them.
-    Without ``fuse``, no work is moved into loops.
+    ``str(executable)`` shows its plan. A graph with complex values, or a system that forbids machine code,
+    gets an instance of a subclass.
+
+    Args:
+        graph: The program. Its inputs fix the shape and dtype of each argument.
+        donate: Maps the number of an input that the caller no longer needs to that of an output which may be
+            written into it.
+        fuse: Whether to fuse the work round each scan into its kernel.
+
+    Raises:
+        InvalidGraph: If the graph, or what the passes make of it, is malformed. That is a bug in loopgrad.
     """
 
-    def __new__(cls, *args: Any, **options: Any) -> "Executable":
-        if not args:
+    def __new__(cls, graph: Graph | None = None, *args: object, **options: object) -> "Executable":
+        if graph is None:  # `copy` is making an empty one
             return super().__new__(cls)
-        return super().__new__(_Evaluated if forbidden_reason() else _Paired if has_complex(args[0]) else cls)
+        if forbidden_reason():
+            return super().__new__(_Evaluated)
+        return super().__new__(_Paired if has_complex(graph) else cls)
 
     def __init__(self, graph: Graph, donate: dict[int, int] | None = None, fuse: bool = True) -> None:
+        check_graph(graph)
         self._tuning, self._donate = tuning.host_tuning(), donate or {}
-        run, serve = driver(self._tuning.target)
-        graph = expanded(graph)
-        self._lowered = lower_graph(absorbed(graph) if fuse else graph, self._tuning)
-        self._count = len(graph.inputs)
-        self._loose: tuple[int, ...] = ()  # the inputs that have come in a form that the driver does not read
-        self._plans: dict[int, tuple[Linked, list[Any]]] = {}
-        self._link: Callable[[int], Linked] = partial(Linked, self._lowered, self._donate, self._tuning)
+        run, worker = driver(self._tuning.target)  # first, so that it compiles in the background
+        graph = expand(graph)
+        if fuse:
+            graph = absorb(graph)
+        check_graph(graph)
+        self._lowered = lower_graph(graph, self._tuning)
+        self._input_count = len(graph.inputs)
+        self._to_convert: tuple[int, ...] = ()  # the inputs that have come in a form that the driver refused
+        self._plans: dict[int, _Runnable] = {}  # by the number of threads
+        self._make_plan: Callable[[int], Plan] = partial(Plan, self._lowered, self._donate, self._tuning)
         first = self._plan()
-        self._run, self._serve = as_callable(run.address), serve.address
-        self._serial = None if first[0].wants_threads else first
+        self._run, self._worker_address = as_callable(run.address), worker.address
+        # A small program has one plan for any number of threads, so its calls need not look that number up.
+        self._only_plan = None if first.plan.wants_threads else first
 
     def shortened(self, steps: int, inputs: Sequence[int], outputs: Sequence[int]) -> "Executable | None":
-        """The same with only the first steps of these inputs and outputs, which takes no planning.
+        """Derive the executable for fewer steps of this program's one scan, which is quicker than planning.
 
-        None unless one call of one kernel is all that touches them.
+        ``inputs`` and ``outputs`` are the numbers of those that have a time axis. Returns None unless a
+        single call of a single kernel is all that touches them.
         """
         whole = self._lowered
         timed = {whole.inputs[i].base for i in inputs} | {whole.outputs[i].base for i in outputs}
-        calls = [x for x in whole.units if isinstance(x, KernelCall)]
-        others = [view for x in whole.units if x not in calls for view in x.args + x.targets]
-        if len(calls) != 1 or Repeat in map(type, whole.units):
+        calls = [unit for unit in whole.units if isinstance(unit, KernelCall)]
+        if len(calls) != 1 or any(isinstance(unit, Repeat) for unit in whole.units):
             return None
-        if any(x.base in timed for x in others + [total for total, _ in calls[0].sums]):
+        (call,) = calls
+        touched_elsewhere = [x for unit in whole.units if unit is not call for x in unit.args + unit.targets]
+        touched_elsewhere += [total.view for total in call.totals]  # other commands clear and add these
+        if any(view.base in timed for view in touched_elsewhere):
             return None
-        if calls[0].kernel.plan.cycles * calls[0].rows * calls[0].steps >= self._tuning.call_cycles:
-            return None
+        if call.kernel.schedule.cycles * call.rows * call.steps >= self._tuning.call_cycles:
+            return None  # it may be run in several calls
 
         def cut(views: list[View]) -> list[View]:
             return [replace(x, shape=(steps, *x.shape[1:])) if x.base in timed else x for x in views]
 
-        short, lowered = copy(self), Lowered(cut(whole.inputs), cut(whole.outputs), whole.units)
+        short, lowered = copy(self), LoweredGraph(cut(whole.inputs), cut(whole.outputs), whole.units)
         short._lowered, short._plans = lowered, {}
-        short._link = lambda _: self._plan()[0].shortened(lowered, steps)
-        short._serial = self._serial and short._plan()
+        short._make_plan = lambda _: self._plan().plan.shortened(lowered, steps)
+        short._only_plan = short._plan() if self._only_plan else None
         return short
 
-    def _plan(self, host: team.OpenMP | None = None) -> tuple[Linked, list[Any]]:
-        """For the present number of threads, with the way to make each output."""
+    def _plan(self, host: team.OpenMP | None = None) -> _Runnable:
+        """Return the plan for the present number of threads, making it on first use."""
         count = min(threads.get_threads(), host.count()) if host else threads.get_threads()
         if count not in self._plans:
-            plan = self._link(count)
-            large = [math.prod(y.shape) * y.base.dtype.itemsize >= pool.SMALLEST for y in plan.fresh]
-            makers = [
-                (pool.aligned if big else np.empty, y.shape, y.base.dtype)
-                for y, big in zip(plan.fresh, large)
-            ]
-            self._plans[count] = plan, makers
+            runnable = _Runnable(self._make_plan(count), [])
+            for y in runnable.plan.fresh:
+                is_large = math.prod(y.shape) * y.base.dtype.itemsize >= pool.SMALLEST
+                runnable.allocations.append((pool.aligned if is_large else np.empty, y.shape, y.base.dtype))
+            self._plans[count] = runnable
         return self._plans[count]
 
-    def __call__(self, *args: Any, host: team.OpenMP | None = None) -> list[np.ndarray]:
-        plan, makers = self._serial or self._plan(host)
-        if len(args) != self._count:
-            raise TypeError(f"this program takes {self._count} arrays, not {len(args)}")
-        if self._loose:
-            args = self._as_operands(args)
-        outputs = [make(shape, dtype) for make, shape, dtype in makers]
+    def __call__(self, *args: np.ndarray, host: team.OpenMP | None = None) -> list[np.ndarray]:
+        """Run the program on one array or scalar for each input, on the threads of ``host`` if that is given.
+
+        Raises:
+            ValueError: If an argument has another shape or dtype than its input.
+        """
+        # Every jitted call comes through here, so the usual path makes as few Python calls as it can.
+        plan, allocations = self._only_plan or self._plan(host)
+        if len(args) != self._input_count:
+            raise TypeError(f"this program takes {self._input_count} arrays, not {len(args)}")
+        if self._to_convert:
+            args = self._converted(args)
+        outputs = [allocate(shape, dtype) for allocate, shape, dtype in allocations]
         idle = host.idle if host else team.IDLE
         try:
             crew = idle.pop()
         except IndexError:
-            crew = host.team() if host else team.Team()
+            crew = host.new_team() if host else team.Team()
         try:
             if crew.size < plan.tasks:
-                crew.grow(plan.tasks, self._serve)
-            objects = (plan.words, crew.boxes, workspace(plan, crew.space), *args, *outputs)
+                crew.grow(plan.tasks, self._worker_address)
+            objects = (plan.words, crew.boxes, workspace(plan, crew.workspace), *args, *outputs)
             position = self._run(objects, 0)
-            while position < 0:
-                self._loose += (-1 - position,)
-                args = self._as_operands(args)
-                position = self._run(objects := (*objects[:3], *args, *outputs), 0)
+            while position < 0:  # the driver has refused an input: convert it, now and in later calls
+                self._to_convert += (-1 - position,)
+                args = self._converted(args)
+                objects = (*objects[:3], *args, *outputs)
+                position = self._run(objects, 0)
             while position and (position := plan.attend(position, objects[2:])):
                 position = self._run(objects, position)
         finally:
@@ -129,45 +162,46 @@ class Executable:
                 outputs.insert(j, args[i])
         return outputs
 
-    def _as_operands(self, args: Sequence[Any]) -> tuple[Any, ...]:
-        args = list(args)
-        for i in self._loose:
-            args[i] = as_operand(args[i], self._lowered.inputs[i])
-        return tuple(args)
+    def _converted(self, args: Sequence[np.ndarray]) -> tuple[np.ndarray, ...]:
+        converted = list(args)
+        for i in self._to_convert:
+            converted[i] = as_operand(args[i], self._lowered.inputs[i])
+        return tuple(converted)
 
     def __str__(self) -> str:
-        plan, _ = self._plan()
+        plan = self._plan().plan
         head = f"{len(plan.commands)} commands, {plan.tasks} threads, {plan.bytes:,} bytes of workspace"
         return "\n".join([head, *map(str, self._lowered.units)])
 
 
 class _Paired(Executable):
-    """For a graph with complex values. The machine code sees the two real parts, in the same memory."""
+    """Compiles a graph with complex values. The machine code sees pairs of reals, in the same memory."""
 
-    def __init__(self, graph: Graph, donate: Any = None, fuse: bool = True) -> None:
+    def __init__(self, graph: Graph, donate: dict[int, int] | None = None, fuse: bool = True) -> None:
+        check_graph(graph)
         super().__init__(paired(graph), donate, fuse)
-        self._takes = [
+        self._complex_inputs = [
             (i, x.dtype, np.finfo(x.dtype).dtype) for i, x in enumerate(graph.inputs) if is_complex(x)
         ]
-        self._gives = [(i, y.dtype) for i, y in enumerate(graph.outputs) if is_complex(y)]
+        self._complex_outputs = [(i, y.dtype) for i, y in enumerate(graph.outputs) if is_complex(y)]
 
-    def __call__(self, *args: Any, host: team.OpenMP | None = None) -> list[np.ndarray]:
+    def __call__(self, *args: np.ndarray, host: team.OpenMP | None = None) -> list[np.ndarray]:
         arrays = list(args)
-        for i, whole, part in self._takes:
-            arrays[i] = np.asarray(args[i], whole)[..., None].view(part)
+        for i, complex_dtype, real_dtype in self._complex_inputs:
+            arrays[i] = np.asarray(args[i], complex_dtype)[..., None].view(real_dtype)
         outputs = super().__call__(*arrays, host=host)
-        for i, whole in self._gives:
-            outputs[i] = outputs[i].view(whole)[..., 0]
+        for i, complex_dtype in self._complex_outputs:
+            outputs[i] = outputs[i].view(complex_dtype)[..., 0]
         return outputs
 
 
 class _Evaluated(Executable):
-    """Where no machine code may run."""
+    """Evaluates the graph in NumPy, on a system where no machine code may run."""
 
-    def __init__(self, graph: Graph, donate: Any = None, fuse: bool = True) -> None:
+    def __init__(self, graph: Graph, donate: dict[int, int] | None = None, fuse: bool = True) -> None:
         self._graph = graph
 
-    def __call__(self, *args: Any, host: Any = None) -> list[np.ndarray]:
+    def __call__(self, *args: np.ndarray, host: team.OpenMP | None = None) -> list[np.ndarray]:
         arrays = [np.asarray(x, node.dtype) for x, node in zip(args, self._graph.inputs, strict=True)]
         with np.errstate(all="ignore"):
             return [np.array(y) for y in self._graph(*arrays)]
@@ -176,13 +210,23 @@ class _Evaluated(Executable):
         return f"in NumPy, because {forbidden_reason()}"
 
 
-def as_operand(x: Any, like: View) -> np.ndarray:
-    """``x`` as the driver reads it. Nothing of another shape or type gets past this."""
+def workspace(plan: Plan, kept: np.ndarray) -> np.ndarray:
+    """Return the memory for one call: the team's ``kept`` workspace, if that is large enough."""
+    return kept if plan.bytes <= team.KEPT_BYTES else pool.aligned((plan.bytes,), BYTE)
+
+
+def as_operand(x: object, like: View) -> np.ndarray:
+    """Convert an argument to what the driver accepts: a contiguous, aligned array with the canonical dtype.
+
+    Raises:
+        ValueError: If its shape or dtype is not that of the input ``like``. Only Python's numbers are cast.
+    """
     dtype = canonical(like.base.dtype)
-    x = np.asarray(x, dtype if type(x) in (bool, int, float, complex) else None)
-    if x.shape != like.shape or x.dtype != dtype:
+    array = np.asarray(x, dtype if type(x) in (bool, int, float, complex) else None)
+    if array.shape != like.shape or array.dtype != dtype:
         raise ValueError(
-            f"a kernel takes {dtype} of shape {like.shape}, but got {x.dtype} of shape {x.shape}"
+            f"a kernel takes {dtype} of shape {like.shape}, but got {array.dtype} of shape {array.shape}"
         )
-    x = x if x.flags.c_contiguous and x.flags.aligned else pool.copy(x)
-    return x if x.dtype is dtype else x.view(dtype)
+    if not (array.flags.c_contiguous and array.flags.aligned):
+        array = pool.copy(array)
+    return array if array.dtype is dtype else array.view(dtype)

@@ -1,4 +1,8 @@
-"""What the compiler knows about a CPU."""
+"""The facts about a CPU that the compiler uses: its vector width and its number of registers.
+
+Programs are compiled for ``host()``. The tests make other targets, to check the code for every instruction
+set.
+"""
 
 from dataclasses import dataclass
 from functools import cache
@@ -6,9 +10,13 @@ from functools import cache
 import llvmlite.binding as llvm
 import numpy as np
 
+CACHE_LINE = 64  # bytes
+
 
 @dataclass(frozen=True)
 class Target:
+    """A CPU as LLVM names it, such as ``Target("x86_64-unknown-linux-gnu", "haswell", "+avx2,+fma")``."""
+
     triple: str
     cpu: str
     features: str
@@ -26,23 +34,29 @@ class Target:
 
     @property
     def vector_bytes(self) -> int:
+        """The width of a SIMD register: 64 with AVX-512, 32 with AVX2, and 16 with SSE2 or NEON."""
         return _vector_bytes(self)
 
     @property
     def registers(self) -> int:
+        """The number of SIMD registers."""
         return 32 if self.is_arm or self.vector_bytes == 64 else 16
 
     def lanes(self, dtype: np.dtype) -> int:
+        """The entries in one vector. Types narrower than 32 bits get no more lanes than float32."""
         return self.vector_bytes // max(dtype.itemsize, 4)
 
 
 @cache
 def _vector_bytes(target: Target) -> int:
-    return 64 if target.has("avx512vl") else 32 if target.has("avx2") else 16
+    if target.has("avx512vl"):
+        return 64
+    return 32 if target.has("avx2") else 16
 
 
 @cache
 def host() -> Target:
+    """Describe the CPU that this process runs on."""
     try:
         features = sorted(llvm.get_host_cpu_features().flatten().split(","))
     except RuntimeError:  # LLVM cannot list them on every system; the CPU's name implies the basic ones

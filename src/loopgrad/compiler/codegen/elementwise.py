@@ -1,29 +1,55 @@
-"""The machine code of each elementwise operation."""
+"""The machine code of each elementwise operation, and a rough count of its instructions.
 
-from collections.abc import Callable
-from typing import Any
+``loop_nests.py`` and ``region_kernel.py`` call ``emit`` with the operands in registers. The earlier stages
+read the same tables, to learn which operations have machine code and what they cost. Each function here
+emits what the NumPy function of its name computes, lane by lane.
+"""
 
-from loopgrad.compiler.codegen import angles, elementary
-from loopgrad.compiler.codegen.ir import Register, Variable
-from loopgrad.compiler.lowering.instructions import Compute, Write
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from loopgrad.compiler.codegen import exp_log, rounding, trigonometry
+from loopgrad.compiler.codegen.ir import Int, Register, Variable
+from loopgrad.compiler.lowering.instructions import Compute, Statement
 from loopgrad.graph import ops
 from loopgrad.graph.core import Op
 from loopgrad.graph.numerics import index_error
+
+OTHER_COST = 3  # instructions of a copy, a look-up or a write
 
 Fail = Callable[[Register, Register | None], None]
 """``fail(bad, value)`` has Python raise the operation's error if a lane that holds real data is ``bad``."""
 
 
+class Emitter(NamedTuple):
+    """The machine code of one operation."""
+
+    emit: Callable[..., Register]
+    """Takes the operands as registers, and the operation's parameters by keyword."""
+    cost: int
+    """Roughly how many instructions it takes."""
+
+
 def _whole_power(x: Register, n: int) -> Register:
-    return 1 / x if n == -1 else x.like(1) if n == 0 else x * x if n == 2 else x * x * x
+    """``x**n`` for n of -1, 0, 2 or 3. ``passes/simplify.py`` has removed ``x**1``."""
+    if n == -1:
+        return 1 / x
+    if n == 0:
+        return x.like(1)
+    return x * x if n == 2 else x * x * x
 
 
 def _sign(x: Register) -> Register:
-    return (x > 0).choose(1, (x < 0).choose(-1, x))
+    return (x > 0).select(1, (x < 0).select(-1, x))
 
 
 def _extreme(a: Register, b: Register, a_wins: Register) -> Register:
-    return (a_wins | a.differs(a) if a.dtype.kind == "f" else a_wins).choose(a, b)
+    """The maximum or minimum of two numbers. As in NumPy, a NaN on either side gives NaN."""
+    if a.dtype.kind == "f":
+        a_wins = a_wins | a.differs(a)
+    return a_wins.select(a, b)
 
 
 def _add(a: Register, b: Register) -> Register:
@@ -31,137 +57,157 @@ def _add(a: Register, b: Register) -> Register:
 
 
 def multiply(a: Register, b: Register, fuse: bool = False, guard: tuple[int, ...] = ()) -> Register:
-    for i in guard:
-        a, b = (b.differs(0).choose(a, 0), b) if i else (a, a.differs(0).choose(b, 0))
+    """Emit ``a * b``. With ``fuse``, LLVM may merge it with the addition that follows.
+
+    ``guard`` lists the operands (0, 1) that are cotangents. Where one of them is 0 the product is 0, even if
+    the other factor is infinite or NaN.
+    """
+    for operand in guard:
+        if operand == 0:
+            b = a.differs(0).select(b, 0)
+        else:
+            a = b.differs(0).select(a, 0)
     return a.fusable_times(b) if fuse else a * b
 
 
-def _divmod(a: Register, b: Register) -> tuple[Register, Register]:
-    if a.dtype.kind == "f":
-        return elementary.divide_down(a, b)
-    negates = b.equals(-1) & (b < 0)  # dividing by 0, or the lowest integer by -1, would stop the process
-    divisor = (b.equals(0) | negates).choose(1, b)
-    q = a.quotient(divisor)
-    r = a - q * divisor
-    over = r.differs(0) & ((r < 0) ^ (b < 0))
-    return b.equals(0).choose(0, negates.choose(-a, over.choose(q - 1, q))), over.choose(r + b, r)
-
-
-def _is_short(n: Register) -> Register:
-    """Whether LLVM defines a shift by ``n`` bits. NumPy's other shifts move every bit out."""
+def _shift_is_defined(n: Register) -> Register:
+    """Whether LLVM defines a shift by ``n`` bits. In NumPy, any other shift moves every bit out."""
     return (n >= 0) & (n < 8 * n.dtype.itemsize)
 
 
+def _left_shift(a: Register, n: Register) -> Register:
+    return _shift_is_defined(n).select(a << _shift_is_defined(n).select(n, 0), 0)
+
+
 def _right_shift(a: Register, n: Register) -> Register:
-    shifted = a >> _is_short(n).choose(n, 8 * n.dtype.itemsize - 1)
-    return shifted if a.dtype.kind == "i" else _is_short(n).choose(shifted, 0)
+    shifted = a >> _shift_is_defined(n).select(n, 8 * n.dtype.itemsize - 1)
+    return shifted if a.dtype.kind == "i" else _shift_is_defined(n).select(shifted, 0)
 
 
-PLAIN: dict[Op, tuple[Callable[..., Register], int]] = {  # and roughly how many instructions that is
-    ops.ADD: (_add, 1),
-    ops.SUBTRACT: (lambda a, b: a - b, 1),
-    ops.NEGATIVE: (lambda x: -x, 1),
-    ops.MULTIPLY: (multiply, 1),
-    ops.DIVIDE: (lambda a, b: a / b, 4),
-    ops.SCALE: (lambda g, slope: g.differs(0).choose(g * slope, 0), 2),
-    ops.FLOOR_DIVIDE: (lambda a, b: _divmod(a, b)[0], 120),
-    ops.REMAINDER: (lambda a, b: _divmod(a, b)[1], 120),
-    ops.WHOLE_POWER: (_whole_power, 1),
-    ops.EXP: (elementary.exp, 20),
-    ops.EXPM1: (elementary.expm1, 40),
-    ops.LOG: (elementary.log, 30),
-    ops.LOG1P: (elementary.log1p, 40),
-    ops.LOG2: (lambda x: elementary.log(x, unit=elementary.LN2), 30),
-    ops.LOG10: (lambda x: elementary.log(x, unit=elementary.LN10), 30),
-    ops.SQRT: (lambda x: x.intrinsic("sqrt"), 6),
-    ops.SIN: (angles.sin, 50),
-    ops.COS: (angles.cos, 50),
-    ops.TAN: (angles.tan, 50),
-    ops.ARCTAN: (angles.arctan, 30),
-    ops.SINH: (elementary.sinh, 45),
-    ops.COSH: (elementary.cosh, 25),
-    ops.TANH: (elementary.tanh, 20),
-    ops.SIGMOID: (elementary.sigmoid, 20),
-    ops.SOFTPLUS: (elementary.softplus, 60),
-    ops.LOGADDEXP: (elementary.logaddexp, 65),
-    ops.ABS: (abs, 1),
-    ops.RELU: (lambda x: x.at_least(0), 1),
-    ops.SIGN: (_sign, 4),
-    ops.FLOOR: (lambda x: elementary.floor(x) if x.dtype.kind == "f" else x, 8),
-    ops.MAXIMUM: (lambda a, b: _extreme(a, b, a > b), 3),
-    ops.MINIMUM: (lambda a, b: _extreme(a, b, a < b), 3),
-    ops.WHERE: (lambda c, a, b: c.choose(a, b), 1),
-    ops.LESS: (lambda a, b: a < b, 1),
-    ops.LESS_EQUAL: (lambda a, b: a <= b, 1),
-    ops.EQUAL: (lambda a, b: a.equals(b), 1),
-    ops.NOT_EQUAL: (lambda a, b: a.differs(b), 1),
-    ops.AND: (lambda a, b: a & b, 1),
-    ops.OR: (lambda a, b: a | b, 1),
-    ops.XOR: (lambda a, b: a ^ b, 1),
-    ops.NOT: (lambda x: ~x, 1),
-    ops.LEFT_SHIFT: (lambda a, n: _is_short(n).choose(a << _is_short(n).choose(n, 0), 0), 3),
-    ops.RIGHT_SHIFT: (_right_shift, 3),
-    ops.CAST: (lambda x, dtype: x.astype(dtype), 1),
+PLAIN: dict[Op, Emitter] = {
+    ops.ADD: Emitter(_add, 1),
+    ops.SUBTRACT: Emitter(lambda a, b: a - b, 1),
+    ops.NEGATIVE: Emitter(lambda x: -x, 1),
+    ops.MULTIPLY: Emitter(multiply, 1),
+    ops.DIVIDE: Emitter(lambda a, b: a / b, 4),
+    ops.SCALE: Emitter(lambda g, slope: g.differs(0).select(g * slope, 0), 2),
+    ops.FLOOR_DIVIDE: Emitter(lambda a, b: rounding.floor_divmod(a, b)[0], 120),
+    ops.REMAINDER: Emitter(lambda a, b: rounding.floor_divmod(a, b)[1], 120),
+    ops.WHOLE_POWER: Emitter(_whole_power, 1),
+    ops.EXP: Emitter(exp_log.exp, 20),
+    ops.EXPM1: Emitter(exp_log.expm1, 40),
+    ops.LOG: Emitter(exp_log.log, 30),
+    ops.LOG1P: Emitter(exp_log.log1p, 40),
+    ops.LOG2: Emitter(lambda x: exp_log.log(x, log_of_base=exp_log.LN2), 30),
+    ops.LOG10: Emitter(lambda x: exp_log.log(x, log_of_base=exp_log.LN10), 30),
+    ops.SQRT: Emitter(lambda x: x.intrinsic("sqrt"), 6),
+    ops.SIN: Emitter(trigonometry.sin, 50),
+    ops.COS: Emitter(trigonometry.cos, 50),
+    ops.TAN: Emitter(trigonometry.tan, 50),
+    ops.ARCTAN: Emitter(trigonometry.arctan, 30),
+    ops.SINH: Emitter(exp_log.sinh, 45),
+    ops.COSH: Emitter(exp_log.cosh, 25),
+    ops.TANH: Emitter(exp_log.tanh, 20),
+    ops.SIGMOID: Emitter(exp_log.sigmoid, 20),
+    ops.SOFTPLUS: Emitter(exp_log.softplus, 60),
+    ops.LOGADDEXP: Emitter(exp_log.logaddexp, 65),
+    ops.ABS: Emitter(abs, 1),
+    ops.RELU: Emitter(lambda x: x.at_least(0), 1),
+    ops.SIGN: Emitter(_sign, 4),
+    ops.FLOOR: Emitter(lambda x: rounding.floor(x) if x.dtype.kind == "f" else x, 8),
+    ops.MAXIMUM: Emitter(lambda a, b: _extreme(a, b, a > b), 3),
+    ops.MINIMUM: Emitter(lambda a, b: _extreme(a, b, a < b), 3),
+    ops.WHERE: Emitter(lambda condition, a, b: condition.select(a, b), 1),
+    ops.LESS: Emitter(lambda a, b: a < b, 1),
+    ops.LESS_EQUAL: Emitter(lambda a, b: a <= b, 1),
+    ops.EQUAL: Emitter(lambda a, b: a.equals(b), 1),
+    ops.NOT_EQUAL: Emitter(lambda a, b: a.differs(b), 1),
+    ops.AND: Emitter(lambda a, b: a & b, 1),
+    ops.OR: Emitter(lambda a, b: a | b, 1),
+    ops.XOR: Emitter(lambda a, b: a ^ b, 1),
+    ops.NOT: Emitter(lambda x: ~x, 1),
+    ops.LEFT_SHIFT: Emitter(_left_shift, 3),
+    ops.RIGHT_SHIFT: Emitter(_right_shift, 3),
+    ops.CAST: Emitter(lambda x, dtype: x.astype(dtype), 1),
 }
+"""The operations that cannot fail."""
 
 
-def _check_index(fail: Fail, ids: Register, size: Any, wrap: bool) -> Register:
-    shifted = (ids < 0).choose(ids + size, ids) if wrap else ids
+def _check_index(fail: Fail, ids: Register, size: Int, wrap: bool) -> Register:
+    """Return indices in ``range(size)``, with 0 for any that fail. With ``wrap``, -1 means the last."""
+    shifted = (ids < 0).select(ids + size, ids) if wrap else ids
     bad = (shifted < 0) | (shifted >= size)
     fail(bad, ids)
-    return bad.choose(0, shifted)
+    return bad.select(0, shifted)
 
 
 def _power(fail: Fail, a: Register, b: Register) -> Register:
+    """``a**b``. Integers are raised by repeated squaring, and fail for a negative ``b``, as in NumPy."""
     if a.dtype.kind == "f":
-        return elementary.power(a, b)
+        return exp_log.power(a, b)
     fail(b < 0, None)
     result, square, bits = Variable(a.like(1)), Variable(a), Variable(b)
     for _ in a.function.loop(0, 8 * a.dtype.itemsize):
-        result.set((bits.get() & 1).differs(0).choose(result.get() * square.get(), result.get()))
+        result.set((bits.get() & 1).differs(0).select(result.get() * square.get(), result.get()))
         square.set(square.get() * square.get())
         bits.set(bits.get() >> 1)
     return result.get()
 
 
-def _check(fail: Fail, ok: Register, x: Register, error: Any = None) -> Register:
+def _check(fail: Fail, ok: Register, x: Register, error: object = None) -> Register:
+    """Pass ``x`` through, and fail where ``ok`` is false. Only ``error_of`` needs the ``error``."""
     fail(~ok, None)
     return x
 
 
-CHECKED: dict[Op, tuple[Callable[..., Register], int]] = {
-    ops.CHECK_INDEX: (_check_index, 10),
-    ops.POWER: (_power, 160),
-    ops.CHECK: (_check, 4),
+CHECKED: dict[Op, Emitter] = {
+    ops.CHECK_INDEX: Emitter(_check_index, 10),
+    ops.POWER: Emitter(_power, 160),
+    ops.CHECK: Emitter(_check, 4),
 }
+"""The operations that can fail at run time. Their emitters take a ``Fail`` before the operands."""
+
+EMITTERS = PLAIN | CHECKED
 
 
-def can_fail(op: Op | None, dtype: Any) -> bool:
+def emit(op: Op, fail: Fail, args: list[Register], params: Mapping[str, object]) -> Register:
+    """Emit one elementwise operation on operands that are in registers."""
+    if op in PLAIN:
+        return PLAIN[op].emit(*args, **params)
+    return CHECKED[op].emit(fail, *args, **params)
+
+
+def accumulate(op: Op, total: Register, term: Register) -> Register:
+    """Emit one step of a reduction by ``op``. A float sum may fuse with the product that made the term."""
+    if op is ops.ADD and total.dtype.kind == "f":
+        return total.fusable_plus(term)
+    return PLAIN[op].emit(total, term)
+
+
+def cost_of_op(op: Op | None) -> int:
+    """Estimate the machine instructions of an operation, with one more for moving its operands."""
+    return 1 + (EMITTERS[op].cost if op in EMITTERS else OTHER_COST)
+
+
+def cost_of(statement: Statement) -> int:
+    """Estimate the machine instructions that a statement takes for each vector."""
+    return cost_of_op(statement.op if isinstance(statement, Compute) else None)
+
+
+def can_fail(op: Op | None, dtype: np.dtype) -> bool:
+    """Whether the operation checks its operands at run time, when its result has this dtype."""
     return op in CHECKED and (op is not ops.POWER or dtype.kind != "f")
 
 
-def may_fail(instruction: Compute | Write) -> bool:
-    return isinstance(instruction, Compute) and can_fail(instruction.op, instruction.target.base.dtype)
-
-
 def error_of(instruction: Compute, value: int, where: str) -> Exception:
-    """What the NumPy meaning of an instruction that has failed would have raised."""
+    """Build the exception that NumPy would have raised for an instruction whose check failed.
+
+    ``value`` is the offending index, if there is one, and ``where`` names the step and row in words.
+    """
     params = instruction.params
     if instruction.op is ops.CHECK_INDEX:
         return index_error(value, params["size"], params["wrap"])
-    kind, message = params.get("error", (ValueError, "Integers to negative integer powers are not allowed."))
+    if instruction.op is ops.POWER:
+        return ValueError("Integers to negative integer powers are not allowed." + where)
+    kind, message = params["error"]
     return kind(message + where)
-
-
-def emit(op: Op, fail: Fail, args: list[Register], params: dict[str, Any]) -> Register:
-    return PLAIN[op][0](*args, **params) if op in PLAIN else CHECKED[op][0](fail, *args, **params)
-
-
-def combined(op: Op, a: Register, b: Register) -> Register:
-    """One step of a reduction."""
-    return a.fusable_plus(b) if op is ops.ADD and a.dtype.kind == "f" else PLAIN[op][0](a, b)
-
-
-def cost_of(instruction: Any) -> int:
-    op: Any = getattr(instruction, "op", None)
-    return (PLAIN.get(op) or CHECKED.get(op) or (None, 3))[1] + 1

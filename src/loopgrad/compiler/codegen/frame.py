@@ -1,100 +1,121 @@
-"""What a kernel is called with, and the address of any value from inside it."""
+"""The table that a scan's kernel is called with, and the address of each value from inside that kernel.
+
+``kernel.py`` makes a ``Frame`` for each LLVM function that it emits, and hands it to ``loop_nests.py`` and
+``tiles.py`` with the ``Position`` of the loops round them. ``scheduling/schedule.py`` defines the terms
+block, chunk and item.
+"""
 
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import Any
 
-from loopgrad.compiler.codegen.ir import I8, I64, POINTER, Function, Register, Type, Variable
-from loopgrad.compiler.codegen.table import Header
+from loopgrad.compiler.codegen.argument_table import Header, load_word
+from loopgrad.compiler.codegen.ir import I8, I64, POINTER, Function, Int, Register, Type, Variable
 from loopgrad.compiler.lowering.instructions import Scratch, Value
-from loopgrad.compiler.passes.split import Role
-from loopgrad.compiler.scheduling.plan import Schedule
+from loopgrad.compiler.passes.step_program import Scope
+from loopgrad.compiler.scheduling.schedule import Schedule
 
 
 class Slot(IntEnum):
-    """The words of a loop kernel's table, after the header. Each operand's address follows."""
+    """The words of a scan kernel's table, after the header.
+
+    A long scan is run in several calls, of one *span* of steps each, so that Ctrl-C is seen between them.
+    """
 
     STEPS = len(Header)  # T
     BATCH = STEPS + 1  # B
     SPAN = STEPS + 2  # the steps of one call
-    ROWS = STEPS + 3  # set by the kernel: how many this task runs
+    # The kernel fills in these two itself.
+    ROWS = STEPS + 3  # how many rows this task runs
     FIRST_ROW = STEPS + 4
-    TURN = STEPS + 5  # from here on, addresses: of the number of spans that have been run
+    # The rest are addresses.
+    SPANS_DONE = STEPS + 5  # of the number of calls so far
     SCRATCH = STEPS + 6
-    ORDER = STEPS + 7  # with lengths: each task's rows, longest first, and their lengths
-    LENGTHS = STEPS + 8
-    OPERANDS = STEPS + 9
+    ORDER = STEPS + 7  # with lengths: of the rows' numbers, task by task, longest first
+    LENGTHS = STEPS + 8  # of their lengths, in that order
+    OPERANDS = STEPS + 9  # of the first operand; the others follow
 
 
 @dataclass
-class Step:
-    """Where the loops stand. Each field is a register or an int."""
+class Position:
+    """Where the loops over steps and blocks stand. For hoisted work, it covers a whole chunk."""
 
-    t: Any
-    first: Any  # the block's first row, among the thread's
-    item: Any  # the step's first row, in the chunk
-    rows: Any  # how many of the block's rows run this step
+    t: Int
+    first_row: Int
+    """The block's first row, counted among the task's rows."""
+    first_item: Int
+    """Where this step's rows start among the items of the chunk."""
+    rows: Int
+    """How many of the block's rows run this step. For hoisted work, the items of the chunk."""
 
 
 @dataclass
 class Frame:
-    """One function's view of the table."""
+    """Emits reads of the table, and addresses of values, in the function ``f``."""
 
     f: Function
     table: Register
-    plan: Schedule
+    schedule: Schedule
     _words: dict[int, Register] = field(default_factory=dict)
     _variables: dict[Value, Variable] = field(default_factory=dict)
 
     def word(self, slot: int) -> Register:
+        """Return a word of the table. It is loaded once, at the start of the function."""
         if slot not in self._words:
+            dtype = POINTER if slot >= Slot.SPANS_DONE else I64
             with self.f.at_entry():
-                self._words[slot] = self.table.at(slot, I64).load(Type(POINTER if slot >= Slot.TURN else I64))
+                self._words[slot] = load_word(self.table, slot, dtype)
         return self._words[slot]
 
     def start_of(self, value: Value) -> Register:
-        if self._in_register(value):
+        """Emit the address at which a value's memory starts."""
+        if self._is_local_variable(value):
             if value not in self._variables:
+                zero = self.f.constant(0, Type(I8 if value.dtype == bool else value.dtype))
                 with self.f.at_entry():
-                    self._variables[value] = Variable(
-                        self.f.constant(0, Type(I8 if value.dtype == bool else value.dtype))
-                    )
+                    self._variables[value] = Variable(zero)
             return self._variables[value].slot
         if isinstance(value.memory_space, Scratch):
             return self.word(Slot.SCRATCH).at(value.address, I8)
         return self.word(Slot.OPERANDS + value.address)
 
-    def _in_register(self, value: Value) -> bool:
-        """One row's single numbers stay out of memory, which would double the latency of a scalar state."""
-        small = value.size == 1 and value.memory_space in (Scratch.STATE, Scratch.LOCAL)
-        return small and self.plan.program.one_row and not self.plan.is_outlined
+    def _is_local_variable(self, value: Value) -> bool:
+        """Whether to keep a scalar of a one-row loop in a register. Memory would double a carry's latency."""
+        is_scalar = value.size == 1 and value.memory_space in (Scratch.STATE, Scratch.LOCAL)
+        return is_scalar and self.schedule.program.one_row and not self.schedule.is_outlined
 
-    def address(self, value: Value, step: Step, r: Any, row: Any = None) -> Register:
-        """Of the block's row ``r``. Users' arrays are indexed by ``row``, its place in the batch."""
-        memory_space, start = value.memory_space, self.start_of(value)
+    def address(self, value: Value, at: Position, r: Int, batch_row: Int = 0) -> Register:
+        """Emit the address of a value for row ``r`` of the block, at the current step.
+
+        Scratch memory is indexed by ``r``. An operand is indexed by ``batch_row``, that row's place in the
+        batch. The address is in two parts: the rows that earlier steps take up, and the row in this step.
+        """
+        space, start = value.memory_space, self.start_of(value)
+        earlier: Int
+        row: Int
         if self.is_uniform(value):
-            before, index = step.t if memory_space is Role.STEP else 0, 0
-        elif isinstance(memory_space, Scratch):
-            before, index = step.item if memory_space is Scratch.CHUNK else 0, r
-        elif self.plan.program.one_row:
-            before, index = step.t, r
+            earlier, row = at.t if space is Scope.STEP else 0, 0
+        elif isinstance(space, Scratch):
+            earlier, row = at.first_item if space is Scratch.CHUNK else 0, r
+        elif self.schedule.program.one_row:
+            earlier, row = at.t, r
         else:
-            before, index = step.t * self.word(Slot.BATCH) if memory_space is Role.BOTH else 0, row
-        return start.at(before * value.stride, value.dtype).at(index * value.stride, value.dtype)
+            earlier, row = at.t * self.word(Slot.BATCH) if space is Scope.BOTH else 0, batch_row
+        return start.at(earlier * value.row_stride, value.dtype).at(row * value.row_stride, value.dtype)
 
     def is_uniform(self, value: Value) -> bool:
-        """Whether all rows share it. With one row, the rows of what is hoisted are the steps of a chunk."""
-        if self.plan.program.one_row:
-            return value.memory_space not in (Role.STEP, Role.BOTH, Scratch.CHUNK)
-        return value.memory_space in (Role.SHARED, Role.STEP, Scratch.ONE)
+        """Whether all rows share the value. In a one-row loop, hoisted work treats steps as rows."""
+        if self.schedule.program.one_row:
+            return value.memory_space not in (Scope.STEP, Scope.BOTH, Scratch.CHUNK)
+        return value.memory_space in (Scope.SHARED, Scope.STEP, Scratch.TASK)
 
-    def row(self, step: Step, r: Any, lanes: int = 1, mask: Register | None = None) -> Any:
-        """The place in the batch of the block's row ``r``. With lengths, a vector of such places."""
-        if self.plan.program.one_row:
+    def batch_row(self, at: Position, r: Int, lanes: int = 1, mask: Register | None = None) -> Int:
+        """Emit the place in the batch of the block's row ``r``.
+
+        Rows with lengths are run in sorted order, so their places are looked up, ``lanes`` at a time.
+        """
+        if self.schedule.program.one_row:
             return 0
-        place = self.word(Slot.FIRST_ROW) + step.first + r
-        return (
-            self.word(Slot.ORDER).at(place, I64).load(Type(I64, lanes), mask)
-            if self.plan.program.masked
-            else place
-        )
+        place = self.word(Slot.FIRST_ROW) + at.first_row + r
+        if self.schedule.program.masked:
+            return self.word(Slot.ORDER).at(place, I64).load(Type(I64, lanes), mask)
+        return place

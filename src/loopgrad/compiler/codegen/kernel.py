@@ -1,159 +1,205 @@
-"""The machine code of a whole kernel: for each block of rows, for each chunk of steps, each stage."""
+"""The kernel of a scan: takes a ``StepProgram`` through lowering and scheduling, and emits its outer loops.
+
+``lowering/lower_graph.py`` asks ``kernel_for`` for one, and equal programs share it. The code that comes out
+runs one task's rows through one span of steps::
+
+    for each block of rows:
+        write zeros on the steps past each row's length
+        load the carries into scratch memory
+        for each chunk of steps:
+            for each stage:
+                run its hoisted parts once, on all steps and rows of the chunk
+                for each step of the chunk:
+                    run its stepped parts
+            add the chunk's partial sums to their totals
+        store the carries
+
+The parts are emitted by ``loop_nests.py`` and ``tiles.py``. ``scheduling/schedule.py`` defines the terms.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache, partial
-from typing import Any
 
-from loopgrad.compiler.codegen.frame import Frame, Slot, Step
-from loopgrad.compiler.codegen.ir import I8, I32, I64, POINTER, Module, Register, Type, Variable
+from loopgrad.compiler.codegen.argument_table import load_word, store_word, task_range
+from loopgrad.compiler.codegen.frame import Frame, Position, Slot
+from loopgrad.compiler.codegen.ir import I8, I32, I64, POINTER, Int, Module, Register, Type, Variable
 from loopgrad.compiler.codegen.loop_nests import emit_nest
 from loopgrad.compiler.codegen.native import NativeFunction
-from loopgrad.compiler.codegen.products import emit_outer, emit_product
-from loopgrad.compiler.codegen.table import share
-from loopgrad.compiler.lowering.instructions import Product, Scratch
+from loopgrad.compiler.codegen.tiles import emit_outer_product, emit_product
+from loopgrad.compiler.lowering.instructions import Scratch
 from loopgrad.compiler.lowering.lower_step import lower_step
-from loopgrad.compiler.passes.split import Program
-from loopgrad.compiler.scheduling.plan import Nest, Schedule
-from loopgrad.compiler.scheduling.schedule import schedule
+from loopgrad.compiler.passes.step_program import StepProgram
+from loopgrad.compiler.scheduling.schedule import LoopNest, Part, Schedule
+from loopgrad.compiler.scheduling.scheduler import make_schedule
+from loopgrad.compiler.target import CACHE_LINE
 from loopgrad.compiler.tuning import Tuning
 
-MOST_KERNELS = 512
+MOST_KERNELS = 512  # kept in memory
+ROW_GRAIN = 16  # blocks are multiples of this where they can be, so that rows fill whole vectors
+X86_FLUSH_TO_ZERO = 1 << 15  # in MXCSR. It affects results only: a subnormal input still counts as itself.
+ARM_FLUSH_TO_ZERO = 1 << 24  # in FPCR
 
 
 class Kernel:
-    """A program with its schedule and its machine code."""
+    """The schedule of a step program, and the machine code that runs it for any T and B."""
 
-    def __init__(self, program: Program, tuning: Tuning) -> None:
-        self.plan = plan = schedule(program, lower_step(program, tuning), tuning)
-        identity = f"{program}{tuning}{plan}{plan.code.inputs}{plan.code.outputs}"
-        self.native = NativeFunction(identity, partial(_emit, plan), tuning.target)
+    def __init__(self, program: StepProgram, tuning: Tuning) -> None:
+        lowered = lower_step(program, tuning)
+        self.schedule = make_schedule(program, lowered, tuning)
+        identity = f"{program}{tuning}{self.schedule}{lowered.inputs}{lowered.outputs}"
+        self.native = NativeFunction(identity, partial(_emit_kernel, self.schedule), tuning.target)
 
 
 kernel_for = lru_cache(MOST_KERNELS)(Kernel)
 
 
-def _emit(plan: Schedule) -> str:
-    """The LLVM text of ``void kernel(table)``, which runs one task's rows through one span of steps."""
-    module = Module(plan.tuning.target.vector_bytes)
+def _emit_kernel(schedule: Schedule) -> str:
+    """Return the LLVM text of ``void kernel(table)``."""
+    module = Module(schedule.tuning.target.vector_bytes)
     f = module.function("kernel", [POINTER])
-    frame = Frame(f, f.parameters[0], plan)
+    table = f.parameters[0]
+    frame = Frame(f, table, schedule)
     with f.at_entry():
-        first, stop = share(frame.table, frame.table.at(Slot.BATCH, I64).load(Type(I64)))
-        frame.table.at(Slot.FIRST_ROW, I64).store(first)
-        frame.table.at(Slot.ROWS, I64).store(rows := stop - first)
+        first_row, stop_row = task_range(table, load_word(table, Slot.BATCH))
+        store_word(table, Slot.FIRST_ROW, first_row)
+        table.at(Slot.ROWS, I64).store(rows := stop_row - first_row)
+
     steps, span = frame.word(Slot.STEPS), frame.word(Slot.SPAN)
-    done = frame.word(Slot.TURN).load(Type(I64)) * span
-    start, stop = done, (done + span).at_most(steps)
-    if plan.program.reverse:
+    start = frame.word(Slot.SPANS_DONE).load(Type(I64)) * span
+    stop = (start + span).at_most(steps)
+    if schedule.program.reverse:
         start, stop = steps - stop, steps - start
-    for offset in f.loop(0, plan.scratch_bytes, 64):  # stale bits in spare lanes could be subnormal, and slow
-        frame.word(Slot.SCRATCH).at(offset, I8).store(f.constant(0, Type(I32, 16)))
+
+    # Clear the scratch memory. Stale bits in spare lanes could be subnormal numbers, which are slow.
+    for offset in f.loop(0, schedule.scratch_bytes, CACHE_LINE):
+        frame.word(Slot.SCRATCH).at(offset, I8).store(f.constant(0, Type(I32, CACHE_LINE // 4)))
+
     with _subnormals_flushed(frame):
-        if plan.program.one_row:
-            _block(frame, 0, 1, start, stop)
-        else:
-            blocks = (rows + (plan.block - 1)).quotient(plan.block)
+        if schedule.program.one_row:
+            _emit_block(frame, 0, 1, start, stop)
+        else:  # make the blocks about equal, so that the last is not nearly empty
+            blocks = (rows + (schedule.block_rows - 1)).quotient(schedule.block_rows)
             even = (rows + blocks - 1).quotient(blocks)
-            block = (even + 15 & -16).at_most(plan.block)
+            block = ((even + (ROW_GRAIN - 1)) & -ROW_GRAIN).at_most(schedule.block_rows)
             for first in f.loop(0, rows, block):
-                _block(frame, first, (rows - first).at_most(block), start, stop)
+                _emit_block(frame, first, (rows - first).at_most(block), start, stop)
     return str(module)
 
 
 @contextmanager
 def _subnormals_flushed(frame: Frame) -> Iterator[None]:
-    """Vanishing gradients end as subnormal numbers, on which many CPUs are a hundred times slower."""
-    f, target = frame.f, frame.plan.tuning.target
+    """Have the CPU flush subnormal results to zero in the code that the block emits, and restore its mode.
+
+    Vanishing gradients end as subnormal numbers, on which many CPUs are a hundred times slower.
+    """
+    f, target = frame.f, frame.schedule.tuning.target
     if target.is_x86:
-        word = Variable(f.constant(0, Type(I32)))
-        f.call(None, "llvm.x86.sse.stmxcsr", word.slot)
-        before = word.get()
+        mode = Variable(f.constant(0, Type(I32)))
+        f.call_void("llvm.x86.sse.stmxcsr", mode.slot)
+        before = mode.get()
 
-        def control(value: Register) -> None:
-            word.set(value)
-            f.call(None, "llvm.x86.sse.ldmxcsr", word.slot)
+        def set_mode(value: Register) -> None:
+            mode.set(value)
+            f.call_void("llvm.x86.sse.ldmxcsr", mode.slot)
 
-        control(before | 0x8000)  # results only: a subnormal input still counts as itself
+        set_mode(before | X86_FLUSH_TO_ZERO)
         yield
-        control(before)
+        set_mode(before)
     elif target.is_arm:
         before = f.call(Type(I64), "llvm.aarch64.get.fpcr")
-        f.call(None, "llvm.aarch64.set.fpcr", before | 1 << 24)
+        f.call_void("llvm.aarch64.set.fpcr", before | ARM_FLUSH_TO_ZERO)
         yield
-        f.call(None, "llvm.aarch64.set.fpcr", before)
+        f.call_void("llvm.aarch64.set.fpcr", before)
     else:
         yield
 
 
-def _block(frame: Frame, first: Any, rows: Any, start: Register, end: Register) -> None:
-    f, plan, stop = frame.f, frame.plan, end
-    counts = frame.word(Slot.SCRATCH)
-    if plan.program.masked:
-        lengths = frame.word(Slot.LENGTHS).at(frame.word(Slot.FIRST_ROW) + first, I64)
-        stop = stop.at_most(lengths.load(Type(I64)))
-    most = f.constant(plan.items).quotient(rows)
+class _Block:
+    """One block of a task's rows, and the steps from ``start`` to ``stop`` that it runs in this call."""
 
-    if plan.blanks:
-        for t in f.loop(start, end):
-            count = _running(frame, lengths, rows, t)
-            for nest in plan.blanks:
-                _unit(frame, nest, Step(t, first + count, 0, rows - count))
-    for nest in plan.enter:
-        _unit(frame, nest, Step(0, first, 0, rows))
-    for done in f.loop(0, stop - start, most):
-        size = (stop - start - done).at_most(most)
+    def __init__(self, frame: Frame, first_row: Int, rows: Int, start: Register, stop: Register) -> None:
+        self.frame, self.first_row, self.rows, self.start, self.stop = frame, first_row, rows, start, stop
+        self.row_counts = frame.word(Slot.SCRATCH)  # with lengths: how many rows run each step of the chunk
+        if frame.schedule.program.masked:
+            self.lengths = frame.word(Slot.LENGTHS).at(frame.word(Slot.FIRST_ROW) + first_row, I64)
+            self.stop = stop.at_most(self.lengths.load(Type(I64)))  # the first row is the longest
 
-        def steps(done: Register = done, size: Register = size) -> Iterator[tuple[Register, Register]]:
-            for s in f.loop(0, size):
-                yield s, stop - 1 - done - s if plan.program.reverse else start + done + s
+    def rows_running(self, t: Register) -> Register:
+        """Count the rows that are longer than ``t``. Rows are sorted by length, so those come first."""
+        f = self.frame.f
+        count = Variable(f.constant(0))
+        for r in f.loop(0, self.rows):
+            count.set(count.get() + (t < load_word(self.lengths, r)).astype(I64))
+        return count.get()
 
-        items = Variable(f.constant(0) if plan.program.sorts_rows else size * rows)
-        if plan.program.sorts_rows:
-            for s, t in steps():
-                count = _running(frame, lengths, rows, t)
-                counts.at(s, I64).store(count)
-                items.set(items.get() + count)
-
-        earliest = stop - done - size if plan.program.reverse else start + done
-        for stage in plan.stages:
-            for unit in stage.hoisted:
-                _unit(frame, unit, Step(earliest, first, 0, items.get()), hoisted=True)
-            if stage.stepped:
-                item = Variable(f.constant(0))
-                for s, t in steps():
-                    count = counts.at(s, I64).load(Type(I64)) if plan.program.sorts_rows else rows
-                    step = Step(t, first, t - earliest if plan.program.one_row else item.get(), count)
-                    for unit in stage.stepped:
-                        _unit(frame, unit, step)
-                    item.set(step.item + count)
-        for nest in plan.flushes:
-            once = nest.body[0].args[0].base.memory_space is Scratch.ONE
-            _unit(frame, nest, Step(0, first, 0, 1 if once else rows))
-    for nest in plan.leave:
-        _unit(frame, nest, Step(0, first, 0, rows))
+    def steps_of_chunk(self, done: Register, size: Register) -> Iterator[tuple[Register, Register]]:
+        """Emit a loop over ``size`` steps, after ``done`` others. Yields the step in the chunk, and t."""
+        reverse = self.frame.schedule.program.reverse
+        for s in self.frame.f.dynamic_loop(0, size):
+            yield s, self.stop - 1 - done - s if reverse else self.start + done + s
 
 
-def _running(frame: Frame, lengths: Register, rows: Any, t: Register) -> Register:
-    """How many of a block's rows run step ``t``. They are sorted by length, so those come first."""
-    count = Variable(frame.f.constant(0))
-    for r in frame.f.loop(0, rows):
-        count.set(count.get() + (t < lengths.at(r, I64).load(Type(I64))).astype(I64))
-    return count.get()
+def _emit_block(frame: Frame, first_row: Int, rows: Int, start: Register, stop: Register) -> None:
+    """Emit all that one block of rows does, for the steps from ``start`` to ``stop``."""
+    f, schedule = frame.f, frame.schedule
+    block = _Block(frame, first_row, rows, start, stop)
+    chunk_steps = f.constant(schedule.chunk_items).quotient(rows)
+    if schedule.zero_padding:
+        for t in f.dynamic_loop(start, stop):
+            running = block.rows_running(t)
+            for nest in schedule.zero_padding:
+                _emit_part(frame, nest, Position(t, first_row + running, 0, rows - running))
+    for nest in schedule.load_states:
+        _emit_part(frame, nest, Position(0, first_row, 0, rows))
+    for done in f.dynamic_loop(0, block.stop - start, chunk_steps):
+        _emit_chunk(block, done, (block.stop - start - done).at_most(chunk_steps))
+    for nest in schedule.store_states:
+        _emit_part(frame, nest, Position(0, first_row, 0, rows))
 
 
-def _unit(frame: Frame, unit: Nest | Product, step: Step, hoisted: bool = False) -> None:
-    if frame.plan.is_outlined:
-        given = [step.t, step.first, step.item, step.rows]
-        f = frame.f.module.function(f"part_{len(frame.f.module.functions)}", [POINTER] + [I64] * len(given))
-        frame.f.call(None, f.name, frame.table, *given)
-        frame = Frame(f, f.parameters[0], frame.plan)
-        step = Step(
-            *[x if isinstance(x, int) else parameter for x, parameter in zip(given, f.parameters[1:])]
-        )
-    if isinstance(unit, Nest):
-        emit_nest(frame, unit, step)
-    elif unit.outer:
-        emit_outer(frame, unit, step)
+def _emit_chunk(block: _Block, done: Register, size: Register) -> None:
+    """Emit every stage for a chunk of ``size`` steps, which follows ``done`` steps of this call."""
+    frame, first_row, rows = block.frame, block.first_row, block.rows
+    f, schedule, program = frame.f, frame.schedule, frame.schedule.program
+
+    items = Variable(f.constant(0) if program.sorts_rows else size * rows)
+    if program.sorts_rows:  # rows that have ended take no room in the chunk
+        for s, t in block.steps_of_chunk(done, size):
+            count = block.rows_running(t)
+            store_word(block.row_counts, s, count)
+            items.set(items.get() + count)
+
+    lowest_t = block.stop - done - size if program.reverse else block.start + done
+    for stage in schedule.stages:
+        for part in stage.hoisted:
+            _emit_part(frame, part, Position(lowest_t, first_row, 0, items.get()), hoisted=True)
+        if stage.stepped:
+            next_item = Variable(f.constant(0))
+            for s, t in block.steps_of_chunk(done, size):
+                running = load_word(block.row_counts, s) if program.sorts_rows else rows
+                first_item = t - lowest_t if program.one_row else next_item.get()
+                for part in stage.stepped:
+                    _emit_part(frame, part, Position(t, first_row, first_item, running))
+                next_item.set(first_item + running)
+
+    for nest in schedule.flushes:
+        shared_by_rows = nest.body[0].args[0].base.memory_space is Scratch.TASK
+        _emit_part(frame, nest, Position(0, first_row, 0, 1 if shared_by_rows else rows))
+
+
+def _emit_part(frame: Frame, part: Part, at: Position, hoisted: bool = False) -> None:
+    """Emit one loop nest or product. In a large kernel it goes in a function of its own, which is called."""
+    if frame.schedule.is_outlined:
+        module, fields = frame.f.module, [at.t, at.first_row, at.first_item, at.rows]
+        callee = module.function(f"part_{len(module.functions)}", [POINTER] + [I64] * len(fields))
+        frame.f.call_void(callee.name, frame.table, *fields)
+        table, *parameters = callee.parameters
+        frame = Frame(callee, table, frame.schedule)
+        at = Position(*[x if isinstance(x, int) else passed for x, passed in zip(fields, parameters)])
+    if isinstance(part, LoopNest):
+        emit_nest(frame, part, at)
+    elif part.outer:
+        emit_outer_product(frame, part, at)
     else:
-        emit_product(frame, unit, step, hoisted)
+        emit_product(frame, part, at, hoisted)

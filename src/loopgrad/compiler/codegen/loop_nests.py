@@ -1,198 +1,245 @@
-"""The machine code of a fused loop nest. Vectors run along one axis, or across rows if there is none."""
+"""The machine code of one fused loop nest in a scan's kernel. ``kernel.py`` calls ``emit_nest``.
+
+A nest runs its body for each row, at each index of its shape. There are three ways to vectorize it:
+
+- Along one axis of the shape, which is the usual way (``_emit_inner_loop``).
+- Along one axis, with a reduction over another as the innermost loop, so that a tile of sums stays in
+  registers (``_emit_tiled_loops``). A product of two per-row matrices is done so.
+- Across the rows, if the shape has no axes (``_emit_across_rows``).
+"""
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import NamedTuple
 
 from loopgrad.compiler.codegen import elementwise
-from loopgrad.compiler.codegen.frame import Frame, Slot, Step
-from loopgrad.compiler.codegen.ir import BOOL, F32, F64, I32, I64, Function, Register, Type, Variable
-from loopgrad.compiler.codegen.table import report
-from loopgrad.compiler.lowering.instructions import Compute, Value, View, Write
-from loopgrad.compiler.lowering.lower import neutral
-from loopgrad.compiler.passes.split import Role
-from loopgrad.compiler.scheduling.fusion import in_register
-from loopgrad.compiler.scheduling.plan import Nest
+from loopgrad.compiler.codegen.argument_table import report_failure
+from loopgrad.compiler.codegen.frame import Frame, Position, Slot
+from loopgrad.compiler.codegen.ir import BOOL, F32, F64, I32, I64, Function, Int, Register, Type, Variable
+from loopgrad.compiler.lowering.instructions import Compute, Value, View, Write, neutral
+from loopgrad.compiler.passes.step_program import Scope
+from loopgrad.compiler.scheduling.fusion import passes_in_register
+from loopgrad.compiler.scheduling.schedule import LoopNest
+from loopgrad.compiler.tuning import next_power_of_two, round_up
 from loopgrad.graph import ops
 from loopgrad.graph.core import Op
 
+GATHER_COST = 2  # instructions for each lane of a strided load or store
+LANE_REDUCTION_COST = 10  # instructions to reduce a vector's lanes to one number
+LARGEST_TILE = 4  # vectors of sums
+LARGEST_I32_STRIDE = 1 << 24  # times a lane's number, it still fits the 32-bit offsets of a fast gather
+PREFETCH_STEPS = 2
 
-def emit_nest(frame: Frame, nest: Nest, step: Step) -> None:
-    f, made = frame.f, [i.target.base.dtype for i in nest.body]
-    lanes = 1 if nest.serial else frame.plan.tuning.target.lanes(F64 if F64 in made else F32)
-    views = [view for i in nest.body for view in (i.target, *i.args)]
-    if not nest.shape and lanes > 1 and not isinstance(step.rows, int):
-        for r in f.loop(0, step.rows, lanes):
-            mask = f.vector(range(lanes), I32) < (step.rows - r).astype(I32)
-            _Body(
-                _Row(frame, step, r, frame.row(step, r, lanes, mask)), nest, [], lanes, mask, across_rows=True
-            ).emit()
+Index = list[tuple[int, Int]]
+"""The axis and the counter of each open loop, outermost first. Vectors run along the last."""
+
+
+class Axis(NamedTuple):
+    """One loop of a nest: which axis of the views it walks, and how far."""
+
+    number: int
+    length: int
+
+
+def emit_nest(frame: Frame, nest: LoopNest, at: Position) -> None:
+    """Emit the loops of a nest, for the rows that run at this position."""
+    has_float64 = any(instruction.target.base.dtype == F64 for instruction in nest.body)
+    lanes = 1 if nest.serial else frame.schedule.tuning.target.lanes(F64 if has_float64 else F32)
+    if not nest.shape and lanes > 1 and isinstance(at.rows, Register):
+        _emit_across_rows(frame, nest, at, at.rows, lanes)
         return
+    views = [view for instruction in nest.body for view in (instruction.target, *instruction.args)]
     axes = _loop_order(nest, views, lanes)
-    summed = _summed_axis(nest, axes)
-    for r in f.loop(0, step.rows):
-        row = _Row(frame, step, r, frame.row(step, r))
-        for view in views:  # outside the inner loops
+    reduced = _reduced_outer_axis(nest, axes)
+    for r in frame.f.loop(0, at.rows):
+        row = _Row(frame, at, r, frame.batch_row(at, r))
+        for view in views:  # compute the row's addresses here, outside the inner loops
             if view.base.memory_space is not None:
                 row.address(view.base)
-        if summed:
-            _tiled_loops(row, nest, [axis for axis in axes if axis != summed], summed, lanes)
-            continue
-        for index in _ranges(f, [(axis, range(n)) for axis, n in axes[:-1]]):
-            _inner_loop(row, nest, index, axes[-1] if axes else (None, 1), lanes)
+        if reduced:
+            _emit_tiled_loops(row, nest, [axis for axis in axes if axis != reduced], reduced, lanes)
+        elif axes:
+            for index in _nested_loops(frame.f, [(axis, range(length)) for axis, length in axes[:-1]]):
+                _emit_inner_loop(row, nest, index, axes[-1], lanes)
+        else:
+            _Body(row, [], 1).emit(nest)
 
 
-Axis = tuple[Any, int]  # which axis of the views, and its length
+def _emit_across_rows(frame: Frame, nest: LoopNest, at: Position, rows: Register, lanes: int) -> None:
+    """Emit a nest of scalars, with one row in each lane."""
+    f = frame.f
+    for r in f.loop(0, rows, lanes):
+        mask = f.vector(range(lanes), I32) < (rows - r).astype(I32)
+        row = _Row(frame, at, r, frame.batch_row(at, r, lanes, mask))
+        _Body(row, [], lanes, mask, across_rows=True).emit(nest)
 
 
-def _loop_order(nest: Nest, views: list[View], lanes: int) -> list[Axis]:
-    """The loops, with the best one for vectors last. Axes that every view walks as one are merged."""
+def _loop_order(nest: LoopNest, views: list[View], lanes: int) -> list[Axis]:
+    """Choose the loops, with the one to vectorize last. Axes that every view walks as one are merged."""
     axes: list[Axis] = []
-    for axis, n in enumerate(nest.shape):
-        if axes and all(view.strides[axis - 1] == view.strides[axis] * n for view in views):
-            n *= axes.pop()[1]
-        axes.append((axis, n))
-    if len(axes) < 2 or _scatters(nest):
+    for axis, length in enumerate(nest.shape):
+        if axes and all(view.strides[axis - 1] == view.strides[axis] * length for view in views):
+            length *= axes.pop().length
+        axes.append(Axis(axis, length))
+    if len(axes) < 2 or _has_scatter(nest):
         return axes
 
-    def cost(candidate: Axis) -> float:
-        axis, n = candidate
-        gathers = sum(
-            view.strides[axis] not in (0, 1) for view in views if view.base.memory_space is not None
-        )
-        folds = sum(isinstance(i, Write) and i.target.strides[axis] == 0 for i in nest.body)
-        return (math.ceil(n / lanes) * (nest.cost + gathers * min(n, lanes) * 2) + folds * 10) / n
+    def cost_per_entry(candidate: Axis) -> float:
+        axis, length = candidate
+        in_memory = [view for view in views if view.base.memory_space is not None]
+        gathers = sum(view.strides[axis] not in (0, 1) for view in in_memory)
+        reductions = sum(isinstance(x, Write) and x.target.strides[axis] == 0 for x in nest.body)
+        per_vector = nest.cost + gathers * min(length, lanes) * GATHER_COST
+        return (math.ceil(length / lanes) * per_vector + reductions * LANE_REDUCTION_COST) / length
 
-    best = min(axes[::-1], key=cost)
+    best = min(axes[::-1], key=cost_per_entry)
     return [axis for axis in axes if axis != best] + [best]
 
 
-def _scatters(nest: Nest) -> bool:
-    return any(isinstance(i, Write) and len(i.args) > 1 for i in nest.body)
+def _has_scatter(nest: LoopNest) -> bool:
+    return any(isinstance(x, Write) and x.is_indexed for x in nest.body)
 
 
-def _ranges(f: Function, loops: list[tuple[int, range]]) -> Iterator[list[tuple[int, Any]]]:
+def _reductions_over(nest: LoopNest, axis: int) -> dict[Write, Op]:
+    """Find the writes that reduce over this axis, each with the operation that combines its terms."""
+    return {
+        x: x.combine for x in nest.body if isinstance(x, Write) and x.combine and not x.target.strides[axis]
+    }
+
+
+def _reduced_outer_axis(nest: LoopNest, axes: list[Axis]) -> Axis | None:
+    """Find the longest outer axis that the nest reduces over, unless it reduces over the vectorized one."""
+    if len(axes) < 2 or _reductions_over(nest, axes[-1].number) or _has_scatter(nest):
+        return None
+    reduced = [axis for axis in axes[:-1] if _reductions_over(nest, axis.number)]
+    return max(reduced, key=lambda axis: axis.length, default=None)
+
+
+def _nested_loops(f: Function, loops: list[tuple[int, range]]) -> Iterator[Index]:
+    """Emit a loop for each axis and range, one inside another, and yield their counters."""
     if not loops:
         yield []
         return
     axis, span = loops[0]
     for i in f.loop(span.start, span.stop, span.step):
-        for inner in _ranges(f, loops[1:]):
+        for inner in _nested_loops(f, loops[1:]):
             yield [(axis, i), *inner]
 
 
-def _vectors(f: Function, n: int, lanes: int) -> Iterator[tuple[range, Register | None]]:
-    """Whole vectors, then one narrower or masked vector for what is left: their starts, and the mask."""
-    whole, left = n - n % lanes, n % lanes
+def _cut_into_vectors(f: Function, length: int, lanes: int) -> Iterator[tuple[range, Register | None]]:
+    """Cover an axis with whole vectors, and then one narrower or masked vector for what is left.
+
+    Yields, for each of the two, the range of the vectors' starts, whose step is their width, and the mask.
+    """
+    left = length % lanes
+    whole = length - left
     if whole:
         yield range(0, whole, lanes), None
     if left:
-        width = 1 << (left - 1).bit_length()
+        width = next_power_of_two(left)
         mask = f.vector([lane < left for lane in range(width)], BOOL) if left < width else None
-        yield range(whole, n, width), mask
+        yield range(whole, length, width), mask
 
 
-def _accumulators(f: Function, reductions: dict[Write, Op], lanes: int) -> dict[Write, Variable]:
-    return {
-        i: Variable(f.constant(neutral(op, i.target.base.dtype), Type(i.target.base.dtype, lanes)))
-        for i, op in reductions.items()
-    }
+def _new_accumulators(f: Function, reductions: dict[Write, Op], lanes: int) -> dict[Write, Variable]:
+    """Make a vector for each reduction, which starts at its neutral value."""
+    accumulators = {}
+    for write, op in reductions.items():
+        dtype = write.target.base.dtype
+        accumulators[write] = Variable(f.constant(neutral(op, dtype), Type(dtype, lanes)))
+    return accumulators
 
 
-def _reductions(nest: Nest, axis: int) -> dict[Write, Op]:
-    return {
-        i: i.combine for i in nest.body if isinstance(i, Write) and i.combine and not i.target.strides[axis]
-    }
-
-
-def _summed_axis(nest: Nest, axes: list[Axis]) -> Axis | None:
-    """An outer axis that is best run innermost, because a matrix product or the like reduces over it."""
-    if len(axes) < 2 or _reductions(nest, axes[-1][0]) or _scatters(nest):
-        return None
-    return max((a for a in axes[:-1] if _reductions(nest, a[0])), key=lambda a: a[1], default=None)
-
-
-def _tiled_loops(row: "_Row", nest: Nest, axes: list[Axis], summed: Axis, lanes: int) -> None:
-    """A few vectors of results stay in registers while all their terms pass."""
-    f, (*outer, (along, n)) = row.frame.f, axes
-    reductions = _reductions(nest, summed[0])
-    most = max(row.frame.plan.tuning.tile_cost // nest.cost, 1)
-    for starts, mask in _vectors(f, n, lanes):
-        loops = [*((axis, range(length)) for axis, length in outer), (along, starts)]
-        # The tile lies along the loop that it divides best.
-        count, tiled = max(
-            (c, k) for k, (_, r) in enumerate(loops) for c in range(1, 5) if len(r) % c == 0 and c <= most
-        )
-        (axis, span), width = loops[tiled], starts.step
-        loops[tiled] = axis, span[::count]
-        for index in _ranges(f, loops):
-            tile = [
-                [(a, i + c * span.step if c and a == axis else i) for a, i in index] for c in range(count)
-            ]
-            sums = [_accumulators(f, reductions, width) for _ in tile]
-            for k in f.loop(0, summed[1]):
-                for at, own in zip(tile, sums):
-                    _Body(row, nest, [(summed[0], k), *at], width, mask, sums=own).emit()
-            for at, own in zip(tile, sums):
-                for write, total in own.items():
-                    _Body(row, nest, at, width, mask).put(write, total.get())
-
-
-def _inner_loop(row: "_Row", nest: Nest, outer: list[tuple[int, Any]], along: Axis, lanes: int) -> None:
-    """The loop over vectors. Reductions along it stay in registers."""
-    f, (axis, n) = row.frame.f, along
-    reductions = _reductions(nest, axis) if lanes > 1 and n > 1 else {}
+def _emit_inner_loop(row: "_Row", nest: LoopNest, outer: Index, along: Axis, lanes: int) -> None:
+    """Emit the vectorized loop. Reductions along it stay in registers, and are written once, after it."""
+    f = row.frame.f
+    reductions = _reductions_over(nest, along.number) if lanes > 1 and along.length > 1 else {}
     totals: dict[Write, Register] = {}
-    for starts, mask in _vectors(f, n, lanes):
-        sums = _accumulators(f, reductions, starts.step)
+    for starts, mask in _cut_into_vectors(f, along.length, lanes):
+        accumulators = _new_accumulators(f, reductions, starts.step)
         for j in f.loop(starts.start, starts.stop, starts.step):
-            _Body(row, nest, outer + [(axis, j)] * (axis is not None), starts.step, mask, sums=sums).emit()
-        for write, variable in sums.items():
-            combine = partial(elementwise.combined, reductions[write])
-            total = variable.get().fold(combine)
+            _Body(row, [*outer, (along.number, j)], starts.step, mask, accumulators).emit(nest)
+        for write, accumulator in accumulators.items():
+            combine = partial(elementwise.accumulate, reductions[write])
+            total = accumulator.get().reduce(combine)
             totals[write] = combine(totals[write], total) if write in totals else total
     for write, total in totals.items():
-        _Body(row, nest, outer, 1, None).put(write, total)
+        _Body(row, outer, 1).write_to_memory(write, total)
+
+
+def _emit_tiled_loops(row: "_Row", nest: LoopNest, axes: list[Axis], reduced: Axis, lanes: int) -> None:
+    """Emit loops over ``axes`` with ``reduced`` innermost, where a tile of results stays in registers."""
+    f = row.frame.f
+    *outer, along = axes
+    reductions = _reductions_over(nest, reduced.number)
+    largest = min(max(row.frame.schedule.tuning.tile_cost // nest.cost, 1), LARGEST_TILE)
+    for starts, mask in _cut_into_vectors(f, along.length, lanes):
+        width = starts.step
+        loops = [(axis, range(length)) for axis, length in outer] + [(along.number, starts)]
+        # Take the largest tile that divides one of the loops, and the innermost such loop.
+        tile_size, tiled = max(
+            (size, k)
+            for k, (_, span) in enumerate(loops)
+            for size in range(1, largest + 1)
+            if len(span) % size == 0
+        )
+        tiled_axis, span = loops[tiled]
+        loops[tiled] = tiled_axis, span[::tile_size]
+        for corner in _nested_loops(f, loops):
+            tile = [_shifted(corner, tiled_axis, place * span.step) for place in range(tile_size)]
+            sums = [_new_accumulators(f, reductions, width) for _ in tile]
+            for k in f.loop(0, reduced.length):
+                for index, accumulators in zip(tile, sums):
+                    _Body(row, [(reduced.number, k), *index], width, mask, accumulators).emit(nest)
+            for index, accumulators in zip(tile, sums):
+                for write, total in accumulators.items():
+                    _Body(row, index, width, mask).write_to_memory(write, total.get())
+
+
+def _shifted(index: Index, along: int, distance: int) -> Index:
+    """Return ``index`` moved by ``distance`` along one axis."""
+    return [(axis, i + distance if distance and axis == along else i) for axis, i in index]
 
 
 class _Row:
-    """The addresses of one row, or of a vector of rows."""
+    """The address of each value for row ``r`` of the block, or for a vector of rows that starts there."""
 
-    def __init__(self, frame: Frame, step: Step, r: Any, place: Any) -> None:
-        self.frame, self.step, self.r, self.place = frame, step, r, place
+    def __init__(self, frame: Frame, at: Position, r: Int, batch_row: Int) -> None:
+        self.frame, self.at, self.r, self.batch_row = frame, at, r, batch_row
         self._addresses: dict[Value, Register] = {}
 
     def address(self, value: Value) -> Register:
         if value not in self._addresses:
-            self._addresses[value] = self.frame.address(value, self.step, self.r, self.place)
+            self._addresses[value] = self.frame.address(value, self.at, self.r, self.batch_row)
         return self._addresses[value]
 
 
 @dataclass
 class _Body:
-    """The nest's instructions at one index, on ``lanes`` entries. Every load comes before every write."""
+    """Emits a nest's instructions once, for the ``lanes`` entries that start at ``index``."""
 
     row: _Row
-    nest: Nest
-    index: list[tuple[int, Any]]
+    index: Index
     lanes: int
-    mask: Register | None
+    mask: Register | None = None
+    accumulators: dict[Write, Variable] = field(default_factory=dict)
+    """The reductions that an enclosing loop keeps in registers."""
     across_rows: bool = False
-    sums: dict[Write, Variable] | None = None
 
     def __post_init__(self) -> None:
         self.frame, self.f = self.row.frame, self.row.frame.f
-        self.known: dict[View, Register] = {}
+        self.registers: dict[View, Register] = {}  # what has been loaded or computed so far
 
-    def emit(self) -> None:
+    def emit(self, nest: LoopNest) -> None:
+        """Emit the body. Each ``Write`` waits for the end, so that it may overwrite what the body reads."""
         writes = []
-        for instruction in self.nest.body:
+        for instruction in nest.body:
             if isinstance(instruction, Write):
                 writes.append((instruction, self.read(instruction.args[0])))
                 continue
-            result = self.known[instruction.target] = self.compute(instruction)
+            result = self.registers[instruction.target] = self.compute(instruction)
             if instruction.target.base.memory_space is not None:
                 self.store(instruction.target, result)
         for write, value in writes:
@@ -200,104 +247,116 @@ class _Body:
 
     def compute(self, instruction: Compute) -> Register:
         if instruction.op is ops.GATHER:
-            return self.load(instruction.args[0], self.jump(instruction))
+            return self.load(instruction.args[0], self.table_offset(instruction))
         args = [self.read(arg) for arg in instruction.args]
-        return (
-            args[0]
-            if instruction.op is None
-            else elementwise.emit(instruction.op, partial(self.fail, instruction), args, instruction.params)
-        )
+        if instruction.op is None:  # a copy
+            return args[0]
+        return elementwise.emit(instruction.op, partial(self.fail, instruction), args, instruction.params)
 
-    def jump(self, instruction: Compute | Write) -> Register:
-        """How far a look-up moves in its table: one number if all lanes agree. It cannot leave the table."""
+    def table_offset(self, instruction: Compute | Write) -> Register:
+        """Emit how many elements into its table a gather or scatter goes: a scalar, if all lanes agree.
+
+        The index has been checked before. It is clamped again, so that it can never leave the table.
+        """
         view = instruction.args[1]
+        in_register = passes_in_register(instruction, 1) and view in self.registers
         if view.base.literal is not None:
             ids = self.f.constant(view.base.literal)
-        elif self.lane_stride(view) == 0 and not (in_register(instruction, 1) and view in self.known):
+        elif self.lane_stride(view) == 0 and not in_register:
             ids = self.pointer(view).load(Type(I64))
         else:
             ids = self.read(view)
         return ids.at_least(0).at_most(instruction.params["size"] - 1) * instruction.params["stride"]
 
     def write(self, write: Write, value: Register) -> None:
-        in_sums = self.sums is not None and write in self.sums
-        if write.combine is None or not (
-            in_sums or (self.across_rows and self.lane_stride(write.target) == 0)
-        ):
-            self.put(write, value)
+        """Send a value to its accumulator, or to memory, reducing its lanes first if they share a target."""
+        lanes_share_target = self.lane_stride(write.target) == 0
+        sums_rows = self.across_rows and lanes_share_target
+        if write.combine is None or not (write in self.accumulators or sums_rows):
+            self.write_to_memory(write, value)
             return
-        if self.mask is not None and self.lane_stride(write.target) == 0:  # the lanes will be folded
-            value = self.mask.choose(value, neutral(write.combine, value.dtype))
-        if self.sums:
-            self.sums[write].set(elementwise.combined(write.combine, self.sums[write].get(), value))
+        if self.mask is not None and lanes_share_target:
+            value = self.mask.select(value, neutral(write.combine, value.dtype))
+        if sums_rows:
+            total = value.reduce(partial(elementwise.accumulate, write.combine))
+            _Body(self.row, self.index, 1).write_to_memory(write, total)
         else:
-            total = value.fold(partial(elementwise.combined, write.combine))
-            _Body(self.row, self.nest, self.index, 1, None).put(write, total)
+            accumulator = self.accumulators[write]
+            accumulator.set(elementwise.accumulate(write.combine, accumulator.get(), value))
 
-    def put(self, write: Write, value: Register) -> None:
-        jump = self.jump(write) if len(write.args) > 1 else None
+    def write_to_memory(self, write: Write, value: Register) -> None:
+        """Store a value in the target, combined with what is there if the write says so."""
+        offset = self.table_offset(write) if write.is_indexed else None
         if write.combine is not None and not write.fresh:
-            value = elementwise.combined(write.combine, self.load(write.target, jump), value)
-        self.store(write.target, value, jump)
+            value = elementwise.accumulate(write.combine, self.load(write.target, offset), value)
+        self.store(write.target, value, offset)
+
+    def fail(self, instruction: Compute, bad: Register, value: Register | None) -> None:
+        """Report a failed check, with the step and the row of the lanes that are ``bad``."""
+        schedule, step, row = self.frame.schedule, self.row.at.t, self.row.batch_row
+        lane_numbers: Int = self.f.vector(range(self.lanes), I64) if self.across_rows else 0
+        if schedule.program.one_row:
+            step = lane_numbers + (step + self.row.r)
+        elif not schedule.program.masked:
+            row = lane_numbers + row
+        if self.mask is not None:
+            bad = bad & self.mask
+        report_failure(self.frame.table, schedule.checks.index(instruction), bad, value, step, row)
 
     # Memory
 
     def lane_stride(self, view: View) -> int:
+        """The distance, in elements, between the entries of a view that neighbouring lanes hold."""
         if self.across_rows:
-            return 0 if self.frame.is_uniform(view.base) else view.base.stride or 1
+            return 0 if self.frame.is_uniform(view.base) else view.base.row_stride or 1
         return view.strides[self.index[-1][0]] if self.lanes > 1 else 0
 
-    def pointer(self, view: View, jump: Register | None = None) -> Register:
-        """To the first lane if the lanes lie side by side or coincide, and else to each."""
+    def pointer(self, view: View, table_offset: Register | None = None) -> Register:
+        """Emit one pointer if the lanes are contiguous or coincide, and else a vector of pointers."""
         dtype, stride = view.base.dtype, self.lane_stride(view)
         pointer = self.row.address(view.base)
-        scattered = pointer.lanes > 1  # rows in the order of their lengths
+        is_vector_already = pointer.lanes > 1  # across rows that are sorted by length
         for axis, i in self.index:
             if view.strides[axis]:
                 pointer = pointer.at(i if view.strides[axis] == 1 else i * view.strides[axis], dtype)
         pointer = pointer.at(view.offset, dtype)
-        if not scattered and (stride not in (0, 1) or (stride and jump is not None and jump.lanes > 1)):
-            kind = I32 if abs(stride) < 1 << 24 else I64
+        offsets_differ = table_offset is not None and table_offset.lanes > 1
+        if not is_vector_already and stride != 0 and (stride != 1 or offsets_differ):
+            kind = I32 if abs(stride) < LARGEST_I32_STRIDE else I64
             pointer = pointer.at(self.f.vector([lane * stride for lane in range(self.lanes)], kind), dtype)
-        if jump is not None:
-            return pointer.at(jump, dtype)
-        if (
-            view.base.memory_space is Role.BOTH
-            and view.base.size * dtype.itemsize <= self.frame.plan.tuning.prefetch_bytes
-            and pointer.lanes == 1
-            and stride
-            and not self.frame.plan.program.one_row
-        ):
-            ahead = 2 * view.base.stride * (-1 if self.frame.plan.program.reverse else 1)
-            pointer.at(self.frame.word(Slot.BATCH) * ahead, dtype).prefetch(2)
+        if table_offset is not None:
+            return pointer.at(table_offset, dtype)
+        if pointer.lanes == 1 and stride:
+            self._prefetch_later_step(view.base, pointer)
         return pointer
 
-    def read(self, view: View) -> Register:
-        if view not in self.known:
-            self.known[view] = self.load(view)
-        return self.known[view]
+    def _prefetch_later_step(self, value: Value, pointer: Register) -> None:
+        """Prefetch a short row of a (T, B, ...) operand. Its steps are too far apart for the CPU to guess."""
+        schedule = self.frame.schedule
+        is_short = value.size * value.dtype.itemsize <= schedule.tuning.prefetch_bytes
+        if value.memory_space is Scope.BOTH and is_short and not schedule.program.one_row:
+            steps = -PREFETCH_STEPS if schedule.program.reverse else PREFETCH_STEPS
+            pointer.at(self.frame.word(Slot.BATCH) * (steps * value.row_stride), value.dtype).prefetch(2)
 
-    def load(self, view: View, jump: Register | None = None) -> Register:
+    def read(self, view: View) -> Register:
+        """Return a view's entries in a register, loading them unless this body has them already."""
+        if view not in self.registers:
+            self.registers[view] = self.load(view)
+        return self.registers[view]
+
+    def load(self, view: View, table_offset: Register | None = None) -> Register:
         kind = Type(view.base.dtype, self.lanes)
         if view.base.literal is not None:
             return self.f.constant(view.base.literal, kind)
-        pointer = self.pointer(view, jump)
+        pointer = self.pointer(view, table_offset)
         if pointer.lanes == 1 and self.lane_stride(view) == 0:
-            return pointer.load(Type(kind.dtype)).spread(self.lanes)
-        return pointer.load(kind, None if pointer.lanes == 1 and view.base.is_private else self.mask)
+            return pointer.load(Type(kind.dtype)).splat(self.lanes)
+        may_overrun = pointer.lanes == 1 and view.base.is_private  # scratch memory has room to spare
+        return pointer.load(kind, None if may_overrun else self.mask)
 
-    def store(self, view: View, value: Register, jump: Register | None = None) -> None:
+    def store(self, view: View, value: Register, table_offset: Register | None = None) -> None:
         # Spare lanes may go into a row's padding. A masked store would stall the load that follows it.
-        spare = view.base.is_private and len(view.shape) == 1 and view.is_whole and jump is None
-        spare = spare and view.base.stride >= view.base.size + -view.base.size % self.lanes
-        self.pointer(view, jump).store(value, None if spare else self.mask)
-
-    def fail(self, instruction: Compute, bad: Register, value: Register | None) -> None:
-        program, step, row = self.frame.plan.program, self.row.step.t, self.row.place
-        lanes = self.f.vector(range(self.lanes), I64) if self.across_rows else 0
-        if program.one_row:
-            step = lanes + (step + self.row.r)
-        elif not program.masked:
-            row = lanes + row
-        bad = bad if self.mask is None else bad & self.mask
-        report(self.frame.table, self.frame.plan.checks.index(instruction), bad, value, step, row)
+        base = view.base
+        fills_own_row = base.is_private and len(view.shape) == 1 and view.is_whole and table_offset is None
+        may_overrun = fills_own_row and base.row_stride >= round_up(base.size, self.lanes)
+        self.pointer(view, table_offset).store(value, None if may_overrun else self.mask)

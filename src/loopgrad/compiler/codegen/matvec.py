@@ -1,105 +1,113 @@
-"""The machine code of one vector times a matrix outside any loop, as in a streamed step.
+"""The kernel for one vector times a matrix outside any scan, as when a model is run one step at a time.
 
-Each weight is used once, so packing would cost more than the product. The matrix is read where it lies.
+``launch/commands.py`` calls it for a ``MatMul`` unit of one row. Each weight is used once, so packing the
+matrix as ``matmul.py`` does would cost more than the product. It is read where it lies.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
 
 import numpy as np
 
-from loopgrad.compiler.codegen.ir import I32, POINTER, Function, Module, Register, Type, Variable
+from loopgrad.compiler.codegen.argument_table import TableReader, task_range
+from loopgrad.compiler.codegen.ir import I32, POINTER, Module, Register, Type, Variable
 from loopgrad.compiler.codegen.native import NativeFunction
-from loopgrad.compiler.codegen.products import IN_FLIGHT
-from loopgrad.compiler.codegen.table import Words, share
+from loopgrad.compiler.codegen.tiles import INDEPENDENT_SUMS
 from loopgrad.compiler.tuning import Tuning
 
 
 @dataclass(frozen=True)
 class MatVecCode:
-    """``c = a @ b``. The table has depth and width, the three addresses, and the pitch of ``b``."""
+    """One variant of ``c = a @ b``, for a contiguous ``a`` of (depth,) and ``b`` of (depth, width).
+
+    Its table has the depth and the width, the addresses of ``a``, ``b`` and ``c``, and the *pitch* of ``b``:
+    the stride from one of its contiguous rows, or columns, to the next. The tasks share the width.
+    """
 
     dtype: np.dtype
-    by_columns: bool  # whether the entries of a column of `b` lie side by side; else those of a row do
+    column_major: bool
+    """Whether the columns of ``b`` are contiguous. If not, its rows are."""
     tuning: Tuning
 
     @property
-    def kind(self) -> Type:
+    def vector(self) -> Type:
         return Type(self.dtype, self.tuning.target.lanes(self.dtype))
 
     def emit(self) -> str:
+        """Return the kernel's LLVM text."""
         module = Module(self.tuning.target.vector_bytes)
         f = module.function("kernel", [POINTER])
-        words, dtype, lanes = Words(f.parameters[0]), self.dtype, self.kind.lanes
-        depth, width = words.numbers(2)
+        table, (dtype, lanes) = f.parameters[0], self.vector
+        words = TableReader(table)
+        depth, width = words.integers(2)
         a, b, c = (words.pointer() for _ in range(3))
-        (pitch,) = words.numbers(1)
-        count, product = (1, self._dots) if self.by_columns else (IN_FLIGHT, self._rows)
-        down, across = (1, pitch) if self.by_columns else (pitch, 1)
-        start, stop = share(f.parameters[0], width, lanes)
-        for k in f.loop(0, depth, self.tuning.panel_depth):  # sums are made in two levels
-            deep = (depth - k).at_most(self.tuning.panel_depth)
-            for j in f.loop(start, stop, count * lanes):
-                sums = product(a.at(k, dtype), b.at(k * down + j * across, dtype), pitch, deep, stop - j)
+        (pitch,) = words.integers(1)
+        vectors, product = (
+            (1, self._dot_products) if self.column_major else (INDEPENDENT_SUMS, self._sum_rows)
+        )
+        down, across = (1, pitch) if self.column_major else (pitch, 1)
+        start, stop = task_range(table, width, lanes)
+        for k in f.dynamic_loop(0, depth, self.tuning.panel_depth):  # summing in two levels is more accurate
+            terms = (depth - k).at_most(self.tuning.panel_depth)
+            for j in f.dynamic_loop(start, stop, vectors * lanes):
+                sums = product(a.at(k, dtype), b.at(k * down + j * across, dtype), pitch, terms, stop - j)
                 for i, total in enumerate(sums):
-                    target, mask = c.at(j + i * lanes, dtype), self._mask(f, stop - j - i * lanes)
-                    target.store(target.load(self.kind, mask & (k > 0)) + total, mask)
+                    target, mask = c.at(j + i * lanes, dtype), f.first_lanes(stop - j - i * lanes, lanes)
+                    target.store(target.load(self.vector, mask & (k > 0)) + total, mask)
         return str(module)
 
-    def _mask(self, f: Function, left: Register) -> Register:
-        return f.vector(range(self.kind.lanes), I32) < left.at_most(self.kind.lanes).astype(I32)
-
-    def _rows(
-        self, a: Register, b: Register, pitch: Register, deep: Register, left: Register
+    def _sum_rows(
+        self, a: Register, b: Register, pitch: Register, terms: Register, columns_left: Register
     ) -> list[Register]:
-        """Several vectors of the result, as a weighted sum of rows."""
-        f, (dtype, lanes) = a.function, self.kind
-        sums = [Variable(f.constant(0, self.kind)) for _ in range(IN_FLIGHT)]
+        """Compute several vectors of the result, as the rows of ``b`` weighted by the entries of ``a``."""
+        f, (dtype, lanes) = a.function, self.vector
+        sums = [Variable(f.constant(0, self.vector)) for _ in range(INDEPENDENT_SUMS)]
 
-        def add(masks: list[Any]) -> None:
-            for k in f.loop(0, deep):
-                x, row = a.at(k, dtype).load(Type(dtype)).spread(lanes), b.at(k * pitch, dtype)
+        def add_rows(masks: Sequence[Register | None]) -> None:
+            for k in f.loop(0, terms):
+                x, row = a.at(k, dtype).load(Type(dtype)).splat(lanes), b.at(k * pitch, dtype)
                 for i, (total, mask) in enumerate(zip(sums, masks)):
-                    total.set(x.fma(row.at(i * lanes, dtype).load(self.kind, mask), total.get()))
+                    total.set(x.fma(row.at(i * lanes, dtype).load(self.vector, mask), total.get()))
 
-        with f.when(left >= IN_FLIGHT * lanes):
-            add([None] * IN_FLIGHT)
-        with f.when(left < IN_FLIGHT * lanes):
-            add([self._mask(f, left - i * lanes) for i in range(IN_FLIGHT)])
+        with f.when(columns_left >= len(sums) * lanes):
+            add_rows([None] * len(sums))
+        with f.when(columns_left < len(sums) * lanes):
+            add_rows([f.first_lanes(columns_left - i * lanes, lanes) for i in range(len(sums))])
         return [total.get() for total in sums]
 
-    def _dots(
-        self, a: Register, b: Register, pitch: Register, deep: Register, left: Register
+    def _dot_products(
+        self, a: Register, b: Register, pitch: Register, terms: Register, columns_left: Register
     ) -> list[Register]:
-        """One vector of the result, with a column's dot product in each lane. Spare lanes repeat the last."""
-        f, (dtype, lanes) = a.function, self.kind
-        columns = [b.at((left - 1).at_most(i) * pitch, dtype) for i in range(lanes)]
-        sums = [Variable(f.constant(0, self.kind)) for _ in columns]
+        """Compute one vector of the result, with the dot product of ``a`` and one column in each lane.
 
-        def add(k: Register, mask: Register | None) -> None:
-            x = a.at(k, dtype).load(self.kind, mask)
+        Lanes past the last column repeat it, so that they read nothing outside ``b``.
+        """
+        f, (dtype, lanes) = a.function, self.vector
+        columns = [b.at((columns_left - 1).at_most(i) * pitch, dtype) for i in range(lanes)]
+        sums = [Variable(f.constant(0, self.vector)) for _ in columns]
+
+        def add_terms(k: Register, mask: Register | None) -> None:
+            x = a.at(k, dtype).load(self.vector, mask)
             for total, column in zip(sums, columns):
-                total.set(x.fma(column.at(k, dtype).load(self.kind, mask), total.get()))
+                total.set(x.fma(column.at(k, dtype).load(self.vector, mask), total.get()))
 
-        whole = deep & -lanes
-        for k in f.loop(0, whole, lanes):
-            add(k, None)
-        with f.when(whole < deep):
-            add(whole, self._mask(f, deep - whole))
+        whole = terms & -lanes  # rounded down to whole vectors
+        for k in f.dynamic_loop(0, whole, lanes):
+            add_terms(k, None)
+        with f.when(whole < terms):
+            add_terms(whole, f.first_lanes(terms - whole, lanes))
         parts = [total.get() for total in sums]
-        while len(parts) > 1:
-            parts = [_neighbours_added(*pair) for pair in zip(parts[::2], parts[1::2])]
+        while len(parts) > 1:  # reduce every vector's lanes at once
+            parts = [_add_neighbours(x, y) for x, y in zip(parts[::2], parts[1::2])]
         return parts
 
 
-def _neighbours_added(x: Register, y: Register) -> Register:
-    """``[x0 + x1, x2 + x3, ..., y0 + y1, ...]``."""
+def _add_neighbours(x: Register, y: Register) -> Register:
+    """Emit ``[x0 + x1, x2 + x3, ..., y0 + y1, y2 + y3, ...]``."""
     f = x.function
-    even, odd = (
-        f.emit(x.type, f"shufflevector {x}, {y}, {f.vector(range(first, 2 * x.lanes, 2), I32)}")
-        for first in (0, 1)
-    )
+    even = f.emit(x.type, f"shufflevector {x}, {y}, {f.vector(range(0, 2 * x.lanes, 2), I32)}")
+    odd = f.emit(x.type, f"shufflevector {x}, {y}, {f.vector(range(1, 2 * x.lanes, 2), I32)}")
     return even + odd
 
 

@@ -1,4 +1,9 @@
-"""From LLVM text to a function in memory."""
+"""From LLVM text to a function in memory: the one place where LLVM compiles and loads code.
+
+Each kernel, and the driver, is a ``NativeFunction``. Making one looks in the disk cache, and otherwise emits
+its text and queues it. A helper thread starts on the queue while Python goes on lowering the program. Asking
+for an ``address`` makes the calling thread compile too, until the queue is empty.
+"""
 
 import ctypes
 import hashlib
@@ -12,22 +17,24 @@ from pathlib import Path
 import llvmlite
 import llvmlite.binding as llvm
 
-from loopgrad.compiler.codegen import disk
+from loopgrad.compiler.codegen import disk_cache
 from loopgrad.compiler.target import Target, host
 from loopgrad.runtime import threads
 
 IS_LLVM_15 = llvm.llvm_version_info[0] == 15  # llvmlite 0.44, the oldest that we support
 
-# Two threads compile at once: whoever asked, and a helper. Each has target machines of its own, and a lock.
+# Two threads may compile at once: whoever asked, and the helper. LLVM's target machines are not thread-safe,
+# so each of these two compilers has machines of its own, and a lock that guards them.
 CALLER, HELPER = range(2)
-_seats, _helping = (threading.Lock(), threading.Lock()), threading.Lock()
-_waiting: deque["NativeFunction"] = deque()
+_compiler_locks = (threading.Lock(), threading.Lock())
+_helper_running = threading.Lock()
+_queue: deque["NativeFunction"] = deque()
 # llvmlite holds its own lock in each call. A fork waits for all, so that no child inherits LLVM in mid-call.
-threads.FORK_LOCKS.extend([*_seats, llvm.ffi.lib._lock._lock])
+threads.FORK_LOCKS.extend([*_compiler_locks, llvm.ffi.lib._lock._lock])
 
 
 def forbidden_reason() -> str | None:
-    """Why no machine code can run in this process, if none can, as under SELinux or systemd's hardening."""
+    """Say why this process may run no machine code, as under SELinux or systemd's hardening, or None."""
     try:
         llvm.check_jit_execution()
     except OSError:
@@ -37,6 +44,7 @@ def forbidden_reason() -> str | None:
 
 @cache
 def _initialize(triple: str) -> None:
+    """Load LLVM's back end for this architecture. Only the tests ask for another than the host's."""
     if triple == host().triple:
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
@@ -46,19 +54,22 @@ def _initialize(triple: str) -> None:
 
 
 def new_machine(target: Target, level: int = 2) -> llvm.TargetMachine:
+    """Make LLVM's code generator for a CPU, at an optimization level from 0 to 3."""
     _initialize(target.triple)
-    kind = llvm.Target.from_triple(target.triple)
-    return kind.create_target_machine(
+    architecture = llvm.Target.from_triple(target.triple)
+    return architecture.create_target_machine(
         target.cpu, target.features, opt=level, codemodel="jitdefault", jit=True
     )
 
 
 @cache
-def _machine(target: Target, level: int, seat: int) -> llvm.TargetMachine:
+def _machine(target: Target, level: int, compiler: int) -> llvm.TargetMachine:
+    """Return the code generator that is kept for one of the two compilers, ``CALLER`` or ``HELPER``."""
     return new_machine(target, level)
 
 
-def _prepared(text: str, machine: llvm.TargetMachine) -> llvm.ModuleRef:
+def _parse(text: str, machine: llvm.TargetMachine) -> llvm.ModuleRef:
+    """Parse and verify LLVM text, and make it ready for code generation."""
     module = llvm.parse_assembly(text, _new_context())
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     module.verify()  # a failed assertion inside LLVM would abort Python
@@ -90,9 +101,13 @@ def _promote_variables(module: llvm.ModuleRef, machine: llvm.TargetMachine) -> N
 
 
 def machine_code(module: llvm.ModuleRef, machine: llvm.TargetMachine) -> bytes:
-    """``machine.emit_object(module)`` without llvmlite's lock, which separate contexts do not need."""
-    lib, error = llvm.ffi.lib, ctypes.c_char_p()
-    buffer = lib.LLVMPY_TargetMachineEmitToMemory._cfn(machine, module, 1, ctypes.byref(error))
+    """Compile a module to an object file.
+
+    This is ``machine.emit_object(module)`` without llvmlite's global lock, which would let only one thread
+    compile at a time. Each module has its own context, so none is needed.
+    """
+    lib, error, as_object = llvm.ffi.lib, ctypes.c_char_p(), 1
+    buffer = lib.LLVMPY_TargetMachineEmitToMemory._cfn(machine, module, as_object, ctypes.byref(error))
     if not buffer:
         raise RuntimeError(error.value)
     code = ctypes.string_at(lib.LLVMPY_GetBufferStart(buffer), lib.LLVMPY_GetBufferSize(buffer))
@@ -101,55 +116,66 @@ def machine_code(module: llvm.ModuleRef, machine: llvm.TargetMachine) -> bytes:
 
 
 @cache
-def _versions() -> bytes:
-    """A digest of all that turns a program into machine code: LLVM, and this package's own source."""
+def _compiler_digest() -> bytes:
+    """Hash LLVM's version and this package's source, so that a change to either misses the disk cache."""
+    versions = repr((llvmlite.__version__, llvm.llvm_version_info)).encode()
     sources = [path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py"))]
-    return hashlib.sha256(
-        repr((llvmlite.__version__, llvm.llvm_version_info)).encode() + b"".join(sources)
-    ).digest()
+    return hashlib.sha256(versions + b"".join(sources)).digest()
 
 
 class NativeFunction:
-    """``kernel`` of the text that ``emit`` gives, or from the disk cache. Its code is freed with it.
+    """The machine code of the function named ``kernel`` in some LLVM text. It is freed with this object.
 
-    ``identity`` must determine the text. Compiling goes on in the background until an address is asked for.
-    What has no loop worth optimizing is compiled ``hastily``, in a quarter of the time.
+    Args:
+        identity: The key for the disk cache. Equal identities must mean equal text.
+        emit: Returns the text. It is not called if the cache has the code.
+        target: The CPU to compile for.
+        hastily: Compile without optimizing, in a quarter of the time. For code with no hot loop.
+
+    Raises:
+        PermissionError: If this process may not run machine code.
     """
 
     def __init__(self, identity: str, emit: Callable[[], str], target: Target, hastily: bool = False) -> None:
         if reason := forbidden_reason():  # LLVM would not say so, and the first call would crash
             raise PermissionError(reason)
-        self._key = hashlib.sha256(_versions() + f"{target}{identity}".encode()).hexdigest()
-        self._settings, self._lock, self._address = (target, 0 if hastily else 2), threading.Lock(), 0
-        self._code = disk.read(self._key)
+        self._key = hashlib.sha256(_compiler_digest() + f"{target}{identity}".encode()).hexdigest()
+        self._target, self._level = target, 0 if hastily else 2
+        self._lock = threading.Lock()
+        self._address = 0
+        self._code = disk_cache.read(self._key)
         if self._code is None:
             self._text = emit()
-            with _seats[CALLER]:
-                self._module = _prepared(self._text, _machine(*self._settings, CALLER))
-            _waiting.append(self)
-            if threads.get_threads() > 1 and _helping.acquire(blocking=False):
+            with _compiler_locks[CALLER]:
+                self._module = _parse(self._text, _machine(target, self._level, CALLER))
+            _queue.append(self)
+            if threads.get_threads() > 1 and _helper_running.acquire(blocking=False):
                 with suppress(RuntimeError):  # no more threads are allowed
-                    threading.Thread(target=_help, name="loopgrad compiler").start()
+                    threading.Thread(target=_run_helper, name="loopgrad compiler").start()
 
-    def _compile(self, seat: int) -> None:
-        with _seats[seat], self._lock:
+    def _compile(self, compiler: int) -> None:
+        """Generate the code unless that has been done. If the other compiler is at it, wait for that."""
+        with _compiler_locks[compiler], self._lock:
             if self._code is None:
-                # Code generation changes the module, so one that Ctrl-C has interrupted is made anew.
-                machine, module, self._module = _machine(*self._settings, seat), self._module, None
-                self._code = machine_code(module or _prepared(self._text, machine), machine)
+                machine = _machine(self._target, self._level, compiler)
+                # Code generation changes the module, so one that Ctrl-C has interrupted is parsed anew.
+                module, self._module = self._module, None
+                self._code = machine_code(module or _parse(self._text, machine), machine)
                 self._text = ""
-                disk.write(self._key, self._code)
+                disk_cache.write(self._key, self._code)
 
     @property
     def address(self) -> int:
+        """The function's address. The first use waits for it to be compiled, and loads it."""
         if not self._address:
-            _compile_waiting(CALLER)
+            _compile_queue(CALLER)
             self._compile(CALLER)
-            with _seats[CALLER]:
+            with _compiler_locks[CALLER]:
                 self._address = self._address or self._load()
         return self._address
 
     def _load(self) -> int:
+        """Put the object code into executable memory, which ``self._engine`` owns."""
         self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), new_machine(host()))
         self._engine.add_object_file(llvm.ObjectFileRef.from_data(self._code))
         self._engine.finalize_object()
@@ -158,14 +184,15 @@ class NativeFunction:
         return address
 
 
-def _compile_waiting(seat: int) -> None:
+def _compile_queue(compiler: int) -> None:
+    """Compile queued functions until none is left."""
     with suppress(IndexError):
         while True:
-            _waiting.popleft()._compile(seat)
+            _queue.popleft()._compile(compiler)
 
 
-def _help() -> None:
+def _run_helper() -> None:
     try:
-        _compile_waiting(HELPER)
+        _compile_queue(HELPER)
     finally:
-        _helping.release()
+        _helper_running.release()

@@ -1,224 +1,271 @@
-"""From units to the driver's commands: how work is shared among threads, and what each kernel is given."""
+"""Turns the units of a lowered graph into commands: calls of kernels, with the words of their tables.
+
+This is where work is divided among threads. Where the tasks of a command add to one array, each gets a copy
+of its own, and further commands clear those and add them up. For ``x.sum()`` on two threads::
+
+    Region(add into s)      ->      fill both copies of s with 0;  the region, in 2 tasks;  s[0] += s[1]
+
+``plan.py`` encodes the result. The number of threads changes the commands, but no machine code.
+"""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from loopgrad.compiler.codegen import maps
+from loopgrad.compiler.codegen import region_kernel
 from loopgrad.compiler.codegen.ir import I8, I64
-from loopgrad.compiler.codegen.matmul import MatMulCode, matmul_function
+from loopgrad.compiler.codegen.matmul import MatMulCode, SharedAxis, matmul_function
 from loopgrad.compiler.codegen.matvec import MatVecCode, matvec_function
 from loopgrad.compiler.codegen.native import NativeFunction
-from loopgrad.compiler.launch.driver import sort_function
-from loopgrad.compiler.lowering.instructions import Compute, Value, View, Write
-from loopgrad.compiler.lowering.lower import literal, neutral
+from loopgrad.compiler.codegen.sort_rows import sort_function
+from loopgrad.compiler.lowering.instructions import Compute, Value, View, Write, literal, neutral
 from loopgrad.compiler.lowering.units import KernelCall, MatMul, NumPyCall, Region, Repeat, Unit
-from loopgrad.compiler.tuning import Tuning
+from loopgrad.compiler.target import CACHE_LINE
+from loopgrad.compiler.tuning import Tuning, ceil_divide, round_up
 from loopgrad.graph import ops
 from loopgrad.graph.core import Op
 
+LINE_PAIR = (
+    2 * CACHE_LINE
+)  # what different threads write is so far apart, since some CPUs fetch lines in pairs
+LEAST_TERMS = 4  # that a task adds to each entry of its own copy of a sum; with fewer, the copy is the cost
+LEAST_MATRICES = 4  # for each thread, for a stack of products to be shared out whole
+WIDTH_PREFERENCE = 3  # tasks that share a product's height would each pack all of its right factor
+
 
 class Address(NamedTuple):
-    """A word of a table that points into an array, ``apart`` bytes further for each task."""
+    """A word of a table that points into an array. It is resolved when the plan runs."""
 
     base: Value
     offset: int = 0
-    apart: int = 0
+    """In bytes."""
+    per_task: int = 0
+    """The bytes to add for each task, if each has its own copy."""
+
+
+Word = int | Address
 
 
 @dataclass(eq=False)
 class Command:
-    """A call of ``function`` on each of ``tasks`` tables. Without one, the driver returns to Python."""
+    """A call of ``function`` in each of ``tasks`` tasks. Without a function, the driver returns to Python."""
 
     unit: Unit
     function: NativeFunction | None
-    words: Sequence[int | Address]
+    words: Sequence[Word]
+    """The kernel's table, after the header."""
     tasks: int = 1
     cycles: float = 0
+    """The estimated time of one task."""
     checks: list[Compute] = field(default_factory=list)
+    """The instructions that may fail, in the order in which the kernel numbers them."""
 
 
 @dataclass(eq=False)
 class Jump:
-    """Go back to command number ``start`` until what lies between has run so many times."""
+    """Go back to command number ``start``, until what lies between has run so many times."""
 
     start: int
     times: int
-    turn: Value
+    counter: Value
 
 
-def _padded(value: Value) -> int:
-    """Bytes from one task's copy to the next."""
-    size = value.size * value.dtype.itemsize
-    return size + -size % 128
+def _copy_stride(value: Value) -> int:
+    """The bytes from one task's copy of an array to the next."""
+    return round_up(value.size * value.dtype.itemsize, LINE_PAIR)
+
+
+def _address(view: View, per_task: bool = False) -> Address:
+    return Address(
+        view.base, view.offset * view.base.dtype.itemsize, _copy_stride(view.base) if per_task else 0
+    )
 
 
 def _flat(base: Value, size: int, offset: int = 0) -> View:
     return View(base, (size,), (1,), offset)
 
 
-class Commands:
-    """The commands of some units for a number of threads. That number changes no machine code."""
+class CommandList:
+    """The commands that run some units on at most ``threads`` threads.
+
+    Attributes:
+        commands: The commands and jumps, in order.
+        wants_threads: Whether any command would have had several tasks, given enough threads.
+    """
 
     def __init__(self, units: list[Unit], tuning: Tuning, threads: int) -> None:
         self.tuning, self.threads = tuning, threads
         self.commands: list[Command | Jump] = []
-        self.copies: dict[Value, int] = {}
-        """How many times over an array is there, if each task has its own."""
         self.wants_threads = False
-        self._no_turns = Value(1, I64, literal=np.zeros((), I64))
-        self._add(units)
+        self._copies: dict[Value, int] = {}  # of the arrays of which each task has its own
+        self._zero = Value(1, I64, literal=np.zeros((), I64))
+        self._add_units(units)
 
     def bytes_of(self, value: Value) -> int:
-        return (self.copies.get(value, 1) - 1) * _padded(value) + value.size * value.dtype.itemsize
+        """The memory that an array needs, with all its copies."""
+        return (self._copies.get(value, 1) - 1) * _copy_stride(value) + value.size * value.dtype.itemsize
 
-    def _add(self, units: list[Unit]) -> None:
+    def _add_units(self, units: list[Unit]) -> None:
         for unit in units:
             if isinstance(unit, Region):
-                self._map(unit, unit.body, {view.base for view in unit.targets})
+                self._add_region(unit, unit.body, stored={view.base for view in unit.targets})
+            elif isinstance(unit, MatMul) and unit.args[0].shape[1] > 1:
+                self._add_matmul(unit)
             elif isinstance(unit, MatMul):
-                (self._matmul if unit.args[0].shape[1] > 1 else self._matvec)(unit)
+                self._add_matvec(unit)
             elif isinstance(unit, KernelCall):
-                self._kernel(unit)
+                self._add_scan(unit)
             elif isinstance(unit, Repeat):
-                self._add(unit.before)
+                self._add_units(unit.before)
                 start = len(self.commands)
-                self._add(unit.body)
-                self.commands.append(Jump(start, unit.times, unit.turn))
+                self._add_units(unit.body)
+                self.commands.append(Jump(start, unit.times, unit.counter))
             else:
-                assert isinstance(unit, NumPyCall)
-                self.commands.append(Command(unit, None, list(map(self._address, unit.args + unit.targets))))
+                assert isinstance(unit, NumPyCall)  # its words only tell the workspace which arrays it needs
+                self.commands.append(Command(unit, None, [_address(x) for x in unit.args + unit.targets]))
 
-    def _tasks(self, cycles: float, parts: float) -> int:
-        wanted = max(int(min(cycles / self.tuning.thread_cycles, parts)), 1)
+    def _count_tasks(self, cycles: float, most: float) -> int:
+        """Decide the number of tasks for work of so many cycles, which can be cut into at ``most`` parts."""
+        wanted = max(int(min(cycles / self.tuning.thread_cycles, most)), 1)
         self.wants_threads |= wanted > 1
         return min(wanted, self.threads)
 
-    def _address(self, view: View, own: bool = False) -> Address:
-        return Address(view.base, view.offset * view.base.dtype.itemsize, _padded(view.base) if own else 0)
+    def _new_scratch(self, size: int, tasks: int) -> Address:
+        """Reserve ``size`` bytes for each task."""
+        memory = Value(size, I8)
+        self._copies[memory] = tasks
+        return Address(memory, 0, _copy_stride(memory))
 
-    def _scratch(self, size: int, tasks: int) -> Address:
-        self.copies[memory := Value(size, I8)] = tasks
-        return Address(memory, 0, _padded(memory))
-
-    def _map(self, unit: Unit, body: Sequence[Compute | Write], stored: Any = ()) -> None:
-        code = maps.as_map(body, stored)
-        function = maps.map_function(len(code.shape), tuple(code.lines), self.tuning.target)
-        if 0 in code.shape:
+    def _add_region(
+        self, unit: Unit, body: Sequence[Compute | Write], stored: Collection[Value] = ()
+    ) -> None:
+        """Add one pass over memory, whose tasks share its outermost loop."""
+        call = region_kernel.describe_region(body, stored)
+        function = region_kernel.region_function(len(call.shape), tuple(call.lines), self.tuning.target)
+        if 0 in call.shape:
             return
-        # The tasks share the first axis. What is reduced along it, each reduces for itself.
-        written = [
-            view
-            for view, line in zip(code.arrays, (x for x in code.lines if x.step is not None))
-            if line.stores
-        ]
-        along = {view.base for view in written if view.strides[:1] == (0,)}
-        sums = {x.target.base: x for x in body if isinstance(x, Write) and x.target.base in along}
-        parts = [math.prod(code.shape[:1]) / (maps.GRAIN if len(code.shape) == 1 else 1)]
-        parts += [math.prod(code.shape) / base.size / 4 if x.fresh else 1 for base, x in sums.items()]
-        cycles = maps.cycles(code, self.tuning.target)
-        tasks = self._tasks(cycles, min(parts))
-        sums = {base: x for base, x in sums.items() if x.fresh}
-        self.copies.update(dict.fromkeys(sums, tasks))
-        for write in code.fills:
-            self._fill(unit, write.target.base, neutral(write.combine, write.target.base.dtype))  # type: ignore[arg-type]
-        words: list[Any] = list(code.shape)
-        for view in code.arrays:
-            words += self._address(view, view.base in sums), *view.strides
-        self.commands.append(
-            Command(unit, function, words + code.numbers, tasks, cycles / tasks, code.checks)
-        )
-        for base, write in sums.items():
-            self._combine(unit, base, write.combine)  # type: ignore[arg-type]
+        most = math.prod(call.shape[:1]) / (region_kernel.GRAIN if len(call.shape) == 1 else 1)
+        written_by_all = {view.base for view in call.written if view.strides[:1] == (0,)}
+        sums: dict[Value, Op] = {}  # the reductions over the shared loop, which each task makes for itself
+        for write in body:
+            base = write.target.base
+            if not isinstance(write, Write) or base not in written_by_all:
+                continue
+            if write.fresh and write.combine:
+                sums[base] = write.combine
+                most = min(most, math.prod(call.shape) / base.size / LEAST_TERMS)
+            else:  # it changes what is there, so it cannot have copies
+                most = min(most, 1)
+        cycles = call.cycles(self.tuning.target)
+        tasks = self._count_tasks(cycles, most)
+        self._copies.update(dict.fromkeys(sums, tasks))
 
-    def _fill(self, unit: Unit, base: Value, number: Any) -> None:
+        for base, combine in call.to_initialize.items():
+            self._fill_copies(unit, base, neutral(combine, base.dtype))
+        words: list[Word] = list(call.shape)
+        for view in call.arrays:
+            words += _address(view, per_task=view.base in sums), *view.strides
+        words += call.runtime_params
+        self.commands.append(Command(unit, function, words, tasks, cycles / tasks, call.checks))
+        for base, combine in sums.items():
+            self._combine_copies(unit, base, combine)
+
+    def _fill_copies(self, unit: Unit, base: Value, number: np.ndarray) -> None:
+        """Set every entry of every copy of an array to a NumPy scalar."""
         size = self.bytes_of(base) // base.dtype.itemsize
-        self._map(unit, [Write(_flat(base, size), [literal(number, (size,))])])
+        self._add_region(unit, [Write(_flat(base, size), [literal(number, (size,))])])
 
-    def _combine(self, unit: Unit, base: Value, op: Op) -> None:
-        """Each task's part into the first, in a fixed order, so that the same threads give the same bits."""
-        tasks, apart = self.copies[base], _padded(base) // base.dtype.itemsize
-        size = base.size if tasks > 1 else 0  # one task too has this code made, which more rows would need
-        for task in range(1, max(tasks, 2)):
-            self._map(unit, [Write(_flat(base, size), [_flat(base, size, task * apart)], op)])
+    def _combine_copies(self, unit: Unit, base: Value, combine: Op) -> None:
+        """Reduce the tasks' copies into the first, in a fixed order, so that runs give the same bits."""
+        tasks, stride = self._copies[base], _copy_stride(base) // base.dtype.itemsize
+        if tasks == 1:  # add no command, but compile the code now, so that a larger B compiles nothing
+            self._add_region(unit, [Write(_flat(base, 0), [_flat(base, 0, stride)], combine)])
+        for task in range(1, tasks):
+            copy = _flat(base, base.size, task * stride)
+            self._add_region(unit, [Write(_flat(base, base.size), [copy], combine)])
 
-    def _matmul(self, unit: MatMul) -> None:
+    def _add_matmul(self, unit: MatMul) -> None:
         (a, b), (c,) = unit.args, unit.targets
-        by_columns = a.strides[1] == 1 and a.strides[2] != 1
-        a_step, b_step = not by_columns and a.strides[2] != 1, b.strides[2] != 1
-        code = MatMulCode(c.base.dtype, by_columns, a_step, b_step, unit.guard, self.tuning)
-        sizes, tile = (*a.shape, b.shape[2]), code.tile
-        cycles = math.prod(sizes) / tile.lanes
-        grains = {0: sizes[0], 1: sizes[1] / tile.rows, 3: sizes[3] / tile.width}
-        cut = (
-            0
-            if sizes[0] >= 4 * self.threads
-            else max(grains, key=lambda axis: grains[axis] * (1 + 2 * (axis == 3)))
-        )
-        tasks = self._tasks(cycles, max(grains.values()))
-        scratch = self._scratch(sum(code.areas) * c.base.dtype.itemsize, tasks)
-        words: list[Any] = [
-            *sizes,
-            cut,
-            self._address(a),
-            *a.strides,
-            self._address(b),
-            *b.strides,
-            self._address(c),
-            scratch,
-        ]
+        (stack, height, depth), width = a.shape, b.shape[2]
+        column_major = a.strides[1] == 1 and a.strides[2] != 1
+        a_strided, b_strided = not column_major and a.strides[2] != 1, b.strides[2] != 1
+        code = MatMulCode(c.base.dtype, column_major, a_strided, b_strided, unit.guard, self.tuning)
+        parts = {
+            SharedAxis.STACK: stack,
+            SharedAxis.HEIGHT: height / code.tile.rows,
+            SharedAxis.WIDTH: width / code.tile.width,
+        }
+        if stack >= LEAST_MATRICES * self.threads:
+            shared = SharedAxis.STACK
+        else:
+            merit = parts | {SharedAxis.WIDTH: parts[SharedAxis.WIDTH] * WIDTH_PREFERENCE}
+            shared = max(merit, key=merit.__getitem__)
+        cycles = stack * height * depth * width / code.tile.lanes
+        tasks = self._count_tasks(cycles, max(parts.values()))
+        words: list[Word] = [stack, height, depth, width, shared]
+        words += _address(a), *a.strides, _address(b), *b.strides, _address(c)
+        words.append(self._new_scratch(sum(code.scratch_sizes) * c.base.dtype.itemsize, tasks))
         self.commands.append(Command(unit, matmul_function(code), words, tasks, cycles / tasks))
 
-    def _matvec(self, unit: MatMul) -> None:
+    def _add_matvec(self, unit: MatMul) -> None:
         (a, b), (c,) = unit.args, unit.targets
         (_, depth, width), (_, down, across) = b.shape, b.strides
         assert 1 in (down, across)
-        code = MatVecCode(c.base.dtype, across != 1, self.tuning)
-        cycles = depth * width / code.kind.lanes
-        tasks = self._tasks(cycles, width / code.kind.lanes)
-        words: list[Any] = [depth, width, *map(self._address, (a, b, c)), across if code.by_columns else down]
+        code = MatVecCode(c.base.dtype, column_major=across != 1, tuning=self.tuning)
+        cycles = depth * width / code.vector.lanes
+        tasks = self._count_tasks(cycles, width / code.vector.lanes)
+        pitch = across if code.column_major else down
+        words: list[Word] = [depth, width, _address(a), _address(b), _address(c), pitch]
         self.commands.append(Command(unit, matvec_function(code), words, tasks, cycles / tasks))
 
-    def _kernel(self, unit: KernelCall) -> None:
-        plan, steps, rows = unit.kernel.plan, unit.steps, unit.rows
-        step_cycles = plan.cycles * rows
-        tasks = self._tasks(step_cycles * steps, min(rows, step_cycles / self.tuning.step_cycles))
+    def _add_scan(self, unit: KernelCall) -> None:
+        """Add the call of a scan's kernel, whose tasks share the rows, with what precedes and follows it."""
+        schedule, steps, rows = unit.kernel.schedule, unit.steps, unit.rows
+        step_cycles = schedule.cycles * rows
+        tasks = self._count_tasks(step_cycles * steps, min(rows, step_cycles / self.tuning.step_cycles))
+
+        for state, initial in unit.initial_states.items():
+            self._add_region(unit, [Write(state.squeezed(), [initial.squeezed()])])
+        copied = {total.view.base: tasks for total in unit.totals if total.per_task}
+        self._copies.update(copied)
+        for total in unit.totals:
+            self._fill_copies(unit, total.view.base, total.view.base.dtype.type(0))
+        order: Word = 0
+        lengths: Word = _address(unit.lengths) if unit.lengths else 0
+        if schedule.program.sorts_rows:
+            order, lengths = self._add_sort(unit, lengths, tasks)
+
+        # A long scan is run a span of steps at a time, so that the driver can pause for Ctrl-C in between.
         span = min(max(int(self.tuning.call_cycles * tasks / step_cycles), 1), steps)
-        for state, first in unit.states:  # the kernel updates them in place
-            self._map(unit, [Write(state.squeezed(), [first.squeezed()])])
-        own = {total.base: tasks for total, each in unit.sums if each}
-        self.copies.update(own)
-        for total, _ in unit.sums:
-            self._fill(unit, total.base, total.base.dtype.type(0))
-        order: Any = 0
-        lengths: Any = self._address(unit.lengths) if unit.lengths else 0
-        if plan.program.sorts_rows:
-            order, by_length, *spare = (Address(Value(rows, I64)) for _ in range(4))
-            words = [rows, steps, tasks, lengths, order, by_length, *spare]
-            self.commands.append(Command(unit, sort_function(self.tuning.target), words))
-            lengths = by_length
-        turn = Value(1, I64) if span < steps else self._no_turns
-        words = [
+        spans_done = Value(1, I64) if span < steps else self._zero
+        scratch = self._new_scratch(schedule.scratch_bytes, tasks)
+        words: list[Word] = [
             steps,
             rows,
             span,
             0,
             0,
-            Address(turn),
-            self._scratch(plan.scratch_bytes, tasks),
+            Address(spans_done),
+            scratch,
             order,
             lengths,
-        ]
-        words += [
-            self._address(view, view.base in own) for view in map(unit.operands.__getitem__, plan.operands)
-        ]
-        self.commands.append(
-            Command(unit, unit.kernel.native, words, tasks, step_cycles * span / tasks, plan.checks)
-        )
+        ]  # see `Slot`
+        for operand in schedule.operands:
+            view = unit.operands[operand]
+            words.append(_address(view, per_task=view.base in copied))
+        cycles = step_cycles * span / tasks
+        self.commands.append(Command(unit, unit.kernel.native, words, tasks, cycles, schedule.checks))
         if span < steps:
-            self.commands.append(Jump(len(self.commands) - 1, -(-steps // span), turn))
-        for base in own:
-            self._combine(unit, base, ops.ADD)
+            self.commands.append(Jump(len(self.commands) - 1, ceil_divide(steps, span), spans_done))
+        for base in copied:
+            self._combine_copies(unit, base, ops.ADD)
+
+    def _add_sort(self, unit: KernelCall, lengths: Word, tasks: int) -> tuple[Address, Address]:
+        """Add the command that sorts a scan's rows. Returns where their order and their lengths will be."""
+        order, ordered_lengths, *spare = (Address(Value(unit.rows, I64)) for _ in range(4))
+        words = [unit.rows, unit.steps, tasks, lengths, order, ordered_lengths, *spare]
+        self.commands.append(Command(unit, sort_function(self.tuning.target), words))
+        return order, ordered_lengths

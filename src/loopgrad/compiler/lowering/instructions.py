@@ -1,26 +1,39 @@
-"""What a kernel is made of: values, strided views of them, and four kinds of instruction."""
+"""The compiler's own representation between graphs and machine code: values, views and instructions.
+
+A ``Value`` is a piece of memory, or of registers, and a ``View`` is a strided array in it. An instruction
+reads views and writes one. All views of a ``Compute`` or ``Write`` have one shape, with no axis of size 1;
+broadcasting and reduction are both written as a stride of 0. Inside a scan, a view describes one step of one
+row, and the kernel adds the loops over steps and rows.
+"""
+
+from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any
 
 import numpy as np
 
-from loopgrad.compiler.passes.split import Role
+from loopgrad.compiler.passes.step_program import Scope
+from loopgrad.compiler.tuning import Tile
+from loopgrad.graph import ops
 from loopgrad.graph.core import Op, Shape
 from loopgrad.graph.numerics import Index
 
+Params = dict[str, Any]
+"""An operation's keyword parameters, whose types differ from one operation to the next."""
+
 
 class Scratch(Enum):
-    """Where in its thread's own memory a value lives."""
+    """The kinds of value in a scan kernel's scratch memory, which each task has to itself."""
 
-    LOCAL = "each row of the current step"
-    STATE = "each row, from step to step"
-    VERSION = "in a state's own memory, after a change by index"
-    CHUNK = "each row of each step of the chunk"
-    ONE = "one for the thread"
+    LOCAL = "one for each row of the block, used within a step"
+    STATE = "a carry: one for each row of the block, kept from step to step"
+    VERSION = "a carry after an update in place, in the carry's own memory"
+    CHUNK = "one for each row of each step of the chunk"
+    TASK = "one for the whole task"
 
 
 class Buffer(Enum):
@@ -30,125 +43,192 @@ class Buffer(Enum):
     OUTPUT = "output"
 
 
+class Statement:
+    """Anything that reads views and produces values: an instruction, or a unit of ``units.py``."""
+
+    args: list[View]
+    after: Sequence[Statement] = ()
+    """What must have run first, beside the producers of its arguments."""
+
+
 @dataclass(eq=False)
 class Value:
-    """``size`` numbers for each row, in an operand of the kernel, in scratch memory or only in registers."""
+    """Storage for ``size`` numbers. In a scan, that is the size for one row."""
 
     size: int
     dtype: np.dtype
-    memory_space: Role | Scratch | Buffer | None = None
-    stride: int = 0  # from one row to the next, in elements
-    address: int = 0  # the operand's number, or the offset in scratch memory in bytes
-    literal: Any = None  # a number; in a whole graph also a contiguous array
-    state: "Value | None" = field(default=None, repr=False)  # that it is a version of
-    makers: list[Any] = field(default_factory=list, repr=False)
+    memory_space: Scope | Scratch | Buffer | None = None
+    """A ``Scope`` for an operand of a scan's kernel. None for a temporary, which may stay in registers."""
+    row_stride: int = 0
+    """In a scan: the elements from one row's numbers to the next row's."""
+    address: int = 0
+    """In a scan: the operand's number, or the offset in scratch memory in bytes."""
+    literal: np.ndarray | None = None
+    """The contents, if it is a constant: one number, or outside scans also a contiguous array."""
+    version_of: Value | None = field(default=None, repr=False)
+    """For ``Scratch.VERSION``: the carry whose memory it shares."""
+    producers: list[Statement] = field(default_factory=list, repr=False)
+    """All that writes to it."""
 
     @property
     def is_private(self) -> bool:
-        """Whether we lay it out, with room to read past the end of a row."""
-        return self.literal is None and not isinstance(self.memory_space, Role)
+        """Whether a scan's kernel lays it out itself, with room to read past the end of a row."""
+        return self.literal is None and not isinstance(self.memory_space, Scope)
 
 
-def dense(shape: Shape) -> Shape:
+def dense_strides(shape: Shape) -> Shape:
+    """Return the strides, in elements, of a C-contiguous array."""
     return tuple(math.prod(shape[i + 1 :]) for i in range(len(shape)))
-
-
-def inverse(axes: Shape) -> Shape:
-    return tuple(map(axes.index, range(len(axes))))
 
 
 @dataclass(frozen=True)
 class View:
+    """An array in the memory of ``base``. Its strides and offset count elements, not bytes."""
+
     base: Value
     shape: Shape
     strides: Shape
     offset: int = 0
 
     @staticmethod
-    def of(base: Value, shape: Shape) -> "View":
-        return View(base, shape, dense(shape))
+    def of(base: Value, shape: Shape) -> View:
+        """Make the C-contiguous view that starts where ``base`` does."""
+        return View(base, shape, dense_strides(shape))
 
-    def transposed(self, axes: Sequence[int]) -> "View":
-        shape, strides = (tuple([sizes[i] for i in axes]) for sizes in (self.shape, self.strides))
-        return View(self.base, shape, strides, self.offset)
+    def transposed(self, axes: Sequence[int]) -> View:
+        """Reorder the axes. Any that ``axes`` leaves out are dropped."""
+        shape = tuple([self.shape[i] for i in axes])
+        return View(self.base, shape, tuple([self.strides[i] for i in axes]), self.offset)
 
-    def broadcast(self, shape: Shape) -> "View":
+    def broadcast(self, shape: Shape) -> View:
         if shape == self.shape:
             return self
         own = tuple(0 if n == 1 else stride for n, stride in zip(self.shape, self.strides))
         return View(self.base, shape, (0,) * (len(shape) - len(own)) + own, self.offset)
 
-    def squeezed(self) -> "View":
+    def squeezed(self) -> View:
+        """Drop the axes of size 1."""
         return self.transposed([i for i, n in enumerate(self.shape) if n != 1]) if 1 in self.shape else self
 
-    def sliced(self, index: Index) -> "View":
+    def sliced(self, index: Index) -> View:
         parts = [range(n) if part is None else part for n, part in zip(self.shape, index)]
         offset = self.offset + sum(part.start * stride for part, stride in zip(parts, self.strides))
         strides = tuple(part.step * stride for part, stride in zip(parts, self.strides))
         return View(self.base, tuple(map(len, parts)), strides, offset)
 
-    def reshaped(self, shape: Shape) -> "View | None":
-        """None where that takes a copy."""
-        if self.strides == dense(self.shape):
-            return View(self.base, shape, dense(shape), self.offset)
-        strided = np.lib.stride_tricks.as_strided(
-            np.empty(1, np.int8), self.shape, self.strides
-        )  # never read
-        try:
-            return replace(self, shape=shape, strides=strided.reshape(shape, copy=False).strides)
-        except ValueError:
-            return None
+    def reshaped(self, shape: Shape) -> View | None:
+        """Return the same entries in another shape, or None where NumPy's ``reshape`` would have to copy."""
+        if shape == self.shape and self.strides != dense_strides(shape):
+            return self
+        if 0 in shape or self.is_contiguous:
+            return View(self.base, shape, dense_strides(shape), self.offset)
+        # Merge the axes into runs of evenly spaced entries. Each new axis must lie within one run.
+        runs: list[tuple[int, int]] = []  # the length and stride of each, outermost first
+        own = self.squeezed()
+        for length, stride in zip(own.shape, own.strides):
+            if runs and runs[-1][1] == stride * length:
+                length *= runs.pop()[0]
+            runs.append((length, stride))
+        strides: list[int] = []
+        left, stride = runs.pop()
+        for length in reversed(shape):
+            if left == 1 and runs and length > 1:
+                left, stride = runs.pop()
+            if left % length:
+                return None
+            strides.append(stride)
+            left, stride = left // length, stride * length
+        return View(self.base, shape, tuple(reversed(strides)), self.offset)
+
+    @property
+    def is_contiguous(self) -> bool:
+        own = self.squeezed()
+        return own.strides == dense_strides(own.shape)
 
     @property
     def is_whole(self) -> bool:
-        """Whether it walks through all of its base, in order. It must have been squeezed."""
-        return (
-            self.offset == 0 and self.strides == dense(self.shape) and math.prod(self.shape) == self.base.size
-        )
+        """Whether it walks through all of its base, in order."""
+        return self.offset == 0 and math.prod(self.shape) == self.base.size and self.is_contiguous
+
+    @property
+    def matrix_stride(self) -> int:
+        """For a factor or result of a ``Product``: the stride from a matrix row to the next.
+
+        The matrices of successive batch rows are stacked, so a matrix of one row takes its base's stride.
+        """
+        return self.strides[0] if self.shape[0] > 1 else self.base.row_stride
+
+
+def literal(value: np.ndarray, shape: Shape = ()) -> View:
+    """Make a view of one constant, a NumPy scalar, broadcast to ``shape``."""
+    return View(Value(1, value.dtype, literal=value), shape, (0,) * len(shape))
+
+
+def neutral(combine: Op, dtype: np.dtype) -> np.ndarray:
+    """Return the NumPy scalar that a reduction by ``ADD``, ``MAXIMUM`` or ``MINIMUM`` starts from."""
+    if combine is ops.ADD:
+        return dtype.type(0)
+    if dtype.kind == "f":
+        lowest, highest = -np.inf, np.inf
+    elif dtype.kind == "b":
+        lowest, highest = False, True
+    else:
+        lowest, highest = np.iinfo(dtype).min, np.iinfo(dtype).max
+    return dtype.type(lowest if combine is ops.MAXIMUM else highest)
 
 
 @dataclass(eq=False)
-class Compute:
-    """``target = op(*args)``, entry by entry. With no ``op``, a copy."""
+class Compute(Statement):
+    """``target = op(*args)``, entry by entry. With no ``op``, a copy. It alone produces its target's base.
+
+    For a gather, ``args`` are the table and the indices. Each index moves ``params["stride"]`` elements along
+    an axis of the table, whose length is ``params["size"]``.
+    """
 
     target: View
     args: list[View]
     op: Op | None = None
-    params: dict[str, Any] = field(default_factory=dict)
+    params: Params = field(default_factory=dict)
+
+    @property
+    def is_indexed(self) -> bool:
+        """Whether it is a gather."""
+        return self.op is ops.GATHER
+
+    @property
+    def name(self) -> str:
+        return self.op.name if self.op else "copy"
 
 
 @dataclass(eq=False)
-class Write:
+class Write(Statement):
     """``target = source``, or ``target = combine(target, source)``, which reduces where a stride is 0.
 
-    ``args`` are the source and, for a scatter, indices, each of which moves the target by ``params``.
-    A ``fresh`` reduction starts from nothing and not from what the target holds.
+    Its target is always in memory, and other writes may fill other parts of the same base. ``args`` are the
+    source and, for a scatter, indices, which move the target as those of a gather move in its table.
     """
 
     target: View
     args: list[View]
     combine: Op | None = None
     fresh: bool = False
-    params: dict[str, Any] = field(default_factory=dict)
-    after: Sequence[Any] = ()  # instructions that must have run, beside the makers of its arguments
-
-
-@dataclass(frozen=True)
-class Tile:
-    """The block of a product that is kept in registers: ``rows`` by ``vectors`` of ``lanes`` numbers."""
-
-    rows: int
-    vectors: int
-    lanes: int
+    """Whether the reduction starts from its neutral value, and not from what the target holds."""
+    params: Params = field(default_factory=dict)
+    after: Sequence[Statement] = ()
 
     @property
-    def width(self) -> int:
-        return self.vectors * self.lanes
+    def is_indexed(self) -> bool:
+        """Whether it is a scatter, or an update by index."""
+        return len(self.args) > 1
+
+    @property
+    def name(self) -> str:
+        return f"{self.combine.name} into" if self.combine else "write"
 
 
 @dataclass(eq=False)
-class Product:
-    """``target = args[0] @ args[1]``, for many rows at once. The weights are packed in panels of one tile.
+class Product(Statement):
+    """In a scan: ``target = args[0] @ args[1]``, for many rows at once. ``args[1]`` is packed weights.
 
     With ``outer``, ``target += args[0].T @ args[1]``, summed over all rows: the gradient of a weight.
     """
@@ -157,7 +237,8 @@ class Product:
     args: list[View]
     tile: Tile
     outer: bool = False
-    guard: tuple[int, ...] = ()  # the arguments whose zeros add 0 whatever they multiply
+    guard: tuple[int, ...] = ()
+    """The arguments that are cotangents. Their zeros add 0 even if they multiply infinity or NaN."""
 
 
 Instruction = Compute | Write | Product

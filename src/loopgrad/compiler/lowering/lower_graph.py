@@ -1,240 +1,271 @@
-"""From a whole graph to units. Their machine code depends on no size that T or B could change."""
+"""Lowers a whole graph, after the passes, to the units of ``units.py``. ``Executable`` calls ``lower_graph``.
+
+This adds to ``common.py`` what only a whole graph has: calls of scans' kernels, matrix products of any size,
+and calls back into NumPy. ``scheduling/regions.py`` then fuses the remaining instructions. No unit's machine
+code depends on a size that T or B could change. For the sum of squares of a scan's outputs::
+
+    ys = kernel(w, h, xs)              Region: pack w into panels
+    v = multiply(ys, ys)       ->      KernelCall: T steps of B rows
+    total = sum(v)                     Region: multiply, cast to float64, add into
+"""
 
 import math
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 
 from loopgrad.compiler.codegen.kernel import kernel_for
-from loopgrad.compiler.lowering.instructions import Buffer, Value, View, dense
-from loopgrad.compiler.lowering.lower import AsMatrices, Lowering, literal
+from loopgrad.compiler.lowering.common import Lowering, MatrixForm, Terms, indexed_views, new_array
+from loopgrad.compiler.lowering.instructions import Buffer, Value, View, dense_strides, literal
 from loopgrad.compiler.lowering.lower_step import Packing
-from loopgrad.compiler.lowering.regions import in_order
-from loopgrad.compiler.lowering.units import KernelCall, MatMul, NumPyCall, Repeat, Unit
-from loopgrad.compiler.passes.expand import F32, F64, KERNEL, REPEAT, has_code, is_native, leading
-from loopgrad.compiler.passes.split import Program, Role
-from loopgrad.compiler.tuning import Tuning
+from loopgrad.compiler.lowering.units import KernelCall, MatMul, NumPyCall, Repeat, Total, Unit
+from loopgrad.compiler.passes.compilable import F32, F64, has_code, is_native
+from loopgrad.compiler.passes.step_program import KERNEL, REPEAT, Scope, StepProgram
+from loopgrad.compiler.scheduling.regions import schedule_units
+from loopgrad.compiler.tuning import Tuning, ceil_divide
 from loopgrad.graph import numerics, ops
 from loopgrad.graph.core import CONSTANT, ITEM, Graph, Node, Op, Shape
+from loopgrad.graph.loop import Loop
 
 
 @dataclass
-class Lowered:
+class LoweredGraph:
+    """A graph as units, in running order. Each input and output is a contiguous array of its own."""
+
     inputs: list[View]
     outputs: list[View]
     units: list[Unit]
 
 
-def lower_graph(graph: Graph, tuning: Tuning) -> Lowered:
+def lower_graph(graph: Graph, tuning: Tuning) -> LoweredGraph:
+    """Lower a graph that ``passes/expand.py`` has made. This also starts compiling its scans' kernels."""
     lowering = _GraphLowering(tuning)
     inputs = [View.of(Value(math.prod(x.shape), x.dtype, Buffer.INPUT), x.shape) for x in graph.inputs]
-    outputs = list(map(lowering.output, lowering.values(graph, inputs)))
-    return Lowered(inputs, outputs, in_order(lowering.instructions, outputs, tuning))
+    outputs = [lowering.as_output(view) for view in lowering.lower_all(graph, inputs)]
+    return LoweredGraph(inputs, outputs, schedule_units(lowering.statements, outputs, tuning))
 
 
-def _is_dense(view: View) -> bool:
-    view = view.squeezed()
-    return view.strides == dense(view.shape)
-
-
-def _is_given_matrix(view: View) -> bool:
-    """Any other factor of a vector is better fused with what makes it."""
-    return view.base.memory_space is Buffer.INPUT and len(view.shape) == 2 and 1 in view.strides
-
-
-def _in_numpy(node: Node, *args: Any) -> list[Any]:
+def _run_in_numpy(node: Node, *args: np.ndarray) -> list[np.ndarray]:
     result = node.op.run(*args, **node.params)
     return result if node.dtype is None else [result]
 
 
 class _GraphLowering(Lowering):
-    sums_in_turn = True
+    orders_overlapping_pieces = True
 
     def __init__(self, tuning: Tuning) -> None:
         super().__init__()
         self.tuning = tuning
-        self._sums: set[Value] = set()  # which have room for each task's part, so that none can be an output
-        self._copies: dict[Any, View] = {}
+        self._result_lists: dict[Node, list[View]] = {}  # of the nodes that have several results
+        self._per_task: set[Value] = set()  # sums that may get a copy for each task, and so cannot be outputs
+        self._contiguous_copies: dict[View, View] = {}
+        self._panels: dict[tuple[View, int], View] = {}  # by the matrix and the panels' width
 
-    def values(self, graph: Graph, args: list[View]) -> list[View]:
+    def lower_all(self, graph: Graph, args: list[View]) -> list[View]:
+        """Lower every node, given views for the graph's inputs, and return those of its outputs."""
         self.views.update(zip(graph.inputs, args))
         for node in graph.nodes:
-            self.views[node] = self._any(node, [self.views[arg] for arg in node.args])
+            if node.op is ITEM:
+                self.views[node] = self._result_lists[node.args[0]][node.params["index"]]
+            elif node.op is CONSTANT:
+                data = np.array(numerics.compact(node.value), order="C")
+                stored = View.of(Value(data.size, data.dtype, literal=data), data.shape)
+                self.views[node] = stored.broadcast(node.shape)
+            elif node.dtype is None:
+                self._result_lists[node] = self._lower_with_several_results(node)
+            elif has_code(node) and not any(0 in x.shape for x in (node, *node.args)):
+                self.views[node] = self.lower(node)
+            else:
+                (self.views[node],) = self._call_numpy(node, [new_array(node.shape, node.dtype)])
         return [self.views[y] for y in graph.outputs]
 
-    def output(self, view: View) -> View:
-        """``view`` in an array of its own, which is where it is made if that can be."""
+    def as_output(self, view: View) -> View:
+        """Give a result an array of its own. Where it can be, it is computed there, and else it is copied."""
         base = view.base
-        if (
-            base.memory_space
-            or base.literal is not None
-            or base in self._sums
-            or not view.squeezed().is_whole
-        ):
+        is_temporary = base.memory_space is None and base.literal is None and base not in self._per_task
+        if not (is_temporary and view.is_whole):
             if is_native(base.dtype):
-                view = self._copy(view)
+                view = self.copy(view)
             else:
-                copy = NumPyCall([self._new(view.shape, base.dtype)], [view], "copy", lambda x: [x])
-                (view,) = self._call(copy)
+                copy = NumPyCall([new_array(view.shape, base.dtype)], [view], "copy", lambda x: [x])
+                (view,) = self._add_unit(copy)
         view.base.memory_space = Buffer.OUTPUT
         return view
 
-    def _any(self, node: Node, args: list[Any]) -> Any:
-        if node.op is ITEM:
-            return args[0][node.params["index"]]
-        if node.op is CONSTANT:
-            data = np.array(numerics.compact(node.value), order="C")
-            return View.of(Value(data.size, data.dtype, literal=data), data.shape).broadcast(node.shape)
+    def _lower_with_several_results(self, node: Node) -> list[View]:
+        args = [self.views[arg] for arg in node.args]
         if node.op is KERNEL:
-            return self._kernel(args, **node.params)
+            return self._call_kernel(args, **node.params)
         if node.op is REPEAT:
             return self._repeat(args, **node.params)
-        if has_code(node) and not any(0 in x.shape for x in (node, *node.args)):
-            return self._value(node)
-        kinds = node.op.infer(*node.args, **node.params) if node.dtype is None else [(node.shape, node.dtype)]
-        targets = [self._new(*kind) for kind in kinds]
-        results = self._call(NumPyCall(targets, args, node.op.name, partial(_in_numpy, node)))
-        return results if node.dtype is None else results[0]
+        types = node.op.infer(*node.args, **node.params)
+        return self._call_numpy(node, [new_array(shape, dtype) for shape, dtype in types])
 
-    def _call(self, unit: Unit) -> list[View]:
+    def _call_numpy(self, node: Node, targets: list[View]) -> list[View]:
+        args = [self.views[arg] for arg in node.args]
+        return self._add_unit(NumPyCall(targets, args, node.op.name, partial(_run_in_numpy, node)))
+
+    def _add_unit(self, unit: Unit) -> list[View]:
         for target in unit.targets:
-            target.base.makers.append(unit)
-        self.instructions.append(unit)
+            target.base.producers.append(unit)
+        self.statements.append(unit)
         return unit.targets
 
-    def _dense(self, view: View) -> View:
-        if not _is_dense(view) and view not in self._copies:
-            self._copies[view] = self._copy(view)
-        return self._copies.get(view, view)
+    def _contiguous(self, view: View) -> View:
+        """Return the view if it is contiguous, and else a copy, which is made once."""
+        if not view.is_contiguous and view not in self._contiguous_copies:
+            self._contiguous_copies[view] = self.copy(view)
+        return self._contiguous_copies.get(view, view)
 
-    def _combined(self, out: View, target: View, args: list[View], combine: Op, jump: dict[str, int]) -> View:
-        """Sums of float32 are made in float64, since they may have any number of terms."""
-        source = args[0]
-        many = any(
-            n > 1 and not stride for n, stride in zip(source.shape, target.broadcast(source.shape).strides)
-        )
-        widens = many and combine is ops.ADD and source.base.dtype == F32
+    def reduce_into(self, out: View, terms: Terms, combine: Op) -> View:
+        """Combine the terms into ``out``. Sums of float32 are made in float64, since they may be long."""
+        source, *ids = terms.args
+        target_strides = terms.target.broadcast(source.shape).strides
+        reduces = any(length > 1 and stride == 0 for length, stride in zip(source.shape, target_strides))
+        widens = reduces and combine is ops.ADD and source.base.dtype == F32
         if widens:
-            source = self._compute(ops.CAST, [source], source.shape, F64, dtype=F64)
+            source = self.compute(ops.CAST, [source], source.shape, F64, dtype=F64)
             out.base.dtype = F64
-        self._write(target, source, *args[1:], combine=combine, fresh=True, params=jump)
-        self._sums.add(out.base)
-        return self._compute(ops.CAST, [out], out.shape, F32, dtype=F32) if widens else out
+        self.write(terms.target, source, *ids, combine=combine, fresh=True, params=terms.params)
+        self._per_task.add(out.base)
+        return self.compute(ops.CAST, [out], out.shape, F32, dtype=F32) if widens else out
 
-    def _product(self, node: Node) -> View | None:
+    def lower_matrix_product(self, node: Node) -> View | None:
         _, right, kept = numerics.labels(node.params["spec"])
-        m = AsMatrices(node, swap=bool(kept) and kept[-1] not in right)
-        if node.dtype.kind != "f" or min(m.depth, m.width) < 2:
+        form = MatrixForm(
+            node, swap=bool(kept) and kept[-1] not in right
+        )  # the last axis becomes the columns
+        if node.dtype.kind != "f" or min(form.depth, form.width) < 2:
             return None
-        if m.height < 2 and (m.stack or m.guard or not _is_given_matrix(self.views[m.args[1]])):
+        a, b = (self.views[arg] for arg in form.args)
+        is_vector = form.height < 2
+        # The vector-matrix kernel serves one given matrix. Any other is better fused with what computes it.
+        is_given_matrix = b.base.memory_space is Buffer.INPUT and len(b.shape) == 2 and 1 in b.strides
+        if is_vector and (form.stack or form.guard or not is_given_matrix):
             return None
 
-        def matrices(view: View, own: str, *groups: str) -> View:
+        def as_stack_of_matrices(view: View, own: str, *groups: str) -> View:
             view = view.transposed([own.index(c) for c in "".join(groups)])
-            return self._reshaped(view, tuple(math.prod(m.size[c] for c in group) for group in groups))
+            return self.reshape(view, tuple(map(form.size_of, groups)))
 
-        a = matrices(self.views[m.args[0]], m.left, m.stack, m.rows, m.inner)
-        b = matrices(self.views[m.args[1]], m.right, m.stack, m.inner, m.columns)
-        out = self._new((a.shape[0], m.height, m.width), node.dtype)
-        self._call(MatMul([out], [a if m.height > 1 else self._dense(a), b], m.guard))
-        return m.result(out)
+        a = as_stack_of_matrices(a, form.left, form.stack, form.rows, form.inner)
+        b = as_stack_of_matrices(b, form.right, form.stack, form.inner, form.columns)
+        out = new_array((a.shape[0], form.height, form.width), node.dtype)
+        self._add_unit(MatMul([out], [self._contiguous(a) if is_vector else a, b], form.guard))
+        return form.result(out)
 
-    def _kernel(self, args: list[View], program: Program, steps: int, rows: int) -> list[View]:
+    def _call_kernel(self, args: list[View], program: StepProgram, steps: int, rows: int) -> list[View]:
+        """Lower a ``KERNEL`` node: give the kernel contiguous inputs, packed weights and room for results."""
         kernel = kernel_for(program, self.tuning)
-        code, used = kernel.plan.code, set(kernel.plan.operands)
-        call = KernelCall(
-            [], [], kernel, {}, [], [], self._dense(args[-1]) if program.masked else None, steps, rows
-        )
-        first = {}
-        for own, role, x, arg in zip(code.inputs, program.inputs, program.graph.inputs, args):
-            assert (arg.shape, arg.base.dtype) == (leading(role, program, steps, rows) + x.shape, x.dtype)
-            if role is Role.STATE:
-                first[own] = arg
-            elif own in used:
-                call.operands[own] = self._dense(arg)
-        for packing in code.packings:
+        step, used = kernel.schedule.lowered, set(kernel.schedule.operands)
+        lengths = self._contiguous(args[-1]) if program.masked else None
+        call = KernelCall([], [], kernel, steps, rows, lengths)
+        initial: dict[Value, View] = {}
+        for operand, scope, arg in zip(step.inputs, program.inputs, args):
+            if scope is Scope.STATE:
+                initial[operand] = arg
+            elif operand in used:
+                call.operands[operand] = self._contiguous(arg)
+        for packing in step.packings:
             if (panels := packing.product.args[1].base) in used:
-                call.operands[panels] = self._packed(args[packing.source], packing)
-        call.args += [*call.operands.values(), *first.values(), *filter(None, [call.lengths])]
-        for view, role in zip(code.outputs, program.outputs):
-            lead = leading(role, program, steps, rows)
-            whole = call.operands[view.base] = self._new((*lead, view.base.size), view.base.dtype)
-            call.targets.append(
-                result := View(whole.base, lead + view.shape, whole.strides[:-1] + view.strides)
-            )
-            if role is Role.STATE:
-                call.states.append((result, first[view.base]))
-            elif role is not Role.BOTH:
-                call.sums.append((whole, not role.by_row))
-                self._sums.update([] if role.by_row else [whole.base])
-        return self._call(call)
+                call.operands[panels] = self._pack(args[packing.source], packing)
+        call.args += [*call.operands.values(), *initial.values()]
+        if lengths:
+            call.args.append(lengths)
 
-    def _packed(self, weights: View, packing: Packing) -> View:
-        """(K, N) weights as (panels, K, width), padded with zeros."""
-        (depth, columns), width = packing.product.args[1].shape, packing.product.tile.width
-        matrix = _through(packing.view, weights, (depth, columns))
+        for output, scope in zip(step.outputs, program.outputs):
+            leading = program.leading_axes(scope, steps, rows)
+            memory = call.operands[output.base] = new_array((*leading, output.base.size), output.base.dtype)
+            result = View(memory.base, leading + output.shape, memory.strides[:-1] + output.strides)
+            call.targets.append(result)
+            if scope is Scope.STATE:
+                call.initial_states[result] = initial[output.base]
+            elif scope is not Scope.BOTH:
+                call.totals.append(Total(memory, per_task=not scope.by_row))
+                if not scope.by_row:
+                    self._per_task.add(memory.base)
+        return self._add_unit(call)
+
+    def _pack(self, weights: View, packing: Packing) -> View:
+        """Copy (K, N) weights into panels: an array of (N / width, K, width), padded with zeros.
+
+        A tile of the product then reads its weights in order. ``width`` is that of the tile.
+        """
+        shape, width = packing.product.args[1].shape, packing.product.tile.width
+        matrix = _rebased(packing.view, weights, shape)
         if matrix is None:
-            matrix = _through(packing.view, self._dense(weights), packing.view.shape)
-            matrix = self._reshaped(matrix, (depth, columns))  # type: ignore[arg-type]
-        if (matrix, width) not in self._copies:
-            whole, left = divmod(columns, width)
-            panels = self._new((whole + bool(left), depth, width), matrix.base.dtype)
-            down, across = matrix.strides
+            copy = self._contiguous(weights)
+            in_copy = replace(packing.view, base=copy.base, offset=copy.offset + packing.view.offset)
+            matrix = self.reshape(in_copy, shape)
+        if (matrix, width) not in self._panels:
+            (depth, columns), (down, across), dtype = shape, matrix.strides, matrix.base.dtype
+            panels = self._panels[matrix, width] = new_array(
+                (ceil_divide(columns, width), depth, width), dtype
+            )
             source = replace(matrix, shape=panels.shape, strides=(width * across, down, across))
-            last = (range(whole, whole + bool(left)), None)
-            for index in ((range(whole), None, None), (*last, range(left))):
-                self._write(panels.sliced(index), source.sliced(index))
-            if left:
-                self._fill(panels.sliced((*last, range(left, width))), matrix.base.dtype.type(0))
-            self._copies[matrix, width] = panels
-        return self._copies[matrix, width]
+            full, left_over = divmod(columns, width)
+            full_panels = (range(full), None, None)
+            self.write(panels.sliced(full_panels), source.sliced(full_panels))
+            if left_over:
+                last = range(full, full + 1)
+                real, padding = (last, None, range(left_over)), (last, None, range(left_over, width))
+                self.write(panels.sliced(real), source.sliced(real))
+                self.fill(panels.sliced(padding), dtype.type(0))
+        return self._panels[matrix, width]
 
-    def _repeat(self, args: list[View], step: Any, steps: int) -> list[View]:
-        """The step reads its xs and writes its ys at an index, which follows from the count of turns."""
-        consts, first, xs = step.split_inputs(args)
-        repeat = Repeat(
-            [self._new(*kind) for kind in step.result_types(steps)], args, steps, Value(1, ops.INT)
-        )
-        carries, ys, totals = step.split_outputs(repeat.targets)
-        before, body, after = (_GraphLowering(self.tuning) for _ in range(3))
-        for carry, value in zip(carries, first):
-            before._write(carry, value)
+    def _repeat(self, args: list[View], step: Loop, steps: int) -> list[View]:
+        """Lower a ``REPEAT`` node. Each pass gathers its xs at t, runs the step, and scatters its ys at t."""
+        consts, initial, xs = step.split_inputs(args)
+        results = [new_array(shape, dtype) for shape, dtype in step.result_types(steps)]
+        repeat = Repeat(results, args, steps, counter=Value(1, ops.INT))
+        carries, ys, totals = step.split_outputs(results)
+
+        before = _GraphLowering(self.tuning)
+        for carry, value in zip(carries, initial):
+            before.write(carry, value)
         for total in totals:
-            before._fill(total, total.base.dtype.type(0))
-        t = View.of(repeat.turn, ())
+            before.fill(total, total.base.dtype.type(0))
+
+        body = _GraphLowering(self.tuning)
+        t = View.of(repeat.counter, ())
         if step.reverse:
-            t = body._compute(ops.SUBTRACT, [literal(np.int64(steps - 1)), t], (), ops.INT)
-        inputs = []
+            t = body.compute(ops.SUBTRACT, [literal(np.asarray(steps - 1, ops.INT)), t], (), ops.INT)
+        xs_at_t = []
         for x in xs:
-            table, ids, jump = self._look_up(x, t, x.shape[1:], 0)
-            inputs.append(body._compute(ops.GATHER, [table, ids], x.shape[1:], x.base.dtype, **jump))
-        results = body.values(step.step, [*consts, *carries, *inputs])
-        bases = {carry.base for carry in carries}
-        results = [body._copy(y) if y.base in bases else y for y in results]
-        new, outputs, terms = step.split_outputs(results)
-        for carry, value in zip(carries, new):
-            after._write(carry, value)
-        for y, value in zip(ys, outputs):
-            target, ids, jump = self._look_up(y, t, value.shape, 0)
-            after._write(target, value, ids, params=jump)
+            table, ids, indexing = indexed_views(x, t, x.shape[1:], 0)
+            xs_at_t.append(body.compute(ops.GATHER, [table, ids], x.shape[1:], x.base.dtype, **indexing))
+        outputs = body.lower_all(step.step, [*consts, *carries, *xs_at_t])
+        overwritten = {carry.base for carry in carries}
+        outputs = [body.copy(y) if y.base in overwritten else y for y in outputs]
+
+        after = _GraphLowering(self.tuning)
+        new_carries, ys_at_t, terms = step.split_outputs(outputs)
+        for carry, value in zip(carries, new_carries):
+            after.write(carry, value)
+        for y, value in zip(ys, ys_at_t):
+            target, ids, indexing = indexed_views(y, t, value.shape, 0)
+            after.write(target, value, ids, params=indexing)
         for total, value in zip(totals, terms):
-            after._write(total, value, combine=ops.ADD)
-        for target in repeat.targets:  # the loop makes them, as far as anything else can see
-            target.base.makers.clear()
-        repeat.before = in_order(before.instructions, [], self.tuning)
-        repeat.body = in_order(body.instructions, [*results, t], self.tuning)
-        repeat.body += in_order(after.instructions, [], self.tuning)
-        return self._call(repeat)
+            after.write(total, value, combine=ops.ADD)
+
+        for result in results:  # to all that is outside, the whole loop is their producer
+            result.base.producers.clear()
+        repeat.before = schedule_units(before.statements, [], self.tuning)
+        repeat.body = schedule_units(body.statements, [*outputs, t], self.tuning)
+        repeat.body += schedule_units(after.statements, [], self.tuning)
+        return self._add_unit(repeat)
 
 
-def _through(view: View, source: View, shape: Shape) -> View | None:
-    """``view`` of a dense array, reshaped, as a view of ``source`` in that array's place, if there is one."""
-    if _is_dense(source):
+def _rebased(view: View, source: View, shape: Shape) -> View | None:
+    """Apply to ``source`` a ``view`` that was made of a contiguous array of its shape, and reshape that.
+
+    Returns None if that needs a copy. Of a source that is not contiguous, only transposes are handled.
+    """
+    if source.is_contiguous:
         return replace(view, base=source.base, offset=source.offset + view.offset).reshaped(shape)
-    own, source = view.squeezed(), source.squeezed()
-    order = dense(source.shape)
-    if own.offset or sorted(zip(own.strides, own.shape)) != sorted(zip(order, source.shape)):
+    view, source = view.squeezed(), source.squeezed()
+    strides = dense_strides(source.shape)
+    if view.offset or sorted(zip(view.strides, view.shape)) != sorted(zip(strides, source.shape)):
         return None
-    return source.transposed([order.index(stride) for stride in own.strides]).reshaped(shape)
+    return source.transposed([strides.index(stride) for stride in view.strides]).reshaped(shape)

@@ -1,203 +1,276 @@
-"""From a program to the instructions of its kernel: states, sums over time, and tiled products."""
+"""Lowers the step of a scan, for one row, to instructions. ``codegen/kernel.py`` calls ``lower_step``.
+
+This adds to ``common.py`` what only a scan has: carries (*states*) that live in scratch memory, totals that
+are summed over time, and products with shared weights. For ``h = tanh(h @ w + x)``, with h also an output::
+
+    before the steps:   Write(state, [operand h])
+    each step:          Product(a, [state, packed w]);  Compute(b, [a, x], add);  Compute(c, [b], tanh)
+                        Write(operand ys, [c]);  Write(state, [c])
+    after the steps:    Write(operand h, [state])
+"""
 
 import math
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 
+from loopgrad.compiler.lowering.common import Lowering, MatrixForm, new_array
 from loopgrad.compiler.lowering.in_place import Change, changes_in_place
-from loopgrad.compiler.lowering.instructions import Instruction, Product, Scratch, Value, View, Write
-from loopgrad.compiler.lowering.lower import AsMatrices, Lowering, literal
+from loopgrad.compiler.lowering.instructions import (
+    Instruction,
+    Product,
+    Scratch,
+    Statement,
+    Value,
+    View,
+    Write,
+    literal,
+)
 from loopgrad.compiler.passes.simplify import simplify
-from loopgrad.compiler.passes.split import Program, Role
-from loopgrad.compiler.tuning import Tuning
+from loopgrad.compiler.passes.step_program import Scope, StepProgram
+from loopgrad.compiler.tuning import Tuning, ceil_divide, round_up
 from loopgrad.graph import numerics, ops
-from loopgrad.graph.core import Node, Shape
+from loopgrad.graph.check import check_graph
+from loopgrad.graph.core import Graph, Node, Shape
 
-KEPT = (Scratch.STATE, Scratch.VERSION)
-SMALL_TOTAL = 64  # a row's own total of up to this size is summed in two levels
+SMALL_TOTAL = 64  # a row's own total of up to so many entries is summed in two levels
 
 
 @dataclass
 class Packing:
-    """An operand that is input ``source`` as a matrix, cut into the panels of ``product``."""
+    """A request to the caller: pack the weights in input number ``source`` into the panels of ``product``."""
 
     source: int
-    view: View  # of that input, with its axes in the order of the matrix
+    view: View
+    """The part of that input to pack, with its axes in the order (depth..., width...)."""
     product: Product
 
 
+class Flush(NamedTuple):
+    """What runs after each chunk for a total that is summed in two levels, which keeps float32 accurate."""
+
+    add_to_total: Write
+    clear_partial_sum: Write
+
+
 @dataclass
-class Code:
-    """A program as instructions, in an order in which they can run. Writes to states come last."""
+class LoweredStep:
+    """A step program as instructions."""
 
     instructions: list[Instruction] = field(default_factory=list)
-    enter: list[Write] = field(default_factory=list)
-    leave: list[Write] = field(default_factory=list)
-    """Run before and after a block of rows: they move states between their operands and scratch memory."""
-    flushes: list[tuple[Write, Write]] = field(default_factory=list)
-    """Run after each chunk: each adds a partial sum to its total, and clears it."""
-    blanks: list[Write] = field(default_factory=list)
-    """Run for each step past a row's length."""
+    """One step, in an order in which they can run. The writes to states come last."""
+    load_states: list[Write] = field(default_factory=list)
+    """Run before a block of rows: they copy the states from their operands to scratch memory."""
+    store_states: list[Write] = field(default_factory=list)
+    """Run after a block of rows: they copy the states back."""
+    flushes: list[Flush] = field(default_factory=list)
+    zero_padding: list[Write] = field(default_factory=list)
+    """Run for each step past a row's length: they write zeros into the stacked outputs."""
     inputs: list[Value] = field(default_factory=list)
     outputs: list[View] = field(default_factory=list)
+    """The kernel's operand for each input and output of the program. A state has one for both."""
     packings: list[Packing] = field(default_factory=list)
 
 
-def lower_step(program: Program, tuning: Tuning) -> Code:
-    return _StepLowering(program, tuning).code
+def lower_step(program: StepProgram, tuning: Tuning) -> LoweredStep:
+    """Simplify a step program, check it, and lower it."""
+    graph = simplify(program.graph)
+    check_graph(graph)
+    return _StepLowering(replace(program, graph=graph), tuning).run()
+
+
+def _is_in_state(view: View) -> bool:
+    """Whether the view lies in a state's memory, which the step overwrites."""
+    return view.base.memory_space in (Scratch.STATE, Scratch.VERSION)
 
 
 class _StepLowering(Lowering):
-    def __init__(self, program: Program, tuning: Tuning) -> None:
+    def __init__(self, program: StepProgram, tuning: Tuning) -> None:
         super().__init__()
-        self.code, self.tuning = Code(self.instructions), tuning
-        self._matrices: dict[View, View] = {}
-        graph = simplify(program.graph)
-        states = []
-        for node, role in zip(graph.inputs, program.inputs):
-            self.views[node] = operand = self._new(node.shape, node.dtype, role)
-            self.code.inputs.append(operand.base)
-            if role is Role.STATE:
-                self.views[node] = state = self._new(node.shape, node.dtype, Scratch.STATE)
-                states.append((operand, state))
+        self.program, self.tuning = program, tuning
+        self.result = LoweredStep()
+        self._states: list[tuple[View, View]] = []  # the operand of each, and its copy in scratch memory
+        self._matrices: dict[tuple[View, int], View] = {}
+
+    def run(self) -> LoweredStep:
+        self._lower_inputs()
+        self._lower_nodes()
+        self._lower_outputs()
+        self.result.instructions = [x for x in self.statements if isinstance(x, Instruction)]
+        return self.result
+
+    def _lower_inputs(self) -> None:
+        for node, scope in zip(self.program.graph.inputs, self.program.inputs):
+            self.views[node] = operand = new_array(node.shape, node.dtype, scope)
+            self.result.inputs.append(operand.base)
+            if scope is Scope.STATE:
+                self.views[node] = state = new_array(node.shape, node.dtype, Scratch.STATE)
+                self._states.append((operand, state))
                 if state.base.size:
-                    self.code.enter.append(Write(state.squeezed(), [operand.squeezed()]))
-                    self.code.leave.append(Write(operand.squeezed(), [state.squeezed()]))
-        olds = [x for x, role in zip(graph.inputs, program.inputs) if role is Role.STATE]
-        news = [y for y, role in zip(graph.outputs, program.outputs) if role is Role.STATE]
-        changes, order = changes_in_place(graph, dict(zip(olds, news)))
-        read = {y for y, role in zip(graph.outputs, program.outputs) if role in (Role.STATE, Role.BOTH)}
+                    self.result.load_states.append(Write(state.squeezed(), [operand.squeezed()]))
+                    self.result.store_states.append(Write(operand.squeezed(), [state.squeezed()]))
+
+    def _lower_nodes(self) -> None:
+        """Lower every node but the totals that nothing else reads. Those are added straight into memory."""
+        graph = self.program.graph
+        old_states = [x for x, scope in zip(graph.inputs, self.program.inputs) if scope is Scope.STATE]
+        new_states = [y for y, scope in zip(graph.outputs, self.program.outputs) if scope is Scope.STATE]
+        changes, order = changes_in_place(graph, dict(zip(old_states, new_states)))
+        needed, outputs = self._needed_values(graph, changes, order), set(graph.outputs)
+        for node in order:
+            if node in changes:
+                self.views[node] = self._change_in_place(node, changes[node])
+            elif node in needed:
+                self.views[node] = self.lower(node)
+            elif changes and node in outputs and any(_is_in_state(self.views[x]) for x in node.args):
+                self.views[node] = self.lower(node)  # it cannot wait, since a state may change under it
+
+    def _needed_values(self, graph: Graph, changes: dict[Node, Change], order: list[Node]) -> set[Node]:
+        """Find the nodes that must exist as arrays: not the terms of totals, nor scatters done in place."""
+        needed = {
+            y for y, scope in zip(graph.outputs, self.program.outputs) if scope in (Scope.STATE, Scope.BOTH)
+        }
         outputs = set(graph.outputs)
         for node in reversed(order):
             if node in changes and node.op is ops.ADD:
-                read.update([changes[node].old], *[x.args for x, _ in changes[node].scatters])
-            elif node in read or node in outputs:
-                read.update(node.args)
-        for node in order:
-            if node in changes:
-                self.views[node] = self._changed(node, changes[node])
-            elif node in read:
-                self.views[node] = self._value(node)
-            elif (
-                node in outputs
-                and changes
-                and any(self.views[x].base.memory_space in KEPT for x in node.args)
-            ):
-                self.views[node] = self._value(
-                    node
-                )  # the other sums wait, and are added straight into totals
-        updates: list[tuple[View, View]] = []
-        for node, role in zip(graph.outputs, program.outputs):
-            if role is Role.STATE:
-                (target, state), new = states[len(updates)], self.views[node]
-                updates.append(
-                    (
-                        state,
-                        self._copy(new)
-                        if new.base.memory_space in KEPT and new.base.state is not state.base
-                        else new,
-                    )
-                )
-            elif role is Role.BOTH:
-                self._write(target := self._new(node.shape, node.dtype, role), self.views[node])
-            else:
-                target = self._total(node, role)
-            self.code.outputs.append(target)
-        for view in [self.code.outputs[i].squeezed() for i in program.blanked if program.masked]:
-            if view.base.size:
-                self.code.blanks.append(Write(view, [literal(view.base.dtype.type(0), view.shape)]))
-        for target, new in updates:
-            if new.base.state is target.base:  # all that reads it belongs to the state's cycle
-                target.base.makers += new.base.makers + self._readers(new.base)
-            else:
-                self._write(target, new)
+                needed.add(changes[node].old)
+                for scatter, _ in changes[node].scatters:
+                    needed.update(scatter.args)
+            elif node in needed or node in outputs:
+                needed.update(node.args)
+        return needed
 
-    def _readers(self, value: Value) -> list[Instruction]:
-        return [i for i in self.instructions if any(arg.base is value for arg in i.args)]
+    def _lower_outputs(self) -> None:
+        updates: list[tuple[View, View]] = []  # each state, and its new value
+        for node, scope in zip(self.program.graph.outputs, self.program.outputs):
+            if scope is Scope.STATE:
+                operand, state = self._states[len(updates)]
+                new = self.views[node]
+                if _is_in_state(new) and new.base.version_of is not state.base:
+                    new = self.copy(new)  # as when two states swap: it may be overwritten before it is read
+                updates.append((state, new))
+            elif scope is Scope.BOTH:
+                operand = new_array(node.shape, node.dtype, scope)
+                self.write(operand, self.views[node])
+            else:
+                operand = self._lower_total(node, scope)
+            self.result.outputs.append(operand)
 
-    def _changed(self, node: Node, change: Change) -> View:
-        """The next version of a state, made in its memory once the last has been read."""
+        for i in self.program.zero_padded if self.program.masked else ():
+            output = self.result.outputs[i].squeezed()
+            if output.base.size:
+                zeros = literal(output.base.dtype.type(0), output.shape)
+                self.result.zero_padding.append(Write(output, [zeros]))
+
+        for state, new in updates:
+            if new.base.version_of is state.base:
+                # It is in place already. All that reads this last version must run before the next step.
+                state.base.producers += new.base.producers + self._readers(new.base)
+            else:
+                self.write(state, new)
+
+    def _readers(self, value: Value) -> list[Statement]:
+        return [x for x in self.statements if any(arg.base is value for arg in x.args)]
+
+    def _change_in_place(self, node: Node, change: Change) -> View:
+        """Make the next version of a state in that state's memory, after all that reads the last version."""
         old = self.views[change.old]
-        state = old.base.state or old.base
-        new = replace(old, base=Value(state.size, state.dtype, Scratch.VERSION, state=state))
-        after = old.base.makers + self._readers(old.base)
+        state = old.base.version_of or old.base
+        new = replace(old, base=Value(state.size, state.dtype, Scratch.VERSION, version_of=state))
+        after = old.base.producers + self._readers(old.base)
         if node.op is ops.UPDATE:
-            self._update(node, new, after)
+            self.write_update(node, new, after)
         for scatter, view in change.scatters:
-            target, args, jump = self._terms(scatter, replace(view, base=new.base))
-            after = [self._write(target, *args, combine=ops.ADD, params=jump, after=after)]
+            target, args, indexing = self.terms_of(scatter, replace(view, base=new.base))
+            after = [self.write(target, *args, combine=ops.ADD, params=indexing, after=after)]
         return new
 
-    def _total(self, node: Node, role: Role) -> View:
-        """The operand in which ``node`` is summed over steps, rows or both."""
-        if role is Role.SHARED and node.op is ops.EINSUM and (outer := self._outer(node)):
-            return outer
-        total = out = self._new(node.shape, node.dtype, role)
-        if node.op is not ops.SCATTER and (
-            role is Role.SHARED or (role is Role.ROW and total.base.size <= SMALL_TOTAL)
-        ):
-            own = role is Role.ROW or total.base.size == 1  # single numbers are summed in vectors of rows
-            out = self._new(node.shape, node.dtype, Scratch.LOCAL if own else Scratch.ONE)
-            if out.base.size:
-                partial, zero = out.squeezed(), literal(node.dtype.type(0), node.shape).squeezed()
-                self.code.flushes.append(
-                    (Write(total.squeezed(), [partial], ops.ADD), Write(partial, [zero]))
-                )
+    def _lower_total(self, node: Node, scope: Scope) -> View:
+        """Add ``node`` into a new operand, which so sums it over steps, rows or both. Returns the operand."""
+        if scope is Scope.SHARED and node.op is ops.EINSUM and (gradient := self._lower_outer_product(node)):
+            return gradient
+        total = accumulator = new_array(node.shape, node.dtype, scope)
+        is_small_row = scope is Scope.ROW and total.base.size <= SMALL_TOTAL
+        if node.op is not ops.SCATTER and (scope is Scope.SHARED or is_small_row):
+            accumulator = self._partial_sum(total, scope)
         if node not in self.views and node.op in (ops.SUM, ops.EINSUM, ops.SCATTER):
-            target, args, jump = self._terms(node, out)
-            self._write(target, *args, combine=ops.ADD, params=jump)
+            target, args, indexing = self.terms_of(node, accumulator)
+            self.write(target, *args, combine=ops.ADD, params=indexing)
         else:
-            self._write(out, self.views.get(node) or self._value(node), combine=ops.ADD)
+            self.write(accumulator, self.views.get(node) or self.lower(node), combine=ops.ADD)
         return total
+
+    def _partial_sum(self, total: View, scope: Scope) -> View:
+        """Make an accumulator in scratch memory, which is flushed into ``total`` after each chunk."""
+        dtype = total.base.dtype
+        per_row = scope is Scope.ROW or total.base.size == 1  # scalars are summed in vectors across the rows
+        accumulator = new_array(total.shape, dtype, Scratch.LOCAL if per_row else Scratch.TASK)
+        if accumulator.base.size:
+            partial = accumulator.squeezed()
+            add = Write(total.squeezed(), [partial], ops.ADD)
+            self.result.flushes.append(Flush(add, Write(partial, [literal(dtype.type(0), partial.shape)])))
+        return accumulator
 
     # Matrix products
 
-    def _matrix(self, view: View, own: str, rows: str, columns: str) -> View:
-        """``view`` as a matrix in our own memory, whose rows go on evenly through the batch."""
+    def lower_matrix_product(self, node: Node) -> View | None:
+        """Lower a product with weights that all rows and steps share. The caller packs those beforehand."""
+        form = MatrixForm(node, swap=self.views[node.args[0]].base.memory_space is Scope.SHARED)
+        x, weights = (self.views[arg] for arg in form.args)
+        if weights.base.memory_space is not Scope.SHARED or not form.is_single_float_product:
+            return None
+        if min(form.depth, form.width) < 2 or form.height == 0:
+            return None
+        # The scheduler may take either tile, so the result has room for both.
+        tiles = [self.tuning.tile(form.width, node.dtype, one_row) for one_row in (False, True)]
+        padded_width = max(round_up(form.width, tile.width) for tile in tiles)
+        out = self._new_matrix((form.height, form.width), padded_width, node.dtype)
+        panels = View(Value(0, node.dtype, Scope.SHARED), (form.depth, form.width), (0, 0))
+        factors = [self._as_matrix(x, form.left, form.rows, form.inner), panels]
+        product = self.add(Product(out, factors, tiles[0], guard=form.guard))
+        in_matrix_order = weights.transposed([form.right.index(c) for c in form.inner + form.columns])
+        self.result.packings.append(Packing(self.result.inputs.index(weights.base), in_matrix_order, product))
+        return form.result(out)
+
+    def _lower_outer_product(self, node: Node) -> View | None:
+        """Lower an einsum that is summed over all rows and steps, as a weight's gradient is, to a product.
+
+        Returns the operand that holds the total, which is padded to whole tiles, or None if it is too thin.
+        """
+        left, _, kept = numerics.labels(node.params["spec"])
+        form = MatrixForm(node, swap=bool(kept) and kept[-1] in left)  # the last axis becomes the columns
+        if not form.is_single_float_product or min(form.height, form.width) < 2 or form.depth == 0:
+            return None
+        tile = self.tuning.tile(form.width, node.dtype, one_row=False)
+        tiles_high = ceil_divide(form.height, tile.rows)
+        tile = replace(tile, rows=ceil_divide(form.height, tiles_high))  # as many tiles, with the least waste
+        stride = self.tuning.row_stride(round_up(form.width, tile.width), node.dtype)
+        padded = Value(round_up(form.height, tile.rows) * stride, node.dtype, Scope.SHARED)
+        total = View(padded, (form.height, form.width), (stride, 1))
+        a = self._as_matrix(self.views[form.args[0]], form.left, form.inner, form.rows)
+        b = self._as_matrix(self.views[form.args[1]], form.right, form.inner, form.columns)
+        self.add(Product(total, [a, b], tile, outer=True, guard=form.guard))
+        return form.result(total)
+
+    def _as_matrix(self, view: View, own: str, rows: str, columns: str) -> View:
+        """View or copy a factor as a matrix in scratch memory, where successive batch rows stack evenly.
+
+        ``own`` labels the axes of ``view``, and ``rows`` and ``columns`` say which go where.
+        """
         view = view.transposed([own.index(c) for c in rows + columns])
         shape = math.prod(view.shape[: len(rows)]), math.prod(view.shape[len(rows) :])
         flat = view.reshaped(shape)
         if flat and shape[0] == 1 and flat.strides[1] == 1 and view.base.is_private:
             return flat
-        key = replace(view, shape=(*view.shape, len(rows)))
+        key = view, len(rows)
         if key not in self._matrices:
             self._matrices[key] = matrix = self._new_matrix(shape, shape[1], view.base.dtype)
-            self._write(self._reshaped(matrix, view.shape), view)
+            self.write(self.reshape(matrix, view.shape), view)
         return self._matrices[key]
 
-    def _new_matrix(self, shape: Shape, room: int, dtype: np.dtype) -> View:
-        stride = self.tuning.padded(room, dtype)
-        size = shape[0] * stride if shape[0] > 1 else shape[1]
-        return View(Value(size, dtype, stride=shape[0] * stride), shape, (stride, 1))
-
-    def _product(self, node: Node) -> View | None:
-        m = AsMatrices(node, swap=self.views[node.args[0]].base.memory_space is Role.SHARED)
-        x, w = (self.views[arg] for arg in m.args)
-        if w.base.memory_space is not Role.SHARED or not m.fits or min(m.depth, m.width) < 2 or m.height == 0:
-            return None
-        source, axes = self.code.inputs.index(w.base), tuple(m.right.index(c) for c in m.inner + m.columns)
-        # The schedule may take either tile, so there is room for both.
-        tiles = [self.tuning.tile(m.width, node.dtype, one_row) for one_row in (False, True)]
-        room = max(m.width + -m.width % tile.width for tile in tiles)
-        out = self._new_matrix((m.height, m.width), room, node.dtype)
-        weights = View(Value(0, node.dtype, Role.SHARED), (m.depth, m.width), (0, 0))
-        factors = [self._matrix(x, m.left, m.rows, m.inner), weights]
-        product = self._add(Product(out, factors, tiles[0], guard=m.guard))
-        self.code.packings.append(Packing(source, w.transposed(axes), product))
-        return m.result(out)
-
-    def _outer(self, node: Node) -> View | None:
-        left, _, kept = numerics.labels(node.params["spec"])
-        m = AsMatrices(node, swap=bool(kept) and kept[-1] in left)
-        if not m.fits or min(m.height, m.width) < 2 or m.depth == 0:
-            return None
-        tile = self.tuning.tile(m.width, node.dtype, one_row=False)
-        tile = replace(tile, rows=-(-m.height // -(-m.height // tile.rows)))
-        stride = self.tuning.padded(m.width + -m.width % tile.width, node.dtype)
-        padded = Value((m.height + -m.height % tile.rows) * stride, node.dtype, Role.SHARED)
-        total = View(padded, (m.height, m.width), (stride, 1))
-        a, b = (self.views[arg] for arg in m.args)
-        factors = [self._matrix(a, m.left, m.inner, m.rows), self._matrix(b, m.right, m.inner, m.columns)]
-        self._add(Product(total, factors, tile, outer=True, guard=m.guard))
-        return m.result(total)
+    def _new_matrix(self, shape: Shape, padded_width: int, dtype: np.dtype) -> View:
+        """Make a matrix for each batch row, whose own rows have room for ``padded_width`` entries."""
+        (height, width), stride = shape, self.tuning.row_stride(padded_width, dtype)
+        size = height * stride if height > 1 else width
+        return View(Value(size, dtype, row_stride=height * stride), shape, (stride, 1))

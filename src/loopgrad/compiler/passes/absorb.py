@@ -1,276 +1,376 @@
-"""Moving the work round a loop into it, where the data are in cache and padded steps are skipped.
+"""The second pass: fuses the work round a scan into its kernel, where the data are in cache::
 
-What is done for each step and row on its own may move, and so may sums of it. The graph is changed in place.
+    xs = gather(table, ids)
+    ys = kernel(w, h, xs)                 ->      total = kernel(w, h, table, ids, v, labels)
+    total = sum(loss(ys @ v, labels))
+
+The (T, B, ...) arrays in between are then never stored, and with lengths their padded steps are skipped. A
+node may move if it treats each step and row on its own, or only sums over them. A *producer* feeds the
+kernel, and a *consumer* follows from its outputs. The graph comes from ``expand.py``, and its nodes are
+changed in place.
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Collection, Hashable
 from dataclasses import replace
-from typing import Any
+from typing import NamedTuple
 
 from loopgrad.compiler.codegen import elementwise
-from loopgrad.compiler.lowering.instructions import inverse
-from loopgrad.compiler.passes.expand import KERNEL, has_code, leading, to_front, widened
-from loopgrad.compiler.passes.padding import Axes, follow, same_lengths, zero_on_padding
-from loopgrad.compiler.passes.split import Program, Role, dropped, without_axes
+from loopgrad.compiler.passes.axes import (
+    NO_LOOP_AXES,
+    TIME_MAJOR,
+    LoopAxes,
+    NodeAxes,
+    drop_axes,
+    follow_axes,
+    inverse_permutation,
+    is_identity,
+    moved_to_front,
+    without_axes,
+)
+from loopgrad.compiler.passes.compilable import has_code
+from loopgrad.compiler.passes.padding import same_lengths, zero_on_padding
+from loopgrad.compiler.passes.step_program import KERNEL, Scope, StepProgram, widened_total
 from loopgrad.graph import ops
+from loopgrad.graph.check import after_rewrite
 from loopgrad.graph.core import CONSTANT, ITEM, Graph, Node, axis_labels, made, placeholder
 from loopgrad.graph.rows import reachable
 
-MOST_KERNELS = 64  # each takes a few passes over the graph
+MOST_KERNELS = 64  # a graph with more is left alone, since each takes a few passes over it
 CHEAP = 4  # instructions: such an operation is better done twice than stored
-SHORT = 8  # entries: a row of fewer fills vectors badly, so that costly work is better done outside
-CANONICAL: Axes = (0, 1)
-_ROLES = {
-    (True, True): Role.BOTH,
-    (True, False): Role.STEP,
-    (False, True): Role.ROW,
-    (False, False): Role.SHARED,
-}
+COSTLY = 10  # instructions: a dearer one is better done outside, unless its rows fill vectors well
+SHORT_ROW = 8  # entries: a row of fewer fills vectors badly
 
-Moves = dict[Node, tuple[list[Axes], Axes]]
-"""For each node that moves, where its arguments and it have their steps and rows."""
+Moves = dict[Node, NodeAxes]
+"""The nodes to move into a kernel, in running order, each with the places of T and B in it."""
 
 
-def absorbed(graph: Graph) -> Graph:
-    # One row has its steps in a single thread and no vectors across them, so its loop is best left bare.
+def absorb(graph: Graph) -> Graph:
+    """Return the graph with producers and consumers fused into its kernels. ``graph`` is spoiled."""
+    # A one-row loop has a single thread and no vectors across its steps, so it is best left bare.
     kernels = [x for x in graph.nodes if x.op is KERNEL and not x.params["program"].one_row]
     if not 0 < len(kernels) <= MOST_KERNELS:
         return graph
-    sized = _sized_axes(graph)
-    for choose in (_Loop.producers, _Loop.consumers, _Loop.producers):
+    sized = _axes_sized_by_loops(graph)
+    # Consumers bring new inputs, such as labels, whose producers may then move too.
+    for fuse in (_Fusion.fuse_producers, _Fusion.fuse_consumers, _Fusion.fuse_producers):
         for kernel in kernels:
-            loop = _Loop(graph, kernel, sized)
-            if kernel in loop.users:
-                graph = loop.take(*choose(loop))
+            fusion = _Fusion(graph, kernel, sized)
+            if kernel in fusion.users:  # else an earlier move has left it unused
+                fuse(fusion)
+                graph = after_rewrite(Graph(graph.inputs, graph.outputs))  # a graph remembers its nodes
     for kernel in kernels:
-        _Loop(graph, kernel, sized).leave_padding()
+        _Fusion(graph, kernel, sized).drop_unread_padding()
     return graph
 
 
-def _role(axes: Axes) -> Role:
-    return _ROLES[axes[0] is not None, axes[1] is not None]
+def _axes_sized_by_loops(graph: Graph) -> set[Hashable]:
+    """Find each ``(node, axis)`` whose size follows from some scan's T or B.
 
+    A kernel's code must not depend on such a size, or a new T or B would compile it again.
+    """
+    links: dict[Hashable, list[Hashable]] = {}
+    seeds: list[Hashable] = []
 
-def _present(axes: Axes) -> tuple[int, ...]:
-    return tuple(axis for axis in axes if axis is not None)
+    def seed(x: Node, scope: Scope, program: StepProgram) -> None:
+        seeds.extend((x, axis) for axis in range(len(program.leading_axes(scope, 1, 1))))
 
-
-def _sized_axes(graph: Graph) -> set[tuple[Node, int]]:
-    """The axes whose sizes follow from a loop's T or B. A kernel's code must not depend on them."""
-    links: dict[Any, list[Any]] = {}
-    start = []
     for node in graph.nodes:
-        kernel = node.args[0] if node.op is ITEM else node
-        if kernel.op is KERNEL:
-            program = kernel.params["program"]
-            ports = (
-                [(node, program.outputs[node.params["index"]])]
-                if node.op is ITEM
-                else zip(node.args, program.inputs)
-            )
-            start += [(x, i) for x, role in ports for i in range(len(leading(role, program, 1, 1)))]
-        elif node.op is not ITEM and node.args:
-            of_args, own = axis_labels(node)
-            for x, names in zip((node, *node.args), (own, *of_args)):
-                for i, name in enumerate(names):
-                    if x.shape[i] != 1:  # all the mixed axes of a node count as one
-                        links.setdefault((x, i), []).append((node, name, None))
-                        links.setdefault((node, name, None), []).append((x, i))
-    return reachable(start, links)
+        if node.op is KERNEL:
+            for arg, scope in zip(node.args, node.params["program"].inputs):
+                seed(arg, scope, node.params["program"])
+        elif node.op is ITEM:
+            if node.args[0].op is KERNEL:
+                program = node.args[0].params["program"]
+                seed(node, program.outputs[node.params["index"]], program)
+        elif node.args:
+            # Link the axes that share a label. All that the node mixes have the label None, and count as one.
+            arg_labels, result_labels = axis_labels(node)
+            for x, labels in zip((node, *node.args), (result_labels, *arg_labels)):
+                for axis, label in enumerate(labels):
+                    if x.shape[axis] != 1:
+                        links.setdefault((x, axis), []).append(("label", node, label))
+                        links.setdefault(("label", node, label), []).append((x, axis))
+    return reachable(seeds, links)
 
 
-def _size(node: Node, axes: Axes) -> int:
-    return math.prod(dropped(node.shape, axes))
+def _scope_of(axes: LoopAxes) -> Scope:
+    if axes.step is None:
+        return Scope.SHARED if axes.row is None else Scope.ROW
+    return Scope.STEP if axes.row is None else Scope.BOTH
+
+
+def _item_size(node: Node, axes: LoopAxes) -> int:
+    """The entries that a node has for one step of one row."""
+    return math.prod(drop_axes(node.shape, axes))
 
 
 def _cost(node: Node) -> int:
-    return (elementwise.PLAIN.get(node.op) or elementwise.CHECKED.get(node.op) or (None, 1))[1]
+    """The instructions that an elementwise node takes. Any other counts as 1."""
+    return elementwise.EMITTERS[node.op].cost if node.op in elementwise.EMITTERS else 1
 
 
-class _Loop:
-    """One kernel among its neighbours."""
+class _Fusion:
+    """Decides what to move into one kernel, in the graph as it now stands."""
 
-    def __init__(self, graph: Graph, kernel: Node, sized: set[tuple[Node, int]]) -> None:
+    def __init__(self, graph: Graph, kernel: Node, sized: set[Hashable]) -> None:
         self.graph, self.kernel, self.sized = graph, kernel, sized
-        self.program: Program = kernel.params["program"]
-        self.users: dict[Node, list[Any]] = {y: [None] for y in graph.outputs}
+        self.program: StepProgram = kernel.params["program"]
+        self.outputs = set(graph.outputs)
+        self.users: dict[Node, list[Node]] = {y: [] for y in graph.outputs}
         for node in graph.nodes:
             for arg in node.args:
                 self.users.setdefault(arg, []).append(node)
 
-    def _fits(self, node: Node, of_args: list[Axes], own: Axes) -> bool:
-        arrays = list(zip((node, *node.args), (own, *of_args)))
+    def _can_move(self, node: Node, axes: NodeAxes) -> bool:
+        """Whether a kernel can compute this node, and no slower than it is computed outside."""
+        arrays = list(zip((node, *node.args), (axes.result, *axes.args)))
         if not has_code(node) or any(0 in x.shape for x, _ in arrays):
             return False
-        if any((x, i) in self.sized for x, axes in arrays for i in range(len(x.shape)) if i not in axes):
+        if any((x, i) in self.sized for x, own in arrays for i in range(len(x.shape)) if i not in own):
             return False
         if node.op is ops.EINSUM:  # only products with weights, and their gradients, have tiles
-            return all(_role(axes) in (Role.BOTH, Role.SHARED) for _, axes in arrays)
-        return self.program.masked or _cost(node) <= 10 or not 1 < _size(node, own) < SHORT
+            return all(_scope_of(own) in (Scope.BOTH, Scope.SHARED) for _, own in arrays)
+        wastes_lanes = _cost(node) > COSTLY and 1 < _item_size(node, axes.result) < SHORT_ROW
+        return self.program.masked or not wastes_lanes  # skipping padded steps makes up for the waste
 
-    def producers(self) -> tuple[Moves, Iterable[Node]]:
-        """What feeds the kernel and takes no more reading there: all that only it uses, and what is cheap."""
+    def fuse_producers(self) -> None:
+        """Fuse the producers that add no memory traffic: views, and single-use or cheap operations.
+
+        A cheap one that has other users is computed twice, once in the kernel and once outside.
+        """
         moves: Moves = {}
-        wanted: dict[Node, set[Axes]] = {}
-        for arg, role in zip(self.kernel.args, self.program.inputs):
-            wanted.setdefault(arg, set()).add(CANONICAL if role is Role.BOTH else (None, None))
-        private = {self.kernel}
+        read_as: dict[Node, set[LoopAxes]] = {}  # the ways in which the kernel, with `moves`, reads each node
+        for arg, scope in zip(self.kernel.args, self.program.inputs):
+            read_as.setdefault(arg, set()).add(TIME_MAJOR if scope is Scope.BOTH else NO_LOOP_AXES)
+        only_inside = {self.kernel}  # what will be computed nowhere but in the kernel
         for node in reversed(self.graph.nodes):
-            if len(wanted.get(node, ())) != 1 or not node.args or node.op is ITEM:
+            if len(read_as.get(node, ())) != 1 or not node.args or node.op is ITEM:
                 continue
-            (own,) = wanted[node]
-            if None in own or not (found := follow(node, None, own)) or not self._fits(node, *found):
+            (own,) = read_as[node]
+            axes = follow_axes(node, None, own) if own.has_both else None
+            if axes is None or not self._can_move(node, axes):
                 continue
-            sizes = [_size(x, axes) for x, axes in zip(node.args, found[0]) if None not in axes]
-            alone = private.issuperset(self.users[node])
+            streams = [_item_size(x, its) for x, its in zip(node.args, axes.args) if its.has_both]
+            reads_no_more = max(streams, default=0) <= _item_size(node, own)
+            single_use = node not in self.outputs and only_inside.issuperset(self.users[node])
             cheap = node.op is ops.GATHER or (node.op.elementwise and _cost(node) <= CHEAP)
-            if node.op.view or (
-                (alone or (cheap and len(sizes) < 2)) and max(sizes, default=0) <= _size(node, own)
-            ):
-                moves[node] = found
-                private.update([node] if alone else [])
-                for arg, axes in zip(node.args, found[0]):
-                    wanted.setdefault(arg, set()).add(axes)
-        return dict(reversed(moves.items())), ()
+            if node.op.view or (reads_no_more and (single_use or (cheap and len(streams) < 2))):
+                moves[node] = axes
+                if single_use:
+                    only_inside.add(node)
+                for arg, its in zip(node.args, axes.args):
+                    read_as.setdefault(arg, set()).add(its)
+        _KernelRewriter(self, dict(reversed(moves.items())), zero_padded=()).rewrite()
 
-    def consumers(self) -> tuple[Moves, Iterable[Node]]:
-        """What follows from the kernel's outputs and needs nothing else that does; and which of it is 0 past
-        a row's length. Whatever else is read there must stay outside."""
-        masked, banned = self.program.masked, set[Node]()
-        zero = (
-            zero_on_padding(self.graph, self.kernel.args[-1], self.kernel.params["steps"]) if masked else {}
-        )
+    def fuse_consumers(self) -> None:
+        """Fuse the consumers of the kernel's stacked outputs.
+
+        With lengths, the kernel skips padded steps. A node whose padded steps matter may then move only if it
+        is provably 0 there. Any other is banned, which may expose more such nodes, so the search is repeated.
+        """
+        if not self.program.masked:
+            _KernelRewriter(self, self._consumers(banned=()), zero_padded=()).rewrite()
+            return
+        proved = zero_on_padding(self.graph, self.kernel.args[-1], self.kernel.params["steps"])
+        banned: set[Node] = set()
         while True:
-            moves = self._downstream(banned)
-            read: set[Node] = set()
-            for node in reversed(moves) if masked else ():
-                inside = [x for x in self.users[node] if x in moves and not (x.op.view and x in read)]
-                outside = [x for x in self.users[node] if x not in inside]
-                own = moves[node][1]
-                if None in own or not all(own == CANONICAL and self._skips_padding(x, node) for x in outside):
-                    read.add(node)
-            blank = {node for node, axes in moves.items() if zero.get(node) == axes}
-            if read <= blank:
-                return moves, blank
-            banned |= read - blank
+            moves = self._consumers(banned)
+            zero_padded = {node for node, axes in moves.items() if proved.get(node) == axes}
+            unsafe = self._padding_matters(moves) - zero_padded
+            if not unsafe:
+                break
+            banned |= unsafe
+        _KernelRewriter(self, moves, zero_padded).rewrite()
 
-    def _downstream(self, banned: set[Node]) -> Moves:
+    def _consumers(self, banned: Collection[Node]) -> Moves:
+        """Find the nodes that depend on the kernel only through its stacked outputs and one another."""
         moves: Moves = {}
-        later = {self.kernel}
-        placed = {x: CANONICAL for x in self.users[self.kernel] if self._role_of(x) is Role.BOTH}
+        downstream = {self.kernel}
+        available = {  # what the kernel has for each step and row
+            item: TIME_MAJOR
+            for item in self.users[self.kernel]
+            if self.program.outputs[item.params["index"]] is Scope.BOTH
+        }
         for node in self.graph.nodes:
-            if later.isdisjoint(node.args):
+            if downstream.isdisjoint(node.args):
                 continue
-            later.add(node)
-            given = [i for i, arg in enumerate(node.args) if arg in later]
-            if node in banned or not all(node.args[i] in placed for i in given):
+            downstream.add(node)
+            from_kernel = {i: arg for i, arg in enumerate(node.args) if arg in downstream}
+            if node in banned or not all(arg in available for arg in from_kernel.values()):
                 continue
-            found = follow(node, given[0], placed[node.args[given[0]]])
-            if found and all(found[0][i] == placed[node.args[i]] for i in given) and self._fits(node, *found):
-                moves[node] = found
-                if None not in found[1]:
-                    placed[node] = found[1]
+            first = min(from_kernel)
+            axes = follow_axes(node, first, available[from_kernel[first]])
+            if axes is None or any(axes.args[i] != available[arg] for i, arg in from_kernel.items()):
+                continue
+            if self._can_move(node, axes):
+                moves[node] = axes
+                if axes.result.has_both:
+                    available[node] = axes.result
         return moves
 
-    def _role_of(self, item: Node) -> Role:
-        return self.program.outputs[item.params["index"]]
-
-    def _skips_padding(self, user: Node | None, x: Node) -> bool:
-        if user is None or user.op is not KERNEL or not user.params["program"].sorts_rows:
-            return False
-        roles = {role for arg, role in zip(user.args, user.params["program"].inputs) if arg is x}
-        return roles == {Role.BOTH} and same_lengths(user.args[-1], self.kernel.args[-1])
-
-    def take(self, moves: Moves, blank: Iterable[Node]) -> Graph:
-        """Put ``moves`` in the kernel. Those that follow it become its outputs, as far as they are used."""
-        kernel, program = self.kernel, self.program
-        items = {x.params["index"]: x for x in self.users[kernel]}
-        inner = {(x, CANONICAL): program.graph.outputs[i] for i, x in items.items()}
-        operands: dict[Node, tuple[Node, Role]] = {}
-        env: dict[Node, Node] = {}
-
-        def inside(x: Node, axes: Axes) -> Node:
-            # Equal numbers stay apart, so that a coincidence does not make another program.
-            if (x, axes) not in inner or (x.op is CONSTANT and not x.shape):
-                inner[x, axes] = placeholder(dropped(x.shape, axes), x.dtype)
-                order = to_front(_present(axes), len(x.shape))
-                operand = x if list(order) == sorted(order) else made(ops.TRANSPOSE, x, axes=order)
-                operands[inner[x, axes]] = operand, _role(axes)
-            return inner[x, axes]
-
-        ports = list(zip(program.graph.inputs, kernel.args, program.inputs))
-        for x, arg, role in ports:
-            if role is not Role.BOTH or arg not in moves:
-                operands[x] = arg, role
-                inner.update({(arg, CANONICAL): x} if role is Role.BOTH else {})
-        outputs = [
-            (y, role, items.get(i), i in program.blanked)
-            for i, (y, role) in enumerate(zip(program.graph.outputs, program.outputs))
-        ]
-        later = {*items.values()}
-        for node, (of_args, own) in moves.items():
-            args = list(map(inside, node.args, of_args))
-            y = inner[node, own] = without_axes(node, args, _present(own), list(map(_present, of_args)))
-            if not later.isdisjoint(node.args):
-                later.add(node)
-                if not node.op.view:
-                    outputs.append(
-                        (
-                            y if None not in own else widened(y),
-                            _role(own),
-                            node,
-                            node in blank and None not in own,
-                        )
-                    )
-        used = {
-            *self.graph.outputs,
-            *[x for node in self.graph.nodes if node not in moves for x in node.args],
-        }
+    def _padding_matters(self, moves: Moves) -> set[Node]:
+        """Find the moved nodes whose padded steps count: sums, and those that are read outside the kernel."""
+        matters: set[Node] = set()
         for node in reversed(moves):
-            used.update(node.args if node.op.view and node in used else ())
-        outputs = [port for port in outputs if port[1] is Role.STATE or port[2] in used]
+            own = moves[node].result
+            # A view is no array of its own, so whoever reads it reads this node.
+            readers = [x for x in self.users[node] if x not in moves or (x.op.view and x in matters)]
+            unread = all(own == TIME_MAJOR and self._skips_padding(reader, node) for reader in readers)
+            if not own.has_both or node in self.outputs or not unread:
+                matters.add(node)
+        return matters
 
-        env = {x: inner[arg, CANONICAL] for x, arg, role in ports if x not in operands}
-        step = Graph([], [y for y, *_ in outputs])
-        for node in step.nodes:  # the old step, on what has moved in before it
-            if node.args and not env.keys().isdisjoint(node.args):
-                env[node] = Node(
-                    node.op, tuple(env.get(x, x) for x in node.args), node.params, node.shape, node.dtype
-                )
-        results = [env.get(y, y) for y in step.outputs]
-        read = {*results, *[x for node in Graph(list(operands), results).nodes for x in node.args]}
-        operands = {x: port for x, port in operands.items() if x in read or port[1] is Role.STATE}
-        program = replace(
+    def _skips_padding(self, user: Node, x: Node) -> bool:
+        """Whether ``user`` is a kernel with the same lengths, which reads no padded step of ``x``."""
+        if user.op is not KERNEL or not user.params["program"].sorts_rows:
+            return False
+        scopes = {scope for arg, scope in zip(user.args, user.params["program"].inputs) if arg is x}
+        return scopes == {Scope.BOTH} and same_lengths(user.args[-1], self.kernel.args[-1])
+
+    def drop_unread_padding(self) -> None:
+        """Stop the kernel from writing zeros on the padded steps of outputs where nothing reads those."""
+        if not self.program.masked:
+            return
+        unread = {
+            item.params["index"]
+            for item in self.users.get(self.kernel, ())
+            if item not in self.outputs and all(self._skips_padding(user, item) for user in self.users[item])
+        }
+        zero_padded = tuple(i for i in self.program.zero_padded if i not in unread)
+        self.kernel.params = self.kernel.params | {"program": replace(self.program, zero_padded=zero_padded)}
+
+
+class _Input(NamedTuple):
+    """An input of the enlarged kernel: its argument in the whole graph."""
+
+    outer: Node
+    scope: Scope
+
+
+class _Output(NamedTuple):
+    """An output of the enlarged kernel."""
+
+    inner: Node
+    scope: Scope
+    outer: Node | None
+    """The node of the whole graph that will stand for it, if any."""
+    zero_padded: bool
+
+
+class _KernelRewriter:
+    """Copies ``moves`` into a step program. *Inner* nodes are the program's, *outer* ones the graph's.
+
+    The kernel node is changed in place. So is each moved consumer that is still used outside, which becomes
+    an output of the kernel. Moved producers are left as they are, and vanish from the graph if nothing else
+    uses them.
+    """
+
+    def __init__(self, fusion: _Fusion, moves: Moves, zero_padded: Collection[Node]) -> None:
+        self.graph, self.kernel, self.program = fusion.graph, fusion.kernel, fusion.program
+        self.moves, self.zero_padded = moves, zero_padded
+        self.items = {item.params["index"]: item for item in fusion.users[fusion.kernel]}
+        self.inner = {(item, TIME_MAJOR): self.program.graph.outputs[i] for i, item in self.items.items()}
+        """The inner node for one step and row of an outer node, by that node and its loop axes."""
+        self.inputs: dict[Node, _Input] = {}  # by the inner placeholder
+
+    def rewrite(self) -> None:
+        program, kernel = self.program, self.kernel
+        computed_inside: dict[Node, Node] = {}  # the old inputs whose producers move, with those producers
+        for x, arg, scope in zip(program.graph.inputs, kernel.args, program.inputs):
+            if scope is Scope.BOTH and arg in self.moves:
+                computed_inside[x] = arg
+                continue
+            self.inputs[x] = _Input(arg, scope)
+            if scope is Scope.BOTH:
+                self.inner[arg, TIME_MAJOR] = x
+
+        outputs = [
+            _Output(y, scope, self.items.get(i), i in program.zero_padded)
+            for i, (y, scope) in enumerate(zip(program.graph.outputs, program.outputs))
+        ]
+        outputs += self._copy_moves()
+        used = self._used_outside()
+        outputs = [output for output in outputs if output.scope is Scope.STATE or output.outer in used]
+
+        replacements = {x: self.inner[arg, TIME_MAJOR] for x, arg in computed_inside.items()}
+        results = _substituted([output.inner for output in outputs], replacements)
+        read = {*results, *[arg for node in Graph(list(self.inputs), results).nodes for arg in node.args]}
+        inputs = {x: given for x, given in self.inputs.items() if x in read or given.scope is Scope.STATE}
+
+        new_program = replace(
             program,
-            graph=Graph(list(operands), results),
-            inputs=tuple(role for _, role in operands.values()),
-            outputs=tuple(role for _, role, *_ in outputs),
-            blanked=tuple(i for i, (*_, blanked) in enumerate(outputs) if blanked),
+            graph=after_rewrite(Graph(list(inputs), results)),
+            inputs=tuple(given.scope for given in inputs.values()),
+            outputs=tuple(output.scope for output in outputs),
+            zero_padded=tuple(i for i, output in enumerate(outputs) if output.zero_padded),
         )
-        kernel.args = (*[arg for arg, _ in operands.values()], *kernel.args[len(ports) :])
-        kernel.params = kernel.params | {"program": program}
-        for i, ((_, _, outer, _), kind) in enumerate(zip(outputs, KERNEL.infer(**kernel.params))):
-            if outer is not None:
-                _become(
-                    outer,
-                    Node(ITEM, (kernel,), {"index": i}, *kind),
-                    moves[outer][1] if outer in moves else (),
-                )
-        return Graph(self.graph.inputs, self.graph.outputs)
+        lengths = kernel.args[len(program.inputs) :]  # empty unless it is masked
+        kernel.args = (*[given.outer for given in inputs.values()], *lengths)
+        kernel.params = kernel.params | {"program": new_program}
+        for i, (output, (shape, dtype)) in enumerate(zip(outputs, KERNEL.infer(**kernel.params))):
+            if output.outer is not None:
+                axes = self.moves[output.outer].result if output.outer in self.moves else NO_LOOP_AXES
+                _redirect(output.outer, Node(ITEM, (kernel,), {"index": i}, shape, dtype), axes)
 
-    def leave_padding(self) -> None:
-        """Write no zeros on padded steps that nothing reads."""
-        items = self.users.get(self.kernel, ()) if self.program.masked else ()
-        unread = {x.params["index"] for x in items if all(self._skips_padding(y, x) for y in self.users[x])}
-        blanked = tuple(i for i in self.program.blanked if i not in unread)
-        self.kernel.params = self.kernel.params | {"program": replace(self.program, blanked=blanked)}
+    def _copy_moves(self) -> list[_Output]:
+        """Make an inner node for each move. Returns the consumers, views apart, as possible outputs."""
+        consumers, outputs = set(self.items.values()), []
+        for node, axes in self.moves.items():
+            own = axes.result
+            args = [self._inner_node(arg, its) for arg, its in zip(node.args, axes.args)]
+            y = self.inner[node, own] = without_axes(node, args, own.present, [x.present for x in axes.args])
+            if consumers.isdisjoint(node.args):
+                continue
+            consumers.add(node)
+            if node.op.view:  # it is free outside too, as a view of its argument
+                continue
+            if own.has_both:
+                outputs.append(_Output(y, Scope.BOTH, node, node in self.zero_padded))
+            else:
+                outputs.append(_Output(widened_total(y), _scope_of(own), node, False))
+        return outputs
+
+    def _inner_node(self, x: Node, axes: LoopAxes) -> Node:
+        """Return the inner node for an outer one, which becomes a new input unless the kernel has it."""
+        # Each use of a number is an input of its own, so that two that happen to be equal do not change the
+        # code.
+        if (x, axes) not in self.inner or (x.op is CONSTANT and not x.shape):
+            inner = self.inner[x, axes] = placeholder(drop_axes(x.shape, axes), x.dtype)
+            order = moved_to_front(axes.present, len(x.shape))
+            time_major = x if is_identity(order) else made(ops.TRANSPOSE, x, axes=order)
+            self.inputs[inner] = _Input(time_major, _scope_of(axes))
+        return self.inner[x, axes]
+
+    def _used_outside(self) -> set[Node]:
+        """Find the outer nodes that the graph still needs once the moves are made."""
+        used = set(self.graph.outputs)
+        for node in self.graph.nodes:
+            if node not in self.moves:
+                used.update(node.args)
+        for node in reversed(self.moves):
+            if node.op.view and node in used:
+                used.update(node.args)
+        return used
 
 
-def _become(node: Node, item: Node, axes: Axes) -> None:
-    """Make ``node`` stand for a kernel's output, which has these of its axes first and may be wider."""
-    order = to_front(_present(axes), len(node.shape))
-    new = item if item.dtype == node.dtype else made(ops.CAST, item, dtype=node.dtype)
-    new = new if list(order) == sorted(order) else made(ops.TRANSPOSE, new, axes=inverse(order))
+def _substituted(outputs: list[Node], replacements: dict[Node, Node]) -> list[Node]:
+    """Return ``outputs`` with some of their ancestors replaced. Only what depends on those is copied."""
+    new = dict(replacements)
+    for node in Graph([], outputs).nodes:
+        if not new.keys().isdisjoint(node.args):
+            args = tuple(new.get(arg, arg) for arg in node.args)
+            new[node] = Node(node.op, args, node.params, node.shape, node.dtype)
+    return [new.get(y, y) for y in outputs]
+
+
+def _redirect(node: Node, item: Node, axes: LoopAxes) -> None:
+    """Turn ``node`` in place into a kernel's output, ``item``, which has ``axes`` first and may be wider."""
+    new = item
+    if new.dtype != node.dtype:
+        new = made(ops.CAST, new, dtype=node.dtype)
+    order = moved_to_front(axes.present, len(node.shape))
+    if not is_identity(order):
+        new = made(ops.TRANSPOSE, new, axes=inverse_permutation(order))
     assert new.shape == node.shape
     node.op, node.args, node.params = new.op, new.args, new.params

@@ -1,206 +1,135 @@
-"""From a graph with scans to one with kernels, and with only such other operations as have machine code."""
+"""The first pass: replaces each scan by kernels, and decomposes the operations that have no machine code::
+
+                                               u = exp(w)                    (the prelude: see split.py)
+    h, ys = scan(step, w, h0, xs)      ->      h, ys = kernel(u, h0, xs)
+    z = cumsum(h)                              z = h + place(slice(h))       (see simplify.py)
+
+A scan whose step holds another scan becomes a ``REPEAT`` node, with kernels in its step. A scan or operation
+that cannot be compiled stays as it is, for NumPy to run. ``Executable`` hands the result to ``absorb.py``.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
-import numpy as np
-
-from loopgrad.compiler.codegen import elementwise
-from loopgrad.compiler.codegen.native import forbidden_reason
-from loopgrad.compiler.lowering.instructions import inverse
+from loopgrad.compiler.passes.axes import inverse_permutation, moved_to_front
+from loopgrad.compiler.passes.compilable import decompose_for_compiler, is_compiled
 from loopgrad.compiler.passes.simplify import Builder
-from loopgrad.compiler.passes.split import Program, Role, Split, split
+from loopgrad.compiler.passes.split import Connection, Piece, SplitLoop, split
+from loopgrad.compiler.passes.step_program import KERNEL, REPEAT, Scope, widened_total
 from loopgrad.graph import ops
-from loopgrad.graph.core import CONSTANT, ITEM, Graph, Node, Op, Shape, constant, made, placeholder
-from loopgrad.graph.loop import Loop, Port, with_nodes
-from loopgrad.graph.loop import Role as PortRole
-from loopgrad.graph.pairs import has_complex, is_complex, paired_loop
-from loopgrad.graph.rewrite import decomposed
-
-F32, F64 = np.dtype(np.float32), np.dtype(np.float64)
-LOWERED = {
-    *(
-        CONSTANT,
-        ops.STOP_GRADIENT,
-        ops.SUM,
-        ops.MAX,
-        ops.MIN,
-        ops.CUMSUM,
-        ops.EINSUM,
-        ops.GATHER,
-        ops.SCATTER,
-    ),
-    *(ops.RESHAPE, ops.BROADCAST, ops.TRANSPOSE, ops.SLICE, ops.PLACE, ops.CONCATENATE, ops.UPDATE),
-    *elementwise.PLAIN,
-    *elementwise.CHECKED,
-}
+from loopgrad.graph.check import after_rewrite
+from loopgrad.graph.core import CONSTANT, Graph, Node, constant, placeholder
+from loopgrad.graph.loop import Loop, Port, Role, with_nodes
 
 
-def is_native(dtype: np.dtype) -> bool:
-    return dtype.kind in "biu" or dtype in (F32, F64)
-
-
-def has_code(node: Node) -> bool:
-    return node.op in LOWERED and all(is_native(x.dtype) for x in (node, *node.args))
-
-
-def _stays(node: Node) -> bool:
-    """Whether to keep an operation whole: it has machine code, or its parts would have none either."""
-    return node.op in LOWERED or not (
-        node.op.stage or all(x.dtype is None or is_native(x.dtype) for x in node.args)
-    )
-
-
-def leading(role: Role, program: Program, steps: int, rows: int) -> Shape:
-    """The axes that an operand of a kernel has before those of one step of one row."""
-    return ((steps,) if role.by_step else ()) + ((rows,) if role.by_row and not program.one_row else ())
-
-
-def _kernel_results(*args: Node, program: Program, steps: int, rows: int) -> list[tuple[Shape, np.dtype]]:
-    outputs = zip(program.graph.outputs, program.outputs)
-    return [(leading(role, program, steps, rows) + y.shape, y.dtype) for y, role in outputs]
-
-
-def _repeat_results(*args: Node, step: Loop, steps: int) -> list[tuple[Shape, np.dtype]]:
-    return step.result_types(steps)
-
-
-KERNEL = Op("kernel", NotImplemented, _kernel_results)
-"""Runs a program. Its arguments are the program's inputs, and then lengths if it is masked."""
-REPEAT = Op("repeat", NotImplemented, _repeat_results)
-"""A loop whose step holds kernels, which the driver runs one after another."""
-
-
-def expanded(graph: Graph) -> Graph:
-    """An equal graph of nodes of its own. A scan that cannot be compiled stays, for NumPy to run."""
-    graph = decomposed(graph, _stays)
+def expand(graph: Graph) -> Graph:
+    """Return an equivalent graph with kernels for scans. Its nodes are all new, so they may be changed."""
+    graph = decompose_for_compiler(graph)
     inputs = [placeholder(x.shape, x.dtype) for x in graph.inputs]
-    return Graph(inputs, _Expander().inline(graph, inputs))
-
-
-def is_compiled(loop: Loop, steps: int) -> bool:
-    return steps > 0 and not (
-        loop.interpreted or unsupported_reason(loop) or (loop.rows and not loop.rows.size)
-    )
-
-
-def unsupported_reason(loop: Loop) -> str | None:
-    """Why the loop cannot be compiled, if it cannot."""
-    if unsupported_reason not in loop.memo:
-        loop.memo[unsupported_reason] = next(filter(None, _reasons(loop)), forbidden_reason())
-    return loop.memo[unsupported_reason]
-
-
-def _reasons(loop: Loop) -> Any:
-    if has_complex(loop.flat):
-        loop = paired_loop(loop)
-        stay = [
-            x for x in loop.flat.nodes if any(map(is_complex, x.args)) and x.op not in (ops.REAL, ops.IMAG)
-        ]
-        yield from (f"{x.op.name} has no machine code for complex values" for x in stay)
-    for node in (*loop.flat.inputs, *loop.flat.nodes):
-        if node.dtype is not None and not is_native(node.dtype):
-            yield f"{node.dtype} has no machine code"
-    for node in loop.flat.nodes:
-        if node in loop.varying and node.op not in LOWERED and node.op is not ITEM:
-            if "loop" in node.params:
-                yield unsupported_reason(node.params["loop"])
-                continue
-            inputs = [placeholder(x.shape, x.dtype) for x in node.args]
-            alone = Graph(inputs, [Node(node.op, tuple(inputs), node.params, node.shape, node.dtype)])
-            if node.dtype is None or not all(map(has_code, decomposed(alone, _stays).nodes)):
-                yield f"{node.op.name} has no machine code"
-
-
-def widened(total: Node) -> Node:
-    """A sum over steps or rows, as a kernel should make it. Any number of look-ups may hit one entry."""
-    if total.op is not ops.SCATTER or total.dtype != F32:
-        return total
-    return made(ops.SCATTER, made(ops.CAST, total.args[0], dtype=F64), total.args[1], **total.params)
-
-
-def to_front(axes: Sequence[int], rank: int) -> Shape:
-    return (*axes, *[i for i in range(rank) if i not in axes])
+    return after_rewrite(Graph(inputs, _Expander().inline(graph, inputs)))
 
 
 class _Expander(Builder):
-    def several(self, op: Op, *args: Node, **params: Any) -> list[Node]:
-        loop, steps = params.get("loop"), params.get("steps", 0)
-        if loop is None or not is_compiled(loop, steps):
-            return super().several(op, *args, **params)
-        if any("loop" in node.params and node in loop.varying for node in loop.flat.nodes):
-            return self._repeat(loop, args, steps)
-        return self._kernels(loop, args, steps)
+    """A builder that replaces scans as it copies a graph."""
 
-    def _kernels(self, loop: Loop, operands: Sequence[Node], steps: int) -> list[Node]:
-        cut, constants = _split(loop)
-        first = dict(zip(loop.flat.inputs, operands))
-        consts, lengths = loop.split_inputs(operands).consts, loop.lengths(operands)
-        values = first | dict(zip(cut.prelude.outputs, self.inline(constants, consts)))
-        results: list[Any] = [None] * len(loop.flat.outputs)
-        for part in cut.parts:  # what varies is in `values` for every step at once
-            args = [(first if port.role is Role.STATE else values)[port.node] for port in part.inputs]
-            args = [self._rows_first(x, port.role, port.axis) for x, port in zip(args, part.inputs)]
-            if lengths is not None:
-                args.append(self(ops.MAX, lengths, axes=(0,)) if part.program.one_row else lengths)
-            rows = loop.rows.size if loop.rows and not part.program.one_row else 1
-            outputs = super().several(KERNEL, *args, program=part.program, steps=steps, rows=rows)
-            for port, y in zip(part.outputs, outputs):
-                y = y if y.dtype == port.node.dtype else self(ops.CAST, y, dtype=port.node.dtype)
-                y = self._rows_first(y, port.role, port.axis, back=True)
-                if port.result is None:
-                    values[port.node] = y
+    def copy_with_results(self, node: Node, args: list[Node]) -> list[Node]:
+        loop = node.params.get("loop")
+        if loop is None or not is_compiled(loop, node.params["steps"]):
+            return super().copy_with_results(node, args)
+        if any("loop" in inner.params and inner in loop.varying for inner in loop.flat.nodes):
+            return self._as_repeat(loop, args, node.params["steps"])
+        return self._as_kernels(loop, args, node.params["steps"])
+
+    def _as_kernels(self, loop: Loop, operands: Sequence[Node], steps: int) -> list[Node]:
+        """Build the prelude, a kernel for each piece, and the epilogues. Returns the loop's results."""
+        cut, prelude = _split_and_decompose(loop)
+        operand_of = dict(zip(loop.flat.inputs, operands))
+        hoisted = self.inline(prelude, loop.split_inputs(operands).consts)
+        # The whole array for each node of the step that a piece reads: stacked over time, if it varies.
+        arrays = operand_of | dict(zip(cut.prelude.outputs, hoisted))
+        results: dict[int, Node] = {}
+        for piece in cut.pieces:
+            # A state starts from its operand, even if a later piece reads its history from `arrays`.
+            args = [operand_of[x.node] if x.scope is Scope.STATE else arrays[x.node] for x in piece.inputs]
+            for output, y in zip(
+                piece.outputs, self._kernel(loop, piece, args, loop.lengths(operands), steps)
+            ):
+                if output.result is None:
+                    arrays[output.node] = y
                 else:
-                    results[port.result] = y
-        for i, finish in cut.finish.items():
-            (results[i],) = self.inline(finish, [results[i]])
+                    results[output.result] = y
+        for i, epilogue in cut.epilogues.items():
+            (results[i],) = self.inline(epilogue, [results[i]])
+        return [results[i] for i in range(len(loop.outputs))]
+
+    def _kernel(
+        self, loop: Loop, piece: Piece, args: list[Node], lengths: Node | None, steps: int
+    ) -> list[Node]:
+        """Build the kernel of one piece. Its arguments and results have the loop's axes and dtypes."""
+        args = [self._move_batch_axis(x, connection) for x, connection in zip(args, piece.inputs)]
+        one_row = piece.program.one_row
+        if lengths is not None:  # what all rows share runs as long as the longest of them
+            args.append(self.make(ops.MAX, lengths, axes=(0,)) if one_row else lengths)
+        rows = loop.rows.size if loop.rows and not one_row else 1
+        outputs = self.make_with_results(KERNEL, *args, program=piece.program, steps=steps, rows=rows)
+        results = []
+        for y, connection in zip(outputs, piece.outputs):
+            if y.dtype != connection.node.dtype:  # a total that was widened
+                y = self.make(ops.CAST, y, dtype=connection.node.dtype)
+            results.append(self._move_batch_axis(y, connection, back=True))
         return results
 
-    def _rows_first(self, x: Node, role: Role, axis: int | None, back: bool = False) -> Node:
-        """With the batch axis where kernels have it, or back where the graph has."""
-        if not axis:
+    def _move_batch_axis(self, x: Node, connection: Connection, back: bool = False) -> Node:
+        """Transpose an array so that B comes first, or just after T, as in a kernel; or ``back`` again."""
+        axis = connection.axis
+        if axis is None or axis == 0:
             return x
-        axes = to_front((0, axis + 1) if role.by_step else (axis,), len(x.shape))
-        return self(ops.TRANSPOSE, x, axes=inverse(axes) if back else axes)
+        axes = moved_to_front((0, axis + 1) if connection.scope.by_step else (axis,), len(x.shape))
+        return self.make(ops.TRANSPOSE, x, axes=inverse_permutation(axes) if back else axes)
 
-    def _repeat(self, loop: Loop, operands: Sequence[Node], steps: int) -> list[Node]:
-        """What does not change from step to step is done once, before, and becomes a const."""
-        assert not loop.masked
-        step = decomposed(loop.flat, _stays)
+    def _as_repeat(self, loop: Loop, operands: Sequence[Node], steps: int) -> list[Node]:
+        """Build a ``REPEAT`` node round the expanded step. What does not vary is hoisted, as a const."""
+        assert not loop.masked  # autodiff writes the lengths of such a loop as `where`s
         given = loop.split_inputs(operands)
-        inputs = [placeholder(port.node.shape, port.node.dtype) for port in loop.carries + loop.xs]
-        body = Graph([*given.consts, *inputs], [])
-        body.outputs = self.inline(step, body.inputs)
-        varying = set(inputs)
-        for node in body.nodes:
-            if not varying.isdisjoint(node.args):
-                varying.add(node)
+        changing = [placeholder(port.node.shape, port.node.dtype) for port in loop.carries + loop.xs]
+        inputs = [*given.consts, *changing]
+        body = Graph(inputs, self.inline(decompose_for_compiler(loop.flat), inputs))
+        varying = loop.varying_in(body)
         read = [*body.outputs, *[arg for node in body.nodes if node in varying for arg in node.args]]
-        consts = [node for node in dict.fromkeys(read) if node not in varying]
-        # Later passes change the outer nodes in place, so the step must not share them.
-        ports = [Port(x, PortRole.CONST) for x in consts] + [*loop.carries, *loop.xs]
-        own = [placeholder(port.node.shape, port.node.dtype) for port in ports]
-        outputs = Builder().inline(Graph(consts + inputs, body.outputs), own)
-        inner = Loop(with_nodes(ports, own), with_nodes(loop.outputs, outputs), loop.reverse)
-        return super().several(REPEAT, *consts, *given.carries, *given.xs, step=inner, steps=steps)
+        hoisted = [node for node in dict.fromkeys(read) if node not in varying]
+        # `absorb` changes the outer nodes in place, so the step gets a copy that shares none of them.
+        ports = [Port(x, Role.CONST) for x in hoisted] + [*loop.carries, *loop.xs]
+        own_inputs = [placeholder(port.node.shape, port.node.dtype) for port in ports]
+        own_outputs = Builder().inline(Graph(hoisted + changing, body.outputs), own_inputs)
+        step = Loop(with_nodes(ports, own_inputs), with_nodes(loop.outputs, own_outputs), loop.reverse)
+        return self.make_with_results(REPEAT, *hoisted, *given.carries, *given.xs, step=step, steps=steps)
 
 
-def _split(loop: Loop) -> tuple[Split, Graph]:
-    """The loop's parts in operations that have machine code, and its prelude likewise."""
-    if _split not in loop.memo:
+def _split_and_decompose(loop: Loop) -> tuple[SplitLoop, Graph]:
+    """Split a loop, once, into pieces that have machine code. Also returns its prelude, decomposed."""
+    if _split_and_decompose not in loop.memo:
         cut = split(loop)
-        for part in cut.parts:
-            graph = decomposed(part.program.graph, _stays)
-            tables = [node for node in graph.nodes if node.op is CONSTANT and node.shape]
-            for node in tables:  # which decompositions bring; a program has only single numbers in it
-                part.inputs.append(
-                    replace(part.outputs[0], node=constant(node.value), role=Role.SHARED, axis=None)
-                )
-                cut.prelude.outputs.append(part.inputs[-1].node)
-            summed = [role in (Role.SHARED, Role.ROW) for role in part.program.outputs]
-            outputs = [widened(y) if total else y for y, total in zip(graph.outputs, summed)]
-            roles = part.program.inputs + (Role.SHARED,) * len(tables)
-            part.program = replace(part.program, graph=Graph(graph.inputs + tables, outputs), inputs=roles)
-        loop.memo[_split] = cut, decomposed(cut.prelude, _stays)
-    return loop.memo[_split]
+        for piece in cut.pieces:
+            _decompose_piece(piece, cut.prelude)
+        loop.memo[_split_and_decompose] = cut, decompose_for_compiler(cut.prelude)
+    return loop.memo[_split_and_decompose]
+
+
+def _decompose_piece(piece: Piece, prelude: Graph) -> None:
+    """Decompose a piece's program in place, and widen its totals.
+
+    A decomposition may bring in constant arrays. A kernel holds only single numbers, so those become inputs,
+    which the prelude supplies.
+    """
+    program = piece.program
+    graph = decompose_for_compiler(program.graph)
+    tables = [node for node in graph.nodes if node.op is CONSTANT and node.shape]
+    for table in tables:
+        prelude.outputs.append(constant(table.value))
+        piece.inputs.append(Connection(prelude.outputs[-1], Scope.SHARED))
+    outputs = [
+        widened_total(y) if scope in (Scope.SHARED, Scope.ROW) else y
+        for y, scope in zip(graph.outputs, program.outputs)
+    ]
+    scopes = program.inputs + (Scope.SHARED,) * len(tables)
+    piece.program = replace(program, graph=Graph(graph.inputs + tables, outputs), inputs=scopes)

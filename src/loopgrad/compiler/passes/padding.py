@@ -1,41 +1,69 @@
-"""What is 0 on the steps past each row's length, so that a kernel with those lengths may skip them."""
+"""Proves which values are 0 on *padded* steps, those past a row's length. ``absorb.py`` asks.
+
+A kernel with lengths does not run padded steps, so it can take over only work that comes to 0 there::
+
+    where(t < lengths, loss(ys), 0)         0 on padded steps: it may move into the kernel
+    tanh(ys)                                0 there too, since the kernel pads ys with zeros
+    (ys - 1) ** 2                           not 0: it must stay outside
+"""
 
 from collections.abc import Sequence
 
 import numpy as np
 
-from loopgrad.compiler.passes.expand import KERNEL
+from loopgrad.compiler.passes.axes import TIME_MAJOR, LoopAxes, NodeAxes, follow_axes
+from loopgrad.compiler.passes.step_program import KERNEL
 from loopgrad.graph import ops
-from loopgrad.graph.core import CONSTANT, ITEM, Graph, Node, axis_labels
+from loopgrad.graph.core import CONSTANT, ITEM, Graph, Node
 
-Axes = tuple[int | None, ...]
-"""Where an array has its steps and its rows."""
-
-_KEEP_ZERO = {ops.ADD, ops.SUBTRACT, ops.NEGATIVE, ops.CAST, ops.ABS, ops.TANH, ops.RELU, ops.SUM, ops.PLACE}
-
-
-def follow(node: Node, position: int | None, axes: Axes) -> tuple[list[Axes], Axes] | None:
-    """Where each argument and the result have the axes of one argument, or of the result if ``position`` is
-    None. None if the operation mixes their entries."""
-    of_args, own = axis_labels(node)
-    names = [(own if position is None else of_args[position])[axis] for axis in axes]  # type: ignore[index]
-    if None in names:
-        return None
-    *found, result = (tuple(x.index(name) if name in x else None for name in names) for x in (*of_args, own))
-    return found, result
+KEEP_ZERO = {ops.ADD, ops.SUBTRACT, ops.NEGATIVE, ops.CAST, ops.ABS, ops.TANH, ops.RELU, ops.SUM, ops.PLACE}
+"""Operations that give 0 where all their arguments are 0."""
 
 
 def same_lengths(a: Node, b: Node) -> bool:
-    return _source(a) is _source(b)
+    """Whether two nodes are the same array of lengths, but for checks and reshapes."""
+    return _original(a) is _original(b)
 
 
-def _source(lengths: Node) -> Node:
+def _original(lengths: Node) -> Node:
     while lengths.op in (ops.CHECK, ops.RESHAPE):
         lengths = lengths.args[-1]
     return lengths
 
 
+def zero_on_padding(graph: Graph, lengths: Node, steps: int) -> dict[Node, NodeAxes]:
+    """Find the nodes that are 0 on padded steps, and the sums to which those steps add 0.
+
+    Each comes with the axes along which that holds, since an array may have other axes of the sizes T and B.
+    """
+    zero: dict[Node, LoopAxes] = {}  # without the sums, which are not themselves 0
+    proved = {}
+    for node in graph.nodes:
+        if _is_zero_padded_output(node, lengths, steps) or _is_mask(node, lengths, steps):
+            zero[node] = TIME_MAJOR
+            continue
+        position = next((i for i, arg in enumerate(node.args) if arg in zero), None)
+        if position is None or not (axes := follow_axes(node, position, zero[node.args[position]])):
+            continue
+        if _gives_zero(node, [zero.get(arg) == own for arg, own in zip(node.args, axes.args)]):
+            proved[node] = axes
+            if axes.result.has_both:
+                zero[node] = axes.result
+    return proved
+
+
+def _is_zero_padded_output(node: Node, lengths: Node, steps: int) -> bool:
+    """Whether the node is a stacked output that a kernel with these lengths pads with zeros."""
+    if node.op is not ITEM or node.args[0].op is not KERNEL:
+        return False
+    kernel = node.args[0]
+    program = kernel.params["program"]
+    is_padded = program.sorts_rows and node.params["index"] in program.zero_padded
+    return is_padded and same_lengths(kernel.args[-1], lengths) and node.shape[0] == steps
+
+
 def _is_mask(node: Node, lengths: Node, steps: int) -> bool:
+    """Whether the node is ``np.arange(steps)[:, None] < lengths``, which is what ``lg.mask`` makes."""
     if node.op is not ops.LESS or node.shape != (steps, *lengths.shape):
         return False
     times, limit = node.args
@@ -43,41 +71,23 @@ def _is_mask(node: Node, lengths: Node, steps: int) -> bool:
     return fits and same_lengths(limit, lengths) and np.array_equal(times.value[:, 0], np.arange(steps))
 
 
-def zero_on_padding(graph: Graph, lengths: Node, steps: int) -> dict[Node, tuple[list[Axes], Axes]]:
-    """The nodes that are 0 wherever the step is past the row's length. A sum is, if all such terms are.
+def _gives_zero(node: Node, zero_args: Sequence[bool]) -> bool:
+    """Whether a node is certainly 0 on padded steps, given which arguments are. At least one of them is.
 
-    Each comes with the axes that this is true of, as ``follow`` gives them.
+    Any other argument may hold infinity or NaN there, so ``0 * x`` is 0 only if ``x`` is a finite constant.
     """
-    zero: dict[Node, Axes] = {}  # without the sums, which are not 0 where they are used
-    proofs = {}
-    for node in graph.nodes:
-        if node.op is ITEM:
-            kernel = node.args[0]
-            program = kernel.params["program"] if kernel.op is KERNEL else None
-            blank = program and program.sorts_rows and node.params["index"] in program.blanked
-            if blank and same_lengths(kernel.args[-1], lengths) and node.shape[0] == steps:
-                zero[node] = (0, 1)
-        elif _is_mask(node, lengths, steps):
-            zero[node] = (0, 1)
-        elif known := [i for i, arg in enumerate(node.args) if arg in zero]:
-            found = follow(node, known[0], zero[node.args[known[0]]])
-            if found and _gives_zero(node, [zero.get(x) == axes for x, axes in zip(node.args, found[0])]):
-                proofs[node] = found
-                zero |= {} if None in found[1] else {node: found[1]}
-    return proofs
-
-
-def _gives_zero(node: Node, flags: Sequence[bool]) -> bool:
-    op, numbers = node.op, [x.value if x.op is CONSTANT and not x.shape else np.nan for x in node.args]
-    zero = [flag or number == 0 for flag, number in zip(flags, numbers)]
+    op = node.op
+    constants = [x.value if x.op is CONSTANT and not x.shape else np.nan for x in node.args]
+    zero = [known or value == 0 for known, value in zip(zero_args, constants)]
     if op is ops.WHERE:
-        return zero[2] and (zero[0] or zero[1])
+        condition, if_true, if_false = zero
+        return if_false and (condition or if_true)
     if op is ops.MULTIPLY:
-        return all(z or np.isfinite(number) for z, number in zip(zero, numbers))
+        return all(is_zero or np.isfinite(value) for is_zero, value in zip(zero, constants))
     if op is ops.DIVIDE:
-        return zero[0] and abs(numbers[1]) > 0
+        return zero[0] and abs(constants[1]) > 0
     if op is ops.EINSUM:
         return all(zero) or any(zero[i] for i in node.params.get("guard", ()))
     if op in (ops.SCALE, ops.SCATTER) or (op is ops.WHOLE_POWER and node.params["n"] > 0):
         return zero[0]
-    return op is ops.AND or ((op.view or op in _KEEP_ZERO) and all(zero))
+    return op is ops.AND or ((op.view or op in KEEP_ZERO) and all(zero))

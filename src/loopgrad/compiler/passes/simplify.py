@@ -1,177 +1,220 @@
-"""Rewrites of a graph that leave fewer kinds of operation, and fewer passes over memory."""
+"""Algebraic rewrites that leave fewer kinds of operation, and fewer passes over memory.
+
+``Builder`` applies these as it makes nodes, and makes equal nodes only once (common subexpressions)::
+
+    reshape(reshape(x))          ->   reshape(x)
+    tanh(broadcast(x))           ->   broadcast(tanh(x))
+    concatenate(a, b)            ->   place(a, b)
+    cumsum(x)                    ->   x + x shifted by 1, then that + that shifted by 2, and so on
+
+``expand.py`` builds the whole graph so. ``simplify``, for the step of a scan, also pushes slices up::
+
+    slice(a + b)                 ->   slice(a) + slice(b)
+"""
 
 import math
 from collections import Counter
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 
+from loopgrad.compiler.lowering.instructions import Params
+from loopgrad.compiler.passes.axes import is_identity
 from loopgrad.graph import ops
-from loopgrad.graph.core import CONSTANT, ITEM, Graph, Node, Op, constant, made
+from loopgrad.graph.core import CONSTANT, ITEM, Graph, Node, Op, Shape, constant, made
 from loopgrad.graph.numerics import Index, labels
 
-SMALLEST_SLICE = 4
+SMALLEST_SLICE = 4  # entries: work is not moved onto smaller slices, which would fill vectors badly
 
 
 def simplify(step: Graph) -> Graph:
+    """Return the step with all these rewrites applied. It keeps its inputs."""
     return _push_slices(Graph(step.inputs, Builder().inline(step, step.inputs)))
 
 
 class Builder:
-    """Makes nodes: each value once, in its simplest form, with joins and running sums as ``place``."""
+    """Makes nodes, each distinct one only once and in its simplest form."""
 
     def __init__(self) -> None:
-        self._known: dict[Any, Any] = {}
+        self._made: dict[Hashable, Node] = {}
 
-    def __call__(self, op: Op, *args: Node, **params: Any) -> Node:
+    def make(self, op: Op, *args: Node, **params: object) -> Node:
+        """Return a node whose value is ``op(*args, **params)``."""
         key = (op, args, *params.items())
-        if key not in self._known:
-            simpler = _merged_views(self, op, args, params) or _simpler(self, op, args, params)
-            self._known[key] = simpler or made(op, *args, **params)
-        return self._known[key]
+        if key not in self._made:
+            simpler = self._merge_views(op, args, params) or self._replace_op(op, args, params)
+            self._made[key] = simpler or made(op, *args, **params)
+        return self._made[key]
 
-    def constant(self, value: Any) -> Node:
+    def make_constant(self, value: np.ndarray) -> Node:
+        """Return a constant. Single numbers are compared by value, and arrays by identity."""
         key = (value.dtype, value.shape, value.tobytes() if value.size <= 1 else id(value))
-        return self._known.setdefault(key, constant(value))
+        return self._made.setdefault(key, constant(value))
 
-    def several(self, op: Op, *args: Node, **params: Any) -> list[Node]:
-        """The results of an operation that has a list of them."""
+    def make_with_results(self, op: Op, *args: Node, **params: object) -> list[Node]:
+        """Make a node of an operation with several results, and return a node for each of those."""
         node = Node(op, args, params, (), None)
-        return [Node(ITEM, (node,), {"index": i}, *kind) for i, kind in enumerate(op.infer(*args, **params))]
+        types = op.infer(*args, **params)
+        return [Node(ITEM, (node,), {"index": i}, shape, dtype) for i, (shape, dtype) in enumerate(types)]
+
+    def copy_with_results(self, node: Node, args: list[Node]) -> list[Node]:
+        """Rebuild a node with several results, such as a scan, on new arguments."""
+        return self.make_with_results(node.op, *args, **node.params)
 
     def inline(self, graph: Graph, args: Sequence[Node]) -> list[Node]:
-        """The outputs of ``graph``, built anew on ``args``."""
+        """Rebuild ``graph`` with ``args`` for its inputs, and return its outputs."""
         uses = Counter([*graph.outputs, *[arg for node in graph.nodes for arg in node.args]])
-
-        def rule(node: Node, args: list[Any]) -> Any:
+        new = dict(zip(graph.inputs, args, strict=True))
+        results: dict[Node, list[Node]] = {}
+        for node in graph.nodes:
             if node.op is CONSTANT:
-                return self.constant(node.value)
-            if node.op is ITEM:
-                return args[0][node.params["index"]]
-            if (
+                new[node] = self.make_constant(node.value)
+            elif node.op is ITEM:
+                new[node] = results[node.args[0]][node.params["index"]]
+            elif node.dtype is None:
+                results[node] = self.copy_with_results(node, [new[arg] for arg in node.args])
+            elif (
                 node.op is ops.TRANSPOSE
-                and node.args[0].op is args[0].op is ops.EINSUM
-                and uses[node.args[0]] == 1
+                and (x := node.args[0]).op is new[x].op is ops.EINSUM
+                and uses[x] == 1
             ):
-                left, right, out = labels(args[0].params["spec"])
-                spec = f"{left},{right}->{''.join(out[i] for i in node.params['axes'])}"
-                return self(ops.EINSUM, *args[0].args, **args[0].params | {"spec": spec})
-            return (self.several if node.dtype is None else self)(node.op, *args, **node.params)
+                new[node] = self._transposed_einsum(new[x], node.params["axes"])
+            else:
+                new[node] = self.make(node.op, *[new[arg] for arg in node.args], **node.params)
+        return [new[node] for node in graph.outputs]
 
-        env = graph.values(args, rule)
-        return [env[node] for node in graph.outputs]
+    def _transposed_einsum(self, einsum: Node, axes: Shape) -> Node:
+        """Fold a transpose into the einsum before it, by reordering the labels of the result."""
+        left, right, out = labels(einsum.params["spec"])
+        spec = f"{left},{right}->{''.join(out[i] for i in axes)}"
+        return self.make(ops.EINSUM, *einsum.args, **einsum.params | {"spec": spec})
 
+    def _merge_views(self, op: Op, args: tuple[Node, ...], params: Params) -> Node | None:
+        """Drop or merge rearrangements, and move broadcasts after the work on them, or return None."""
+        x = args[0]
+        if op in (ops.RESHAPE, ops.BROADCAST):
+            if params["shape"] == x.shape:
+                return x
+            if x.op is op:
+                return self.make(op, x.args[0], **params)
+        if op is ops.TRANSPOSE:
+            if is_identity(params["axes"]):
+                return x
+            if x.op is op:
+                return self.make(op, x.args[0], axes=tuple(x.params["axes"][i] for i in params["axes"]))
+        if op.view and x.op is ops.BROADCAST and math.prod(x.args[0].shape) == 1:
+            number = self.make(ops.RESHAPE, x.args[0], shape=())
+            return self.make(ops.BROADCAST, number, shape=made(op, x, **params).shape)
+        if op.elementwise and any(arg.op is ops.BROADCAST and 0 not in arg.shape for arg in args):
+            small_args = [arg.args[0] if arg.op is ops.BROADCAST else arg for arg in args]
+            small = self.make(op, *small_args, **params)
+            return self.make(ops.BROADCAST, small, shape=made(op, *args, **params).shape)
+        return None
 
-def _merged_views(build: Builder, op: Op, args: tuple[Node, ...], params: dict[str, Any]) -> Node | None:
-    """One rearrangement for two, and broadcasts after the work on them."""
-    x = args[0]
-    if op in (ops.RESHAPE, ops.BROADCAST):
-        if params["shape"] == x.shape:
+    def _replace_op(self, op: Op, args: tuple[Node, ...], params: Params) -> Node | None:
+        """Drop an operation that does nothing, or write one in simpler ones. None if nothing applies."""
+        x = args[0]
+        if op is ops.STOP_GRADIENT or (op is ops.WHOLE_POWER and params["n"] == 1):
             return x
-        if x.op is op:
-            return build(op, x.args[0], **params)
-    if op is ops.TRANSPOSE:
-        if list(params["axes"]) == sorted(params["axes"]):
+        if op in (ops.SUM, ops.MAX, ops.MIN) and all(x.shape[i] == 1 for i in params["axes"]):
             return x
-        if x.op is op:
-            return build(op, x.args[0], axes=tuple(x.params["axes"][i] for i in params["axes"]))
-    if op.view and x.op is ops.BROADCAST and math.prod(x.args[0].shape) == 1:
-        return build(
-            ops.BROADCAST, build(ops.RESHAPE, x.args[0], shape=()), shape=made(op, x, **params).shape
-        )
-    if op.elementwise and any(arg.op is ops.BROADCAST and 0 not in arg.shape for arg in args):
-        narrow = build(op, *[arg.args[0] if arg.op is ops.BROADCAST else arg for arg in args], **params)
-        return build(ops.BROADCAST, narrow, shape=made(op, *args, **params).shape)
-    return None
+        if op is ops.WHERE and args[1] is args[2] and made(op, *args).shape == args[1].shape:
+            return args[1]
+        if op is ops.SCALE and args[1].op is CONSTANT and not args[1].shape and np.isfinite(args[1].value):
+            return self.make(ops.MULTIPLY, *args)
+        if op is ops.EINSUM and min(math.prod(arg.shape) for arg in args) == 1:
+            return self._einsum_as_scaling(args, params)
+        if op is ops.CONCATENATE:
+            return x if len(args) == 1 else self._concatenate_as_place(args, params["axis"])
+        if op is ops.CUMSUM:
+            return self._cumsum_by_doubling(x, params["axis"])
+        return None
 
-
-def _simpler(build: Builder, op: Op, args: tuple[Node, ...], params: dict[str, Any]) -> Node | None:
-    x, rank = args[0], len(args[0].shape)
-    if op is ops.STOP_GRADIENT or (op is ops.WHOLE_POWER and params["n"] == 1):
-        return x
-    if op is ops.CONCATENATE and len(args) == 1:
-        return x
-    if op is ops.WHERE and args[1] is args[2] and made(op, *args).shape == args[1].shape:
-        return args[1]
-    if op is ops.SCALE and args[1].op is CONSTANT and not args[1].shape and np.isfinite(args[1].value):
-        return build(ops.MULTIPLY, *args)
-    if op in (ops.SUM, ops.MAX, ops.MIN) and all(x.shape[i] == 1 for i in params["axes"]):
-        return x
-    if op is ops.EINSUM and min(math.prod(arg.shape) for arg in args) == 1:  # one number times an array
-        *names, out = labels(params["spec"])
-        number, array = sorted(range(2), key=lambda i: math.prod(args[i].shape))
-        axes = sorted(range(len(names[array])), key=lambda i: out.find(names[array][i]))
-        factor = args[array] if axes == sorted(axes) else build(ops.TRANSPOSE, args[array], axes=tuple(axes))
-        factor = build(ops.RESHAPE, factor, shape=made(op, *args, **params).shape)
-        factors = {number: build(ops.RESHAPE, args[number], shape=()), array: factor}
+    def _einsum_as_scaling(self, args: tuple[Node, ...], params: Params) -> Node | None:
+        """Write an einsum of one number and an array as an elementwise product."""
         guard = params.get("guard", ())
-        if len(guard) < 2:
-            first = guard[0] if guard else number
-            return build(ops.SCALE if guard else ops.MULTIPLY, factors[first], factors[1 - first])
-    if op is ops.CONCATENATE:
-        axis, start, indices = params["axis"], 0, []
-        for part in args:
-            indices.append(ops.along(axis, rank, range(start, start := start + part.shape[axis])))
-        return build(ops.PLACE, *args, shape=made(op, *args, **params).shape, indices=tuple(indices))
-    if op is ops.CUMSUM:  # add the array to itself, shifted by 1, 2, 4, ...
-        axis, n = params["axis"], x.shape[params["axis"]]
-        for shift in (1 << i for i in range(max(n - 1, 0).bit_length())):
-            head = build(ops.SLICE, x, index=ops.along(axis, rank, range(n - shift)))
-            x = build(
-                ops.ADD,
-                x,
-                build(ops.PLACE, head, shape=x.shape, indices=(ops.along(axis, rank, range(shift, n)),)),
-            )
+        if len(guard) == 2:  # `scale` guards only its first factor
+            return None
+        *arg_labels, out = labels(params["spec"])
+        number, array = sorted(range(2), key=lambda i: math.prod(args[i].shape))  # their positions
+        axes = sorted(range(len(arg_labels[array])), key=lambda i: out.find(arg_labels[array][i]))
+        in_order = self.make(ops.TRANSPOSE, args[array], axes=tuple(axes))
+        factors = {
+            array: self.make(ops.RESHAPE, in_order, shape=made(ops.EINSUM, *args, **params).shape),
+            number: self.make(ops.RESHAPE, args[number], shape=()),
+        }
+        if guard:
+            return self.make(ops.SCALE, factors[guard[0]], factors[1 - guard[0]])
+        return self.make(ops.MULTIPLY, factors[number], factors[array])
+
+    def _concatenate_as_place(self, parts: tuple[Node, ...], axis: int) -> Node:
+        shape = made(ops.CONCATENATE, *parts, axis=axis).shape
+        start, indices = 0, []
+        for part in parts:
+            indices.append(ops.along(axis, len(shape), range(start, start + part.shape[axis])))
+            start += part.shape[axis]
+        return self.make(ops.PLACE, *parts, shape=shape, indices=tuple(indices))
+
+    def _cumsum_by_doubling(self, x: Node, axis: int) -> Node:
+        """Add the array to itself shifted by 1, 2, 4 and so on. Unlike a running sum, that vectorizes."""
+        rank, length, shift = len(x.shape), x.shape[axis], 1
+        while shift < length:
+            head = self.make(ops.SLICE, x, index=ops.along(axis, rank, range(length - shift)))
+            tail = ops.along(axis, rank, range(shift, length))
+            x = self.make(ops.ADD, x, self.make(ops.PLACE, head, shape=x.shape, indices=(tail,)))
+            shift *= 2
         return x
-    return None
 
 
 def _push_slices(graph: Graph) -> Graph:
-    """Elementwise work that is only read in slices is done on each slice, in the loop that reads it.
+    """Do elementwise work that is only read in slices on each slice, so that it fuses with its readers.
 
-    So ``np.split(x @ w + h @ u + b, 4)`` never stores the sum.
+    So an LSTM's ``np.split(x @ w + h @ u + b, 4)`` never stores the sum.
     """
-    wanted: dict[Node, dict[Index, None]] = {}  # the slices in which a node is read
-    whole = set(graph.outputs)
-    pushed = set()
-    for node in reversed(graph.nodes):
-        parts = wanted.get(node, {})
-        sizes = [math.prod(made(ops.SLICE, node, index=index).shape) for index in parts]
-        if (
-            node.op.elementwise
-            and node not in whole
-            and min(sizes) >= SMALLEST_SLICE
-            and sum(sizes) <= math.prod(node.shape)
-        ):
-            pushed.add(node)
-        for arg in node.args:
-            if node.op is ops.SLICE:
-                wanted.setdefault(arg, {})[node.params["index"]] = None
-            elif node in pushed and arg.shape == node.shape:
-                wanted.setdefault(arg, {}).update(parts)
-            else:
-                whole.add(arg)
+    slices_of = _nodes_to_slice(graph)
+    whole = {node: node for node in graph.inputs}
+    pieces: dict[tuple[Node, Index], Node] = {}
 
-    new: dict[Any, Node] = {node: node for node in graph.inputs}
-
-    def sliced(node: Node, index: Index, full: tuple[int, ...]) -> Node:
-        if node in pushed:
-            return new[node, index]
-        skip = len(full) - len(node.shape)
-        index = tuple(part if n == m else None for part, n, m in zip(index[skip:], node.shape, full[skip:]))
-        return new[node] if all(part is None for part in index) else made(ops.SLICE, new[node], index=index)
+    def sliced(node: Node, index: Index, full_shape: Shape) -> Node:
+        """Return the new node for a slice of ``node``, where that is broadcast to ``full_shape``."""
+        if node in slices_of:
+            return pieces[node, index]
+        missing = len(full_shape) - len(node.shape)
+        axes = zip(index[missing:], node.shape, full_shape[missing:])
+        own_index = tuple(part if size == full_size else None for part, size, full_size in axes)
+        if all(part is None for part in own_index):
+            return whole[node]
+        return made(ops.SLICE, whole[node], index=own_index)
 
     for node in graph.nodes:
         if node.op is CONSTANT:
-            new[node] = node
-        elif node in pushed:
-            for index in wanted[node]:
-                new[node, index] = made(
-                    node.op, *[sliced(arg, index, node.shape) for arg in node.args], **node.params
-                )
+            whole[node] = node
+        elif node in slices_of:
+            for index in slices_of[node]:
+                args = [sliced(arg, index, node.shape) for arg in node.args]
+                pieces[node, index] = made(node.op, *args, **node.params)
         elif node.op is ops.SLICE:
-            new[node] = sliced(node.args[0], node.params["index"], node.args[0].shape)
+            whole[node] = sliced(node.args[0], node.params["index"], node.args[0].shape)
         else:
-            new[node] = made(node.op, *[new[arg] for arg in node.args], **node.params)
-    return Graph(graph.inputs, [new[node] for node in graph.outputs])
+            whole[node] = made(node.op, *[whole[arg] for arg in node.args], **node.params)
+    return Graph(graph.inputs, [whole[node] for node in graph.outputs])
+
+
+def _nodes_to_slice(graph: Graph) -> dict[Node, list[Index]]:
+    """Find the elementwise nodes that are read only in slices, with those, if they add up to no more work."""
+    read_in: dict[Node, dict[Index, None]] = {}  # the inner dicts are ordered sets
+    read_whole = set(graph.outputs)
+    chosen: dict[Node, list[Index]] = {}
+    for node in reversed(graph.nodes):
+        if node.op.elementwise and node not in read_whole:
+            sizes = [math.prod(made(ops.SLICE, node, index=index).shape) for index in read_in[node]]
+            if min(sizes) >= SMALLEST_SLICE and sum(sizes) <= math.prod(node.shape):
+                chosen[node] = list(read_in[node])
+        for arg in node.args:
+            if node.op is ops.SLICE:
+                read_in.setdefault(arg, {})[node.params["index"]] = None
+            elif node in chosen and arg.shape == node.shape:
+                read_in.setdefault(arg, {}).update(read_in[node])
+            else:
+                read_whole.add(arg)
+    return chosen

@@ -1,219 +1,188 @@
-"""Cutting a loop into programs for one row each, in which neither T nor B appears.
+"""Cuts a loop into step programs, in which neither T nor B appears. ``expand.py`` makes a kernel of each.
 
-Work on closed-over values alone runs once, outside. What changes with time but not with the row runs as a
-one-row loop before the rows, and what follows from a sum over rows as another one after them.
+Work on consts alone is hoisted into a *prelude*, which runs once. The rest falls into up to three loops::
+
+    def step((h, t), x):                     prelude:       u = exp(w)
+        rate = 1 / t                         before rows:   rate = 1 / t;  t = t + 1           (one row)
+        h = rate * h + x @ exp(w)     ->     rows:          h = rate * h + x @ u;  s += h      (each row)
+        y = log(h.sum(0))                    after rows:    y = log(s)                         (one row)
+        return (h, t + 1), y
+
+Values pass from one loop to the next stacked over time. So the rows never wait for one another, and can be
+divided among threads. Most scans have only the middle loop.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
-from enum import Enum
-from typing import Any
+from enum import IntEnum
 
+from loopgrad.compiler.passes.axes import drop_axes, without_axes
+from loopgrad.compiler.passes.step_program import Scope, StepProgram
 from loopgrad.graph import ops
-from loopgrad.graph.core import CONSTANT, Graph, Node, Shape, ancestors, made, placeholder
-from loopgrad.graph.loop import Loop
-from loopgrad.graph.loop import Role as PortRole
-from loopgrad.graph.numerics import labels
+from loopgrad.graph.check import after_rewrite
+from loopgrad.graph.core import CONSTANT, Graph, Node, ancestors, placeholder
+from loopgrad.graph.loop import Loop, Role
 from loopgrad.graph.rows import Rows
 
-NARROWEST = 32  # columns of a weight's gradient, below which it is better summed as its transpose
+NARROWEST_GRADIENT = 32  # columns of a weight's gradient, below which it is better summed as its transpose
 
 
-class Role(Enum):
-    """What an operand of a kernel varies with. A result is summed over whatever its role lacks."""
+class Phase(IntEnum):
+    """Which of the three loops computes a node. A loop with no batch axis is all ``BEFORE_ROWS``."""
 
-    SHARED = ""
-    ROW = "row"
-    STEP = "step"
-    BOTH = "step and row"
-    STATE = "state"
-
-    @property
-    def by_step(self) -> bool:
-        return self in (Role.STEP, Role.BOTH)
-
-    @property
-    def by_row(self) -> bool:
-        return self in (Role.ROW, Role.BOTH, Role.STATE)
+    BEFORE_ROWS = 0
+    ROWS = 1
+    AFTER_ROWS = 2
 
 
 @dataclass(frozen=True)
-class Program:
-    """One step of one row. The i-th output with the role STATE replaces the i-th such input."""
-
-    graph: Graph
-    inputs: tuple[Role, ...]
-    outputs: tuple[Role, ...]
-    reverse: bool
-    masked: bool
-    one_row: bool
-    blanked: tuple[int, ...]
-    """The outputs that must be 0 past a row's length. Only a backward loop reads the other stacked ones."""
-
-    @property
-    def sorts_rows(self) -> bool:
-        return self.masked and not self.one_row
-
-
-@dataclass(frozen=True)
-class Port:
-    """An operand or result of a program, as a value of the whole loop."""
+class Connection:
+    """What an input or output of a step program stands for in the whole loop."""
 
     node: Node
-    role: Role
-    axis: int | None = None  # the batch axis of the node
-    result: int | None = None  # which of the loop's results it is
+    """The node of the loop's step."""
+    scope: Scope
+    axis: int | None = None
+    """That node's batch axis."""
+    result: int | None = None
+    """For an output: which of the loop's results it is. None if it only feeds a later piece."""
 
 
 @dataclass
-class Part:
-    program: Program
-    inputs: list[Port]
-    outputs: list[Port]
+class Piece:
+    """The step program of one phase, with a connection for each of its inputs and outputs."""
+
+    program: StepProgram
+    inputs: list[Connection]
+    outputs: list[Connection]
 
 
 @dataclass
-class Split:
+class SplitLoop:
     prelude: Graph
-    """From the consts to the closed-over values that the parts read."""
-    parts: list[Part]
-    finish: dict[int, Graph] = field(default_factory=dict)
-    """For some totals, a rearrangement that is done once on the sum."""
+    """From the loop's consts to the hoisted values that the pieces read."""
+    pieces: list[Piece] = field(default_factory=list)
+    """In running order."""
+    epilogues: dict[int, Graph] = field(default_factory=dict)
+    """For some totals, by their result's number: reshapes, transposes and casts to apply to the sum."""
 
 
-BEFORE, ROWS, AFTER = range(3)
-
-
-def split(loop: Loop) -> Split:
-    step, rows = loop.flat, loop.rows or Rows(1)
-    consts, carries, xs = loop.split_inputs(step.inputs)
-    given = set(xs)
-
-    def group(node: Node) -> int:
-        return ROWS if node in rows.axis or node in rows.sums else AFTER if node in rows.after else BEFORE
-
-    result = Split(Graph(consts, []), [])
-    wanted: list[list[Port]] = [[], [], []]
-    for i, (output, node) in enumerate(zip(loop.outputs, step.outputs)):
-        if output.role is PortRole.CARRY:
-            wanted[group(carries[i])].append(Port(node, Role.STATE, rows.axis.get(node), i))
-        elif output.role.is_stacked:
-            role = Role.STEP if node in rows.sums else Role.BOTH
-            wanted[group(node)].append(Port(node, role, rows.axis.get(node), i))
-        elif node in rows.axis:
-            wanted[ROWS].append(Port(node, Role.ROW, rows.axis[node], i))
-        else:
-            core = node
-            while core.op in (ops.RESHAPE, ops.TRANSPOSE, ops.CAST) and _may_follow_sum(core, loop):
-                core = core.args[0]
-            if core is not node:
-                result.finish[i] = Graph([core], [node])
-            wanted[group(core)].append(Port(core, Role.SHARED, None, i))
-
-    for which in (AFTER, ROWS, BEFORE):
-        if not wanted[which]:
+def split(loop: Loop) -> SplitLoop:
+    """Cut a loop that holds no other loop into a prelude and step programs."""
+    rows = loop.rows or Rows(1)
+    consts, carries, xs = loop.split_inputs(loop.flat.inputs)
+    result, given = SplitLoop(prelude=Graph(consts, [])), set(xs)
+    outputs = _outputs_by_phase(loop, rows, result.epilogues)
+    for phase in reversed(Phase):  # last first, since each says what it needs of the earlier ones
+        if not outputs[phase]:
             continue
-        states = [carries[port.result] for port in wanted[which] if port.role is Role.STATE]  # type: ignore[index]
-        own = {node for node in loop.varying if group(node) == which} - given
-        part = _Projection(loop, rows if which == ROWS else None, own, states).part(wanted[which])
-        result.parts.insert(0, part)
-        for port in part.inputs:
-            if port.node not in loop.varying:
-                result.prelude.outputs.append(port.node)
-            elif port.role is not Role.STATE and port.node not in given:
-                wanted[group(port.node)].append(
-                    Port(port.node, Role.STEP if port.node in rows.sums else Role.BOTH)
-                )
+        states = [x for x in carries if _phase_of(x, rows) is phase]
+        own = {node for node in loop.varying if _phase_of(node, rows) is phase} - given
+        piece = _PieceBuilder(loop, rows if phase is Phase.ROWS else None, own, states).build(outputs[phase])
+        result.pieces.insert(0, piece)
+        for needed in piece.inputs:
+            node = needed.node
+            if node not in loop.varying:
+                result.prelude.outputs.append(node)
+            elif needed.scope is not Scope.STATE and node not in given:
+                outputs[_phase_of(node, rows)].append(Connection(node, _stacked_scope(node, rows)))
     return result
 
 
-def _may_follow_sum(node: Node, loop: Loop) -> bool:
-    (arg,) = node.args
-    if node.op is ops.TRANSPOSE and arg.op is ops.EINSUM and node.shape[-1] >= NARROWEST:
+def _phase_of(node: Node, rows: Rows) -> Phase:
+    if node in rows.axis or node in rows.sums:
+        return Phase.ROWS
+    return Phase.AFTER_ROWS if node in rows.after else Phase.BEFORE_ROWS
+
+
+def _stacked_scope(node: Node, rows: Rows) -> Scope:
+    """The scope of an output that is kept for every step. That of a sum over the rows lacks them."""
+    return Scope.STEP if node in rows.sums else Scope.BOTH
+
+
+def _outputs_by_phase(loop: Loop, rows: Rows, epilogues: dict[int, Graph]) -> dict[Phase, list[Connection]]:
+    """Say which phase makes each of the loop's results, and fill in the ``epilogues`` of its totals."""
+    carries = loop.split_inputs(loop.flat.inputs).carries
+    outputs: dict[Phase, list[Connection]] = {phase: [] for phase in Phase}
+    for i, (port, node) in enumerate(zip(loop.outputs, loop.flat.outputs)):
+        axis = rows.axis.get(node)
+        if port.role is Role.CARRY:
+            outputs[_phase_of(carries[i], rows)].append(Connection(node, Scope.STATE, axis, i))
+        elif port.role.is_stacked:
+            outputs[_phase_of(node, rows)].append(Connection(node, _stacked_scope(node, rows), axis, i))
+        elif axis is not None:
+            outputs[Phase.ROWS].append(Connection(node, Scope.ROW, axis, i))
+        else:
+            term = node
+            while _is_better_after_sum(term, loop):
+                term = term.args[0]
+            if term is not node:
+                epilogues[i] = Graph([term], [node])
+            outputs[_phase_of(term, rows)].append(Connection(term, Scope.SHARED, None, i))
+    return outputs
+
+
+def _is_better_after_sum(node: Node, loop: Loop) -> bool:
+    """Whether a total's last operation should be applied once to the sum, and not to each step's term."""
+    if node.op not in (ops.RESHAPE, ops.TRANSPOSE, ops.CAST):
         return False
+    (arg,) = node.args
+    if node.op is ops.TRANSPOSE and arg.op is ops.EINSUM and node.shape[-1] >= NARROWEST_GRADIENT:
+        return False  # the product can just as well be computed transposed
     return arg in loop.varying and arg.dtype.kind == node.dtype.kind == "f"
 
 
-def dropped(items: Any, axes: Sequence[int | None]) -> tuple[Any, ...]:
-    return tuple(item for i, item in enumerate(items) if i not in axes)
-
-
-def without_axes(node: Node, args: list[Node], own: Shape, of_args: Sequence[Shape]) -> Node:
-    """``node`` at one index of some axes: its ``own``, and those of its arguments, which ``args`` lack.
-
-    Where the node sums over such an axis, this is one term of the sum.
-    """
-    op, params = node.op, dict(node.params)
-    if not own and not any(of_args):
-        return made(op, *args, **params)
-
-    def renumbered(axis: int, gone: Shape) -> int:
-        return axis - sum(i < axis for i in gone)
-
-    if "shape" in params:
-        params["shape"] = dropped(params["shape"], own)
-    if op.elementwise or op is ops.BROADCAST:
-        for i, old in enumerate(node.args):  # an argument may have an axis of size 1 where the rows are
-            shape = dropped(old.shape, [axis - len(node.shape) + len(old.shape) for axis in own])
-            args[i] = args[i] if shape == args[i].shape else made(ops.RESHAPE, args[i], shape=shape)
-    elif op is ops.EINSUM:
-        gone = {names[i] for names, axes in zip(labels(params["spec"]), of_args) for i in axes}
-        params["spec"] = "".join(c for c in params["spec"] if c not in gone)
-    elif op is ops.SUM:  # which keeps the summed axes
-        shape = dropped([1 if i in of_args[0] else n for i, n in enumerate(node.args[0].shape)], own)
-        args = [made(ops.RESHAPE, args[0], shape=shape)]
-        params["axes"] = tuple(renumbered(i, own) for i in params["axes"])
-    elif "batch" in params:
-        params["batch"] = renumbered(params["batch"], of_args[1])
-    elif "axes" in params:
-        params["axes"] = tuple(renumbered(i, of_args[0]) for i in params["axes"] if i not in of_args[0])
-    elif "axis" in params:
-        params["axis"] = renumbered(params["axis"], own)
-    elif op is ops.SLICE:
-        params["index"] = dropped(params["index"], own)
-    elif op is ops.PLACE:
-        params["indices"] = tuple(dropped(index, own) for index in params["indices"])
-    return made(op, *args, **params)
-
-
-class _Projection:
-    """Rebuilds the nodes that are ``own`` without their batch axis."""
+class _PieceBuilder:
+    """Rebuilds the nodes of one phase, ``own``, without their batch axis. Any other node becomes an input."""
 
     def __init__(self, loop: Loop, rows: Rows | None, own: set[Node], states: list[Node]) -> None:
         self.loop, self.own, self.one_row = loop, own, rows is None
         self.rows = rows or Rows(1)
-        self.ports: dict[Port, Node] = {}
-        self.new = {node: self._input(Port(node, Role.STATE, self.rows.axis.get(node))) for node in states}
+        self.inputs: dict[Connection, Node] = {}
+        self.rebuilt = {x: self._input(Connection(x, Scope.STATE, self.rows.axis.get(x))) for x in states}
 
-    def _input(self, port: Port) -> Node:
-        if port not in self.ports:
-            self.ports[port] = placeholder(dropped(port.node.shape, [port.axis]), port.node.dtype)
-        return self.ports[port]
+    def build(self, outputs: list[Connection]) -> Piece:
+        loop = self.loop
+        foreign = [node for node in (*loop.flat.inputs, *loop.flat.nodes) if node not in self.own]
+        for node in ancestors([output.node for output in outputs], [*foreign, *self.rebuilt]):
+            self.rebuilt[node] = self._without_batch_axis(node)
+        results = [self._for_one_row(output.node, output.axis) for output in outputs]
+        saved = [i for i, port in enumerate(loop.outputs) if port.role is Role.SAVED]
+        zero_padded = [
+            i
+            for i, output in enumerate(outputs)
+            if loop.masked and output.scope is Scope.BOTH and output.result not in saved
+        ]
+        program = StepProgram(
+            after_rewrite(Graph(list(self.inputs.values()), results)),
+            inputs=tuple(connection.scope for connection in self.inputs),
+            outputs=tuple(connection.scope for connection in outputs),
+            reverse=loop.reverse,
+            masked=loop.masked,
+            one_row=self.one_row,
+            zero_padded=tuple(zero_padded),
+        )
+        return Piece(program, list(self.inputs), outputs)
 
-    def _value(self, node: Node, axis: int | None) -> Node:
+    def _input(self, connection: Connection) -> Node:
+        """Return the program's input for a connection, adding it if it is new."""
+        if connection not in self.inputs:
+            node = connection.node
+            self.inputs[connection] = placeholder(drop_axes(node.shape, [connection.axis]), node.dtype)
+        return self.inputs[connection]
+
+    def _for_one_row(self, node: Node, axis: int | None) -> Node:
+        """Return the program's node for one row of a node of the loop, whose rows run along ``axis``."""
         if node in self.own:
-            return self.new[node]
+            return self.rebuilt[node]
         if node.op is CONSTANT and not node.shape:
             return node
-        if node not in self.loop.varying:
-            return self._input(Port(node, Role.SHARED if axis is None else Role.ROW, axis))
-        return self._input(Port(node, Role.STEP if axis is None else Role.BOTH, axis))
+        if node in self.loop.varying:
+            return self._input(Connection(node, Scope.STEP if axis is None else Scope.BOTH, axis))
+        return self._input(Connection(node, Scope.SHARED if axis is None else Scope.ROW, axis))
 
-    def part(self, outputs: list[Port]) -> Part:
-        foreign = [node for node in (*self.loop.flat.inputs, *self.loop.flat.nodes) if node not in self.own]
-        for node in ancestors([port.node for port in outputs], [*foreign, *self.new]):
-            self.new[node] = self._without_batch(node)
-        results = [self._value(port.node, port.axis) for port in outputs]
-        takes, gives = (tuple(port.role for port in ports) for ports in (self.ports, outputs))
-        graph = Graph(list(self.ports.values()), results)
-        loop = self.loop
-        saved = [i for i, output in enumerate(loop.outputs) if output.role is PortRole.SAVED]
-        stacked = [i for i, port in enumerate(outputs) if port.role is Role.BOTH and loop.masked]
-        blanked = tuple(i for i in stacked if outputs[i].result not in saved)
-        program = Program(graph, takes, gives, loop.reverse, loop.masked, self.one_row, blanked)
-        return Part(program, list(self.ports), outputs)
-
-    def _without_batch(self, node: Node) -> Node:
-        axes = [self.rows.axis.get(arg, self.rows.used_as.get((node, i))) for i, arg in enumerate(node.args)]
-        own, *of_args = (() if axis is None else (axis,) for axis in (self.rows.axis.get(node), *axes))
-        return without_axes(node, list(map(self._value, node.args, axes)), own, of_args)
+    def _without_batch_axis(self, node: Node) -> Node:
+        rows = self.rows
+        axes = [rows.axis.get(arg, rows.used_as.get((node, i))) for i, arg in enumerate(node.args)]
+        args = [self._for_one_row(arg, axis) for arg, axis in zip(node.args, axes)]
+        result_axes = (rows.axis[node],) if node in rows.axis else ()
+        return without_axes(node, args, result_axes, [() if axis is None else (axis,) for axis in axes])

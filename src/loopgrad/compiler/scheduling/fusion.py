@@ -1,129 +1,168 @@
-"""Fusing the instructions of a stage into loop nests, so that values stay in registers."""
+"""Fuses the instructions of a stage into loop nests, so that the values between them stay in registers::
 
-from typing import Any
+    loop over (H,): a = x + b                 loop over (H,): a = x + b;  c = tanh(a);  s += c
+    loop over (H,): c = tanh(a)       ->      loop over (H,): y = c / s
+    loop over (H,): s += c
+    loop over (H,): y = c / s
+
+The last line starts a new nest, because it needs the finished sum. A *wave* is the instructions between two
+such points, where a result must go through memory. ``scheduler.py`` sorts a step by wave and gives it to a
+``Fuser``; ``regions.py`` uses the waves too.
+"""
+
+from collections.abc import Callable, Hashable
+from typing import NamedTuple
 
 from loopgrad.compiler.codegen.elementwise import cost_of
-from loopgrad.compiler.lowering.instructions import Compute, Instruction, Product, Scratch, Value, View, Write
-from loopgrad.compiler.scheduling.plan import Nest
+from loopgrad.compiler.lowering.instructions import (
+    Compute,
+    Instruction,
+    Product,
+    Scratch,
+    Statement,
+    Value,
+    View,
+    Write,
+)
+from loopgrad.compiler.scheduling.schedule import LoopNest, Part
 from loopgrad.compiler.tuning import Tuning
-from loopgrad.graph import ops
 from loopgrad.graph.core import Shape
 
 
-def in_register(instruction: Any, i: int) -> bool:
-    """Whether argument ``i`` needs no memory, if it is computed in the same nest."""
-    arg = instruction.args[i]
-    if not isinstance(instruction, Compute | Write) or (
-        isinstance(instruction, Compute) and instruction.op is ops.GATHER and i == 0
-    ):
-        return False
-    return (
-        len(arg.base.makers) == 1
-        and isinstance(arg.base.makers[0], Compute)
-        and arg.base.makers[0].target == arg
-    )
+class Dependency(NamedTuple):
+    """One statement's need of another."""
+
+    producer: Statement
+    through_memory: bool
+    """Whether the producer's loop must finish first. If not, the two may share a loop."""
 
 
-def waves(links: dict[Any, list[tuple[Any, bool]]]) -> dict[Any, int]:
-    """The wave of each instruction, given those that it needs and whether memory lies between the two.
+def passes_in_register(user: Statement, i: int) -> bool:
+    """Whether argument ``i`` needs no memory if it is computed in the same loop.
 
-    A wave ends where a result must go through memory. Work that starts from memory waits for the last wave
-    that it can, and work on what is in registers follows at once.
+    That is so if one ``Compute`` makes it, and the user reads it entry for entry, through the very same view.
     """
-    wave = dict.fromkeys(links, 0)
-    for user in reversed(links):
-        for maker, gap in links[user]:
-            wave[maker] = min(wave[maker], wave[user] - gap)
-    for user, needs in links.items():
-        if not all(gap for _, gap in needs):
-            wave[user] = max(wave[maker] + gap for maker, gap in needs)
+    if not isinstance(user, Compute | Write):
+        return False
+    if isinstance(user, Compute) and user.is_indexed and i == 0:  # the table of a gather
+        return False
+    producers = user.args[i].base.producers
+    return len(producers) == 1 and isinstance(producers[0], Compute) and producers[0].target == user.args[i]
+
+
+def dependencies_of(user: Statement) -> list[Dependency]:
+    """List what must run before a statement. The writes to a carry are left out: they serve the next step."""
+    needs = [
+        Dependency(producer, not passes_in_register(user, i))
+        for i, arg in enumerate(user.args)
+        if arg.base.memory_space is not Scratch.STATE
+        for producer in arg.base.producers
+    ]
+    return needs + [Dependency(producer, True) for producer in user.after]
+
+
+def assign_waves(dependencies: dict[Statement, list[Dependency]]) -> dict[Statement, int]:
+    """Number the waves of statements, which are given in running order. Later waves have higher numbers.
+
+    Work that reads only memory waits for the last wave that it can. Work on what is in registers follows its
+    producers at once.
+    """
+    wave = dict.fromkeys(dependencies, 0)
+    for user in reversed(dependencies):
+        for producer, through_memory in dependencies[user]:
+            wave[producer] = min(wave[producer], wave[user] - int(through_memory))
+    for user, needs in dependencies.items():
+        if not all(need.through_memory for need in needs):
+            wave[user] = max(wave[producer] + int(through_memory) for producer, through_memory in needs)
     return wave
 
 
-def in_waves(instructions: list[Instruction], level: dict[Instruction, Any]) -> list[Instruction]:
-    """An order in which what could share a loop is close together."""
-    links = {
-        user: [
-            (maker, not in_register(user, i))
-            for i, arg in enumerate(user.args)
-            for maker in arg.base.makers
-            if arg.base.memory_space is not Scratch.STATE and level[maker] == level[user]
-        ]
-        for user in instructions
-    }
+def order_for_fusion(
+    instructions: list[Instruction], group_of: Callable[[Statement], Hashable]
+) -> list[Instruction]:
+    """Sort a step by wave, so that what could share a loop is close together. Writes to carries come last.
+
+    Only instructions of one group can be fused, so dependencies between groups are ignored.
+    """
+    dependencies: dict[Statement, list[Dependency]] = {}
     for user in instructions:
-        links[user] += [(x, True) for x in getattr(user, "after", ()) if level[x] == level[user]]
-    wave = waves(links)
-    return sorted(instructions, key=lambda i: (i.target.base.memory_space is Scratch.STATE, wave[i]))
+        group = group_of(user)
+        dependencies[user] = [need for need in dependencies_of(user) if group_of(need.producer) == group]
+    wave = assign_waves(dependencies)
+    return sorted(instructions, key=lambda x: (x.target.base.memory_space is Scratch.STATE, wave[x]))
+
+
+def _needs_serial_loop(instruction: Compute | Write) -> bool:
+    """Whether it is a scatter whose lanes could hit one address.
+
+    They cannot if, along the last axis, the index stays the same and the target moves.
+    """
+    if not (isinstance(instruction, Write) and instruction.is_indexed):
+        return False
+    return instruction.args[1].strides[-1:] != (0,) or instruction.target.strides[-1:] == (0,)
 
 
 class Fuser:
-    """Puts each instruction of a stage into the latest nest of its shape that it may join."""
+    """Builds a list of ``parts``: each instruction joins the latest loop nest of its shape, if it may."""
 
-    def __init__(self, units: list[Nest | Product], tuning: Tuning) -> None:
-        self.units, self.tuning = units, tuning
-        self.position: dict[Instruction, int] = {}
-        self.latest: dict[tuple[Shape, bool], int] = {}
-        self.readers: dict[Value, list[tuple[int, View | None]]] = {}
+    def __init__(self, parts: list[Part], tuning: Tuning) -> None:
+        self.parts, self.tuning = parts, tuning
+        self._position: dict[Statement, int] = {}  # in `parts`
+        self._latest_nest: dict[tuple[Shape, bool], tuple[int, LoopNest]] = {}  # by its shape and `serial`
+        self._reads: dict[Value, list[tuple[int, View | None]]] = {}  # where, and the view unless by a gather
 
     def place(self, instruction: Instruction) -> None:
+        """Add an instruction. All that it needs must have been placed."""
         if isinstance(instruction, Product):
-            self.units.append(instruction)
-            position = len(self.units) - 1
+            position = len(self.parts)
+            self.parts.append(instruction)
         else:
-            position = self._nest_for(instruction)
-            nest = self.units[position]
-            assert isinstance(nest, Nest)
+            position, nest = self._nest_for(instruction)
             nest.body.append(instruction)
             nest.cost += cost_of(instruction)
-        self.position[instruction] = position
+        self._position[instruction] = position
+        is_gather = isinstance(instruction, Compute) and instruction.is_indexed
         for arg in instruction.args:
-            looks_up = getattr(instruction, "op", None) is ops.GATHER
-            self.readers.setdefault(arg.base, []).append((position, None if looks_up else arg))
+            self._reads.setdefault(arg.base, []).append((position, None if is_gather else arg))
 
-    def _nest_for(self, instruction: Compute | Write) -> int:
-        shape = instruction.target.shape
-        # Lanes of a scatter may hit one address, unless the index is the same for all of them.
-        serial = (
+    def _earliest_position(self, instruction: Compute | Write) -> int:
+        """Find the first place in ``parts`` at which an instruction could run."""
+        earliest = 0
+        for producer, through_memory in dependencies_of(instruction):
+            if producer in self._position:
+                earliest = max(earliest, self._position[producer] + int(through_memory))
+        if instruction.target.base.memory_space is Scratch.STATE:
+            # The old carry must have been read. A loop that reads the same entries may also overwrite them.
+            for position, view in self._reads.get(instruction.target.base, ()):
+                earliest = max(earliest, position if view == instruction.target else position + 1)
+        return earliest
+
+    def _nest_for(self, instruction: Compute | Write) -> tuple[int, LoopNest]:
+        """Choose or start the loop nest for an instruction. Returns its place in ``parts``, and the nest."""
+        kind = instruction.target.shape, _needs_serial_loop(instruction)
+        earliest, most = self._earliest_position(instruction), self.tuning.nest_cost
+        if (
             isinstance(instruction, Write)
-            and len(instruction.args) > 1
-            and (instruction.args[1].strides[-1:] != (0,) or instruction.target.strides[-1:] == (0,))
-        )
-        bounds = [0]
-        for i, arg in enumerate(instruction.args):
-            gap = not in_register(instruction, i)
-            bounds += [
-                self.position[maker] + gap
-                for maker in arg.base.makers
-                if maker in self.position and arg.base.memory_space is not Scratch.STATE
-            ]
-        if isinstance(instruction, Write):
-            bounds += [self.position[x] + 1 for x in instruction.after if x in self.position]
-            if (
-                instruction.target.base.memory_space is Scratch.STATE
-            ):  # not before the old state has been read
-                bounds += [
-                    at + (view != instruction.target)
-                    for at, view in self.readers.get(instruction.target.base, ())
-                ]
-        earliest = max(bounds)
-        if isinstance(instruction, Write) and in_register(instruction, 0) and earliest < len(self.units):
-            unit = self.units[earliest]  # a write follows its source, if it may
-            if (
-                isinstance(unit, Nest)
-                and (unit.shape, unit.serial) == (shape, serial)
-                and unit.cost < 2 * self.tuning.nest_cost
-            ):
-                return earliest
-        latest = self.latest.get((shape, serial), -1)
-        if latest < earliest or self.units[latest].cost >= self.tuning.nest_cost:  # type: ignore[union-attr]
-            latest = self.latest[shape, serial] = len(self.units)
-            self.units.append(Nest(shape, serial))
-        return latest
+            and passes_in_register(instruction, 0)
+            and earliest < len(self.parts)
+        ):
+            # A write joins the nest that computes its source, even a full one, to save a trip through memory.
+            part = self.parts[earliest]
+            if isinstance(part, LoopNest) and (part.shape, part.serial) == kind and part.cost < 2 * most:
+                return earliest, part
+        if kind in self._latest_nest:
+            position, nest = self._latest_nest[kind]
+            if position >= earliest and nest.cost < most:
+                return position, nest
+        nest = LoopNest(*kind)
+        self._latest_nest[kind] = len(self.parts), nest
+        self.parts.append(nest)
+        return self._latest_nest[kind]
 
 
-def fused(writes: list[Write], tuning: Tuning) -> list[Nest]:
+def fuse_writes(writes: list[Write], tuning: Tuning) -> list[LoopNest]:
+    """Fuse independent writes, such as those that load the carries, into one loop nest for each shape."""
     fuser = Fuser([], tuning)
     for write in writes:
         fuser.place(write)
-    return [unit for unit in fuser.units if isinstance(unit, Nest)]
+    return [part for part in fuser.parts if isinstance(part, LoopNest)]

@@ -1,99 +1,142 @@
-"""Where values live, and how many rows and steps a kernel takes at a time."""
+"""The last pass of ``scheduler.py``: where each value of a step lives, and the sizes of blocks and chunks.
+
+A temporary's place follows from how far it travels::
+
+    used only in the loop nest that computes it     ->   registers
+    used by another part of the same stage          ->   Scratch.LOCAL: one for each row of the block
+    used by another stage, or by hoisted work       ->   Scratch.CHUNK: one for each item of the chunk
+
+Blocks and chunks are then made as large as lets that memory stay in the caches.
+"""
 
 import math
-from typing import Any
+from typing import NamedTuple
 
 from loopgrad.compiler.lowering.instructions import Compute, Product, Scratch, Value
-from loopgrad.compiler.passes.split import Role
-from loopgrad.compiler.scheduling.fusion import in_register
-from loopgrad.compiler.scheduling.plan import Nest, Schedule
+from loopgrad.compiler.passes.step_program import Scope
+from loopgrad.compiler.scheduling.fusion import passes_in_register
+from loopgrad.compiler.scheduling.schedule import LoopNest, Part, Schedule
+from loopgrad.compiler.target import CACHE_LINE
+from loopgrad.compiler.tuning import MOST_TILE_ROWS, round_up
 
-SLACK_ROWS = 8  # a tile may run past the last row, and a vector past the last column
-SLACK_BYTES = 1024
-
-
-def lay_out(plan: Schedule) -> None:
-    _assign_memory_spaces(plan)
-    products = [unit for unit in plan.units() if isinstance(unit, Product)]
-    _choose_blocks(plan, products)
-    _give_addresses(plan, products)
+SLACK_BYTES = 1024  # after each value, since a vector or a tile may run past the last column
+LEAST_BLOCK, LEAST_BLOCK_WITH_PRODUCTS = 4, 16  # rows, even if they overflow the first-level cache
+LEAST_CHUNK = 64  # items
 
 
-def _assign_memory_spaces(plan: Schedule) -> None:
-    """Scratch memory for each value that leaves its nest: for a whole chunk if it leaves its stage."""
-    places: dict[Value, set[tuple[int, Any]]] = {}
-    for number, stage in enumerate(plan.stages):
-        for unit in (*stage.hoisted, *stage.stepped):
-            where = -1 - number if unit in stage.hoisted else number
-            for instruction in unit.body if isinstance(unit, Nest) else [unit]:
-                for i, arg in enumerate(instruction.args):
-                    places.setdefault(arg.base, set()).add(
-                        (where, unit if in_register(instruction, i) else None)
-                    )
-                made_in = unit if isinstance(instruction, Compute) else None
-                places.setdefault(instruction.target.base, set()).add((where, made_in))
-    for value, used in places.items():
+def lay_out(schedule: Schedule) -> None:
+    """Fill in the schedule's memory layout, and each value's memory space, row stride and address."""
+    _assign_memory_spaces(schedule)
+    products = [part for part in schedule.parts() if isinstance(part, Product)]
+    _choose_block_and_chunk(schedule, products)
+    _assign_addresses(schedule, products)
+
+
+class _Use(NamedTuple):
+    """Where a value is read or written."""
+
+    stage: int
+    hoisted: bool
+    in_registers_of: Part | None
+    """The loop nest, if this use could do without memory there. Otherwise None."""
+
+
+def _uses(schedule: Schedule) -> dict[Value, set[_Use]]:
+    uses: dict[Value, set[_Use]] = {}
+    for number, stage in enumerate(schedule.stages):
+        for hoisted, parts in ((True, stage.hoisted), (False, stage.stepped)):
+            in_memory = _Use(number, hoisted, None)
+            for part in parts:
+                in_registers = _Use(number, hoisted, part)
+                for instruction in part.body if isinstance(part, LoopNest) else [part]:
+                    for i, arg in enumerate(instruction.args):
+                        read = in_registers if passes_in_register(instruction, i) else in_memory
+                        uses.setdefault(arg.base, set()).add(read)
+                    written = in_registers if isinstance(instruction, Compute) else in_memory
+                    uses.setdefault(instruction.target.base, set()).add(written)
+    return uses
+
+
+def _space_for_temporary(uses: set[_Use]) -> Scratch | None:
+    """Choose the scratch memory for a temporary, or None if it stays in registers."""
+    if len({(use.stage, use.hoisted) for use in uses}) > 1:
+        return Scratch.CHUNK
+    use = next(iter(uses))
+    if len(uses) == 1 and use.in_registers_of is not None:
+        return None
+    return Scratch.CHUNK if use.hoisted else Scratch.LOCAL
+
+
+def _assign_memory_spaces(schedule: Schedule) -> None:
+    """Place the temporaries, give every value its row stride, and list those that are in memory."""
+    uses = _uses(schedule)
+    for value, own in uses.items():
         if value.memory_space is None and value.literal is None:
-            stages = {where for where, _ in used}
-            in_memory = len(used) > 1 or next(iter(used))[1] is None
-            if len(stages) > 1 or (min(stages) < 0 and in_memory):
-                value.memory_space = Scratch.CHUNK
-            elif in_memory:
-                value.memory_space = Scratch.LOCAL
-    apart = [i for nest in (*plan.enter, *plan.flushes) for i in nest.body]
-    others = [*plan.code.outputs, *[view for i in apart for view in (i.target, *i.args)]]
-    values = list(dict.fromkeys([*places, *[view.base for view in others]]))
+            value.memory_space = _space_for_temporary(own)
+    views_outside_steps = list(schedule.lowered.outputs)
+    for nest in (*schedule.load_states, *schedule.flushes):
+        for instruction in nest.body:
+            views_outside_steps += instruction.target, *instruction.args
+    values = dict.fromkeys([*uses, *[view.base for view in views_outside_steps]])
     for value in values:
-        value.stride = value.stride or (
-            plan.tuning.padded(value.size, value.dtype) if value.is_private else value.size
-        )
-    plan.values = [value for value in values if value.memory_space is not None]
+        if not value.row_stride:  # the matrices of products have theirs already
+            padded = value.is_private
+            value.row_stride = schedule.tuning.row_stride(value.size, value.dtype) if padded else value.size
+    schedule.values = [value for value in values if value.memory_space is not None]
 
 
-def _choose_blocks(plan: Schedule, products: list[Product]) -> None:
-    tuning, values = plan.tuning, plan.values
+def _choose_block_and_chunk(schedule: Schedule, products: list[Product]) -> None:
+    """Size blocks for the first-level cache and chunks for the second. Large weights call for larger ones."""
+    tuning = schedule.tuning
 
-    def row_bytes(*spaces: Any) -> int:
-        return max(sum(v.stride * v.dtype.itemsize for v in values if v.memory_space in spaces), 1)
+    def bytes_per_row(*spaces: Scratch | Scope) -> int:
+        total = sum(x.row_stride * x.dtype.itemsize for x in schedule.values if x.memory_space in spaces)
+        return max(total, 1)
 
-    shapes = [(p.target if p.outer else p.args[1]).shape for p in products]
-    weights = sum(math.prod(s) * p.target.base.dtype.itemsize for s, p in zip(shapes, products))
-    large = weights > tuning.large_weights
-    step, chunk = row_bytes(Scratch.LOCAL, Scratch.STATE, Role.ROW), row_bytes(Scratch.CHUNK)
-    if not plan.program.one_row:
-        fits = max(tuning.step_bytes // step, tuning.large_block if large else 16 if products else 4)
-        plan.block = (
-            1
-            << min(fits, tuning.most_rows, max(tuning.most_block_bytes // (step + chunk), 1)).bit_length() - 1
-        )
-    items = max(
-        tuning.chunk_bytes // chunk,
-        min(tuning.large_chunk if large else 64, 2 * tuning.most_block_bytes // chunk),
-    )
-    plan.items = max(min(items, tuning.most_items) // plan.block, 1) * plan.block
+    step_bytes = bytes_per_row(Scratch.LOCAL, Scratch.STATE, Scope.ROW)
+    item_bytes = bytes_per_row(Scratch.CHUNK)
+    weights = [product.target if product.outer else product.args[1] for product in products]
+    if sum(math.prod(view.shape) * view.base.dtype.itemsize for view in weights) > tuning.large_weights:
+        least_rows, least_items = tuning.large_block, tuning.large_chunk
+    else:
+        least_rows, least_items = LEAST_BLOCK_WITH_PRODUCTS if products else LEAST_BLOCK, LEAST_CHUNK
+
+    if not schedule.program.one_row:
+        rows_in_budget = max(tuning.most_block_bytes // (step_bytes + item_bytes), 1)
+        rows = min(max(tuning.step_bytes // step_bytes, least_rows), tuning.most_rows, rows_in_budget)
+        schedule.block_rows = 1 << (rows.bit_length() - 1)  # rounded down to a power of two
+    least_items = min(least_items, 2 * tuning.most_block_bytes // item_bytes)
+    items = min(max(tuning.chunk_bytes // item_bytes, least_items), tuning.most_items)
+    schedule.chunk_items = max(items // schedule.block_rows, 1) * schedule.block_rows
 
 
-def _give_addresses(plan: Schedule, products: list[Product]) -> None:
-    values = plan.values
-    plan.operands = [value for value in values if isinstance(value.memory_space, Role)]
-    for number, value in enumerate(plan.operands):
+def _assign_addresses(schedule: Schedule, products: list[Product]) -> None:
+    """Number the operands, and lay out the scratch memory one value after another."""
+    schedule.operands = [value for value in schedule.values if isinstance(value.memory_space, Scope)]
+    for number, value in enumerate(schedule.operands):
         value.address = number
-    plan.scratch_bytes = 8 * plan.items + -8 * plan.items % 64  # first, how many rows each step has
-    rows = {Scratch.ONE: 1, Scratch.LOCAL: plan.block, Scratch.STATE: plan.block, Scratch.CHUNK: plan.items}
-    matrices = [
-        view for p in products for view in (p.target, *p.args) if view.base.memory_space is not Scratch.ONE
-    ]
-    multiplied = {
-        view.base.state or view.base: view.strides[0] if view.shape[0] > 1 else view.base.stride
-        for view in matrices
+
+    copies = {
+        Scratch.TASK: 1,
+        Scratch.LOCAL: schedule.block_rows,
+        Scratch.STATE: schedule.block_rows,
+        Scratch.CHUNK: schedule.chunk_items,
     }
-    for value in values:
-        if isinstance(value.memory_space, Scratch) and not value.state:
-            value.address = plan.scratch_bytes
-            size = rows[value.memory_space] * value.stride + SLACK_ROWS * multiplied.get(value, 0)
-            plan.scratch_bytes += (
-                -(-(size * value.dtype.itemsize + SLACK_BYTES) // 64) * 64 + 64
-            )  # a spare line, against aliasing
-    for value in values:
-        if value.state:
-            value.address = value.state.address
+    spare_entries: dict[Value, int] = {}  # a product's last tile may run past the last row
+    for product in products:
+        for view in (product.target, *product.args):
+            if view.base.memory_space is not Scratch.TASK:
+                spare_entries[view.base.version_of or view.base] = MOST_TILE_ROWS * view.matrix_stride
+
+    # Scratch memory starts with an int64 for each step of a chunk: how many rows run it.
+    end = round_up(8 * schedule.chunk_items, CACHE_LINE)
+    for value in schedule.values:
+        if isinstance(value.memory_space, Scratch) and not value.version_of:
+            value.address = end
+            entries = copies[value.memory_space] * value.row_stride + spare_entries.get(value, 0)
+            end += round_up(entries * value.dtype.itemsize + SLACK_BYTES, CACHE_LINE)
+            end += CACHE_LINE  # so that values of equal size do not compete for the same cache sets
+    schedule.scratch_bytes = end
+    for value in schedule.values:
+        if value.version_of:
+            value.address = value.version_of.address

@@ -1,39 +1,111 @@
-"""Putting instructions in order: stages, then fused loop nests, then memory."""
+"""The schedule of a scan's kernel: its loops and memory as plain data, for ``codegen/kernel.py`` to emit.
 
-import math
+The terms that the later stages use:
 
-from loopgrad.compiler.lowering.instructions import Product
-from loopgrad.compiler.lowering.lower_step import Code
-from loopgrad.compiler.passes.split import Program
-from loopgrad.compiler.scheduling import layout, stages
-from loopgrad.compiler.scheduling.fusion import Fuser, fused, in_waves
-from loopgrad.compiler.scheduling.plan import Nest, Schedule, Stage
+- A *task* is one thread's share of the rows.
+- A *block* is the rows of a task that go through time together, few enough to stay in the cache.
+- A *chunk* is a run of steps of one block. An *item* is one row at one step of it.
+- A *stage* is a part of the step that runs for the whole chunk before the next stage starts.
+- A *hoisted* part of a stage runs once on all items of the chunk. A *stepped* part runs step by step.
+
+Printing a schedule shows its loops. For ``h = tanh(x @ w + h @ u)``, in outline::
+
+    stage 0, each step: loop over (8,): write              (copies x to scratch memory)
+    stage 1, for a chunk: product (1, 8) by (8, 32)        (x @ w)
+    stage 1, each step: product (1, 32) by (32, 32)        (h @ u)
+    stage 1, each step: loop over (32,): add, tanh, write
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from loopgrad.compiler.codegen.elementwise import can_fail
+from loopgrad.compiler.lowering.instructions import Compute, Product, Value, Write
+from loopgrad.compiler.lowering.lower_step import LoweredStep
+from loopgrad.compiler.passes.step_program import StepProgram
 from loopgrad.compiler.tuning import Tuning
+from loopgrad.graph.core import Shape, once
+
+PRODUCT_CALL_COST = 20  # instructions that a product adds to its caller; the tiles are functions of their own
 
 
-def schedule(program: Program, code: Code, tuning: Tuning) -> Schedule:
-    instructions = stages.live(code.instructions)
-    level, hoisted = stages.levels(instructions, program.one_row)
-    instructions = stages.copy_states(instructions, level)
-    cut = [Stage() for _ in range(max(level.values(), default=0) + 1)]
-    fusers = [(Fuser(stage.stepped, tuning), Fuser(stage.hoisted, tuning)) for stage in cut]
-    for instruction in in_waves(instructions, {i: (level[i], i in hoisted) for i in instructions}):
-        if isinstance(instruction, Product) and instruction not in hoisted:
-            rows, columns = instruction.target.shape
-            if program.one_row and rows == 1:
-                instruction.tile = tuning.tile(columns, instruction.target.base.dtype, one_row=True)
-        fusers[level[instruction]][instruction in hoisted].place(instruction)
-    enter, leave, blanks = (fused(writes, tuning) for writes in (code.enter, code.leave, code.blanks))
-    flushes = [Nest(add.target.shape, body=[add, clear]) for add, clear in code.flushes]
-    plan = Schedule(program, code, tuning, cut, enter, leave, blanks, flushes)
-    layout.lay_out(plan)
-    plan.cycles = 1 + sum(_cycles(unit, plan) for unit in plan.units())
-    return plan
+@dataclass(eq=False)
+class LoopNest:
+    """Fused instructions, which run in one set of loops over ``shape``, for each row."""
+
+    shape: Shape
+    serial: bool = False
+    """Whether it may not use vectors, because it has a scatter whose lanes could hit one address."""
+    body: list[Compute | Write] = field(default_factory=list)
+    cost: int = 0
+    """Roughly how many machine instructions the body takes."""
 
 
-def _cycles(unit: Nest | Product, plan: Schedule) -> float:
-    lanes = plan.tuning.target.vector_bytes // 4
-    if isinstance(unit, Product):
-        return math.prod(unit.args[0].shape) * unit.args[1].shape[1] / lanes / 2
-    across_rows = not unit.shape and not plan.program.one_row
-    return unit.cost * (2 / lanes if across_rows else math.ceil(math.prod(unit.shape) / lanes))
+Part = LoopNest | Product
+
+
+@dataclass
+class Stage:
+    hoisted: list[Part] = field(default_factory=list)
+    """Run first, once for the whole chunk."""
+    stepped: list[Part] = field(default_factory=list)
+    """Run next, once for each step of the chunk."""
+
+
+@dataclass
+class Schedule:
+    """All that is needed to emit a kernel. Its four lists of nests are those of ``LoweredStep``, fused."""
+
+    program: StepProgram
+    lowered: LoweredStep
+    tuning: Tuning
+    stages: list[Stage]
+    load_states: list[LoopNest]
+    store_states: list[LoopNest]
+    zero_padding: list[LoopNest]
+    flushes: list[LoopNest]
+    # `layout.py` fills in the next five.
+    values: list[Value] = field(default_factory=list)
+    """The values that are in memory, as operands or in scratch memory."""
+    operands: list[Value] = field(default_factory=list)
+    """The operands that the kernel uses, in the order of its table."""
+    block_rows: int = 1
+    """The most rows in a block."""
+    chunk_items: int = 1
+    """The most items in a chunk."""
+    scratch_bytes: int = 0
+    """The scratch memory of each task."""
+    cycles: float = 0
+    """The estimated time of one step of one row."""
+
+    def parts(self) -> Iterator[Part]:
+        """Yield the loop nests and products of all stages, in running order."""
+        for stage in self.stages:
+            yield from (*stage.hoisted, *stage.stepped)
+
+    @once
+    def checks(self) -> list[Compute]:
+        """The instructions that may fail, in the order in which the kernel numbers them."""
+        instructions = [x for part in self.parts() if isinstance(part, LoopNest) for x in part.body]
+        return [x for x in instructions if isinstance(x, Compute) and can_fail(x.op, x.target.base.dtype)]
+
+    @once
+    def is_outlined(self) -> bool:
+        """Whether the kernel is so large that each part becomes a function, to keep compile time linear."""
+        costs = [part.cost if isinstance(part, LoopNest) else PRODUCT_CALL_COST for part in self.parts()]
+        return sum(costs) > self.tuning.inline_cost
+
+    def __str__(self) -> str:
+        sizes = f"blocks of {self.block_rows} rows, chunks of {self.chunk_items}"
+        lines = [f"{sizes}, {self.scratch_bytes} bytes of scratch"]
+        for number, stage in enumerate(self.stages):
+            lines += [f"stage {number}, for a chunk: {_describe(part)}" for part in stage.hoisted]
+            lines += [f"stage {number}, each step: {_describe(part)}" for part in stage.stepped]
+        return "\n".join(lines)
+
+
+def _describe(part: Part) -> str:
+    if isinstance(part, Product):
+        name = "outer product" if part.outer else "product"
+        return f"{name} {part.args[0].shape} by {part.args[1].shape} in {part.tile}"
+    return f"loop over {part.shape}: {', '.join(x.name for x in part.body)}"
