@@ -11,21 +11,17 @@ traced, so a graph that fails here is a bug in loopgrad. For instance::
 Checking takes time in proportion to the nodes, and a loop's step is checked only once.
 """
 
-from __future__ import annotations
-
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import numpy as np
 
 from loopgrad.graph import ops
 from loopgrad.graph.core import CONSTANT, ITEM, Graph, Node, Op, Shape, describe
 from loopgrad.graph.numerics import Index, labels
-
-if TYPE_CHECKING:
-    from loopgrad.graph.loop import Loop
+from loopgrad.graph.rows import Rows
 
 checks_every_rewrite = False
 """Whether ``after_rewrite`` checks. The test suite sets this."""
@@ -256,7 +252,18 @@ def _check_update(node: Node) -> None:
 # Loops
 
 
-def check_loop_call(node: Node, loop: Loop) -> None:
+class _Loop(Protocol):
+    """What is read here of a ``Loop``. Its module uses rewrites, and so this one, and cannot be imported."""
+
+    step: Graph
+    masked: bool
+    rows: Rows | None
+    memo: dict[Hashable, object]
+
+    def operand_types(self, steps: int) -> list[tuple[Shape, np.dtype]]: ...
+
+
+def check_loop_call(node: Node, loop: _Loop) -> None:
     """Check that a node's operands fit the ports of its loop, and check the loop's step.
 
     A ``Loop`` has checked its own ports against one another, when it was made.
