@@ -216,6 +216,7 @@ def assert_bounded(work, folded):
     assert all(folded in output for output in (svg, str(work), work.latex(), work.dot(), work.html()))
 
 
+@pytest.mark.slow
 def test_a_long_loop_is_folded():
     def f(x):
         for _ in range(50_000):
@@ -234,6 +235,7 @@ def test_a_long_scan_is_one_cell():
     assert f"{0.9999**50_000:.6f}" in work.svg(step=50_000)
 
 
+@pytest.mark.slow
 def test_a_long_step_and_many_inputs_are_folded():
     def f(ws):
         def step(h):

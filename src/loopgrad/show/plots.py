@@ -23,8 +23,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-# The widths of figures in inches. Their 10-point text is over 9 pixels high when they fill 640 and 310
-# pixels.
+# Figures' widths in inches. Their 10-point text is over 9 pixels high when they fill 640 and 310 pixels.
 WIDE, NARROW = 9.5, 4.7
 MOST_DOTS = 40  # a curve of up to this many points marks them all
 MOST_VECTOR_POINTS = 5000  # a longer curve is rasterized, which keeps an SVG small

@@ -57,7 +57,7 @@ def name_with_free_letter(nameless: Sequence[Symbol], letters: str, symbols: Seq
 
 
 def name_pre_activations(activation_of: Mapping[Symbol, Symbol], symbols: Sequence[Symbol]) -> None:
-    """Name the input of an activation a, or z if a is taken. Several are tagged by their users: a_i, a_f."""
+    """Name the input of an activation a, or z if a is taken. Several are tagged by activation: a_i, a_f."""
     taken = _taken_bases(symbols)
     letter = next((c for c in "az" if c not in taken), None)
     if letter is None:

@@ -166,8 +166,7 @@ def has_ties(node: Node, samples: Samples) -> bool:
         tests = [x for x in rule.nodes if x.op is ops.EQUAL]
         if not tests:
             continue
-        # The result stands in for the cotangent. An operand from outside the scan has one value for all
-        # steps.
+        # The result stands in for the cotangent. An operand from outside the scan has only one value.
         inputs = [samples(x) for x in (node, node, *node.args)]
         for t in range(len(inputs[0])):
             with np.errstate(all="ignore"):

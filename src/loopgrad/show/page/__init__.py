@@ -28,8 +28,7 @@ from loopgrad.show.pictures.svg import Picture
 WIDTH = 52  # characters of a row of mathematics
 PANE = (760, 650)  # pixels that the picture has on a small laptop
 MOST_WHOLE = 60  # boxes, past which no drawing fits the pane
-# The layouts to try for a compact cell, best first: the widest formula that a box keeps, in em, and a
-# direction.
+# The layouts to try for a compact cell, best first: the widest formula in a box, in em, and a direction.
 _CELL_LAYOUTS = [(math.inf, "LR"), (math.inf, "TB"), (13, "LR"), (13, "TB"), (0, "LR"), (0, "TB")]
 _SIGN = re.compile("((?:&#x00028;|&#x0003D;)</mo>)<mo>&#x02212;</mo>")  # a minus after ( or =
 _BRACE = re.compile("<mo[^>]*>&#x0?23DF;</mo>")

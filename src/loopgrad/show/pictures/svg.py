@@ -77,9 +77,9 @@ class Picture:
         style = "" if self.live else f"<style>{lettering.style(self.content)}</style>\n"
         role = f'role="group" data-least-scale="{self.least_scale:.4f}"' if self.live else 'role="img"'
         background = _rectangle(-MARGIN, -MARGIN, self.width, self.height, 'fill="#fff"')
+        attributes = _root_attributes(-MARGIN, self.width, self.height)
         return (
-            f'<svg xmlns="http://www.w3.org/2000/svg" {_root_attributes(-MARGIN, self.width, self.height)} '
-            f"{role} "
+            f'<svg xmlns="http://www.w3.org/2000/svg" {attributes} {role} '
             f'aria-label="The circuit of {escape(self.name)}">\n{style}{background}\n{self.content}\n</svg>\n'
         )
 
