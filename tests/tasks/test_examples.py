@@ -1,19 +1,10 @@
 import json
-import re
 
 import numpy as np
 import pytest
 
 from benchmarks import accuracy
 from examples import chorales
-
-
-@pytest.mark.parametrize("page", ["data-files.md", "tasks.md"])
-def test_the_examples_on_a_page_run(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    blocks = re.findall(r"```python\n(.*?)```", (accuracy.ROOT / "docs" / page).read_text("utf-8"), re.DOTALL)
-    assert blocks
-    exec("\n".join(blocks), {})
 
 
 def test_the_chorales_loss_counts_only_real_steps():

@@ -36,6 +36,12 @@ class Epoch:
         train_loss: The mean loss of the epoch's items; None for epoch 0.
         score: The score on the validation part, after the epoch.
         seconds: The time that the epoch and its validation took.
+
+    Examples:
+        >>> from loopgrad.tasks.table import train_table
+        >>> epoch = train_table(np.arange(20) / 3, ["low"] * 10 + ["high"] * 10, epochs=2).history[-1]
+        >>> epoch.number, epoch.score.metric
+        (2, 'accuracy')
     """
 
     number: int

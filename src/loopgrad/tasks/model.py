@@ -68,6 +68,7 @@ class Model(ABC):
         >>> outputs, state = model.forward(model.weights, np.zeros((5, 1), np.float32))
         >>> outputs.shape
         (5, 2)
+        >>> model.save("small.safetensors")
     """
 
     kind: ClassVar[str]

@@ -68,10 +68,23 @@ class Watcher:
         >>> from loopgrad.tasks.run import Watcher
         >>> from loopgrad.tasks.table import train_table
         >>> class Log(Watcher):
+        ...     def start(self, task, epochs_done):
+        ...         print(task.notes[-1])
+        ...     def step(self, loss, count):
+        ...         print("a batch of", int(count))
         ...     def epoch(self, epoch, is_best, path):
         ...         print("finished epoch", epoch.number)
-        >>> run = train_table(np.arange(20) / 3, ["low"] * 10 + ["high"] * 10, epochs=1, watcher=Log())
+        ...     def last_fit(self, batches):
+        ...         print("batches in the last fit:", batches)
+        ...     def note(self, text):
+        ...         print(text)
+        >>> x, labels = np.arange(20) / 3, ["low", "high"] * 10
+        >>> run = train_table(x, labels, epochs=1, batch=20, watcher=Log())
+        17 rows train and 3 validate
+        a batch of 17
         finished epoch 1
+        batches in the last fit: 1
+        a batch of 20
     """
 
     def start(self, task: Task, epochs_done: int) -> None:

@@ -58,6 +58,8 @@ class TextModel(Model):
         'cabcabc'
         >>> model.evaluate("abcabcabc").beats_baseline
         True
+        >>> model.ids("cab!").tolist()
+        [3, 1, 2, 0]
     """
 
     kind = "text"
@@ -93,7 +95,14 @@ class TextModel(Model):
         return self.score(self.weights, self.ids(text), World())
 
     def ids(self, text: str) -> np.ndarray:
-        """The id of each character of the text in NFC, ``(characters,)``; 0 for one that is not known."""
+        """Turns a text into what ``forward`` reads.
+
+        Args:
+            text: Any text. It is normalised to NFC first.
+
+        Returns:
+            Each character's id, ``(characters,)``; 0 for one that training did not see.
+        """
         known = np.array([ord(character) for character in self.meta["vocabulary"][1:]])
         id_of_point = np.full(sys.maxunicode + 1, UNKNOWN, np.int32)
         id_of_point[known] = np.arange(1, len(known) + 1)
@@ -372,7 +381,16 @@ def read_text(source: Source) -> str:
 
 
 def built_in_text() -> str:
-    """The language reference that every Python carries for ``help()``, without its drawn tables."""
+    """Gives a text to try training on, which needs no download.
+
+    Returns:
+        The language reference that every Python carries for ``help()``, without its drawn tables.
+
+    Examples:
+        >>> from loopgrad.tasks.text import built_in_text
+        >>> len(built_in_text()) > 100_000
+        True
+    """
     from pydoc_data.topics import topics
 
     text = "\n".join(dict.fromkeys(topics.values()))  # Some topics repeat others.

@@ -41,12 +41,6 @@ class SequencesNet(Predictor):
 
     ``predict``, ``probabilities`` and ``evaluate`` take a list of texts, or of arrays. ``forward`` takes
     numbers ``(T, B, channels)``, or ids ``(T, B)``, where ``meta["vocabulary"][i]`` has the id ``i + 1``.
-
-    Examples:
-        >>> from loopgrad.tasks.sequences import train_sequences
-        >>> model = train_sequences(["good", "bad"] * 20, ["yes", "no"] * 20, hidden=8, epochs=10).model
-        >>> model.evaluate(["bad", "good"], ["no", "yes"]).value
-        1.0
     """
 
     kind = "sequences"
@@ -242,11 +236,26 @@ class SequencesNet(Predictor):
 
 
 class SequencesModel(SequencesNet, Classifier):
-    """A classifier of sequences."""
+    """A classifier of sequences, which ``train_sequences`` gives for labels.
+
+    Examples:
+        >>> from loopgrad.tasks.sequences import train_sequences
+        >>> model = train_sequences(["good", "bad"] * 20, ["yes", "no"] * 20, hidden=8, epochs=10).model
+        >>> model.evaluate(["bad", "good"], ["no", "yes"]).value
+        1.0
+    """
 
 
 class SequencesRegressor(SequencesNet, Regressor):
-    """A regression on sequences."""
+    """A regression on sequences, which ``train_sequences`` gives for measurements.
+
+    Examples:
+        >>> from loopgrad.tasks.sequences import train_sequences
+        >>> texts, stars = ["good", "bad"] * 20, [4.5, 1.5] * 20
+        >>> model = train_sequences(texts, stars, classes=False, hidden=8, epochs=10).model
+        >>> model.evaluate(["bad", "good"], [1.5, 4.5]).beats_baseline
+        True
+    """
 
 
 MODELS: tuple[type[SequencesNet], ...] = (SequencesModel, SequencesRegressor)

@@ -31,15 +31,6 @@ class TableNet(Predictor):
 
     ``predict``, ``probabilities`` and ``evaluate`` take tables. ``forward`` takes what ``matrix`` makes of
     one.
-
-    Examples:
-        >>> from loopgrad.tasks.table import train_table
-        >>> rows = {"size": np.arange(40) / 3, "kind": ["low"] * 20 + ["high"] * 20}
-        >>> model = train_table(rows, epochs=20).model
-        >>> model.matrix({"size": [2.5]})
-        array([[2.5]], dtype=float32)
-        >>> model.evaluate({"size": [0, 13], "kind": ["low", "high"]}).value
-        1.0
     """
 
     kind = "table"
@@ -145,7 +136,17 @@ class TableNet(Predictor):
 
 
 class TableModel(TableNet, Classifier):
-    """A softmax classifier of a table's rows."""
+    """A softmax classifier of a table's rows, which ``train_table`` gives for labels.
+
+    Examples:
+        >>> from loopgrad.tasks.table import train_table
+        >>> rows = {"size": np.arange(40) / 3, "kind": ["low"] * 20 + ["high"] * 20}
+        >>> model = train_table(rows, epochs=20).model
+        >>> model.matrix({"size": [2.5]})
+        array([[2.5]], dtype=float32)
+        >>> model.evaluate({"size": [0, 13], "kind": ["low", "high"]}).value
+        1.0
+    """
 
     @property
     def format_version(self) -> int:
@@ -153,7 +154,17 @@ class TableModel(TableNet, Classifier):
 
 
 class TableRegressor(TableNet, Regressor):
-    """A ridge regression, in ``fitted``, plus a net that learns its errors, of the size ``meta["left"]``."""
+    """A ridge regression plus a net that learns its errors, which ``train_table`` gives for measurements.
+
+    The ridge is in ``fitted``. The net's output is scaled by ``meta["left"]``, the size of the ridge's
+    errors.
+
+    Examples:
+        >>> from loopgrad.tasks.table import train_table
+        >>> x = np.arange(40) / 3
+        >>> train_table(x, 2 * x + 1, epochs=1).model.evaluate([1, 2], [3, 5]).value < 0.01
+        True
+    """
 
     def fitted_shapes(self) -> dict[str, tuple[int, ...]]:
         return {"weight": (self.width, 1), "bias": (1,)}

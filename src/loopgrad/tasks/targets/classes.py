@@ -106,14 +106,7 @@ def unseen_levels(levels: list[str], known: list[str]) -> list[str]:
 
 
 class Classifier(Predictor):
-    """A model whose outputs are the probabilities of the classes that ``meta["labels"]`` names.
-
-    Examples:
-        >>> from loopgrad.tasks.table import train_table
-        >>> model = train_table(np.arange(40) / 3, ["low"] * 20 + ["high"] * 20, epochs=20).model
-        >>> model.predict([0, 13]).tolist(), model.probabilities([0, 13]).shape
-        (['low', 'high'], (2, 2))
-    """
+    """A model whose outputs are the probabilities of the classes that ``meta["labels"]`` names."""
 
     @property
     def labels(self) -> np.ndarray:
@@ -125,9 +118,43 @@ class Classifier(Predictor):
         return numbers if (numbers % 1).any() else numbers.astype(int)
 
     def predict(self, data: Data) -> np.ndarray:
+        """Predicts each row's likeliest class.
+
+        Args:
+            data: A table's rows or a list of sequences, given as in training. No target is needed.
+
+        Returns:
+            The labels, ``(rows,)``.
+
+        Raises:
+            ValueError: If the data lack a column or a channel that the model reads.
+
+        Examples:
+            >>> from loopgrad.tasks.table import train_table
+            >>> model = train_table(np.arange(40) / 3, ["low"] * 20 + ["high"] * 20, epochs=20).model
+            >>> model.predict([0, 13]).tolist()
+            ['low', 'high']
+        """
         return self.labels[self.probabilities(data).argmax(axis=1)]
 
     def probabilities(self, data: Data) -> np.ndarray:
+        """Gives each row's probability of each class.
+
+        Args:
+            data: A table's rows or a list of sequences, given as in training. No target is needed.
+
+        Returns:
+            ``(rows, classes)``, in the order of the model's ``labels``.
+
+        Raises:
+            ValueError: If the data lack a column or a channel that the model reads.
+
+        Examples:
+            >>> from loopgrad.tasks.table import train_table
+            >>> model = train_table(np.arange(40) / 3, ["low"] * 20 + ["high"] * 20, epochs=20).model
+            >>> model.probabilities([0, 6, 13]).shape
+            (3, 2)
+        """
         return self.results(data)
 
     @classmethod

@@ -32,30 +32,10 @@ class Predictor(Model):
 
     @abstractmethod
     def predict(self, data: Data) -> np.ndarray:
-        """Predicts each row's label or value.
-
-        Args:
-            data: Rows like those of training. The target column, if there is one, is not read.
-
-        Returns:
-            ``(rows,)``: a classifier's likeliest labels, or a regression's values.
-
-        Raises:
-            ValueError: If the data lack a column or a channel that the model reads.
-        """
+        """Each row's likeliest label, or its value: ``(rows,)``."""
 
     def probabilities(self, data: Data) -> np.ndarray:
-        """Gives each row's probability of each class.
-
-        Args:
-            data: As for ``predict``.
-
-        Returns:
-            ``(rows, classes)``, in the order of the model's ``labels``.
-
-        Raises:
-            ValueError: If the model is a regression.
-        """
+        """A classifier's probabilities, ``(rows, classes)``. A regression has none, and raises an error."""
         raise ValueError("this model is a regression, so it has no classes; use predict")
 
     @classmethod

@@ -129,19 +129,29 @@ class Measured:
 
 
 class Regressor(Predictor):
-    """A model whose output is a number. ``forward`` gives ``(rows, 1)``, in the target's units.
-
-    Examples:
-        >>> from loopgrad.tasks.table import train_table
-        >>> x = np.arange(40) / 3
-        >>> train_table(x, 2 * x + 1, epochs=1).model.predict([5]).round(1)
-        array([11.])
-    """
+    """A model whose output is a number. ``forward`` gives ``(rows, 1)``, in the target's units."""
 
     format_version = 2
     output_count = 1
 
     def predict(self, data: Data) -> np.ndarray:
+        """Predicts each row's value.
+
+        Args:
+            data: A table's rows or a list of sequences, given as in training. No target is needed.
+
+        Returns:
+            The values in the target's units, ``(rows,)``.
+
+        Raises:
+            ValueError: If the data lack a column or a channel that the model reads.
+
+        Examples:
+            >>> from loopgrad.tasks.table import train_table
+            >>> x = np.arange(40) / 3
+            >>> train_table(x, 2 * x + 1, epochs=1).model.predict([5]).round(1)
+            array([11.])
+        """
         return self.results(data)
 
     @classmethod
