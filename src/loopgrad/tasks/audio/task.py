@@ -45,7 +45,7 @@ from loopgrad.tasks.task import FROM_SCRATCH, Batch, Earlier, Task, fingerprint
 
 WARM_UP = 512  # samples that settle a fresh state before its errors count
 SHORTEST = 2048  # samples that can be trained on
-UPDATES = 3500  # that the default epochs add up to
+UPDATES = 7000  # that the default epochs add up to
 UNLIKE_LEVELS = 2.0  # the ratio of amplitudes beyond which two recordings' levels are matched by a gain
 PLUG_IN_UNITS = 40  # of the LSTM that GuitarML's Proteus loads
 PICTURED_SAMPLES = 400
@@ -93,7 +93,7 @@ class AudioTask(Task):
 
         # A plug-in adds the dry sound at full level. To turn that down, an export needs one unit for itself.
         hidden = PLUG_IN_UNITS if meta["dry_gain"] == 1 else PLUG_IN_UNITS - 1
-        defaults: Choices = {"cell": "lstm", "hidden": hidden, "batch": 8, "window": 512, "lr": 0.01}
+        defaults: Choices = {"cell": "lstm", "hidden": hidden, "batch": 8, "window": 256, "lr": 0.02}
         sizes = Settings(**defaults | choices)
         self.warm_up = min(WARM_UP, split // 8)
         self.window = min(sizes.window, split // 2)
