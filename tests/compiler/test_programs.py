@@ -6,6 +6,10 @@ import pytest
 import loopgrad as lg
 from loopgrad.compiler import Executable
 from loopgrad.compiler.codegen import native
+from loopgrad.compiler.codegen.kernel import kernel_for
+from loopgrad.compiler.codegen.matmul import matmul_function
+from loopgrad.compiler.codegen.matvec import matvec_function
+from loopgrad.compiler.codegen.region_kernel import region_function
 from loopgrad.compiler.passes.expand import expand
 from loopgrad.graph import ops
 from loopgrad.graph.core import Op
@@ -21,7 +25,9 @@ def test_random_training_steps_give_what_they_give_eagerly(seed):
 
 @pytest.fixture
 def loaded(monkeypatch):
-    """What machine code is compiled or read from the disk."""
+    """What machine code is compiled or read from the disk. None that earlier tests made is remembered."""
+    for remembered in (kernel_for, region_function, matmul_function, matvec_function):
+        remembered.cache_clear()
     found, real = [], native.NativeFunction.__init__
     monkeypatch.setattr(
         native.NativeFunction,
@@ -38,6 +44,7 @@ def test_a_new_t_or_b_makes_no_new_code(seed, loaded):
         pytest.skip("past its budget a scan runs again, which is another loop")
     with threads(2):
         trial.trained(6, 3, jit=True)
+        assert loaded, "the first size must be seen to make code"
         loaded.clear()
         for T, B in ((16, 16), (50, 21), (21, 130)):
             trial.trained(T, B, jit=True)
@@ -50,7 +57,7 @@ def test_matrices_are_factored_once_by_code_for_any_number_of_them(n, loaded):
     for count in (5, 11, 70):
         loaded.clear()
         both(a := np.random.default_rng(0).normal(size=(count, n, n)))
-        assert count == 5 or not loaded
+        assert bool(loaded) == (count == 5), "only the first number of matrices makes code"
     divisions = [node for node in expand(both.program(a).graph).nodes if node.op.name == "divide"]
     assert len(divisions) == n + (n * (n - 1) // 2 if n == 3 else n - 1)
 

@@ -14,6 +14,7 @@ import numpy as np
 
 import loopgrad as lg
 from loopgrad import pytree
+from loopgrad.graph import check as graph_check
 from tests.support import harness
 from tests.support.oracle import threads
 
@@ -38,6 +39,9 @@ class Writer:
             self.reduced,
             self.mixed,
             self.looked_up,
+            self.complex_valued,
+            self.mapped,
+            self.differentiated,
         ]
         plan = [self.scan] * rng.choice((0, 1, 1, 1, 2)) + rng.choices(moves, k=rng.randint(2, 7))
         rng.shuffle(plan)
@@ -112,6 +116,40 @@ class Writer:
 
     def looked_up(self, x, width):
         return f"{x} * lg.take({self.weight(7, width)}, ids)", width
+
+    def complex_valued(self, x, width):
+        """The real and imaginary parts often differ in shape, so that one of them must be broadcast."""
+        rng, other = self.rng, self.like(width)
+        z = rng.choice([f"({x} + 1j * {other})", f"({other} - 1j * {x})", f"({x} / (0.5 + 1j * {other}))"])
+        decay = f"0.7 * np.exp(1j * {self.weight(width)})"
+        z = rng.choice([
+            z,
+            f"np.conj({z}) * {decay}",
+            f"np.cumsum({z}, -1) / {width}",
+            f"{z} @ ({self.weight(width, width)} + 1j * {self.weight()})",
+            f"lg.scan(lambda h, x: ({decay} * h + x,) * 2, {z}[0], {z})[1]",
+        ])  # fmt: skip
+        return rng.choice(["np.real({})", "np.imag({})", "np.log1p(abs({}) ** 2)"]).format(z), width
+
+    def mapped(self, x, width):
+        w = self.weight(width, width)
+        forms = (
+            f"lg.vmap(lg.vmap(lambda a: np.tanh({w} @ a) * np.cos(np.mean(a))))({x})",
+            f"lg.vmap(lambda a: np.cumsum(a @ {w}, 0) / T, 1, 1)({x})",
+            f"lg.vmap(lambda a: lg.scan(lambda h, x: (np.tanh(h @ {w} + x),) * 2, a[0], a)[1], 1, 1)({x})",
+        )
+        return self.rng.choice(forms), width
+
+    def differentiated(self, x, width):
+        """A derivative inside the loss, so that the training step takes a second one, or a third."""
+        rng, w = self.rng, self.weight(width)
+        f = "lambda a: np.sum({})".format(rng.choice([
+            f"np.sin(a * {w})",
+            f"abs(np.mean({w}) / (2 + np.sin(a[..., :1]) + 1j * {w})) ** 2",
+            f"np.sin(lg.scan(lambda h, x: (np.tanh(h * np.sin({w}) + x),) * 2, a[0], a)[1])",
+        ]))  # fmt: skip
+        forms = (f"lg.grad({f})({x})", f"lg.jvp(lg.grad({f}), ({x},), (np.cos({x}),))[1]")
+        return rng.choice(forms), width
 
     def scan(self, x, width):
         rng, n = self.rng, self.rng.choice(WIDTHS)
@@ -190,6 +228,7 @@ def check(seed, target=None):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("--seeds", type=int, nargs=2, required=True)
+    graph_check.checks_every_rewrite = True
     for seed in range(*parser.parse_args().seeds):
         print(seed, end=" ", flush=True)
         check(seed)

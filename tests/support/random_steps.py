@@ -19,6 +19,7 @@ import numpy as np
 
 import loopgrad as lg
 from loopgrad.autodiff import scanning
+from loopgrad.graph import check as graph_check
 from loopgrad.pytree import map_leaves
 from tests.support import oracle
 from tests.support.numpy_calls import NAMES
@@ -51,11 +52,12 @@ class Trial:
     second_order: bool
     unrolled: bool = True  # whether a scan in the step may be
     summed: bool = False  # with lengths: the step adds up its outputs over the rows
+    mapped: bool = False  # whether the whole scan is also run under vmap, on two sets of weights
 
     def __str__(self):
         names = " ".join(name for arrays in self.weights.values() for name in arrays)
         T = len(next(iter((self.weights["x"] | self.fixed["x"]).values())))
-        options = self.options | {"summed": self.summed, "unrolled": self.unrolled}
+        options = self.options | {"summed": self.summed, "unrolled": self.unrolled, "mapped": self.mapped}
         return f"{self.source}\n# T = {T}, {options}, {self.threads} threads; gradients for {names}"
 
     @cached_property
@@ -88,6 +90,10 @@ class Trial:
             found["curvature"] = oracle.curvature(
                 lambda p: oracle.score(run(p)), weights, oracle.direction(weights)
             )
+        if self.mapped:
+            both = map_leaves(lambda a: np.stack([a, a * a.dtype.type(0.9)]), weights)
+            each = lg.vmap if compiled else oracle.one_by_one
+            found["under vmap"] = each(partial(oracle.results_and_gradients, run))(both)
         return found
 
 
@@ -115,7 +121,7 @@ def generate(seed):
             wanted = name in writer.trained or (a.dtype.kind == "f" and writer.chance(share))
             (weights if wanted else fixed)[kind][name] = a
     tolerance = 1e-4 if np.float32 in dtypes else 1e-11
-    threads, second_order = writer.choose([1, 2, 3, 8]), writer.chance(0.1)
+    threads, second_order = writer.choose([1, 2, 3, 8]), writer.chance(0.2)
     return Trial(
         source,
         weights,
@@ -126,6 +132,7 @@ def generate(seed):
         second_order,
         summed=apart and writer.chance(0.4),
         unrolled=writer.chance(0.5),
+        mapped=T * (B or 1) <= 100 and writer.chance(0.2),
     )
 
 
@@ -198,6 +205,7 @@ def main(check_seed=lambda seed: check(generate(seed))):
     parser.add_argument("--show", action="store_true", help="print each step before running it")
     options = parser.parse_args()
     faulthandler.enable()
+    graph_check.checks_every_rewrite = True
     seeds, failed, blunt = range(*options.seeds), [], []
     for seed in seeds:
         trial = generate(seed)

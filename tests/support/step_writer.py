@@ -30,8 +30,7 @@ KINKED = [
     "np.clip({v} + {w}, -0.5, 0.6)", "np.where({v} > {w}, {v}, {u})", "np.where({u} < {w}, 0.5, {v})",
     "({v} > {w}) * {u}", "np.sign({v} + {w}) * {u}", "np.floor({v} + {w}) + {u}",
     "np.where(({v} > {w}) & ~({u} > -{w}), {v}, {u} * {v})",
-    "put({v}, np.s_[..., -1], np.sin({v}[..., 0]))", "put({v}, {v} > {w}, 0.3)",
-    "np.where({v} > {w}, np.sqrt({v} - {w})**3, {u})",
+    "put({v}, {v} > {w}, 0.3)", "np.where({v} > {w}, np.sqrt({v} - {w})**3, {u})",
 ]  # fmt: skip
 ALONG_AN_AXIS = [
     "np.sum({v}, axis={axis})", "{v}.mean(axis={axis}, keepdims=True)", "np.var({v}, axis={axis})",
@@ -41,6 +40,7 @@ ALONG_AN_AXIS = [
     "np.prod(1 + 0.2 * np.sin({v}), axis={axis})", "{v} - {v}.mean(axis={axis}, keepdims=True)",
     "{v} / np.sqrt(0.1 + np.var({v}, axis={axis}, keepdims=True))", "np.flip({v}, axis={axis})",
     "np.roll({v}, 2, axis={axis})", "np.cumprod(1 + 0.2 * np.sin({v}), axis={axis})",
+    "put({v}, np.s_[..., -1], np.sin({v}[..., 0]))",
 ]  # fmt: skip
 # {a} is a positive definite matrix made of {v}.
 FACTORED = [
@@ -65,6 +65,27 @@ TRANSFORMED = [
     "{each}(lambda a: a * np.cos(np.sum(a * {w}) / a.size))({v})",
     "{each}(lambda a: lg.jacobian(lambda b: np.sin(b * np.mean(b * {w})).ravel()[:2])(a)[0])({v})",
     "scan(lambda c, _: (np.tanh(c * {w} + {v}).astype(c.dtype), None), {v}, steps=3)[0]",
+    "lg.jvp(lg.grad(lambda a: np.sum(np.sin(a * {w}) * a)), ({v},), (np.cos({v}),))[1]",
+    "{each}(lambda a: a * lg.hessian(lambda s: np.mean(np.sin(s * a * {w})))(np.mean(a)))({v})",
+    "{each}(lg.grad(lambda a: np.mean(abs(np.mean(a) / (2 + np.sin(np.mean(a)) + 1j * {w})) ** 2)))({v})",
+]
+# A complex value is made, changed a few times, and turned real again. Its parts may differ in shape, and each
+# change keeps it away from poles and branch cuts.
+MADE_COMPLEX = ["{v} + 1j * {u}", "{u} - 1j * {v}", "{v} * np.exp(1j * {u})", "{v} / (0.5 + 1j * {w})"]
+COMPLEX = [
+    "np.conj({z})", "{z} * ({u} + 0.5j)", "{z} / (1 + 1j * {u})", "{u} / (3 + np.exp(1j * {z}.real))",
+    "{z} ** 2 / (1 + {z} * np.conj({z}))", "np.exp(1j * np.sin({z}.imag) - np.cos({z}.real))",
+    "np.sqrt(1 + {z}.real ** 2 + 1j * {w})", "np.log(2 + np.sin({z}.imag) + 1j * {u})",
+    "np.sin({z} / (1 + {z}.real ** 2 + {z}.imag ** 2))", "np.where({w} > 0, {z}, {u})",
+    "np.stack([{z}, {v}], -1).sum(-1)",
+    "scan(lambda c, _: (0.6j * c + {z}, None), {z}, steps=3)[0]",
+]  # fmt: skip
+COMPLEX_ALONG_AN_AXIS = ["np.cumsum({z}, axis={axis})", "{z} - {z}.mean(axis={axis}, keepdims=True)"]
+MADE_REAL = [
+    "{z}.real",
+    "{z}.imag",
+    "abs({z} + 0.1 + 0.1j * {w}) ** 2",
+    "np.angle(3 + np.exp(1j * {z}.imag))",
 ]
 
 
@@ -186,13 +207,17 @@ class StepWriter:
             return self.array("x", shape, by_row=False)
         return self.choose(["{}", "{}", "np.tanh({})"]).format(self.weight(*shape))
 
-    def fill(self, template, v):
+    def expression(self, template, v, **more):
+        """The template with v in it, and a new partner {u}, weight {w} and {axis} where it has those."""
         u = self.partner(v) if "{u}" in template else None
         w = self.weight(*v.shape) if "{w}" in template else None
         axis = -1 - self.rng.integers(max(1, len(v.shape)))
         if template.endswith("* {u}"):
             template += " + 0.1 * {v}"  # keeps the row axis and the float type, whatever {u} is
-        self.write(template.format(v=v.name, u=u, w=w, axis=axis))
+        return template.format(v=v.name, u=u, w=w, axis=axis, **more)
+
+    def fill(self, template, v):
+        self.write(self.expression(template, v))
 
     # Each method below adds one operation.
 
@@ -322,6 +347,20 @@ class StepWriter:
     def transformed(self):
         self.fill(self.choose(TRANSFORMED).replace("{each}", "lg.vmap" if self.rows else ""), self.pick())
 
+    def complex_valued(self):
+        v = self.pick()
+        changes = COMPLEX + COMPLEX_ALONG_AN_AXIS * bool(v.shape)
+        z = None
+        for template in [
+            self.choose(MADE_COMPLEX),
+            *[self.choose(changes) for _ in range(self.choose([1, 3]))],
+        ]:
+            expression = self.expression(template, v, z=z)
+            z = f"z{len(self.lines)}"
+            self.lines.append(f"{z} = {expression}")
+            exec(self.lines[-1], self.scope)
+        self.write(self.expression(self.choose(MADE_REAL), v, z=z))
+
     def sliced(self):
         v = self.of_rank(1, 2)
 
@@ -378,7 +417,7 @@ class StepWriter:
         self.source_value("x", self.any_shape())
         kinds = [self.smooth] * 5 + [self.kinked, self.product, self.along_an_axis] * 2
         kinds += [self.gates, self.einsum, self.matrix_product, self.look_up, self.masked, self.sliced]
-        kinds += [self.joined, self.rearranged, self.assigned]
+        kinds += [self.joined, self.rearranged, self.assigned, self.complex_valued]
         kinds += [self.factored] * self.chance(0.5)
         kinds += [self.custom_rule, self.masked_nan_rows, self.transformed, self.noise] * 2 * self.chance(0.5)
         kinds += [self.converted] * self.chance(0.4)
