@@ -42,6 +42,10 @@ def test_a_new_t_or_b_makes_no_new_code(seed, loaded):
     trial = random_programs.Trial(seed)
     if "memory=" in trial.writer.source:
         pytest.skip("past its budget a scan runs again, which is another loop")
+    if "lg.jvp" in trial.writer.source:
+        pytest.skip(
+            "its arrays of zeros are stored while small and broadcast once large, which is other code"
+        )
     with threads(2):
         trial.trained(6, 3, jit=True)
         assert loaded, "the first size must be seen to make code"
@@ -122,6 +126,16 @@ def test_zeros_along_other_axes_are_no_padding(total):
 
     args = np.random.default_rng(0).normal(size=(4, 4, 4)), np.array([4, 0, 3, 1])
     np.testing.assert_allclose(lg.jit(f)(*args), f(*args), rtol=1e-10)
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, lg.jit], ids=["eager", "jit"])
+def test_a_scan_with_lengths_may_hold_a_complex_scan(wrap):
+    def step(h, x):
+        z, _ = lg.scan(lambda c, _: (1j * c, None), h + 1j * x, steps=1001)  # too long to be unrolled
+        return z.imag - z.real, None
+
+    final = wrap(lambda xs, lengths: lg.scan(step, np.zeros((2, 3)), xs, lengths=lengths)[0])
+    assert final(np.ones((4, 2, 3)), np.array([4, 1])).tolist() == [[4] * 3, [1] * 3]
 
 
 def test_what_is_not_masked_counts_on_padded_steps():

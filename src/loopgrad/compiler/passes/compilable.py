@@ -5,6 +5,7 @@ outside a scan as one call back into Python, and inside a scan by leaving the wh
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -56,6 +57,11 @@ def is_compiled(loop: Loop, steps: int) -> bool:
     return loop.rows is None or loop.rows.size > 0
 
 
+def holds_scan(loop: Loop) -> bool:
+    """Whether the loop's step runs another scan, which cannot be hoisted out of it."""
+    return any("loop" in node.params and node in loop.varying for node in loop.flat.nodes)
+
+
 def unsupported_reason(loop: Loop) -> str | None:
     """Say why a loop cannot be compiled, for a warning to the user. Returns None if it can be."""
     if unsupported_reason not in loop.memo:
@@ -66,6 +72,8 @@ def unsupported_reason(loop: Loop) -> str | None:
 def _obstacles(loop: Loop) -> Iterator[str]:
     """Yield a description of each thing in the loop's step that has no machine code."""
     if has_complex(loop.flat):
+        if loop.masked and holds_scan(loop):  # it has no rows of its own, and will be run without lengths
+            loop = replace(loop, masked=False)
         loop = paired_loop(loop)
         for node in loop.flat.nodes:
             if any(map(is_complex, node.args)) and node.op not in (ops.REAL, ops.IMAG):

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from loopgrad.compiler.passes.axes import inverse_permutation, moved_to_front
-from loopgrad.compiler.passes.compilable import decompose_for_compiler, is_compiled
+from loopgrad.compiler.passes.compilable import decompose_for_compiler, holds_scan, is_compiled
 from loopgrad.compiler.passes.simplify import Builder
 from loopgrad.compiler.passes.split import Connection, Piece, SplitLoop, split
 from loopgrad.compiler.passes.step_program import KERNEL, REPEAT, Scope, widened_total
@@ -36,7 +36,7 @@ class _Expander(Builder):
         loop = node.params.get("loop")
         if loop is None or not is_compiled(loop, node.params["steps"]):
             return super().copy_with_results(node, args)
-        if any("loop" in inner.params and inner in loop.varying for inner in loop.flat.nodes):
+        if holds_scan(loop):
             return self._as_repeat(loop, args, node.params["steps"])
         return self._as_kernels(loop, args, node.params["steps"])
 
