@@ -218,4 +218,24 @@ def _parse(texts: Any, spelling: str) -> np.ndarray:
         read = require("pandas", "data").to_datetime(texts, format=spelling, errors="coerce", utc=True)
     except (ValueError, re.error):
         return np.full(len(texts), "NaT", "datetime64[us]")
-    return read.tz_convert(None).to_numpy("datetime64[us]")
+    values = read.tz_convert(None).to_numpy("datetime64[us]", copy=True)
+    # pandas 2 differs from pandas 3 in two ways. It holds only the years 1678 to 2261 ...
+    for i in np.flatnonzero(np.isnat(values)):
+        values[i] = _distant_date(texts[i], spelling)
+    # ... and it lets a week 53 that the year lacks run on into the next year.
+    for i in np.flatnonzero(~np.isnat(values)) if "%V" in spelling else ():
+        if f"{values[i].item().isocalendar().year:04}" not in texts[i]:
+            values[i] = np.datetime64("NaT", "us")
+    return values
+
+
+def _distant_date(text: str, spelling: str) -> np.datetime64:
+    """The date, if it lies outside the years that pandas 2 can hold; otherwise NaT."""
+    try:
+        moment = datetime.strptime(text, spelling)
+    except (ValueError, re.error):
+        return np.datetime64("NaT", "us")
+    if 1678 <= moment.year <= 2261:
+        return np.datetime64("NaT", "us")
+    offset = np.timedelta64(moment.utcoffset() or timedelta(), "us")
+    return np.datetime64(moment.replace(tzinfo=None), "us") - offset

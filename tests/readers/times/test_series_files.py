@@ -58,6 +58,11 @@ CALENDARS = {
     "twice a month": {"d": pd.date_range("2020-01-01", periods=28, freq="SME")},
     "every tenth day": {"d": open_hours(MONTHS[:9], [0, 240, 480])[:-1]},
     "third friday": {"d": pd.date_range("2015-01-01", periods=40, freq="WOM-3FRI")},
+    "last thursday": {
+        "d": pd.date_range("2015-01-01", periods=40, freq=pd.offsets.LastWeekOfMonth(1, weekday=3))
+    },
+    "before 1678": {"d": np.arange("1659-01", "1690-01", dtype="M8[M]").astype(str)},
+    "after 2261": {"d": np.arange("2262-03-01", "2262-05-01", dtype="M8[D]").astype(str)},
     "iso weeks": {"week": WEEKS[:105].strftime("%G-W%V")},
     "weeks as digits": {"yw": WEEKS[:105].strftime("%G%V")},
     "weeks with a dash": {"year_week": WEEKS[:105].strftime("%G-%V")},

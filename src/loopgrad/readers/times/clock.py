@@ -50,7 +50,9 @@ class Clock:
         moments, step = np.unique(times), _usual(np.diff(times)[follows], sparse)
         if self.spelling and step > 27.9 * DAY:
             days = (moments - seconds(_months(moments))) // DAY  # Steps of 30 days drift through the month.
-            if np.diff(_months(times).astype(int))[follows].all() and np.ptp(days) <= 6:
+            if np.diff(_months(times).astype(int))[follows].all() and (
+                np.ptp(days) <= 6 or _anchor(moments[-48:])
+            ):
                 clock = replace(clock, unit="month", anchor=_anchor(moments[-48:]) if np.ptp(days) else None)
         elif (
             self.spelling and 8 * DAY < step < 18 * DAY and len(moments) > 7 and len(set(_days(moments))) <= 3
@@ -228,7 +230,10 @@ def _anchor(moments: np.ndarray) -> str | None:
 
 def _anchored(months: np.ndarray, anchor: str) -> np.ndarray:
     """That day of each month."""
-    offset = require("pandas", "data").tseries.frequencies.to_offset(anchor)
-    distinct, which = np.unique(months, return_inverse=True)
-    days = [offset.rollforward(month).to_datetime64() for month in distinct.astype("datetime64[s]")]
-    return seconds(np.array(days))[which].reshape(months.shape)
+    first, last = months.astype("datetime64[D]"), (months + np.timedelta64(1, "M")) - np.timedelta64(1, "D")
+    if anchor == "ME":
+        return seconds(last)
+    weekdays = anchor[-3:].title() if "WOM" in anchor else "Mon Tue Wed Thu Fri"
+    if anchor.startswith(("BME", "LWOM")):
+        return seconds(np.busday_offset(last, 0, "backward", weekdays))
+    return seconds(np.busday_offset(first, 0 if anchor == "BMS" else int(anchor[4]) - 1, "forward", weekdays))
