@@ -67,6 +67,17 @@ def test_rows_of_one_class_update_a_model_with_a_warning():
     assert model.labels.tolist() == ["apple", "pear"] and any("may forget" in note for note in watcher.notes)
 
 
+def test_labels_may_be_given_apart_in_one_run_and_as_a_column_in_the_other():
+    rows = fruit(60, 0)
+    features = {name: rows[name] for name in ("colour", "weight")}
+    apart, together = train_table(features, rows["kind"], epochs=20), train_table(rows, epochs=20)
+    for run in (
+        train_table(rows, target="kind", start_from=apart.model, epochs=1),
+        train_table(features, rows["kind"], start_from=together.model, epochs=1),
+    ):
+        assert run.model.evaluate(features, rows["kind"]).value == 1
+
+
 def test_a_few_rows_shift_a_regression_without_undoing_it():
     rng = np.random.default_rng(0)
     x, slopes = rng.standard_normal((420, 20)), rng.standard_normal(20)

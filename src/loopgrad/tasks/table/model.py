@@ -23,6 +23,7 @@ from loopgrad.tasks.targets.classes import Classifier
 from loopgrad.tasks.targets.predictor import Cells, Predictor
 from loopgrad.tasks.targets.regression import Regressor
 
+LABELS_NAME = "(labels)"  # the name of the column of targets that were given apart from the table
 HIDDEN_VALUES_AT_ONCE = 2**22  # rows × hidden units, which bounds the memory for a long table
 
 

@@ -27,7 +27,7 @@ from loopgrad.tasks.scaling import continued_gain, far_note, moments, reciprocal
 from loopgrad.tasks.score import Score
 from loopgrad.tasks.settings import Choices, Settings
 from loopgrad.tasks.table import updating
-from loopgrad.tasks.table.model import MODELS, TableModel, TableNet, TableRegressor
+from loopgrad.tasks.table.model import LABELS_NAME, MODELS, TableModel, TableNet, TableRegressor
 from loopgrad.tasks.targets.classes import Labelled
 from loopgrad.tasks.targets.regression import Measured, holds_labels
 from loopgrad.tasks.targets.ridge import affordable, fit_ridge
@@ -37,7 +37,6 @@ from loopgrad.tasks.task import FROM_SCRATCH, Batch, Earlier, Task, fingerprint
 # one wild cell cannot decide a row.
 LEAST_REACH = 6.0
 BEND = 2.0  # standard deviations, past which a classifier's inputs grow only as the logarithm
-LABELS_NAME = "(labels)"  # the name of the column of targets that were given apart from the table
 UPDATES = 3000  # that the default epochs add up to
 LAST_FIT_SHARE = 0.5  # of the best epoch's number
 

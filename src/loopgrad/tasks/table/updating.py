@@ -18,7 +18,7 @@ from loopgrad.readers.source import Source
 from loopgrad.readers.table import listed
 from loopgrad.tasks.continuing import as_fitted, as_layer, check_columns, with_missing_codes
 from loopgrad.tasks.model import Meta
-from loopgrad.tasks.table.model import TableNet
+from loopgrad.tasks.table.model import LABELS_NAME, TableNet
 from loopgrad.tasks.targets.classes import Labelled, unseen_levels
 from loopgrad.tasks.targets.regression import Measured
 
@@ -38,9 +38,13 @@ def read_new_rows(
     """
     layout = with_missing_codes(start.meta["layout"], missing)
     table = columns.read_like(data, layout) if isinstance(data, Source) else columns.named_like(data, layout)
+    known = [*map(table.find, layout["names"])]
+    if labels is None and target is not None and layout["target"] == LABELS_NAME:
+        # The earlier targets were given apart and have no name, so the user may name any column.
+        labels, target = table.column(target), None
+        known.append(labels)
     used = [feature["name"] for feature in start.meta["features"]]
     ignored = check_columns(table, {"--target": (target, layout["target"])}, used, ignore)
-    known = [*map(table.find, layout["names"])]
     if new := [column.name for column in table.columns if column not in known and column.name not in ignored]:
         table.note(f"{listed(new)}: left out, since the earlier model has no such column")
     if labels is None:
