@@ -71,6 +71,12 @@ def test_a_table_keeps_its_columns_and_a_list_may_have_any_lengths():
     assert not hasattr(estimator.fit(list(table), y), "n_features_in_")
 
 
+def test_the_convolutions_can_be_left_out():
+    assert (
+        not SequenceClassifier(hidden=4, epochs=1, convolutions=False).fit(*waves(8)).model_.has_convolutions
+    )
+
+
 def test_parameters_and_mistakes():
     estimator = clone(SequenceClassifier(hidden=-1).set_params(lr=0.1))
     assert is_classifier(estimator) and repr(estimator) == "SequenceClassifier(hidden=-1, lr=0.1)"

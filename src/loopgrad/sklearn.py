@@ -45,6 +45,8 @@ class SequenceClassifier(ClassifierMixin, BaseEstimator):
         lr: The learning rate.
         dropout: The rate of dropout.
         weight_decay: The optimizer's weight decay.
+        convolutions: Whether a model of numbers also reads them with random convolutions, as it does by
+            default. False gives a far smaller model.
         random_state: The seed, or a ``RandomState`` to draw it from. None draws it from NumPy's global one.
 
     Attributes:
@@ -76,12 +78,13 @@ class SequenceClassifier(ClassifierMixin, BaseEstimator):
         lr: float | None = None,
         dropout: float | None = None,
         weight_decay: float | None = None,
+        convolutions: bool | None = None,
         random_state: int | np.random.RandomState | None = 0,
     ) -> None:
         self.cell, self.hidden, self.layers = cell, hidden, layers
         self.epochs, self.batch, self.window = epochs, batch, window
         self.lr, self.dropout, self.weight_decay = lr, dropout, weight_decay
-        self.random_state = random_state
+        self.convolutions, self.random_state = convolutions, random_state
 
     def fit(self, X: ArrayLike, y: ArrayLike) -> Self:
         """Trains a new model. It holds out some of the cases to choose the best epoch.
