@@ -69,6 +69,13 @@ def unread():
 STEPS = {f.__name__: f for f in (pondering, noisy, unread, echo, read_after_writing, swap, nested)}
 
 
+def rounding_once(h, x):
+    """From an integer state, it rounds x in the first step alone."""
+    h = h.copy()
+    h[0] = x[0]
+    return h / 2, h
+
+
 def random_step(seed):
     """A random trial, its step and that step's arguments."""
     trial = generate(seed)

@@ -15,10 +15,10 @@ from examples.own_cell import MinimalGatedUnit
 from loopgrad import pytree
 from loopgrad.export import step_to_c, to_c
 from loopgrad.export.c.library import string
-from loopgrad.graph import ops
+from loopgrad.graph import check, ops
 from tests.export.compilers import SANITIZED, compile_c, run_c
 from tests.export.runtime import assert_matches
-from tests.export.steps import STEPS, normal, random_step
+from tests.export.steps import STEPS, normal, random_step, rounding_once
 from tests.support.numpy_calls import MIXING, ROWWISE, function
 
 FAST = ["-O3", "-march=native"]
@@ -258,6 +258,26 @@ def test_names_from_users_stay_text(source):
 def test_what_c_lacks_is_refused_by_name(f, name, source):
     with pytest.raises(ValueError, match=f"cannot export to C.*{name}"):
         step_to_c(lambda h, x: (h, f(x)), None, normal(2, 1, 3), source)
+    assert not list(source.parent.iterdir())
+
+
+def test_an_integer_state_may_turn_to_float_only_where_that_changes_nothing(source):
+    init, xs = np.ones(2, np.int64), normal(4, 2, dtype=np.float64)
+    with pytest.raises(ValueError, match="dtype changes what the first step computes"):
+        step_to_c(rounding_once, init, xs, source, batched=False)
+
+    def leaky(h, x):
+        return 0.9 * h + x, h + x
+
+    step_to_c(leaky, init, xs, source, batched=False)
+    assert_matches(run_c(source, xs), lg.scan(leaky, init, xs)[1])
+
+
+def test_a_malformed_graph_is_never_written(source, monkeypatch):
+    monkeypatch.setattr(check, "checks_every_rewrite", False)  # as for users
+    narrow_add = dataclasses.replace(ops.ADD, infer=lambda a, b: (a.shape, a.dtype))
+    with pytest.raises(check.InvalidGraph):
+        step_to_c(lambda h, x: (h, narrow_add(x[:1], x)), None, normal(2, 3), source, batched=False)
     assert not list(source.parent.iterdir())
 
 

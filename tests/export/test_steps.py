@@ -14,7 +14,7 @@ from loopgrad import pytree
 from loopgrad.export import function_to_onnx, step_to_onnx, to_onnx
 from loopgrad.graph import ops
 from tests.export.runtime import assert_matches, operators, run
-from tests.export.steps import STEPS, normal, random_step
+from tests.export.steps import STEPS, normal, random_step, rounding_once
 from tests.support.numpy_calls import MIXING, ROWWISE, function
 
 LAYERS = {
@@ -302,6 +302,8 @@ def test_mistakes():
         step_to_onnx(lambda h, x: (h, x), normal(5), normal(4, 3))
     with pytest.raises(ValueError, match="must work for any number"):
         step_to_onnx(lambda h, x: (h * normal(4, 3), x), normal(4, 3), normal(2, 4, 3))
+    with pytest.raises(ValueError, match="dtype changes what the first step computes"):
+        step_to_onnx(rounding_once, np.ones(2, np.int64), normal(4, 2), batched=False)
     with pytest.raises(TypeError, match="function_to_onnx"):
         to_onnx(lg.nn.Linear(2, 2))
 

@@ -15,8 +15,13 @@ from typing import TypeAlias
 import numpy as np
 
 from loopgrad.autodiff.masking import Spare, without_lengths, zeros_for_xs
+from loopgrad.autodiff.promotion import promotion_matters
+from loopgrad.autodiff.scan_args import Request, ScanResult
 from loopgrad.autodiff.scan_op import SCAN
+from loopgrad.autodiff.scanning import compiled, intercept, run_traced
+from loopgrad.autodiff.step_tracing import trace_step
 from loopgrad.graph import numerics, ops
+from loopgrad.graph.check import check_graph
 from loopgrad.graph.core import CONSTANT, ITEM, Graph, Node, Op, Value, placeholder
 from loopgrad.graph.loop import Loop, LoopBuilder, Role
 from loopgrad.graph.numpy_api.operands import operand
@@ -54,12 +59,30 @@ def trace(f: Callable[..., Sequence[Value]], examples: Sequence[Value]) -> Graph
     return to_graph(with_array_results, examples, fixed=True, keeps_loops=True)[0]
 
 
+def scan_as_one_loop(request: Request) -> ScanResult:
+    """Runs an outermost scan as usual, unless its first step would be peeled off (``autodiff.promotion``).
+
+    An exported stream has one type for its state, and cannot tell its first step from the others.
+    """
+    with intercept(None):
+        try:
+            traced = trace_step(request)
+        except NeedsValues:
+            return compiled(request)  # which tries a Python loop
+        if promotion_matters(request, traced):
+            raise Refused(
+                "a state whose dtype changes what the first step computes, such as one that starts real and "
+                "turns complex; give the first state the dtype that the step returns"
+            )
+        return run_traced(request, traced)
+
+
 def lower(graph: Graph, is_known: Callable[[Node], bool], replacements: Replacements) -> Graph:
     """Rewrites a graph, and the step of every scan in it, into a format's operations.
 
     Complex values become pairs of real ones, and empty arrays become constants. An operation takes its entry
     in ``replacements``, or else its own decomposition unless it ``is_known`` to the format. One that has
-    neither stays, for the format's writer to write or to refuse.
+    neither stays, for the format's writer to write or to refuse. The result has passed the graph checker.
     """
     if any(map(is_complex, graph.inputs + graph.outputs)):
         raise Refused("a complex input or output of a function; pass z.real and z.imag, and join them inside")
@@ -79,6 +102,7 @@ def lower(graph: Graph, is_known: Callable[[Node], bool], replacements: Replacem
             loop = node.params["loop"]
             lowered_loop = loop.with_step(lower(loop.step, is_known, replacements))
             node.params = {"loop": lowered_loop, "steps": node.params["steps"]}
+    check_graph(graph)  # exported code trusts these shapes, as our own machine code does
     return graph
 
 

@@ -13,8 +13,16 @@ import numpy as np
 
 from loopgrad import pytree
 from loopgrad.autodiff.scan_op import SCAN
+from loopgrad.autodiff.scanning import intercept
 from loopgrad.export.c.expressions import has_own_code
-from loopgrad.export.program import Replacements, lower, plain_scan, trace, unguarded_product
+from loopgrad.export.program import (
+    Replacements,
+    lower,
+    plain_scan,
+    scan_as_one_loop,
+    trace,
+    unguarded_product,
+)
 from loopgrad.export.streams import Stream, named_leaves
 from loopgrad.graph import ops
 from loopgrad.graph.core import Graph, Node, Value
@@ -58,7 +66,8 @@ def trace_one_step(stream: Stream) -> OneStep:
 
     # A step may widen its state, say from int to float. C needs one type, so trace until none widens.
     while True:
-        graph = trace(step, [*state.values(), *x_leaves.values()])
+        with intercept(scan_as_one_loop):
+            graph = trace(step, [*state.values(), *x_leaves.values()])
         dtypes = [np.result_type(old.dtype, new.dtype) for old, new in zip(state.values(), graph.outputs)]
         if dtypes == [leaf.dtype for leaf in state.values()]:
             break

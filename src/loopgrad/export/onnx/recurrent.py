@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from loopgrad.autodiff.scan_args import Request
-from loopgrad.autodiff.scanning import compiled, intercept
+from loopgrad.export.program import scan_as_one_loop
 from loopgrad.graph.core import Node, Op, Shape, Value
 from loopgrad.graph.tracer import Tracer
 from loopgrad.nn.cells import GRUCell, LSTMCell, RNNCell, StandardCell
@@ -41,12 +41,11 @@ RECURRENT = Op("recurrent", NotImplemented, _result_types, linearize=NotImplemen
 
 
 def scan_for_onnx(request: Request) -> tuple[PyTree, PyTree]:
-    """The final state and the ys of a scan: from ``RECURRENT`` where it fits, and otherwise as usual."""
+    """The final state and the ys of a scan: from ``RECURRENT`` where it fits, and otherwise as a loop."""
     cell = getattr(request.step, "__self__", None)
     if isinstance(cell, StandardCell) and _fits_operator(cell, request):
         return _as_operator(cell, request)
-    with intercept(None):
-        return compiled(request)
+    return scan_as_one_loop(request)
 
 
 def _fits_operator(cell: StandardCell, request: Request) -> bool:
