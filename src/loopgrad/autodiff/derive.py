@@ -9,21 +9,26 @@ This is backpropagation through time as a rewrite of graphs. A ``Loop`` comes in
 The backward loop runs the other way in time. It carries the cotangents of the carries, stacks those of the
 xs and sums those of the consts. A **residual** is a value of the forward step that the backward step needs.
 Expensive ones are saved for every step, and cheap ones are recomputed from those.
+
+Where ``liveness.py`` needs masks, those that are not all true get ports of their own beside the cotangents.
 """
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
 
 from loopgrad.autodiff.hoisting import stepping
+from loopgrad.autodiff.liveness import ALL, NONE, Liveness, LoopMasks, Mask, either, port_shape, step_shape
 from loopgrad.autodiff.tape import Tape, backward_pass, is_float
 from loopgrad.graph import ops
-from loopgrad.graph.core import CONSTANT, ITEM, Graph, Node, Op, Value, ancestors, evaluate
+from loopgrad.graph.core import CONSTANT, ITEM, Graph, Node, Op, Shape, Value, ancestors, evaluate
 from loopgrad.graph.loop import Loop, Name, Port, Role, with_nodes
+from loopgrad.graph.numpy_api.operands import broadcast, cast
 from loopgrad.graph.rows import Rows, RowsInteract, reachable
 from loopgrad.graph.trace import Trace, to_graph
 from loopgrad.graph.tracer import Tracer
@@ -31,7 +36,13 @@ from loopgrad.graph.tracer import Tracer
 MOST_TERMS = 64  # into which the cotangent of one const is split
 MOST_RECOMPUTED = 32  # operations that the backward step may spend to avoid saving one residual
 
-_MARK = Op("mark", NotImplemented, NotImplemented, lambda i, g, y, x, *, marker: np.where(marker, g, 0))
+_MARK = Op(
+    "mark",
+    NotImplemented,
+    NotImplemented,
+    lambda i, g, y, x, *, marker: np.where(marker, g, 0),
+    elementwise=True,
+)
 """The identity, on a tape only. Its derivative ties the cotangent to the rows: see ``run_marked``."""
 
 
@@ -41,6 +52,7 @@ class Source(Enum):
     OPERAND = auto()  # of the forward loop
     RESULT = auto()  # of the forward loop: a residual
     COTANGENT = auto()  # of one of the forward loop's results
+    MASK = auto()  # the live entries of such a cotangent
     MARKER = auto()  # True for each step and row: see ``run_marked``
 
 
@@ -58,12 +70,26 @@ class Backward:
     Attributes:
         loop: The backward loop.
         feeds: Where the operand of each of its inputs comes from.
-        targets: For each of its results, the name of the forward input to whose cotangent it adds.
+        targets: For each of its results, the forward input to whose cotangent or mask it adds. An input
+            whose mask was asked for and is not among these is live throughout.
     """
 
     loop: Loop
     feeds: list[Feed]
-    targets: list[Name]
+    targets: list[Feed]
+
+
+class _BackwardStep(NamedTuple):
+    """One traced backward step. Everything is keyed by the names of the forward loop's ports."""
+
+    given: dict[Name, Node]
+    """A placeholder for the cotangent of each seeded output."""
+    cotangents: dict[Name, Node]
+    """The cotangent that follows for each input that they reach."""
+    given_masks: dict[Name, Node]
+    """A placeholder for the mask of each seeded output that is not live throughout."""
+    masks: dict[Name, list[Mask]]
+    """For each input that was asked for, masks whose union is its own."""
 
 
 class Derivative:
@@ -78,13 +104,14 @@ class Derivative:
         forward: The loop with the residuals as further outputs.
         unsaved: The forward loop without those. Unlike ``loop``, it runs the ``fwd`` of custom functions.
         saved_bytes: The size of the residuals of one step.
+        is_singular: Whether the step differentiates an operation that has singular points, such as ``sqrt``.
     """
 
     def __init__(self, loop: Loop, wanted: Sequence[bool]) -> None:
         self.loop = loop
         self.wanted = active_inputs(loop, wanted)
         self._sources = _cotangent_sources(loop)
-        self._backward_loops: dict[tuple[bool, ...], Backward] = {}
+        self._backward_loops: dict[Hashable, Backward] = {}
 
         self._trace = Trace(fixed=True)
         self._trace.watcher = None
@@ -101,8 +128,9 @@ class Derivative:
         outputs = with_nodes(loop.with_axes(loop.outputs), nodes)
         self.unsaved = replace(loop, inputs=inputs, outputs=outputs, axes_given=True)
 
-        _, cotangents = self._backward_pass([y for y in outputs if y.name in self._taped_outputs])
-        self._residuals = _choose_residuals(self.unsaved, list(cotangents.values()))
+        self.is_singular = bool(Liveness(self._tape.nodes).exposed)
+        step = self._backward_pass([y for y in outputs if y.name in self._taped_outputs])
+        self._residuals = _choose_residuals(self.unsaved, list(step.cotangents.values()))
         # A y that is also a residual is not saved twice. Only floats are out of the user's reach, on a tape.
         stacked = {y.node: y.name for y in self.unsaved.ys if is_float(y.node)}
         saved = [Port(node, Role.SAVED) for node in self._residuals if node not in stacked]
@@ -125,27 +153,72 @@ class Derivative:
         self._tape.nodes.append(node)
         return Tracer(self._tape, node)
 
-    def _backward_pass(self, outputs: Sequence[Port]) -> tuple[dict[Name, Node], dict[Name, Node]]:
+    def _backward_pass(
+        self,
+        outputs: Sequence[Port],
+        mask_shapes: dict[Name, Shape] | None = None,
+        asked: Collection[Name] = (),
+    ) -> _BackwardStep:
         """Trace one backward step.
 
-        Returns:
-            A placeholder for the cotangent of each of ``outputs``, and the cotangent that follows for each
-            input that they reach, both by name.
+        Args:
+            outputs: The outputs that have cotangents.
+            mask_shapes: The shapes of their masks, for those that are not live throughout. With None the step
+                takes no masks, and a cotangent is live wherever it is not 0.
+            asked: The inputs whose masks are wanted.
         """
         given = {y.name: self._trace.input(y.node.shape, y.node.dtype) for y in outputs}
-        seeds = [(self._taped_outputs[name], g) for name, g in given.items() if name in self._taped_outputs]
-        found = backward_pass(self._tape.nodes, seeds, list(self._taped_inputs.values()))
-        cotangents = {
-            name: self._trace.node(g) for name, g in zip(self._taped_inputs, found) if g is not None
+        given_masks = {
+            name: self._trace.input(shape, ops.BOOL) for name, shape in (mask_shapes or {}).items()
         }
-        return {name: g.node for name, g in given.items()}, cotangents
+        seeded = {name: self._taped_outputs[name] for name in given if name in self._taped_outputs}
+        exposed = {name: node for name, node in self._taped_inputs.items() if name in asked}
+        liveness = None
+        if mask_shapes is not None:
+            liveness = Liveness(self._tape.nodes, exposed.values())
+            for name, node in seeded.items():
+                liveness.add(node, given_masks.get(name, ALL))
+        seeds = [(node, given[name]) for name, node in seeded.items()]
+        found = backward_pass(self._tape.nodes, seeds, list(self._taped_inputs.values()), liveness=liveness)
+        return _BackwardStep(
+            {name: g.node for name, g in given.items()},
+            {name: self._trace.node(g) for name, g in zip(self._taped_inputs, found) if g is not None},
+            {name: mask.node for name, mask in given_masks.items()},
+            {name: liveness.pop_terms(node) for name, node in exposed.items()} if liveness else {},
+        )
 
-    def backward(self, present: tuple[bool, ...]) -> Backward:
-        """The backward loop for when only the outputs that are ``present`` have cotangents."""
-        if present not in self._backward_loops:
+    def _backward_pass_with_masks(self, seeded: Sequence[Port], masks: LoopMasks) -> _BackwardStep:
+        """Trace a backward step that takes and gives masks.
+
+        A carry's mask must have one shape in every step. It starts as narrow as the given one, and the step
+        is traced again until none comes out wider than it went in.
+        """
+        ports = self.forward.with_axes(seeded)
+        given = {y: masks.given.get(y.name, NONE) for y in ports}
+        shapes = {y.name: port_shape(y, step_shape(mask, y)) for y, mask in given.items() if mask is not ALL}
+        carries = [y for y in ports if y.role is Role.CARRY]
+        while True:
+            step = self._backward_pass(seeded, shapes, masks.asked | {y.name for y in carries})
+            widened = dict(shapes)
+            for y in carries:
+                mask = reduce(either, step.masks[y.name], NONE)
+                if mask is not ALL:
+                    widened[y.name] = port_shape(y, shapes.get(y.name, ()), mask.shape)
+            if widened == shapes:
+                return step
+            shapes = widened
+
+    def backward(self, present: tuple[bool, ...], masks: LoopMasks | None = None) -> Backward:
+        """The backward loop for when only the outputs that are ``present`` have cotangents, with these
+        masks."""
+        key: Hashable = present
+        if masks is not None:
+            given = [(y, masks.given.get(y.name, NONE)) for y in self.loop.outputs]
+            key = (present, masks.asked, *[None if mask is ALL else step_shape(mask, y) for y, mask in given])
+        if key not in self._backward_loops:
             with stepping(None):  # this trace may be older than the step that asks
-                self._backward_loops[present] = self._derive_backward(present)
-        return self._backward_loops[present]
+                self._backward_loops[key] = self._derive_backward(present, masks)
+        return self._backward_loops[key]
 
     def _outputs_with_cotangents(self, present: tuple[bool, ...]) -> list[Port]:
         """The forward loop's outputs that get a cotangent: from outside, or a carry from the next step."""
@@ -158,11 +231,16 @@ class Derivative:
                 names.add(new.name)
         return [y for y in self.forward.outputs if y.name in names]
 
-    def _derive_backward(self, present: tuple[bool, ...]) -> Backward:
+    def _derive_backward(self, present: tuple[bool, ...], masks: LoopMasks | None) -> Backward:
         seeded = self._outputs_with_cotangents(present)
-        placeholders, cotangents = self._backward_pass(seeded)
-        outputs, targets = self._backward_outputs(seeded, cotangents)
-        feeds = self._backward_inputs(seeded, placeholders, [y.node for y in outputs])
+        traced = (
+            self._backward_pass(seeded) if masks is None else self._backward_pass_with_masks(seeded, masks)
+        )
+        targets = self._backward_outputs(seeded, traced.cotangents)
+        if masks is not None:
+            targets |= self._mask_outputs(traced, masks.asked, [y.node for y in targets])
+        outputs = list(targets)
+        feeds = self._backward_inputs(seeded, traced, outputs)
 
         # The residuals are inner nodes of the trace. Tracing again from them turns them into placeholders.
         inputs = list(feeds.values())
@@ -176,15 +254,13 @@ class Derivative:
         )
         _check_rows(back)
         feed_named = {port.name: feed for feed, port in feeds.items()}
-        return Backward(back, [feed_named[port.name] for port in back.inputs], back.results(targets))
+        target_named = {port.name: target for port, target in targets.items()}
+        return Backward(back, [feed_named[port.name] for port in back.inputs], back.results(target_named))
 
-    def _backward_outputs(
-        self, seeded: Sequence[Port], cotangents: dict[Name, Node]
-    ) -> tuple[list[Port], dict[Name, Name]]:
-        """The outputs of the backward step, and by their names the forward input that each adds to."""
+    def _backward_outputs(self, seeded: Sequence[Port], cotangents: dict[Name, Node]) -> dict[Port, Feed]:
+        """The outputs of the backward step for cotangents, and the forward input that each adds to."""
         carried = {y.name for y in seeded if y.role is Role.CARRY}
-        outputs: list[Port] = []
-        targets: dict[Name, Name] = {}
+        targets: dict[Port, Feed] = {}
         for x in self.forward.inputs:
             if x.role is Role.CARRY and x.name in carried:
                 g = cotangents.get(x.name) or self._trace.node(ops.zeros(x.node.shape, x.node.dtype))
@@ -196,17 +272,48 @@ class Derivative:
                 ports = [Port(term, Role.TOTAL) for term in _terms(cotangents[x.name])]
             else:
                 continue
-            outputs += ports
-            targets |= {port.name: x.name for port in ports}
-        return outputs, targets
+            targets |= dict.fromkeys(ports, Feed(Source.COTANGENT, x.name))
+        return targets
+
+    def _mask_outputs(
+        self, step: _BackwardStep, asked: Collection[Name], others: list[Node]
+    ) -> dict[Port, Feed]:
+        """The outputs of the backward step for masks: those asked for, and the carried ones that are read."""
+        targets: dict[Port, Feed] = {}
+        carried: dict[Node, tuple[Port, Feed]] = {}  # by the placeholder that each replaces
+        for x in self.forward.with_axes(self.forward.inputs):
+            terms, target = step.masks.get(x.name), Feed(Source.MASK, x.name)
+            if terms is None:
+                continue
+            if x.role is Role.CONST:  # each use counts its live steps apart, as for the cotangent
+                counts = [cast(term, np.dtype(np.float32)) for term in terms or [NONE] if term is not ALL]
+                targets |= {Port(self._trace.node(count), Role.TOTAL): target for count in counts}
+                continue
+            mask = reduce(either, terms, NONE)
+            if x.role is Role.X and (mask is not ALL or self.loop.masked):  # no padded step is live
+                mask = broadcast(mask, port_shape(x, mask.shape))
+                targets[Port(self._trace.node(mask), Role.Y, x.axis)] = target
+            elif x.role is Role.CARRY and x.name in step.given_masks:
+                old = step.given_masks[x.name]
+                new = Port(self._trace.node(broadcast(mask, old.shape)), Role.CARRY, x.axis, target)
+                carried[old] = new, target
+                if x.name in asked:
+                    targets[new] = target
+
+        def read_by(node: Node) -> Sequence[Node]:
+            return [carried[node][0].node] if node in carried else node.args
+
+        read = ancestors([*others, *[y.node for y in targets]], self._residuals, read_by)
+        return targets | dict(carried[node] for node in read if node in carried)
 
     def _backward_inputs(
-        self, seeded: Sequence[Port], placeholders: dict[Name, Node], outputs: list[Node]
+        self, seeded: Sequence[Port], step: _BackwardStep, outputs: list[Port]
     ) -> dict[Feed, Port]:
         """The inputs of the backward step: the cotangents, and whatever else ``outputs`` read."""
         forward = self.forward
-        needed = ancestors(outputs, self._residuals)
-        used = {*outputs, *needed, *[arg for node in needed for arg in node.args]}
+        results, output_names = [y.node for y in outputs], {y.name for y in outputs}
+        needed = ancestors(results, self._residuals)
+        used = {*results, *needed, *[arg for node in needed for arg in node.args]}
         inputs: dict[Feed, Port] = {}
 
         def add(feed: Feed, node: Node, role: Role, axis: int | None = None) -> None:
@@ -216,11 +323,14 @@ class Derivative:
             if const.node in used:
                 add(Feed(Source.OPERAND, const.name), const.node, Role.CONST)
         for y in seeded:
-            feed = Feed(Source.COTANGENT, y.name)
             if y.role is Role.TOTAL:
-                add(feed, placeholders[y.name], Role.CONST)
+                role, axis = Role.CONST, None
             else:
-                add(feed, placeholders[y.name], Role.X if y.role.is_stacked else Role.CARRY, forward.axis(y))
+                role, axis = Role.X if y.role.is_stacked else Role.CARRY, forward.axis(y)
+            add(Feed(Source.COTANGENT, y.name), step.given[y.name], role, axis)
+            feed, mask = Feed(Source.MASK, y.name), step.given_masks.get(y.name)
+            if mask is not None and (mask in used or feed in output_names):
+                add(feed, mask, role, axis)
         for x in forward.xs:
             if x.node in used:
                 add(Feed(Source.OPERAND, x.name), x.node, Role.X, forward.axis(x))

@@ -19,11 +19,29 @@ from loopgrad import compiler
 from loopgrad.autodiff import truncation
 from loopgrad.autodiff.derive import Derivative, Source, derivative
 from loopgrad.autodiff.hoisting import Unhoisted
-from loopgrad.autodiff.tape import Cotangents, Linearized
+from loopgrad.autodiff.liveness import (
+    ALL,
+    NONE,
+    LoopMasks,
+    LoopPullback,
+    Mask,
+    as_operand,
+    either,
+    nonzero,
+    port_shape,
+    step_shape,
+)
+from loopgrad.autodiff.tape import Cotangents
 from loopgrad.graph import ops
 from loopgrad.graph.core import Op, Value
-from loopgrad.graph.loop import LENGTHS, Loop, Name
+from loopgrad.graph.loop import LENGTHS, Loop, Name, Port, Role
+from loopgrad.graph.numpy_api.operands import broadcast
 from loopgrad.graph.source import warn
+
+Linearized = tuple[list[Value], LoopPullback]
+"""The results of a loop, and their pullback."""
+Pulled = tuple[Cotangents, dict[Name, Mask]]
+"""The cotangent of each operand of a loop, and by name the liveness masks that were asked for."""
 
 
 def warn_not_compiled(reason: str) -> None:
@@ -43,10 +61,10 @@ def _linearize(
     forward = derived.forward
     results = forward.named_results(SCAN(*operands, loop=forward, steps=steps, memory=memory))
 
-    def pullback(gs: Cotangents) -> Cotangents:
-        back = derived.backward(tuple(g is not None for g in gs))
+    def pullback(gs: Cotangents, masks: LoopMasks | None) -> Pulled:
+        back = derived.backward(tuple(g is not None for g in gs), masks)
         if not back.targets:
-            return [None] * len(operands)
+            return [None] * len(operands), {}
         if (reason := compiler.unsupported_reason(back.loop)) and not compiler.unsupported_reason(loop):
             warn_not_compiled(f"in its derivative {reason}")
 
@@ -59,6 +77,9 @@ def _linearize(
                 args.append(results[name])
             elif source is Source.MARKER:
                 args.append(ops.BROADCAST(np.True_, shape=(steps, *port.node.shape)))
+            elif source is Source.MASK:
+                assert masks is not None
+                args.append(as_operand(masks.given.get(name, NONE), port, steps))
             elif cotangents[name] is None:  # a carry whose final value is not used
                 args.append(ops.zeros(port.node.shape, port.node.dtype))
             else:
@@ -67,11 +88,16 @@ def _linearize(
             args.append(named_operands[LENGTHS])
 
         found: dict[Name, Value | None] = dict.fromkeys(named_operands)
-        for name, g in zip(back.targets, SCAN(*args, loop=back.loop, steps=steps, memory=memory)):
-            found[name] = _add(found[name], g)
-        return loop.operands(found)
+        live: dict[Name, Mask] = {}
+        for (kind, name), y in zip(back.targets, SCAN(*args, loop=back.loop, steps=steps, memory=memory)):
+            if kind is Source.MASK:
+                live[name] = either(live.get(name, NONE), nonzero(y))
+            else:
+                found[name] = _add(found[name], y)
+        asked = [] if masks is None else [name for name in masks.asked if found[name] is not None]
+        return loop.operands(found), {name: live.get(name, ALL) for name in asked}
 
-    return loop.results(results), pullback
+    return loop.results(results), LoopPullback(pullback, derived.is_singular)
 
 
 def _linearize_truncated(
@@ -84,11 +110,12 @@ def _linearize_truncated(
     )
     results, counted_pullback = _linearize(wanted, *more_operands, loop=counted, steps=steps, memory=memory)
 
-    def pullback(gs: Cotangents) -> Cotangents:
-        found = counted_pullback(counted.results(loop.named_results(gs) | {truncation.COUNT: None}))
-        return loop.operands(counted.named_operands(found))
+    def pullback(gs: Cotangents, masks: LoopMasks | None) -> Pulled:
+        gs = counted.results(loop.named_results(gs) | {truncation.COUNT: None})
+        found, live = counted_pullback.pull(gs, masks)
+        return loop.operands(counted.named_operands(found)), live
 
-    return loop.results(counted.named_results(results)), pullback
+    return loop.results(counted.named_results(results)), LoopPullback(pullback, counted_pullback.is_singular)
 
 
 def _add(a: Value | None, b: Value | None) -> Value | None:
@@ -143,19 +170,24 @@ def _linearize_in_stretches(
         ys_by_stretch.append(ys)
         totals_by_stretch.append(totals)
 
-    def pull_stretch(stretch: range, checkpoint: list[Value], gs: Cotangents) -> Cotangents:
+    def pull_stretch(
+        stretch: range, checkpoint: list[Value], gs: Cotangents, masks: LoopMasks | None
+    ) -> Pulled:
         """Run one stretch again, and pull back through it. Its residuals are freed on return."""
         own = operands_of(stretch, checkpoint)
         _, pull = _linearize(derived.wanted, *own, loop=loop, steps=len(stretch), memory=half)
-        return pull(gs)
+        return pull.pull(gs, masks)
 
-    def pullback(gs: Cotangents) -> Cotangents:
+    def pullback(gs: Cotangents, masks: LoopMasks | None) -> Pulled:
+        live_by_stretch: list[dict[Name, Mask]] = []
         g_state, g_ys, g_totals = loop.split_outputs(gs)
         g_consts: list[Value | None] = [None] * len(consts)
         g_xs_by_stretch = []
         for stretch, checkpoint in zip(reversed(stretches), reversed(checkpoints)):
             own_g_ys = [None if g is None else g[stretch.start : stretch.stop] for g in g_ys]
-            found = pull_stretch(stretch, checkpoint, [*g_state, *own_g_ys, *g_totals])
+            own_masks = masks and _masks_of_stretch(loop, masks, stretch, live_by_stretch)
+            found, live = pull_stretch(stretch, checkpoint, [*g_state, *own_g_ys, *g_totals], own_masks)
+            live_by_stretch.append(live)
             terms, g_state, g_xs = loop.split_inputs(found)
             g_consts = list(map(_add, g_consts, terms))
             for i, is_wanted in enumerate(loop.split_inputs(derived.wanted).xs):
@@ -163,11 +195,37 @@ def _linearize_in_stretches(
                     g_xs[i] = ops.zeros((len(stretch), *xs[i].shape[1:]), xs[i].dtype)
             g_xs_by_stretch.append(g_xs)
         g_xs = [joined(parts) for parts in zip(*reversed(g_xs_by_stretch))]
-        return loop.operands({LENGTHS: None} | loop.named_operands([*g_consts, *g_state, *g_xs]))
+        found = loop.operands({LENGTHS: None} | loop.named_operands([*g_consts, *g_state, *g_xs]))
+        asked = [x for x in loop.inputs if masks and x.name in masks.asked]
+        return found, {x.name: whole_mask(x, live_by_stretch[::-1]) for x in asked}
+
+    def whole_mask(x: Port, live_by_stretch: list[dict[Name, Mask]]) -> Mask:
+        """The mask of an operand, from those that the stretches gave, in the order in which they ran."""
+        parts = [live.get(x.name, NONE) for live in live_by_stretch]
+        if x.role is Role.CARRY or all(part is ALL for part in parts):
+            return parts[0]
+        if x.role is Role.CONST:
+            return functools.reduce(either, parts)
+        shape = port_shape(x, *[step_shape(part, x) for part in parts])
+        return joined([broadcast(part, (len(stretch), *shape)) for part, stretch in zip(parts, stretches)])
 
     ys = [joined(parts) for parts in zip(*ys_by_stretch)]
     totals = [functools.reduce(ops.ADD, parts) for parts in zip(*totals_by_stretch)]
-    return [*state, *ys, *totals], pullback
+    return [*state, *ys, *totals], LoopPullback(pullback, derived.is_singular)
+
+
+def _masks_of_stretch(
+    loop: Loop, masks: LoopMasks, stretch: range, later: list[dict[Name, Mask]]
+) -> LoopMasks:
+    """The masks for pulling back through one stretch, given what the ``later`` stretches gave."""
+    given = dict(masks.given)
+    for y in loop.ys:
+        mask = given.get(y.name, NONE)
+        if len(mask.shape) > len(y.node.shape) and mask.shape[0] > 1:  # it varies with time
+            given[y.name] = mask[stretch.start : stretch.stop]
+    if later:
+        given |= {carry.name: later[-1].get(carry.name, NONE) for carry in loop.carries}
+    return LoopMasks(given, masks.asked | {carry.name for carry in loop.carries})
 
 
 SCAN: Op = Unhoisted(

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from loopgrad.autodiff.liveness import Liveness, nonzero
 from loopgrad.graph import numerics, ops
 from loopgrad.graph.core import CONSTANT, INPUT, ITEM, Node, Op, Shape, Value, constant
 from loopgrad.graph.numpy_api.operands import conjugate, reshaped
@@ -245,6 +246,7 @@ def backward_pass(
     seeds: Iterable[tuple[Node, Value]],
     inputs: Sequence[Node],
     keep: dict[Node, Value] | None = None,
+    liveness: Liveness | None = None,
 ) -> list[Value | None]:
     """Backpropagate through the nodes of a tape.
 
@@ -253,25 +255,33 @@ def backward_pass(
         seeds: Pairs of a node and its cotangent to start from, such as the loss and 1.
         inputs: The nodes whose cotangents are wanted.
         keep: If given, it is filled with the cotangent of each of ``nodes`` that has one.
+        liveness: The masks to follow, with those of the seeds already added. By default a seed is live
+            wherever it is not 0.
 
     Returns:
         The cotangent of each input, or None where no seed depends on it.
     """
     sums = _CotangentSums()
     with np.errstate(all="ignore"):  # slopes may be infinite where no cotangent meets them
+        masks = liveness or Liveness(nodes)
         for node, g in seeds:
             sums.add(node, g)
+            if liveness is None and node in masks.exposed:
+                masks.add(node, nonzero(g))
         for node in reversed(nodes):
             if (g := sums.pop(node)) is None:
                 continue
             if keep is not None:
                 keep[node] = g
+            is_exposed = node in masks.exposed
             if node.op is ITEM:
                 sums.add_item(node, g)
-            elif _is_small_look_up(node, g):
+                if is_exposed:
+                    masks.pull_item(node)
+            elif not is_exposed and _is_small_look_up(node, g):
                 sums.add_look_up(node, g)
             else:
-                for arg, part in contributions(node, g):
+                for arg, part in masks.pull(node, g, contributions) if is_exposed else contributions(node, g):
                     if arg.op is not CONSTANT:
                         sums.add(arg, part)
         return [sums.pop(node) for node in inputs]

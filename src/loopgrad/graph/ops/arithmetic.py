@@ -90,13 +90,23 @@ FLOOR_DIVIDE = elementwise("floor_divide", np.floor_divide, None, None)
 REMAINDER = elementwise(
     "remainder", np.remainder, lambda g, y, a, b: g, lambda g, y, a, b: scale(g, -(a // b))
 )
+
+
+def _singular_base(y: Array, a: Array, b: Array) -> Array | None:
+    """Where ``a**b`` has an infinite slope for ``a``. None if the exponent is known to rule that out."""
+    is_steep = (b.real < 1) & (b != 0)
+    if isinstance(is_steep, np.ndarray | np.generic) and not is_steep.any():
+        return None
+    return (a == 0) & is_steep
+
+
 POWER = elementwise(
     "power",
     np.power,
     lambda g, y, a, b: scale(g, b * a ** np.where((a == 0) & (b == 0), 1, b - 1)),
     lambda g, y, a, b: scale(g, y * np.log(np.where(a == 0, 1, a))),
     save_for_backward=True,
-    singular=per_argument(lambda y, a, b: (a == 0) & (b.real < 1) & (b != 0), None),
+    singular=per_argument(_singular_base, None),
 )
 
 
