@@ -103,6 +103,7 @@ def test_with_lengths_each_row_carries_a_key():
         (lambda: random.normal(random.split(KEY)), r"\(2, 2\).*vmap"),
         (lambda: random.normal(KEY, (), int), "float32 or float64"),
         (lambda: random.normal(KEY, (2**20, 2**20)), "at most"),
+        (lambda: random.fold_in(KEY, 2**64), "only numbers"),
         (lambda: random.bernoulli(KEY, 1.5), "between 0 and 1"),
         (lambda: random.bernoulli(KEY, np.ones(3), (2,)), "broadcast"),
     ],
@@ -110,3 +111,59 @@ def test_with_lengths_each_row_carries_a_key():
 def test_mistakes(call, pattern):
     with refused(pattern):
         call()
+
+
+def in_a_step(f):
+    return lambda *args: lg.scan(lambda _, x: (None, f(*x)), None, tuple(np.asarray(x)[None] for x in args))[
+        1
+    ][0]
+
+
+WAYS = pytest.mark.parametrize("way", [lambda f: f, lg.jit, in_a_step], ids=["eager", "jit", "in a step"])
+
+
+@WAYS
+def test_a_uniform_number_of_zero_is_no_hit_for_a_tiny_probability(way):
+    n = 1 << 15
+    key = random.key(46)
+    assert random.uniform(key, n).min() == 0
+    assert not way(lambda key: random.bernoulli(key, 1e-10, n))(key).any()
+    assert way(lambda key: random.bernoulli(key, 2.0**-23, n))(key).sum() == 1
+
+
+@WAYS
+@pytest.mark.parametrize(("low", "high"), [(1000, 1001), (2**24 - 4, 2**24), (-3e38, 3e38)])
+def test_uniform_numbers_stay_below_maxval(way, low, high):
+    u = way(lambda key: random.uniform(key, 100_000, minval=low, maxval=high))(KEY)
+    assert low <= u.min() and u.max() < high
+    quarters = np.histogram(u.astype(float), 4, (low, high))[0] / u.size
+    assert quarters == pytest.approx([0.25] * 4, abs=0.01)
+
+
+def test_uniform_numbers_are_differentiated_by_their_bounds():
+    gradient = lg.grad(lambda high: random.uniform(KEY, 1000, minval=2**24 - 4, maxval=high).sum())
+    assert gradient(np.float32(2**24)) == pytest.approx(random.uniform(KEY, 1000).sum())
+
+
+@WAYS
+def test_each_number_of_64_bits_folds_into_a_key_of_its_own(way):
+    numbers = [0, 1, 2**32 - 1, 2**32, 2**32 + 1, 2**62, -1]
+    keys = [way(random.fold_in)(KEY, n).tolist() for n in numbers]
+    assert keys == [random.fold_in(KEY, n).tolist() for n in numbers]
+    assert len(set(map(tuple, keys))) == len(numbers)
+
+
+@WAYS
+def test_probabilities_and_logits_that_mean_nothing_are_refused(way):
+    for logits in ([0, np.nan, 1], [-np.inf] * 3):
+        with pytest.raises(ValueError, match="NaN, or be -inf"):
+            way(random.categorical)(KEY, np.array([logits, [0, 0, 0]]))
+    for p in (np.nan, 1.5):
+        with pytest.raises(ValueError, match="between 0 and 1"):
+            way(random.bernoulli)(KEY, np.array([0.5, p]))
+
+
+@pytest.mark.parametrize("size", [1e9, np.inf])
+def test_equal_logits_are_drawn_equally_at_any_size(size):
+    picks = random.categorical(KEY, np.tile(np.float32([size, 0, size]), (4000, 1)))
+    assert np.bincount(picks) / 4000 == pytest.approx([0.5, 0, 0.5], abs=0.03)

@@ -56,7 +56,7 @@ def key(seed: ArrayLike) -> Array:
     bits = operand(np.uint64(seed) if type(seed) is int and 2**63 <= seed < 2**64 else seed)
     if bits.shape or bits.dtype.kind not in "iu":
         raise TypeError(f"a seed is one whole number, not {seed!r}")
-    return _as_keys(bits.astype(_UINT64))
+    return _as_keys(_as_uint64(bits))
 
 
 def is_key(x: object) -> TypeGuard[Array]:
@@ -105,7 +105,7 @@ def fold_in(key: Array, data: ArrayLike) -> Array:
     number = operand(data)
     if number.shape or number.dtype.kind not in "iu":
         raise TypeError(f"fold_in takes one whole number, not {data!r}")
-    return _as_keys(DRAW(*_key_words(key), number.astype(_UINT64), of=_folded_bits, dtype=_UINT64))
+    return _as_keys(DRAW(*_key_words(key), _as_uint64(number), of=_folded_bits, dtype=_UINT64))
 
 
 def uniform(
@@ -240,6 +240,11 @@ def _float_dtype(dtype: DTypeLike) -> np.dtype:
     if np.dtype(dtype) not in (np.float32, np.float64):
         raise TypeError(f"random numbers are float32 or float64, not {np.dtype(dtype)}")
     return np.dtype(dtype)
+
+
+def _as_uint64(x: Array) -> Array:
+    """The 64 bits of an integer. Under ``jit`` a negative Python integer may not be cast to them directly."""
+    return (x.astype(np.int64) if x.dtype.kind == "i" else x).astype(_UINT64)
 
 
 def _as_keys(pairs: Array) -> Array:

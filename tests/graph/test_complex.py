@@ -246,3 +246,15 @@ def test_flow_and_the_search_for_a_nan_take_a_complex_state(tmp_path):
     assert (origin.step, origin.row) == (4, 1) and "x @" in str(origin)
     pytest.importorskip("matplotlib")
     flow.save(tmp_path / "flow.html")
+
+
+@pytest.mark.parametrize("way", ["eager", "jit", "in a step"])
+def test_a_hessian_whose_complex_parts_differ_in_shape(way):
+    w, v = np.array([1.0, 2, 3]), np.array([0.3, 0.7])
+    hessian = lg.hessian(lambda v: np.sum(abs(v[1] / (v[0] + 1j * w)) ** 2))
+    if way == "in a step":
+        found = lg.scan(lambda v, _: (hessian(v)[0], hessian(v)), v, steps=1)[1][0]
+    else:
+        found = (lg.jit(hessian) if way == "jit" else hessian)(v)
+    np.testing.assert_allclose(found, lg.hessian(lambda v: np.sum(v[1] ** 2 / (v[0] ** 2 + w**2)))(v))
+    assert found.round(2).ravel().tolist() == [-0.62, -0.77, -0.77, 2.54]

@@ -177,3 +177,84 @@ def test_a_masked_matrix_of_nan_adds_nothing_to_a_gradient(f):
     w, x = normal(2, 2), np.array([1, np.nan])[:, None, None]
     for gradient in (lg.grad(loss), lg.jit(lg.grad(loss))):
         np.testing.assert_allclose(gradient(w, x), lg.grad(loss)(w, x[:1]))
+
+
+def gradients(f, a):
+    """The gradient of ``f`` eagerly, under jit and through a step."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*not compiled")
+        stepped = lg.grad(lambda a: in_a_step(f)(a[None])[0])(a)
+    return lg.grad(f)(a), lg.jit(lg.grad(f))(a), stepped
+
+
+def through_eigh(f, a):
+    w, v = np.linalg.eigh(a)
+    return (v * f(w)) @ v.T
+
+
+def through_svd(f, a):
+    u, s, vh = np.linalg.svd(a, full_matrices=False)
+    return (u * f(s)) @ vh
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("through", [through_eigh, through_svd])
+@pytest.mark.parametrize(
+    ("f", "a"), [(np.sqrt, np.eye(3) + 1), (np.log, np.eye(3))], ids=["up to rounding", "with no cotangent"]
+)
+def test_vectors_of_tied_values_have_a_gradient_of_nan(f, a, through, dtype):
+    def loss(a):
+        return through(f, a)[1, 0]
+
+    a = a.astype(dtype)
+    assert all(np.isnan(np.tril(g)).any() for g in gradients(loss, a))
+    assert np.isnan(lg.jvp(loss, (a,), (normal(3, 3, dtype=dtype),))[1])
+
+
+def test_values_and_other_vectors_keep_their_gradients_beside_a_tie():
+    def loss(a):
+        w, v = np.linalg.eigh(a)
+        return np.sum(w**2) + v[0, 2] ** 2 + np.linalg.svd(a).U[1, 0] ** 2
+
+    a = np.eye(3) + 1
+    lg.check_grad(loss, a)
+    assert_same(gradients(loss, a), (lg.grad(loss)(a),) * 3)
+    lg.check_grad(lambda a: through_eigh(np.sqrt, a)[1, 0], a + np.diag([0, 1e-3, 3e-3]))
+
+
+@pytest.mark.parametrize("UPLO", "LU")
+def test_eigenvectors_have_numpys_signs(UPLO):
+    def f(a):
+        return tuple(np.linalg.eigh(a, UPLO))
+
+    a = normal(6, 4, 4)
+    assert_same((lg.vjp(f, a)[0], lg.jit(f)(a)), (f(a), f(a)))
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        np.linalg.pinv,
+        lambda a: np.linalg.lstsq(a, np.arange(4.0))[0][:2],
+        lambda a: np.linalg.qr(a).Q,
+        lambda a: np.linalg.svd(a, False).U,
+    ],
+    ids=["pinv", "lstsq", "qr", "svd"],
+)
+def test_a_result_that_jumps_where_rank_is_lost_has_a_gradient_of_nan(f):
+    a = np.arange(1.0, 13).reshape(4, 3) / 7
+    assert np.isnan(lg.grad(lambda a: np.sin(f(a)).sum())(a)).all()
+    assert np.isnan(lg.jit(lg.grad(lambda a: np.sin(f(a)).sum()))(a)).all()
+
+
+def test_a_pseudo_inverse_with_a_cutoff_has_its_true_gradient_where_rank_is_lost():
+    lg.check_grad(lambda a: np.sin(np.linalg.pinv(a, 1e-2)).sum(), np.outer([1.0, 2, 3, 4], [1, -1, 2]))
+
+
+def test_a_large_determinant_that_is_zero_but_for_rounding():
+    a = normal(6, 5) @ normal(5, 6, seed=1)
+    minors = [[np.linalg.det(np.delete(np.delete(a, i, 0), j, 1)) for j in range(6)] for i in range(6)]
+    cofactors = np.array(minors) * (-1) ** np.indices((6, 6)).sum(0)
+    assert_same(gradients(np.linalg.det, a), (cofactors,) * 3)
+    assert np.isnan(lg.hessian(np.linalg.det)(a)).all()
+    lg.check_grad(lambda a: np.sum(lg.grad(np.linalg.det)(a) ** 2), normal(5, 5))

@@ -38,26 +38,51 @@ def test_flow_is_the_gradient_of_a_nudge_to_each_state(family):
         assert_allclose(flow.terms("w").sum(0), g, atol=1e-9)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+def spoiled(a, early=None, late=None):
+    """``a`` with a NaN from ``log`` at the index ``early``, and then one from ``sqrt`` at ``late``."""
+    signs = np.ones((2, *a.shape))
+    for k, index in enumerate((early, late)):
+        if index is not None:
+            signs[k][index] = -1
+    return (a + np.log(signs[0] * a / a)) * np.sqrt(signs[1] * a / a)
+
+
+def check_blame(call):
+    """Blame is checked through the call if a NaN can pass it, and beside the call if none can."""
+    g = function(call, np.float64)
+
+    def nans(early=None, late=None):
+        return np.isnan(g(spoiled(W, early, late), spoiled(H0, early, late)) * 1.0)
+
+    def result(a, b, early, late=None):
+        return g(spoiled(a, early, late), spoiled(b, early, late)) * 1.0
+
+    late = next((index for index in reversed(list(np.ndindex(W.shape))) if nans(late=index).any()), None)
+    if late is None:  # a comparison, an index or nansum: the NaN that it swallows is never to blame
+        origin = find_origin(
+            lambda a, b: np.sum(result(a, b, (0, 1))) + spoiled(a, late=(2, 2))[2, 2], W, H0, argnums=(0, 1)
+        )
+        assert origin.operation == "sqrt", (call, str(origin))
+        return
+    early = (1, 0) if late == (0, 1) else (0, 1)
+    both = nans(early, late)
+    only_late = both & nans(late=late) & ~nans(early)
+    if "solve_triangular" in call:  # the search takes a solve to mix all columns of its right-hand side
+        only_late[...] = False
+    mask = only_late if only_late.any() else both  # a call that mixes all entries may blame either
+    origin = find_origin(
+        lambda a, b: np.sum(np.where(mask, result(a, b, early, late), 0.0)), W, H0, argnums=(0, 1)
+    )
+    assert origin.operation in (["sqrt"] if only_late.any() else ["sqrt", "log"]), (call, str(origin))
+
+
+# LAPACK's eigenvalue and singular value routines raise an error for a NaN, so no loss is reached through
+# them.
+@pytest.mark.parametrize("family", [name for name in FAMILIES if name != "spectra"])
 @np.errstate(all="ignore")
 def test_of_two_nans_the_one_that_reaches_the_loss_is_blamed(family):
-    early, late = np.ones((2, 3, 4))
-    early[0, 1] = late[2, 2] = -1
-
-    def spoiled(a, early, late):
-        return (a + np.log(early * a / a)) * np.sqrt(late * a / a)
-
     for call in FAMILIES[family]:
-        g = function(call, np.float64)
-        try:
-            both, alone = (np.isnan(g(spoiled(W, x, late), H0) * 1.0) for x in (early, abs(early)))
-            kept = both & alone & ~np.isnan(g(spoiled(W, early, abs(late)), H0) * 1.0)
-        except (IndexError, np.linalg.LinAlgError):  # NumPy itself refuses a NaN there
-            continue
-        mask = kept if kept.any() else both
-        origin = find_origin(lambda a: np.sum(np.where(mask, g(spoiled(a, early, late), H0), 0.0)), W)  # noqa: B023
-        if mask.any():
-            assert origin.operation in (["sqrt"] if kept.any() else ["sqrt", "log"]), (call, str(origin))
+        check_blame(call)
 
 
 def rnn(w, xs, **options):

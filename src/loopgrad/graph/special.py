@@ -197,7 +197,7 @@ def _signless_polygamma(x: Array, n: int) -> Array:
     rest = math.factorial(n) / 2 / far + polynomial(1 / (far * far), [0, *series[: _terms(x, 8)]])
     y = (math.factorial(n - 1) + rest) * math.prod([1 / far] * n) if n else rest - np.log(far)
     for k in reversed(range(steps)):
-        y = y + math.prod([1 / (x + k)] * (n + 1), start=math.factorial(n))
+        y = y + math.prod([1 / (x + k if k else x)] * (n + 1), start=math.factorial(n))  # -0.0 + 0 is 0.0
     return y
 
 
@@ -219,7 +219,7 @@ def _betaln(a: Array, b: Array) -> Array:
     )
     # At a pole the result is infinite, unless the other argument is a whole number that cancels the pole.
     # Then B(small, large) = +-B(1 - total, large).
-    cancels = _at_pole(small) & (large > 0) & _at_pole(total)
+    cancels = _at_pole(small) & (small > -np.inf) & (large > 0) & _at_pole(total)
     first, last = np.where(cancels, 1 - total, small), np.where(cancels, 1 - small, total)
     y = GAMMALN(first) + np.where((large < FAR) | (total < FAR), GAMMALN(large) - GAMMALN(last), far)
     y = np.where((large == np.inf) & (abs(small) < np.inf) & (small != 0), -np.inf * small, y)
