@@ -17,6 +17,10 @@ from loopgrad.show.formulas.styles import LATEX
 FUNCTIONS = {
     **{name: f for module in (scipy.special, np) for name, f in vars(module).items() if type(f) is np.ufunc},
     "polygamma": lambda x, n: scipy.special.polygamma(int(n), x),
+    "polygamma_difference": lambda a, b, n: (
+        scipy.special.polygamma(int(n), a) - scipy.special.polygamma(int(n), a + b)
+    ),
+    "erfcx_derivative": lambda x, n: {1: 2 * x * scipy.special.erfcx(x) - 2 / np.sqrt(np.pi)}[n],
     "max": lambda *args: functools.reduce(np.maximum, args),
     "min": lambda *args: functools.reduce(np.minimum, args),
     "sigma": lambda x: 1 / (1 + np.exp(-x)),

@@ -226,7 +226,7 @@ def _betaln(a: Array, b: Array) -> Array:
     return np.where((_at_pole(a) | _at_pole(b)) & ~cancels, np.inf, y)
 
 
-def _betaln_slope(a: Array, b: Array) -> Array:
+def _digamma_difference(a: Array, b: Array) -> Array:
     """``digamma(a) - digamma(a + b)``, which cancels if ``b`` is small beside ``a``.
 
     There the two series of ``_signless_polygamma`` are subtracted term by term, with ``b`` as a factor of
@@ -248,12 +248,34 @@ def _betaln_slope(a: Array, b: Array) -> Array:
     return np.where(is_close, -rise, digamma(a) - digamma(a + b))
 
 
+def _polygamma_difference(a: Array, b: Array, *, n: int) -> Array:
+    """``polygamma(n, a) - polygamma(n, a + b)``, whose terms cancel if ``b`` is small beside ``a``.
+
+    There, for ``n`` from 1, it is the integral of the next derivative, by Gauss and Legendre's rule.
+    """
+    if n == 0:
+        return _digamma_difference(a, b)
+    nodes, weights = np.polynomial.legendre.leggauss(_terms(a, 5))
+    terms = [float(w) * POLYGAMMA(a + b * float((1 + t) / 2), n=n + 1) for t, w in zip(nodes, weights)]
+    integral = sum(terms[1:], terms[0]) * b / 2
+    return np.where(abs(b) < a / 16, -integral, POLYGAMMA(a, n=n) - POLYGAMMA(a + b, n=n))
+
+
 POLYGAMMA: Op = ops.smooth(
     "polygamma",
     lambda x, *, n: np.asarray(_scipy().polygamma(n, x) if n else _scipy().psi(x), x.dtype),
     lambda x, y, *, n: POLYGAMMA(x, n=n + 1),
     decompose=_polygamma,
     singular=lambda x, y: _at_pole(x),
+)
+
+
+POLYGAMMA_DIFFERENCE: Op = ops.smooth(
+    "polygamma_difference",
+    np.errstate(all="ignore")(_polygamma_difference),
+    lambda a, b, y, *, n: POLYGAMMA_DIFFERENCE(a, b, n=n + 1),
+    lambda a, b, y, *, n: -POLYGAMMA(a + b, n=n + 1),
+    decompose=_polygamma_difference,
 )
 
 
@@ -266,8 +288,8 @@ GAMMALN: Op = _special("gammaln", _gammaln, lambda x, y: digamma(x), singular=la
 _special(
     "betaln",
     _betaln,
-    lambda a, b, y: _betaln_slope(a, b),
-    lambda a, b, y: _betaln_slope(b, a),
+    lambda a, b, y: POLYGAMMA_DIFFERENCE(a, b, n=0),
+    lambda a, b, y: POLYGAMMA_DIFFERENCE(b, a, n=0),
     singular=lambda a, b, y: abs(y) == np.inf,
 )
 
