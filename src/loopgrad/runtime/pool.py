@@ -26,6 +26,9 @@ class Pool:
     """Lends blocks of memory as arrays, and takes a block back when the last view of its array has died.
 
     At most ``limit`` bytes are kept idle. Beyond that, blocks of the least recently used size are freed.
+
+    Ctrl-C can strike after any call. So ``idle_bytes`` is changed just before the call that moves a block,
+    and the lock is taken only by ``with``. At worst, an interrupt costs the pool one block.
     """
 
     def __init__(self, limit: int) -> None:
@@ -48,8 +51,8 @@ class Pool:
         with self._lock:
             self._store_returned_blocks()
             if blocks := self._idle.get(size):
-                block = blocks.pop()
                 self.idle_bytes -= size
+                block = blocks.pop()
         if block is None:
             raw = np.empty(size + ALIGNMENT, np.uint8)
             start = -raw.ctypes.data % ALIGNMENT
@@ -62,27 +65,30 @@ class Pool:
 
     def _take_back(self, reference: "weakref.ref[np.ndarray]") -> None:
         """Reclaims the block of an array that has died. This is the callback of its weak reference."""
-        _, block = self._lent.pop(id(reference))
+        loan = self._lent.pop(id(reference), None)
+        if loan is None:  # lend was interrupted before it recorded the loan.
+            return
+        _, block = loan
         self._returned.append(block)
-        # The garbage collector may call this while the same thread holds the lock, so never wait for it.
-        if self._lock.acquire(blocking=False):
-            try:
+        # The garbage collector may call this while the same thread holds the lock, and waiting would hang.
+        if not self._lock.locked():
+            with self._lock:
                 self._store_returned_blocks()
-            finally:
-                self._lock.release()
 
     def _store_returned_blocks(self) -> None:
         """Makes the returned blocks available, then frees blocks down to the limit. The lock must be held."""
         while self._returned:
             block = self._returned.pop()
-            self._idle.setdefault(len(block), []).append(block)
-            self._idle.move_to_end(len(block))
-            self.idle_bytes += len(block)
+            size = len(block)
+            blocks = self._idle.setdefault(size, [])
+            self._idle.move_to_end(size)
+            self.idle_bytes += size
+            blocks.append(block)
         while self.idle_bytes > self.limit:
             size, blocks = next(iter(self._idle.items()))
             if blocks:
-                blocks.pop()
                 self.idle_bytes -= size
+                blocks.pop()
             else:
                 del self._idle[size]
 
