@@ -39,6 +39,7 @@ def compilations(process):
     return int(output)
 
 
+@pytest.mark.slow
 def test_processes_share_the_cache_and_survive_damage(tmp_path):
     folder = tmp_path / "kernels"
     assert sum(map(compilations, [start(folder), start(folder)])) >= 2
@@ -52,6 +53,7 @@ def test_processes_share_the_cache_and_survive_damage(tmp_path):
     assert compilations(start(folder, other_cpu)) == 2 + len(others)
 
 
+@pytest.mark.slow
 def test_a_folder_that_cannot_be_written_costs_only_compiling(tmp_path):
     (tmp_path / "file").touch()  # permissions would not stop root
     assert compilations(start(tmp_path / "file" / "kernels")) == compilations(start(tmp_path / "new")) >= 2

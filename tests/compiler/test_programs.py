@@ -18,7 +18,7 @@ from tests.support import harness, random_programs
 from tests.support.oracle import threads
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", harness.seeds(range(24), quick=5))
 def test_random_training_steps_give_what_they_give_eagerly(seed):
     random_programs.check(seed)
 
@@ -37,7 +37,7 @@ def loaded(monkeypatch):
     return found
 
 
-@pytest.mark.parametrize("seed", [seed for seed in range(100, 112)])
+@pytest.mark.parametrize("seed", harness.seeds(range(100, 112), quick=2))
 def test_a_new_t_or_b_makes_no_new_code(seed, loaded):
     trial = random_programs.Trial(seed)
     if "memory=" in trial.writer.source:

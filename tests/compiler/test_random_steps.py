@@ -10,6 +10,7 @@ from tests.support.engine_fixtures import strict  # noqa: F401
 from tests.support.random_steps import check, generate
 
 
+@pytest.mark.slow
 @settings(max_examples=20, phases=[Phase.generate])  # a smaller seed is no simpler a step
 @given(st.integers(0, 2**32))
 def test_kernels_equal_the_loop(seed):

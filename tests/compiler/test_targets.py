@@ -15,7 +15,7 @@ from tests.support import harness
 
 
 @pytest.mark.parametrize("name", harness.X86)
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", harness.seeds(range(6), quick=1))
 def test_random_steps_run_with_guards(name, seed):
     if name not in harness.runnable():
         pytest.skip(f"this CPU has no {name}")

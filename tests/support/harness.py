@@ -16,6 +16,7 @@ from itertools import product
 from unittest.mock import patch
 
 import numpy as np
+import pytest
 
 from loopgrad.compiler import executable
 from loopgrad.compiler import tuning as tunings
@@ -38,6 +39,11 @@ X86 = {
 }
 TARGETS = {name: Target("x86_64-unknown-linux-gnu", *details) for name, details in X86.items()}
 TARGETS["aarch64"] = Target("aarch64-unknown-linux-gnu", "generic", "+neon")
+
+
+def seeds(values, quick):
+    """Parameters for a test, of which only the first few are in the quick tier."""
+    return [x if i < quick else pytest.param(x, marks=pytest.mark.slow) for i, x in enumerate(values)]
 
 
 def runnable():
