@@ -11,8 +11,11 @@ def lend_and_return(lender, interrupt_at):
     events = itertools.count()
     interrupted = []
 
-    def interrupt(frame, event, _):
-        # Python handles a signal when a function starts, and after a call of C.
+    def interrupt(frame, event, function):
+        # Python handles a signal when a function starts, and after a call of C. From 3.14 the hook also sees
+        # a with statement enter its lock, a moment that only the interpreter can make safe.
+        if getattr(function, "__name__", "") == "__enter__":
+            return
         in_pool = frame.f_code.co_filename == pool.__file__
         if in_pool and event in ("call", "c_return") and next(events) == interrupt_at:
             interrupted.append(True)
