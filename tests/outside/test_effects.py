@@ -7,9 +7,11 @@ import gc
 import io
 import itertools
 import logging
+import operator
 import pstats
 import queue
 import random
+import subprocess
 import sys
 import threading
 import time
@@ -110,6 +112,10 @@ DRAWS = {
     "fresh generator": lambda: lambda: np.random.default_rng().random() < 1e-9,
     "fresh RandomState": lambda: lambda: np.random.RandomState().rand() < 1e-9,
     "spawned": lambda: closing(np.random.default_rng(0), lambda rng: rng.spawn(1)[0].random() < 1e-9),
+    "RandomState(None)": lambda: (
+        lambda: np.random.RandomState(0).rand() + np.random.RandomState(None).rand() < 0
+    ),
+    "by name": lambda: closing("rand", lambda name: getattr(np.random, name)() < 1e-9),
     "global NumPy": lambda: lambda: np.random.rand() < 1e-9,
     "dropout": lambda: closing(np.random.default_rng(0), lambda rng: lg.nn.dropout(XS[0], 1e-9, rng)),
     "random": lambda: lambda: random.uniform(0, 1) < 1e-9,
@@ -154,7 +160,13 @@ def test_a_step_with_an_effect_is_refused_every_time(case):
         with pytest.raises(TypeError, match="draws random" if case in DRAWS.values() else "outside itself"):
             run(adding(case()))
     extra = case()
-    with pytest.raises(TypeError, match=r"the jitted function (draws|changes)"):
+    # A jitted function, unlike a step, can be traced for each call, and so can read a clock.
+    reads_a_clock = case in (DRAWS["clock"], DRAWS["seeded by a clock"])
+    with (
+        pytest.warns(match="traced again on every call")
+        if reads_a_clock
+        else pytest.raises(TypeError, match=r"the jitted function (draws|changes)")
+    ):
         lg.jit(lambda x: x * extra())(XS)
 
 
@@ -207,6 +219,8 @@ def decay_all(buffer):
         (lambda v: np.eye(1, 50_000, 7)[0] * v, decay_all),
         (lambda v: np.eye(1, 50_000, 7)[0] * v, decay_one),
         (lambda v: np.eye(1, 50_000, 7)[0] * v, lambda buffer: np.multiply(buffer, 0.5, buffer)),
+        (lambda v: np.full(3, v), lambda buffer: operator.itruediv(buffer, 2)),
+        (lambda v: np.full(3, v), lambda buffer: buffer.__imul__(0.5)),
         (lambda v: [0.0] * 7 + [v] + [0.0] * 50, decay_one),
         (lambda v: [0.0] * 7 + [v] + [0.0] * 50, lambda items: items.append(items.pop(0))),
         (lambda v: dict.fromkeys(range(50), 0.0) | {7: v}, decay_one),
@@ -239,6 +253,7 @@ def local_things():
 HARMLESS = {
     "local lists and iterators": lambda: local_things,
     "seeded generator": lambda: lambda: np.random.default_rng(0).random() < 2,
+    "seeded RandomState": lambda: lambda: np.random.RandomState(0).rand(),
     "seeded Random": lambda: lambda: random.Random(0).random() < 2,
     "cache": lambda: lambda: cached(2),
     "own cache": lambda: closing({}, lambda cache: cache.setdefault("ones", np.ones(2))),
@@ -269,9 +284,12 @@ def test_a_step_like_one_that_was_watched_is_not_watched_again(monkeypatch):
 
     calls(1.0)
     watches = []
-    monkeypatch.setattr(outside, "Watch", lambda *args: watches.append(args))
+    run_watch = outside.Watch.run
+    monkeypatch.setattr(outside.Watch, "run", lambda watch, f: watches.append(f) or run_watch(watch, f))
     calls(2.0)
     assert not watches
+    run(lambda h, x: (h - x, None))
+    assert len(watches) == 1
 
 
 def test_another_threads_draws_are_not_the_steps():
@@ -336,3 +354,25 @@ def test_it_sees_at_a_debuggers_prompt():
     finally:
         sys.settrace(previous)
     assert len(errors) == 1 and "COUNT" in errors[0]
+
+
+def test_a_special_method_on_a_branch_that_was_not_taken_at_first_is_seen():
+    class Counter:
+        def __call__(self):
+            return count()
+
+    def sometimes(flags, counter):
+        return lambda h, x: (h + x * (counter() if flags[0] else False), None)
+
+    assert run(sometimes(np.array([False]), Counter())) == [0, 0]
+    with pytest.raises(TypeError, match="outside itself"):
+        run(sometimes(np.array([True]), Counter()))
+
+
+def test_a_scan_runs_at_pdbs_prompt():
+    code = "import numpy as np, loopgrad as lg\nbreakpoint()\nprint('went on')"
+    typed = "p float(lg.scan(lambda h, x: (h + x, None), 0.0, np.ones(7))[0])\np 6 * 7\nc\n"
+    done = subprocess.run(
+        [sys.executable, "-c", code], input=typed, text=True, capture_output=True, check=True
+    )
+    assert all(words in done.stdout for words in ("7.0", "42", "went on"))

@@ -9,8 +9,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,15 +21,12 @@ from loopgrad.graph.core import Graph, Node, Value, ancestors, fingerprint, once
 from loopgrad.graph.loop import Loop
 from loopgrad.graph.numpy_api.operands import cast, is_weak, operand
 from loopgrad.graph.running_rows import tracking_rows
-from loopgrad.graph.source import user_line, warn
+from loopgrad.graph.source import NeedsValues, tracing_error, user_line, warn
 from loopgrad.graph.trace import Trace, same_values
-from loopgrad.graph.tracer import watch
+from loopgrad.graph.tracer import is_array, watch
 
-MOST_LOOPS, MOST_CHECKS = 256, 8
-MOST_ENTRIES = 10_000  # a step may pick from a list of data that is too long to look into
+MOST_LOOPS = 256
 _loops: OrderedDict[Hashable, Loop] = OrderedDict()
-_harmless: OrderedDict[Any, list[Callable[[Any], Any]]] = OrderedDict()
-"""For a step's code, checks that recognise the steps that have been watched and changed nothing."""
 
 
 class StateType(NamedTuple):
@@ -69,6 +65,10 @@ class TracedStep:
     key: tuple[Hashable, ...]
     first: "TracedStep | None" = None
 
+    def is_same_as(self, other: "TracedStep") -> bool:
+        """Whether two traces make the same loop, and closed over the same values."""
+        return self.key == other.key and same_values(self.consts, other.consts)
+
     @once
     def loop(self) -> Loop:
         """The step with its ports. It is made on demand, since most calls find an equal loop in the cache."""
@@ -100,6 +100,9 @@ def trace_once(request: Request, types: Sequence[StateType], trace: Trace) -> Tr
     masked = trace.has_lengths = request.lengths is not None
     with trace, stepping(trace):
         state = [trace.input(shape_of(leaf), *kind) for leaf, kind in zip(request.init, types)]
+        for x, leaf in zip(state, request.init):
+            if not x.shape and is_array(leaf):
+                x.stands_for = np.ndarray
         xs = [trace.input(x.shape[1:], x.dtype) for x in request.xs]
         inputs = [x.node for x in state + xs]
         with tracking_rows(trace, inputs) if masked else nullcontext():
@@ -109,6 +112,8 @@ def trace_once(request: Request, types: Sequence[StateType], trace: Trace) -> Tr
             cast(leaf, kind.dtype) for leaf, kind in zip(new_state, map(_common_type, types, returned))
         ]
         outputs = [trace.node(leaf) for leaf in new_state + ys]
+    if trace.checks:
+        _refuse_unused_checks(trace, outputs[: len(state)], outputs)
     step, consts = Graph([*trace.captured, *inputs], outputs), list(trace.captured.values())
     init = [cast(leaf, kind.dtype) for leaf, kind in zip(request.init, types)]
     key = (fingerprint(step.inputs, trace.nodes, outputs), len(consts), len(state), request.reverse, masked)
@@ -121,7 +126,7 @@ def trace_step(request: Request, fresh: bool = False) -> TracedStep:
     Unless ``fresh``, the result's loop may be an equal one from an earlier call, with its machine code.
     """
     types = [_type_of(leaf) for leaf in request.init]
-    first = traced = _without_effects(request, types)
+    first = traced = outside.trace_step_repeatably(request.step, lambda: trace_once(request, types, Trace()))
     warned = False
     while (promoted := list(map(_common_type, types, traced.returned))) != types:
         for i, (before, after) in enumerate(zip(types, promoted)):
@@ -160,38 +165,18 @@ def _warn_widening(request: Request, types: Sequence[StateType], leaf: int) -> N
     )
 
 
-def _without_effects(request: Request, types: Sequence[StateType]) -> TracedStep:
-    """The step's trace, which stands for every step only if it leaves all else as it was."""
-    step, first = request.step, None
-    code = getattr(getattr(step, "func", step), "__code__", type(step))
-    for check in _harmless.get(code, ()):
-        if (before := check(step)) is not outside.MISSING:
-            first = trace_once(request, types, Trace())
-            if check(step) == before:
-                return first
-            break
-    for last in (False, True) if first is None else (True,):
-        seen = outside.Watch([(step, "step")], MOST_ENTRIES)
-        traced = seen.run(partial(trace_once, request, types, Trace()))
-        changes = seen.changes()
-        if not (last or changes or seen.drawn or seen.doubtful):
-            if alike := outside.resembling(seen.reach, step):
-                _harmless[code] = [alike, *_harmless.pop(code, ())][:MOST_CHECKS]
-                if len(_harmless) > MOST_LOOPS:
-                    _harmless.popitem(last=False)
-            return traced
-        first = first or traced
-    # What the first run changed may have been a cache. If the second changes nothing, no later one would.
-    logs = list(filter(seen.is_log, changes))
-    changes = [read for read in changes if read not in logs and not outside.is_leak(read)]
-    assert first is not None
-    if changes or seen.drawn or first.key != traced.key or not same_values(first.consts, traced.consts):
-        raise seen.refuse(
-            changes,
-            "the step",
-            "it is traced once and not run at every step; keep counters and buffers in the state, and pass "
-            "noise in xs or draw it with lg.random",
+def _refuse_unused_checks(trace: Trace, new_state: list[Node], outputs: list[Node]) -> None:
+    """Send a step to the plain loop if compiled code could drop an error that the user relies on.
+
+    The compiler drops what no used output needs. A ``y`` may go unused, so an error that the step means to
+    catch is safe only if the state depends on its operation.
+    """
+    at_risk = [check for check in trace.unused_checks(outputs) if check.is_factorization]
+    if any(check.is_caught for check in trace.checks):
+        at_risk += [check for check in trace.unused_checks(new_state) if check.is_caught]
+    if at_risk:
+        raise tracing_error(
+            f"the step may rely on an error from {at_risk[0].name} (at {at_risk[0].line}), which "
+            "compiled code would not raise, since the state does not depend on it; test with np.where",
+            NeedsValues,
         )
-    for log in logs:
-        warn(f"the step is traced, so {log.name} gets no entry for each step; return the entries in y")
-    return traced

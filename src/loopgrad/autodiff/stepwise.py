@@ -43,13 +43,13 @@ class _ValuedTrace(Trace):
         self._inputs.append(x.node)
         return x
 
-    def _made(self, node: Node) -> Tracer:
+    def _record(self, node: Node) -> Tracer:
         """Compute each node as it is recorded."""
         values = [concrete(self.captured[arg]) if arg in self.captured else arg.value for arg in node.args]
         if not any(value is None for value in values):
             with np.errstate(all="ignore"):
                 node.value = node.op.run(*values, **node.params)
-        return super()._made(node)
+        return super()._record(node)
 
     def __exit__(self, *error: object) -> None:
         super().__exit__(*error)

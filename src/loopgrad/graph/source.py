@@ -1,72 +1,29 @@
-"""Errors that point at the user's own line."""
+"""Errors and warnings that point at the user's own line, and the one way into the user's function.
+
+A *refusal* is the error for something that cannot be traced rightly. All of them are made by
+``tracing_error``, and every traced function is run by ``call_user``, which sees to it that a refusal
+reaches the user even if their own ``except`` clause has caught it.
+"""
 
 import ast
 import contextlib
+import dis
 import inspect
 import linecache
 import os
 import sys
 import warnings
 from collections.abc import Callable
-from types import FrameType
-from typing import Any
+from contextvars import ContextVar
+from functools import lru_cache
+from itertools import pairwise
+from types import CodeType, FrameType
+from typing import TypeVar
 
+Result = TypeVar("Result")
 _LIBRARIES = {"numpy", "scipy", "pandas", "xarray", "sklearn", "statsmodels", "torch", "jax", "statistics"}
 _TYPE_TESTS = {"abc", "typing", "functools", "optree"}
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-
-
-def _is_ours(frame: FrameType) -> bool:
-    return frame.f_code.co_filename.startswith(_PACKAGE)
-
-
-def _package(frame: FrameType) -> str:
-    return str(frame.f_globals.get("__name__")).partition(".")[0]
-
-
-def user_frame() -> FrameType:
-    """The innermost frame that is neither loopgrad's nor a numerical library's."""
-    frame = sys._getframe(1)
-    while frame.f_back is not None and (_is_ours(frame) or _package(frame) in _LIBRARIES):
-        frame = frame.f_back
-    return frame
-
-
-def is_users(frame: FrameType | None) -> bool:
-    """Whether the user's code asks for an object's class here, itself or through a test of types."""
-    while frame and (_package(frame) in _TYPE_TESTS or frame.f_code.co_name == "isscalar"):
-        frame = frame.f_back
-    return frame is not None and not (_is_ours(frame) or _package(frame) in _LIBRARIES)
-
-
-def library_call() -> str | None:
-    """The library's Python function that the user's line is calling, if any, as that line spells it."""
-    frame, user = sys._getframe(1), user_frame()
-    while frame.f_back is not None and frame.f_back is not user:
-        frame = frame.f_back
-    if _package(frame) not in _LIBRARIES:
-        return None
-    at = inspect.getframeinfo(user, 0).positions
-    if at and at.lineno and at.lineno == at.end_lineno:
-        line = linecache.getline(user.f_code.co_filename, at.lineno).encode()[
-            at.col_offset : at.end_col_offset
-        ]
-        with contextlib.suppress(SyntaxError, ValueError):
-            match ast.parse(line, mode="eval").body:
-                case ast.Call(ast.Attribute() as function):
-                    return ast.unparse(function)
-    return f"{frame.f_globals['__name__'].partition('._')[0]}.{frame.f_code.co_name}"
-
-
-def user_line() -> str:
-    frame = user_frame()
-    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
-
-
-def warn(message: str) -> None:
-    frame = user_frame()
-    registry = frame.f_globals.setdefault("__warningregistry__", {})
-    warnings.warn_explicit(message, UserWarning, frame.f_code.co_filename, frame.f_lineno, registry=registry)
 
 
 class TracingError(TypeError):
@@ -77,26 +34,147 @@ class NeedsValues(TracingError):
     """A step does something whose shape or meaning depends on values, so only the plain loop can run it."""
 
 
+class NoSuchAttribute(TracingError, AttributeError):
+    """A NumPy array has this attribute, but a traced value does not."""
+
+
+_refusals: ContextVar[list[TracingError] | None] = ContextVar("refusals", default=None)
+"""Those that have been made while the innermost traced function runs."""
+
+
+def is_ours(frame: FrameType) -> bool:
+    """Whether this frame runs loopgrad's own code."""
+    return frame.f_code.co_filename.startswith(_PACKAGE)
+
+
+def package_of(frame: FrameType) -> str:
+    """The top-level package of the code that this frame runs."""
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
+
+
+def user_frame() -> FrameType:
+    """The innermost frame that is neither loopgrad's nor a numerical library's."""
+    frame = sys._getframe(1)
+    while frame.f_back is not None and (is_ours(frame) or package_of(frame) in _LIBRARIES):
+        frame = frame.f_back
+    return frame
+
+
+def user_line() -> str:
+    """The file and line that the user's code is at, as ``model.py:12``."""
+    frame = user_frame()
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+def is_users(frame: FrameType | None) -> bool:
+    """Whether it is the user's code that asks for an object's class in ``frame``.
+
+    The question may come through ``np.isscalar``, an abstract base class or ``functools.singledispatch``.
+    """
+    while frame and (package_of(frame) in _TYPE_TESTS or frame.f_code.co_name == "isscalar"):
+        frame = frame.f_back
+    return frame is not None and not (is_ours(frame) or package_of(frame) in _LIBRARIES)
+
+
+def library_call() -> str | None:
+    """The Python function of a library that the user's line is calling, if any, as that line spells it.
+
+    It lets an error say ``stats.norm.cdf`` when the refusal comes from deep inside SciPy.
+    """
+    frame, user = sys._getframe(1), user_frame()
+    while frame.f_back is not None and frame.f_back is not user:
+        frame = frame.f_back
+    if package_of(frame) not in _LIBRARIES:
+        return None
+    at = inspect.getframeinfo(user, 0).positions
+    if at and at.lineno and at.lineno == at.end_lineno:
+        line = linecache.getline(user.f_code.co_filename, at.lineno).encode()  # columns count bytes
+        with contextlib.suppress(SyntaxError, ValueError):
+            match ast.parse(line[at.col_offset : at.end_col_offset], mode="eval").body:
+                case ast.Call(ast.Attribute() as function):
+                    return ast.unparse(function)
+    public_module = frame.f_globals["__name__"].partition("._")[0]
+    return f"{public_module}.{frame.f_code.co_name}"
+
+
+@lru_cache(1024)
+def catches_errors(code: CodeType) -> bool:
+    """Whether this code has a ``try`` statement, or uses ``contextlib.suppress``."""
+    if not code.co_exceptiontable:
+        return False
+    opnames = [instruction.opname for instruction in dis.get_instructions(code)]
+    handlers = [second for first, second in pairwise(opnames) if first == "PUSH_EXC_INFO"]
+    return "suppress" in code.co_names or any(opname != "WITH_EXCEPT_START" for opname in handlers)
+
+
+def warn(message: str) -> None:
+    """Give a ``UserWarning`` that points at the user's line."""
+    frame = user_frame()
+    registry = frame.f_globals.setdefault("__warningregistry__", {})
+    warnings.warn_explicit(message, UserWarning, frame.f_code.co_filename, frame.f_lineno, registry=registry)
+
+
 def tracing_error(message: str, kind: type[TracingError] = TracingError) -> TracingError:
-    return kind(f"{message} (at {user_line()})")
+    """A refusal with this message and the user's line, for the caller to raise."""
+    error = kind(f"{message} (at {user_line()})")
+    _remember(error)
+    return error
+
+
+def _remember(error: TracingError) -> None:
+    refusals = _refusals.get()
+    if refusals is not None:
+        refusals.append(error)
 
 
 def not_for_complex() -> TracingError:
     """The refusal of complex values, in the name of the function that the user called."""
     frame, user, name = sys._getframe(1), user_frame(), ""
     while frame.f_back is not None and frame is not user and frame.f_code is not call_user.__code__:
-        if _is_ours(frame):
-            numpy = frame.f_locals.get("function", frame.f_locals.get("ufunc"))  # as the tracer calls them
-            name = getattr(numpy, "__name__", frame.f_code.co_name)
+        if is_ours(frame):
+            # These are the names that Tracer's hooks give to NumPy's function.
+            called = frame.f_locals.get("function", frame.f_locals.get("ufunc"))
+            name = getattr(called, "__name__", frame.f_code.co_name)
         frame = frame.f_back
     return tracing_error(f"{name} does not take complex values here; give it z.real, z.imag or abs(z)")
 
 
-def call_user(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Call ``f``, and bring out a refusal that NumPy has wrapped, as it does for ``buffer[i] = x``."""
+def call_user(f: Callable[..., Result], /, *args: object, **kwargs: object) -> Result:
+    """Call the user's function ``f`` on traced values, and raise any refusal that was met on the way.
+
+    On plain values the refused call would have worked. So a function that catches the refusal, as by
+    ``except Exception: return 1e10``, takes a branch that the plain function would not take.
+    """
+    refusals: list[TracingError] = []
+    token = _refusals.set(refusals)
     try:
-        return f(*args, **kwargs)
-    except ValueError as error:
-        if isinstance(error.__cause__, TracingError):
-            raise error.__cause__.with_traceback(error.__traceback__) from None
+        try:
+            result = f(*args, **kwargs)
+        except ValueError as error:
+            if isinstance(error.__cause__, TracingError):  # NumPy wraps it so for buffer[i] = x
+                raise error.__cause__.with_traceback(error.__traceback__) from None
+            raise
+        finally:
+            _refusals.reset(token)
+        for refusal in refusals:
+            if _was_swallowed(refusal):
+                refusal.add_note("The traced function caught this error, but it cannot go on without it.")
+                raise refusal
+    except TracingError as error:
+        _remember(error)  # a traced function further out might catch it next
         raise
+    return result
+
+
+def _was_swallowed(refusal: TracingError) -> bool:
+    """Whether a refusal that never came out was caught by code that then went on as if values were wrong."""
+    if refusal.__traceback__ is None:  # it was never raised
+        return False
+    last = refusal.__traceback__.tb_frame  # the outermost frame that it reached
+    if not is_ours(last):
+        return package_of(last) != "logging"  # which reports a failed message by itself
+    if catches_errors(last.f_code) or isinstance(refusal, AttributeError):  # our own fallback, or hasattr
+        return False
+    # Compiled code took it from one of Tracer's methods, and may have raised another error in its place.
+    caller = last.f_back
+    return caller is not None and not is_ours(caller) and package_of(caller) != "logging"

@@ -1,4 +1,12 @@
-"""The array that records what NumPy does to it."""
+"""``Tracer``, the stand-in for an array that records what NumPy does to it, and its ``Interpreter``.
+
+This is where a user's function meets loopgrad. ``grad``, ``scan`` and ``jit`` call it with tracers in place
+of arrays. NumPy hands every operation on a tracer back to us, through ``__array_ufunc__`` and
+``__array_function__``; ``HANDLERS`` turns it into primitives, and the tracer's interpreter records those.
+
+Whatever cannot be recorded, such as ``float(x)`` or ``if x > 0`` in a step, is refused with an error that
+names the user's line and the fix. It is never answered with a guess.
+"""
 
 from __future__ import annotations
 
@@ -6,21 +14,43 @@ import itertools
 import math
 import sys
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from operator import attrgetter
+from types import FrameType
 from typing import Any, NoReturn, Self
 
 import numpy as np
 
-from loopgrad.graph.source import NeedsValues, is_users, library_call, tracing_error
+from loopgrad.graph.source import (
+    NeedsValues,
+    NoSuchAttribute,
+    TracingError,
+    catches_errors,
+    is_users,
+    library_call,
+    tracing_error,
+    user_frame,
+)
+from loopgrad.graph.text import is_only_shown
 
 HANDLERS: dict[Any, Callable[..., Any]] = {}
 """What each NumPy function does with traced values. The package ``numpy_api`` fills it."""
 
 _NO_NUMBERS = frozenset({type(None), str, list, tuple})
+_PYTHON_NUMBERS = (bool, int, float, complex)
+_BITWISE = (np.bitwise_and, np.bitwise_or, np.bitwise_xor, np.invert)
 _MAY_OVERFLOW = (np.add, np.subtract, np.multiply, np.power, np.left_shift)
+_DIVISIONS = (np.divide, np.floor_divide, np.remainder)
+_EXACT_BELOW = 2.0**53  # a float64 holds every integer below this
+_GIVE_ARRAYS = frozenset(
+    {np.copy, np.where, np.broadcast_to, np.zeros_like, np.ones_like, np.empty_like, np.full_like}
+)
+"""The functions whose result is an array even when it has no axes, where others give a NumPy scalar."""
+_KEEP_ARRAYS = frozenset({np.reshape, np.squeeze, np.transpose, np.astype})
+"""The functions that give such an array if they are given an array."""
+
 _levels = itertools.count()
 _newest = -1  # the level of the interpreter that was made last
 _innermost: ContextVar[float] = ContextVar("innermost", default=-1)  # that of the one entered last
@@ -29,7 +59,10 @@ _watcher: ContextVar[Callable[[Any], None] | None] = ContextVar("watcher", defau
 
 @contextmanager
 def watch(callback: Callable[[Any], None]) -> Iterator[None]:
-    """Call ``callback(node)`` as each operation is recorded, while the user's frame is on the stack."""
+    """Call ``callback(node)`` as each operation is recorded, while the user's frame is on the stack.
+
+    ``explain`` finds the user's names and lines for the nodes this way.
+    """
     token = _watcher.set(callback)
     try:
         yield
@@ -38,16 +71,21 @@ def watch(callback: Callable[[Any], None]) -> Iterator[None]:
 
 
 def is_watched() -> bool:
+    """Whether the code runs inside ``watch``, and so should record every operation as the user wrote it."""
     return _watcher.get() is not None
 
 
 class Interpreter:
-    """Records operations while it is entered. Where several meet, the one made last takes the call."""
+    """Records the operations on its tracers, for as long as its ``with`` block lasts.
+
+    Interpreters can be nested, as for ``grad`` inside ``jit``. Each has a ``level``, higher for a newer one.
+    An operation goes to the highest interpreter among its operands', which hands it on to those below.
+    """
 
     keeps_values = False
     """Whether it keeps each value that it computes, in its list ``nodes``."""
     checks_integers = False
-    """Whether it is an error for a Python integer's stand-in to wrap round, as the integer would not."""
+    """Whether it checks that a Python integer's stand-in does not wrap round, as the integer would not."""
 
     def __init__(self) -> None:
         global _newest
@@ -65,17 +103,24 @@ class Interpreter:
         self.open = False
         _innermost.set(self._outer)
 
-    def owns(self, x: Any) -> bool:
+    def owns(self, x: object) -> bool:
+        """Whether ``x`` is one of this interpreter's tracers."""
         return type(x) is Tracer and x.interpreter is self
 
+    def is_innermost(self) -> bool:
+        """Whether the running code is this interpreter's own function, and not one transformed inside it."""
+        return _innermost.get() == self.level
+
     def apply(self, op: Any, args: tuple[Any, ...], params: dict[str, Any]) -> Any:
+        """Record the primitive ``op(*args, **params)``, and give its result as a tracer."""
         raise NotImplementedError
 
-    def lift(self, value: Any, shape: tuple[int, ...]) -> Any:
-        """``value``, which is not ours, spread over ``shape`` as one of ours."""
+    def lift(self, value: object, shape: tuple[int, ...]) -> Any:
+        """A value from outside this interpreter, broadcast to ``shape`` as one of its own tracers."""
         return self.apply(HANDLERS["broadcast"], (value,), {"shape": shape})
 
     def refuse(self) -> NoReturn:
+        """Raise the error for a tracer that is used after this interpreter has finished."""
         raise tracing_error(
             "a traced value escaped from the step or the differentiated function that made it; "
             "return it instead, among the step's outputs or with has_aux=True"
@@ -83,7 +128,7 @@ class Interpreter:
 
 
 def concrete(x: Any) -> Any:
-    """The NumPy value behind ``x``, or None inside a step, where there is none."""
+    """The NumPy value behind ``x``. It is None in a step and under ``jit``, where there is none yet."""
     while type(x) is Tracer:
         if not x.interpreter.open:
             x.interpreter.refuse()
@@ -91,12 +136,19 @@ def concrete(x: Any) -> Any:
     return x
 
 
+def is_array(x: object) -> bool:
+    """Whether ``x`` is or stands for an array, which can be changed in place, and not a scalar."""
+    if type(x) is Tracer:
+        return bool(x.shape) or getattr(x, "stands_for", None) is np.ndarray
+    return isinstance(x, np.ndarray)
+
+
 def _operator(ufunc: Any, swap: bool = False) -> Callable[..., Any]:
+    """The method for a Python operator, such as ``__add__``. With ``swap`` it is the reflected one."""
+
     def method(self: Tracer, *other: Any) -> Any:
-        if self.weak and all(
-            type(x) in (bool, int, float, complex) or getattr(x, "weak", False) for x in other
-        ):
-            return _as_python(ufunc, *((*other, self) if swap else (self, *other)))
+        if self.weak and all(type(x) in _PYTHON_NUMBERS or getattr(x, "weak", False) for x in other):
+            return _on_python_numbers(ufunc, *((*other, self) if swap else (self, *other)))
         if other and type(other[0]) in _NO_NUMBERS and not self.shape:
             if ufunc in (np.equal, np.not_equal) and type(other[0]) not in (list, tuple):
                 return ufunc is np.not_equal  # as in rate == "auto"
@@ -107,51 +159,133 @@ def _operator(ufunc: Any, swap: bool = False) -> Callable[..., Any]:
     return method
 
 
-def _as_python(ufunc: np.ufunc, *args: Any) -> Any:
-    """An operator on stand-ins for Python numbers, by Python's rules: it gives a Python number again."""
+def _on_python_numbers(ufunc: np.ufunc, *args: Any) -> Any:
+    """An operator on Python numbers and their stand-ins, by Python's rules and not NumPy's.
+
+    The result stands for a Python number again. Where 64 bits could give another answer than Python's
+    unbounded integers, the graph gets a check, which raises when it runs.
+    """
     kinds = [x.dtype.kind if type(x) is Tracer else np.dtype(type(x)).kind for x in args]
-    if ufunc not in (np.bitwise_and, np.bitwise_or, np.bitwise_xor, np.invert):  # True + True is 2
-        args = tuple(
-            x if kind != "b" else int(x) if type(x) is bool else x.astype(int) for x, kind in zip(args, kinds)
-        )
-    if ufunc is np.power and "f" not in kinds and (type(args[1]) is Tracer or args[1] < 0):  # 2**-1 is 0.5
+    if ufunc not in _BITWISE and "b" in kinds:  # True + True is 2
+        args = tuple(_as_integer(x) if kind == "b" else x for x, kind in zip(args, kinds))
+    # Whether a power of integers is an integer depends on the exponent's sign: 2**-1 is 0.5.
+    is_integer_power = ufunc is np.power and set(kinds) <= set("biu")
+    is_made_float = is_integer_power and (type(args[1]) is Tracer or args[1] < 0)
+    if is_made_float:
         args = (args[0] * 1.0, args[1])
+    if ufunc in (np.floor_divide, np.remainder) and _may_be_rounded_integer(args[0]):
+        args = (_checked(abs(args[0]) < _EXACT_BELOW, args[0], "must stay below 2**53 after **"), args[1])
+
     result = HANDLERS[ufunc](*args)
     if type(result) is not Tracer:
         return result.item()
-    if result.dtype.kind == "i" and result.interpreter.checks_integers:
-        a, b = args[0], args[-1]
-        if ufunc in _MAY_OVERFLOW:
-            a, b = np.multiply(a, 1.0), np.multiply(b, 1.0)
-            rough = a * np.exp2(np.minimum(b, 64)) if ufunc is np.left_shift else ufunc(a, b)
-            result = HANDLERS["checked integer"](abs(rough) < 2.0**63, result, "must fit in 64 bits")
-        elif ufunc in (np.floor_divide, np.remainder) and type(b) is Tracer:
-            result = HANDLERS["checked integer"](np.not_equal(b, 0), result, "cannot be divided by 0")
+    a, b = args[0], args[-1]
+    checks = result.interpreter.checks_integers
+    is_integer = result.dtype.kind == "i"
+    divides_by_tracer = ufunc in _DIVISIONS and type(b) is Tracer
+    if is_made_float and checks:
+        result = _checked(abs(result) < _EXACT_BELOW, result, "must stay below 2**53 after **")
+    elif is_integer and ufunc in _MAY_OVERFLOW and (checks or _grows_fast(ufunc, a, b, result)):
+        a, b = np.multiply(a, 1.0), np.multiply(b, 1.0)
+        rough = a * np.exp2(np.minimum(b, 64)) if ufunc is np.left_shift else ufunc(a, b)
+        result = _checked(abs(rough) < 2.0**63, result, "must fit in 64 bits")
+    elif divides_by_tracer and ((is_integer and checks) or catches_errors(user_frame().f_code)):
+        result = _checked(np.not_equal(b, 0), result, "or float cannot be divided by 0")
     result.weak = True
     return result
 
 
-def _arithmetic(ufunc: np.ufunc) -> tuple[Any, Any, Any]:
+def _as_integer(x: Tracer | bool) -> Tracer | int:
+    return int(x) if isinstance(x, bool) else x.astype(int)
+
+
+def _checked(is_right: object, x: object, rule: str) -> Tracer:
+    """``x``, behind a run-time check that ``is_right``. ``rule`` completes "a Python integer ..."."""
+    result: Tracer = HANDLERS["checked integer"](is_right, x, rule)
+    result.weak = True
+    return result
+
+
+def _grows_fast(ufunc: np.ufunc, a: object, b: object, result: Tracer) -> bool:
+    """Whether repeating this in a step could outgrow 64 bits. A counter, as ``t + 1``, never does."""
+    if concrete(result) is not None:
+        return False
+    return ufunc not in (np.add, np.subtract) or (type(a) is Tracer and type(b) is Tracer)
+
+
+def _may_be_rounded_integer(x: object, depth: int = 8) -> bool:
+    """Whether ``x`` is a traced float that was computed from a power, which Python may hold exactly."""
+    if type(x) is not Tracer or x.dtype.kind != "f":
+        return False
+    nodes = {x.node}
+    for _ in range(depth):
+        if any(node.op.name == "power" for node in nodes):
+            return True
+        nodes = {arg for node in nodes for arg in node.args}
+    return False
+
+
+def _arithmetic(ufunc: np.ufunc) -> tuple[Callable[..., Any], ...]:
+    """The three methods of one operator, such as ``__add__``, ``__radd__`` and ``__iadd__``."""
     plain = _operator(ufunc)
 
-    def in_place(self: Tracer, other: Any) -> Any:
-        return HANDLERS["in place"](self, plain(self, other)) if self.shape else plain(self, other)
+    def in_place(self: Tracer, other: object) -> Any:
+        result = plain(self, other)
+        return HANDLERS["in place"](self, result) if is_array(self) else result
 
     return plain, _operator(ufunc, swap=True), in_place
 
 
-def _method(function: Any) -> Callable[..., Any]:
+def _method(function: object) -> Callable[..., Any]:
+    """The array method that means what NumPy's function means, as ``x.sum()`` means ``np.sum(x)``."""
     return lambda self, *args, **kwargs: self.__array_function__(function, (), (self, *args), kwargs)
 
 
-class Tracer:
-    """Stands in for an array under ``grad``, or inside a step. ``weak`` marks a Python number's stand-in."""
+class _OfSequences:
+    """A method that scalars lack, so that ``hasattr(x, "__len__")`` answers as for the plain value."""
+
+    def __init__(self, method: Callable[..., Any]) -> None:
+        self._method = method
+
+    def __get__(self, x: Tracer | None, owner: type) -> Callable[..., Any]:
+        # len(x) comes here too, and should fail with the method's own TypeError. Only a test spells the name.
+        is_scalar = x is not None and not is_array(x)
+        if is_scalar and self._method.__name__ in sys._getframe(1).f_code.co_consts:
+            raise AttributeError(self._method.__name__)
+        return self._method.__get__(x, owner)
+
+
+class _NoMethods:
+    __hash__ = None  # type: ignore[assignment]
+
+
+class _HidesMethods(type):
+    """Keeps Tracer's methods from ``collections.abc``, so that only the plain value's class answers there.
+
+    ``isinstance(x, Iterable)`` is true if either ``x.__class__`` or ``type(x)`` has ``__iter__``. Tracer has
+    one for arrays, which would make a traced scalar iterable too.
+    """
+
+    @property  # type: ignore[misc]
+    def __mro__(cls) -> tuple[type, ...]:
+        if sys._getframe(1).f_code.co_name == "_check_methods":
+            return (_NoMethods,)
+        return (cls, object)
+
+
+class Tracer(metaclass=_HidesMethods):
+    """Stands in for an array or a number, under ``grad``, ``vmap`` or ``jit``, or inside a step.
+
+    A node never changes, but an array can. So a tracer is a changeable pointer to a node: after
+    ``x[0] = 1`` it points to the node of the updated array, and so do its views.
+    """
 
     __slots__ = (
         *("__weakref__", "born", "copied", "dtype", "interpreter", "node", "origin", "stands_for", "views"),
         "weak",
     )
-    stands_for: type  # set on an argument
+    stands_for: type
+    """The class of the plain value, where shape and dtype do not tell it. Only set on some tracers."""
     __pandas_priority__ = 5000  # pandas leaves its operators to ours, which refuse it by name
 
     def __init__(self, interpreter: Interpreter, node: Any, weak: bool = False) -> None:
@@ -159,9 +293,13 @@ class Tracer:
         self.node = node
         self.dtype: np.dtype = node.dtype
         self.weak = weak
+        """Whether it stands for a Python number, which takes the type of the arrays that it meets."""
         self.born = _newest
+        """The level of the newest interpreter at the time when it was made."""
         self.copied = False
+        """Whether it is a copy, which may be written to even if its node is an argument's."""
         self.origin: tuple[Tracer, Any, dict[str, Any]] | None = None
+        """For a view: the array that it is a view of, and the operation and parameters that made it."""
         self.views: list[weakref.ref[Tracer]] | None = None
 
     def viewed_as(self, view: Tracer, op: Any, params: dict[str, Any]) -> Tracer:
@@ -186,7 +324,7 @@ class Tracer:
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        """To the user's ``isinstance``, that of the plain value, so that a branch on it goes the same way."""
+        """The plain value's class, if the user's ``isinstance`` asks, so that a branch goes the same way."""
         if not is_users(sys._getframe().f_back):
             return Tracer
         if self.weak:
@@ -210,18 +348,20 @@ class Tracer:
         return HANDLERS[np.swapaxes](self, -1, -2)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
+        """NumPy calls this in place of a ufunc, such as ``np.exp``, that has a tracer among its operands."""
         handler = HANDLERS.get(ufunc if method == "__call__" else (ufunc, method))
         if handler is not None and not kwargs:
             return handler(*args)
         name = _ufunc_name(ufunc) + ("" if method == "__call__" else f".{method}")
-        if handler is None and name in HANDLERS:
+        if handler is None and name in HANDLERS:  # SciPy's are listed by name, so that we need not import it
             HANDLERS[ufunc] = HANDLERS[name](ufunc)
             return self.__array_ufunc__(ufunc, method, *args, **kwargs)
         (out, *_) = kwargs.get("out", [None])
         if handler and type(out) is Tracer and len(kwargs) == ufunc.nout == 1:
             out[...] = handler(*args)
             return out
-        if (plain := _constants(args)) is not None and type(out) is not Tracer:
+        plain = _as_constants(args)
+        if plain is not None and type(out) is not Tracer:
             return getattr(ufunc, method)(*plain, **kwargs)
         if isinstance(out, np.ndarray):
             raise _needs_plain(
@@ -229,18 +369,24 @@ class Tracer:
             )
         raise _unsupported(f"{name} with {', '.join(kwargs)}=" if kwargs and handler else name)
 
-    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    def __array_function__(
+        self, function: Callable[..., Any], types: object, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        """NumPy calls this in place of any other of its functions, such as ``np.stack``."""
         handler = HANDLERS.get(function)
         if handler is not None:
             try:
                 result = handler(*args, **kwargs)
-                if type(result) is Tracer and result.weak and function not in (np.copy, np.real, np.imag):
-                    return Tracer(result.interpreter, result.node)  # np.sum(2.0) is no Python number
-                return result
             except TypeError as error:
-                if error.__traceback__ is None or error.__traceback__.tb_next is not None:
+                raised_inside = error.__traceback__ is None or error.__traceback__.tb_next is not None
+                if raised_inside:  # otherwise the handler does not take these arguments
                     raise
-        if (plain := _constants(args)) is not None:
+            else:
+                if type(result) is Tracer and not result.node.shape:
+                    return _scalar_or_array(result, function, args)
+                return result
+        plain = _as_constants(args)
+        if plain is not None:
             return function(*plain, **kwargs)
         name = f"{function.__module__.replace('numpy', 'np')}.{function.__name__}"
         raise _unsupported(f"{name} with these arguments ({', '.join(kwargs)})" if handler else name)
@@ -262,21 +408,34 @@ class Tracer:
     __neg__, __pos__, __abs__, __invert__ = map(_operator, (np.negative, np.positive, np.absolute, np.invert))
     __lt__, __le__, __gt__, __ge__ = map(_operator, (np.less, np.less_equal, np.greater, np.greater_equal))
     __eq__, __ne__ = map(_operator, (np.equal, np.not_equal))
-    __hash__ = None  # type: ignore[assignment]
+
+    def __hash__(self) -> int:
+        if is_array(self):
+            raise TypeError("unhashable type: 'numpy.ndarray'")
+        return hash(self._plain("looking a value up in a dict or set", "index an array with lg.take").item())
 
     sum, mean, var, std, prod, max, min = map(
         _method, (np.sum, np.mean, np.var, np.std, np.prod, np.max, np.min)
     )
     argmax, argmin, cumsum, any, all = map(_method, (np.argmax, np.argmin, np.cumsum, np.any, np.all))
     argsort, cumprod, searchsorted = map(_method, (np.argsort, np.cumprod, np.searchsorted))
-    dot, trace, diagonal, clip, copy = map(_method, (np.dot, np.trace, np.diagonal, np.clip, np.copy))
+    dot, trace, diagonal, clip = map(_method, (np.dot, np.trace, np.diagonal, np.clip))
     ravel, squeeze, swapaxes, repeat, take = map(
         _method, (np.ravel, np.squeeze, np.swapaxes, np.repeat, np.take)
     )
 
     def astype(self, dtype: Any, order: str = "K", casting: Any = "unsafe", copy: bool = True) -> Any:
         np.empty(0, self.dtype).astype(dtype, casting=casting)  # for NumPy's own errors
-        return HANDLERS[np.astype](self, dtype, copy=copy)
+        result = HANDLERS[np.astype](self, dtype, copy=copy)
+        if type(result) is Tracer and not result.shape and is_array(self):
+            result.stands_for = np.ndarray
+        return result
+
+    def copy(self, order: str = "C") -> Any:
+        result = HANDLERS[np.copy](self, order)
+        if not result.shape and is_array(self):
+            result.stands_for = np.ndarray
+        return result
 
     def flatten(self, order: str = "C") -> Any:
         return HANDLERS[np.ravel](self, order).copy()
@@ -314,11 +473,13 @@ class Tracer:
         what = "x.at is JAX's: write x = x.copy(), then x[i] = v for .set(v), or np.add.at(x, i, v) for .add"
         raise AttributeError(str(tracing_error(what)))
 
+    @_OfSequences
     def __len__(self) -> int:
         if not self.shape:
             raise TypeError("len() of unsized object")
         return self.shape[0]
 
+    @_OfSequences
     def __iter__(self) -> Iterator[Any]:
         return (self[i] for i in range(len(self)))
 
@@ -342,9 +503,12 @@ class Tracer:
         return bool(value)
 
     def _plain(self, what: str, instead: str) -> Any:
-        """The plain value of integers or booleans, where there is one. Floats would lose their gradient."""
+        """The plain value, where there is one and no gradient is lost by taking it. Else a refusal.
+
+        ``what`` names the use that needs the value, and ``instead`` says what to write in its place.
+        """
         value = concrete(self)
-        if value is not None and _constants([self]):
+        if value is not None and _as_constants([self]):
             return value
         if self.dtype.kind not in "fc":
             if value is not None:
@@ -390,30 +554,64 @@ class Tracer:
 
     def __repr__(self) -> str:
         value = concrete(self) if self.interpreter.open else None
-        if value is None:
-            return f"Tracer({self.dtype}[{', '.join(map(str, self.shape))}])"
-        return f"Tracer({value})"
+        return self._without_digits(sys._getframe(1)) if value is None else f"Tracer({value})"
+
+    def __str__(self) -> str:
+        value = concrete(self) if self.interpreter.open else None
+        return self._without_digits(sys._getframe(1)) if value is None else str(value)
 
     def __format__(self, spec: str) -> str:
         value = concrete(self)
-        return repr(self) if value is None else format(value, spec)
+        return self._without_digits(sys._getframe(1)) if value is None else format(value, spec)
+
+    def _without_digits(self, asker: FrameType) -> str:
+        """The text for a value that has no numbers, unless the code in ``asker`` might compute with it."""
+        if self.interpreter.open and not is_only_shown(asker):
+            raise tracing_error(
+                "text made from a traced value, other than for print or a log, needs a plain value, which a "
+                "step, jit and vmap lack; return the value and format it outside",
+                NeedsValues,
+            )
+        return f"Tracer({self.dtype}[{', '.join(map(str, self.shape))}])"
 
 
-def _constants(args: Any) -> list[Any] | None:
-    """``args`` as plain arrays, if the traced ones, like ``np.ones_like(x)``, follow from no input."""
-    stack, seen = [x.node for x in args if type(x) is Tracer], set()
-    while stack:
-        node = stack.pop()
-        if node.value is None or not (node.args or node.op.name == "constant"):
+def _scalar_or_array(result: Tracer, function: Callable[..., Any], args: tuple[Any, ...]) -> Tracer:
+    """A result with no axes, marked as what NumPy's ``function`` would give: a scalar or a 0-d array."""
+    if function in (np.real, np.imag):
+        return result
+    gives_array = function in _GIVE_ARRAYS or (function in _KEEP_ARRAYS and args and is_array(args[0]))
+    if result.weak or gives_array != is_array(result):  # np.sum(2.0) is no Python number
+        result = result.duplicate() if function in _GIVE_ARRAYS else Tracer(result.interpreter, result.node)
+        result.weak = False
+        if gives_array:
+            result.stands_for = np.ndarray
+    return result
+
+
+def _as_constants(args: Sequence[object]) -> list[Any] | None:
+    """``args`` as plain arrays, if the traced ones depend on no input, as ``np.ones_like(x)`` does not.
+
+    Any function of NumPy can then run on them, since there is no gradient to lose. Otherwise None.
+    """
+    pending = [x.node for x in args if type(x) is Tracer]
+    seen = set()
+    while pending:
+        node = pending.pop()
+        is_input = not node.args and node.op.name != "constant"
+        if node.value is None or is_input:
             return None
         if node not in seen:
             seen.add(node)
-            stack += [*node.args, node.value.node] if type(node.value) is Tracer else node.args
-    frozen = [np.broadcast_to(concrete(x), x.shape) if type(x) is Tracer else x for x in args]
-    return frozen if seen else None
+            pending += node.args
+            if type(node.value) is Tracer:
+                pending.append(node.value.node)
+    if not seen:
+        return None
+    return [np.broadcast_to(concrete(x), x.shape) if type(x) is Tracer else x for x in args]
 
 
 def _ufunc_name(ufunc: np.ufunc) -> str:
+    """The name that a user would write, such as "np.exp" or "scipy.special.erf"."""
     name = ufunc.__name__
     for prefix, module in (("np.", np), ("scipy.special.", sys.modules.get("scipy.special"))):
         if getattr(module, name, None) is ufunc:
@@ -422,7 +620,10 @@ def _ufunc_name(ufunc: np.ufunc) -> str:
 
 
 def _needs_plain(x: Tracer, what: str, instead: str) -> Exception:
-    """A step may still run as the plain loop, where ``x`` is plain unless it carries a gradient."""
+    """The refusal for a use of ``x`` that needs its plain value. Arguments are as for ``Tracer._plain``.
+
+    In a step it is a ``NeedsValues``, which tells ``scan`` to try the plain Python loop.
+    """
     if (called := library_call()) is not None:
         what, instead = f"{called}, which works on plain arrays,", "write it in NumPy's own functions"
         if (ours := called.rpartition(".")[2]) in sys.modules["loopgrad"].__all__:
@@ -434,17 +635,20 @@ def _needs_plain(x: Tracer, what: str, instead: str) -> Exception:
     return tracing_error(f"{what} would drop the gradient of a traced value; {instead}")
 
 
-def _unsupported(name: str) -> Exception:
+def _unsupported(name: str, kind: type[TracingError] = TracingError) -> TracingError:
+    """The refusal for a function that has no handler."""
     if (called := library_call()) is not None:
         name = f"{called} calls {name}, which"
     return tracing_error(
-        f"{name} does not take traced values; docs/derivatives.md lists the functions that do"
+        f"{name} does not take traced values; docs/derivatives.md lists the functions that do", kind
     )
 
 
 def _absent(name: str) -> property:
+    """A property that refuses an attribute which arrays have and tracers do not."""
+
     def refuse(self: Tracer) -> NoReturn:
-        raise AttributeError(str(_unsupported(f"the array method or attribute .{name}")))
+        raise _unsupported(f"the array method or attribute .{name}", NoSuchAttribute)
 
     return property(refuse)
 

@@ -1,45 +1,55 @@
-"""A traced function with the values that it closed over: what another framework runs and differentiates."""
+"""A traced function together with the values that it closed over, for PyTorch or JAX to run.
+
+``staging`` makes a ``Closed`` from a trace. The framework needs a forward and a backward function from it,
+with the saved intermediate values (*residuals*) passing from one to the other. ``Closed.vjp`` derives that
+pair, and ``Closed.vmap`` the batched form. Each is compiled when it is first called.
+"""
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
+from loopgrad import compiler
 from loopgrad.autodiff import vmap
 from loopgrad.autodiff.tape import Tape, backward_pass
 from loopgrad.compiler.launch.team import OpenMP
 from loopgrad.graph import ops
 from loopgrad.graph.core import Graph, Node, Value, ancestors, once, placeholder
 from loopgrad.graph.numpy_api.operands import cast
-from loopgrad.jitted.program import shared
+from loopgrad.jitted.program import executable_for
 from loopgrad.jitted.state import WholeTrace
-from loopgrad.jitted.tracing import packed
+from loopgrad.jitted.tracing import pack_constants
 
 
 class Closed:
-    """A function of flat arrays, run by one native call. No later change to the outside reaches it."""
+    """A function from a flat list of arrays to another, run by one native call.
+
+    It holds its own copies of what the user's function closed over, so no later change reaches it.
+    """
 
     def __init__(self, graph: Graph, constants: Sequence[Value]) -> None:
         self.graph, self.constants = graph, [np.ascontiguousarray(x) for x in constants]
         self.inputs, self.outputs = graph.inputs[len(constants) :], graph.outputs
-        self._derived: dict[Hashable, Any] = {}
+        self._vjps: dict[tuple[bool, ...], Vjp] = {}
+        self._derived: dict[Hashable, Closed] = {}
 
     @once
-    def _shared(self) -> Any:
-        return shared(self.graph, {})
+    def _executable(self) -> compiler.Executable:
+        return executable_for(self.graph)
 
-    def __call__(self, *args: Any, host: OpenMP | None = None) -> list[np.ndarray]:
-        return self._shared.executable(*self.constants, *args, host=host)
+    def __call__(self, *args: Value, host: OpenMP | None = None) -> list[np.ndarray]:
+        """Run it. ``host`` lends the framework's own threads to the call."""
+        return self._executable(*self.constants, *args, host=host)
 
     def vjp(self, wanted: tuple[bool, ...]) -> "Vjp":
-        """For the gradients of the ``wanted`` inputs."""
-        if wanted not in self._derived:
-            self._derived[wanted] = _cut(self, wanted)
-        return self._derived[wanted]
+        """The forward and backward programs for the gradients of the inputs that are ``wanted``."""
+        if wanted not in self._vjps:
+            self._vjps[wanted] = _derive_vjp(self, wanted)
+        return self._vjps[wanted]
 
     def vmap(self, mapped: tuple[bool, ...], size: int) -> "Closed":
-        """For ``size`` examples, along a new first axis of the ``mapped`` inputs and of every output."""
+        """The function for ``size`` examples, along a new first axis of ``mapped`` inputs and all outputs."""
         if (mapped, size) not in self._derived:
             like = [placeholder((size, *x.shape), x.dtype) if m else x for x, m in zip(self.inputs, mapped)]
             axes = [0 if m else None for m in mapped]
@@ -47,7 +57,7 @@ class Closed:
         return self._derived[mapped, size]
 
     def cast(self, dtypes: tuple[np.dtype, ...]) -> "Closed":
-        """With outputs of these types."""
+        """The function with its outputs cast to these types."""
         if all(y.dtype == dtype for y, dtype in zip(self.outputs, dtypes)):
             return self
         if (cast, dtypes) not in self._derived:
@@ -57,7 +67,7 @@ class Closed:
         return self._derived[cast, dtypes]
 
     def traced(self, *args: Value) -> list[Value]:
-        """The same in traced operations."""
+        """The function applied to tracers, so that another transformation can record it."""
         return self.graph(*self.constants, *args)
 
 
@@ -72,24 +82,28 @@ class Vjp:
     whole: Closed
     """``backward`` without residuals, which it computes again. Second derivatives are taken of this."""
     residuals: list[int]
-    """Places among the outputs of ``forward``."""
+    """The positions, among the outputs of ``forward``, of the values that ``backward`` takes."""
     seeded: list[int]
-    """The results that depend on a wanted argument."""
+    """The positions of the results that depend on a wanted argument, and so take a cotangent."""
     reached: list[int]
-    """The wanted arguments on which a result depends."""
+    """The positions of the wanted arguments on which a result depends, and which so get a gradient."""
 
 
 def _closed(f: Callable[..., Sequence[Value]], like: Sequence[Node]) -> Closed:
+    """Trace ``f`` on arguments that are shaped as ``like``."""
     with WholeTrace() as whole:
         args = [whole.input(x.shape, x.dtype) for x in like]
         inputs = [x.node for x in args]
         outputs = [whole.node(y) for y in f(*args)]
-    constants = packed(whole.captured, outputs)
+    constants = pack_constants(whole.captured, outputs)
     return Closed(Graph([*constants, *inputs], outputs), list(constants.values()))
 
 
-def _cut(function: Closed, wanted: tuple[bool, ...]) -> Vjp:
-    """Trace the value and the pullback as one graph, and cut it where the value was complete."""
+def _derive_vjp(function: Closed, wanted: tuple[bool, ...]) -> Vjp:
+    """Trace the value and its backward pass as one graph, and cut that graph where the value was complete.
+
+    The nodes from before the cut that the backward part reads are the residuals.
+    """
     with WholeTrace() as whole:
         args = [whole.input(x.shape, x.dtype) for x in function.inputs]
         inputs = [x.node for x in args]
@@ -97,39 +111,43 @@ def _cut(function: Closed, wanted: tuple[bool, ...]) -> Vjp:
             taped = {i: tape.input(x) for i, x in enumerate(args) if wanted[i]}
             ys = function.traced(*[taped.get(i, x) for i, x in enumerate(args)])
         results = [whole.node(y.node.value if tape.owns(y) else y) for y in ys]
-        early = set(whole.nodes)
-        gs = {i: whole.input(y.shape, y.dtype) for i, y in enumerate(ys) if tape.owns(y)}
-        seeds = [g.node for g in gs.values()]
-        pairs = [(ys[i].node, g) for i, g in gs.items()]
-        found = backward_pass(tape.nodes, pairs, [x.node for x in taped.values()])
+        forward_nodes = set(whole.nodes)
+
+        cotangents = {i: whole.input(y.shape, y.dtype) for i, y in enumerate(ys) if tape.owns(y)}
+        cotangent_nodes = [g.node for g in cotangents.values()]
+        seeds = [(ys[i].node, g) for i, g in cotangents.items()]
+        found = backward_pass(tape.nodes, seeds, [x.node for x in taped.values()])
         grads = {i: whole.node(g) for i, g in zip(taped, found) if g is not None}
-    constants = packed(whole.captured, [*results, *grads.values()])
+    grad_nodes = list(grads.values())
+    constants = pack_constants(whole.captured, results + grad_nodes)
 
-    def closed(more: list[Node], outputs: list[Node]) -> Closed:
-        return Closed(Graph([*constants, *inputs, *more], outputs), list(constants.values()))
+    def closed(more_inputs: list[Node], outputs: list[Node]) -> Closed:
+        return Closed(Graph([*constants, *inputs, *more_inputs], outputs), list(constants.values()))
 
-    kept = early - _made_again(whole.nodes, early)
-    later = ancestors(grads.values(), kept)
-    read = [*grads.values(), *[arg for node in later for arg in node.args]]
-    residuals = [node for node in dict.fromkeys(read) if node in kept]
+    worth_saving = forward_nodes - _cheap_to_recompute(whole.nodes, forward_nodes)
+    backward_nodes = ancestors(grad_nodes, worth_saving)
+    read_by_backward = grad_nodes + [arg for node in backward_nodes for arg in node.args]
+    residuals = [node for node in dict.fromkeys(read_by_backward) if node in worth_saving]
     outputs = results + [node for node in residuals if node not in results]
     return Vjp(
-        closed([], outputs),
-        closed(residuals + seeds, list(grads.values())),
-        closed(seeds, list(grads.values())),
-        [outputs.index(node) for node in residuals],
-        list(gs),
-        list(grads),
+        forward=closed([], outputs),
+        backward=closed(residuals + cotangent_nodes, grad_nodes),
+        whole=closed(cotangent_nodes, grad_nodes),
+        residuals=[outputs.index(node) for node in residuals],
+        seeded=list(cotangents),
+        reached=list(grads),
     )
 
 
-def _made_again(nodes: Sequence[Node], early: set[Node]) -> set[Node]:
-    """What is cheaper to make again than to keep: any view, and plain arithmetic on the arguments."""
-    views, arithmetic = set[Node](), set[Node]()
+def _cheap_to_recompute(nodes: Sequence[Node], forward_nodes: set[Node]) -> set[Node]:
+    """The nodes that are cheaper to compute again than to save: views, and arithmetic on the arguments."""
+    views: set[Node] = set()
+    arithmetic: set[Node] = set()
     for node in nodes:
-        if is_view := node.op.view or node.op is ops.BROADCAST:
+        is_view = node.op.view or node.op is ops.BROADCAST
+        if is_view:
             views.add(node)
-        cheap = is_view or (node.op.elementwise and not node.op.save_for_backward)
-        if cheap and all(x in arithmetic or x not in early for x in node.args):
+        is_cheap = is_view or (node.op.elementwise and not node.op.save_for_backward)
+        if is_cheap and all(x in arithmetic or x not in forward_nodes for x in node.args):
             arithmetic.add(node)
     return views | arithmetic

@@ -1,10 +1,14 @@
-"""State that outlives a call, such as an optimizer's, which a jitted function reads and advances."""
+"""State that outlives a call, such as an optimizer's running averages, which a jitted function advances.
+
+A graph has no side effects. So while a function is traced, such an object adds inputs for its old state and
+outputs for its new one. Each call of the program then reads the state, runs, and writes the state back.
+"""
 
 import os
 import threading
 import weakref
 from contextvars import ContextVar
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 
@@ -14,16 +18,20 @@ from loopgrad.graph.trace import Trace
 
 
 class Turn:
-    """Held by a call while it advances one object's state. A forked child starts with it free."""
+    """The lock that a call holds while it advances one object's state, so that threads take turns.
+
+    It is wrapped in an object so that a forked child can replace a lock that it inherited held.
+    """
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
 
 
-_turns: weakref.WeakKeyDictionary[Any, Turn] = weakref.WeakKeyDictionary()
+_turns: weakref.WeakKeyDictionary[object, Turn] = weakref.WeakKeyDictionary()
 
 
-def turn_of(owner: Any) -> Turn:
+def turn_of(owner: object) -> Turn:
+    """The one ``Turn`` of this object, which all programs that advance it share."""
     return _turns.setdefault(owner, Turn())
 
 
@@ -37,34 +45,35 @@ if hasattr(os, "register_at_fork"):
 
 
 class State(Protocol):
-    """One object's part in one program. The last of its ``inputs`` are replaced by its ``outputs``."""
+    """One object's extra inputs and outputs in one program."""
 
     inputs: list[Node]
     outputs: list[Value]
     turn: Turn
 
-    def read(self) -> list[Any]:
-        """The values of ``inputs`` for a call. Those that ``outputs`` replace may be overwritten."""
+    def read(self) -> list[np.ndarray]:
+        """The values of ``inputs`` for a call. The program does not write into them."""
 
-    def write(self, outputs: list[Any]) -> None:
-        """Take the values of ``outputs`` after a call."""
+    def write(self, outputs: list[np.ndarray]) -> None:
+        """Store the values of ``outputs``. This is not called if the program fails or is interrupted."""
 
 
 class WholeTrace(Trace):
-    """The trace of a jitted function."""
+    """The trace of a whole jitted function, as opposed to that of a scan's step."""
 
     checks_integers = True
 
     def __init__(self) -> None:
         super().__init__(keeps_loops=True)
         self.states: dict[int, State] = {}
-        """By the id of the object that they belong to."""
+        """By the id of the object that each belongs to."""
 
     def node(self, x: Value) -> Node:
-        if type(x) is np.ndarray and x.size > 1 and not any(x.strides):  # such as zeros that take no memory
+        """As for any trace, but an array that repeats one number is not copied at its full size."""
+        if type(x) is np.ndarray and x.size > 1 and not any(x.strides):
             return made(ops.BROADCAST, super().node(x.flat[0]), shape=x.shape)
         return super().node(x)
 
 
 tracing: ContextVar[WholeTrace | None] = ContextVar("tracing", default=None)
-"""The jitted function that is being traced."""
+"""The trace of the jitted function that is being traced, if there is one."""

@@ -1,10 +1,14 @@
-"""From a function and one call's arguments to a graph, with all that the function read on the way."""
+"""From a function and one call's arguments to a graph, with all that the function read on the way.
+
+``function`` calls ``trace`` when it has no program for a call, and hands the result to ``program``.
+"""
 
 import traceback
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from enum import Enum
 from functools import partial
-from typing import Any
+from typing import Self
 
 import numpy as np
 
@@ -17,8 +21,10 @@ from loopgrad.graph.trace import same_values
 from loopgrad.graph.tracer import Tracer
 from loopgrad.jitted.signature import STATIC, Tree
 from loopgrad.jitted.state import State, WholeTrace, tracing
-from loopgrad.outside.reach import TRUSTED, package
-from loopgrad.outside.reads import is_atom
+from loopgrad.outside.reads import Read
+from loopgrad.outside.snapshots import is_atom
+from loopgrad.outside.trust import is_trusted
+from loopgrad.pytree import PyTree
 
 _RUN_TIME = (
     "Under jit, arrays and numbers among the arguments are run-time values: choose between values with "
@@ -28,111 +34,126 @@ _RUN_TIME = (
 
 @dataclass
 class Traced:
-    """The graph takes ``constants``, the arguments' values and the states' inputs.
+    """One trace of a jitted function.
 
-    It gives the traced values in ``result``, and then the states' outputs.
+    The graph takes ``constants``, then the run-time values among the arguments, then the inputs of each of
+    the ``states``. It gives the traced values in ``result``, then any values that are computed only for the
+    errors that they may raise, then the outputs of each state.
     """
 
     graph: Graph
     constants: list[Value]
+    """What the function closed over."""
     result: Tree
     states: list[State]
-    watch: outside.Watch
+    reads: list[Read] = field(default_factory=list)
+    """What must be unchanged for the graph to be right for a later call."""
+    blind_spot: str | None = None
+    """What the watcher could not follow. If there is any, the graph is right for this call alone."""
 
     def is_nested(self) -> bool:
         """Whether the function closes over values that a transformation round it is tracing."""
-        values = [*self.constants, *[read.value for read in self.watch.reach.reads]]
+        values = [*self.constants, *[read.value for read in self.reads]]
         return any(type(x) is Tracer and x.interpreter.open for x in values)
 
+    def is_same_as(self, other: Self) -> bool:
+        return self.graph == other.graph and same_values(self._fixed_values(), other._fixed_values())
 
-def trace(f: Callable[..., Any], call: Tree) -> Traced:
-    """Refuses a function that would not do the same again."""
-    first = _watched(f, call)
-    if not (first.watch.changes() or first.watch.drawn or first.watch.doubtful):
-        return first
-    # What changed may have been a cache. If a second run changes nothing, no later one would.
-    second = _watched(f, call)
-    changes = second.watch.changes()
-    if changes or second.watch.drawn or first.graph != second.graph or not _alike(first, second):
-        raise second.watch.refuse(
-            changes,
-            "the jitted function",
-            "it is traced once and not run at every call; return what should be kept, and pass noise in "
-            "or draw it with lg.random",
-        )
-    return second
+    def _fixed_values(self) -> list[Value]:
+        return self.constants + [operand(x) for x in self.result.leaves() if type(x) is not Tracer]
 
 
-def _alike(first: Traced, second: Traced) -> bool:
-    plain = [[operand(x) for x in one.result.leaves() if type(x) is not Tracer] for one in (first, second)]
-    return same_values(first.constants + plain[0], second.constants + plain[1])
+def trace(f: Callable[..., PyTree], call: Tree) -> Traced:
+    """Trace ``f`` under the watcher, and refuse it if it would not do the same again."""
+    roots = [(f, getattr(f, "__name__", "f")), *call.statics()]
+    traced, watch = outside.trace_repeatably(partial(_trace_once, f, call), roots, outside.JITTED)
+    traced.blind_spot = watch.blind_spot
+    if watch.blind_spot is None:
+        traced.reads = watch.reach.reads
+    return traced
 
 
-def _watched(f: Callable[..., Any], call: Tree) -> Traced:
-    watch = outside.Watch([(f, getattr(f, "__name__", "f")), *[(x, "argument") for x in call.statics()]])
+def trace_unwatched(f: Callable[..., PyTree], call: Tree) -> Traced:
+    """Trace ``f`` for this one call, at about the cost of running it eagerly."""
+    return _trace_once(f, call, None)
+
+
+def _trace_once(f: Callable[..., PyTree], call: Tree, watch: outside.Watch | None) -> Traced:
     with WholeTrace() as whole:
         given = [whole.input(operand(x).shape, operand(x).dtype, is_weak(x)) for x in call.leaves()]
         for x, plain in zip(given, call.leaves()):
             x.stands_for = type(plain)
         inputs = [x.node for x in given]
         args, kwargs = call.filled(iter(given))
-        before = _shape(args, kwargs)
+        before = _layout(args, kwargs)
+
+        run = partial(call_user, f, *args, **kwargs)
         token = tracing.set(whole)
         try:
-            result = Tree(watch.run(partial(call_user, f, *args, **kwargs)))
+            result = Tree(run() if watch is None else watch.run(run))
         except (TypeError, ValueError, IndexError) as error:
-            raise _explained(error) from None
+            raise _with_advice(error) from None
         finally:
             tracing.reset(token)
-        if before != _shape(args, kwargs) or any(
-            x.interpreter is not whole or x.node is not node for x, node in zip(given, inputs)
-        ):
+
+        is_rebound = any(x.interpreter is not whole or x.node is not node for x, node in zip(given, inputs))
+        if is_rebound or before != _layout(args, kwargs):
             raise tracing_error(
                 "the jitted function changes an argument in place, which its caller would not see; write "
                 "x = x + y in place of x += y, and make a new dict or list in place of assigning into one"
             )
-        for tree in result.walk():
-            x = tree.value
-            if tree.kind is STATIC and not (is_atom(x) or callable(x) or watch.knows(x)):
-                raise tracing_error(
-                    "a jitted function returns arrays and numbers, in dicts, lists, tuples, named tuples "
-                    f"and layers, but this one returned a {type(x).__name__}"
-                )
-            if tree.kind is STATIC and type(x) is str and "Tracer(" in x:
-                raise tracing_error(
-                    "the jitted function returns text made from a run-time value, which has no digits while "
-                    "it is traced; return the value, and format it outside"
-                )
+        if watch is not None:
+            _check_result(result, watch)
         states = list(whole.states.values())
-        results = [x for x in result.leaves() if type(x) is Tracer]
-        outputs = [whole.node(x) for x in results + [x for state in states for x in state.outputs]]
-    constants = packed(whole.captured, outputs)
+        results = [whole.node(x) for x in result.leaves() if type(x) is Tracer]
+        new_states = [whole.node(x) for state in states for x in state.outputs]
+    checks = [node for check in whole.unused_checks(results + new_states) for node in check.results]
+    outputs = results + checks + new_states
+    constants = pack_constants(whole.captured, outputs)
     graph = Graph([*constants, *inputs, *[node for state in states for node in state.inputs]], outputs)
-    return Traced(graph, list(constants.values()), result, states, watch)
+    return Traced(graph, list(constants.values()), result, states)
 
 
-def _shape(*nest: Any) -> list[tuple[int, int]]:
-    """Changes if anything is put into the nest or taken out."""
-    return [(id(tree.value), len(tree.children)) for tree in Tree(nest).walk()][1:]
+def _check_result(result: Tree, watch: outside.Watch) -> None:
+    """Refuse a new object among the results, since every later call would be handed that same object."""
+    for tree in result.walk():
+        x = tree.value
+        if tree.kind is STATIC and not (is_atom(x) or isinstance(x, Enum) or callable(x) or watch.knows(x)):
+            raise tracing_error(
+                "a jitted function returns arrays and numbers, in dicts, lists, tuples, named tuples "
+                f"and layers, but this one returned a {type(x).__name__}"
+            )
 
 
-def packed(captured: dict[Node, Value], outputs: list[Node]) -> dict[Node, Value]:
-    """What the outputs need of ``captured``, with all numbers of one type in one vector.
+def _layout(*pytrees: PyTree) -> list[tuple[int, int]]:
+    """A summary of some pytrees that changes if anything is put into one of them or taken out."""
+    return [(id(tree.value), len(tree.children)) for tree in Tree(pytrees).walk()][1:]
 
-    They stay inputs, so that other numbers need no other machine code; one vector is passed sooner than many.
+
+def pack_constants(captured: dict[Node, Value], outputs: list[Node]) -> dict[Node, Value]:
+    """The closed-over values that ``outputs`` need, with all the scalars of each type in one vector.
+
+    The scalars stay inputs, so that other numbers need no other machine code, and one vector is quicker to
+    pass than many scalars. Their nodes are rewritten in place::
+
+        graph(a: float64[], b: float64[], x)         graph(v: float64[2], x)
+          return a * x + b                     ->      return v[0] * x + v[1]
     """
     arrays: dict[Node, Value] = {}
-    numbers: dict[np.dtype, list[Node]] = {}
+    scalars: dict[np.dtype, list[Node]] = {}
     needed = ancestors(outputs)
-    choices = {arg for node in needed if node.op in (ops.WHERE, ops.LESS) for arg in node.args}
+    in_choices = {arg for node in needed if node.op in (ops.WHERE, ops.LESS) for arg in node.args}
     for node in needed:
-        if node in captured and node in choices and _marks_padding(captured[node]):
-            node.op, node.value = CONSTANT, captured[node]
-        elif node in captured and (node.shape or type(captured[node]) is Tracer):
-            arrays[node] = captured[node]
-        elif node in captured:
-            numbers.setdefault(node.dtype, []).append(node)
-    for dtype, nodes in numbers.items():
+        if node not in captured:
+            continue
+        value = captured[node]
+        if node in in_choices and _marks_padding(value):
+            node.op, node.value = CONSTANT, value
+        elif node.shape or type(value) is Tracer:
+            arrays[node] = value
+        else:
+            scalars.setdefault(node.dtype, []).append(node)
+    for dtype, nodes in scalars.items():
         vector = placeholder((len(nodes),), dtype)
         arrays[vector] = np.array([captured[node] for node in nodes], dtype)
         for i, node in enumerate(nodes):
@@ -142,28 +163,32 @@ def packed(captured: dict[Node, Value], outputs: list[Node]) -> dict[Node, Value
 
 
 def _marks_padding(x: Value) -> bool:
-    """Whether it is 0, or a mask's column of steps: what the compiler must see in order to skip padding."""
-    if type(x) is Tracer or not x.shape:
-        return type(x) is not Tracer and x == 0
+    """Whether ``x`` is the 0 or the column of step numbers in ``np.where(lg.mask(lengths, T), losses, 0)``.
+
+    The compiler must see these as constants in order to prove that it can skip the padded steps.
+    """
+    if type(x) is Tracer:
+        return False
+    if not x.shape:
+        return bool(x == 0)
     return x.dtype == ops.INT and x.shape[1:] == (1,) and np.array_equal(x[:, 0], np.arange(len(x)))
 
 
-def _explained(error: Exception) -> Exception:
-    """The error, with the fix if a run-time value was taken for a plain one."""
+def _with_advice(error: Exception) -> Exception:
+    """The error, with advice on ``static_argnums`` added if a run-time value was used as a plain one."""
     text = str(error)
     if isinstance(error, TracingError):
         if "np.where" not in text and "plain value" not in text:
             return error
-    elif (
-        "Tracer" in text or "unsized object" in text
-    ):  # NumPy and Python say only that they did not expect one
+        kind = type(error)
+    elif "Tracer" in text or "unsized object" in text:  # NumPy and Python only say that they expected none
+        kind = TracingError
         lines = [
             f" (at {frame.f_code.co_filename}:{line})"
             for frame, line in traceback.walk_tb(error.__traceback__)
-            if package(frame.f_globals.get("__name__")) not in TRUSTED
+            if not is_trusted(frame.f_globals.get("__name__"))
         ]
         text += "".join(lines[-1:])
     else:
         return error
-    kind = type(error) if isinstance(error, TracingError) else TracingError
     return kind(f"{text}. {_RUN_TIME}").with_traceback(error.__traceback__)

@@ -1,186 +1,350 @@
-"""The paths by which a piece of code can reach objects, such as ``config.sizes["h"]``, from its bytecode."""
+"""Reads from bytecode the paths by which a function can reach objects, such as ``config.sizes["h"]``.
+
+``reach`` follows these paths through the real objects. Where a path ends, the object *escapes*: the code may
+do anything with it, so all of it counts as read. A longer path therefore means fewer reads. For example::
+
+    def loss(x):                                 globals:    config["gain"], helper
+        return helper(x) * config["gain"]        variables:  x
+
+Here ``config["step"]`` may change freely, while ``helper(x, config)`` would make every entry count.
+
+The patterns below only ever lengthen paths. An instruction that they do not know, as a new version of Python
+may bring, ends the path. That costs a needless retrace at worst, and never hides a read.
+"""
 
 import dis
 import inspect
-import itertools
+import re
 from collections import defaultdict
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from functools import lru_cache
 from types import CodeType
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
 
-ATTRIBUTE, ITEM, LENGTH = ".", "[]", "len"
-Path = tuple[tuple[str, Any], ...]
-"""Steps from an object. The code may do anything with the object at the end."""
+class Via(Enum):
+    """The kinds of step from one object to the next."""
 
-_GLOBAL = {"LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"}
-_CELL = {"LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF"}
-_LOADS = {"LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM"}
-_LITERALS = {"LOAD_CONST", "LOAD_SMALL_INT"}
-_SKIPPED = {"EXTENDED_ARG", "NOP", "PRECALL", "PUSH_NULL", "NOT_TAKEN"}
-_ANY_ATTRIBUTE = {
-    *("getattr", "hasattr", "setattr", "vars", "dir", "attrgetter", "methodcaller", "format", "format_map"),
-    *("__dict__", "__getattribute__", "__getstate__", "__reduce__", "__reduce_ex__"),
-}
-_ANY_GLOBAL = {"globals", "eval", "exec"}
-_WRITERS = {
-    *("out", "fill", "sort", "partition", "put", "putmask", "put_along_axis", "place", "copyto", "at"),
-    *("fill_diagonal", "shuffle", "setitem", "__setitem__", "setattr", "inplace", "iadd", "isub", "imul"),
-    *("append", "appendleft", "extend", "insert", "pop", "popleft", "popitem", "remove", "clear", "reverse"),
-    *("rotate", "update", "setdefault", "discard", "move_to_end", "heappush", "heappop", "heapreplace"),
-}
-_STORES = {"STORE_SUBSCR", "STORE_SLICE", "DELETE_SUBSCR", "STORE_ATTR"}
-_ARITHMETIC = {"+", "-", "*", "/", "@", "**"}
-_BEFORE_OUT = {"dot": 2, "clip": 3} | {name: f.nin for name, f in vars(np).items() if type(f) is np.ufunc}
+    ATTRIBUTE = auto()  # x.key
+    ITEM = auto()  # x[key], for a literal key
+    CALL_WITH = auto()  # x(key, ...), which after the attribute ``get`` is a look-up in a dict
+    LENGTH = auto()  # len(x), and nothing else of x
+    IDENTITY = auto()  # nothing of x but which object it is, as for the class in isinstance
+
+
+class Step(NamedTuple):
+    via: Via
+    key: Any = None
+
+
+Path = tuple[Step, ...]
+ANY_NAME = "*"
+ANY_ATTRIBUTE = Step(Via.ATTRIBUTE, ANY_NAME)
+"""An attribute whose name is computed, as in ``getattr(x, name)`` or ``vars(x)``."""
+UNDERSTOOD_BUILTINS = frozenset({"len", "getattr", "hasattr", "setattr", "vars", "dir", "isinstance"})
+READS_ANY_OBJECT = frozenset(
+    {"__getattribute__", "__getstate__", "__reduce__", "__reduce_ex__", "format", "format_map"}
+)
+"""Methods in C that read attributes which no bytecode names. ``"{0.rate}".format(config)`` is one."""
 
 
 @dataclass
 class Paths:
-    """Those of a function's code, and of the functions defined in it."""
+    """All the paths of one function's code."""
 
     globals: defaultdict[str, set[Path]] = field(default_factory=lambda: defaultdict(set))
+    """The paths that start at each global or built-in name."""
     variables: defaultdict[str, set[Path]] = field(default_factory=lambda: defaultdict(set))
-    """From free variables, and from parameters that keep their value."""
+    """The paths that start at each closed-over variable, and at each parameter that is never reassigned."""
     loose: set[Path] = field(default_factory=set)
-    """From some object that the bytecode does not identify."""
+    """Paths that start at an attribute of an object which the bytecode does not identify."""
     imports: set[tuple[str, int]] = field(default_factory=set)
-    any_attribute: bool = False
-    any_global: bool = False
-    writes: bool = False
-    """Whether it may write into an array, a container or an attribute."""
+    """The name of each imported module, and its number of leading dots."""
+    assigned: set[str | int] = field(default_factory=set)
+    """The names of the globals, closed-over variables and attributes that it assigns to, and literal keys."""
 
 
 def tails(path: Path) -> list[Path]:
-    """What is left of ``path`` from each attribute on, for when the object there is not known."""
-    return [path[i:] for i, (kind, _) in enumerate(path) if kind == ATTRIBUTE]
+    """The rest of ``path`` from each of its attributes on: ``a.b[0].c`` gives ``.b[0].c`` and ``.c``."""
+    return [path[i:] for i, step in enumerate(path) if step.via is Via.ATTRIBUTE]
 
 
 @lru_cache(4096)
-def paths_of(code: CodeType) -> Paths:
-    found, assigned = _scan(code)
-    count = code.co_argcount + code.co_kwonlyargcount
-    known = {*code.co_freevars, *set(code.co_varnames[:count]) - assigned}
-    for name in set(found.variables) - known:
-        found.loose.update(tail for path in found.variables.pop(name) for tail in tails(path))
+def paths_of(code: CodeType, shadowed: frozenset[str] = frozenset()) -> Paths:
+    """The paths of ``code``. ``shadowed`` has the ``UNDERSTOOD_BUILTINS`` that mean something else to it."""
+    scanner = _Scanner(code, shadowed)
+    found = scanner.found
+    parameters = set(code.co_varnames[: code.co_argcount + code.co_kwonlyargcount])
+    for name in list(found.variables):
+        holds_one_object = name in parameters | set(code.co_freevars) and name not in scanner.reassigned
+        if not holds_one_object:
+            found.loose.update(tail for path in found.variables[name] for tail in tails(path))
+            if name not in code.co_freevars:
+                del found.variables[name]
     return found
 
 
-def _scan(code: CodeType) -> tuple[Paths, set[str]]:
-    """With the paths from every variable, and the variables that are assigned."""
-    found, assigned = Paths(), set[str]()
-    words = _words(code)
-    i = 0
-    while i < len(words):
-        op, value = words[i]
-        if op in _GLOBAL or op in _CELL or op == "LOAD_FAST":
-            path, end = _chain(words, i + 1)
-            caller = words[i - 1][1] if words[i - 1][0] in _GLOBAL else None
-            if caller == "len" and words[end] == ("CALL", 1):
-                path += ((LENGTH, None),)
-            elif caller in ("getattr", "hasattr") and _names_one_attribute(words, end):
-                path += ((ATTRIBUTE, words[end][1]),)
-            (found.globals if op in _GLOBAL else found.variables)[value].add(path)
-            if op in _GLOBAL and value in ("getattr", "hasattr"):
-                found.any_attribute |= not _names_one_attribute(words, _chain(words, i + 2)[1])
-            elif op in _GLOBAL:
-                found.any_attribute |= value in _ANY_ATTRIBUTE and value != "format"
-            i = end
-            continue
-        if op in _LOADS or op in ("STORE_ATTR", "DELETE_ATTR"):
-            path, i = _chain(words, i)
-            found.loose.update(tails(path))
-            continue
-        if op in ("STORE_GLOBAL", "DELETE_GLOBAL"):
-            found.globals[value].add(())
-        elif op in ("STORE_FAST", "STORE_DEREF", "DELETE_DEREF"):
-            found.variables[value].add(())
-            assigned.add(value)
-        elif op == "IMPORT_NAME":
-            found.imports.add((value, words[i - 2][1]))
-        found.any_attribute |= op == "MATCH_CLASS"
-        i += 1
-    attributes = {value for op, value in words if op in _LOADS}
-    keywords = {word for c in code.co_consts if isinstance(c, tuple) for word in c if isinstance(word, str)}
-    found.any_attribute |= not _ANY_ATTRIBUTE.isdisjoint(attributes)
-    found.any_global = not _ANY_GLOBAL.isdisjoint(found.globals)
-    found.writes = not _WRITERS.isdisjoint({*attributes, *keywords, *found.globals})
-    found.writes |= any(op in _STORES for op, _ in words) or _passes_out(code) or _updates_old(words, code)
-    for inner in filter(inspect.iscode, code.co_consts):
-        _merge(found, assigned, inner)
-    return found, assigned
+class _Word(NamedTuple):
+    """One instruction, spelled alike in every version of Python."""
+
+    kind: str
+    value: Any = None
 
 
-def _updates_old(words: list[tuple[str, Any]], code: CodeType) -> bool:
-    """Whether ``+=`` or the like may act on anything but a local result of arithmetic."""
-    pairs = list(itertools.pairwise(words))
-    old = {
-        name for (op, _), (to, name) in pairs if to == "STORE_FAST" and op not in (*_ARITHMETIC, "IN_PLACE")
-    }
-    old.update(code.co_varnames[: code.co_argcount + code.co_kwonlyargcount])
-    return any(op == "IN_PLACE" and (to != "STORE_FAST" or name in old) for (op, _), (to, name) in pairs)
+_SPELLINGS = {
+    "global": ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"),
+    "variable": ("LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF"),
+    "attribute": ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM"),
+    "literal": ("LOAD_CONST", "LOAD_SMALL_INT"),
+    "subscript": ("BINARY_SUBSCR",),
+    "operator": ("BINARY_OP",),
+    "contains": ("CONTAINS_OP",),
+    "call": ("CALL",),
+    "join": ("BUILD_STRING", "BUILD_TUPLE"),
+    "format": ("FORMAT_SIMPLE", "CONVERT_VALUE"),
+    "import": ("IMPORT_NAME",),
+    "match class": ("MATCH_CLASS",),
+    "store global": ("STORE_GLOBAL", "DELETE_GLOBAL", "STORE_NAME", "DELETE_NAME"),
+    "store variable": ("STORE_DEREF", "DELETE_DEREF"),
+    "store attribute": ("STORE_ATTR", "DELETE_ATTR"),
+    "store item": ("STORE_SUBSCR",),
+}
+_KINDS = {opname: kind for kind, opnames in _SPELLINGS.items() for opname in opnames}
+_NO_EFFECT = {"EXTENDED_ARG", "NOP", "PRECALL", "PUSH_NULL", "NOT_TAKEN"}
+_MAKE_CLOSURES = {"LOAD_CLOSURE", "MAKE_CELL"}
+_HAS_FORMAT_SPEC = 4  # a flag of FORMAT_VALUE
+_STACK_GROWTH = {"global": 1, "variable": 1, "literal": 1, "attribute": 0, "format": 0}
+_STACK_GROWTH |= {"subscript": -1, "operator": -1}
 
 
-def _passes_out(code: CodeType) -> bool:
-    """Whether a call may give ``out`` by position, as in ``np.multiply(x, 2, x)``."""
-    callees: dict[Any, Any] = {}  # by where their expression starts, which is where the call's does
-    for x in dis.get_instructions(code):
-        start = x.positions and (x.positions.lineno, x.positions.col_offset)
-        if x.opname in _LOADS or x.opname in _GLOBAL:
-            callees[start] = x.argval
-        elif x.opname == "CALL" and x.argval > _BEFORE_OUT.get(callees.get(start, ""), x.argval):
-            return True
-    return False
-
-
-def _merge(found: Paths, assigned: set[str], inner: CodeType) -> None:
-    """An inner function brings its own globals if it runs, but its free variables are this one's."""
-    more, also = _scan(inner)
-    for name in inner.co_freevars:
-        found.variables[name] |= more.variables[name]
-    assigned |= also.intersection(inner.co_freevars)
-    found.writes |= more.writes
-
-
-def _words(code: CodeType) -> list[tuple[str, Any]]:
-    """The instructions, spelled alike in every version of Python. A jump's target begins with a LABEL."""
-    words: list[tuple[str, Any]] = []
+def _words(code: CodeType) -> list[_Word]:
+    """The instructions of ``code``. A "label" stands before each target of a jump, so no pattern spans it."""
+    words: list[_Word] = []
+    cells = {*code.co_cellvars, *code.co_freevars}
     for instruction in dis.get_instructions(code):
-        op, value = instruction.opname, instruction.argval
+        opname, value = instruction.opname, instruction.argval
+        operands = value if isinstance(value, tuple) else (value,)
         if instruction.is_jump_target:
-            words.append(("LABEL", None))
-        if op == "BINARY_OP":
-            op = "IN_PLACE" if instruction.argrepr.endswith("=") else instruction.argrepr
-        if "_FAST" in op:  # some stand for two, such as STORE_FAST_LOAD_FAST
-            verbs = [f"{verb}_FAST" for verb in op.split("_") if verb in ("LOAD", "STORE")]
-            words += zip(verbs, value if isinstance(value, tuple) else [value])
-        elif op not in _SKIPPED:
-            words.append((ITEM if op == "BINARY_SUBSCR" else op, value))
-    return [*words, *[("END", None)] * 3]
-
-
-def _chain(words: list[tuple[str, Any]], i: int) -> tuple[Path, int]:
-    """The attributes and literal subscripts that are taken from word ``i`` on, and where they end."""
-    path: list[tuple[str, Any]] = []
-    while True:
-        (op, value), after = words[i], words[i + 1][0]
-        if op in _LOADS:
-            path.append((ATTRIBUTE, value))
-            i += 1
-        elif op in _LITERALS and isinstance(value, str | int) and after in (ITEM, "STORE_SUBSCR"):
-            path.append((ITEM, value))
-            if after != ITEM:
-                return tuple(path), i + 1
-            i += 2
-        elif op in ("STORE_ATTR", "DELETE_ATTR"):
-            return (*path, (ATTRIBUTE, value)), i + 1
+            words.append(_Word("label"))
+        if opname in _NO_EFFECT:
+            continue
+        if opname == "BINARY_OP" and instruction.argrepr == "[]":
+            words.append(_Word("subscript"))
+        elif opname == "FORMAT_VALUE" and not (instruction.arg or 0) & _HAS_FORMAT_SPEC:
+            words.append(_Word("format"))
+        elif opname in _KINDS:
+            words.append(_Word(_KINDS[opname], value))
+        elif verbs := re.findall("(LOAD|STORE|DELETE)_FAST", opname):  # some do two, as STORE_FAST_LOAD_FAST
+            for verb, name in zip(verbs, operands, strict=True):
+                if verb != "LOAD":
+                    words.append(_Word("store variable", name))
+                elif name in cells:  # from Python 3.13 this loads the cell, for an inner function
+                    words.append(_Word("other"))
+                else:
+                    words.append(_Word("variable", name))
         else:
-            return tuple(path), i
+            words.append(_Word("other"))
+            if instruction.opcode in dis.hasname:
+                for kind in ("global", "attribute"):
+                    words += [_Word(kind, value), _Word("other")]
+            elif instruction.opcode in dis.haslocal + dis.hasfree and opname not in _MAKE_CLOSURES:
+                for name in operands:
+                    words += [_Word("variable", name), _Word("other"), _Word("store variable", name)]
+    return [*words, *[_Word("end")] * 3]  # so that patterns can look ahead
 
 
-def _names_one_attribute(words: list[tuple[str, Any]], i: int) -> bool:
-    """Whether the rest of a call of ``getattr`` is a literal name, and at most a literal default."""
-    rest = words[i + 1 : i + 3]
-    ends = rest[0] == ("CALL", 2) or (rest[0][0] in _LITERALS and rest[1] == ("CALL", 3))
-    return words[i][0] in _LITERALS and isinstance(words[i][1], str) and ends
+class _Alias(NamedTuple):
+    """The statement ``variable = start.path``."""
+
+    start: _Word
+    path: Path
+    variable: str
+
+
+class _Scanner:
+    """One pass over the words of a function. ``found.variables`` still has the paths from every variable."""
+
+    def __init__(self, code: CodeType, shadowed: frozenset[str]) -> None:
+        self.words = _words(code)
+        self.found = Paths()
+        self.reassigned: set[str] = set()
+        self._understood = UNDERSTOOD_BUILTINS - shadowed
+        self._last_steps: dict[int, Step] = {}  # for the path that starts at a word, what a call does with it
+        self._aliases: list[_Alias] = []
+        position = 0
+        while position < len(self.words):
+            position = self._scan(position)
+        for inner in filter(inspect.iscode, code.co_consts):
+            self._merge(_Scanner(inner, shadowed), inner.co_freevars)
+        self._resolve_aliases(code)
+        self.found.assigned |= self.reassigned.intersection(code.co_freevars)
+
+    def _scan(self, start: int) -> int:
+        """Record what the word at ``start`` begins, and return the position after that."""
+        word = self.words[start]
+        if word.kind in ("global", "variable"):
+            return self._scan_name(start)
+        if word.kind in ("attribute", "store attribute"):
+            path, end = self._chain(start)
+            self._record_attributes(path)
+            self.found.loose.update(tails(path))
+            return end
+        if word.kind == "literal" and self._is_plain_template(start):
+            return start + 2
+        if word.kind == "store global":
+            self.found.globals[word.value].add((Step(Via.IDENTITY),))
+            self.found.assigned.add(word.value)
+        elif word.kind == "store variable":
+            self.found.variables[word.value].add((Step(Via.IDENTITY),))
+            self.reassigned.add(word.value)
+        elif word.kind == "import":
+            self.found.imports.add((word.value, self.words[start - 2].value))
+        elif word.kind == "match class":  # the pattern names attributes in a tuple, or in __match_args__
+            self.found.loose.add((ANY_ATTRIBUTE,))
+        return start + 1
+
+    def _scan_name(self, start: int) -> int:
+        """Record the path that starts at the global or variable at ``start``, and return its end."""
+        word, previous = self.words[start], self.words[start - 1]
+        path, end = self._chain(start + 1)
+        after = self.words[end]
+        if start in self._last_steps:
+            path += (self._last_steps[start],)
+        elif word.kind == "global" and word.value in self._understood and not path:
+            if self._understand_call(word.value, end):
+                path = (Step(Via.IDENTITY),)
+        elif after.kind == "contains" and _is_key(previous):  # "gain" in config
+            path += (Step(Via.ATTRIBUTE, "get"), Step(Via.CALL_WITH, previous.value))
+        elif after.kind == "store variable" and self.words[end - 1].kind != "store attribute":
+            self._record_attributes(path)
+            self._aliases.append(_Alias(word, path, after.value))
+            return end + 1
+        self._record_attributes(path)
+        self._starting_at(word).add(path)
+        return end
+
+    def _starting_at(self, word: _Word) -> set[Path]:
+        return (self.found.globals if word.kind == "global" else self.found.variables)[word.value]
+
+    def _record_attributes(self, path: Path) -> None:
+        """Note if ``path`` leads to a method that may read any attribute of its arguments."""
+        if any(step.via is Via.ATTRIBUTE and step.key in READS_ANY_OBJECT for step in path):
+            self.found.loose.add((ANY_ATTRIBUTE,))
+
+    def _chain(self, position: int) -> tuple[Path, int]:
+        """The attributes and literal subscripts that are taken from ``position`` on, and where they end."""
+        path: Path = ()
+        while True:
+            word, after = self.words[position : position + 2]
+            if word == ("attribute", "get") and _is_key(after) and self._call_of(position + 2):
+                return (*path, Step(Via.ATTRIBUTE, "get"), Step(Via.CALL_WITH, after.value)), position + 1
+            if word.kind == "attribute":
+                path += (Step(Via.ATTRIBUTE, word.value),)
+                position += 1
+            elif _is_key(word) and after.kind == "subscript":
+                path += (Step(Via.ITEM, word.value),)
+                position += 2
+            elif word.kind == "store attribute":
+                self.found.assigned.add(word.value)
+                return (*path, Step(Via.ATTRIBUTE, word.value)), position + 1
+            elif _is_key(word) and after.kind == "store item":
+                self.found.assigned.add(word.value)
+                return (*path, Step(Via.ITEM, word.value)), position + 1
+            else:
+                return path, position
+
+    def _call_of(self, position: int) -> int | None:
+        """Where the call is whose whole first argument ends just before ``position``, if that is certain.
+
+        It counts the values that later words stack on top of that argument. If they might consume it
+        first, as in ``len(a + b)``, or if a word is not known, the answer is None.
+        """
+        above = 0
+        for index in range(position, len(self.words)):
+            word = self.words[index]
+            if word.kind == "call" and word.value == above + 1:
+                return index
+            if word.kind == "call":
+                above -= word.value
+            elif word.kind == "join":
+                above -= word.value - 1
+            elif word.kind in _STACK_GROWTH:
+                above += _STACK_GROWTH[word.kind]
+            else:
+                return None
+            if above < 1:
+                return None
+        return None
+
+    def _understand_call(self, builtin: str, first: int) -> bool:
+        """Note what a call of ``builtin`` does with its first argument, which starts at ``first``.
+
+        Returns False if that argument is not a path. The built-in function itself then escapes.
+        """
+        if self.words[first].kind not in ("global", "variable"):
+            return False
+        _, end = self._chain(first + 1)
+        call = self._call_of(end)
+        if call is None:
+            return False
+        if builtin == "len":
+            self._last_steps[first] = Step(Via.LENGTH)
+        elif builtin == "isinstance":
+            if all(word.kind in ("global", "attribute", "join") for word in self.words[end:call]):
+                self._last_steps |= dict.fromkeys(range(end, call), Step(Via.IDENTITY))
+        elif builtin in ("getattr", "hasattr") and self._is_literal_name(end, call):
+            self._last_steps[first] = Step(Via.ATTRIBUTE, self.words[end].value)
+        else:
+            self._last_steps[first] = ANY_ATTRIBUTE
+        return True
+
+    def _is_literal_name(self, position: int, call: int) -> bool:
+        """Whether the literal at ``position`` is the whole second argument of the call at ``call``."""
+        if not (_is_key(self.words[position]) and isinstance(self.words[position].value, str)):
+            return False
+        has_simple_default = call == position + 2 and self.words[call].value == 3
+        return call == position + 1 or has_simple_default
+
+    def _is_plain_template(self, position: int) -> bool:
+        """Whether this is ``"...".format``, with no field such as ``{0.rate}`` that reads an attribute."""
+        template, after = self.words[position].value, self.words[position + 1]
+        if not isinstance(template, str) or after != ("attribute", "format"):
+            return False
+        return re.search(r"\{(\w|\[[^\]]*\])*\.", template) is None
+
+    def _merge(self, inner: "_Scanner", shared: tuple[str, ...]) -> None:
+        """Add what an inner function does with the variables that it shares with this one.
+
+        Its globals are not added: they count only if it runs, and it is then scanned for itself.
+        """
+        for name in shared:
+            self.found.variables[name] |= inner.found.variables[name]
+        self.reassigned |= inner.reassigned.intersection(shared)
+
+    def _resolve_aliases(self, code: CodeType) -> None:
+        """After ``sizes = config.sizes``, turn the path ``sizes["h"]`` into ``config.sizes["h"]``.
+
+        That is done for a local variable with one assignment, if every alias that starts from it comes
+        later. Any other alias just makes its object escape.
+        """
+        names = [alias.variable for alias in self._aliases]
+        count = code.co_argcount + code.co_kwonlyargcount
+        count += bool(code.co_flags & inspect.CO_VARARGS) + bool(code.co_flags & inspect.CO_VARKEYWORDS)
+        have_other_values = {*code.co_varnames[:count], *code.co_freevars, *self.reassigned}
+        for index, alias in reversed(list(enumerate(self._aliases))):
+            is_simple = names.count(alias.variable) == 1 and alias.variable not in have_other_values
+            is_simple &= all(
+                other.start != ("variable", alias.variable) for other in self._aliases[: index + 1]
+            )
+            if is_simple:
+                uses = self.found.variables.pop(alias.variable, set()) or {(Step(Via.IDENTITY),)}
+                self._starting_at(alias.start).update(alias.path + use for use in uses)
+            else:
+                self._starting_at(alias.start).add(alias.path)
+                self.found.variables[alias.variable].add((Step(Via.IDENTITY),))
+                self.reassigned.add(alias.variable)
+
+
+def _is_key(word: _Word) -> bool:
+    return word.kind == "literal" and type(word.value) in (str, int)

@@ -51,7 +51,7 @@ class _Update(NamedTuple):
 
     weights: Weights
     average: Weights | None
-    norm: Array
+    norm: float
 
 
 class Learner:
