@@ -146,7 +146,10 @@ class Forward(Interpreter):
             if op is NORM:
                 moves = np.any(moves, params["axes"], keepdims=True)
             tangent = _LEAVING_TIP(y, moves & (y == 0), tangent)
-        return self.dual(y, tangent, live)
+        result = self.dual(y, tangent, live)
+        if op is ops.SQRT:  # so that a square can go round it, as it does on a tape
+            result.node.op, result.node.args = op, nodes
+        return result
 
     def _custom_masks(self, op: Op, args: Sequence[Value], params: Params) -> list[Mask] | None:
         """The masks of a custom function's results: what NaN at the live entries reaches. None if all are."""
