@@ -27,6 +27,7 @@ import pytest
 import loopgrad as lg
 from loopgrad import compiler
 from tests.jitted.test_jit import assert_same
+from tests.support.oracle import threads
 
 RNG = np.random.default_rng(0)
 ONES = np.ones(3)
@@ -389,6 +390,7 @@ BLIND = {
     ),
     "memory map": of_a_map,
     "globals": lambda _: (lambda x, name="SCALE": x * globals().get(name), add(globals(), "SCALE")),
+    "a function's globals": lambda _: (lambda x: x * scaled.__globals__["SCALE"], add(globals(), "SCALE")),
     "eval": lambda _: (lambda x: x * eval("SCALE"), add(globals(), "SCALE")),
     "thread pool": lambda _: (in_a_thread, add(globals(), "SCALE")),
     "kept thread pool": of_a_kept_pool,
@@ -440,6 +442,14 @@ def test_a_clock_is_read_on_each_call():
     with pytest.warns(match="time.perf_counter"):
         for _ in range(4):
             assert time.perf_counter() <= jitted(ONES)[0] <= time.perf_counter()
+
+
+def test_a_setting_of_loopgrad_itself_is_read_on_each_call():
+    jitted = lg.jit(lambda x: x * lg.get_threads())
+    with pytest.warns(match="get_threads"):
+        for count in (1, 2, 3):
+            with threads(count):
+                assert jitted(ONES)[0] == count
 
 
 def test_a_file_that_is_read_into_a_cache_leaves_the_fast_path_open(tmp_path):

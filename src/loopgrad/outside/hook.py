@@ -65,10 +65,12 @@ class _Silence(NamedTuple):
 
 @lru_cache(1 << 14)
 def _role_of(module: str, function: str) -> _Role:
+    if trust.is_trusted(module) and trust.reaches_the_world(module, function):
+        return _Role.IMPURE
     if trust.is_own_machinery(module):
         return _Role.MACHINERY
     if trust.is_trusted(module):
-        return _Role.IMPURE if trust.reaches_the_world(module, function) else _Role.TRUSTED
+        return _Role.TRUSTED
     if module.startswith("namedtuple_"):  # the __new__ that collections.namedtuple writes
         return _Role.TRUSTED
     if trust.is_output(module):

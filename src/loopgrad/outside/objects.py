@@ -45,7 +45,7 @@ _WRAPPED = ("__self__", "__func__", "__wrapped__", "func", "args", "keywords", "
 """The attributes through which a method, a property or a decorator calls something else."""
 _READ_BY_NUMPY = ("shape", "ndim", "size", "dtype", "__array_interface__")
 """The attributes that NumPy's own code reads of any object, as in ``np.shape(x)``."""
-_COMPUTED_FROM_CONTENTS = ("T", "mT", "real", "imag", "flat", "data")
+_COMPUTED_FROM_CONTENTS = ("T", "mT", "real", "imag", "flat", "data", "__array_interface__")
 _REFLECTING = (getattr, hasattr, setattr, vars, dir, operator.attrgetter, operator.methodcaller)
 
 
@@ -203,6 +203,9 @@ class Objects:
             if key not in trust.HARMLESS_METHODS:
                 self.cannot_follow(f"reads {read.name}.{key}, the state of a {kind.__name__}")
             return False
+        if key in ("__globals__", "__builtins__"):  # which lead to all that the process holds
+            self.cannot_follow(f"looks into {read.name}.{key}")
+            return True
         member = _member(kind, key)
         own = _member(x, key) if is_a(x, type) else (_own_attributes(x) or {}).get(key, MISSING)
         if is_a(member, GetSetDescriptorType):  # C code computes it, perhaps as a new object each time
@@ -238,6 +241,8 @@ class Objects:
         x = read.value
         module = x.__name__ if is_a(x, ModuleType) else (x if is_a(x, type) else type(x)).__module__
         if package(module) in self.foreign or _listed_attributes(x) is not None:
+            return
+        if self.blind_spot and is_a(x, ModuleType | type):  # too late to be complete, and it would be slow
             return
         self.unsettle(id(x))
         if is_a(x, ModuleType) and trust.is_pure(module):
@@ -302,7 +307,7 @@ class Objects:
         elif (base := trust.unknown_base(type(x))) is not None:
             # A compiled function says best which package it serves.
             module = attempt(getattr, x, "__module__") if callable(x) else base.__module__
-            what = f"reads {read.name}, a {type(x).__name__} whose state is kept by compiled code"
+            what = f"reads {read.name}, whose state is kept by compiled code ({type(x).__name__})"
             self.cannot_follow(what, module if isinstance(module, str) else base.__module__)
 
     def _check_call(self, read: Read, function: object) -> None:
