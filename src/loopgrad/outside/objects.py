@@ -76,7 +76,6 @@ class Objects:
         self._having: defaultdict[str, list[Read]] = defaultdict(list)  # escaped objects, by attribute
         self._beyond: defaultdict[object, list[Path]] = defaultdict(list)  # see rely_on
         self._unsettled: set[object] = set()
-        self.loosen((Step(Via.ATTRIBUTE, name),) for name in _READ_BY_NUMPY)
 
     def root(self, x: object, name: str) -> Read:
         """The read that stands for ``x``, which is a new root if no path has led to it."""
@@ -349,6 +348,8 @@ class Objects:
             # NumPy and loopgrad read all of their own objects, and a SimpleNamespace compares itself in C.
             if is_a(x, SimpleNamespace) or any(trust.is_trusted(cls.__module__) for cls in kind.__mro__):
                 whole = [name for name in instance_attributes(x) if not name.startswith("__")]
+            else:
+                whole = names.intersection(_READ_BY_NUMPY)
             if is_a(x, ModuleType):
                 if not trust.is_pure(x.__name__):
                     self.take(read, Look(Kind.STRUCTURE, "len({0}.__dict__)"))
