@@ -16,6 +16,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from types import (
+    BuiltinFunctionType,
     CodeType,
     FunctionType,
     GeneratorType,
@@ -358,7 +359,8 @@ class Objects:
                 self.take(read, Look(Kind.STRUCTURE, "tuple({0}.__dict__)"))
         if trust.can_be_changed(kind):
             self.add(self.take(read, Look(Kind.OBJECT, "type({0})", suffix="'s class")))
-        if callable(x) or "__get__" in names:
+        is_plain_builtin = is_a(x, type(np.sum)) or (is_a(x, BuiltinFunctionType) and not _is_bound(x))
+        if (callable(x) or "__get__" in names) and not is_plain_builtin:
             whole = [*whole, *names.intersection(_WRAPPED)]
         for name in whole:
             self.add(read, (Step(Via.ATTRIBUTE, name),))
