@@ -119,3 +119,33 @@ def test_trimming_passes_over_an_entry_that_has_vanished(tmp_path, monkeypatch):
     (old := tmp_path / f"old{disk_cache.SUFFIX}").write_bytes(b"code")
     disk_cache.trim()
     assert not old.exists()
+
+
+INTERRUPTED = """
+import gc, numpy as np, loopgrad as lg
+from loopgrad.compiler.codegen import native
+
+def interrupted(module, machine):
+    raise KeyboardInterrupt
+
+def attempt():
+    try:
+        lg.jit(np.negative)(np.ones(9))
+    except KeyboardInterrupt as error:
+        kept = error  # this frame, the traceback and the half-compiled module now form a cycle
+
+lg.set_threads(1)
+gc.disable()
+real, native.machine_code = native.machine_code, interrupted
+attempt()
+gc.collect()
+native.machine_code = real
+print(lg.jit(np.negative)(np.ones(9))[0])
+"""
+
+
+def test_ctrl_c_while_compiling_leaves_nothing_that_crashes_when_it_is_collected(tmp_path):
+    # With MALLOC_PERTURB_, glibc spoils freed memory, so that any use of it is noticed.
+    env = os.environ | {"LOOPGRAD_CACHE": str(tmp_path), "MALLOC_PERTURB_": "165"}
+    result = subprocess.run([sys.executable, "-c", INTERRUPTED], env=env, capture_output=True, text=True)
+    assert (result.returncode, result.stdout) == (0, "-1.0\n")

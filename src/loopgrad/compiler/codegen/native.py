@@ -71,6 +71,9 @@ def _machine(target: Target, level: int, compiler: int) -> llvm.TargetMachine:
 def _parse(text: str, machine: llvm.TargetMachine) -> llvm.ModuleRef:
     """Parse and verify LLVM text, and make it ready for code generation."""
     module = llvm.parse_assembly(text, _new_context())
+    # Leave the module for its context to free. If both became garbage in one cycle, as after Ctrl-C, Python
+    # could finalize the context first, and the module would then be freed twice.
+    module._owned = True
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     module.verify()  # a failed assertion inside LLVM would abort Python
     _promote_variables(module, machine)
