@@ -108,6 +108,7 @@ class StepWriter:
         self.scope = NAMES | {"float32": np.float32, "float64": np.float64, "scan": loop}
         self.preamble, self.trained = ["scan = globals().get('scan', lg.scan)"], {"h0"}
         self.lines, self.values, self.unused = [], [], []
+        self.factorizations = []  # a step that leaves one unused may rely on its error, and is not compiled
 
     def choose(self, options):
         return options[self.rng.integers(len(options))]
@@ -277,6 +278,7 @@ class StepWriter:
         v = self.pick(lambda v: len(v.shape) == 2 and v.shape[0] < 6) or self.like((3, 2))
         a = f"({v.name} @ {v.name}.mT / {v.shape[1]} + 4 * np.eye({v.shape[0]}, dtype={v.name}.dtype))"
         self.fill(self.choose(FACTORED).replace("{a}", a), v)
+        self.factorizations.append(self.values[-1].name)
 
     def look_up(self):
         v, form = self.of_rank(1), self.rng.integers(5)
@@ -429,6 +431,7 @@ class StepWriter:
 
         new = {state.name: self.next_state(state) for state in states}
         ys = [v.name for v in (*self.unused[-4:], self.choose(self.values))] if self.chance(0.9) else []
+        ys += [name for name in self.factorizations if name not in ys]
         if not self.apart and self.chance(0.25):
             ys.append(f"np.sum({self.pick().name}{self.choose(['', ', axis=0']) if self.rows else ''}) / 9")
         if not self.apart and self.chance(0.15):
