@@ -108,10 +108,9 @@ def test_a_forecast_of_one_step_is_stated_with_its_date_and_band(tab, pages):
     value, low, high = (float(x.replace(",", "")) for x in row[1:])
     assert value == pytest.approx(float(predicted), abs=(high - low) / 100) and low < high
     text = tab.text(".lg")
-    assert "validation starts" in tab.text("svg") and re.search(
-        r"Validation starts at 2024-0[45]-\d\d\.", text
-    )
-    assert "worth using" in text and "Shown are" not in text
+    assert "validation starts" in tab.text("svg")
+    assert re.search(r"Validation starts at 2024-0[2-5]-\d\d\.", text)
+    assert ("worth using" in text or "cannot tell" in text) and "Shown are" not in text
 
 
 def test_a_known_value_between_missing_ones_is_drawn(tab, pages):

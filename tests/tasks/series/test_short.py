@@ -124,6 +124,14 @@ def test_equal_models_are_seldom_told_apart_and_a_far_better_one_is(count, overl
     assert count < 30 or np.mean([is_conclusive(own / 10, rule, True) for own, rule in errors]) > 0.85
 
 
+def test_a_narrow_win_needs_many_horizons(rng):
+    values = 100 + rng.normal(size=240)
+    values += 3 * np.resize(rng.normal(size=4), 240)
+    many, few = (train_series(values, horizon=horizon, season=4, **QUICK).score for horizon in (1, 40))
+    assert many.value < 0.85 * many.baseline and few.value < 0.85 * few.baseline
+    assert many.beats_baseline and few.summary()["verdict"] == "cannot tell"
+
+
 def test_absent_rows_count_as_zero_in_predict_too():
     data = {"day": DAYS[:90:3].tolist() + DAYS[90:100].tolist(), "y": [6.0] * 40}
     model = train_series(data, gaps="zero", season=1, **QUICK).model

@@ -17,6 +17,7 @@ from loopgrad.tasks.series.forecast.recipe import default_settings
 from loopgrad.tasks.series.forecast.smoother import Smoother
 from loopgrad.tasks.series.forecast.smoothing_task import SmoothingTask
 from loopgrad.tasks.series.forecast.task import ForecastTask
+from loopgrad.tasks.series.model import SeriesModel
 from loopgrad.tasks.series.stepwise import data as stepwise_data
 from loopgrad.tasks.series.stepwise.model import StepClassifier, StepRegressor, Stepwise
 from loopgrad.tasks.series.stepwise.task import StepwiseTask
@@ -24,7 +25,7 @@ from loopgrad.tasks.series.updating import kept_columns, read_new_rows
 from loopgrad.tasks.task import FROM_SCRATCH, Earlier
 
 LONGEST_HORIZON = 1000
-MODELS = (Forecaster, Smoother, StepRegressor, StepClassifier, FirstForecaster)
+MODELS: tuple[type[SeriesModel], ...] = (Forecaster, Smoother, StepRegressor, StepClassifier, FirstForecaster)
 
 
 def series_task(

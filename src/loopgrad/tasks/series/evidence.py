@@ -10,12 +10,11 @@ from collections.abc import Mapping
 import numpy as np
 
 FEW = 100
-"""A score on fewer independent errors than this is printed with its interval."""
+"""Fewer independent errors than this are few: their score is given an interval, and a win needs a margin."""
 SQUARED_T, RELATIVE_T = 3.0, 4.0
-"""The standard errors by which a gain in squared errors, or in relative ones, counts as more than chance.
-
-Series change, so the usual 2 is too few: on competition series, over a fifth of such wins then lost.
-"""
+"""The standard errors by which a gain in squared errors, or in relative ones, counts as more than chance."""
+MARGIN = 2.0
+"""The logarithm of the factor by which a single forecast must beat its baseline; see ``is_lasting``."""
 SHARES = (0.0, 0.25, 0.5, 0.75, 1.0)
 """The weights that the net may have in a forecast."""
 NET_DOUBT = 4.0
@@ -76,6 +75,16 @@ def _is_above_0(gains: np.ndarray, standard_errors: float) -> bool:
         return False
     needed = standard_errors * math.sqrt(count / (count - 2))  # Like Student's quantile, it grows for few.
     return bool(gains.mean() >= needed * gains.std() / math.sqrt(count - 1))
+
+
+def is_lasting(rmse: float, baseline: float, forecasts: float) -> bool:
+    """Whether a win over that many separate forecasts is wide enough to be expected of later ones.
+
+    A short history may be one long spell, such as a steady rise, in which every step favours the model. A
+    t-test cannot see that: on competition series, nearly a quarter of its wins lost the next horizon,
+    whatever its threshold. So few forecasts also need a margin, which shrinks as a standard error does.
+    """
+    return forecasts >= FEW or rmse < baseline * math.exp(-MARGIN / math.sqrt(forecasts))
 
 
 def likeliest_share(losses: Mapping[float, float], count: float, before: float) -> float:

@@ -53,6 +53,15 @@ class SeriesModel(Model):
     def reads(cls, meta: Meta) -> bool:
         return meta["variant"] == cls.variant
 
+    @property
+    @abstractmethod
+    def description(self) -> str:
+        """Which model this is, in words, such as "exponential smoothing and Theta"."""
+
+    if TYPE_CHECKING:  # At run time this would hide the ``predict`` that a stepwise model inherits.
+
+        def predict(self, data: Data) -> np.ndarray: ...
+
     @abstractmethod
     def evaluate(self, data: Data | Source, last: int | None = None, by: str | None = None) -> Score:
         """Scores the model on a table, beside the strongest plain rule.

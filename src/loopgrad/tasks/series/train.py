@@ -9,6 +9,7 @@ from loopgrad.tasks.loop import train
 from loopgrad.tasks.options import TrainOptions
 from loopgrad.tasks.run import Run
 from loopgrad.tasks.series.choice import MODELS, series_task
+from loopgrad.tasks.series.model import SeriesModel
 
 
 def train_series(
@@ -27,7 +28,7 @@ def train_series(
     quantiles: Sequence[float] | None = None,
     classes: bool | None = None,
     **options: Unpack[TrainOptions],
-) -> Run:
+) -> Run[SeriesModel]:
     """Trains a model that forecasts one column of a table, or predicts it at each step from the others.
 
     A column is given by its name, or by its position from 1.

@@ -190,6 +190,7 @@ def run_filters(values: Array, known: Array) -> Filter:
             log_variances=FADING * state.log_variances + is_known * np.log(1 + doubt),
         )
         # Up to the first known value the filter starts afresh, from that value alone.
+        fresh: tuple[Array | float, ...]
         fresh = value, first_trend, (1 - alpha) ** 2, 0, CANDIDATES.trend_doubt**2, 0, 0
         return Filter(*(np.where(has_begun > 0, new, start) for new, start in zip(updated, fresh))), None
 

@@ -41,6 +41,10 @@ class FirstForecaster(Forecasting):
     format_version = 1
 
     @property
+    def description(self) -> str:
+        return "a recurrent net with a linear path, without quantiles"
+
+    @property
     def quantiles(self) -> list[float]:
         return []
 

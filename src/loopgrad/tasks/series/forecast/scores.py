@@ -18,6 +18,7 @@ from loopgrad.tasks.series.evidence import (
     describe_interval,
     effective_count,
     is_conclusive,
+    is_lasting,
     rmse_interval,
 )
 from loopgrad.tasks.series.steps import filled, leads_of, mean_change, origins_of
@@ -134,13 +135,16 @@ class Scorer:
         )
         interval = rmse_interval(squares, value, count)
         is_better = value < baselines[strongest]
+        conclusive = is_conclusive(np.sqrt(squares), np.sqrt(self._at_each_step(rule)), is_better)
+        if is_better:
+            conclusive = conclusive and is_lasting(value, baselines[strongest], self.separate_forecasts)
         extra: Meta = {
             "horizon": self.horizon,
             "season": self.season,
             "interval": interval,
             "seasonal_baseline": baselines.get(SEASONAL),
             "baselines": baselines,
-            "conclusive": is_conclusive(np.sqrt(squares), np.sqrt(self._at_each_step(rule)), is_better),
+            "conclusive": conclusive,
         }
         lines, loss = [], None
         if quantiles:

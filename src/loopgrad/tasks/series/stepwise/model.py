@@ -48,6 +48,10 @@ class Stepwise(SeriesModel, Predictor):
     average series, and serves any series that is new to the model.
     """
 
+    @property
+    def description(self) -> str:
+        return f"the mean of {self.meta['members']} recurrent nets"
+
     @abstractmethod
     def combine(self, outputs: list[Array], group: Array) -> Array:
         """From the members' outputs (..., n) to probabilities, or to values in the table's units."""
