@@ -28,6 +28,7 @@ from loopgrad.autodiff.tape import Params, Tape, backward_pass, closes_over_weig
 from loopgrad.autodiff.truncation import run_truncated
 from loopgrad.graph import ops
 from loopgrad.graph.core import (
+    CONSTANT,
     INPUT,
     ITEM,
     VALUE,
@@ -204,13 +205,15 @@ def _with_liveness(node: Node, tangent: Value, moving: list[int]) -> tuple[Value
     duals = {i: arg for i in moving if isinstance(arg := node.args[i], _Dual)}
     if 0 in node.shape:
         return tangent, ALL
-    links = liveness.Links(node)
-    with np.errstate(all="ignore"):
-        for i, arg in duals.items():
-            if (singular := liveness.singular_entries(node, i)) is not NONE:
-                zeros = links.reached(i, liveness.live_zeros(arg.live, arg.tangent))
-                tangent = liveness.nan_at(liveness.both(singular, zeros), tangent)
-        return tangent, links.forward({i: arg.live for i, arg in duals.items()})
+    for i, arg in duals.items() if node.op.singular else ():
+        if (singular := liveness.singular_entries(node, i)) is not NONE:
+            zeros = liveness.Links(node).reached(i, liveness.live_zeros(arg.live, arg.tangent))
+            tangent = liveness.nan_at(liveness.both(singular, zeros), tangent)
+    lives = {i: arg.live for i, arg in duals.items()}
+    constants = [x.value for x in node.args if x.op is CONSTANT]
+    if all(live is ALL for live in lives.values()) and liveness.keeps_all_live(node.op, constants):
+        return tangent, ALL
+    return tangent, liveness.Links(node).forward(lives)
 
 
 def _elementwise_tangent(

@@ -28,7 +28,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from loopgrad.graph import ops
-from loopgrad.graph.core import CONSTANT, ITEM, Labels, Node, Shape, Value, axis_labels
+from loopgrad.graph.core import CONSTANT, ITEM, Labels, Node, Op, Shape, Value, axis_labels
 from loopgrad.graph.loop import Name, Port
 from loopgrad.graph.numpy_api.operands import broadcast, cast, reshaped, transposed
 from loopgrad.graph.tracer import Tracer, concrete
@@ -50,6 +50,8 @@ def simplified(mask: Mask) -> Mask:
     """``ALL`` or ``NONE`` for a plain mask that is all true or all false, and otherwise the mask."""
     if type(mask) is Tracer:
         return mask
+    if not mask.shape:
+        return ALL if mask else NONE
     if mask.all():
         return ALL
     return mask if mask.any() else NONE
@@ -57,7 +59,8 @@ def simplified(mask: Mask) -> Mask:
 
 def nonzero(x: Value) -> Mask:
     """Where ``x`` is not 0. A cotangent or a tangent that the user gives is live there."""
-    return simplified(cast(_plain(x), ops.BOOL))
+    x = _plain(x)
+    return simplified(cast(x, ops.BOOL) if type(x) is Tracer else x != 0)
 
 
 def both(a: Mask, b: Mask) -> Mask:
@@ -149,7 +152,8 @@ class Links:
         node = self.node
         along_moved_axes = zip(self.labels, _padded(live.shape, len(node.shape)))
         varies = any(label is None and n != 1 for label, n in along_moved_axes)
-        if node.op in _PICKING or (node.op in _MOVING and varies):
+        takes_all = node.op is ops.SLICE and node.shape == node.args[0].shape
+        if (node.op in _PICKING and not takes_all) or (node.op in _MOVING and varies):
             assert node.op.vjp is not None
             out, args, params = self._narrowed([(live, self.labels)])
             g = broadcast(cast(live, node.dtype), out.shape)
@@ -191,8 +195,7 @@ class Links:
         elif op.selects:
             selected = op.selects(i, *_values(node), **node.params)
         selected = ALL if selected is None else simplified(selected)
-        # An elementwise operation selects among the entries of its result, and a reduction among its
-        # argument's.
+        # An elementwise operation selects among its result's entries, and a reduction among its argument's.
         if op.elementwise == (source is self.labels):
             return _relabelled(both(live, selected), source, target)
         return both(_relabelled(live, source, target), selected)
@@ -227,9 +230,17 @@ class Links:
         return out, list(map(narrow, node.args, self.arg_labels)), params
 
 
+def keeps_all_live(op: Op, factors: Iterable[Value]) -> bool:
+    """A quick test that an operation cuts no entry off. ``factors`` are its arguments that are constants."""
+    if not op.elementwise or op.selects:
+        return False
+    return op is not ops.MULTIPLY or all(nonzero(x) is ALL for x in factors)
+
+
 def _values(node: Node) -> list[Value]:
     """The result and the arguments of a node, as its rules take them."""
-    return [_plain(x.value) for x in (node, *node.args)]
+    values = [x.value for x in (node, *node.args)]
+    return list(map(_plain, values)) if Tracer in map(type, values) else values
 
 
 def singular_entries(node: Node, i: int) -> Mask:
@@ -239,7 +250,9 @@ def singular_entries(node: Node, i: int) -> Mask:
     if node.op in (ops.LOG, ops.DIVIDE) and _is_sum_of_exponentials(node.args[i]):
         return NONE  # which spares every softmax and cross-entropy the masks
     found = node.op.singular(i, *_values(node), **node.params)
-    return NONE if found is None or (type(found) is not Tracer and not found.any()) else found
+    if found is None or simplified(found) is NONE:
+        return NONE
+    return found
 
 
 def _is_sum_of_exponentials(node: Node) -> bool:
@@ -342,14 +355,21 @@ class Liveness:
         """Apply the derivative ``rule`` of an exposed node, and hand its mask on to its arguments."""
         if node.op.vjp is None:
             return self._pull_results(node, g)
-        live = reduce(either, self.pop_terms(node), NONE)
+        # Masks of different shapes go on apart, so that a narrow one is not widened only to be reduced again.
+        by_shape: dict[Shape, Mask] = {}
+        for term in self.pop_terms(node):
+            by_shape[term.shape] = either(by_shape.get(term.shape, NONE), term)
         if node in self._singular:
+            live = reduce(either, by_shape.values(), NONE)
             g = nan_at(live_zeros(both(live, self._singular[node]), g), g)
         parts = list(rule(node, g))
+
         waiting = {arg for arg, _ in parts if arg in self.exposed}
-        if live is not NONE and waiting and 0 not in node.shape:
-            positions = [i for i, arg in enumerate(node.args) if arg in waiting]
-            links = Links(node)
+        positions = [i for i, arg in enumerate(node.args) if arg in waiting]
+        if not positions or 0 in node.shape:
+            return parts
+        links = Links(node)
+        for live in by_shape.values():
             for i, mask in zip(positions, links.backward(live, positions)):
                 self.add(node.args[i], mask)
                 if node.op is ops.GATHER and type(mask) is Tracer:
