@@ -154,7 +154,7 @@ def test_ties_and_lost_rank():
         assert_same(lg.vjp(np.linalg.lstsq, a, a[:, 0] ** 2)[0], np.linalg.lstsq(a, a[:, 0] ** 2))
     assert_same(lg.jit(lambda a: np.linalg.lstsq(a, a)[0])(a), np.full((3, 3), 1 / 3))
     with pytest.raises(LinAlgError, match="full rank"):
-        lg.jit(np.linalg.lstsq)(a, a)
+        lg.vmap(np.linalg.lstsq)(np.stack([a, a]), np.stack([a, a]))
     with refused("full_matrices=False"):
         lg.vjp(np.linalg.svd, a)
 

@@ -201,7 +201,7 @@ def _linearize_in_stretches(
 
     def whole_mask(x: Port, live_by_stretch: list[dict[Name, Mask]]) -> Mask:
         """The mask of an operand, from those that the stretches gave, in the order in which they ran."""
-        parts = [live.get(x.name, NONE) for live in live_by_stretch]
+        parts: list[Mask] = [live.get(x.name, NONE) for live in live_by_stretch]
         if x.role is Role.CARRY or all(part is ALL for part in parts):
             return parts[0]
         if x.role is Role.CONST:
@@ -220,7 +220,7 @@ def _masks_of_stretch(
     """The masks for pulling back through one stretch, given what the ``later`` stretches gave."""
     given = dict(masks.given)
     for y in loop.ys:
-        mask = given.get(y.name, NONE)
+        mask: Mask = given.get(y.name, NONE)
         if len(mask.shape) > len(y.node.shape) and mask.shape[0] > 1:  # it varies with time
             given[y.name] = mask[stretch.start : stretch.stop]
     if later:
