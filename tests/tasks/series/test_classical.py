@@ -111,9 +111,13 @@ def test_units_padding_and_one_absurd_value_change_nothing(rng):
     expected = forecast(values, 4)
     np.testing.assert_allclose(forecast(values * 1e-12, 4) * 1e12, expected, rtol=1e-4)
     np.testing.assert_allclose(forecast(values, 4, length=32), expected, rtol=1e-4)
+    np.testing.assert_allclose(forecast(np.r_[1e12, values], 4), expected, rtol=1e-4)
     np.testing.assert_allclose(forecast(np.nan_to_num(values, nan=1e12), 4), expected, rtol=1e-4)
+    beside_gap = [forecast(np.r_[values[:9], typo, values[10:]], 4) for typo in (1e12, np.nan)]
+    np.testing.assert_allclose(*beside_gap, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_the_traced_forecast_is_the_eager_one(rng):
     history = np.float32(20 + rng.normal(size=(3, 24)).cumsum(axis=1))
     arguments = history, np.float32(rng.random((3, 24)) < 0.9), 4, 5, tuple(LEVELS)

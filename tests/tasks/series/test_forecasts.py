@@ -19,6 +19,7 @@ def rng():
     return np.random.default_rng(0)
 
 
+@pytest.mark.slow
 def test_the_prediction_is_the_mean_and_the_quantiles_are_the_distributions(command, write, predict, rng):
     write("a.csv", {"y": 5 + rng.exponential(size=3000)})
     assert 0.85 < command(TRAIN, "--quantiles", "0.95,0.05").json["coverage"] < 0.95
@@ -90,6 +91,7 @@ def test_the_last_fit_learns_what_only_the_validation_rows_show(rng):
 
 
 @pytest.mark.parametrize("horizon", [0, 2])
+@pytest.mark.slow
 def test_a_run_cut_short_anywhere_resumes_to_the_same_model(horizon, tmp_path, monkeypatch, rng):
     data = {"x": (x := rng.normal(size=150)), "y": np.abs(x) + np.abs(np.roll(x, 1))}
     options = {"horizon": horizon, "hidden": 4, "schedule": "constant", "out": tmp_path / "m", "lr": 0.01}

@@ -39,6 +39,7 @@ def test_a_number_at_each_step_comes_from_the_inputs_so_far_alone(command, predi
 
 
 @pytest.mark.parametrize("labels", [("off", "on"), ("0", "1")])
+@pytest.mark.slow
 def test_labels_give_a_class_at_each_step(command, write, predict, labels):
     x = np.random.default_rng(0).choice([-1.0, 1.0], 400)
     actual = np.array(labels)[(np.roll(x, 2) > 0).astype(int)]

@@ -62,7 +62,6 @@ class SeriesModel(Model):
 
         def predict(self, data: Data) -> np.ndarray: ...
 
-    @abstractmethod
     def evaluate(self, data: Data | Source, last: int | None = None, by: str | None = None) -> Score:
         """Scores the model on a table, beside the strongest plain rule.
 
@@ -84,6 +83,11 @@ class SeriesModel(Model):
             >>> train_series(sales[:8]).model.evaluate(sales, last=4).count
             4
         """
+        return self._evaluate(data, last, by)
+
+    @abstractmethod
+    def _evaluate(self, data: Data | Source, last: int | None, by: str | None) -> Score:
+        """The work of ``evaluate``."""
 
     @abstractmethod
     def predicted_columns(self, data: Data | Source, typed: bool) -> tuple[Columns, list[str]]:

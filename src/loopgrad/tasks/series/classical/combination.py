@@ -160,7 +160,12 @@ def _is_absurd(history: Array, known: Array) -> Array:
     typical = np.exp(log_total / np.maximum(np.sum(moved.astype(np.float32), axis=1, keepdims=True), 1))
     is_wild = jumps / ABSURD > typical
     never = np.zeros_like(is_wild[:, :1])
-    return np.concatenate([never, is_wild[:, 1:] & is_wild[:, :-1], never], axis=1)
+    jumps_in, jumps_out = np.concatenate([never, is_wild], axis=1), np.concatenate([is_wild, never], axis=1)
+    # A missing neighbour cannot vouch for a value. But a jump into the last one may be a real shift.
+    after_gap = np.concatenate([~never, known[:, :-1] == 0], axis=1)
+    is_followed = np.cumsum(known, axis=1) < np.sum(known, axis=1, keepdims=True)
+    before_gap = np.concatenate([known[:, 1:] == 0, never], axis=1) & is_followed
+    return (jumps_out & (jumps_in | after_gap)) | (jumps_in & before_gap)
 
 
 def _tame_exp(x: Array) -> Array:

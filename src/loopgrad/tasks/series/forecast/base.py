@@ -52,7 +52,7 @@ class Forecasting(SeriesModel):
     def origins(self, table: Table, timeline: Timeline, inputs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each series' origin for ``predict``, and how many leads can be given from it; both (series,)."""
 
-    def evaluate(self, data: Data | Source, last: int | None = None, by: str | None = None) -> Score:
+    def _evaluate(self, data: Data | Source, last: int | None, by: str | None) -> Score:
         table, timeline, inputs = self.read(data)
         actual, is_new = inputs[:, 0], self.group_indices(timeline) < 0
         chosen = self.last_rows(timeline, actual, last)

@@ -13,7 +13,7 @@ import numpy as np
 
 from loopgrad.pytree import PyTree
 from loopgrad.readers.table import counted
-from loopgrad.tasks.model import Meta, Model, Weights
+from loopgrad.tasks.model import FlowCase, Meta, Model, Weights
 from loopgrad.tasks.score import Score
 from loopgrad.tasks.series.data import later_steps, periods_seen_since, with_new_series
 from loopgrad.tasks.series.forecast import linear
@@ -135,6 +135,10 @@ class SmoothingTask(Task):
         assert isinstance(model, Smoother)
         scorer, forecast_at = self.validation_of(model, validated)
         return [picture_forecasts(model, self.data.timeline, self.data.inputs, scorer.chosen, forecast_at)]
+
+    def flow_example(self, model: Model) -> FlowCase:
+        assert isinstance(model, Smoother)
+        return model.flow_at_end(self.data.timeline, self.data.inputs)
 
 
 def _scales_after(start: Smoother, own: Meta, index: np.ndarray, afresh: bool) -> Meta:

@@ -211,7 +211,7 @@ class Stepwise(SeriesModel, Predictor):
         keys |= timeline.written(timeline.series[steps], timeline.times[steps], typed, steps)
         return self.prediction_columns(self.as_results(outputs[steps]), keys), table.notes
 
-    def evaluate(self, data: Data | Source, last: int | None = None, by: str | None = None) -> Score:
+    def _evaluate(self, data: Data | Source, last: int | None, by: str | None) -> Score:
         if by not in (None, "series"):
             raise ValueError(f"a model of --horizon 0 can be scored by series, but not by {by}")
         table, timeline, outputs = self._run(data)
