@@ -117,8 +117,8 @@ def test_solve_triangular_is_scipys(trans, lower, unit_diagonal):
     lg.check_grad(lambda x: np.sin(lg.solve_triangular(x[0] + 3 * np.eye(4), x[1], *options)).sum(), (a, b))
 
 
-@pytest.mark.filterwarnings("ignore:.*numpy.isfortran")  # which SciPy itself calls
 def test_expm_is_scipys():
+    warnings.filterwarnings("ignore", "numpy.isfortran")  # which SciPy itself calls
     a = normal(3, 3)
     lopsided = np.diag([1.0, -1, 0]) + 1e8 * np.eye(3, k=2)
     stack = np.array([0 * a, 1e-9 * a, a, 30 * a, a - 90 * np.eye(3), 900 * (a - a.T), lopsided])

@@ -98,7 +98,6 @@ EXACT = [
     ("np.mean(x, dtype=int)", "np.array([1.5, 2.5, 4.75])"),
     ("np.var(x, dtype=int)", "np.array([1, 2, 8])"),
     ("np.prod(x)", "np.array([2.0**100, 2.0**-100] * 2)"),
-    ("np.clip(x.astype(np.uint8), -1, 300)", "np.arange(5)"),
     ("(1 << x) + (-7 >> x)", "np.array([0, 5, 62, 63, 64, 100, -1])"),
     ("np.interp(x, [0, 1, 3], [0.1, inf, 0.3])", "np.array([-1, 0, 1, 3, 4, nan])"),
     ("np.sort(x)", "np.array([2, nan, -inf, 2, inf, 0, nan])"),
@@ -108,6 +107,8 @@ EXACT = [
     ("np.stack([np.ceil(x), np.trunc(x), np.rint(x), np.nan_to_num(x)])", "np.array([-inf, -1.5, 2.5, nan])"),
     ("np.stack([np.hypot(x, inf), np.heaviside(x, 0.5), np.fmin(x, 1)])", "np.array([-inf, 0, 2.5, nan])"),
 ]
+if np.lib.NumpyVersion(np.__version__) >= "2.1.0":  # before which NumPy itself refuses such bounds
+    EXACT.append(("np.clip(x.astype(np.uint8), -1, 300)", "np.arange(5)"))
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])

@@ -120,7 +120,7 @@ ROWWISE = {
         "np.tril(a)", "np.triu(a, 1)", "np.atleast_1d(a)", "np.append(a, b, -1)",
         "np.block([[a, b], [b, a]])",
         "np.array_split(a, 3, -1)[0]", "np.rot90(a, 3, (-2, -1))", "np.rollaxis(a, -1, -2)",
-        "np.linspace(a, b, 3, axis=-1)", "np.linspace(0, a, 2, False, axis=-1)", "np.unstack(a, axis=-1)[1]",
+        "np.linspace(a, b, 3, axis=-1)", "np.linspace(0, a, 2, False, axis=-1)",
         "np.broadcast_arrays(a[..., :1], b)[0]", "np.matrix_transpose(a)",
     ],
     "loopgrad's own": [
@@ -168,6 +168,8 @@ ROWWISE = {
         "np.take_along_axis(a, (2 * b).astype(np.int64) % 3, axis=-2)",
     ],
 }  # fmt: skip
+if hasattr(np, "unstack"):  # from NumPy 2.1
+    ROWWISE["more shapes"].append("np.unstack(a, axis=-1)[1]")
 
 MIXING = {
     "whole reductions": [
