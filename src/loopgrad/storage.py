@@ -61,7 +61,7 @@ class _Outline(TypedDict, total=False):
     """A container's children."""
 
 
-def save(path: PathLike, tree: PyTree) -> None:
+def save(path: PathLike, nest: PyTree) -> None:
     """Writes a pytree of weights, or an optimizer's ``state_dict()``, to a safetensors file.
 
     Arrays get dotted names, such as ``rnn.weight_ih_l0``. The write is atomic: if it fails, an existing file
@@ -69,7 +69,7 @@ def save(path: PathLike, tree: PyTree) -> None:
 
     Args:
         path: The file to write or replace.
-        tree: Any mix of dicts, lists, tuples, named tuples and layers, with arrays, numbers, strings or None
+        nest: Any mix of dicts, lists, tuples, named tuples and layers, with arrays, numbers, strings or None
             as its leaves. A fixed field that holds another object, such as a function, is not stored, and
             ``load`` then needs ``like``.
 
@@ -82,17 +82,17 @@ def save(path: PathLike, tree: PyTree) -> None:
         >>> lg.load("model.safetensors")["epoch"]
         7
     """
-    entries = named_entries(tree)
+    entries = named_entries(nest)
     constants = {}
     for name, (leaf, is_array) in entries.items():
         if not is_array and isinstance(leaf, _JSON_SCALARS):
             constants[name] = leaf
     record = {
         "version": FORMAT_VERSION,
-        "outline": _to_outline(tree, iter(entries.items())),
+        "outline": _to_outline(nest, iter(entries.items())),
         "constants": constants,
     }
-    write_arrays(path, named_arrays(tree), {_RECORD_KEY: json.dumps(record)})
+    write_arrays(path, named_arrays(nest), {_RECORD_KEY: json.dumps(record)})
 
 
 def load(path: PathLike, like: PyTree = None) -> PyTree:
@@ -139,14 +139,14 @@ def load(path: PathLike, like: PyTree = None) -> PyTree:
         raise ValueError(f"cannot load {path}: {error}") from None
 
 
-def flatten(tree: PyTree) -> tuple[np.ndarray, Callable[[ArrayLike], PyTree]]:
+def flatten(nest: PyTree) -> tuple[np.ndarray, Callable[[ArrayLike], PyTree]]:
     """Joins a pytree's weights into one vector, as ``scipy.optimize`` needs and ``ravel_pytree`` does in JAX.
 
     Args:
-        tree: A pytree of arrays and numbers. A complex number takes two entries of the vector.
+        nest: A pytree of arrays and numbers. A complex number takes two entries of the vector.
 
     Returns:
-        The float64 vector, and a function ``unflatten(vector)`` that builds a pytree like ``tree`` from such
+        The float64 vector, and a function ``unflatten(vector)`` that builds a pytree like ``nest`` from such
             a vector. It restores each leaf's shape and type, except that integers become floats, and it can
             be differentiated.
 
@@ -160,9 +160,9 @@ def flatten(tree: PyTree) -> tuple[np.ndarray, Callable[[ArrayLike], PyTree]]:
         >>> unflatten(2 * vector)
         {'a': array([2., 2.], dtype=float32), 'b': 6.0}
     """
-    leaves, structure = pytree.flatten(tree)
+    leaves, structure = pytree.flatten(nest)
     arrays = [np.asarray(leaf) for leaf in leaves]
-    for name, array in zip(pytree.leaf_names(structure, "tree"), arrays):
+    for name, array in zip(pytree.leaf_names(structure, "nest"), arrays):
         if array.dtype.kind not in "fciu":
             raise TypeError(f"{name} is {array.dtype}, so it is no weight; keep it out of the pytree")
     shapes = [array.shape for array in arrays]
