@@ -30,7 +30,14 @@ class CosineSchedule:
     warmup: int = 0
 
     def __call__(self, step: Value) -> Value:
-        """The rate after ``step`` steps, which is an integer or a traced one."""
+        """The learning rate at one point of the schedule.
+
+        Args:
+            step: The number of steps taken so far: an integer, or a traced one.
+
+        Returns:
+            The rate.
+        """
         rising = self.lr * (step + 1) / (self.warmup + 1)
         done = (step - self.warmup) / max(1, self.steps - self.warmup)
         if type(step) is Tracer:
