@@ -1,4 +1,4 @@
-"""The options that say how to read a file and its columns."""
+"""The command-line options that say how to read a file and its columns, which several commands share."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -31,6 +31,9 @@ Ignore = Annotated[list[str] | None, typer.Option(metavar="COLUMN", help="Leave 
 Header = Annotated[
     bool | None, typer.Option("--header/--no-header", help="Whether the first row names the columns.")
 ]
+HeaderLine = Annotated[
+    int | None, typer.Option(metavar="N", help="The line or row, from 1, that names the columns.")
+]
 Classes = Annotated[
     bool | None, typer.Option("--classes/--regression", help="Whether a target of numbers holds labels.")
 ]
@@ -46,6 +49,7 @@ class ReadingOptions:
     encoding: EncodingOption = None
     date_format: DateFormatOption = None
     header: Header = None
+    header_line: HeaderLine = None
     decimal: Decimal = None
 
     def source(self, path: Path) -> Source:

@@ -1,4 +1,4 @@
-"""``loopgrad train series``."""
+"""``loopgrad train series``: declares its options, and hands them to ``series_task``."""
 
 from functools import partial
 from typing import Annotated
@@ -33,7 +33,11 @@ def series(
     ] = None,
     wide: Annotated[bool, typer.Option("--wide", help="Each row is a series: a name, then values.")] = False,
     time: Annotated[
-        str | None, typer.Option(metavar="COLUMN", help="The column of times, if it is not found.")
+        list[str] | None,
+        typer.Option(metavar="COLUMN", help="The column of times. Repeat it for their parts, largest first."),
+    ] = None,
+    freq: Annotated[
+        str | None, typer.Option(metavar="ALIAS", help="The step, as a pandas offset such as 30min or SMS.")
     ] = None,
     season: Annotated[int | None, typer.Option(metavar="N", help="Steps in a season; 1 for none.")] = None,
     known: Annotated[
@@ -68,6 +72,7 @@ def series(
         classes=classes,
         group=group or (),
         time=time,
+        freq=freq,
         ignore=ignore or (),
         wide=wide,
         gaps=gaps,

@@ -1,127 +1,234 @@
-"""Takes out of a table what stands in the way of its numbers: codes for a missing value, and units."""
+"""Takes out of a table what stands in the way of its numbers: units, flags, and codes for a missing value.
+
+A *flag* marks a value as provisional or estimated, as in ``2018*``. A *sentinel* is a number such as -999
+that stands for a missing value. A task calls ``cleaned`` on its training table, which makes a *plan* for
+each column. The model keeps the plans, and ``cleaned_like`` applies them to later tables. A plan has:
+
+- ``codes``: the cells that mean missing, whether the user named them or they were found as sentinels;
+- ``unit``: the texts before and after each number, or None;
+- ``guesses``: whether sentinels are looked for;
+- ``flags``: whether flags are dropped.
+"""
 
 import re
 from collections import Counter
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from loopgrad.readers.numbers import parse_number
-from loopgrad.readers.table import Column, Table, counted, kind_of, listed
+from loopgrad.readers.table import CleaningPlan, Column, Table, counted, kind_of, listed
 from loopgrad.runtime.activity import tracked
 
+FEW_VALUES = 12
+"""A column with no more distinct cells than this may hold labels or grades, and not measurements."""
+
+FLAG = re.compile(r"(?<=\d)( ?[*#]+| ?[(\[][a-zA-Z][)\]]| [bdepru]{1,3})$")
 _SENTINEL = re.compile(
     r"-?99+(\.9+)?|-(6{3,}|7{3,}|8{3,}|[67]999|32768)|-?(32767|65535|1e\+[23]0|3\.4\d*e\+38)|9\.9692\d*e\+36"
 )
-FLAG = re.compile(r"(?<=\d)( ?\*+| ?[(\[][a-zA-Z][)\]]| [bdepru]{1,3})$")  # provisional, estimated, ...
-_MEASURE = re.compile(r"([^\d\s.,+-]{1,4}\.? ?)?([-+]?\d[\d.,]{0,30})( ?[^\d\s.,:/-]\D{0,11}\d?)?")
+# A number with what stands before and after it, as in "USD 2.50" and "1.63 kg".
+_MEASURE = re.compile(
+    r"(?P<before>[^\d\s.,+-]{1,4}\.? ?)?(?P<number>[-+]?\d[\d.,]{0,30})(?P<after> ?[^\d\s.,:/-]\D{0,11}\d?)?"
+)
 
 
 def cleaned(
-    table: Table, missing: Any = (), spare: Container[str] = (), labels: str = "", times: Container[str] = ()
+    table: Table,
+    missing: str | float | Iterable[str | float] | None = (),
+    spare: Container[str] = (),
+    labels: str = "",
+    times: Container[str] = (),
 ) -> Table:
-    """Blanks the codes in ``missing`` (``CODE`` or ``COLUMN=CODE``) and sentinels; strips units and flags.
+    """Makes a plan for each column of a training table, and gives the table as the plans clean it.
 
-    The code "" says that no number is a sentinel. Nothing is guessed in the columns to ``spare``, and only
-    a code with their name applies there. Among a few ``labels``, a number is no sentinel. Columns of
-    ``times`` lose their flags though they are spared.
+    Args:
+        table: The table as it was read.
+        missing: The user's ``--missing``, each ``CODE`` or ``COLUMN=CODE``. An empty code says that no number
+            is a sentinel.
+        spare: Columns in which nothing is guessed, and only a code that names the column applies.
+        labels: The target's name. If it has few values, none of them is a sentinel.
+        times: Columns that lose their flags even though they are spared.
+
+    Raises:
+        ValueError: If a number may or may not be a sentinel, or a column mixes units.
     """
-    given = [
-        str(code).rpartition("=") for code in np.atleast_1d(np.array(missing, object)) if code is not None
-    ]
-    codes = [(table.column(name).name if name else None, code) for name, _, code in given]
+    given = []  # pairs of a column's name (None for every column) and a code
+    for entry in np.atleast_1d(np.array(missing, object)):
+        if entry is not None:
+            name, _, code = str(entry).rpartition("=")
+            given.append((table.column(name).name if name else None, code))
+
     plans = {}
     for column in table.columns:
-        own = [code for name, code in codes if name == column.name or not (name or column.name in spare)]
-        guesses = column.name not in spare and "" not in own
-        guesses &= column.name != labels or len(column.distinct) > 12
-        is_open = column.name not in spare and column.floats is None
-        flags = column.name in times or (is_open and _may_have_flags(column))
-        unit = _unit(table, column) if is_open and not (flags and column.holds == "words") else None
-        plans[column.name] = {"codes": own, "unit": unit, "guesses": guesses, "flags": flags}
-    return cleaned_like(table, plans, asks=not codes)
+        is_spared = column.name in spare
+        codes = [code for name, code in given if name == column.name or (name is None and not is_spared)]
+        holds_labels = column.name == labels and len(column.distinct) <= FEW_VALUES
+        is_text = not is_spared and column.floats is None
+        flags = column.name in times or (is_text and _may_have_flags(column))
+        # Where flags are what makes the cells words, "1.5 e" must not be read as 1.5 of the unit e.
+        unit = _find_unit(table, column) if is_text and not (flags and column.holds == "words") else None
+        guesses = not is_spared and not holds_labels and "" not in codes
+        plans[column.name] = {"codes": codes, "unit": unit, "guesses": guesses, "flags": flags}
+    return cleaned_like(table, plans, asks=True)
 
 
-def cleaned_like(table: Table, plans: dict[str, Any], asks: bool = False) -> Table:
-    """Cleans as an earlier table's ``cleaning`` says."""
-    done, new = {}, {}
+def cleaned_like(table: Table, plans: dict[str, CleaningPlan], asks: bool = False) -> Table:
+    """The table as ``plans`` clean it. Its ``cleaning`` has the plans, with any sentinels that were found.
+
+    With ``asks``, a number that may or may not be a sentinel is a question. Only training asks.
+    """
+    applied, new_columns = {}, {}
+    doubts: list[tuple[str, float, int]] = []
     for name, plan in tracked(plans.items(), "Reading the columns", len(plans)):
-        if (old := table.find(name)) is None:
+        original = table.find(name)
+        if original is None:
             continue
-        column, codes = old, plan["codes"]
-        if plan["unit"]:
-            before, after = plan["unit"]
-            column = Column(
-                old.name, (c.removeprefix(before).removesuffix(after).strip() for c in old.cells())
-            )
-            table.note(f"column {name!r} is read as numbers of {before}{after}")
-        elif plan.get("flags") and old.floats is None and (flagged := [*filter(FLAG.search, old.distinct)]):
-            column = Column(old.name, old.each(lambda cell: FLAG.sub("", cell), object))
-            table.note(f"column {name!r}: the flags are dropped from {listed(flagged, 3)}")
+        column, codes = _without_unit_or_flags(table, original, plan), plan["codes"]
         if plan["guesses"] and column.holds == "numbers":
-            codes = list(dict.fromkeys(codes + _sentinels(table, name, column.numbers, asks)))
-        if any(codes):
-            blank = np.isin(column.numbers, [parse_number(code) for code in codes])
-            blank |= column.floats is None and column.each(set(filter(None, codes)).__contains__, bool)
-            if blank.any():
-                found = listed([column.distinct[code] for code in np.unique(column.codes[blank])])
-                table.note(f"column {name!r}: {found} is taken as missing, in {counted(blank.sum(), 'row')}")
-                column = column.filled(blank)
-        done[name], new[old.name] = plan | {"codes": codes}, column
-    return replace(table, columns=[new.get(c.name, c) for c in table.columns], cleaning=done)
+            values = _Values(column.numbers)
+            if asks:
+                named = [parse_number(code) for code in codes]
+                doubts += [(name, value, values.count(value)) for value in values.doubtful(named)]
+            codes = list(dict.fromkeys(codes + [f"{value:.17g}" for value in values.sentinels]))
+        applied[name] = plan | {"codes": codes}
+        new_columns[original.name] = _with_codes_blanked(table, column, codes)
+    if doubts:
+        raise ValueError(_question(table, doubts))
+    return replace(table, columns=[new_columns.get(c.name, c) for c in table.columns], cleaning=applied)
 
 
-def _sentinels(table: Table, name: str, values: np.ndarray, asks: bool) -> list[str]:
-    """The usual codes, such as -999 and 9999.9, where they lie far from the column's other values."""
-    distinct, counts = np.unique(values[np.isfinite(values)], return_counts=True)
-    ends = {i for i in (0, 1, 2, len(distinct) - 2, len(distinct) - 1) if 0 <= i < len(distinct)}
-    suspects = [i for i in sorted(ends) if _SENTINEL.fullmatch(f"{distinct[i]:.7g}")]
-    rest = np.delete(distinct, suspects)
-    low, high = (rest[0], rest[-1]) if len(rest) else (0, np.inf)
+def _without_unit_or_flags(table: Table, column: Column, plan: CleaningPlan) -> Column:
+    if plan["unit"]:
+        before, after = plan["unit"]
+        table.note(f"column {column.name!r} is read as numbers of {before}{after}")
+        return Column(
+            column.name, (c.removeprefix(before).removesuffix(after).strip() for c in column.cells())
+        )
+    if plan.get("flags") and column.floats is None and (flagged := [*filter(FLAG.search, column.distinct)]):
+        table.note(f"column {column.name!r}: the flags are dropped from {listed(flagged, 3)}")
+        return Column(column.name, column.each(lambda cell: FLAG.sub("", cell), object))
+    return column
 
-    def is_far(value: float, count: int) -> bool:
+
+def _with_codes_blanked(table: Table, column: Column, codes: list[str]) -> Column:
+    """The column with a blank for each cell that equals a code, as text or as a number."""
+    texts = {code for code in codes if code}
+    if not texts:
+        return column
+    is_code = np.isin(column.numbers, [parse_number(code) for code in texts])
+    if column.floats is None:
+        is_code |= column.each(lambda cell: cell in texts, bool)
+    if not is_code.any():
+        return column
+    found = listed([column.distinct[code] for code in np.unique(column.codes[is_code])])
+    table.note(f"column {column.name!r}: {found} is taken as missing, in {counted(is_code.sum(), 'row')}")
+    return column.filled(is_code)
+
+
+class _Values:
+    """A column's numbers, split into *suspects* (extreme values that look like sentinels) and the rest."""
+
+    def __init__(self, values: np.ndarray) -> None:
+        self.values = values
+        distinct = np.unique(values[np.isfinite(values)])
+        extremes = np.unique(np.r_[distinct[:3], distinct[-2:]]).tolist()
+        self.suspects = [value for value in extremes if _SENTINEL.fullmatch(f"{value:.7g}")]
+        self.rest = distinct[~np.isin(distinct, self.suspects)]  # sorted
+        self.low = float(self.rest[0]) if len(self.rest) else 0.0
+        self.high = float(self.rest[-1]) if len(self.rest) else np.inf
+        self.span = self.high - self.low
+        self.sentinels = [value for value in self.suspects if self._is_far(value)]
+
+    def count(self, value: float) -> int:
+        return int(np.sum(self.values == value))
+
+    def _is_far(self, value: float) -> bool:
+        """Whether a suspect lies so far from the rest that it is taken as a sentinel."""
         if value < 0:
-            return low >= 0 or low - value > high - low
-        # A price or a count can be 99 or 999.
-        is_clear = (value >= 999 or value > 3 * high) if count > 1 else value >= max(999, 10 * high)
-        return len(values) >= 20 and len(rest) > 2 and is_clear and value - high > max(high - low, high / 2)
+            return self.low >= 0 or self.low - value > self.span
+        if len(self.values) < 20 or len(self.rest) <= 2:
+            return False
+        # A price or a count can be 99 or 999, so a positive suspect has to stand out more.
+        if self.count(value) > 1:
+            stands_out = value >= 999 or value > 3 * self.high
+        else:
+            stands_out = value >= max(999, 10 * self.high)
+        return stands_out and value - self.high > max(self.span, self.high / 2)
 
-    far = [i for i in suspects if is_far(distinct[i], counts[i])]
-    doubts = [distinct[i] for i in suspects if i not in far and distinct[i] - high > high - low]
-    if asks and len(rest) > 12:
-        is_odd = low <= -99 or rest[1] - low > high - rest[1] or (low == -1 and rest[1] % 1 + rest[2] % 1 > 0)
-        doubts += [low] if low < 0 <= rest[1] and is_odd else []
-        for doubt in (value for value in doubts if (values == value).sum() > 2):
-            raise ValueError(
-                f"{table.origin}: column {name!r} often has {doubt:.10g}, unlike its other values; pass "
-                f"--missing {doubt:.10g} if that means missing, or --missing '' if it is a value"
-            )
-    return [f"{distinct[i]:.17g}" for i in far]
+    def doubtful(self, named: list[float]) -> list[float]:
+        """The values that could as well be sentinels as real, but for those that the user ``named``."""
+        doubts = [value for value in self.sentinels if self._may_be_real(value)]
+        if len(self.rest) > FEW_VALUES:
+            doubts += [
+                value for value in self.suspects if value not in self.sentinels and self._is_apart(value)
+            ]
+            if self._has_own_negative_code():
+                doubts.append(self.low)
+        return [value for value in doubts if value not in named]
+
+    def _may_be_real(self, value: float) -> bool:
+        """Whether a far value is common and of a size that a real one could have, as a price of 999 is."""
+        is_nines = f"{value:.7g}".strip("9.") == ""
+        is_common = self.count(value) > max(2, len(self.values) / 20)
+        return is_nines and is_common and value <= 100 * self.high
+
+    def _is_apart(self, value: float) -> bool:
+        """Whether a suspect that is not far still stands apart, as -99 does among -12 to 90."""
+        gap = max(self.low - value, value - self.high)
+        if gap <= (self.span / 4 if value < 0 else self.span):
+            return False
+        # Where the rest thin out into a long tail, one or two more values beyond it are no surprise.
+        return self.count(value) > 2 or gap > 2 * np.diff(self.rest).max()
+
+    def _has_own_negative_code(self) -> bool:
+        """Whether the only negative value is repeated and odd, as -200 or -1 is among amounts."""
+        lowest, second, third = self.rest[:3]
+        if not lowest < 0 <= second or self.count(lowest) <= 2:
+            return False
+        is_far = lowest <= -99 or second - lowest > self.high - second
+        is_whole_among_fractions = lowest == -1 and (second % 1 or third % 1)
+        return bool(is_far or is_whole_among_fractions)
+
+
+def _question(table: Table, doubts: list[tuple[str, float, int]]) -> str:
+    """Asks about each doubt, which is a column's name, a value and its number of rows."""
+    found = [f"column {name!r} has {value:.10g} in {counted(rows, 'row')}" for name, value, rows in doubts]
+    name, value, _ = doubts[0]
+    return (
+        f"{table.origin}: {'; '.join(found[:20])}, unlike the other values. Pass --missing {value:.10g} if "
+        "that means missing, or --missing '' if it is a value. To answer for one column alone, pass "
+        f"--missing '{name}={value:.10g}' or --missing '{name}='"
+    )
 
 
 def _may_have_flags(column: Column) -> bool:
-    """Whether it has many numbers or dates, flags aside. Among a few, ``2*`` is a grade of its own."""
-    if len(column.distinct) <= 12 or column.holds != "words":
-        return len(column.distinct) > 12
+    """Whether a column has many numbers or dates, flags aside. Among a few, ``2*`` is a grade of its own."""
+    if len(column.distinct) <= FEW_VALUES:
+        return False
+    if column.holds != "words":
+        return True
     kinds = Counter(kind_of(FLAG.sub("", cell)) for cell in column.distinct[:100])
     return kinds["words"] < kinds.total() / 10
 
 
-def _unit(table: Table, column: Column) -> list[str] | None:
+def _find_unit(table: Table, column: Column) -> list[str] | None:
     """What stands before and after each number, as in ``1.63 kg``, if they are too many to be categories."""
     sample = column.distinct[:: max(1, len(column.distinct) // 200)]
-    found = [m for cell in sample if (m := _MEASURE.fullmatch(cell))]
-    worded = [m for m in found if (m[1] or m[3]) and kind_of(m[0]) == "words"]
-    is_amount = any("." in m[2] or "," in m[2] or (m[3] or "")[:1] == " " for m in worded)  # unlike seat 12A
-    units = Counter(((m[1] or "").strip(), (m[3] or "").strip()) for m in worded)
-    if len(worded) <= 12 or len(found) < 0.8 * len(sample) or len(units) > 6:
+    measures = [match for cell in sample if (match := _MEASURE.fullmatch(cell))]
+    with_unit = [m for m in measures if (m["before"] or m["after"]) and kind_of(m[0]) == "words"]
+    units = Counter(((m["before"] or "").strip(), (m["after"] or "").strip()) for m in with_unit)
+    if len(with_unit) <= FEW_VALUES or len(measures) < 0.8 * len(sample) or len(units) > 6:
         return None
-    if len(units) == 1 and len(found) <= len(worded) + 1:  # 0 needs no unit
-        return list(*units) if is_amount or not worded[0][1] else None
+    # A fraction, or a space before the unit, tells an amount from a code such as the seat 12A.
+    is_amount = any(re.search("[.,]", m["number"]) or (m["after"] or "").startswith(" ") for m in with_unit)
+    bare = len(measures) - len(with_unit)
+    if len(units) == 1 and bare <= 1:  # 0 needs no unit
+        ((before, after),) = units
+        return [before, after] if is_amount or not before else None
     if is_amount:
-        names = ["".join(unit) for unit in units] + ["none"] * (len(found) > len(worded))
+        names = [before + after for before, after in units] + (["none"] if bare else [])
         raise ValueError(
             f"{table.origin}: column {column.name!r} has numbers in several units ({listed(names)}); "
             "write them in one, or --ignore the column"

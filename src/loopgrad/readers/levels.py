@@ -1,84 +1,105 @@
-"""The distinct values of a column of categories, labels or groups, however each was spelled."""
+"""Finds the *levels* of a column of categories, labels or groups: its values, however each was spelled.
+
+Training calls ``find_levels``, and the model keeps the result. ``level_codes`` then turns any table's cells
+into indices of those levels.
+"""
 
 import math
 import re
 import unicodedata
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
-from loopgrad.readers import Column, Table
-from loopgrad.readers.numbers import is_missing, parse_number
-from loopgrad.readers.table import listed
+from loopgrad.readers.numbers import is_missing, is_number, parse_number
+from loopgrad.readers.table import Column, Rows, Table, listed
 
-MISSING, UNSEEN = -1, -2
+MISSING = -1
+"""The code of a row that has no value."""
+UNSEEN = -2
+"""The code of a value that is not among the levels."""
 
 
-def find_levels(table: Table, column: Column, rows: Any = slice(None), labels: bool = False) -> list[str]:
-    """The sorted levels in those rows. ``Male`` and ``MALE.`` are one, as are ``5`` and ``5.0``.
+def find_levels(table: Table, column: Column, rows: Rows = slice(None), labels: bool = False) -> list[str]:
+    """The sorted levels in those rows, each in its commonest spelling.
 
-    ``NA`` is a level among codes like it, such as ``EU``; among ``labels``, so is any such common word.
+    ``Male`` and ``MALE.`` are one level, as are ``5`` and ``5.0``. A word such as ``NA`` or ``null`` is
+    missing, but for two cases: among codes like it (``EU``, ``AS``), and when it is common among ``labels``.
     """
     counts = np.bincount(column.codes[rows], minlength=len(column.distinct))
-    spellings: dict[str | float, list[tuple[str, int]]] = {}
-    shapes = Counter(_shape(cell) for cell in column.distinct[:1000] if not is_missing(cell))
-    for code in np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)]:
-        is_level = not is_missing(cell := column.distinct[code])
-        if not is_level and cell[:1].isalpha() and column.holds == "words":
-            is_common = labels and 4 * counts[code] * np.count_nonzero(counts) >= counts.sum()
-            if is_level := is_common or (len(cell) == 2 and 2 * shapes[_shape(cell)] > shapes.total()):
-                table.note(
-                    f"column {column.name!r}: {cell!r} is a value like the others; else pass --missing {cell}"
-                )
-        if is_level:
-            spellings.setdefault(_key(cell), []).append((cell, counts[code]))
+    commonest_first = np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)]
+    count_of = {column.distinct[code]: int(counts[code]) for code in commonest_first}
+
+    spellings: dict[str | float, list[str]] = {}
+    for cell in count_of:
+        if is_missing(cell):
+            if not _is_a_value_after_all(cell, column, count_of, labels):
+                continue
+            table.note(
+                f"column {column.name!r}: {cell!r} is a value like the others; else pass --missing {cell}"
+            )
+        spellings.setdefault(_key(cell), []).append(cell)
+
     levels, merged = [], []
-    for (usual, count), *others in spellings.values():
+    for usual, *others in spellings.values():
         levels.append(usual)
-        for other, other_count in others:
-            if _is_version(other, usual) or (_is_own_code(other, usual) and 4 * other_count >= count):
+        for other in others:
+            is_common = 4 * count_of[other] >= count_of[usual]
+            if _are_versions(other, usual) or (is_common and _case_may_matter(other, usual)):
                 levels.append(other)
             else:
                 merged.append(f"{other!r} as {usual!r}")
     if merged:
         table.note(f"column {column.name!r}: read {listed(merged, 4)}")
-    return sorted(levels, key=lambda level: (isinstance(key := _key(level), str), key, level))
+    # Numbers come first, by value, and then words.
+    return sorted(levels, key=lambda level: (isinstance(_key(level), str), _key(level), level))
 
 
 def level_codes(column: Column, levels: Sequence[str]) -> np.ndarray:
-    """For each row the index of its level, or MISSING, or UNSEEN."""
+    """(rows,): the index of each row's level, or ``MISSING``, or ``UNSEEN``."""
     exact = {level: code for code, level in enumerate(levels)}
     alike = {_key(level): code for level, code in exact.items()}
-    codes = [
-        exact[cell] if cell in exact else MISSING if is_missing(cell) else alike.get(_key(cell), UNSEEN)
-        for cell in column.distinct
-    ]
-    return np.array(codes)[column.codes]
+
+    def code_of(cell: str) -> int:
+        if cell in exact:
+            return exact[cell]
+        return MISSING if is_missing(cell) else alike.get(_key(cell), UNSEEN)
+
+    return column.each(code_of, int)
+
+
+def _is_a_value_after_all(cell: str, column: Column, count_of: dict[str, int], labels: bool) -> bool:
+    """Whether a cell that usually means missing is a level here. ``count_of`` has each cell's rows."""
+    if not cell[:1].isalpha():
+        return False
+    least_rows = sum(count_of.values()) / len(count_of) / 4  # a quarter of an average level's
+    common = [other for other, count in count_of.items() if count >= least_rows]
+    # Where all the other labels are numbers, as in 0, 1, NA, the word marks rows that were not labelled.
+    has_words = column.holds == "words" or any(not is_missing(c) and not is_number(c) for c in common)
+    if labels and has_words and cell in common:
+        return True
+    others = [other for other in column.distinct[:1000] if not is_missing(other)]
+    shapes = Counter((len(other), other.isupper()) for other in others)
+    return column.holds == "words" and len(cell) == 2 and 2 * shapes[2, cell.isupper()] > len(others)
 
 
 def _key(cell: str) -> str | float:
+    """What all the spellings of a level share: its number, or its text without case and a final dot."""
     number = parse_number(cell)
-    number = parse_number(cell, ",") if math.isnan(number) else number
+    if math.isnan(number):
+        number = parse_number(cell, ",")
     if abs(number) < 1e15:  # longer codes differ in digits that a float does not keep
         return number
     return " ".join(unicodedata.normalize("NFKC", cell).casefold().split()).rstrip(".") or cell
 
 
-def _shape(cell: str) -> tuple[int, bool]:
-    return len(cell), cell.isupper()
+def _are_versions(a: str, b: str) -> bool:
+    """Whether equal numbers differ as ``1.1`` and ``1.10`` do, or ``01`` and ``1``, and so are two levels."""
+    bare_a, bare_b = (re.sub(r"[.,]0*$", "", cell).replace(",", ".") for cell in (a, b))
+    return bare_a != bare_b and a[:1].isdecimal() and isinstance(_key(a), float)
 
 
-def _is_version(a: str, b: str) -> bool:
-    """Whether equal numbers differ as ``1.1`` and ``1.10`` do, or ``01`` and ``1``."""
-    return (
-        len({re.sub(r"[.,]0*$", "", cell).replace(",", ".") for cell in (a, b)}) > 1
-        and a[:1].isdecimal()
-        and isinstance(_key(a), float)
-    )
-
-
-def _is_own_code(a: str, b: str) -> bool:
+def _case_may_matter(a: str, b: str) -> bool:
     """Whether case can tell two short codes apart, as in the letters a and A or the genotypes Aa and AA."""
     return len(a) <= 3 and a.isalpha() and b.isalpha() and a.lower() not in ("yes", "no")

@@ -1,4 +1,8 @@
-"""Delimited text to records, by Python's ``csv``: which separator, and which quotes are real."""
+"""Splits delimited text into records with Python's ``csv``, after finding the separator.
+
+A *record* is the cells of one line, or of several lines where a quoted cell has line breaks. Whether a record
+is a title, the header or data is decided later, in ``header``.
+"""
 
 import csv
 import re
@@ -11,34 +15,53 @@ from loopgrad.readers.numbers import is_number
 
 # On a tie the earlier wins: commas turn up inside fields, as decimal marks, more than the others do.
 SEPARATORS = "\t;|,"
-ALIGNED = " "  # columns set apart by runs of spaces
+ALIGNED = " "
+"""Stands for columns that are set apart by runs of spaces."""
 ONE_COLUMN = "\x1f"
+"""A separator that text does not hold, for a table of one column."""
+
 _BLANKS = " \t\0\xa0\u3000\ufeff"
+_SAMPLED_LINES = 2000
+_SAMPLED_RECORDS = 500
+_LEAST_SHARE = 0.4  # of the records, which a separator must split alike
 
 
 class Record(NamedTuple):
+    """The cells of a line of text or of a workbook's row. ``line`` is where it begins, from 1."""
+
     line: int
     cells: list[str]
 
 
 def find_separator(lines: list[str], ragged: bool) -> tuple[str, int]:
-    """The separator that gives the most lines the same number of fields, and that number."""
+    """The separator that gives the most lines the same number of fields, and that number.
+
+    If rows may be ``ragged``, it is the separator that splits the most lines at all. A first line such as
+    Excel's ``sep=;`` settles it.
+    """
     declared = re.fullmatch(r'"?sep=(.)"?', lines[0].rstrip("\n"))
-    best, best_share = (ONE_COLUMN, 1), 0.4
+    best, best_width, best_share = ONE_COLUMN, 1, _LEAST_SHARE
     for separator in declared[1] if declared else SEPARATORS + ALIGNED:
-        sample = [r.cells for r in islice(split(lines[:2000], separator), 500) if any(r.cells)]
+        records = islice(split(lines[:_SAMPLED_LINES], separator), _SAMPLED_RECORDS)
+        sample = [record.cells for record in records if any(record.cells)]
         sample = [cells for cells in sample if not cells[0].startswith("#")] or sample
-        # Counted from the end, so that in a tie the data outvotes a title.
+        # Sentences have spaces too, so spaces separate only numbers, and only where no punctuation does.
+        if separator == ALIGNED and (best in ";|," or not _are_mostly_numbers(sample)):
+            continue
+        # Counted from the end, so that in a tie the data outvote a title.
         widths = Counter(len(cells) for cells in reversed(sample) if len(cells) > 1)
         width, count = max(widths.items(), key=lambda pair: pair[1], default=(1, 0))
-        count = widths.total() if ragged else count
-        if separator == ALIGNED:
-            cells = [cell for row in sample for cell in row[:50]]
-            if best[0] in ";|," or 2 * sum(map(is_number, cells)) <= len(cells):
-                continue
+        if ragged:
+            count = widths.total()
         if count > best_share * len(sample):
-            best, best_share = (separator, width), count / len(sample)
-    return best
+            best, best_width, best_share = separator, width, count / len(sample)
+    return best, best_width
+
+
+def _are_mostly_numbers(rows: list[list[str]]) -> bool:
+    """Whether over half of the cells are numbers, though they may be flagged as ``8.9*`` is."""
+    cells = [cell.rstrip("*#") for row in rows for cell in row[:50]]
+    return 2 * sum(map(is_number, cells)) > len(cells)
 
 
 def split(lines: list[str], separator: str, width: int = 0) -> Iterator[Record]:
@@ -51,7 +74,7 @@ def split(lines: list[str], separator: str, width: int = 0) -> Iterator[Record]:
         yield from (Record(number, line.split()) for number, line in enumerate(lines, 1))
         return
     csv.field_size_limit(2**31 - 1)
-    start = 0
+    start = 0  # the index of the first line that no record has taken yet
     while start < len(lines):
         first = start
         rest = (lines[index] for index in range(first, len(lines)))
@@ -68,9 +91,14 @@ def split(lines: list[str], separator: str, width: int = 0) -> Iterator[Record]:
                 return
         except csv.Error:
             pass
-        line = lines[start].rstrip("\n")
-        cells = line.split(separator)
-        if len(cells) != width:
-            cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+        # The strict reader stopped at this line. Split it by itself, and start a new reader below it.
+        yield Record(start + 1, _split_badly_quoted(lines[start].rstrip("\n"), separator, width))
         start += 1
-        yield Record(start, [cell.strip(_BLANKS) for cell in cells])
+
+
+def _split_badly_quoted(line: str, separator: str, width: int) -> list[str]:
+    """A line's cells with its quotes kept as text if that gives ``width`` cells, or else read leniently."""
+    cells = line.split(separator)
+    if len(cells) != width:
+        cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+    return [cell.strip(_BLANKS) for cell in cells]

@@ -1,33 +1,42 @@
-"""A user's file, with what they said about how to read it."""
+"""``Source``: a user's file, with the options that say how to read it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from loopgrad.readers.layout import read_table
-from loopgrad.readers.table import Table
+from loopgrad.readers.table import StatedHeader, Table
+from loopgrad.readers.table_file import read_table
 
 
 @dataclass(frozen=True)
 class Source:
-    """Every command hands its file to a task or a model as one of these, and never reads it itself."""
+    """A file that has not been read yet. The fields are the arguments of ``read_table``.
+
+    Every command hands its file to a task or a model as one of these, and never reads it itself. Only the
+    task knows whether the file is a table, and only the model knows which columns to expect.
+    """
 
     path: Path
     encoding: str | None = None
     date_format: str | None = None
     header: bool | None = None
     decimal: str | None = None
+    header_line: int | None = None
 
-    def table(self, *, wide: bool = False, expected: Sequence[str] = ()) -> Table:
+    def table(
+        self, *, wide: bool = False, expected: Sequence[str] = (), expected_header: StatedHeader | None = None
+    ) -> Table:
         """Reads the file as a table. The arguments are those of ``read_table``."""
         return read_table(
             self.path,
             self.encoding,
             self.date_format,
             header=self.header,
+            header_line=self.header_line,
             decimal=self.decimal,
             wide=wide,
             expected=expected,
+            expected_header=expected_header,
         )
 
     def text(self) -> str:

@@ -1,4 +1,4 @@
-"""Bytes to text, for the readers of text formats."""
+"""Unpacks and decodes a file into text: the first step of reading a delimited table or a ``.ts`` file."""
 
 import bz2
 import gzip
@@ -7,13 +7,15 @@ import lzma
 import unicodedata
 import zipfile
 import zlib
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 LONGEST_TEXT = 2**30  # characters, once unpacked
 
 
-def _zipped(path: str | Path, mode: str) -> Any:
+def _open_zipped(path: str | Path, mode: str) -> IO[bytes]:
+    """Opens the only file in a zip archive. ``mode`` is there to match ``gzip.open`` and its kin."""
     with zipfile.ZipFile(path) as archive:
         names = [name for name in archive.namelist() if not name.endswith("/") and "__MACOSX" not in name]
         if len(names) != 1:
@@ -21,17 +23,22 @@ def _zipped(path: str | Path, mode: str) -> Any:
         return archive.open(names[0])
 
 
-OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open, ".zip": _zipped}
+OPENERS: dict[str, Callable[..., Any]] = {
+    ".gz": gzip.open,
+    ".bz2": bz2.open,
+    ".xz": lzma.open,
+    ".zip": _open_zipped,
+}
 
 
 def format_of(path: str | Path) -> str:
-    """The name's suffix in lower case, under any for compression."""
+    """The suffix that tells a file's format, in lower case: ``.csv`` for both ``a.csv`` and ``A.CSV.GZ``."""
     path = Path(str(path).lower())
     return path.with_suffix("").suffix if path.suffix in OPENERS else path.suffix
 
 
 def read_text(path: str | Path, encoding: str | None = None) -> str:
-    """The file's text in NFC, without a byte-order mark, with every kind of line end as a newline."""
+    """The file's text in Unicode's NFC, without a byte-order mark, and with each line end as a newline."""
     try:
         opener = OPENERS.get(Path(path).suffix.lower(), open)
         with opener(path, "rb") as packed, io.TextIOWrapper(packed, encoding or "utf-8") as file:

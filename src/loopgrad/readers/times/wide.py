@@ -1,4 +1,12 @@
-"""Wide tables, which have a series in each row."""
+"""Reshapes a *wide* table, which has a series in each row, into a *long* one with a row for each value::
+
+    land,2001,2002          land,time,value
+    a,1,2            ->     a,2001,1
+                            a,2002,2
+
+A *folded* table is one series cut into rows, such as a row of 12 months for each year. It is reshaped in the
+same way, and the part of the time that ran across becomes a column.
+"""
 
 import re
 from collections.abc import Sequence
@@ -6,26 +14,33 @@ from dataclasses import replace
 
 import numpy as np
 
-from loopgrad.readers import Column, Table
 from loopgrad.readers.cleaning import FLAG
-from loopgrad.readers.numbers import is_no_number
-from loopgrad.readers.table import kind_of, listed, name_key
-from loopgrad.readers.times.time_columns import MONTHS, PARTS, has_years
+from loopgrad.readers.table import Column, Table, kind_of, listed, name_key
+from loopgrad.readers.times.row_times import MONTH_NUMBERS
+from loopgrad.readers.times.time_columns import PART_NAMES, has_years
 
-# What a row of a year, a month or a day holds, by its number of values.
+# The part of the time that runs across, by what a row stands for and its number of values.
 _FOLDS = {("year", 4): "quarter", ("year", 12): "month", ("month", 31): "day", ("date", 24): "hour"}
 
 
 def refuse_wide(table: Table, others: Sequence[Column], has_time: bool, has_target: bool) -> None:
-    """Asks for ``--wide`` where the header has times, or numbers the values beside each row's name."""
-    names = [c.name for c in table.columns if c.holds == "numbers" and table.has_header]
+    """Asks for ``--wide`` where the header has times, or numbers the values beside each row's name.
+
+    ``others`` are the columns beside the target; the flags say whether a time was found and a target named.
+    """
+    names = [column.name for column in table.columns if column.holds == "numbers" and table.has_header]
     times = [name for name in names if _is_time(name) and not re.fullmatch(r"\d{1,3}", name)]
-    is_timed = len(times) > max(2, len(names) / 2) and not (has_time and has_target)
-    is_named = bool(others) and others[0].holds == "words" and len(others[0].distinct) == len(table)
-    is_counted = len(table.columns) > 8 and len({re.sub(r"\d+$", "", name) for name in table.names[1:]}) == 1
+    has_times_across = len(times) > max(2, len(names) / 2) and not (has_time and has_target)
+
     numbered = _numbered(table.columns) if table.has_header and not has_target else []
-    is_folded = _fold(others, numbered) and re.fullmatch(r"(q|qtr|m|d|day)?0?1", name_key(numbered[0].name))
-    if is_timed or is_folded or (is_named and is_counted and not has_time):
+    is_folded = _folded_part(others, numbered) and re.fullmatch(
+        r"(q|qtr|m|d|day)?0?1", name_key(numbered[0].name)
+    )
+
+    has_row_names = bool(others) and others[0].holds == "words" and len(others[0].distinct) == len(table)
+    stems = {re.sub(r"\d+$", "", name) for name in table.names[1:]}
+    has_counted_values = len(table.columns) > 8 and len(stems) == 1
+    if has_times_across or is_folded or (has_row_names and has_counted_values and not has_time):
         raise ValueError(
             f"{table.origin} seems to have its times across ({listed(table.names[1:], 3)}); pass "
             "--wide to read a series from each row, or name the column of times with --time"
@@ -34,77 +49,112 @@ def refuse_wide(table: Table, others: Sequence[Column], has_time: bool, has_targ
 
 def long_table(table: Table, ignored: Sequence[str], keys: Sequence[str]) -> Table:
     """A row for each value: the columns that name its series, its time if the header has times, and it."""
-    kept = [c for c in table.columns if c.name not in ignored]
-    timed = [c for c in kept if table.has_header and _is_time(c.name)]
-    first = next(
-        (j for j, c in enumerate(kept) if j and c.holds != "words" and c.name not in keys), len(kept)
-    )
-    timed = timed if 2 * len(timed) > len(kept) - first else []
-    numbered = _numbered([c for c in kept if c.name not in keys]) if table.has_header else []
-    has_fractions = kept[0].holds == "numbers" and (np.nan_to_num(kept[0].numbers) % 1).any()
-    if (table.lines is None and not table.has_header) or (has_fractions and not has_years(kept[0])):
-        first, numbered = 0, []
+    kept = [column for column in table.columns if column.name not in ignored]
+    first, timed, numbered = _value_columns(table, kept, keys)
     across = timed or numbered or kept[first:]
-    first = kept.index(across[0]) if across else first
-    names, unit = kept[:first] or [Column("series", np.arange(len(table)) + 1)], _fold(kept[:first], across)
-    labels = [_bare(c.name) for c in timed]
-    if unit and (numbered or not table.has_header):
-        start = 0 if re.fullmatch(r"\D*0+", across[0].name) else 1
-        labels = [str(start + j) for j in range(len(across))]
-    elif timed:
-        unit = (
-            "month"
-            if labels[0].lower() in MONTHS
-            else "date"
-            if re.match(r"[2-5]\d{4}$", labels[0])
-            else "time"
-        )
-    else:
-        unit = None
-    if unit in ("month", "quarter") and not any(name_key(c.name) in PARTS["year"] for c in names):
-        names = [c.named("year") if has_years(c) else c for c in names]
-    if all(c.holds == "nothing" for c in across):
+    if all(column.holds == "nothing" for column in across):
         raise ValueError(f"{table.origin} has no values: with --wide, a row has a name and then its values")
-    if not unit and len(set(zip(*(c.codes for c in [*map(table.column, keys)] or names[:1])))) < len(table):
-        raise ValueError(f"{table.origin}: rows share a name; give each column that names them as --group")
+    first = kept.index(across[0])
+    names = kept[:first] or [Column("series", np.arange(len(table)) + 1)]
+
+    # The header as a column: its name tells ``find_time_columns`` which part of the time it is.
+    header = None
+    part = _folded_part(kept[:first], across)
+    if part and (numbered or not table.has_header):
+        start = 0 if re.fullmatch(r"\D*0+", across[0].name) else 1
+        header = Column(part, [str(start + j) for j in range(len(across))])
+    elif timed:
+        labels = [_bare_time(column.name) for column in timed]
+        header = Column(_name_for_times(labels[0]), labels)
+
+    if header is None:
+        key_columns = [table.column(key) for key in keys] or names[:1]
+        if len(set(zip(*(column.codes for column in key_columns)))) < len(table):
+            raise ValueError(
+                f"{table.origin}: rows share a name; give each column that names them as --group"
+            )
+    elif header.name in ("month", "quarter") and not any(
+        name_key(c.name) in PART_NAMES["year"] for c in names
+    ):
+        names = [column.named("year") if has_years(column) else column for column in names]
     if rest := set(kept[first:]) - set(across):
-        table.note(f"left out, since no time names them: {listed(sorted(c.name for c in rest))}")
-    known = ~np.column_stack(
-        [c.each(is_no_number, bool) if c.floats is None else np.isnan(c.floats) for c in across]
-    )
-    if empty := [names[0].cell(row) for row in np.flatnonzero(~known.any(axis=1)).tolist()]:
+        table.note(f"left out, since no time names them: {listed(sorted(column.name for column in rest))}")
+    return _stacked(table, names, header, across)
+
+
+def _value_columns(
+    table: Table, kept: list[Column], keys: Sequence[str]
+) -> tuple[int, list[Column], list[Column]]:
+    """Three ways to tell a row's values from its names, of which the later two take precedence.
+
+    Returns:
+        The position after the leading names, the columns that times name, and the columns that are numbered.
+    """
+    could_be_values = (j for j, c in enumerate(kept) if j > 0 and c.holds != "words" and c.name not in keys)
+    first = next(could_be_values, len(kept))
+    timed = [column for column in kept if table.has_header and _is_time(column.name)]
+    if 2 * len(timed) <= len(kept) - first:
+        timed = []
+    is_matrix = table.lines is None and not table.has_header
+    has_fractions = kept[0].holds == "numbers" and (np.nan_to_num(kept[0].numbers) % 1).any()
+    if is_matrix or (has_fractions and not has_years(kept[0])):  # The rows have no names.
+        return 0, timed, []
+    numbered = _numbered([column for column in kept if column.name not in keys]) if table.has_header else []
+    return first, timed, numbered
+
+
+def _stacked(table: Table, names: list[Column], header: Column | None, across: list[Column]) -> Table:
+    """The long table, with each row's cells ``across`` from its first value to its last."""
+    is_known = np.column_stack([column.has_value() for column in across])
+    if empty := [names[0].cell(row) for row in np.flatnonzero(~is_known.any(axis=1))]:
         table.note(f"left out for want of a value: {listed(empty)}")
-    begun, unended = np.maximum.accumulate(known, 1), np.maximum.accumulate(known[:, ::-1], 1)[:, ::-1]
-    rows, steps = np.nonzero(begun & unended)
-    is_numeric = all(c.floats is not None for c in across)
-    cells = np.column_stack([c.numbers if is_numeric else c.each(str, object) for c in across])
-    times = [Column(unit, labels).take(steps)] if unit else []
-    columns = [*(c.take(rows) for c in names), *times, Column("value", cells[rows, steps])]
-    return replace(
-        table, columns=columns, lines=None if table.lines is None else table.lines[rows], has_header=True
-    )
+    has_begun = np.maximum.accumulate(is_known, axis=1)
+    goes_on = np.maximum.accumulate(is_known[:, ::-1], axis=1)[:, ::-1]
+    rows, steps = np.nonzero(has_begun & goes_on)
+
+    is_numeric = all(column.floats is not None for column in across)
+    cells = np.column_stack([column.numbers if is_numeric else column.each(str, object) for column in across])
+    columns = [column.take(rows) for column in names]
+    if header is not None:
+        columns.append(header.take(steps))
+    columns.append(Column("value", cells[rows, steps]))
+    lines = None if table.lines is None else table.lines[rows]
+    return replace(table, columns=columns, lines=lines, has_header=True)
 
 
 def _numbered(columns: Sequence[Column]) -> list[Column]:
     """The columns of values whose names count up, such as ``d_1``, ``d_2``, ..., if most do."""
-    found = {
-        c: m for c in columns[1:] if c.holds != "words" and (m := re.fullmatch(r"(\D*)(\d{1,6})", c.name))
-    }
-    starts = {(match[1], int(match[2]) - j) for j, match in enumerate(found.values())}
-    return list(found) if len(starts) == 1 and 2 * len(found) > len(columns) and min(starts)[1] < 3 else []
+    found: list[Column] = []
+    counts = set()
+    for column in columns[1:]:
+        if column.holds != "words" and (name := re.fullmatch(r"(\D*)(\d{1,6})", column.name)):
+            counts.add((name[1], int(name[2]) - len(found)))  # its stem, and where its count would have begun
+            found.append(column)
+    if len(counts) != 1 or 2 * len(found) <= len(columns):
+        return []
+    ((_, start),) = counts
+    return found if start <= 2 else []  # R calls the first value V2, after a name in V1.
 
 
-def _fold(names: Sequence[Column], across: Sequence[Column]) -> str | None:
-    """The part of the time that runs across, where the rows have the rest of it."""
-    roles = {role for role in ("year", "month") for c in names if name_key(c.name) in PARTS[role]}
+def _folded_part(names: Sequence[Column], across: Sequence[Column]) -> str | None:
+    """The part of the time that runs ``across``, where the columns in ``names`` have the rest of it."""
+    roles = {role for role in ("year", "month") for c in names if name_key(c.name) in PART_NAMES[role]}
     roles |= {"date" if c.holds == "dates" else "year" for c in names if c.holds == "dates" or has_years(c)}
     return next((_FOLDS[role, len(across)] for role in roles if (role, len(across)) in _FOLDS), None)
 
 
+def _name_for_times(first: str) -> str:
+    """The name for a column of the header's times, by the first of them."""
+    if first.lower() in MONTH_NUMBERS:
+        return "month"
+    is_spreadsheet_day = re.fullmatch(r"[2-5]\d{4}", first)
+    return "date" if is_spreadsheet_day else "time"
+
+
 def _is_time(name: str) -> bool:
-    return kind_of(_bare(name)) in ("numbers", "dates") or name.lower() in MONTHS
+    return kind_of(_bare_time(name)) in ("numbers", "dates") or name.lower() in MONTH_NUMBERS
 
 
-def _bare(name: str) -> str:
+def _bare_time(name: str) -> str:
     """A header's time without what programs put round it, as in ``X2019`` and ``2019 [YR2019]``."""
     return re.sub(r"^(?:X|Y|F|FY|YR)_?(?=(1[89]|20)\d\d(\D|$))| \[\w+\]$", "", FLAG.sub("", name))

@@ -68,7 +68,7 @@ class Examples:
             return cls(texts.cells(), replace(table, columns=[labels]), {})
         # Rows of numbers may have another length than the earlier ones, so they cannot be matched by
         # position.
-        table = source.table()
+        table = source.table(expected_header=layout.get("stated_header"))
         if layout["has_header"] and table.has_header:
             check_columns(table, {"--target": (target, layout["target"])}, [], ignore)
             target, ignore = layout["target"], [*ignore, *filter(table.find, layout["ids"])]
@@ -201,7 +201,8 @@ def read_cases(source: Source, meta: Meta) -> tuple[Cases, Table]:
     if "labels" in meta:
         ends = (layout["names"][0], layout["names"][-1]) if layout else ()
         if not layout or (layout["target"] in ends and not layout["ids"]):
-            return _rows_as_cases(source.table(), labels=meta["labels"])  # which takes rows of any length
+            table = source.table(expected_header=layout.get("stated_header") if layout else None)
+            return _rows_as_cases(table, labels=meta["labels"])  # which takes rows of any length
     if not layout:
         raise ValueError(
             f"this model cannot tell which column of {source.path} is a target; give it a .ts file"

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterable, Sequence
 from functools import partial
-from typing import Any, Unpack
+from typing import Unpack
 
 from loopgrad.readers import as_table
 from loopgrad.tasks.loop import train
+from loopgrad.tasks.model import Data
 from loopgrad.tasks.options import TrainOptions
 from loopgrad.tasks.run import Run
 from loopgrad.tasks.series.choice import MODELS, series_task
@@ -13,12 +14,13 @@ from loopgrad.tasks.series.model import SeriesModel
 
 
 def train_series(
-    data: Any,
+    data: Data,
     target: str | int | None = None,
     horizon: int | None = None,
     *,
     group: str | int | Iterable[str | int] | None = None,
-    time: str | int | None = None,
+    time: str | int | Iterable[str | int] | None = None,
+    freq: str | None = None,
     ignore: Iterable[str | int] = (),
     wide: bool = False,
     gaps: str | None = None,
@@ -35,12 +37,16 @@ def train_series(
 
     Args:
         data: A vector ``(steps,)``, a matrix ``(steps, columns)``, a dict of columns, a pandas DataFrame
-            or Series, or the result of ``read_table``.
+            or Series, or the result of ``read_table``, which has the options for a file, such as
+            ``header_line``.
         target: The column to predict; by default the last.
         horizon: The steps to forecast, at most 1,000; by default 1. With 0, the model predicts each step's
             target from the other columns up to that step.
         group: The column, or the columns, that tell several series apart.
-        time: The column of times, if it is not found.
+        time: The column of times, if it is not found; or the columns of their parts, largest first: year,
+            month and day, or a date and a numbered period of that day.
+        freq: The step, as a pandas offset such as ``"30min"``, ``"B"`` (weekdays) or ``"SMS"`` (twice a
+            month). By default it is found from the times. Nothing is resampled.
         ignore: Columns to leave out.
         wide: Whether each row is a series: its name, then its values.
         gaps: What an absent row means: ``"missing"`` (the default) or ``"zero"``.
@@ -55,7 +61,8 @@ def train_series(
         The run, with the trained ``model`` and its validation ``score``.
 
     Raises:
-        ValueError: If the data cannot be read as series, are too short, or an option does not fit them.
+        ValueError: If the data cannot be read as series, or an option does not fit them. Where the data
+            can be read in two ways, the message names the option that settles it.
 
     Examples:
         >>> from loopgrad.tasks.series import train_series
@@ -71,6 +78,7 @@ def train_series(
         horizon=horizon,
         group=group,
         time=time,
+        freq=freq,
         ignore=ignore,
         wide=wide,
         gaps=gaps,
