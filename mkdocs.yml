@@ -26,6 +26,7 @@ nav:
   - The library:
       - Derivatives: derivatives.md
       - scan and jit: scan.md
+      - Loops that stop, and branches: control-flow.md
       - Layers, optimizers and files: layers.md
       - A gallery of models: cells.md
       - With PyTorch or JAX: pytorch-jax.md

@@ -3,17 +3,21 @@
 from loopgrad import export, nn, optim, parallel, random
 from loopgrad.autodiff import (
     check_grad,
+    cond,
     custom_vjp,
     grad,
     hessian,
     interpreted,
+    jacfwd,
     jacobian,
+    jacrev,
     jvp,
     scan,
     stop_gradient,
     value_and_grad,
     vjp,
     vmap,
+    while_loop,
 )
 from loopgrad.functions import (
     binary_cross_entropy,
@@ -37,6 +41,7 @@ from loopgrad.storage import flatten, load, save
 __all__ = [
     "binary_cross_entropy",
     "check_grad",
+    "cond",
     "cross_entropy",
     "custom_vjp",
     "explain",
@@ -48,7 +53,9 @@ __all__ = [
     "gradient_flow",
     "hessian",
     "interpreted",
+    "jacfwd",
     "jacobian",
+    "jacrev",
     "jit",
     "jvp",
     "load",
@@ -72,4 +79,5 @@ __all__ = [
     "value_and_grad",
     "vjp",
     "vmap",
+    "while_loop",
 ]

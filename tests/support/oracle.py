@@ -165,3 +165,16 @@ def threads(n):
 
 def normal(*shape, seed=0, dtype=np.float64):
     return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(dtype)
+
+
+def plain_while(cond_fun, body_fun, state, max_steps=None):
+    while cond_fun(state):
+        state = body_fun(state)
+    return state
+
+
+def plain_cond(pred, true_fun, false_fun, *operands):
+    return true_fun(*operands) if pred else false_fun(*operands)
+
+
+PLAIN_CONTROL_FLOW = {"while_loop": plain_while, "cond": plain_cond, "each": one_by_one}

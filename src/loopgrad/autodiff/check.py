@@ -1,12 +1,12 @@
 """``check_grad``: comparing a gradient with central differences, ``(f(x + h) - f(x - h)) / 2h``."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from loopgrad import pytree
-from loopgrad.autodiff.transforms import flatten_weights, grad
+from loopgrad.autodiff.transforms import Argnums, checked_positions, flatten_weights, grad
 from loopgrad.pytree import PyTree
 
 STEPS = (1e-5, 1e-7, 1e-3, 1e-9)  # times an entry's size; a kink or a steep place nearby spoils only some
@@ -32,23 +32,30 @@ class _Direction(NamedTuple):
 
 
 def check_grad(
-    f: Callable[..., PyTree], *args: PyTree, claimed: Callable[..., PyTree] | None = None, rtol: float = 1e-4
+    f: Callable[..., PyTree],
+    *args: PyTree,
+    claimed: Callable[..., PyTree] | None = None,
+    rtol: float = 1e-4,
+    argnums: Argnums = 0,
 ) -> None:
     """Check a gradient against central differences in float64: loopgrad's own, or one derived by hand.
 
-    Each entry of the first argument is moved in turn, so ``f`` is called at least twice for each. Of a leaf
+    Each entry of a checked argument is moved in turn, so ``f`` is called twice or more for each. Of a leaf
     with more than 2,000 entries, a fixed sample of that many is checked, and the whole leaf along one random
     direction. The two parts of a complex weight are checked as two weights.
 
     Args:
         f: A function that returns one real number.
-        *args: Its arguments, whose floats are widened to float64. The gradient is that for the first, which
-            may be any pytree.
-        claimed: Your own gradient, as a function of the same arguments. By default, ``lg.grad(f)``.
+        *args: Its arguments, whose floats are widened to float64.
+        claimed: Your own gradient, as a function of the same arguments. By default,
+            ``lg.grad(f, argnums)``.
         rtol: By what share the gradient and the difference may disagree.
+        argnums: The position of the argument to check, which may be any pytree. With a tuple of positions,
+            ``claimed`` returns a tuple with a gradient for each.
 
     Raises:
         AssertionError: At the first entry that differs. It names the leaf, the index and both values.
+        TypeError: If there is no such argument, or ``claimed`` does not return a gradient for each.
 
     Examples:
         >>> def f(w):
@@ -58,16 +65,24 @@ def check_grad(
         Traceback (most recent call last):
         AssertionError: wrong gradient for w at index [1]: claimed 6, but differences give 12
     """
-    leaves, structure = flatten_weights(args[0])
+    positions = checked_positions(argnums, len(args))
+    leaves, structure = flatten_weights(tuple(args[i] for i in positions))
     point: list[np.ndarray] = [np.array(leaf, _wide_dtype(leaf)) for leaf in leaves]
-    other_args = pytree.map_leaves(_widened, args[1:])
+    is_checked = {i % len(args) for i in positions}
+    wide_args = [None if i in is_checked else pytree.map_leaves(_widened, x) for i, x in enumerate(args)]
+    names = []
+    for i, own_structure in zip(positions, structure.children()):
+        names += pytree.leaf_names(own_structure, _parameter_name(f, i % len(args)))
 
     def call(
         function: Callable[..., PyTree], moved: int | None = None, shift: np.ndarray | float = 0.0
     ) -> PyTree:
         """Call ``function`` on copies of the leaves, with ``shift`` added to number ``moved``."""
         shifted = [x + (shift if i == moved else 0.0) for i, x in enumerate(point)]
-        return function(structure.unflatten(shifted), *other_args)
+        given = list(wide_args)
+        for i, tree in zip(positions, structure.unflatten(shifted)):
+            given[i] = tree
+        return function(*given)
 
     def compare(leaf: int, direction: _Direction) -> None:
         """Raise unless the difference along ``direction`` agrees with the gradient at one of the steps."""
@@ -89,9 +104,15 @@ def check_grad(
             f"{direction.slope:.9g}, but differences give {differences[0]:.9g}"
         )
 
-    gradients = structure.flatten_up_to(call(claimed or grad(f)))
+    found = call(claimed or grad(f, argnums))
+    if not isinstance(argnums, Sequence):
+        found = (found,)
+    elif not isinstance(found, tuple | list) or len(found) != len(positions):
+        raise TypeError(f"with argnums={argnums}, claimed must return a tuple of {len(positions)} gradients")
+    by_argument: PyTree = tuple(found)
+    gradients = structure.flatten_up_to(by_argument)
     rng = np.random.default_rng(0)
-    for leaf, (name, x) in enumerate(zip(pytree.leaf_names(structure, _first_parameter(f)), point)):
+    for leaf, (name, x) in enumerate(zip(names, point)):
         gradient = np.asarray(gradients[leaf], x.dtype)
         if gradient.shape != x.shape:
             raise AssertionError(f"the gradient for {name} has the shape {gradient.shape}, not {x.shape}")
@@ -133,7 +154,9 @@ def _widened(leaf: object) -> object:
     return leaf
 
 
-def _first_parameter(f: Callable[..., PyTree]) -> str:
-    """The name of the first parameter of ``f``, for messages."""
+def _parameter_name(f: Callable[..., PyTree], position: int) -> str:
+    """The name of a parameter of ``f``, for messages."""
     code = getattr(f, "__code__", None)
-    return code.co_varnames[0] if code and code.co_argcount else "argument"
+    if code and position < code.co_argcount:
+        return code.co_varnames[position]
+    return f"argument {position}" if position else "argument"

@@ -26,7 +26,7 @@ from loopgrad.autodiff.hoisting import stepping
 from loopgrad.autodiff.liveness import ALL, NONE, Liveness, LoopMasks, Mask, either, port_shape, step_shape
 from loopgrad.autodiff.tape import Tape, backward_pass, is_float
 from loopgrad.graph import ops
-from loopgrad.graph.core import CONSTANT, ITEM, Graph, Node, Op, Shape, Value, ancestors, evaluate
+from loopgrad.graph.core import CONSTANT, ITEM, Graph, Node, Op, Shape, Value, ancestors, capturing, evaluate
 from loopgrad.graph.loop import Loop, Name, Port, Role, with_nodes
 from loopgrad.graph.numpy_api.operands import broadcast, cast
 from loopgrad.graph.rows import Rows, RowsInteract, reachable
@@ -216,7 +216,7 @@ class Derivative:
             given = [(y, masks.given.get(y.name, NONE)) for y in self.loop.outputs]
             key = (present, masks.asked, *[None if mask is ALL else step_shape(mask, y) for y, mask in given])
         if key not in self._backward_loops:
-            with stepping(None):  # this trace may be older than the step that asks
+            with stepping(None), capturing(None):  # this trace may be older than the step that asks
                 self._backward_loops[key] = self._derive_backward(present, masks)
         return self._backward_loops[key]
 

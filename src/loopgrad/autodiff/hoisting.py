@@ -31,10 +31,10 @@ def stepping(trace: Trace | None) -> Iterator[None]:
         _step.reset(token)
 
 
-def _has_custom_rule(op: Op, params: Params) -> bool:
+def has_custom_rule(op: Op, params: Params) -> bool:
     """Whether an operation is a custom function, or a loop that calls one."""
     if "loop" in params:
-        return any(_has_custom_rule(node.op, node.params) for node in params["loop"].step.nodes)
+        return any(has_custom_rule(node.op, node.params) for node in params["loop"].step.nodes)
     return op.stage is not None
 
 
@@ -44,7 +44,7 @@ def keeping_step(op: Op, args: Sequence[Value], params: Params) -> Trace | None:
         return None
     levels = [x.interpreter.level for x in args if type(x) is Tracer]
     would_be_hoisted = bool(levels) and max(levels) < trace.level
-    return trace if would_be_hoisted and _has_custom_rule(op, params) else None
+    return trace if would_be_hoisted and has_custom_rule(op, params) else None
 
 
 class Unhoisted(Op):

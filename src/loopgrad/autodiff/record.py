@@ -187,6 +187,13 @@ class Recorder(Tape):
         return [ops.CAST(y, dtype=y.dtype) if self.wide and self.owns(y) else y for y in values]
 
 
+def operation_name(node: Node) -> str:
+    """What the user called to make a node: a custom function and a loop that stops go by their own names."""
+    if node.op is SCAN and node.params["loop"].stops is not None:
+        return "cond" if node.params["steps"] == 1 else "while_loop"
+    return getattr(node.params.get("rule"), "name", node.op.name)
+
+
 def _wide_dtype(dtype: np.dtype) -> np.dtype:
     return np.promote_types(dtype, np.float64) if dtype.kind in "fc" else dtype
 

@@ -130,13 +130,13 @@ def make_request(
         raise ValueError(f"memory must be a number of bytes, 0 or more, not {memory!r}")
     memory = DEFAULT_MEMORY if memory is None else int(min(memory, float(UNLIMITED)))
     if truncate is not None:
-        truncate = min(_whole_number("truncate", truncate, least=1), UNLIMITED)
+        truncate = min(whole_number("truncate", truncate, least=1), UNLIMITED)
     return Request(
         step, state, state_structure, inputs, x_structure, steps, lengths, bool(reverse), truncate, memory
     )
 
 
-def _whole_number(name: str, value: object, least: int) -> int:
+def whole_number(name: str, value: object, least: int) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
         raise ValueError(f"{name} must be a whole number, {least} or more, not {value!r}")
     return int(value)
@@ -144,7 +144,7 @@ def _whole_number(name: str, value: object, least: int) -> int:
 
 def _count_steps(steps: int | None, xs: Sequence[Value], structure: pytree.Structure) -> int:
     """T, on which the argument ``steps`` and the first axis of every leaf of xs must agree."""
-    count = None if steps is None else _whole_number("steps", steps, least=0)
+    count = None if steps is None else whole_number("steps", steps, least=0)
     for i, x in enumerate(xs):
         if not x.shape or (count is not None and x.shape[0] != count):
             names = pytree.leaf_names(structure, "xs")

@@ -17,6 +17,7 @@ import numpy as np
 
 from loopgrad import compiler
 from loopgrad.autodiff import truncation
+from loopgrad.autodiff.control.backward import linearize_stopping
 from loopgrad.autodiff.derive import Derivative, Source, derivative
 from loopgrad.autodiff.hoisting import Unhoisted
 from loopgrad.autodiff.liveness import (
@@ -53,6 +54,8 @@ def _linearize(
     wanted: Sequence[bool], *operands: Value, loop: Loop, steps: int, memory: int, truncate: int | None = None
 ) -> Linearized:
     """Run a loop, and give its results with the pullback to the operands that are ``wanted``."""
+    if loop.stops is not None:
+        return linearize_stopping(SCAN, wanted, operands, loop, steps, memory)
     if truncate:
         return _linearize_truncated(wanted, operands, loop, steps, memory, truncate)
     derived = derivative(loop, wanted)

@@ -74,9 +74,10 @@ def scan(
     ```
 
     The step is **traced**: it is called a few times with shapes and no values, and not once for each time.
-    So it cannot branch on a value (write ``np.where``), draw from a generator (carry an ``lg.random`` key) or
-    change anything outside itself. It may close over weights, arrays and numbers, and may hold scans and
-    gradients of its own. To see its values, run it under ``lg.interpreted()``.
+    So it cannot branch on a value (write ``np.where`` or ``lg.cond``), draw from a generator (carry an
+    ``lg.random`` key) or change anything outside itself. It may close over weights, arrays and numbers, and
+    may hold scans, ``lg.while_loop`` and gradients of its own. To see its values, run it under
+    ``lg.interpreted()``.
 
     Args:
         step: A function from ``(state, x)`` to ``(state, y)``. Each is any pytree, and ``y`` may be None. The

@@ -83,11 +83,12 @@ class TracedStep:
         )
 
 
-def _type_of(x: Value) -> StateType:
+def type_of(x: Value) -> StateType:
+    """The type of an array or a Python number."""
     return StateType(operand(x).dtype, is_weak(x))
 
 
-def _common_type(a: StateType, b: StateType) -> StateType:
+def common_type(a: StateType, b: StateType) -> StateType:
     """The type that holds both, by NumPy's rules."""
     if a == b:
         return a
@@ -107,9 +108,9 @@ def trace_once(request: Request, types: Sequence[StateType], trace: Trace) -> Tr
         inputs = [x.node for x in state + xs]
         with tracking_rows(trace, inputs) if masked else nullcontext():
             new_state, ys, y_structure = request.call(state, xs)
-        returned = [_type_of(leaf) for leaf in new_state]
+        returned = [type_of(leaf) for leaf in new_state]
         new_state = [
-            cast(leaf, kind.dtype) for leaf, kind in zip(new_state, map(_common_type, types, returned))
+            cast(leaf, kind.dtype) for leaf, kind in zip(new_state, map(common_type, types, returned))
         ]
         outputs = [trace.node(leaf) for leaf in new_state + ys]
     if trace.checks:
@@ -120,15 +121,17 @@ def trace_once(request: Request, types: Sequence[StateType], trace: Trace) -> Tr
     return TracedStep(step, request.reverse, masked, consts, init, y_structure, list(types), returned, key)
 
 
-def trace_step(request: Request, fresh: bool = False) -> TracedStep:
+def trace_step(request: Request, fresh: bool = False, function: object = None) -> TracedStep:
     """Trace the step, promoting the state's types until they can hold what the step returns.
 
     Unless ``fresh``, the result's loop may be an equal one from an earlier call, with its machine code.
+    ``function`` is the user's function that is watched for side effects, if the step only wraps it.
     """
-    types = [_type_of(leaf) for leaf in request.init]
-    first = traced = outside.trace_step_repeatably(request.step, lambda: trace_once(request, types, Trace()))
+    watched = request.step if function is None else function
+    types = [type_of(leaf) for leaf in request.init]
+    first = traced = outside.trace_step_repeatably(watched, lambda: trace_once(request, types, Trace()))
     warned = False
-    while (promoted := list(map(_common_type, types, traced.returned))) != types:
+    while (promoted := list(map(common_type, types, traced.returned))) != types:
         for i, (before, after) in enumerate(zip(types, promoted)):
             if (before.dtype, after.dtype) == (np.float32, np.float64) and not warned:
                 _warn_widening(request, types, i)

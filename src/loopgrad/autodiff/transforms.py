@@ -18,9 +18,10 @@ import numpy as np
 from loopgrad import pytree
 from loopgrad.autodiff.batching import Batching, moved
 from loopgrad.autodiff.forward import Forward
+from loopgrad.autodiff.hoisting import has_custom_rule
 from loopgrad.autodiff.tape import Cotangents, Tape, backward_pass
 from loopgrad.graph import ops
-from loopgrad.graph.core import Node, Value
+from loopgrad.graph.core import Graph, Node, Value, constant
 from loopgrad.graph.numpy_api.operands import cast, inexact, is_weak, operand
 from loopgrad.graph.source import call_user
 from loopgrad.graph.tracer import Tracer
@@ -29,7 +30,7 @@ from loopgrad.runtime import pool
 
 Argnums = int | Sequence[int]
 Parameters = ParamSpec("Parameters")
-JACOBIAN_BYTES = 1 << 28  # the cotangents of one batched pass; a larger Jacobian takes several
+JACOBIAN_BYTES = 1 << 28  # the derivatives of one batched pass; a larger Jacobian takes several
 _NUMBERS = (Tracer, np.ndarray, np.generic, float, int, complex)
 
 
@@ -69,7 +70,7 @@ def flatten_weights(tree: PyTree) -> tuple[list[Value], pytree.Structure]:
     return leaves, structure
 
 
-def _positions(argnums: Argnums, count: int) -> list[int]:
+def checked_positions(argnums: Argnums, count: int) -> list[int]:
     """``argnums`` as a list, checked against a call with ``count`` positional arguments."""
     positions = list(argnums) if isinstance(argnums, Sequence) else [argnums]
     if not all(-count <= i < count for i in positions):
@@ -91,7 +92,7 @@ class _Recording:
     def __init__(
         self, f: Callable[..., PyTree], args: Sequence[PyTree], kwargs: Mapping[str, PyTree], argnums: Argnums
     ) -> None:
-        positions, args = _positions(argnums, len(args)), list(args)
+        positions, args = checked_positions(argnums, len(args)), list(args)
         self.inputs: list[Node] = []
         self._is_one_argument = not isinstance(argnums, Sequence)
         self._structures: list[pytree.Structure] = []
@@ -279,10 +280,11 @@ def vjp(f: Callable[..., PyTree], *args: PyTree, has_aux: bool = False) -> tuple
 
 
 def jacobian(f: Callable[Parameters, PyTree], argnums: Argnums = 0) -> Callable[Parameters, PyTree]:
-    """Make a function that gives the derivative of every output of ``f`` by every input.
+    """Make a function that gives the derivative of every output of ``f`` by every input, in the cheaper mode.
 
-    It calls ``f`` once, and makes one batched backward pass for each array that ``f`` returns, or several
-    where the cotangents would pass 256 MiB. So its cost grows with the size of the output.
+    It calls ``f`` once. With more outputs than inputs, as for the residuals of a least-squares fit, it then
+    works as ``jacfwd`` does. Otherwise, and if ``f`` calls a ``custom_vjp`` function or an input is complex,
+    it works as ``jacrev``. Where the derivatives in flight would pass 256 MiB, it makes several passes.
 
     Args:
         f: A function that returns any pytree of arrays.
@@ -305,16 +307,146 @@ def jacobian(f: Callable[Parameters, PyTree], argnums: Argnums = 0) -> Callable[
     @functools.wraps(f, updated=())
     def derivatives(*args: Parameters.args, **kwargs: Parameters.kwargs) -> PyTree:
         recording = _Recording(f, args, kwargs, argnums)
+        if _forward_is_better(recording):
+            return _jacobian_by_replay(recording)
         return pytree.map_leaves(lambda y: _jacobian_of(recording, operand(y)), recording.result)
 
     return derivatives
 
 
+def jacrev(f: Callable[Parameters, PyTree], argnums: Argnums = 0) -> Callable[Parameters, PyTree]:
+    """Make a function that gives the Jacobian of ``f`` row by row, in reverse mode.
+
+    It calls ``f`` once, and makes one batched backward pass for each array that ``f`` returns, or several
+    where the cotangents would pass 256 MiB. So its cost grows with the size of the output.
+
+    Args:
+        f: A function that returns any pytree of arrays.
+        argnums: The position of the argument to differentiate, or a tuple of positions.
+
+    Returns:
+        A function with the arguments of ``f``, whose result is laid out as that of ``jacobian``.
+
+    Raises:
+        TypeError: When it is called, if both an input and an output are complex, or a differentiated argument
+            holds anything but numbers.
+
+    Examples:
+        >>> lg.jacrev(lambda x: x[:1] * x.sum())(np.array([2.0, 3.0]))
+        array([[7., 2.]])
+    """
+
+    @functools.wraps(f, updated=())
+    def derivatives(*args: Parameters.args, **kwargs: Parameters.kwargs) -> PyTree:
+        recording = _Recording(f, args, kwargs, argnums)
+        return pytree.map_leaves(lambda y: _jacobian_of(recording, operand(y)), recording.result)
+
+    return derivatives
+
+
+def jacfwd(f: Callable[Parameters, PyTree], argnums: Argnums = 0) -> Callable[Parameters, PyTree]:
+    """Make a function that gives the Jacobian of ``f`` column by column, in forward mode.
+
+    It calls ``f`` once, with a tangent for each entry of the input. So its cost grows with the size of the
+    input, and through ``scan`` it keeps nothing for each step but the result.
+
+    Args:
+        f: A function that returns any pytree of arrays.
+        argnums: The position of the argument to differentiate, or a tuple of positions.
+
+    Returns:
+        A function with the arguments of ``f``, whose result is laid out as that of ``jacobian``.
+
+    Raises:
+        TypeError: When it is called, if a differentiated argument holds anything but real numbers, or ``f``
+            calls a ``custom_vjp`` function whose backward rule is not linear.
+
+    Examples:
+        >>> lg.jacfwd(lambda rate: np.exp(rate * np.arange(3.0)))(0.0)
+        array([0., 1., 2.])
+    """
+
+    @functools.wraps(f, updated=())
+    def derivatives(*args: Parameters.args, **kwargs: Parameters.kwargs) -> PyTree:
+        positions = checked_positions(argnums, len(args))
+        chosen = tuple(args[i] for i in positions)
+        leaves, structure = flatten_weights(chosen if isinstance(argnums, Sequence) else chosen[0])
+        inputs = [inexact(leaf) for leaf in leaves]
+        if any(x.dtype.kind == "c" for x in inputs):
+            raise TypeError("jacfwd needs real inputs; use jacrev, or pass the real and imaginary parts")
+
+        def of_leaves(*duals: Value) -> PyTree:
+            tree, given = structure.unflatten(duals), list(args)
+            for i, arg in zip(positions, tree if isinstance(argnums, Sequence) else [tree]):
+                given[i] = arg
+            return call_user(f, *given, **kwargs)
+
+        columns = _jacobian_columns(of_leaves, leaves, np.arange(sum(x.size for x in inputs)))
+        return pytree.map_leaves(lambda stack: structure.unflatten(_blocks(stack, inputs)), columns)
+
+    return derivatives
+
+
+def _jacobian_columns(f: Callable[..., PyTree], leaves: Sequence[Value], entries: np.ndarray) -> PyTree:
+    """The tangents of ``f(*leaves)`` along these entries, counted through all the leaves, on a first axis."""
+    directions, start = [], 0
+    for x in map(inexact, leaves):
+        one_hot = entries[:, None] == np.arange(start, start + x.size)
+        directions.append(one_hot.astype(x.dtype).reshape(len(entries), *x.shape))
+        start += x.size
+    with Batching(len(entries)) as batch:
+        _, tangents = jvp(f, leaves, [batch.example(stack) for stack in directions])
+    return pytree.map_leaves(batch.stacked, tangents)
+
+
+def _blocks(columns: Value, inputs: Sequence[Node | Value]) -> list[Value]:
+    """Cut the stacked columns for one output into an array for each input, shaped output + input."""
+    blocks, start = [], 0
+    for x in inputs:
+        size = math.prod(x.shape)
+        block = moved(columns[start : start + size], 0, columns.ndim - 1).reshape(columns.shape[1:] + x.shape)
+        blocks.append(_for_caller(cast(block, _jacobian_dtype(x, columns))))
+        start += size
+    return blocks
+
+
+def _jacobian_dtype(x: Node | Value, y: Value) -> np.dtype:
+    """The dtype in which reverse mode gives the derivative of ``y`` by ``x``, so that both modes agree."""
+    return np.promote_types(x.dtype, np.complex64) if y.dtype.kind == "c" else x.dtype
+
+
+def _forward_is_better(recording: _Recording) -> bool:
+    """Whether a recorded call has fewer inputs than outputs, and nothing that only reverse mode can do."""
+    outputs = sum(y.size for y in pytree.leaves(recording.result) if recording.tape.owns(y))
+    if not 0 < sum(math.prod(x.shape) for x in recording.inputs) < outputs:
+        return False
+    if any(x.dtype.kind == "c" for x in recording.inputs):
+        return False
+    return not any(has_custom_rule(node.op, node.params) for node in recording.tape.nodes)
+
+
+def _jacobian_by_replay(recording: _Recording) -> PyTree:
+    """The Jacobian in forward mode, from the tape's nodes, so that the function is not called again."""
+    outputs, structure = pytree.flatten(recording.result)
+    nodes = [y.node if recording.tape.owns(y) else constant(operand(y)) for y in outputs]
+    graph, leaves = Graph(recording.inputs, nodes), [x.value for x in recording.inputs]
+    size = sum(x.size for x in leaves)
+    passes = np.array_split(np.arange(size), _count_passes(recording, size))
+    columns = [_jacobian_columns(graph, leaves, entries) for entries in passes]
+    stacks = [parts[0] if len(parts) == 1 else np.concatenate(parts) for parts in zip(*columns)]
+    return structure.unflatten([recording.like_arguments(_blocks(y, recording.inputs)) for y in stacks])
+
+
+def _count_passes(recording: _Recording, directions: int, *more: Value) -> int:
+    """In how many passes to take so many rows or columns, each of which needs a copy of all the values."""
+    values = [*recording.inputs, *recording.tape.nodes, *more]
+    bytes_of_one = sum(math.prod(x.shape) * x.dtype.itemsize for x in values if x.dtype is not None)
+    return max(min(directions * bytes_of_one // JACOBIAN_BYTES + 1, directions), 1)
+
+
 def _jacobian_of(recording: _Recording, y: Value) -> PyTree:
     """The derivatives of one output array by each input, in as few passes as ``JACOBIAN_BYTES`` allows."""
-    values = [*recording.inputs, *recording.tape.nodes, y]
-    bytes_per_row = sum(math.prod(x.shape) * x.dtype.itemsize for x in values if x.dtype is not None)
-    passes = max(min(y.size * bytes_per_row // JACOBIAN_BYTES + 1, y.size), 1)
+    passes = _count_passes(recording, y.size, y)
     is_complex = y.dtype.kind == "c"
     if is_complex and any(x.dtype.kind == "c" for x in recording.inputs):
         raise TypeError("a jacobian from complex to complex values is not one array; use vjp")

@@ -40,7 +40,7 @@ def _shortened_or_new(
 
     Planning takes longer than running a small scan, and T may change with every batch.
     """
-    most = tuning.next_power_of_two(steps)
+    most = steps if loop.stops is not None else tuning.next_power_of_two(steps)
     longer = executables[most] = executables.get(most) or _compile(loop, operands, most)
     if most == steps:
         return longer

@@ -44,7 +44,7 @@ def exporting(format_name: str) -> Iterator[None]:
     """Surrounds an export, and turns a refusal into the ValueError that the user sees."""
     try:
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "this scan is not compiled")  # no scan runs here
+            warnings.filterwarnings("ignore", "this (scan|while_loop) is not compiled")  # none runs here
             yield
     except (Refused, NeedsValues) as error:
         raise ValueError(f"cannot export to {format_name}: {error}") from None
@@ -88,7 +88,13 @@ def lower(graph: Graph, is_known: Callable[[Node], bool], replacements: Replacem
         raise Refused("a complex input or output of a function; pass z.real and z.imag, and join them inside")
     if has_complex(graph):
         graph = paired(graph)
-    decompose = decomposing(is_known, replacements)
+
+    def lower_scan(*args: Value, loop: Loop, **options: object) -> Value:
+        if loop.stops is not None:
+            raise Refused("it has no code for lg.while_loop, or for an lg.cond that skips a branch")
+        return replacements[SCAN](*args, loop=loop, **options)
+
+    decompose = decomposing(is_known, {**replacements, SCAN: lower_scan})
 
     def lower_node(node: Node, args: list[Value]) -> Value:
         return np.zeros(node.shape, node.dtype) if 0 in node.shape else decompose(node, args)

@@ -12,13 +12,15 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any, Generic, Protocol, TypeVar
 
 import numpy as np
 
-from loopgrad.graph.tracer import Tracer
+from loopgrad.graph.tracer import Interpreter, Tracer
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -41,6 +43,22 @@ class Shaped(Protocol):
 
     @property
     def dtype(self) -> np.dtype: ...
+
+
+_capturing: ContextVar[Interpreter | None] = ContextVar("capturing", default=None)
+
+
+@contextmanager
+def capturing(interpreter: Interpreter | None) -> Iterator[None]:
+    """A context in which ``interpreter`` also takes the operations that would go to an older one.
+
+    A branch of ``cond`` is traced so, to keep its work on closed-over values inside it. None turns that off.
+    """
+    token = _capturing.set(interpreter)
+    try:
+        yield
+    finally:
+        _capturing.reset(token)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -91,6 +109,8 @@ class Op:
                 newest = arg.interpreter
         if newest is None:
             return self.run(*args, **params)
+        if (branch := _capturing.get()) is not None and branch.level > newest.level:
+            newest = branch
         result = newest.apply(self, args, params)
         return args[0].viewed_as(result, self, params) if self.view else result
 

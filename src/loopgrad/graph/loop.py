@@ -9,6 +9,7 @@ Terms:
 - A **port** is one input or output of the step: its node, its role, its batch axis and its name.
 - The **operands** and **results** are the arrays that a whole run takes and gives, one for each port. Those
   of an x or a y have a time axis in front. A loop that is **masked** takes ``lengths`` as a last operand.
+- A loop that **stops** may end before its last step: see ``Loop.stops``.
 - A **row** is one entry along the batch axis: one sequence.
 
 A node of a graph holds its operands in a flat list, and only this module knows their order. Other code
@@ -20,6 +21,7 @@ from another keeps the names of the ports that they share, so running it in the 
     return loop.results(counted.named_results(results))
 """
 
+import math
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -41,6 +43,9 @@ Name: TypeAlias = Hashable
 
 LENGTHS: Name = "lengths"
 """The name of a masked loop's last operand, integers shaped (B,). It has no port: the step never sees it."""
+
+MOST_STEPS_PER_PASS = 8
+_STEPS_PER_PASS = ((256, MOST_STEPS_PER_PASS), (100_000, 4), (math.inf, 2))  # by the entries of one step
 
 
 class Role(Enum):
@@ -122,6 +127,9 @@ class Loop:
         masked: Whether each row stops at its own length. The rows must then be independent.
         axes_given: Whether the ports' ``axis`` say where the rows are. If not, leading axes are tried.
         interpreted: Whether NumPy is to run this loop and those derived from it, with no compilation.
+        stops: The name of a boolean carry, or None. Whoever gives it promises that once all its entries are
+            false, a step changes no carry and gives ys of 0. The loop then ends there, and nothing in its
+            step is computed if they are false from the start. It has no xs, totals or lengths.
         step: The graph from the inputs' nodes to the outputs'.
         consts: The inputs of that role, and likewise ``carries`` and ``xs``.
         new_carries: The outputs that replace the carries, and likewise ``ys`` and ``totals``.
@@ -138,6 +146,7 @@ class Loop:
     masked: bool = False
     axes_given: bool = False
     interpreted: bool = False
+    stops: Name | None = None
 
     def __post_init__(self) -> None:
         _check_ports(self.inputs, self.outputs)
@@ -155,6 +164,14 @@ class Loop:
         self.memo: dict[Hashable, Any] = {}
         self._operand_names = [port.name for port in self.inputs] + ([LENGTHS] if self.masked else [])
         self._result_names = [port.name for port in self.outputs]
+        if self.stops is not None:
+            self._check_stopping()
+
+    def _check_stopping(self) -> None:
+        if not any(port.name == self.stops and port.node.dtype == ops.BOOL for port in self.carries):
+            raise InvalidLoop("a loop that stops needs a boolean carry of the name that it gives")
+        if self.xs or self.totals or self.masked or self.reverse:
+            raise InvalidLoop("a loop that stops runs forwards, and has no xs, totals or lengths")
 
     def __repr__(self) -> str:
         def listed(ports: Sequence[Port]) -> str:
@@ -233,6 +250,18 @@ class Loop:
     def result_types(self, steps: int) -> list[tuple[Shape, np.dtype]]:
         """The shape and dtype of each result, for a run of so many steps."""
         return [_whole_type(port, steps) for port in self.outputs]
+
+    def steps_per_pass(self, steps: int) -> int:
+        """For a loop that stops, how many steps to run between two looks at its flag. It divides ``steps``.
+
+        A look costs a call of a kernel, and the last pass wastes its idle steps. So cheap steps go in longer
+        passes. Steps that hold a loop or stack ys go one by one.
+        """
+        nodes = self.flat.nodes
+        if self.ys or any("loop" in node.params for node in nodes):
+            return 1
+        entries = sum(math.prod(node.shape) for node in nodes if not node.op.view)
+        return math.gcd(steps, next(count for most, count in _STEPS_PER_PASS if entries <= most))
 
     # The step as back ends read it, and its rows.
 
@@ -451,8 +480,11 @@ def evaluate(loop: Loop, operands: Sequence[np.ndarray], steps: int) -> list[np.
     for carry, value in zip(carries, init):
         carry[...] = value
     input_axes, output_axes = loop.axes(loop.flat.inputs), loop.axes(loop.flat.outputs)
+    flags = {port.name: carry for port, carry in zip(loop.carries, carries)}.get(loop.stops)
 
     for t in reversed(range(steps)) if loop.reverse else range(steps):
+        if flags is not None and not flags.any():
+            break
         running = None if lengths is None else np.flatnonzero(t < lengths)
         if running is not None and not running.size:
             continue

@@ -498,7 +498,7 @@ class Tracer(metaclass=_HidesMethods):
             raise tracing_error(
                 "a step, or a function under jit or vmap, is traced once, so it cannot branch on a value "
                 "with if, while, and, or, min or max; "
-                "write np.where(condition, a, b), np.minimum or np.maximum"
+                "write np.where(condition, a, b), np.minimum or np.maximum, or else lg.cond or lg.while_loop"
             )
         return bool(value)
 

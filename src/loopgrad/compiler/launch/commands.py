@@ -66,7 +66,10 @@ class Command:
 
 @dataclass(eq=False)
 class Jump:
-    """Go back to command number ``start``, until what lies between has run so many times."""
+    """Add 1 to the counter, and go to command number ``start`` if it is below ``times``; else set it to 0.
+
+    A jump back so repeats what lies between. Commands may write the counter, to end a loop or to skip one.
+    """
 
     start: int
     times: int
@@ -119,13 +122,21 @@ class CommandList:
             elif isinstance(unit, KernelCall):
                 self._add_scan(unit)
             elif isinstance(unit, Repeat):
-                self._add_units(unit.before)
-                start = len(self.commands)
-                self._add_units(unit.body)
-                self.commands.append(Jump(start, unit.times, unit.counter))
+                self._add_repeat(unit)
             else:
                 assert isinstance(unit, NumPyCall)  # its words only tell the workspace which arrays it needs
                 self.commands.append(Command(unit, None, [_address(x) for x in unit.args + unit.targets]))
+
+    def _add_repeat(self, unit: Repeat) -> None:
+        self._add_units(unit.before)
+        skip = None if unit.starts is None else Jump(0, 2, unit.starts)  # taken if that is 0, and not if 1
+        if skip:
+            self.commands.append(skip)
+        start = len(self.commands)
+        self._add_units(unit.body)
+        self.commands.append(Jump(start, unit.times, unit.counter))
+        if skip:
+            skip.start = len(self.commands)
 
     def _count_tasks(self, cycles: float, most: float) -> int:
         """Decide the number of tasks for work of so many cycles, which can be cut into at ``most`` parts."""

@@ -225,7 +225,7 @@ class Plan:
         program = command.unit.kernel.schedule.program if isinstance(command.unit, KernelCall) else None
         direction = -1 if program and program.reverse else 1
         check, value, step, row = min(failures, key=lambda x: (direction * x[Header.STEP], x[Header.ROW]))
-        if program is None:
+        if program is None or not (isinstance(command.unit, KernelCall) and command.unit.names_steps):
             where = ""
         else:
             where = f" (at step {step})" if program.one_row else f" (at step {step}, row {row})"

@@ -26,7 +26,7 @@ from loopgrad.compiler.scheduling.regions import schedule_units
 from loopgrad.compiler.tuning import Tuning, ceil_divide
 from loopgrad.graph import numerics, ops
 from loopgrad.graph.core import CONSTANT, ITEM, Graph, Node, Op, Shape
-from loopgrad.graph.loop import Loop
+from loopgrad.graph.loop import Loop, Role
 
 
 @dataclass
@@ -249,12 +249,41 @@ class _GraphLowering(Lowering):
         for total, value in zip(totals, terms):
             after.write(total, value, combine=ops.ADD)
 
+        if step.stops is not None:
+            flags = step.named_operands(args)[step.stops], step.named_results(outputs)[step.stops]
+            last = self._make_stop(repeat, step, before, *flags)
+
         for result in results:  # to all that is outside, the whole loop is their producer
             result.base.producers.clear()
         repeat.before = schedule_units(before.statements, [], self.tuning)
         repeat.body = schedule_units(body.statements, [*outputs, t], self.tuning)
         repeat.body += schedule_units(after.statements, [], self.tuning)
+        if step.stops is not None:
+            repeat.body += schedule_units(last.statements, [], self.tuning)
+            for unit in repeat.body:
+                if isinstance(unit, KernelCall):
+                    unit.names_steps = False
         return self._add_unit(repeat)
+
+    def _make_stop(
+        self, repeat: Repeat, step: Loop, before: "_GraphLowering", starts: View, goes_on: View
+    ) -> "_GraphLowering":
+        """Make a ``Repeat`` obey its flag. Returns the instructions that must end each pass.
+
+        The driver knows only counters, so the loop is ended by adding all its passes to its counter.
+        """
+        repeat.starts = Value(1, ops.INT)
+        before.write(
+            View.of(repeat.starts, ()), before.compute(ops.CAST, [starts], (), ops.INT, dtype=ops.INT)
+        )
+        for port, y in zip(step.ys, step.split_outputs(repeat.targets).ys):
+            if port.role is not Role.SAVED:
+                before.fill(y, y.base.dtype.type(0))
+        last = _GraphLowering(self.tuning)
+        choices = [literal(np.asarray(passes, ops.INT)) for passes in (0, repeat.times)]
+        skipped = last.compute(ops.WHERE, [goes_on, *choices], (), ops.INT)
+        last.write(View.of(repeat.counter, ()), skipped, combine=ops.ADD)
+        return last
 
 
 def _rebased(view: View, source: View, shape: Shape) -> View | None:

@@ -62,6 +62,8 @@ class KernelCall(Unit):
     initial_states: dict[View, View] = field(default_factory=dict)
     """For the result of each carry, the initial value to copy there. The kernel updates it in place."""
     totals: list[Total] = field(default_factory=list)
+    names_steps: bool = True
+    """Whether an error may name its step. In a loop that stops, the steps count from the start of a pass."""
 
     def __str__(self) -> str:
         return f"{self.steps} steps of {self.rows} rows, in {self.kernel.schedule}".replace("\n", "\n  ")
@@ -87,6 +89,9 @@ class Repeat(Unit):
     """One int64, which the driver sets to the number of passes so far."""
     before: list[Unit] = field(default_factory=list)
     body: list[Unit] = field(default_factory=list)
+    starts: Value | None = None
+    """For a loop that stops: one int64, which ``before`` sets to 1, or to 0 if ``body`` is to be skipped."""
 
     def __str__(self) -> str:
-        return "\n".join([f"{self.times} times:", *map(str, self.body)]).replace("\n", "\n  ")
+        head = f"at most {self.times} times:" if self.starts else f"{self.times} times:"
+        return "\n".join([head, *map(str, self.body)]).replace("\n", "\n  ")

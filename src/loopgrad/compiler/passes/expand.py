@@ -4,13 +4,17 @@
     h, ys = scan(step, w, h0, xs)      ->      h, ys = kernel(u, h0, xs)
     z = cumsum(h)                              z = h + place(slice(h))       (see simplify.py)
 
-A scan whose step holds another scan becomes a ``REPEAT`` node, with kernels in its step. A scan or operation
-that cannot be compiled stays as it is, for NumPy to run. ``Executable`` hands the result to ``absorb.py``.
+A scan whose step holds another scan becomes a ``REPEAT`` node, with kernels in its step. So does a loop that
+stops, whose kernels run a few steps in each pass. A scan or operation that cannot be compiled stays as it is,
+for NumPy to run. ``Executable`` hands the result to ``absorb.py``.
 """
 
 from collections.abc import Sequence
 from dataclasses import replace
 
+import numpy as np
+
+from loopgrad.compiler.lowering.instructions import Params
 from loopgrad.compiler.passes.axes import inverse_permutation, moved_to_front
 from loopgrad.compiler.passes.compilable import decompose_for_compiler, holds_scan, is_compiled
 from loopgrad.compiler.passes.simplify import Builder
@@ -18,8 +22,9 @@ from loopgrad.compiler.passes.split import Connection, Piece, SplitLoop, split
 from loopgrad.compiler.passes.step_program import KERNEL, REPEAT, Scope, widened_total
 from loopgrad.graph import ops
 from loopgrad.graph.check import after_rewrite
-from loopgrad.graph.core import CONSTANT, Graph, Node, constant, placeholder
+from loopgrad.graph.core import CONSTANT, Graph, Node, Op, ancestors, constant, made, placeholder
 from loopgrad.graph.loop import Loop, Port, Role, with_nodes
+from loopgrad.graph.trace import to_graph
 
 
 def expand(graph: Graph) -> Graph:
@@ -36,6 +41,8 @@ class _Expander(Builder):
         loop = node.params.get("loop")
         if loop is None or not is_compiled(loop, node.params["steps"]):
             return super().copy_with_results(node, args)
+        if loop.stops is not None:
+            return self._as_stopping_repeat(loop, args, node.params["steps"])
         if holds_scan(loop):
             return self._as_repeat(loop, args, node.params["steps"])
         return self._as_kernels(loop, args, node.params["steps"])
@@ -103,6 +110,43 @@ class _Expander(Builder):
         own_outputs = Builder().inline(Graph(hoisted + changing, body.outputs), own_inputs)
         step = Loop(with_nodes(ports, own_inputs), with_nodes(loop.outputs, own_outputs), loop.reverse)
         return self.make_with_results(REPEAT, *hoisted, *given.carries, *given.xs, step=step, steps=steps)
+
+    def _as_stopping_repeat(self, loop: Loop, operands: Sequence[Node], steps: int) -> list[Node]:
+        """Build a ``REPEAT`` node that stops, by one more carry: whether any of the loop's flags is true.
+
+        Nothing is hoisted out of it, since a loop that never starts may raise nothing.
+        """
+        size, inner = loop.steps_per_pass(steps), _Expander()
+        inputs = [placeholder(port.node.shape, port.node.dtype) for port in loop.inputs]
+        if size > 1:
+            outputs = inner._as_kernels(loop, inputs, size)
+        else:
+            args = loop.named_operands(inputs)
+            if not args[loop.stops].shape:  # a single flag is true in any step that runs
+                args[loop.stops] = inner.make_constant(np.array(True))
+            outputs = inner.inline(decompose_for_compiler(loop.flat), loop.operands(args))
+
+        flag = Port(placeholder((), ops.BOOL), Role.CARRY)
+        new_flag = replace(flag, node=inner._any(loop.named_results(outputs)[loop.stops]))
+        read = set(ancestors(outputs))
+        ports = [x for x in with_nodes(loop.inputs, inputs) if x.role is Role.CARRY or x.node in read]
+        step = Loop([*ports, flag], [*with_nodes(loop.outputs, outputs), new_flag], stops=flag.name)
+        named = loop.named_operands(operands)
+        named[flag.name] = self._any(named[loop.stops])
+        results = self.make_with_results(REPEAT, *step.operands(named), step=step, steps=steps // size)
+        return loop.results(step.named_results(results))
+
+    def _any(self, flags: Node) -> Node:
+        graph, _ = to_graph(lambda x: [np.any(x)], [flags], fixed=True)
+        return self.inline(decompose_for_compiler(graph), [flags])[0]
+
+    def _replace_op(self, op: Op, args: tuple[Node, ...], params: Params) -> Node | None:
+        """Also drop the choices on a flag that is known to be true."""
+        flag = args[0]
+        is_true = op is ops.WHERE and flag.op is CONSTANT and not flag.shape and flag.value
+        if is_true and args[1].shape == made(op, *args).shape:
+            return args[1]
+        return super()._replace_op(op, args, params)
 
 
 def _split_and_decompose(loop: Loop) -> tuple[SplitLoop, Graph]:

@@ -85,7 +85,8 @@ KERNEL = Op("kernel", NotImplemented, _kernel_results)
 """Runs a ``program`` for T ``steps`` and B ``rows``. Its arguments are the program's inputs, with their
 leading axes, and then the lengths if it is masked."""
 REPEAT = Op("repeat", NotImplemented, _repeat_results)
-"""A scan whose step holds other scans. ``step`` is a ``Loop`` with kernels in it, which the driver calls."""
+"""A scan whose step holds other scans, or that stops. ``step`` is a ``Loop`` with kernels in it, which the
+driver calls. If it stops, its flag is a single boolean."""
 
 
 def _check_kernel(node: Node) -> None:

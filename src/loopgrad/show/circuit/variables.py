@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from loopgrad.autodiff import vjp
+from loopgrad.autodiff.record import operation_name
 from loopgrad.graph import ops
 from loopgrad.graph.core import CONSTANT, ITEM, Graph, Node
 from loopgrad.graph.types import Array
@@ -354,5 +355,5 @@ def _operands(expr: Expr) -> list[Ref]:
 def _operation_name(gate: Node) -> str:
     """The label for an opaque gate: the name of its operation, or of its function if it has a custom rule."""
     source = gate.args[0] if gate.op is ITEM else gate
-    name = getattr(source.params.get("rule"), "name", source.op.name)
+    name = operation_name(source)
     return naming.short_name(name.removeprefix("linalg.")) or "custom"

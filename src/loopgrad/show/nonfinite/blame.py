@@ -81,7 +81,8 @@ class Blame:
                     place.axes[node] = place.infer_batch_axis(node)
         items: dict[Node, Blamed] = defaultdict(list)  # the blamed results of each node that has several
         for node in reversed(nodes):
-            if "loop" in forward_node(node).params:
+            loop = forward_node(node).params.get("loop")
+            if loop is not None and loop.stops is None:  # one that stops counts as a single operation
                 if node in items or node in self.blamed_states:
                     _ScanWalk(self, node, place).run(items.pop(node, []))
             elif node.dtype is None:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from loopgrad.autodiff.record import differentiated
+from loopgrad.autodiff.record import differentiated, operation_name
 from loopgrad.graph import ops
 from loopgrad.graph.core import CONSTANT, INPUT, ITEM, Node, constant
 from loopgrad.pytree import PyTree
@@ -167,7 +167,7 @@ class _Reporter:
         node = self._user_node(site)
         if node.line and node.line.call:
             return node.line.call.function
-        return getattr(node.params.get("rule"), "name", None) or _SPOKEN.get(node.op, node.op.name)
+        return _SPOKEN.get(node.op) or operation_name(node)
 
     def _step_and_row(self, site: Site) -> tuple[int | None, int | None]:
         """The time step and the batch row of a site, as far as they are known."""
