@@ -104,6 +104,7 @@ def exact_special(name, *args):
         "erfcx": lambda x: mp.exp(x * x) * mp.erfc(x),
         "ndtr": mp.ncdf,
         "log_ndtr": lambda x: mp.log(mp.ncdf(x)) if x < 0 else mp.log1p(-mp.ncdf(-x)),
+        "ndtri": lambda p: mp.findroot(lambda x: mp.log(mp.ncdf(x) / p), scipy.special.ndtri(float(p))),
         "gammaln": lambda x: mp.loggamma(x).real,
         "betaln": lambda a, b: mp.log(mp.beta(a, b)),
         "xlogy": lambda x, y: x * mp.log(y),
@@ -125,6 +126,14 @@ def test_special_functions_are_within_their_bounds(dtype):
     pair, both = (positive, rng.permutation(positive)), (np.where(np.arange(n) % 4, positive, line),)
     points = dict.fromkeys(special.BOUNDS, (line,)) | {"logit": (rng.uniform(0, 1, n) ** 2,)}
     points |= {"gammaln": both, "digamma": both, "betaln": pair, "xlogy": pair, "xlog1py": pair}
+    tails = np.concatenate(
+        [rng.uniform(0, 1, n // 2), np.finfo(dtype).tiny ** rng.uniform(0, 1, n // 2) ** 3]
+    )
+    points |= {
+        "ndtri": (tails,),
+        "erfinv": (np.clip(line / 4 * (abs(line) < 4) + (line > 4) * (1 - tails), -1, 1),),
+    }
+    points |= {"gamma": (line / 1.3 if dtype == np.float32 else 4 * line,)}
     points = {name: [x.astype(dtype) for x in args] for name, args in points.items()}
     edges = np.array([0, 1, 2, -1, -2, 0.5, np.inf, -np.inf, np.nan], dtype)
 
@@ -139,6 +148,8 @@ def test_special_functions_are_within_their_bounds(dtype):
             abs(exact),
             1 if name in ("gammaln", "digamma", "betaln") else np.finfo(dtype).tiny / np.finfo(dtype).eps,
         )
+        if name == "gamma":
+            size *= np.maximum(abs(scipy.special.gammaln(*points[name])), 1)
         errors = np.where(
             found[:n] == exact.astype(dtype), 0, abs(found[:n] - exact) / size / np.finfo(dtype).eps
         )

@@ -284,3 +284,22 @@ def test_many_look_ups_of_one_row_add_up_in_float32(shape):
             return lg.scan(lambda _, i: (None, 0.1 * lg.take(table, i)), None, np.zeros(shape, int))[1].sum()
 
     assert lg.grad(loss)(np.ones(3, np.float32))[0] == pytest.approx(128_000, rel=1e-6)
+
+
+def test_bincount_takes_traced_ids_below_minlength():
+    def counted(ids):
+        def step(_, x):
+            return None, (np.bincount(x, np.array([1, 2, 4], np.float32), 4), np.bincount(x, minlength=3))
+
+        return lg.scan(step, None, np.array([ids]))[1]
+
+    sums, counts = counted([2, 0, 2])
+    np.testing.assert_array_equal(sums, np.array([[2.0, 0, 5, 0]]), strict=True)
+    np.testing.assert_array_equal(counts, np.array([[1, 0, 2]]), strict=True)
+    for wrong in (-1, 3):
+        with pytest.raises(ValueError, match="from 0 to minlength - 1"):
+            counted([2, wrong, 2])
+    with pytest.warns(UserWarning, match="give it minlength"):
+        assert lg.scan(lambda _, x: (None, np.bincount(x)), None, np.array([[2, 0]]))[1].tolist() == [
+            [1, 0, 1]
+        ]

@@ -91,6 +91,7 @@ ROWWISE = {
         "sp.digamma(a)", "sp.betaln(a, 9 * b)", "sp.erf(3 * a - 3)", "sp.erfc(3 * a - 3)",
         "sp.erfcx(3 * a - 3)",
         "sp.ndtr(5 * a - 5)", "sp.log_ndtr(9 * a - 9)", "sp.xlogy(a, b)", "sp.xlog1py(a, b)",
+        "sp.gamma(2 * a)", "sp.erfinv(a - 1)", "sp.ndtri(a / 2)",
     ],
     "assignment": [
         "put(a, s[..., 1], b[..., 0])", "put(a, s[..., 1:, ::-2], 2)",
@@ -198,6 +199,7 @@ MIXING = {
         "np.sort(a, None)",
         "np.interp(a, np.sort(b.ravel()[:3]), b.ravel()[3:6])", "put(a, np.argmax(b) % 3, b[0])",
         "add(a, s[..., np.argmax(b) % 4], 1)", "put(a, ids[:, None] % 3, b[0])",
+        "np.bincount(ids % 4, a.ravel()[:4], 5)", "np.bincount((b.ravel() > 1) * 2, a.ravel(), minlength=4)",
     ],
     "whole shapes": [
         "a.T", "np.transpose(a)", "a.transpose()", "np.ravel(a)", "a.reshape(2, -1)", "np.moveaxis(a, 0, -1)",
@@ -208,7 +210,7 @@ MIXING = {
     ],
 }  # fmt: skip
 
-# These may run by the NumPy loop, with a warning.
+# The exports refuse these. Boolean indexing also runs by the NumPy loop, with a warning.
 EXEMPT = {
     "spectra": [
         "np.linalg.eigh(a[..., :3] + eye * u[:3])[0]", "np.linalg.eigh(a[..., :3] + eye * u[:3], 'U')[1]**2",

@@ -18,7 +18,7 @@ SMOOTH = [
     "np.logaddexp({v}, {u})", "(1.5 + np.sin({v}))**np.tanh({u})",
     "np.arcsinh({v})", "np.arctan2({v}, 2 + np.sin({u}))", "np.hypot({v}, 1)", "np.sinc({v})",
     "np.log2(1 + np.exp2(np.sin({v})))", "sp.erf({v})", "sp.log_ndtr(np.sin({v}))",
-    "sp.gammaln(2 + np.sin({v}))",
+    "sp.gammaln(2 + np.sin({v}))", "sp.ndtri(0.5 + 0.4 * np.sin({v}))",
     "lg.binary_cross_entropy({v}, lg.sigmoid({u}))",
     "np.arcsin(0.9 * np.sin({v}))", "np.cbrt(1 + {v}**2)", "sp.xlogy({v}, 1 + {u}**2)",
     "np.real(np.exp(1j * {v}) * ({u} - 1j))", "abs(np.sqrt({v} + 1j) + 1)", "(1 / ({v} - 2j)).imag",

@@ -2,7 +2,8 @@
 
 Eager calls run SciPy, which is imported only once one of them is used. The compiler and the exports use the
 decompositions here, which are within ``BOUNDS[name]`` times the dtype's epsilon of the value. Where a
-function crosses 0, that bound is relative to the value or to 1, whichever is larger.
+function crosses 0, that bound is relative to the value or to 1, whichever is larger. That of ``gamma``
+is multiplied by the size of ``gammaln``, where that is over 1.
 
 The slopes are written so that nothing cancels in the tails, where the textbook formulas lose all their
 digits.
@@ -24,7 +25,8 @@ from loopgrad.graph.types import Array
 
 BOUNDS = {
     "expit": 4, "logit": 4, "log_expit": 4, "erf": 8, "erfc": 16, "erfcx": 16, "ndtr": 16, "log_ndtr": 16,
-    "gammaln": 16, "digamma": 16, "betaln": 32, "xlogy": 4, "xlog1py": 4,
+    "gammaln": 16, "digamma": 16, "betaln": 32, "xlogy": 4, "xlog1py": 4, "gamma": 16, "erfinv": 64,
+    "ndtri": 64,
 }  # fmt: skip
 ROOT_2, ROOT_PI = math.sqrt(2), math.sqrt(math.pi)
 BERNOULLI = [1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510]  # B2, B4, ...
@@ -72,16 +74,24 @@ def _gaussian(x: Array, factor: float) -> Array:
     return np.exp(factor * head * head) * np.exp(factor * (x - head) * (x + head))
 
 
-@cache
-def _erfcx_series(terms: int) -> list[float]:
-    """The coefficients of ``(1 + 2x) erfcx(x)`` in ``t = (x - 4) / (x + 4)``, fitted at Chebyshev's
-    points."""
+def _fitted_series(f: Callable[[np.ndarray], np.ndarray], terms: int) -> list[float]:
+    """The coefficients of a polynomial that is fitted to ``f`` at Chebyshev's points between -1 and 1."""
     t = np.cos(np.pi * (np.arange(8 * terms) + 0.5) / (8 * terms))
-    x = 4 * (1 + t) / (1 - t)
-    values = (1 + 2 * x) * _scipy().erfcx(x)
+    values = f(t)
     fit = Chebyshev.fit(t, values, terms - 1, [-1, 1])
     fit += Chebyshev.fit(t, values - fit(t), terms - 1, [-1, 1])  # the first fit's own rounding
     return list(map(float, fit.convert(kind=Polynomial).coef))
+
+
+@cache
+def _erfcx_series(terms: int) -> list[float]:
+    """The coefficients of ``(1 + 2x) erfcx(x)`` in ``t = (x - 4) / (x + 4)``."""
+
+    def scaled(t: np.ndarray) -> np.ndarray:
+        x = 4 * (1 + t) / (1 - t)
+        return (1 + 2 * x) * _scipy().erfcx(x)
+
+    return _fitted_series(scaled, terms)
 
 
 def _erfcx_of_size(x: Array) -> Array:
@@ -144,7 +154,51 @@ ERFCX: Op = _special("erfcx", _erfcx, lambda x, y: ERFCX_DERIVATIVE(x, n=1))
 _special("ndtr", lambda x: _erfc(-x, 0.5) / 2, lambda x, y: np.exp(-(x**2) / 2) / (ROOT_2 * ROOT_PI))
 _special("log_ndtr", _log_ndtr, lambda x, y: ROOT_2 / ROOT_PI / ERFCX(-x / ROOT_2))
 
-# The gamma function's logarithm and its derivatives
+# Their inverses. As in Giles (2010), the variable is w = -log(1 - x**2), which opens up the tails.
+
+_W_OF_TAILS, _LARGEST_W = 8.0, 745.0  # where the second series takes over, and where 1 - x underflows
+_U_FROM, _U_TO = _LARGEST_W**-0.25, _W_OF_TAILS**-0.25  # its variable is u = w**-0.25
+
+
+@cache
+def _erfinv_series(terms: int) -> tuple[list[float], list[float]]:
+    """The series of ``erfinv(x) / x`` in ``w`` and, for the tails, ``erfinv(x) / sqrt(w)`` in ``u``."""
+
+    def middle(t: np.ndarray) -> np.ndarray:
+        w = (t + 1) * _W_OF_TAILS / 2
+        x = np.sqrt(-np.expm1(-w))
+        return np.where(x < 0.5, _scipy().erfinv(x), _scipy().erfcinv(np.exp(-w) / (1 + x))) / x
+
+    def tail(t: np.ndarray) -> np.ndarray:
+        w = (_U_FROM + (t + 1) / 2 * (_U_TO - _U_FROM)) ** -4
+        log_probability = -w - np.log(2 + 2 * np.sqrt(-np.expm1(-w)))  # of (1 - x) / 2
+        return -_scipy().ndtri_exp(log_probability) / np.sqrt(2 * w)
+
+    return _fitted_series(middle, terms), _fitted_series(tail, terms)
+
+
+def _erfinv(x: Array, rest: Array) -> Array:
+    """``erfinv(x)``, given ``rest = 1 - x**2`` in a form that keeps its digits near 0."""
+    w, (middle, tail) = -np.log(rest), _erfinv_series(_terms(x, 28))
+    near = x * polynomial(w * (2 / _W_OF_TAILS) - 1, middle)
+    far = np.sqrt(w) * polynomial((1 / np.sqrt(np.sqrt(w)) - _U_FROM) * (2 / (_U_TO - _U_FROM)) - 1, tail)
+    return np.where(w < _W_OF_TAILS, near, np.sign(x) * np.where(rest == 0, np.inf, far))
+
+
+_special(
+    "erfinv",
+    lambda x: _erfinv(x, (1 - x) * (1 + x)),
+    lambda x, y: ROOT_PI / 2 * np.exp(y**2),
+    singular=lambda x, y: abs(x) == 1,
+)
+_special(
+    "ndtri",
+    lambda p: ROOT_2 * _erfinv(2 * p - 1, 4 * p * (1 - p)),
+    lambda p, y: ROOT_2 * ROOT_PI * np.exp(y**2 / 2),
+    singular=lambda p, y: (p == 0) | (p == 1),
+)
+
+# The gamma function, its logarithm and the derivatives of that
 
 
 def _stirling(x: Array) -> Array:
@@ -174,6 +228,13 @@ def _gammaln(x: Array) -> Array:
     y = _positive_gammaln(abs(x))
     reflected = -np.log(abs(np.sin(np.pi * (x - np.rint(x))) / np.pi)) - np.log(-x) - y
     return np.where(np.isinf(x), x, np.where(x < 0, reflected, y))
+
+
+def _gamma(x: Array) -> Array:
+    """``gamma``, from its logarithm. Left of 0, its sign changes at each pole."""
+    is_negative = (x < 0) & (np.floor(x) != 2 * np.floor(x / 2))
+    y = np.exp(_gammaln(x))
+    return np.where(x == 0, 1 / x, np.where(_at_pole(x), np.nan, np.where(is_negative, -y, y)))
 
 
 def _polygamma(x: Array, *, n: int) -> Array:
@@ -285,6 +346,7 @@ def digamma(x: Array) -> Array:
 
 UFUNCS["psi"] = digamma  # the ufunc's own name
 GAMMALN: Op = _special("gammaln", _gammaln, lambda x, y: digamma(x), singular=lambda x, y: _at_pole(x))
+_special("gamma", _gamma, lambda x, y: y * digamma(x), singular=lambda x, y: _at_pole(x))
 _special(
     "betaln",
     _betaln,

@@ -8,9 +8,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from loopgrad.graph import ops
 from loopgrad.graph.numpy_api.indexing import take
-from loopgrad.graph.numpy_api.operands import cast, conjugate, handles, operand, probe
-from loopgrad.graph.tracer import HANDLERS, Tracer
+from loopgrad.graph.numpy_api.operands import cast, conjugate, handles, operand, probe, real_only
+from loopgrad.graph.source import NeedsValues, tracing_error
+from loopgrad.graph.tracer import HANDLERS, Tracer, concrete
 from loopgrad.graph.types import Array
 
 HANDLERS[np.diagflat] = lambda v, k=0: np.diag(np.ravel(v), k)
@@ -37,6 +39,29 @@ def delete(arr: ArrayLike, obj: Any, axis: int | None = None) -> Array:
     if type(obj) is Tracer:
         obj = np.asarray(obj)  # the result's size depends on it, so it must have a value
     return take(arr, np.delete(np.arange(arr.shape[axis]), obj), axis)
+
+
+@handles(np.bincount)
+def bincount(x: ArrayLike, weights: ArrayLike | None = None, minlength: int = 0) -> Array:
+    """A scatter. Ids that have no values yet cannot decide the result's length, so ``minlength`` does."""
+    ids = operand(x)
+    if (known := concrete(ids)) is not None:
+        size = len(np.bincount(known, minlength=minlength))  # with NumPy's own errors
+    else:
+        size = len(np.bincount(np.zeros((0,) * ids.ndim, ids.dtype), minlength=minlength))
+        if not size:
+            raise tracing_error("the length of np.bincount depends on values; give it minlength", NeedsValues)
+    ids = cast(ids, ops.INT)
+    error = ValueError, f"np.bincount of traced ids needs them from 0 to minlength - 1, which is {size - 1}"
+    ids = ops.CHECK((ids >= 0) & (ids < size), ids, error=error)
+    terms = (
+        np.ones(ids.shape, ops.INT) if weights is None else cast(real_only(operand(weights)), np.dtype(float))
+    )
+    if terms.shape != ids.shape:
+        raise ValueError(
+            f"np.bincount needs a weight for each id, but got shapes {terms.shape} and {ids.shape}"
+        )
+    return ops.SCATTER(terms, ids, batch=0, shape=(size,))
 
 
 @handles(np.meshgrid)
