@@ -185,8 +185,7 @@ UNKNOWN = Op("largest", lambda x: np.sort(x)[..., -1:], lambda x: ((*x.shape[:-1
 
 def test_an_operation_that_the_compiler_does_not_know_runs_in_numpy():
     x = np.array([[1.0, 5, 2], [7, 0, 3]])
-    with pytest.warns(UserWarning, match="largest has no machine code"):
-        final, _ = lg.scan(lambda h, _: (h + UNKNOWN(h), None), x, steps=1)
+    final, _ = lg.scan(lambda h, _: (h + UNKNOWN(h), None), x, steps=1)
     assert final.tolist() == lg.jit(lambda h: h + UNKNOWN(h + 0))(x).tolist() == [[6, 10, 7], [14, 7, 10]]
 
 

@@ -1,7 +1,6 @@
 """Complex values: NumPy's results, PyTorch's gradients, and the same from compiled code."""
 
 import re
-import warnings
 
 import numpy as np
 import pytest
@@ -223,14 +222,13 @@ def test_what_would_lose_a_part_is_refused(pattern, f):
         lg.grad(f)(complex_normal(2))
 
 
-def test_a_step_that_numpy_must_run_says_why():
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        step = lambda h, a: (np.linalg.solve(a, h), None)  # noqa: E731
-        x = complex_normal(30), complex_normal(2, 30, 30)
-        assert_like_loop(lambda scan, x: scan(step, *x)[0], x)
-        assert_same(lg.jit(lambda x: lg.scan(step, *x))(x), lg.scan(step, *x))
-    assert "linalg.solve has no machine code" in str(caught[0].message)
+def test_a_large_complex_solve_leaves_the_rest_of_its_step_compiled():
+    step = lambda h, a: (np.linalg.solve(a, h), None)  # noqa: E731
+    x = complex_normal(30), complex_normal(2, 30, 30)
+    assert_like_loop(lambda scan, x: scan(step, *x)[0], x)
+    jitted = lg.jit(lambda x: lg.scan(step, *x))
+    assert_same(jitted(x), lg.scan(step, *x))
+    assert "call NumPy's linalg.solve" in str(jitted.program(x).plan)
 
 
 def test_flow_and_the_search_for_a_nan_take_a_complex_state(tmp_path):

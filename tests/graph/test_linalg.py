@@ -57,9 +57,6 @@ def test_backward_errors_are_those_of_lapack(n, dtype, compiled):
 
 @pytest.mark.parametrize("n", [TINY + 1, LARGEST + 1])
 def test_a_batch_of_larger_matrices_with_its_gradient(n):
-    if n > LARGEST:
-        warnings.filterwarnings("ignore", ".*not compiled.*linalg.solve")
-
     def step(h, a):
         return np.tanh(np.linalg.solve(a, h)), np.linalg.slogdet(a)[1]
 
@@ -182,9 +179,7 @@ def test_a_masked_matrix_of_nan_adds_nothing_to_a_gradient(f):
 
 def gradients(f, a):
     """The gradient of ``f`` eagerly, under jit and through a step."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*not compiled")
-        stepped = lg.grad(lambda a: in_a_step(f)(a[None])[0])(a)
+    stepped = lg.grad(lambda a: in_a_step(f)(a[None])[0])(a)
     return lg.grad(f)(a), lg.jit(lg.grad(f))(a), stepped
 
 

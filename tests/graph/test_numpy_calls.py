@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import loopgrad as lg
-from tests.support.numpy_calls import EXEMPT, FAMILIES, ROWWISE, function
+from tests.support.numpy_calls import FAMILIES, ROWWISE, function
 from tests.support.oracle import (
     assert_same,
     assert_slopes,
@@ -78,7 +78,7 @@ def packed(family, rows, dtype):
         return {call: x[call] + 0.1 * np.sin(totals[call] / 8)[..., None, None] for call in calls}, ys
 
     init, xs = ({call: near_one(rng, *lead) for call in calls} for lead in (rows, (T, *rows)))
-    if family in EXEMPT:
+    if family == "boolean indexing":
         warnings.filterwarnings("ignore", ".*not compiled")
     return step, cast((init, xs), dtype)
 

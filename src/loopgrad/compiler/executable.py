@@ -17,11 +17,12 @@ import numpy as np
 from loopgrad.compiler import tuning
 from loopgrad.compiler.codegen.native import forbidden_reason
 from loopgrad.compiler.launch import team
+from loopgrad.compiler.launch.commands import Command
 from loopgrad.compiler.launch.driver import as_callable, driver
 from loopgrad.compiler.launch.plan import Plan, canonical
-from loopgrad.compiler.lowering.instructions import View
+from loopgrad.compiler.lowering.instructions import Convention, View
 from loopgrad.compiler.lowering.lower_graph import LoweredGraph, lower_graph
-from loopgrad.compiler.lowering.units import KernelCall, Repeat
+from loopgrad.compiler.lowering.units import KernelCall, Repeat, Unit
 from loopgrad.compiler.passes.absorb import absorb
 from loopgrad.compiler.passes.expand import expand
 from loopgrad.graph.check import check_graph
@@ -83,6 +84,8 @@ class Executable:
         self._make_plan: Callable[[int], Plan] = partial(Plan, self._lowered, self._donate, self._tuning)
         first = self._plan()
         self._run, self._worker_address = as_callable(run.address), worker.address
+        if any(_calls_lapack(x.unit) for x in first.plan.commands if isinstance(x, Command)):
+            self._run = threads.serial_blas()(self._run)  # our own threads share the rows
         # A small program has one plan for any number of threads, so its calls need not look that number up.
         self._only_plan = None if first.plan.wants_threads else first
 
@@ -208,6 +211,10 @@ class _Evaluated(Executable):
 
     def __str__(self) -> str:
         return f"in NumPy, because {forbidden_reason()}"
+
+
+def _calls_lapack(unit: Unit) -> bool:
+    return isinstance(unit, KernelCall) and Convention.FORTRAN in unit.kernel.schedule.conventions
 
 
 def workspace(plan: Plan, kept: np.ndarray) -> np.ndarray:

@@ -69,6 +69,8 @@ class Tuning:
     """With ``panel_depth``, the block of its right factor that a product outside any scan packs at a time."""
     outer_depth: int = 192
     """The rows summed in one pass of a weight's gradient, so that they stay in the nearer caches."""
+    called_product: int = 32
+    """In a step, two varying matrices are packed for their product if its three sizes all reach this."""
     prefetch_bytes: int = 256
     """Rows of up to this size are fetched two steps ahead. The CPU streams longer ones by itself."""
     nest_cost: int = 400

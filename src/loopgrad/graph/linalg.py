@@ -18,7 +18,7 @@ from loopgrad.graph.types import Array
 from loopgrad.runtime import threads
 
 LARGEST = 24
-"""The most rows of a matrix that is factored in compiled code. Larger ones go to LAPACK."""
+"""The most rows of a matrix whose factorization is written out. For larger ones, LAPACK is called."""
 _LARGEST_BY_COFACTORS = 4  # rows, up to which the gradient of a determinant is made of smaller determinants
 
 

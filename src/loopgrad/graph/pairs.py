@@ -12,7 +12,7 @@ While it runs, a complex node's value is a ``Pair`` of traced arrays, each with 
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -21,14 +21,18 @@ from loopgrad.graph import ops
 from loopgrad.graph.core import (
     CONSTANT,
     ITEM,
+    AxisLabels,
     Graph,
     Node,
     Op,
     Rule,
     Shape,
+    ShapeAndType,
     Shaped,
     Value,
+    axis_labels,
     evaluate,
+    made,
     placeholder,
 )
 from loopgrad.graph.loop import Loop, Port, with_nodes
@@ -184,6 +188,56 @@ def _as_pair_if_complex(z: Array) -> Rewritten:
     return Pair(ops.REAL(z), ops.IMAG(z)) if is_complex(z) else z
 
 
+@cache
+def on_parts(op: Op) -> Op:
+    """The form of an operation with no rule here, such as an FFT, that takes and gives real arrays.
+
+    Its parameter ``parts`` says, for each argument of ``op``, how many arrays stand for it: 0 for an argument
+    that is passed as it is, 1 for a complex one that has only a real part, and 2 for both parts. A complex
+    result gets a last axis of two parts.
+    """
+
+    def run(*arrays: np.ndarray, parts: Shape, **params: object) -> np.ndarray:
+        rest, args = iter(arrays), []
+        for count in parts:
+            x = next(rest)
+            args.append(ops.COMPLEX(x, next(rest) if count == 2 else np.zeros_like(x)) if count else x)
+        y = np.asarray(op.run(*args, **params))
+        return np.ascontiguousarray(y[..., None]).view(y.real.dtype) if is_complex(y) else y
+
+    def original(args: Sequence[Shaped], parts: Shape, params: dict[str, object]) -> Node:
+        """A node of ``op`` itself, on arguments of the shapes and dtypes that these stand for."""
+        inputs, position = [], 0
+        for count in parts:
+            x = args[position]
+            inputs.append(placeholder(x.shape, np.promote_types(x.dtype, np.complex64) if count else x.dtype))
+            position += max(count, 1)
+        return made(op, *inputs, **params)
+
+    def infer(*args: Shaped, parts: Shape, **params: object) -> ShapeAndType:
+        y = original(args, parts, params)
+        return ((*y.shape, 2), np.finfo(y.dtype).dtype) if is_complex(y) else (y.shape, y.dtype)
+
+    def axes(out: Shaped, *args: Shaped, parts: Shape, **params: object) -> AxisLabels:
+        y = original(args, parts, params)
+        of_args, of_result = axis_labels(y)
+        of_parts = [labels for labels, count in zip(of_args, parts) for _ in range(max(count, 1))]
+        return of_parts, [*of_result, None] if is_complex(y) else of_result
+
+    return Op(op.name, run, infer, axes=axes)
+
+
+def _call_on_parts(node: Node, args: list[Rewritten]) -> Rewritten:
+    """Compute a node by the ``on_parts`` form of its operation."""
+    arrays, counts = [], []
+    for arg in args:
+        own = [part for part in arg if part is not None] if isinstance(arg, Pair) else [arg]
+        arrays += [broadcast(x, node.shape) for x in own] if node.op.elementwise else own
+        counts.append(len(own) if isinstance(arg, Pair) else 0)
+    y = on_parts(node.op)(*arrays, parts=tuple(counts), **node.params)
+    return Pair(y[..., 0], y[..., 1]) if is_complex(node) else y
+
+
 def _rewrite_node(node: Node, args: list[Value], keeps_rows: bool = False) -> Rewritten | list[Rewritten]:
     """The rewrite's rule: a node's value from the rewritten values of its arguments.
 
@@ -203,9 +257,11 @@ def _rewrite_node(node: Node, args: list[Value], keeps_rows: bool = False) -> Re
         return _with_shape(_RULES[node.op](*args, **node.params), node.shape)
     if node.op in ops.LINEAR:
         return _with_shape(_on_each_part(node, args), node.shape)
-    # No rule: the operation stays complex, and NumPy will run it.
-    result = evaluate(node, [ops.COMPLEX(*x.parts) if type(x) is Pair else x for x in args])
-    return list(map(_as_pair_if_complex, result)) if node.dtype is None else _as_pair_if_complex(result)
+    if node.dtype is not None:
+        return _call_on_parts(node, args)
+    # An operation with several results stays complex, and NumPy will run it.
+    results = evaluate(node, [ops.COMPLEX(*x.parts) if type(x) is Pair else x for x in args])
+    return list(map(_as_pair_if_complex, results))
 
 
 def _has_rule(node: Node) -> bool:
@@ -241,7 +297,7 @@ def _rewrite_graph(
 def paired(graph: Graph) -> Graph:
     """The graph in real numbers. A complex input or output gets a last axis of two parts, as in memory.
 
-    An operation that has neither a rule here nor a decomposition stays complex, for NumPy to run.
+    An operation that has neither a rule here nor a decomposition gives way to its ``on_parts`` form.
     """
 
     def enter(inputs: list[Array]) -> list[Rewritten]:

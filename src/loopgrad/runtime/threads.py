@@ -225,9 +225,14 @@ def _blas_libraries() -> list[LibController]:
     return ThreadpoolController().select(user_api="blas").lib_controllers
 
 
+def find_blas_again() -> None:
+    """Makes ``serial_blas`` cover the BLAS libraries that have been loaded since it last looked."""
+    _blas_libraries.cache_clear()
+
+
 _serial_lock = threading.Lock()  # It guards the next two.
 _serial_users = 0  # The number of serial_blas blocks that are running.
-_saved_thread_counts: list[int] = []  # Each library's setting from before the first of them.
+_saved_thread_counts: list[tuple[LibController, int]] = []  # The settings from before the first of them.
 
 
 @contextmanager
@@ -241,8 +246,10 @@ def serial_blas() -> Iterator[None]:
     with between_forks():
         with _serial_lock:
             if _serial_users == 0:
-                _saved_thread_counts[:] = [library.get_num_threads() for library in _blas_libraries()]
-                for library in _blas_libraries():
+                _saved_thread_counts[:] = [
+                    (library, library.get_num_threads()) for library in _blas_libraries()
+                ]
+                for library, _ in _saved_thread_counts:
                     library.set_num_threads(1)
             _serial_users += 1
         try:
@@ -251,5 +258,5 @@ def serial_blas() -> Iterator[None]:
             with _serial_lock:
                 _serial_users -= 1
                 if _serial_users == 0:
-                    for library, count in zip(_blas_libraries(), _saved_thread_counts):
+                    for library, count in _saved_thread_counts:
                         library.set_num_threads(count)

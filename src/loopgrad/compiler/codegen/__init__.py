@@ -10,6 +10,7 @@ The kernels of a scan, in which the sizes of one row are constants:
 - ``frame.py``: such a kernel's table, and the address of each value.
 - ``loop_nests.py``: fused elementwise work and reductions.
 - ``tiles.py``: matrix products, one register tile at a time.
+- ``calls.py``: calls of other functions, such as LAPACK's or the sort in ``argsort.py``.
 - ``sort_rows.py``: sorts the rows by length beforehand, if they have lengths.
 
 The kernels outside any scan, which are told their sizes when they run:

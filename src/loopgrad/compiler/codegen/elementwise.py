@@ -70,6 +70,21 @@ def multiply(a: Register, b: Register, fuse: bool = False, guard: tuple[int, ...
     return a.fusable_times(b) if fuse else a * b
 
 
+def _scale(g: Register, slope: Register) -> Register:
+    """``g * slope``, but 0 where ``g`` is 0.
+
+    Scalars are mostly part of a recurrence, whose time is that of its longest chain of operations. A branch
+    that is seldom taken adds nothing to that chain, where a select would double the product's share.
+    """
+    if g.lanes > 1:
+        return g.differs(0).select(g * slope, 0)
+    product = g * slope
+    result = Variable(product)
+    with g.function.when(product.differs(product)):
+        result.set(g.differs(0).select(product, 0))
+    return result.get()
+
+
 def _shift_is_defined(n: Register) -> Register:
     """Whether LLVM defines a shift by ``n`` bits. In NumPy, any other shift moves every bit out."""
     return (n >= 0) & (n < 8 * n.dtype.itemsize)
@@ -90,7 +105,7 @@ PLAIN: dict[Op, Emitter] = {
     ops.NEGATIVE: Emitter(lambda x: -x, 1),
     ops.MULTIPLY: Emitter(multiply, 1),
     ops.DIVIDE: Emitter(lambda a, b: a / b, 4),
-    ops.SCALE: Emitter(lambda g, slope: g.differs(0).select(g * slope, 0), 2),
+    ops.SCALE: Emitter(_scale, 2),
     ops.FLOOR_DIVIDE: Emitter(lambda a, b: rounding.floor_divmod(a, b)[0], 120),
     ops.REMAINDER: Emitter(lambda a, b: rounding.floor_divmod(a, b)[1], 120),
     ops.WHOLE_POWER: Emitter(_whole_power, 1),

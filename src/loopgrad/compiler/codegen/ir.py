@@ -383,6 +383,10 @@ class Function:
         """Call an LLVM intrinsic or another function of this module that returns nothing."""
         self.statement(self._call_text("void", name, args))
 
+    def call_pointer(self, function: Register, *args: Register) -> None:
+        """Call the function at an address, and ignore its result."""
+        self.statement(f"call void {function.name}({', '.join(map(str, args))})")
+
     def _call_text(self, result: str, name: str, args: Sequence[Int]) -> str:
         """Spell a call, and declare the callee if it is an intrinsic that this module has not used yet."""
         registers = [self.integer(arg) for arg in args]

@@ -14,7 +14,8 @@ runs one task's rows through one span of steps::
             add the chunk's partial sums to their totals
         store the carries
 
-The parts are emitted by ``loop_nests.py`` and ``tiles.py``. ``scheduling/schedule.py`` defines the terms.
+The parts are emitted by ``loop_nests.py``, ``tiles.py`` and ``calls.py``. ``scheduling/schedule.py`` defines
+the terms.
 """
 
 from collections.abc import Iterator
@@ -22,12 +23,13 @@ from contextlib import contextmanager
 from functools import lru_cache, partial
 
 from loopgrad.compiler.codegen.argument_table import load_word, store_word, task_range
+from loopgrad.compiler.codegen.calls import emit_call
 from loopgrad.compiler.codegen.frame import Frame, Position, Slot
 from loopgrad.compiler.codegen.ir import I8, I32, I64, POINTER, Int, Module, Register, Type, Variable
 from loopgrad.compiler.codegen.loop_nests import emit_nest
 from loopgrad.compiler.codegen.native import NativeFunction
 from loopgrad.compiler.codegen.tiles import emit_outer_product, emit_product
-from loopgrad.compiler.lowering.instructions import Scratch
+from loopgrad.compiler.lowering.instructions import Call, Scratch
 from loopgrad.compiler.lowering.lower_step import lower_step
 from loopgrad.compiler.passes.step_program import StepProgram
 from loopgrad.compiler.scheduling.schedule import LoopNest, Part, Schedule
@@ -189,7 +191,7 @@ def _emit_chunk(block: _Block, done: Register, size: Register) -> None:
 
 
 def _emit_part(frame: Frame, part: Part, at: Position, hoisted: bool = False) -> None:
-    """Emit one loop nest or product. In a large kernel it goes in a function of its own, which is called."""
+    """Emit one loop nest, product or call. In a large kernel it goes in a function of its own."""
     if frame.schedule.is_outlined:
         module, fields = frame.f.module, [at.t, at.first_row, at.first_item, at.rows]
         callee = module.function(f"part_{len(module.functions)}", [POINTER] + [I64] * len(fields))
@@ -199,6 +201,8 @@ def _emit_part(frame: Frame, part: Part, at: Position, hoisted: bool = False) ->
         at = Position(*[x if isinstance(x, int) else passed for x, passed in zip(fields, parameters)])
     if isinstance(part, LoopNest):
         emit_nest(frame, part, at)
+    elif isinstance(part, Call):
+        emit_call(frame, part, at)
     elif part.outer:
         emit_outer_product(frame, part, at)
     else:

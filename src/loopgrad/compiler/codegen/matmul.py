@@ -1,6 +1,7 @@
 """The kernel for matrix products outside any scan. It is told its sizes and strides when it runs.
 
-``launch/commands.py`` calls it for each ``MatMul`` unit. It works as a BLAS does: it copies (*packs*) a block
+``launch/commands.py`` calls it for each ``MatMul`` unit, and a scan's kernel for a large product of two
+matrices that both vary. It works as a BLAS does: it copies (*packs*) a block
 of ``b`` into panels that fit the cache, then packs a few rows of ``a`` at a time and multiplies them by each
 panel, with the register tile of ``tiles.py``.
 """
@@ -17,6 +18,7 @@ from loopgrad.compiler.codegen.argument_table import TableReader, task_range
 from loopgrad.compiler.codegen.ir import I64, POINTER, Int, Module, Register, Type
 from loopgrad.compiler.codegen.native import NativeFunction
 from loopgrad.compiler.codegen.tiles import TileCode
+from loopgrad.compiler.lowering.instructions import View
 from loopgrad.compiler.tuning import Tile, Tuning, round_up
 
 ROOM = 16  # entries: no fewer than a tile has rows, or a vector has lanes
@@ -56,6 +58,13 @@ class MatMulCode:
     """As in ``TileCode``."""
     tuning: Tuning
 
+    @staticmethod
+    def for_factors(a: View, b: View, guard: tuple[int, ...], tuning: Tuning) -> "MatMulCode":
+        """Choose the variant that suits the strides of these factors."""
+        column_major = a.strides[1] == 1 and a.strides[2] != 1
+        a_strided, b_strided = not column_major and a.strides[2] != 1, b.strides[2] != 1
+        return MatMulCode(a.base.dtype, column_major, a_strided, b_strided, guard, tuning)
+
     @property
     def tile(self) -> Tile:
         target = self.tuning.target
@@ -70,6 +79,15 @@ class MatMulCode:
     def scratch_sizes(self) -> ScratchSizes:
         depth = self.tuning.panel_depth
         return ScratchSizes(ROOM * (depth + ROOM), ROOM * self.tile.width, depth * self.block_columns)
+
+    def scratch_for(self, depth: int, width: int) -> int:
+        """The entries of scratch memory that suffice where the size of ``b`` is known."""
+        sizes = self.scratch_sizes
+        return (
+            sizes.rows_of_a
+            + sizes.tile_of_c
+            + min(sizes.block_of_b, depth * round_up(width, self.tile.width))
+        )
 
 
 @cache

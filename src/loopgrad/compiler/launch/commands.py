@@ -21,7 +21,7 @@ from loopgrad.compiler.codegen.matmul import MatMulCode, SharedAxis, matmul_func
 from loopgrad.compiler.codegen.matvec import MatVecCode, matvec_function
 from loopgrad.compiler.codegen.native import NativeFunction
 from loopgrad.compiler.codegen.sort_rows import sort_function
-from loopgrad.compiler.lowering.instructions import Compute, Value, View, Write, literal, neutral
+from loopgrad.compiler.lowering.instructions import Compute, Convention, Value, View, Write, literal, neutral
 from loopgrad.compiler.lowering.units import KernelCall, MatMul, NumPyCall, Region, Repeat, Unit
 from loopgrad.compiler.target import CACHE_LINE
 from loopgrad.compiler.tuning import Tuning, ceil_divide, round_up
@@ -201,9 +201,7 @@ class CommandList:
     def _add_matmul(self, unit: MatMul) -> None:
         (a, b), (c,) = unit.args, unit.targets
         (stack, height, depth), width = a.shape, b.shape[2]
-        column_major = a.strides[1] == 1 and a.strides[2] != 1
-        a_strided, b_strided = not column_major and a.strides[2] != 1, b.strides[2] != 1
-        code = MatMulCode(c.base.dtype, column_major, a_strided, b_strided, unit.guard, self.tuning)
+        code = MatMulCode.for_factors(a, b, unit.guard, self.tuning)
         parts = {
             SharedAxis.STACK: stack,
             SharedAxis.HEIGHT: height / code.tile.rows,
@@ -236,7 +234,10 @@ class CommandList:
         """Add the call of a scan's kernel, whose tasks share the rows, with what precedes and follows it."""
         schedule, steps, rows = unit.kernel.schedule, unit.steps, unit.rows
         step_cycles = schedule.cycles * rows
-        tasks = self._count_tasks(step_cycles * steps, min(rows, step_cycles / self.tuning.step_cycles))
+        most = min(rows, step_cycles / self.tuning.step_cycles)
+        if Convention.WHOLE_BLOCK in schedule.conventions:  # callbacks stay on the caller's thread
+            most = 1
+        tasks = self._count_tasks(step_cycles * steps, most)
 
         for state, initial in unit.initial_states.items():
             self._add_region(unit, [Write(state.squeezed(), [initial.squeezed()])])

@@ -117,7 +117,7 @@ def _module_with_task(target: Target) -> Module:
         argument = TableReader(command.at(i * WORDS_PER_ARGUMENT, I64), CommandWord.ARGUMENTS)
         array, offset, per_task = argument.integers(WORDS_PER_ARGUMENT)
         store_word(table, i + len(Header), load_word(workspace, array) + offset + task * per_task)
-    mailbox.call_pointer(load_word(command, CommandWord.FUNCTION, POINTER), table)
+    f.call_pointer(load_word(command, CommandWord.FUNCTION, POINTER), table)
     return module
 
 

@@ -59,11 +59,6 @@ WORKER = Sleeper(Box.WORKER_ASLEEP, Box.WORKER_LOCK)
 CALLER = Sleeper(Box.CALLER_ASLEEP, Box.CALLER_LOCK)
 
 
-def call_pointer(function: Register, *args: Register) -> None:
-    """Emit a call of the function at an address, and ignore its result."""
-    function.function.statement(f"call void {function.name}({', '.join(map(str, args))})")
-
-
 def _atomic_load(box: Register, word: Box) -> Register:
     return box.function.emit(Type(I64), f"load atomic i64, {box.at(word, I64)} seq_cst, align 8")
 
@@ -97,7 +92,7 @@ def wait_for(box: Register, state: int, who: Sleeper, target: Target) -> None:
             with f.when(_atomic_load(box, Box.STATE).equals(state)):
                 break_if(_atomic_swap(box, who.asleep, 0).equals(1))
             acquire, lock = load_word(box, Box.ACQUIRE, POINTER), load_word(box, who.lock, POINTER)
-            call_pointer(acquire, lock, f.constant(1, Type(I32)))  # 1 means to block
+            f.call_pointer(acquire, lock, f.constant(1, Type(I32)))  # 1 means to block
             spins.set(f.constant(0))
 
 
@@ -105,7 +100,7 @@ def _set_state(box: Register, state: int, wake: Sleeper) -> None:
     """Emit a change of state, and wake the other side if it sleeps."""
     _atomic_swap(box, Box.STATE, state)
     with box.function.when(_atomic_swap(box, wake.asleep, 0).equals(1)):
-        call_pointer(load_word(box, Box.RELEASE, POINTER), load_word(box, wake.lock, POINTER))
+        box.function.call_pointer(load_word(box, Box.RELEASE, POINTER), load_word(box, wake.lock, POINTER))
 
 
 def post(box: Register, command: Register, workspace: Register, table: Register, task: Int) -> None:

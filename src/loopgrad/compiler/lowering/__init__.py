@@ -7,9 +7,11 @@ most reshapes only make new views, and so cost nothing. For ``np.sum(np.tanh(x.T
     v2 = tanh(v1)                       ->     Compute(a, [view of x], tanh)
     v3 = sum(v2, axes=(0,))                    Write(b with stride 0 on axis 0, [a], combine=add)
 
-- ``instructions.py``: values, views, and the three kinds of instruction. Read it first.
+- ``instructions.py``: values, views, and the four kinds of instruction. Read it first.
 - ``common.py``: the lowering of each operation, which the next two share.
 - ``lower_step.py``: lowers the step of a scan, with its carries, totals and tiled products.
+- ``lowered_step.py``: what it returns.
+- ``calls.py``, ``lapack.py`` and ``fourier.py``: the operations of a step that have no instructions.
 - ``lower_graph.py``: lowers all that is outside scans, and the calls of their kernels.
 - ``units.py``: the units of work that a whole graph becomes.
 - ``in_place.py``: finds the carries that a step can update in place.

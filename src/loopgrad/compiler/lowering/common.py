@@ -197,11 +197,21 @@ class Lowering(ABC):
             return out
         if op is ops.EINSUM and (product := self.lower_matrix_product(node)):
             return product
-        return self._lower_reduction(node)
+        return self.lower_reduction(node)
 
     @abstractmethod
     def lower_matrix_product(self, node: Node) -> View | None:
         """Lower an einsum as a matrix product, or return None if it is too thin to gain from one."""
+
+    def as_matrices(self, form: MatrixForm) -> tuple[View, View]:
+        """View the factors of an einsum as (stack, height, depth) and (stack, depth, width)."""
+
+        def grouped(factor: Node, own: str, *groups: str) -> View:
+            view = self.views[factor].transposed([own.index(c) for c in "".join(groups)])
+            return self.reshape(view, tuple(map(form.size_of, groups)))
+
+        a = grouped(form.args[0], form.left, form.stack, form.rows, form.inner)
+        return a, grouped(form.args[1], form.right, form.stack, form.inner, form.columns)
 
     def write_update(self, node: Node, out: View, after: Sequence[Statement]) -> None:
         """Write the new entries of an ``update`` node into ``out``, once ``after`` has put the old there."""
@@ -243,7 +253,8 @@ class Lowering(ABC):
         products = self.compute(ops.MULTIPLY, factors, factors[0].shape, node.dtype, fuse=True, guard=guard)
         return Terms(_aligned(out, kept, order, size), [products], {})
 
-    def _lower_reduction(self, node: Node) -> View:
+    def lower_reduction(self, node: Node) -> View:
+        """Lower a sum, max, min, scatter or einsum as a loop over its terms."""
         out = new_array(node.shape, node.dtype)
         terms = self.terms_of(node, out)
         source = terms.args[0]

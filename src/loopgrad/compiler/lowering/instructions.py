@@ -12,7 +12,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -241,4 +241,55 @@ class Product(Statement):
     """The arguments that are cotangents. Their zeros add 0 even if they multiply infinity or NaN."""
 
 
-Instruction = Compute | Write | Product
+class Convention(Enum):
+    """How a ``Call`` passes its parameters."""
+
+    FORTRAN = "each by reference, with integers of 32 bits; one call for each problem"
+    TABLE = "as the words of a table, after its header; one call for each problem"
+    WHOLE_BLOCK = "as the words of a table, after the number of rows; one call for all the rows"
+
+
+class ArrayAt(NamedTuple):
+    """A parameter of a ``Call``: the address of one of its ``arrays``."""
+
+    position: int
+
+
+Parameter = ArrayAt | int | str | np.floating
+"""What a ``Call`` passes: an array, an integer, one character or a float."""
+
+
+@dataclass(eq=False)
+class Call(Statement):
+    """In a scan: a call of another function, such as LAPACK's, which reads ``args`` and writes ``results``.
+
+    The first axis of each of those views is a stack of separate problems.
+    """
+
+    name: str
+    function: View
+    """The operand that holds the function's address."""
+    convention: Convention
+    results: list[View]
+    args: list[View]
+    parameters: list[Parameter]
+    cycles: float
+    """Its estimated time for one row."""
+    table: View | None = None
+    """The memory for its table, if its convention has one."""
+
+    @property
+    def target(self) -> View:
+        return self.results[0]
+
+    @property
+    def count(self) -> int:
+        """The number of problems in the stack."""
+        return self.target.shape[0]
+
+    @property
+    def arrays(self) -> list[View]:
+        return self.results + self.args
+
+
+Instruction = Compute | Write | Product | Call

@@ -18,7 +18,7 @@ import numpy as np
 from loopgrad.compiler.codegen.kernel import kernel_for
 from loopgrad.compiler.lowering.common import Lowering, MatrixForm, Terms, indexed_views, new_array
 from loopgrad.compiler.lowering.instructions import Buffer, Value, View, dense_strides, literal
-from loopgrad.compiler.lowering.lower_step import Packing
+from loopgrad.compiler.lowering.lowered_step import Packing
 from loopgrad.compiler.lowering.units import KernelCall, MatMul, NumPyCall, Repeat, Total, Unit
 from loopgrad.compiler.passes.compilable import F32, F64, has_code, is_native
 from loopgrad.compiler.passes.step_program import KERNEL, REPEAT, Scope, StepProgram
@@ -138,19 +138,13 @@ class _GraphLowering(Lowering):
         )  # the last axis becomes the columns
         if node.dtype.kind != "f" or min(form.depth, form.width) < 2:
             return None
-        a, b = (self.views[arg] for arg in form.args)
+        b = self.views[form.args[1]]
         is_vector = form.height < 2
         # The vector-matrix kernel serves one given matrix. Any other is better fused with what computes it.
         is_given_matrix = b.base.memory_space is Buffer.INPUT and len(b.shape) == 2 and 1 in b.strides
         if is_vector and (form.stack or form.guard or not is_given_matrix):
             return None
-
-        def as_stack_of_matrices(view: View, own: str, *groups: str) -> View:
-            view = view.transposed([own.index(c) for c in "".join(groups)])
-            return self.reshape(view, tuple(map(form.size_of, groups)))
-
-        a = as_stack_of_matrices(a, form.left, form.stack, form.rows, form.inner)
-        b = as_stack_of_matrices(b, form.right, form.stack, form.inner, form.columns)
+        a, b = self.as_matrices(form)
         out = new_array((a.shape[0], form.height, form.width), node.dtype)
         self._add_unit(MatMul([out], [self._contiguous(a) if is_vector else a, b], form.guard))
         return form.result(out)
@@ -170,6 +164,10 @@ class _GraphLowering(Lowering):
         for packing in step.packings:
             if (panels := packing.product.args[1].base) in used:
                 call.operands[panels] = self._pack(args[packing.source], packing)
+        for table, source in step.tables.items():
+            if table in used:
+                data = source if isinstance(source, np.ndarray) else np.array([source()], table.dtype)
+                call.operands[table] = View.of(Value(data.size, data.dtype, literal=data), data.shape)
         call.args += [*call.operands.values(), *initial.values()]
         if lengths:
             call.args.append(lengths)

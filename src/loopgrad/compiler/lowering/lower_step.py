@@ -10,12 +10,13 @@ are summed over time, and products with shared weights. For ``h = tanh(h @ w + x
 """
 
 import math
-from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from dataclasses import replace
 
 import numpy as np
 
-from loopgrad.compiler.lowering.common import Lowering, MatrixForm, new_array
+from loopgrad.compiler.lowering.calls import CallLowering
+from loopgrad.compiler.lowering.common import MatrixForm, new_array
+from loopgrad.compiler.lowering.fourier import lower_fft
 from loopgrad.compiler.lowering.in_place import Change, changes_in_place
 from loopgrad.compiler.lowering.instructions import (
     Instruction,
@@ -27,50 +28,21 @@ from loopgrad.compiler.lowering.instructions import (
     Write,
     literal,
 )
+from loopgrad.compiler.lowering.lapack import Lapack
+from loopgrad.compiler.lowering.lowered_step import Flush, LoweredStep, Packing
+from loopgrad.compiler.passes.compilable import has_code
+from loopgrad.compiler.passes.scalarize import scalarize
 from loopgrad.compiler.passes.simplify import simplify
 from loopgrad.compiler.passes.step_program import Scope, StepProgram
 from loopgrad.compiler.tuning import Tuning, ceil_divide, round_up
 from loopgrad.graph import numerics, ops
-from loopgrad.graph.check import check_graph
+from loopgrad.graph.check import after_rewrite, check_graph
 from loopgrad.graph.core import Graph, Node, Shape
+from loopgrad.graph.numpy_api.fourier import FFT
+from loopgrad.graph.numpy_api.sorting import ORDER
+from loopgrad.graph.pairs import on_parts
 
 SMALL_TOTAL = 64  # a row's own total of up to so many entries is summed in two levels
-
-
-@dataclass
-class Packing:
-    """A request to the caller: pack the weights in input number ``source`` into the panels of ``product``."""
-
-    source: int
-    view: View
-    """The part of that input to pack, with its axes in the order (depth..., width...)."""
-    product: Product
-
-
-class Flush(NamedTuple):
-    """What runs after each chunk for a total that is summed in two levels, which keeps float32 accurate."""
-
-    add_to_total: Write
-    clear_partial_sum: Write
-
-
-@dataclass
-class LoweredStep:
-    """A step program as instructions."""
-
-    instructions: list[Instruction] = field(default_factory=list)
-    """One step, in an order in which they can run. The writes to states come last."""
-    load_states: list[Write] = field(default_factory=list)
-    """Run before a block of rows: they copy the states from their operands to scratch memory."""
-    store_states: list[Write] = field(default_factory=list)
-    """Run after a block of rows: they copy the states back."""
-    flushes: list[Flush] = field(default_factory=list)
-    zero_padding: list[Write] = field(default_factory=list)
-    """Run for each step past a row's length: they write zeros into the stacked outputs."""
-    inputs: list[Value] = field(default_factory=list)
-    outputs: list[View] = field(default_factory=list)
-    """The kernel's operand for each input and output of the program. A state has one for both."""
-    packings: list[Packing] = field(default_factory=list)
 
 
 def lower_step(program: StepProgram, tuning: Tuning) -> LoweredStep:
@@ -80,17 +52,26 @@ def lower_step(program: StepProgram, tuning: Tuning) -> LoweredStep:
     return _StepLowering(replace(program, graph=graph), tuning).run()
 
 
+def _parts_of(operand: View, count: int) -> list[View]:
+    """View an operand whole, or entry by entry if ``passes/scalarize.py`` has split it into so many."""
+    return [operand] if count == 1 else [View(operand.base, (), (), i) for i in range(count)]
+
+
 def _is_in_state(view: View) -> bool:
     """Whether the view lies in a state's memory, which the step overwrites."""
     return view.base.memory_space in (Scratch.STATE, Scratch.VERSION)
 
 
-class _StepLowering(Lowering):
+class _StepLowering(CallLowering):
     def __init__(self, program: StepProgram, tuning: Tuning) -> None:
-        super().__init__()
-        self.program, self.tuning = program, tuning
-        self.result = LoweredStep()
-        self._states: list[tuple[View, View]] = []  # the operand of each, and its copy in scratch memory
+        super().__init__(tuning)
+        self.given, self.scalarized = program, scalarize(program)
+        self.program = self.scalarized.program
+        after_rewrite(self.program.graph)
+        self.result = LoweredStep(tables=self.tables)
+        self._lapack = Lapack(self)
+        self._state_operands: list[View] = []
+        self._states: list[View] = []  # in scratch memory
         self._matrices: dict[tuple[View, int], View] = {}
 
     def run(self) -> LoweredStep:
@@ -100,16 +81,29 @@ class _StepLowering(Lowering):
         self.result.instructions = [x for x in self.statements if isinstance(x, Instruction)]
         return self.result
 
+    def lower(self, node: Node) -> View:
+        """Lower a node to instructions if it has them, and otherwise as ``calls.py`` describes."""
+        if has_code(node):
+            return super().lower(node)
+        if node.op is ORDER:
+            return self.call_argsort(node)
+        native = lower_fft(self, node) if node.op is on_parts(FFT) else self._lapack.lower(node)
+        return native or self.call_numpy(node)
+
     def _lower_inputs(self) -> None:
-        for node, scope in zip(self.program.graph.inputs, self.program.inputs):
-            self.views[node] = operand = new_array(node.shape, node.dtype, scope)
+        for whole, scope, parts in zip(self.given.graph.inputs, self.given.inputs, self.scalarized.inputs):
+            operand = new_array(whole.shape, whole.dtype, scope)
             self.result.inputs.append(operand.base)
-            if scope is Scope.STATE:
+            if scope is not Scope.STATE:
+                self.views[whole] = operand
+                continue
+            self._state_operands.append(operand)
+            for node, part in zip(parts, _parts_of(operand, len(parts))):
                 self.views[node] = state = new_array(node.shape, node.dtype, Scratch.STATE)
-                self._states.append((operand, state))
+                self._states.append(state)
                 if state.base.size:
-                    self.result.load_states.append(Write(state.squeezed(), [operand.squeezed()]))
-                    self.result.store_states.append(Write(operand.squeezed(), [state.squeezed()]))
+                    self.result.load_states.append(Write(state.squeezed(), [part.squeezed()]))
+                    self.result.store_states.append(Write(part.squeezed(), [state.squeezed()]))
 
     def _lower_nodes(self) -> None:
         """Lower every node but the totals that nothing else reads. Those are added straight into memory."""
@@ -143,18 +137,24 @@ class _StepLowering(Lowering):
 
     def _lower_outputs(self) -> None:
         updates: list[tuple[View, View]] = []  # each state, and its new value
-        for node, scope in zip(self.program.graph.outputs, self.program.outputs):
+        state_operands = iter(self._state_operands)
+        for whole, scope, parts in zip(self.given.graph.outputs, self.given.outputs, self.scalarized.outputs):
             if scope is Scope.STATE:
-                operand, state = self._states[len(updates)]
-                new = self.views[node]
-                if _is_in_state(new) and new.base.version_of is not state.base:
-                    new = self.copy(new)  # as when two states swap: it may be overwritten before it is read
-                updates.append((state, new))
-            elif scope is Scope.BOTH:
-                operand = new_array(node.shape, node.dtype, scope)
-                self.write(operand, self.views[node])
+                operand = next(state_operands)
+                for node in parts:
+                    state, new = self._states[len(updates)], self.views[node]
+                    if _is_in_state(new) and new.base.version_of is not state.base:
+                        new = self.copy(new)  # as when two states swap: it may be overwritten before its use
+                    updates.append((state, new))
+            elif scope is Scope.SHARED and (gradient := self._lower_outer_product(parts[0])):
+                operand = gradient
             else:
-                operand = self._lower_total(node, scope)
+                operand = new_array(whole.shape, whole.dtype, scope)
+                for node, part in zip(parts, _parts_of(operand, len(parts))):
+                    if scope is Scope.BOTH:
+                        self.write(part, self.views[node])
+                    else:
+                        self._lower_total(node, part, scope)
             self.result.outputs.append(operand)
 
         for i in self.program.zero_padded if self.program.masked else ():
@@ -186,11 +186,9 @@ class _StepLowering(Lowering):
             after = [self.write(target, *args, combine=ops.ADD, params=indexing, after=after)]
         return new
 
-    def _lower_total(self, node: Node, scope: Scope) -> View:
-        """Add ``node`` into a new operand, which so sums it over steps, rows or both. Returns the operand."""
-        if scope is Scope.SHARED and node.op is ops.EINSUM and (gradient := self._lower_outer_product(node)):
-            return gradient
-        total = accumulator = new_array(node.shape, node.dtype, scope)
+    def _lower_total(self, node: Node, total: View, scope: Scope) -> None:
+        """Add ``node`` into the operand ``total``, which so sums it over steps, rows or both."""
+        accumulator = total
         is_small_row = scope is Scope.ROW and total.base.size <= SMALL_TOTAL
         if node.op is not ops.SCATTER and (scope is Scope.SHARED or is_small_row):
             accumulator = self._partial_sum(total, scope)
@@ -199,12 +197,11 @@ class _StepLowering(Lowering):
             self.write(target, *args, combine=ops.ADD, params=indexing)
         else:
             self.write(accumulator, self.views.get(node) or self.lower(node), combine=ops.ADD)
-        return total
 
     def _partial_sum(self, total: View, scope: Scope) -> View:
         """Make an accumulator in scratch memory, which is flushed into ``total`` after each chunk."""
         dtype = total.base.dtype
-        per_row = scope is Scope.ROW or total.base.size == 1  # scalars are summed in vectors across the rows
+        per_row = scope is Scope.ROW or math.prod(total.shape) == 1  # scalars are summed across the rows
         accumulator = new_array(total.shape, dtype, Scratch.LOCAL if per_row else Scratch.TASK)
         if accumulator.base.size:
             partial = accumulator.squeezed()
@@ -215,11 +212,14 @@ class _StepLowering(Lowering):
     # Matrix products
 
     def lower_matrix_product(self, node: Node) -> View | None:
-        """Lower a product with weights that all rows and steps share. The caller packs those beforehand."""
+        """Lower a product with weights that all rows and steps share, which the caller packs beforehand.
+
+        A large product of other matrices becomes a call, which packs them each time.
+        """
         form = MatrixForm(node, swap=self.views[node.args[0]].base.memory_space is Scope.SHARED)
         x, weights = (self.views[arg] for arg in form.args)
         if weights.base.memory_space is not Scope.SHARED or not form.is_single_float_product:
-            return None
+            return self._lower_large_product(node)
         if min(form.depth, form.width) < 2 or form.height == 0:
             return None
         # The scheduler may take either tile, so the result has room for both.
@@ -233,11 +233,22 @@ class _StepLowering(Lowering):
         self.result.packings.append(Packing(self.result.inputs.index(weights.base), in_matrix_order, product))
         return form.result(out)
 
+    def _lower_large_product(self, node: Node) -> View | None:
+        _, right, kept = numerics.labels(node.params["spec"])
+        form = MatrixForm(
+            node, swap=bool(kept) and kept[-1] not in right
+        )  # the last axis becomes the columns
+        is_large = min(form.height, form.depth, form.width) >= self.tuning.called_product
+        return self.call_matmul(form) if is_large and node.dtype.kind == "f" else None
+
     def _lower_outer_product(self, node: Node) -> View | None:
         """Lower an einsum that is summed over all rows and steps, as a weight's gradient is, to a product.
 
-        Returns the operand that holds the total, which is padded to whole tiles, or None if it is too thin.
+        Returns the operand that holds the total, which is padded to whole tiles, or None if the node is no
+        einsum or is too thin.
         """
+        if node.op is not ops.EINSUM:
+            return None
         left, _, kept = numerics.labels(node.params["spec"])
         form = MatrixForm(node, swap=bool(kept) and kept[-1] in left)  # the last axis becomes the columns
         if not form.is_single_float_product or min(form.height, form.width) < 2 or form.depth == 0:

@@ -8,6 +8,9 @@
 - ``absorb.py`` fuses the work round a scan, such as an embedding or a loss, into its kernel. It uses
   ``padding.py``, which proves what is zero on padded steps.
 
+``lowering/lower_step.py`` then applies ``simplify.py`` to each step, and ``scalarize.py``, which splits tiny
+arrays into scalars.
+
 What they share:
 
 - ``step_program.py``: the form in which a scan leaves this stage. Read it first.

@@ -1,7 +1,8 @@
 """Which dtypes, operations and loops have machine code, and why a loop has none.
 
-An operation without machine code is decomposed into others where it can be. What is left runs in NumPy:
-outside a scan as one call back into Python, and inside a scan by leaving the whole scan to NumPy's evaluator.
+An operation without machine code is decomposed into others where it can be. What is left is a call: of
+NumPy outside a scan, and inside one as ``lowering/calls.py`` describes. Only a dtype that kernels cannot hold
+leaves a whole scan to NumPy's evaluator.
 """
 
 from collections.abc import Iterator
@@ -14,7 +15,7 @@ from loopgrad.compiler.codegen.native import forbidden_reason
 from loopgrad.graph import ops
 from loopgrad.graph.core import CONSTANT, ITEM, Graph, Node, placeholder
 from loopgrad.graph.loop import Loop
-from loopgrad.graph.pairs import has_complex, is_complex, paired_loop
+from loopgrad.graph.pairs import has_complex, paired_loop
 from loopgrad.graph.rewrite import decomposed
 
 F32, F64 = np.dtype(np.float32), np.dtype(np.float64)
@@ -75,9 +76,6 @@ def _obstacles(loop: Loop) -> Iterator[str]:
         if loop.masked and holds_scan(loop):  # it has no rows of its own, and will be run without lengths
             loop = replace(loop, masked=False)
         loop = paired_loop(loop)
-        for node in loop.flat.nodes:
-            if any(map(is_complex, node.args)) and node.op not in (ops.REAL, ops.IMAG):
-                yield f"{node.op.name} has no machine code for complex values"
     for node in (*loop.flat.inputs, *loop.flat.nodes):
         if node.dtype is not None and not is_native(node.dtype):
             yield f"{node.dtype} has no machine code"
@@ -88,12 +86,17 @@ def _obstacles(loop: Loop) -> Iterator[str]:
         if "loop" in node.params:
             if reason := unsupported_reason(node.params["loop"]):
                 yield reason
-        elif node.dtype is None or not _decomposes_fully(node):
+        elif node.dtype is None or not _runs_in_kernel(node):
             yield f"{node.op.name} has no machine code"
 
 
-def _decomposes_fully(node: Node) -> bool:
-    """Whether the node can be written out in operations that all have machine code."""
+def _runs_in_kernel(node: Node) -> bool:
+    """Whether the node can be written out in operations that a kernel either computes or calls."""
     inputs = [placeholder(x.shape, x.dtype) for x in node.args]
     alone = Graph(inputs, [Node(node.op, tuple(inputs), node.params, node.shape, node.dtype)])
-    return all(map(has_code, decompose_for_compiler(alone).nodes))
+    return all(has_code(part) or _can_be_called(part) for part in decompose_for_compiler(alone).nodes)
+
+
+def _can_be_called(node: Node) -> bool:
+    """Whether a kernel has memory for the node's arguments and result."""
+    return all(x.dtype is not None and is_native(x.dtype) and 0 not in x.shape for x in (node, *node.args))

@@ -10,11 +10,13 @@ such points, where a result must go through memory. ``scheduler.py`` sorts a ste
 ``Fuser``; ``regions.py`` uses the waves too.
 """
 
+import math
 from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
 from loopgrad.compiler.codegen.elementwise import cost_of
 from loopgrad.compiler.lowering.instructions import (
+    Call,
     Compute,
     Instruction,
     Product,
@@ -27,6 +29,8 @@ from loopgrad.compiler.lowering.instructions import (
 from loopgrad.compiler.scheduling.schedule import LoopNest, Part
 from loopgrad.compiler.tuning import Tuning
 from loopgrad.graph.core import Shape
+
+LONG_LOOP = 256  # entries, from which a loop is cut between two gathers of which one needs the other
 
 
 class Dependency(NamedTuple):
@@ -102,6 +106,11 @@ def _needs_serial_loop(instruction: Compute | Write) -> bool:
     return instruction.args[1].strides[-1:] != (0,) or instruction.target.strides[-1:] == (0,)
 
 
+def _is_long_gather(instruction: Compute | Write) -> bool:
+    is_gather = isinstance(instruction, Compute) and instruction.is_indexed
+    return is_gather and math.prod(instruction.target.shape) >= LONG_LOOP
+
+
 class Fuser:
     """Builds a list of ``parts``: each instruction joins the latest loop nest of its shape, if it may."""
 
@@ -110,10 +119,11 @@ class Fuser:
         self._position: dict[Statement, int] = {}  # in `parts`
         self._latest_nest: dict[tuple[Shape, bool], tuple[int, LoopNest]] = {}  # by its shape and `serial`
         self._reads: dict[Value, list[tuple[int, View | None]]] = {}  # where, and the view unless by a gather
+        self._after_gather: set[Statement] = set()  # gathers, and what follows from one in its loop nest
 
     def place(self, instruction: Instruction) -> None:
         """Add an instruction. All that it needs must have been placed."""
-        if isinstance(instruction, Product):
+        if isinstance(instruction, Product | Call):
             position = len(self.parts)
             self.parts.append(instruction)
         else:
@@ -122,8 +132,14 @@ class Fuser:
             nest.cost += cost_of(instruction)
         self._position[instruction] = position
         is_gather = isinstance(instruction, Compute) and instruction.is_indexed
+        if is_gather or any(self._position[x] == position for x in self._gathers_before(instruction)):
+            self._after_gather.add(instruction)
         for arg in instruction.args:
             self._reads.setdefault(arg.base, []).append((position, None if is_gather else arg))
+
+    def _gathers_before(self, instruction: Instruction) -> list[Statement]:
+        """The producers of an instruction's arguments that are gathers, or follow from one in their nest."""
+        return [x for arg in instruction.args for x in arg.base.producers if x in self._after_gather]
 
     def _earliest_position(self, instruction: Compute | Write) -> int:
         """Find the first place in ``parts`` at which an instruction could run."""
@@ -131,6 +147,10 @@ class Fuser:
         for producer, through_memory in dependencies_of(instruction):
             if producer in self._position:
                 earliest = max(earliest, self._position[producer] + int(through_memory))
+        if _is_long_gather(instruction):
+            # In a chain of gathers, as in a binary search, each waits long for the last. With a loop for
+            # each, the CPU overlaps the gathers of many entries.
+            earliest = max([earliest, *[self._position[x] + 1 for x in self._gathers_before(instruction)]])
         if instruction.target.base.memory_space is Scratch.STATE:
             # The old carry must have been read. A loop that reads the same entries may also overwrite them.
             for position, view in self._reads.get(instruction.target.base, ()):

@@ -12,7 +12,7 @@ Blocks and chunks are then made as large as lets that memory stay in the caches.
 import math
 from typing import NamedTuple
 
-from loopgrad.compiler.lowering.instructions import Compute, Product, Scratch, Value
+from loopgrad.compiler.lowering.instructions import Call, Compute, Product, Scratch, Value
 from loopgrad.compiler.passes.step_program import Scope
 from loopgrad.compiler.scheduling.fusion import passes_in_register
 from loopgrad.compiler.scheduling.schedule import LoopNest, Part, Schedule
@@ -52,6 +52,11 @@ def _uses(schedule: Schedule) -> dict[Value, set[_Use]]:
                     for i, arg in enumerate(instruction.args):
                         read = in_registers if passes_in_register(instruction, i) else in_memory
                         uses.setdefault(arg.base, set()).add(read)
+                    if isinstance(instruction, Call):
+                        for view in filter(
+                            None, (*instruction.results, instruction.function, instruction.table)
+                        ):
+                            uses.setdefault(view.base, set()).add(in_memory)
                     written = in_registers if isinstance(instruction, Compute) else in_memory
                     uses.setdefault(instruction.target.base, set()).add(written)
     return uses

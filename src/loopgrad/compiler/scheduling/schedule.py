@@ -20,13 +20,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from loopgrad.compiler.codegen.elementwise import can_fail
-from loopgrad.compiler.lowering.instructions import Compute, Product, Value, Write
-from loopgrad.compiler.lowering.lower_step import LoweredStep
+from loopgrad.compiler.lowering.instructions import Call, Compute, Convention, Product, Value, Write
+from loopgrad.compiler.lowering.lowered_step import LoweredStep
 from loopgrad.compiler.passes.step_program import StepProgram
 from loopgrad.compiler.tuning import Tuning
 from loopgrad.graph.core import Shape, once
 
-PRODUCT_CALL_COST = 20  # instructions that a product adds to its caller; the tiles are functions of their own
+PRODUCT_CALL_COST = 20  # instructions that a product or call adds to its caller, beside its own function
 
 
 @dataclass(eq=False)
@@ -41,7 +41,7 @@ class LoopNest:
     """Roughly how many machine instructions the body takes."""
 
 
-Part = LoopNest | Product
+Part = LoopNest | Product | Call
 
 
 @dataclass
@@ -90,6 +90,11 @@ class Schedule:
         return [x for x in instructions if isinstance(x, Compute) and can_fail(x.op, x.target.base.dtype)]
 
     @once
+    def conventions(self) -> set[Convention]:
+        """The kinds of call that the kernel makes."""
+        return {part.convention for part in self.parts() if isinstance(part, Call)}
+
+    @once
     def is_outlined(self) -> bool:
         """Whether the kernel is so large that each part becomes a function, to keep compile time linear."""
         costs = [part.cost if isinstance(part, LoopNest) else PRODUCT_CALL_COST for part in self.parts()]
@@ -105,6 +110,8 @@ class Schedule:
 
 
 def _describe(part: Part) -> str:
+    if isinstance(part, Call):
+        return f"call {part.name} on {', '.join(str(view.shape) for view in part.arrays)}"
     if isinstance(part, Product):
         name = "outer product" if part.outer else "product"
         return f"{name} {part.args[0].shape} by {part.args[1].shape} in {part.tile}"

@@ -5,8 +5,8 @@
 
 import math
 
-from loopgrad.compiler.lowering.instructions import Instruction, Product
-from loopgrad.compiler.lowering.lower_step import LoweredStep
+from loopgrad.compiler.lowering.instructions import Call, Instruction, Product
+from loopgrad.compiler.lowering.lowered_step import LoweredStep
 from loopgrad.compiler.passes.compilable import F32
 from loopgrad.compiler.passes.step_program import StepProgram
 from loopgrad.compiler.scheduling import fusion, layout, stages
@@ -60,6 +60,8 @@ def _widen_tile_of_one_row(instruction: Instruction, tuning: Tuning) -> None:
 def _estimate_cycles(part: Part, schedule: Schedule) -> float:
     """Estimate a part's time for one row and step. It decides how many threads to use, and is rough."""
     lanes = schedule.tuning.target.lanes(F32)
+    if isinstance(part, Call):
+        return part.cycles
     if isinstance(part, Product):
         return math.prod(part.args[0].shape) * part.args[1].shape[1] / lanes / MULTIPLY_ADDS_PER_CYCLE
     if not part.shape and not schedule.program.one_row:

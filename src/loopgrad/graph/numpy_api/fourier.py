@@ -1,5 +1,4 @@
-"""The handlers of ``np.fft``, all composed from one complex transform, which runs in NumPy and is never
-compiled.
+"""The handlers of ``np.fft``, all composed from one complex transform.
 
 The spectrum of a real signal is Hermitian, so NumPy stores only its first half. The argument ``half`` says
 which side of a transform is such a half: ``"output"`` for ``rfft``, ``"input"`` for ``irfft``, and None for

@@ -110,7 +110,7 @@ def solve_triangular(
 ) -> Array:
     """Solve ``a @ x = b`` for a triangular ``a``, as ``scipy.linalg.solve_triangular`` does.
 
-    Unlike SciPy's, it takes traced values and stacks. Matrices of up to 24 rows compile.
+    Unlike SciPy's, it takes traced values and stacks.
 
     Args:
         a: Matrices of shape ``(..., n, n)``. Only one triangle is read, so the other's gradient is 0.

@@ -20,7 +20,7 @@ from loopgrad.graph.tracer import concrete
 from loopgrad.graph.types import Array
 
 SHORT = 64
-"""Up to so many entries, a sort compiles, by comparing each entry with every other."""
+"""Up to so many entries, a sort is written out, by comparing each entry with every other."""
 OrderKind = Literal["stable"] | tuple[int, ...]
 """A stable sort, or a partition at these positions."""
 

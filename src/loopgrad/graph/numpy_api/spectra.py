@@ -1,6 +1,6 @@
 """Eigenvalues, singular values, pseudo-inverses and least squares: their primitives and their handlers.
 
-They always run in LAPACK, never in compiled code. A primitive has one result, so ``EIGH`` and ``SVD`` stack
+They always run in LAPACK, which a kernel can call. A primitive has one result, so ``EIGH`` and ``SVD`` stack
 theirs along the rows, with the values as one row, and the handlers split them again.
 
 Two eigenvalues or singular values *tie* if they are equal up to rounding. Their vectors are then arbitrary
@@ -8,6 +8,7 @@ and have no derivative, so a gradient that uses those vectors is NaN.
 """
 
 from collections import namedtuple
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -132,6 +133,9 @@ def _vjp_pinv(i: int, g: Array, y: Array, a: Array, *, cutoff: float, truncates:
 
 EIGH = primitive("eigh", _eigh, lambda m, n: (1 + n, n), _vjp_eigh, singular=_arbitrary_in_eigh)
 SVD = primitive("svd", _svd, lambda m, n: (m + 1 + n, min(m, n)), _vjp_svd, singular=_arbitrary_in_svd)
+# An SVD whose result goes unused keeps its step from compiling, since it might be there for its error. That
+# of `lstsq` often does go unused, and could raise nothing that the pseudo-inverse beside it would not.
+_SVD_IN_LSTSQ = replace(SVD, name="linalg.lstsq")
 PINV = primitive(
     "pinv", lambda a, *, cutoff, truncates: np.linalg.pinv(a, cutoff), lambda m, n: (n, m), _vjp_pinv
 )
@@ -203,7 +207,7 @@ def lstsq(a: Array, b: Array, rcond: float | None = None) -> tuple[Array, Array,
         cutoff, truncates = float(rcond), True
     else:  # LAPACK takes any other value to mean machine precision
         cutoff, truncates = float(np.finfo(float).eps) / 2, False
-    x, s = times(_pseudo_inverse(a, cutoff, truncates), columns), np.linalg.svdvals(a)
+    x, s = times(_pseudo_inverse(a, cutoff, truncates), columns), _SVD_IN_LSTSQ(a)[m]
     rank = np.sum(s > cutoff * s[:1], dtype=np.int32)
     residuals = np.sum((columns - times(a, x)) ** 2, 0)
     # NumPy gives residuals only for a tall matrix of full rank. A traced rank cannot decide a shape.
