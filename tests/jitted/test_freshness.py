@@ -19,6 +19,7 @@ import sys
 import threading
 import time
 import types
+import typing
 import warnings
 
 import numpy as np
@@ -75,6 +76,10 @@ def bump(holder, key):
 
 def add(holder, key):
     return lambda: holder.__setitem__(key, holder[key] + 1)
+
+
+def passing_on(method):
+    return lambda *args: method(*args) * args[0].scale
 
 
 def followed_cases():
@@ -169,6 +174,33 @@ def followed_cases():
             case Settings(scale=scale):
                 return x * scale
 
+    class Overriding(Base):
+        default = 0.0
+
+        def get(self):
+            return super().default
+
+        @passing_on
+        def decorated(self):
+            return 1
+
+        def renamed(self):
+            self = [self][0]
+            return self.scale
+
+    class Defaults(typing.NamedTuple):
+        table: object = array
+
+    class Clipping(lg.optim.SGD):
+        clip = 0
+
+    overriding, optimizers, bounded = Overriding(), [Clipping()], functools.lru_cache(lambda n: np.ones(n))
+    overriding.scale = optimizers[0].clip = 1.0
+    made, functions = dataclasses.make_dataclass("Made", [], namespace={"scale": 1.0}), [lambda: 0]
+    ids, ones = np.zeros(1, int), functools.lru_cache(np.ones)
+    pick, named_logger = operator.itemgetter(ids), logging.getLogger("switched")
+    named_logger.setLevel(30)
+
     def in_one_entry():
         huge.flags.writeable = True
         huge[12345] += 1
@@ -183,6 +215,27 @@ def followed_cases():
         "class attribute added later by name": (
             lambda x: x * getattr(child, later, 0),
             lambda: setattr(Base, later, getattr(Base, later, 0) + 1),
+        ),
+        "super": (lambda x: x * overriding.get(), bump(Base, "default")),
+        "self in *args": (lambda x: x * overriding.decorated(), bump(overriding, "scale")),
+        "self reassigned": (lambda x: x * overriding.renamed(), bump(overriding, "scale")),
+        "__self__": (lambda x: x * [overriding.get][0].__self__.scale, bump(overriding, "scale")),
+        "named tuple's default": (lambda x: x * Defaults().table, add(array, 1)),
+        "optimizer's own attribute": (
+            lambda x: x * sum(o.clip for o in optimizers),
+            bump(optimizers[0], "clip"),
+        ),
+        "bounded cache": (lambda x: x * bounded(3), lambda: add(bounded(3), 0)()),
+        "cache round NumPy": (lambda x: x * ones(3), lambda: add(ones(3), 0)()),
+        "make_dataclass": (lambda x: x * made().scale, bump(made, "scale")),
+        "itemgetter": (lambda x: x * pick(np.arange(9.0)), add(ids, 0)),
+        "function's new attribute": (
+            lambda x: x * sum(getattr(f, "k", 0) for f in functions),
+            lambda: setattr(functions[0], "k", getattr(functions[0], "k", 0) + 1),
+        ),
+        "isEnabledFor": (
+            lambda x: x * named_logger.isEnabledFor(20),
+            lambda: named_logger.setLevel(10 if named_logger.level != 10 else 30),
         ),
         "special method": (lambda x: x * child[0], add(globals(), "SCALE")),
         "context variable": (lambda x: x * variable.get(0), lambda: variable.set(variable.get(0) + 1)),
@@ -592,7 +645,8 @@ class Trainer:
     """Keeps a history, a counter and much else that changes and that its loss does not depend on."""
 
     def __init__(self, extra):
-        self.history, self.step, self.extra, self.act = [], 0, extra, "tanh"
+        self.history, self.step, self.act, self.template = [], 0, "tanh", "{}"
+        self.extra, self.cells = types.MethodType(extra, self), [types.SimpleNamespace(step=abs)]
         self.config, self.options = {"gain": 2.0, "step": 0, "sizes": {"h": 3}}, Options()
         self.args = argparse.Namespace(gain=2.0, step=0)
         self.optimizer, self.rng = lg.optim.Adam(0.01), np.random.default_rng(0)
@@ -603,7 +657,7 @@ class Trainer:
         config = self.config
 
         def step(h, x):
-            return h * self.extra(self) / 4 + x * config["gain"], None
+            return h * self.extra() / 4 + x * config["gain"], None
 
         return np.sum(lg.scan(step, np.zeros((1, 3), np.float32), layer(xs)[0])[0] ** 2)
 
@@ -625,6 +679,11 @@ ORDINARY = {
     "getattr with a default": lambda self: getattr(self, "scale", 1),
     "dict": lambda self: self.config["sizes"]["h"],
     "dict.get": lambda self: self.config.get("scale", 1) + ("gain" in self.config),
+    "defaults": lambda self: self.config.get("z", None) or self.config.get("y", {}).get("z", 1),
+    "another object's step": lambda self: sum(cell.step(1) for cell in self.cells),
+    "copy": lambda self: copy.deepcopy([1])[0] * dataclasses.replace(Options(), gain=1).gain,
+    "template": lambda self: len(self.template.format(1)),
+    "is None": lambda self: 1 if self.file is not None and self.history is not None else 0,
     "argparse": lambda self: self.args.gain,
     "dataclass": lambda self: self.options.gain,
     "isinstance": lambda self: isinstance(self.act, (str, types.GeneratorType, ctypes.Array)),
@@ -649,6 +708,7 @@ def test_an_ordinary_training_loop_is_traced_once(case):
     "call, words",
     [
         (lambda f, state, n: state.update(n=n) or f(ONES, None), r"state\['n'\] keeps changing"),
+        (lambda f, state, n: state.update(n=n) or [f(ONES, None), f(ONES, None)], "keeps changing"),
         (lambda f, state, n: f(ONES, lambda: n), "a static argument, a function, is another each time"),
         (lambda f, state, n: f(np.ones(n + 2), None), "shapes"),
     ],
@@ -666,4 +726,4 @@ def test_a_change_now_and_then_gets_no_warning():
     state = {"n": 0}
     jitted = lg.jit(lambda x: x * state["n"])
     for state["n"] in range(12):
-        assert jitted(ONES)[0] == jitted(ONES)[0] == state["n"]
+        assert [jitted(ONES)[0] for _ in range(4)] == [state["n"]] * 4

@@ -155,9 +155,11 @@ def test_a_python_number_behaves_as_one():
     assert_same(lg.jit(f)(2.56), f(2.56))
 
 
-def test_text_made_from_a_run_time_value_is_refused():
-    with pytest.raises(TypeError, match="format it outside"):
-        lg.jit(lambda x: (x, f"loss {x.sum():.3f}"))(ONES)
+def test_a_function_that_returns_text_made_from_a_value_runs_plainly():
+    jitted = lg.jit(lambda x: f"loss {x.sum():.1f}")
+    with pytest.warns(match="format it outside") as caught:
+        assert [jitted(ONES), jitted(2 * ONES)] == ["loss 3.0", "loss 6.0"]
+    assert len(caught) == 1
 
 
 def test_static_arguments():

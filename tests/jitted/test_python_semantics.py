@@ -202,6 +202,39 @@ def test_changing_an_argument_with_no_axes_is_refused():
 WEIGHTS = {"task1": 5.0, 1: 5.0}
 
 
+def in_a_range(i):
+    total = 0.0
+    for _ in range(int(WEIGHTS.get(f"task{i}", 1))):
+        total += 1
+    return total
+
+
+def in_a_pair(i):
+    weight, _unused = WEIGHTS.get(f"task{i}", 1.0), 0
+    return weight
+
+
+def through_a_list(i):
+    keys = []
+    keys.extend(map("task{}".format, [i]))
+    return WEIGHTS.get(keys[0], 1.0)
+
+
+def test_a_traced_number_is_no_key_even_if_the_error_is_caught():
+    with pytest.raises(TypeError, match="static_argnums"):
+        lg.jit(penalised(lambda i: WEIGHTS.get(i, 1.0)))(1)
+
+
+def test_hasattr_answers_as_for_an_array_or_is_refused():
+    assert lg.jit(lambda x: [hasattr(x, name) for name in ("tobytes", "nbytes", "detach")])(GOOD) == [
+        True,
+        True,
+        False,
+    ]
+    with pytest.raises(TypeError, match=r"\.flags"):
+        lg.jit(lambda x: hasattr(x, "flags"))(GOOD)
+
+
 def key_in_a_variable(i):
     key = f"task{i}"
     print(key)
@@ -216,13 +249,15 @@ def key_in_a_variable(i):
         lambda i: WEIGHTS.get("task{}".format(i), 1.0),  # noqa: UP032
         lambda i: WEIGHTS.get("task%s" % i, 1.0),  # noqa: UP031
         lambda i: np.exp(np.log(WEIGHTS.get(f"task{i}", 1.0))).round(9),
-        penalised(lambda i: WEIGHTS.get(i, 1.0)),
+        in_a_range,
+        in_a_pair,
+        through_a_list,
         key_in_a_variable,
     ],
 )
-def test_a_traced_value_is_no_key(f):
-    with pytest.raises(TypeError, match="static_argnums"):
-        lg.jit(f)(1)
+def test_text_made_from_a_traced_value_has_its_digits(f):
+    with pytest.warns(match="not compiled"):
+        assert lg.jit(f)(1) == 5
     assert lg.jit(f, static_argnums=0)(1) == 5
     with pytest.warns(match="not compiled"):
         assert in_a_step(f)(1) == 5
@@ -235,6 +270,7 @@ def test_a_traced_value_can_be_printed_and_logged(capsys, caplog):
     def f(x):
         print(x, [x], f"{x:.3f}", described(x))
         message = "loss {:.2f}".format(x)  # noqa: UP032
+        message += f" {x}"
         print(message + "!", file=sys.stderr)
         logging.getLogger("made up").warning("%s and " + str(x), x)
         unused = f"{x}"  # noqa: F841
@@ -282,7 +318,8 @@ def test_a_python_integer_in_a_step_does_not_wrap_round(step, first):
 def test_an_interrupt_leaves_the_optimizer_wholly_before_or_after_a_step(transform, size):
     optimizer, p = lg.optim.SGD(0.1, momentum=1.0), [np.ones(size), np.ones(2)]
     step = transform(lambda p: optimizer.step(p, p))  # each step adds 1 to each velocity
-    step(p), step(p)
+    for _ in range(5):
+        step(p)
 
     def interrupted_at(moment):
         """Interrupts at a function's start or a built-in one's end, as Ctrl-C does. False if too late."""

@@ -356,17 +356,36 @@ def test_it_sees_at_a_debuggers_prompt():
     assert len(errors) == 1 and "COUNT" in errors[0]
 
 
-def test_a_special_method_on_a_branch_that_was_not_taken_at_first_is_seen():
-    class Counter:
-        def __call__(self):
-            return count()
+class Counting:
+    def __init__(self):
+        self.value = count()
 
-    def sometimes(flags, counter):
-        return lambda h, x: (h + x * (counter() if flags[0] else False), None)
+    def __call__(self):
+        return count()
 
-    assert run(sometimes(np.array([False]), Counter())) == [0, 0]
-    with pytest.raises(TypeError, match="outside itself"):
-        run(sometimes(np.array([True]), Counter()))
+
+class Inheriting(Counting):
+    def another(self):
+        return type(self)().value
+
+
+@pytest.mark.parametrize(
+    "extra",
+    [
+        Counting(),
+        lambda: Inheriting().value,
+        Inheriting().another,
+        closing(lg.optim.SGD(), lambda optimizer: optimizer.step(1.0, 1.0)),
+        closing("default_rng", lambda name: getattr(np.random, name)().random() < 1e-9),
+    ],
+)
+def test_an_effect_on_a_branch_that_was_not_taken_at_first_is_seen(extra):
+    def sometimes(flags):
+        return lambda h, x: (h + x * (extra() if flags[0] else False), None)
+
+    assert run(sometimes(np.array([False]))) == [0, 0]
+    with pytest.raises(TypeError, match=r"outside itself|draws|changes the optimizer"):
+        run(sometimes(np.array([True])))
 
 
 def test_a_scan_runs_at_pdbs_prompt():

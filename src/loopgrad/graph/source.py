@@ -34,8 +34,8 @@ class NeedsValues(TracingError):
     """A step does something whose shape or meaning depends on values, so only the plain loop can run it."""
 
 
-class NoSuchAttribute(TracingError, AttributeError):
-    """A NumPy array has this attribute, but a traced value does not."""
+class NeedsDigits(NeedsValues):
+    """A traced value is turned into text that may affect the result, so only the plain function is right."""
 
 
 _refusals: ContextVar[list[TracingError] | None] = ContextVar("refusals", default=None)
@@ -99,12 +99,12 @@ def library_call() -> str | None:
 
 @lru_cache(1024)
 def catches_errors(code: CodeType) -> bool:
-    """Whether this code has a ``try`` statement, or uses ``contextlib.suppress``."""
+    """Whether this code has an ``except`` clause, or uses ``contextlib.suppress``."""
     if not code.co_exceptiontable:
         return False
     opnames = [instruction.opname for instruction in dis.get_instructions(code)]
-    handlers = [second for first, second in pairwise(opnames) if first == "PUSH_EXC_INFO"]
-    return "suppress" in code.co_names or any(opname != "WITH_EXCEPT_START" for opname in handlers)
+    has_bare_except = ("PUSH_EXC_INFO", "POP_TOP") in pairwise(opnames)
+    return has_bare_except or "CHECK_EXC_MATCH" in opnames or "suppress" in code.co_names
 
 
 def warn(message: str) -> None:
@@ -167,14 +167,15 @@ def call_user(f: Callable[..., Result], /, *args: object, **kwargs: object) -> R
 
 
 def _was_swallowed(refusal: TracingError) -> bool:
-    """Whether a refusal that never came out was caught by code that then went on as if values were wrong."""
-    if refusal.__traceback__ is None:  # it was never raised
+    """Whether a refusal that did not come out of the traced function was hidden from the user.
+
+    Its traceback tells how far it got: the outermost frame there is the last one that it reached.
+    """
+    if refusal.__traceback__ is None:  # it was made, but never raised
         return False
-    last = refusal.__traceback__.tb_frame  # the outermost frame that it reached
-    if not is_ours(last):
-        return package_of(last) != "logging"  # which reports a failed message by itself
-    if catches_errors(last.f_code) or isinstance(refusal, AttributeError):  # our own fallback, or hasattr
-        return False
-    # Compiled code took it from one of Tracer's methods, and may have raised another error in its place.
-    caller = last.f_back
-    return caller is not None and not is_ours(caller) and package_of(caller) != "logging"
+    catcher: FrameType | None = refusal.__traceback__.tb_frame
+    if catcher is not None and is_ours(catcher) and not catches_errors(catcher.f_code):
+        # It left one of Tracer's methods for compiled code, such as NumPy's, so look at who called that.
+        catcher = catcher.f_back
+    # Our own code catches a refusal only to take another way, and logging reports a failure by itself.
+    return catcher is not None and not is_ours(catcher) and package_of(catcher) != "logging"

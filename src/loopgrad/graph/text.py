@@ -13,16 +13,16 @@ from types import CodeType, FrameType
 
 from loopgrad.graph.source import call_user, is_ours, package_of
 
-_DISPLAYING_PACKAGES = (
-    *("logging", "loguru", "warnings", "traceback", "rich", "icecream"),
-    *("bdb", "pdb", "debugpy", "_pydev", "pydevd", "IPython", "ipykernel", "_pytest"),
+_DISPLAYING_PACKAGES = frozenset(
+    {"logging", "loguru", "warnings", "traceback", "rich", "icecream", "IPython", "ipykernel", "_pytest"}
+    | {"bdb", "pdb", "debugpy", "pydevd", "_pydevd_bundle"}
 )
 _DISPLAYING_FUNCTIONS = frozenset(
     {"print", "pprint", "display", "echo", "write", "set_description", "set_postfix"}
     | {"log", "debug", "info", "warn", "warning", "error", "exception", "critical"}
 )
-_END_A_SIMPLE_ASSIGNMENT = ("STORE", "POP", "JUMP", "RETURN", "YIELD", "COPY", "UNPACK")
-_MOST_ASSIGNMENTS = 4  # that the text is followed through, as in message = f"{x}"; print(message)
+_BUILD_A_VALUE = ("LOAD", "FORMAT", "CONVERT", "BUILD", "BINARY", "PRECALL", "CALL", "PUSH_NULL", "KW_NAMES")
+"""How the names of the instructions start that only work towards the value of an expression."""
 
 
 def is_only_shown(frame: FrameType) -> bool:
@@ -31,7 +31,7 @@ def is_only_shown(frame: FrameType) -> bool:
         return True
     caller: FrameType | None = frame
     while caller is not None and caller.f_code is not call_user.__code__:
-        if package_of(caller).startswith(_DISPLAYING_PACKAGES):
+        if package_of(caller) in _DISPLAYING_PACKAGES:
             return True
         if not is_ours(caller) and _Uses.of(caller.f_code).is_shown(caller.f_lasti):
             return True
@@ -51,12 +51,14 @@ class _Uses:
         return _Uses(code)
 
     def is_dropped(self, offset: int) -> bool:
-        """Whether the instruction at this byte offset is all of a statement, whose value is not kept."""
-        return self._instructions[self._index(offset) + 1].opname == "POP_TOP"
+        """Whether the instruction at this byte offset makes text as a statement, which keeps nothing."""
+        index = self._index(offset)
+        makes_text = self._callee(index) in (None, "format", "str", "repr")
+        return makes_text and self._instructions[index + 1].opname == "POP_TOP"
 
     def is_shown(self, offset: int) -> bool:
         """Whether the value made at this byte offset goes only into calls such as ``print``, or an error."""
-        return self._is_shown(self._index(offset), _MOST_ASSIGNMENTS)
+        return self._is_shown(self._index(offset), set())
 
     def _index(self, offset: int) -> int:
         """The number of the instruction that is running when a frame stands at this byte offset."""
@@ -64,40 +66,47 @@ class _Uses:
         is_early = self._instructions[index].opname == "PRECALL"  # where Python 3.11 may make the call
         return index + 1 if is_early else index
 
-    def _is_shown(self, index: int, assignments: int) -> bool:
+    def _is_shown(self, index: int, followed: set[str]) -> bool:
+        """As ``is_shown``. ``followed`` has the variables whose uses are being checked already."""
         for later in range(index, len(self._instructions)):
             if self._displays(later) and _is_inside(self._instructions[index], self._instructions[later]):
                 return True
         variable = self._assigned_to(index)
-        if variable is None or not assignments:
-            return False
+        if variable is None or variable in followed:
+            return variable is not None
+        followed.add(variable)
         loads = [i for i, x in enumerate(self._instructions) if _loads(x, variable)]
-        return all(self._is_shown(load, assignments - 1) for load in loads)
+        return all(self._is_shown(load, followed) for load in loads)
 
     def _displays(self, index: int) -> bool:
         """Whether this instruction raises an error, or calls a function such as ``print``."""
-        instruction = self._instructions[index]
-        if instruction.opname == "RAISE_VARARGS":
+        if self._instructions[index].opname == "RAISE_VARARGS":
             return True
-        if not instruction.opname.startswith("CALL"):
-            return False
-        # The function's name is loaded by the last instruction that starts where the call does.
-        loads = [
-            x for x in self._instructions[:index] if "LOAD" in x.opname and _start(x) == _start(instruction)
-        ]
+        name = self._callee(index)
+        if name == "log":  # the result of logger.log is dropped, and that of np.log is not
+            return self._instructions[index + 1].opname == "POP_TOP"
+        return name in _DISPLAYING_FUNCTIONS
+
+    def _callee(self, index: int) -> str | None:
+        """The name of the function that this instruction calls, such as "info", or None if it is no call."""
+        call = self._instructions[index]
+        if not call.opname.startswith("CALL"):
+            return None
+        # That name is loaded by the last instruction that starts where the call does.
+        loads = [x for x in self._instructions[:index] if "LOAD" in x.opname and _start(x) == _start(call)]
         names = [x.argval for x in loads if x.opname != "LOAD_CONST"]  # a constant lists the keywords
-        name = names[-1] if names else None
-        is_statement = self._instructions[index + 1].opname == "POP_TOP"  # logger.log is, and np.log is not
-        return name == "print" or (isinstance(name, str) and name in _DISPLAYING_FUNCTIONS and is_statement)
+        return str(names[-1]) if names else ""
 
     def _assigned_to(self, index: int) -> str | None:
-        """The local variable that the statement round this instruction assigns to, if it is that simple."""
-        for x in self._instructions[index + 1 :]:
-            if x.opname.startswith("STORE_FAST") and "STORE" not in x.opname[1:]:
-                return str(x.argval[0] if isinstance(x.argval, tuple) else x.argval)
-            if any(word in x.opname for word in _END_A_SIMPLE_ASSIGNMENT):
-                return None
-        return None
+        """The variable ``name``, if this instruction is part of a plain statement ``name = ...``."""
+        while self._instructions[index].opname.startswith(_BUILD_A_VALUE):
+            index += 1
+        store = self._instructions[index]
+        if store.opname not in ("STORE_FAST", "STORE_FAST_LOAD_FAST"):
+            return None
+        if self._instructions[index + 1].opname.startswith("STORE"):  # as in a, b = ...
+            return None
+        return str(store.argval[0] if isinstance(store.argval, tuple) else store.argval)
 
 
 def _loads(instruction: dis.Instruction, variable: str) -> bool:

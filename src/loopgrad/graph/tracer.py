@@ -24,8 +24,8 @@ from typing import Any, NoReturn, Self
 import numpy as np
 
 from loopgrad.graph.source import (
+    NeedsDigits,
     NeedsValues,
-    NoSuchAttribute,
     TracingError,
     catches_errors,
     is_users,
@@ -340,6 +340,16 @@ class Tracer(metaclass=_HidesMethods):
         return math.prod(self.shape)
 
     @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    device = "cpu"
+
+    @property
     def T(self) -> Any:
         return HANDLERS[np.transpose](self)
 
@@ -569,8 +579,8 @@ class Tracer(metaclass=_HidesMethods):
         if self.interpreter.open and not is_only_shown(asker):
             raise tracing_error(
                 "text made from a traced value, other than for print or a log, needs a plain value, which a "
-                "step, jit and vmap lack; return the value and format it outside",
-                NeedsValues,
+                "step, jit and vmap lack; print it directly, or return the value and format it outside",
+                NeedsDigits,
             )
         return f"Tracer({self.dtype}[{', '.join(map(str, self.shape))}])"
 
@@ -635,22 +645,28 @@ def _needs_plain(x: Tracer, what: str, instead: str) -> Exception:
     return tracing_error(f"{what} would drop the gradient of a traced value; {instead}")
 
 
-def _unsupported(name: str, kind: type[TracingError] = TracingError) -> TracingError:
+def _unsupported(name: str) -> TracingError:
     """The refusal for a function that has no handler."""
     if (called := library_call()) is not None:
         name = f"{called} calls {name}, which"
     return tracing_error(
-        f"{name} does not take traced values; docs/derivatives.md lists the functions that do", kind
+        f"{name} does not take traced values; docs/derivatives.md lists the functions that do"
     )
 
 
 def _absent(name: str) -> property:
-    """A property that refuses an attribute which arrays have and tracers do not."""
+    """A property for an attribute that arrays have and tracers do not. A method refuses when it is called."""
 
-    def refuse(self: Tracer) -> NoReturn:
-        raise _unsupported(f"the array method or attribute .{name}", NoSuchAttribute)
+    def refuse(*args: object, **kwargs: object) -> NoReturn:
+        raise _unsupported(f"the array method or attribute .{name}")
 
-    return property(refuse)
+    def get(self: Tracer) -> Callable[..., NoReturn]:
+        # A Python number lacks it too, and libraries probe their arguments with hasattr.
+        if self.weak or not is_users(sys._getframe(1)):
+            raise AttributeError(str(_unsupported(f"the array method or attribute .{name}")))
+        return refuse if callable(getattr(np.ndarray, name)) else refuse()
+
+    return property(get)
 
 
 # A __getattr__ would do the same, but slow down every attribute that does exist.

@@ -20,6 +20,7 @@ from typing import Any, Protocol, Self, overload
 from loopgrad import compiler
 from loopgrad.autodiff.hoisting import current_step
 from loopgrad.autodiff.scanning import current_runner
+from loopgrad.graph.source import NeedsDigits, warn
 from loopgrad.graph.tracer import Tracer, is_watched
 from loopgrad.jitted.program import LARGE, Program
 from loopgrad.jitted.retracing import Retracing
@@ -149,6 +150,8 @@ class _Untrusted:
     """The record of a signature whose trace had a blind spot, and so is made anew for each call."""
 
     calls: int = 0
+    needs_digits: bool = False
+    """Whether the function cannot be traced at all, since it may compute with a value's text."""
     last: Guarded | None = None
     """Never run again. It is held so that the next trace finds its machine code still in memory."""
 
@@ -165,11 +168,7 @@ def _no_program(args: Args, kwargs: Kwargs) -> object:
 
 
 class Jitted:
-    """A function under ``jit``. Call it as you would the function.
-
-    Attributes:
-        traces: How many times the function has been traced into a program.
-    """
+    """A function under ``jit``. Call it as you would the function."""
 
     _watched = ("__wrapped__",)  # all that matters of it to a traced function that calls it
     _kind: type[Guarded] = Program
@@ -177,13 +176,18 @@ class Jitted:
 
     def __init__(self, f: Function, static: frozenset[int | str]) -> None:
         functools.update_wrapper(self, f, updated=())
-        self.traces = 0
+        self._traces = 0
         self._static = static
         # Each use of these is atomic, so a race between threads only costs a second trace.
         self._programs: dict[Hashable, list[Guarded] | _Untrusted] = {}
         self._latest: Callable[[Args, Kwargs], Any] = _no_program
         self._retracing = Retracing(getattr(f, "__name__", type(f).__name__))
         _follow_autoreload()
+
+    @property
+    def traces(self) -> int:
+        """How many times the function has been traced into a program."""
+        return self._traces
 
     def __call__(self, /, *args: PyTree, **kwargs: PyTree) -> PyTree:
         if current_runner() or _jitting() or current_step() or is_watched():
@@ -221,26 +225,35 @@ class Jitted:
         if Tracer in map(type, call.leaves()):
             return self._without_program(args, kwargs)
         entry = self._programs.get(call.key, [])
+        if isinstance(entry, _Untrusted) and entry.needs_digits:
+            return self._without_program(args, kwargs)
         known = entry if isinstance(entry, list) else []
         for program in known:
             if program.run is not self._latest:
                 result = self._run(program, args, kwargs)
                 if result is not MISSING:
                     self._keep(call, program, known)
-                    self._latest = program.run
-                    self._retracing.reused()
+                    if self._retracing.reused():
+                        self._latest = program.run
                     return result
 
         compiler.get_ready()
         untrusted = entry if isinstance(entry, _Untrusted) else _Untrusted()
-        is_watched_now = untrusted.is_due_for_watching()
-        traced = (trace if is_watched_now else trace_unwatched)(self.__wrapped__, call)
+        needs_watching = untrusted.is_due_for_watching()
+        try:
+            traced = (trace if needs_watching else trace_unwatched)(self.__wrapped__, call)
+        except NeedsDigits as error:
+            if self._kind is not Program:  # another framework needs a graph
+                raise
+            warn(f"{self!r} is not compiled, and runs as the plain function: {error}")
+            self._remember(call, _Untrusted(needs_digits=True))
+            return self._without_program(args, kwargs)
         if traced.is_nested():
             return self._without_program(args, kwargs)
         program = self._kind(traced, call)
-        self.traces += 1
+        self._traces += 1
         self._latest = _no_program  # so that the next call comes here, and a reuse is counted
-        if is_watched_now and traced.blind_spot is None:
+        if needs_watching and traced.blind_spot is None:
             self._keep(call, program, known)
             self._retracing.traced(call, known[0].reads if known else [])
         else:

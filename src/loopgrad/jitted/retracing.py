@@ -10,22 +10,27 @@ from loopgrad.graph.source import warn
 from loopgrad.jitted.signature import STATIC, Tree
 from loopgrad.outside.reads import Kind, Read
 
-MOST_TRACES_IN_A_ROW = 5
+MOST_TRACES = 5  # for one cause, with little reuse between them
+ENOUGH_REUSES = 3  # calls in a row that find their program, after which tracing is not what takes the time
 MOST_NEW_SHAPES_IN_A_ROW = 32  # more, since batches of a few lengths soon stop being new
+_MOST_REMEMBERED = 1024  # keys of static arguments
 
 
 class Retracing:
-    """Counts the traces that one jitted function makes with no reuse of a program between them."""
+    """Counts the traces of one jitted function, by their cause."""
 
     def __init__(self, name: str) -> None:
         self._name = name
-        self._in_a_row = 0
-        self._last_statics: list[Hashable] = []
+        self._for_changes = self._for_statics = self._in_a_row = self._reuses = 0
+        self._known_statics: set[Hashable] = set()
         self._has_warned = False
 
-    def reused(self) -> None:
-        """Note that a call found its program."""
-        self._in_a_row = 0
+    def reused(self) -> bool:
+        """Note that a call found its program. Returns whether later ones need no counting."""
+        self._in_a_row, self._reuses = 0, self._reuses + 1
+        if self._reuses >= ENOUGH_REUSES:
+            self._for_changes = self._for_statics = 0
+        return self._reuses >= ENOUGH_REUSES
 
     def blind(self, blind_spot: str) -> None:
         """Note that a call was traced because the watcher could not follow the function."""
@@ -36,23 +41,26 @@ class Retracing:
 
     def traced(self, call: Tree, outdated: Sequence[Read]) -> None:
         """Note that a call was traced. ``outdated`` has the reads of the last program for such arguments."""
-        self._in_a_row += 1
-        statics = [tree for tree in call.walk() if tree.kind is STATIC]
-        new = [tree.value for tree in statics if tree.key not in self._last_statics]
-        self._last_statics = [tree.key for tree in statics]
-        if self._has_warned or self._in_a_row < MOST_TRACES_IN_A_ROW:
+        if self._has_warned:
             return
-        changed = [
-            read for read in outdated if read.look.kind is not Kind.APPENDED and not read.is_unchanged()
-        ]
-        if changed:
+        self._in_a_row, self._reuses = self._in_a_row + 1, 0
+        new = [tree for tree in call.walk() if tree.kind is STATIC and tree.key not in self._known_statics]
+        if len(self._known_statics) < _MOST_REMEMBERED:
+            self._known_statics.update(tree.key for tree in new)
+        self._for_changes += bool(outdated)
+        self._for_statics += bool(new)
+
+        if outdated and self._for_changes >= MOST_TRACES:
+            checked = (read for read in outdated if read.look.kind is not Kind.APPENDED)
+            name = next((read.name for read in checked if not read.is_unchanged()), "something outside it")
             self._warn(
-                f"{changed[0].name} keeps changing, and the function may read it",
-                "Pass what changes as an argument; if the function does not need it, keep it elsewhere",
+                f"{name} keeps changing, and the function may read it",
+                "Pass what changes as an argument. If the function does not need it, hand helpers the values "
+                "that they use, and not the whole object or dict",
             )
-        elif new:
+        elif new and self._for_statics >= MOST_TRACES:
             self._warn(
-                f"a static argument, a {type(new[0]).__name__}, is another each time",
+                f"a static argument, a {type(new[0].value).__name__}, is another each time",
                 "Make it once and reuse it, or pass its numbers and arrays in a dict or tuple",
             )
         elif self._in_a_row >= MOST_NEW_SHAPES_IN_A_ROW:

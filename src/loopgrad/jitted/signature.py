@@ -20,7 +20,7 @@ from loopgrad.graph.core import Value
 from loopgrad.graph.numpy_api.operands import operand, ordinary
 from loopgrad.graph.tracer import Tracer
 from loopgrad.nn.layer import Layer
-from loopgrad.outside import MISSING, Source
+from loopgrad.outside import MISSING, Root, Source
 from loopgrad.outside.objects import instance_attributes
 from loopgrad.outside.snapshots import is_atom
 from loopgrad.outside.trust import can_be_changed, unknown_base
@@ -134,11 +134,17 @@ class Tree:
         """The run-time values."""
         return [tree.value for tree in self.walk() if tree.kind is VALUE]
 
-    def statics(self) -> list[tuple[object, str]]:
-        """Every object that a function of this pytree can get from it, bar the run-time values, with a name.
+    def roots(self) -> list[Root]:
+        """For the tree of a call, every object that the function gets, bar the run-time values."""
+        arguments = [child for part in self.children for child in part.children]
+        roots = [Root(x.value, _name_of(x.value), is_argument=True) for x in arguments if x.kind is STATIC]
+        for argument in arguments:
+            if argument.kind is not STATIC:
+                roots += [Root(x, _name_of(x)) for x in argument._static_parts()]
+        return [root for root in roots if not is_atom(root.value)]
 
-        The watcher starts from these.
-        """
+    def _static_parts(self) -> list[object]:
+        """The static leaves of this pytree, and the classes, keys and fixed fields of its containers."""
         found: list[object] = []
         for tree in self.walk():
             if tree.kind is STATIC:
@@ -150,8 +156,7 @@ class Tree:
             elif tree.kind is not VALUE and tree.labels is not None:
                 node = optree.tree_flatten_one_level(tree.value, namespace=pytree.NAMESPACE)
                 found += [tree.kind, node.metadata]
-        named = [(x, x.__name__ if isinstance(x, type) else f"<{type(x).__name__}>") for x in found]
-        return [(x, name) for x, name in named if not is_atom(x)]
+        return found
 
     def filled(self, values: Iterator[Value]) -> PyTree:
         """The same pytree, with the next of ``values`` in the place of each run-time value."""
@@ -243,6 +248,11 @@ class Tree:
         fields = _dict_expression(source, names, [*items, *map(constant, self.labels.values())])
         source.lines.append(f"{constant(object.__setattr__)}({layer}, '__dict__', {fields})")
         return layer
+
+
+def _name_of(x: object) -> str:
+    """What messages call a static argument, or a part of one."""
+    return x.__name__ if isinstance(x, type) else f"<{type(x).__name__}>"
 
 
 def _type_key(x: Value) -> Hashable:

@@ -65,7 +65,7 @@ class Traced:
 
 def trace(f: Callable[..., PyTree], call: Tree) -> Traced:
     """Trace ``f`` under the watcher, and refuse it if it would not do the same again."""
-    roots = [(f, getattr(f, "__name__", "f")), *call.statics()]
+    roots = [outside.Root(f, getattr(f, "__name__", "f")), *call.roots()]
     traced, watch = outside.trace_repeatably(partial(_trace_once, f, call), roots, outside.JITTED)
     traced.blind_spot = watch.blind_spot
     if watch.blind_spot is None:
@@ -88,13 +88,14 @@ def _trace_once(f: Callable[..., PyTree], call: Tree, watch: outside.Watch | Non
         before = _layout(args, kwargs)
 
         run = partial(call_user, f, *args, **kwargs)
-        token = tracing.set(whole)
+        outer = tracing.get()
         try:
+            tracing.set(whole)
             result = Tree(run() if watch is None else watch.run(run))
         except (TypeError, ValueError, IndexError) as error:
             raise _with_advice(error) from None
         finally:
-            tracing.reset(token)
+            tracing.set(outer)
 
         is_rebound = any(x.interpreter is not whole or x.node is not node for x, node in zip(given, inputs))
         if is_rebound or before != _layout(args, kwargs):

@@ -132,13 +132,15 @@ class Optimizer(ABC):
         weights = [as_weight(leaf) for leaf in leaves]
         gradients = matching_leaves(grads, structure, weights)
         trace = tracing.get()
-        if trace is None and Tracer not in map(type, weights + gradients):
+        in_step = current_step()
+        may_change = in_step is None or self._made_in == in_step.level
+        if trace is None and may_change and Tracer not in map(type, weights + gradients):
             results = self._step_eagerly(weights, gradients)
-        elif trace is not None and self._made_in == (current_step() or trace).level:
+        elif trace is not None and self._made_in == (in_step or trace).level:
             self._prepare(weights)
             results, self._averages = self._updated(self._next_factors(), weights, gradients, self._averages)
             self._steps += 1
-        elif trace is not None and not current_step() and self._outlives(trace):
+        elif trace is not None and in_step is None and self._outlives(trace):
             state = trace.states.get(id(self))
             if not isinstance(state, _StateInProgram):
                 state = trace.states[id(self)] = _StateInProgram(self, trace, weights)

@@ -23,11 +23,12 @@ from loopgrad.outside.guards import Source, require_unchanged
 from loopgrad.outside.lookalike import trace_step_repeatably
 from loopgrad.outside.repeatable import JITTED, trace_repeatably
 from loopgrad.outside.snapshots import MISSING
-from loopgrad.outside.watching import Watch, current
+from loopgrad.outside.watching import Root, Watch, current
 
 __all__ = [
     "JITTED",
     "MISSING",
+    "Root",
     "Source",
     "Watch",
     "current",

@@ -7,6 +7,7 @@ list, and ``np.exp(table)`` every number of an array. ``reach`` takes these look
 import collections
 import contextvars
 import gc
+import operator
 import weakref
 from collections.abc import Iterable, Iterator
 from types import FunctionType, GeneratorType, MappingProxyType
@@ -17,7 +18,7 @@ import numpy as np
 from loopgrad.outside.hidden_state import has_hidden_state
 from loopgrad.outside.reads import LINK, Kind, Look, cached_results
 from loopgrad.outside.snapshots import Entries, is_atom
-from loopgrad.outside.trust import CACHED_FUNCTION, DICT_VIEWS, is_a, is_pure
+from loopgrad.outside.trust import CACHED_FUNCTION, DICT_VIEWS, is_a, is_in_its_module, is_pure
 
 FEW = 16  # entries of a container that are each checked by a look of their own
 COLLECTIONS = (list, tuple, set, frozenset, collections.deque)
@@ -37,6 +38,8 @@ def looks_into(x: Any) -> list[Look]:
             return _looks_into_collection(x)
     if is_a(x, (MappingProxyType, *DICT_VIEWS)):
         return _links(gc.get_referents(x))
+    if is_a(x, (operator.itemgetter, operator.methodcaller)):
+        return _links(held for held in gc.get_referents(x) if not is_a(held, type))
     if is_a(x, slice):
         return _links([x.start, x.stop, x.step])
     if is_a(x, np.ufunc):  # np.frompyfunc makes one round a Python function
@@ -45,7 +48,7 @@ def looks_into(x: Any) -> list[Look]:
         return [Look(Kind.OBJECT, "attempt({0}.get)")]
     if is_a(x, weakref.ref):
         return [Look(Kind.OBJECT, "{0}()")]
-    if type(x) is CACHED_FUNCTION and not is_pure(getattr(x, "__module__", None)):
+    if type(x) is CACHED_FUNCTION and not (is_pure(getattr(x, "__module__", None)) and is_in_its_module(x)):
         state = Look(Kind.STATE, "({0}.cache_info()[1:], Entries(cached_results({0})))")
         return [state, *_links(cached_results(x), suffix="()")]
     if has_hidden_state(x):

@@ -32,7 +32,7 @@ class Listener(Protocol):
     def builtin_called(self, function: Any) -> None:
         """The user's code is about to call a compiled function."""
 
-    def output_returned(self, name: str, value: object) -> None:
+    def output_returned(self, frame: FrameType, value: object) -> None:
         """A function for logging, printing or importing has handed ``value`` back to the user's code."""
 
     def world_reached(self, name: str) -> None:
@@ -93,9 +93,9 @@ class Hook:
     def run(self, f: Callable[[], Result], if_unheard: Callable[[], None]) -> Result:
         """``f()`` under the hook. ``if_unheard`` is called first where Python calls no hook, as in pdb."""
         hook, was_collecting = self._as_function(), gc.isenabled()
-        gc.disable()  # a collection runs callbacks and finalizers that are not the function's
-        sys.setprofile(hook)
         try:
+            gc.disable()  # a collection runs callbacks and finalizers that are not the function's
+            sys.setprofile(hook)
             if not self._is_heard():
                 if_unheard()
             result = f()
@@ -182,7 +182,7 @@ class Hook:
             self._muted.pop()
             is_output = silence.until == "return" and self._role(frame) is _Role.OUTPUT
             if is_output and arg is not None and self._serves_user(frame.f_back):
-                self._listener.output_returned(frame.f_code.co_qualname, arg)
+                self._listener.output_returned(frame, arg)
         elif event == "call" and self._is_expected(frame):
             # A progress bar runs the user's generator. A log handler, which nothing leads to, stays muted.
             self._tell(frame)

@@ -26,8 +26,8 @@ from loopgrad.outside.reads import LINK, Kind, Read
 from loopgrad.outside.repeatable import STEP, Traced, trace_repeatably
 from loopgrad.outside.snapshots import MISSING, NUMBERS, Contents, is_atom
 from loopgrad.outside.trust import is_a
+from loopgrad.outside.watching import Root
 
-MOST_READS = 5000  # past which writing the check would take longer than watching does
 MOST_CODES, MOST_CHECKS_OF_A_CODE = 256, 8
 
 Check = Callable[[object, Callable[[np.ndarray], object]], list[object]]
@@ -50,7 +50,7 @@ def trace_step_repeatably(step: object, trace: Callable[[], Traced]) -> Traced:
                 return first
             break
 
-    traced, watch = trace_repeatably(lambda watch: watch.run(trace), [(step, "step")], STEP, first)
+    traced, watch = trace_repeatably(lambda watch: watch.run(trace), [Root(step, "step")], STEP, first)
     if first is None and not watch.changes() and (new := _lookalike_check(watch.reach, step)):
         # Each call on the dict is atomic, and a race only costs one more watch.
         _checks[code] = [new, *_checks.pop(code, ())][:MOST_CHECKS_OF_A_CODE]
@@ -62,49 +62,70 @@ def trace_step_repeatably(step: object, trace: Callable[[], Traced]) -> Traced:
 def _lookalike_check(reach: Reach, step: object) -> Check | None:
     """The check for steps like ``step``, whose watch found ``reach``. None if each must be watched itself."""
     reach.enter_all(until_blind=True)  # another step may take a branch that this one did not
-    if reach.blind_spot or reach.absent or len(reach.reads) > MOST_READS:
+    if reach.blind_spot or reach.absent:
         return None
     if any(_may_draw_unseen(read.value) for read in reach.first.values()):
         return None
+    return _CheckWriter(reach, step).finish()
 
-    source = Source()
-    source.require(f"type(step) is {source.constant(type(step))}")
-    linked = {read.holder for read in reach.reads if read.look.expression == LINK}
-    names: dict[Read, str] = {}  # the variable that holds each read's counterpart for the new step
-    values: list[str] = []
-    for read in reach.reads:
-        x, kind = read.value, read.look.kind
-        if read.holder is None:
-            names[read] = "step" if x is step else source.constant(x)
-            continue
-        now = read.look.expression.format(names[read.holder], source.constant(read.look.key))
-        first = reach.first.get(id(x), read)
-        if kind is Kind.STRUCTURE:
-            source.require(f"{now} == {source.constant(x)}")
-        elif kind is Kind.ENTRIES:
-            values.append(entries := source.variable(now))
-            source.require(f"{entries}.others == {source.constant(x.others)}")
-        elif kind is Kind.CONTENTS:
-            if reach.has_users_code:  # ours never writes into an outside array
-                values.append(f"snapshot({now})")
-        elif kind is not Kind.OBJECT:
-            values.append(now)
-        elif first is not read and type(x) is not Tracer:  # it was followed once, so it must be one object
-            source.require(f"{now} is {names[first]}")
-        elif _may_differ(x) and read not in linked:
-            names[read] = source.variable(now)
-            source.require(f"type({names[read]}) is {source.constant(type(x))}")
-            if is_a(x, NUMBERS):
-                values.append(names[read])
-        else:
-            names[read], then = source.variable(now), source.constant(x)
-            source.require(f"{names[read]} is {then} or same({names[read]}, {then})")
-    for read, name in names.items():
-        if is_a(read.value, FunctionType) and read.value.__code__ in reach.entered:
-            source.require(f"{name}.__globals__ is {source.constant(read.value.__globals__)}")
-    source.lines.append(f"return [{', '.join(values)}]")
-    source.catch_errors()
-    return source.function("step, snapshot")
+
+class _CheckWriter:
+    """Writes a ``Check``: the reads of a watched step, taken again from another step."""
+
+    def __init__(self, reach: Reach, step: object) -> None:
+        self._reach, self._source = reach, Source()
+        self._names: dict[Read, str] = {}  # the variable that holds each read's counterpart for the new step
+        self._compared: list[str] = []  # what must be the same after the trace as before it
+        # An object that holds others out of reach of any expression cannot be exchanged for another.
+        self._fixed = {read.holder for read in reach.reads if read.look.expression == LINK}
+        self._source.require(f"type(step) is {self._source.constant(type(step))}")
+        for read in reach.reads:
+            if read.holder is None:
+                self._names[read] = "step" if read.value is step else self._source.constant(read.value)
+                continue
+            now = read.look.expression.format(self._names[read.holder], self._source.constant(read.look.key))
+            if read.look.kind is Kind.OBJECT:
+                self._write_object(read, now)
+            else:
+                self._write_description(read, now)
+
+    def _write_object(self, read: Read, now: str) -> None:
+        """Require that the expression ``now`` gives the object that ``read`` gave, or one as harmless."""
+        x, source = read.value, self._source
+        first = self._reach.first.get(id(x), read)
+        if first is not read and type(x) is not Tracer:  # it was followed only once, so it must be one object
+            source.require(f"{now} is {self._names[first]}")
+            return
+        name = self._names[read] = source.variable(now)
+        if not _may_differ(x) or read in self._fixed:
+            source.require(f"{name} is {source.constant(x)} or same({name}, {source.constant(x)})")
+            return
+        source.require(f"type({name}) is {source.constant(type(x))}")
+        if is_a(x, NUMBERS):
+            self._compared.append(name)
+
+    def _write_description(self, read: Read, now: str) -> None:
+        """Handle a read that describes its holder, such as a dict's keys or an array's contents."""
+        kind, source = read.look.kind, self._source
+        if kind is Kind.STRUCTURE:  # other keys or more entries could lead anywhere
+            source.require(f"{now} == {source.constant(read.value)}")
+        elif kind is Kind.ENTRIES:  # plain data may differ, but all else must be where it was
+            entries = source.variable(now)
+            source.require(f"{entries}.others == {source.constant(read.value.others)}")
+            self._compared.append(entries)
+        elif kind is not Kind.CONTENTS:
+            self._compared.append(now)
+        elif self._reach.has_users_code:  # ours never writes into an outside array
+            self._compared.append(f"snapshot({now})")
+
+    def finish(self) -> Check:
+        source = self._source
+        for read, name in self._names.items():
+            if is_a(read.value, FunctionType) and read.value.__code__ in self._reach.entered:
+                source.require(f"{name}.__globals__ is {source.constant(read.value.__globals__)}")
+        source.lines.append(f"return [{', '.join(self._compared)}]")
+        source.catch_errors()
+        return source.function("step, snapshot")
 
 
 def _may_draw_unseen(x: Any) -> bool:

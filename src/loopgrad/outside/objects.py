@@ -7,13 +7,16 @@ Where the path ends, the object *escapes*, which means that any code may now hol
 - of any other object, the attributes are read that some code names without saying of which object
   (the *loose* paths), whether that code has run already or runs later;
 - an object that the allow-lists in ``trust`` do not cover is recorded as a blind spot.
+
+An object that only becomes a method's ``self`` is *lent*, and does not escape: that method's own paths say
+what is read of it. So ``cell.step(x)`` somewhere does not make a trainer's ``self.step`` count as read.
 """
 
 import io
 import operator
 import sys
 import threading
-from collections import defaultdict
+from collections import OrderedDict, defaultdict
 from collections.abc import Iterable, Mapping
 from types import (
     BuiltinFunctionType,
@@ -34,7 +37,7 @@ import numpy as np
 from loopgrad.graph.tracer import Tracer
 from loopgrad.outside import trust
 from loopgrad.outside.contents import COLLECTIONS, ENTRY, looks_into
-from loopgrad.outside.paths import ANY_ATTRIBUTE, ANY_NAME, READS_ANY_OBJECT, Path, Step, Via, tails
+from loopgrad.outside.paths import ANY_ATTRIBUTE, ANY_NAME, LENT, READS_ANY_OBJECT, Path, Step, Via, tails
 from loopgrad.outside.reads import LINK, Kind, Look, Read, attempt, look_at
 from loopgrad.outside.snapshots import MISSING, is_atom, same
 from loopgrad.outside.trust import is_a, package
@@ -42,6 +45,7 @@ from loopgrad.outside.trust import is_a, package
 MOST_READS = 200_000
 _ATTRIBUTE = "getattr({0}, {1}, MISSING)"
 _OWN_ATTRIBUTE = "{0}.__dict__.get({1}, MISSING)"
+_TYPE = Look(Kind.OBJECT, "type({0})", suffix=".__class__")
 _WRAPPED = ("__self__", "__func__", "__wrapped__", "func", "args", "keywords", "fget", "fset", "fdel")
 """The attributes through which a method, a property or a decorator calls something else."""
 _READ_BY_NUMPY = ("shape", "ndim", "size", "dtype", "__array_interface__")
@@ -70,6 +74,9 @@ class Objects:
         Python or NumPy may call one that no code names, as ``__getitem__``. It is read once it runs."""
         self.generators: dict[int, Read] = {}
         """The Python generators that have escaped, by the id of their frames."""
+        self.lent: list[Read] = []
+        self.named_classes: set[type] = set()
+        """The classes that code holds itself, and so may call, as opposed to those of its objects."""
         self._taken: dict[tuple[int, str, object], Read] = {}
         self._waiting: list[tuple[Read, Path]] = []
         self._followed: set[tuple[int, Path]] = set()
@@ -104,15 +111,24 @@ class Objects:
         """Queue paths that may start at any object that escapes, now or later."""
         for path in paths:
             name = ANY_NAME if path[0].key == "__dict__" else path[0].key
+            if name == "__self__":  # which gets the object back out of a bound method
+                self.release_lent()
             if path not in self._loose[name]:
                 self._loose[name].add(path)
                 self._waiting += [(read, path) for read in self._having[name]]
 
-    def rely_on(self, place: object, rest: Path) -> None:
-        """Note that ``rest`` is followed from what a place holds now. ``place`` is a name or an object's id.
+    def release_lent(self) -> None:
+        """Let all lent objects escape, now and later, since their uses can no longer be told apart."""
+        self._loose.setdefault("__self__", set())
+        self._waiting += [(read, ()) for read in self.lent]
 
-        The function might put another object there for a while and then restore it, which leaves no change
-        to be seen. So once some code may assign to that place, ``rest`` becomes loose as well.
+    def rely_on(self, place: object, rest: Path) -> None:
+        """Note that the path ``rest`` was followed only from the object that a place holds at present.
+
+        ``place`` is the name of a variable or attribute, or the id of a container. Take ``stack[0].scale``:
+        the function might put another object at ``stack[0]``, read its ``scale``, and put the first one back,
+        which leaves no change to be seen. So if any code may assign to that place (``unsettle``), ``.scale``
+        is read from every object that escapes.
         """
         if rest and place in self._unsettled:
             self.loosen(tails(rest))
@@ -143,6 +159,8 @@ class Objects:
                 self._waiting.clear()
                 return
             x = read.value
+            if not path and is_a(x, type) and read.holder is not None and read.look is not _TYPE:
+                self.named_classes.add(x)
             if id(x) not in self.first or (id(x), path) in self._followed or type(x) is Tracer:
                 continue
             self._followed.add((id(x), path))
@@ -162,14 +180,16 @@ class Objects:
         x, (via, key), rest = read.value, path[0], path[1:]
         if via is Via.IDENTITY:
             return True
+        if via is Via.LEND:
+            return self._lend(read)
         if via is Via.LENGTH and type(x) in (dict, np.ndarray, *COLLECTIONS):
             self.take(read, Look(Kind.STATE, "len({0})"))
             return True
-        if type(x) is dict and key == "get" and rest and rest[0].via is Via.CALL_WITH:
+        if type(x) in (dict, OrderedDict) and key == "get" and rest and rest[0].via is Via.CALL_WITH:
             self.add(self.take(read, Look(Kind.OBJECT, ENTRY, rest[0].key, f"[{rest[0].key!r}]")))
             self.loosen(tails(rest))
             return True
-        if via is Via.ITEM and type(x) is dict:
+        if via is Via.ITEM and type(x) in (dict, OrderedDict):
             return self._go_on(read, Look(Kind.OBJECT, ENTRY, key, f"[{key!r}]"), rest)
         if via is Via.ITEM and type(x) in (list, tuple) and type(key) is int and -len(x) <= key < len(x):
             return self._go_on(read, Look(Kind.OBJECT, "{0}[{1}]", key, f"[{key}]"), rest)
@@ -193,10 +213,14 @@ class Objects:
         self.add(read, rest)
         self.rely_on(look.key, rest)
         self.rely_on(id(holder.value), rest)
-        return read.value is not MISSING or type(holder.value) is dict
+        return read.value is not MISSING or type(holder.value) in (dict, OrderedDict)
 
     def _attribute(self, read: Read, key: str, rest: Path) -> bool:
-        """The step to the attribute ``key``. Returns as ``_step`` does."""
+        """Take the step to the attribute ``key``, as Python would look it up. Returns as ``_step`` does.
+
+        A stored value is read with one ``getattr``, and ``rest`` goes on from it. For a method or a property,
+        the function is read from the class, and what it reads in turn is found when it runs.
+        """
         x, kind = read.value, type(read.value)
         attribute = Look(Kind.OBJECT, _ATTRIBUTE, key, f".{key}")
         if is_a(x, (io.IOBase, *trust.LOCKS)):
@@ -227,7 +251,25 @@ class Objects:
                 )
         if is_a(member, MemberDescriptorType) or (is_a(x, type) and is_a(own, trust.BUILT_IN_METHODS)):
             self._follow_built_in_member(read, attribute, member)
-        return False
+        if not _is_python_method(member) or own is not MISSING or is_a(x, type):
+            return False
+        self.add(read, LENT)
+        self.loosen(tails(rest))
+        return True
+
+    def _lend(self, read: Read) -> bool:
+        """Account for an object that is handed to Python functions alone. False if it must escape instead."""
+        kind = type(read.value)
+        is_ordinary = all(
+            trust.can_be_changed(cls) and not trust.is_trusted(cls.__module__) for cls in kind.__mro__[:-1]
+        )
+        if not is_ordinary or trust.unknown_base(kind) or "__self__" in self._loose:
+            return False
+        if not is_a(_member(kind, "__getattribute__"), trust.BUILT_IN_METHODS):
+            return False
+        self.lent.append(read)
+        self.add(self.take(read, _TYPE))
+        return True
 
     def _follow_built_in_member(self, read: Read, attribute: Look, member: object) -> None:
         """Follow a slot behind a ``__getattribute__``, or a built-in class's method such as ``now``."""
@@ -240,17 +282,18 @@ class Objects:
         """Follow each attribute of an object, since code computes the name that it reads."""
         x = read.value
         module = x.__name__ if is_a(x, ModuleType) else (x if is_a(x, type) else type(x)).__module__
-        if package(module) in self.foreign or _listed_attributes(x) is not None:
+        if package(module) in self.foreign:  # its package holds a blind spot already
             return
-        if self.blind_spot and is_a(x, ModuleType | type):  # too late to be complete, and it would be slow
+        if self.blind_spot and is_a(x, ModuleType | type):  # the trace will not be kept, and this is slow
             return
-        self.unsettle(id(x))
-        if is_a(x, ModuleType) and trust.is_pure(module):
-            # All of NumPy is pure, except for the methods of the generator behind np.random.
-            names = [name for name, member in vars(x).items() if name == "random" or _is_bound(member)]
+        self.unsettle(id(x))  # such code may also assign to any attribute
+        if is_a(x, ModuleType) and trust.is_pure(module) and not module.endswith("random"):
+            names = [name for name in vars(x) if name == "random"]  # all else in it is pure
         else:
             classes = filter(trust.is_users_class, (x if is_a(x, type) else type(x)).__mro__)
-            names = [name for cls in classes for name in vars(cls)] + instance_attributes(x)
+            names = [name for cls in classes for name in vars(cls)]
+            is_ours = _listed_attributes(x) is not None
+            names += [name for name in _visible_attributes(x) if not (is_ours and name.startswith("_"))]
         for name in names:
             if not (isinstance(name, str) and name.startswith("__") and name.endswith("__")):
                 self.add(read, (Step(Via.ATTRIBUTE, name),))
@@ -316,6 +359,7 @@ class Objects:
             self.cannot_follow(what, trust.home_of(function))
 
     def _escape_class(self, read: Read) -> None:
+        """Offer a class's attributes to the loose paths, and list its methods, in case one of them runs."""
         cls = read.value
         self._offer(read, [ANY_NAME, *[name for base in cls.__mro__ for name in vars(base)]])
         if not trust.can_be_changed(cls) or trust.is_trusted(cls.__module__):
@@ -334,37 +378,28 @@ class Objects:
             if codes or not isinstance(name, str):
                 continue
             is_special_method = name.startswith("__") and callable(member) and not is_a(member, type)
-            if is_special_method or (is_read_by_us and not name.startswith("_")):
+            has_defaults = name == "_field_defaults" and bool(member)  # a named tuple's __new__ is not heard
+            if is_special_method or has_defaults or (is_read_by_us and not name.startswith("_")):
                 self.add(read, (Step(Via.ATTRIBUTE, name),))
 
     def _escape_instance(self, read: Read) -> None:
+        """Offer an object's attributes to the loose paths, and follow those that unheard code may read."""
         x, kind = read.value, type(read.value)
-        own = _own_attributes(x)
-        names = {ANY_NAME, *[name for cls in kind.__mro__ for name in vars(cls)]}
-        whole: Iterable[str] = ()
-        if (listed := _listed_attributes(x)) is not None:
-            whole = listed
-        else:
-            names.update(own or ())
-            # NumPy and loopgrad read all of their own objects, and a SimpleNamespace compares itself in C.
-            if is_a(x, SimpleNamespace) or any(trust.is_trusted(cls.__module__) for cls in kind.__mro__):
-                whole = [name for name in instance_attributes(x) if not name.startswith("__")]
-            else:
-                whole = names.intersection(_READ_BY_NUMPY)
-            if is_a(x, ModuleType):
-                if not trust.is_pure(x.__name__):
-                    self.take(read, Look(Kind.STRUCTURE, "len({0}.__dict__)"))
-                    whole = names.intersection(["__getattr__"])
-            elif own or (own is not None and not is_a(x, FunctionType)):
-                self.take(read, Look(Kind.STRUCTURE, "tuple({0}.__dict__)"))
-        if trust.can_be_changed(kind):
-            self.add(self.take(read, Look(Kind.OBJECT, "type({0})", suffix="'s class")))
-        is_plain_builtin = is_a(x, type(np.sum)) or (is_a(x, BuiltinFunctionType) and not _is_bound(x))
-        if (callable(x) or "__get__" in names) and not is_plain_builtin:
-            whole = [*whole, *names.intersection(_WRAPPED)]
-        for name in whole:
-            self.add(read, (Step(Via.ATTRIBUTE, name),))
+        own = _visible_attributes(x)
+        names = {ANY_NAME, *own, *[name for cls in kind.__mro__ for name in vars(cls)]}
         self._offer(read, names)
+        for name in _read_by_unheard_code(x, own, names):
+            is_lent = name == "__self__" and is_a(x, MethodType) and _is_python_method(x.__func__)
+            self.add(read, (Step(Via.ATTRIBUTE, name), *(LENT if is_lent else ())))
+        if trust.can_be_changed(kind):
+            self.add(self.take(read, _TYPE))
+
+        # An attribute that code looked for in vain may be there the next time.
+        if is_a(x, ModuleType | FunctionType):
+            if not trust.is_pure(x.__name__ if is_a(x, ModuleType) else x.__globals__.get("__name__")):
+                self.take(read, Look(Kind.STRUCTURE, "len({0}.__dict__)"))
+        elif _own_attributes(x) is not None and not _is_private_to_us(x):
+            self.take(read, Look(Kind.STRUCTURE, "tuple({0}.__dict__)"))
 
     def _offer(self, read: Read, names: Iterable[str]) -> None:
         """Let the loose paths, of now and of later, start at these attributes of an escaped object."""
@@ -413,6 +448,45 @@ def instance_attributes(x: object) -> list[str]:
     members = [item for cls in type(x).__mro__ if trust.can_be_changed(cls) for item in vars(cls).items()]
     slots = [name for name, member in members if is_a(member, MemberDescriptorType)]
     return [name for name in _own_attributes(x) or () if isinstance(name, str)] + slots
+
+
+def _is_private_to_us(x: object) -> bool:
+    """Whether ``x`` is a part of our training loop, which the user's code never gets hold of."""
+    return _listed_attributes(x) is not None and type(x).__module__.startswith("loopgrad.tasks.")
+
+
+def _visible_attributes(x: object) -> list[str]:
+    """The attributes that ``x`` stores and that the user's code could name."""
+    return [] if _is_private_to_us(x) else instance_attributes(x)
+
+
+def _read_by_unheard_code(x: object, own: list[str], names: set[str]) -> list[str]:
+    """The attributes of ``x`` that Python itself, NumPy or loopgrad may read, with no path to show it.
+
+    ``own`` has the attributes that ``x`` stores, and ``names`` also those of its class.
+    """
+    if (listed := _listed_attributes(x)) is not None:
+        found = list(listed)
+    elif is_a(x, SimpleNamespace) or any(trust.is_trusted(cls.__module__) for cls in type(x).__mro__):
+        # NumPy and loopgrad read all of their own objects, and a SimpleNamespace compares itself in C.
+        found = [name for name in own if not name.startswith("__")]
+    elif is_a(x, ModuleType):
+        found = [name for name in own if name == "__getattr__" and not trust.is_pure(x.__name__)]  # type: ignore[attr-defined]
+    else:
+        found = [name for name in _READ_BY_NUMPY if name in names]
+    is_plain_builtin = is_a(x, type(np.sum)) or (is_a(x, BuiltinFunctionType) and not _is_bound(x))
+    if (callable(x) or "__get__" in names) and not is_plain_builtin:
+        found += [name for name in _WRAPPED if name in names]
+    return found
+
+
+def _is_python_method(member: object) -> bool:
+    """Whether this member of a class hands the object only to Python functions that the hook hears."""
+    if type(member) is property:
+        return all(_is_python_method(f) for f in (member.fget, member.fset, member.fdel) if f is not None)
+    if type(member) in (staticmethod, classmethod):
+        return _is_python_method(member.__func__)  # type: ignore[attr-defined]
+    return type(member) is FunctionType and not trust.is_trusted(member.__globals__.get("__name__"))
 
 
 def _listed_attributes(x: object) -> tuple[str, ...] | None:

@@ -30,6 +30,7 @@ class Via(Enum):
     ITEM = auto()  # x[key], for a literal key
     CALL_WITH = auto()  # x(key, ...), which after the attribute ``get`` is a look-up in a dict
     LENGTH = auto()  # len(x), and nothing else of x
+    LEND = auto()  # x is handed only to Python functions, as their parameter; see Objects._lend
     IDENTITY = auto()  # nothing of x but which object it is, as for the class in isinstance
 
 
@@ -39,6 +40,7 @@ class Step(NamedTuple):
 
 
 Path = tuple[Step, ...]
+LENT: Path = (Step(Via.LEND),)
 ANY_NAME = "*"
 ANY_ATTRIBUTE = Step(Via.ATTRIBUTE, ANY_NAME)
 """An attribute whose name is computed, as in ``getattr(x, name)`` or ``vars(x)``."""
@@ -57,6 +59,9 @@ class Paths:
     """The paths that start at each global or built-in name."""
     variables: defaultdict[str, set[Path]] = field(default_factory=lambda: defaultdict(set))
     """The paths that start at each closed-over variable, and at each parameter that is never reassigned."""
+    unnamed: set[str] = field(default_factory=set)
+    """The parameters whose objects it may use in ways that no path shows: ``*args``, ``**kwargs``, any that
+    it reassigns, and ``self`` if it calls ``super()``."""
     loose: set[Path] = field(default_factory=set)
     """Paths that start at an attribute of an object which the bytecode does not identify."""
     imports: set[tuple[str, int]] = field(default_factory=set)
@@ -76,6 +81,9 @@ def paths_of(code: CodeType, shadowed: frozenset[str] = frozenset()) -> Paths:
     scanner = _Scanner(code, shadowed)
     found = scanner.found
     parameters = set(code.co_varnames[: code.co_argcount + code.co_kwonlyargcount])
+    found.unnamed = set(_parameters(code)) - (parameters - scanner.reassigned)
+    if "super" in code.co_names:
+        found.unnamed.update(code.co_varnames[: min(code.co_argcount, 1)])
     for name in list(found.variables):
         holds_one_object = name in parameters | set(code.co_freevars) and name not in scanner.reassigned
         if not holds_one_object:
@@ -83,6 +91,13 @@ def paths_of(code: CodeType, shadowed: frozenset[str] = frozenset()) -> Paths:
             if name not in code.co_freevars:
                 del found.variables[name]
     return found
+
+
+def _parameters(code: CodeType) -> tuple[str, ...]:
+    """The names of all the parameters, ``*args`` and ``**kwargs`` included."""
+    count = code.co_argcount + code.co_kwonlyargcount
+    count += bool(code.co_flags & inspect.CO_VARARGS) + bool(code.co_flags & inspect.CO_VARKEYWORDS)
+    return code.co_varnames[:count]
 
 
 class _Word(NamedTuple):
@@ -95,13 +110,19 @@ class _Word(NamedTuple):
 _SPELLINGS = {
     "global": ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"),
     "variable": ("LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF"),
-    "attribute": ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM"),
+    "attribute": ("LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM"),
     "literal": ("LOAD_CONST", "LOAD_SMALL_INT"),
+    "constant": ("LOAD_COMMON_CONSTANT",),
+    "none test": (
+        *("POP_JUMP_IF_NONE", "POP_JUMP_FORWARD_IF_NONE", "POP_JUMP_BACKWARD_IF_NONE"),
+        *("POP_JUMP_IF_NOT_NONE", "POP_JUMP_FORWARD_IF_NOT_NONE", "POP_JUMP_BACKWARD_IF_NOT_NONE"),
+    ),
+    "is": ("IS_OP",),
     "subscript": ("BINARY_SUBSCR",),
     "operator": ("BINARY_OP",),
     "contains": ("CONTAINS_OP",),
     "call": ("CALL",),
-    "join": ("BUILD_STRING", "BUILD_TUPLE"),
+    "join": ("BUILD_STRING", "BUILD_TUPLE", "BUILD_LIST"),
     "format": ("FORMAT_SIMPLE", "CONVERT_VALUE"),
     "import": ("IMPORT_NAME",),
     "match class": ("MATCH_CLASS",),
@@ -113,8 +134,9 @@ _SPELLINGS = {
 _KINDS = {opname: kind for kind, opnames in _SPELLINGS.items() for opname in opnames}
 _NO_EFFECT = {"EXTENDED_ARG", "NOP", "PRECALL", "PUSH_NULL", "NOT_TAKEN"}
 _MAKE_CLOSURES = {"LOAD_CLOSURE", "MAKE_CELL"}
+_CONSTANTS = ("literal", "constant")
 _HAS_FORMAT_SPEC = 4  # a flag of FORMAT_VALUE
-_STACK_GROWTH = {"global": 1, "variable": 1, "literal": 1, "attribute": 0, "format": 0}
+_STACK_GROWTH = {"global": 1, "variable": 1, "literal": 1, "constant": 1, "attribute": 0, "format": 0}
 _STACK_GROWTH |= {"subscript": -1, "operator": -1}
 
 
@@ -133,6 +155,10 @@ def _words(code: CodeType) -> list[_Word]:
             words.append(_Word("subscript"))
         elif opname == "FORMAT_VALUE" and not (instruction.arg or 0) & _HAS_FORMAT_SPEC:
             words.append(_Word("format"))
+        elif opname == "BUILD_MAP" and not value:
+            words.append(_Word("constant"))
+        elif opname == "LOAD_SUPER_ATTR":  # it follows a load of self, but is an attribute of a base class
+            words += [_Word("other"), _Word("attribute", value)]
         elif opname in _KINDS:
             words.append(_Word(_KINDS[opname], value))
         elif verbs := re.findall("(LOAD|STORE|DELETE)_FAST", opname):  # some do two, as STORE_FAST_LOAD_FAST
@@ -214,6 +240,8 @@ class _Scanner:
         elif word.kind == "global" and word.value in self._understood and not path:
             if self._understand_call(word.value, end):
                 path = (Step(Via.IDENTITY),)
+        elif after.kind == "none test" or (after.kind in _CONSTANTS and self.words[end + 1].kind == "is"):
+            path += (Step(Via.IDENTITY),)
         elif after.kind == "contains" and _is_key(previous):  # "gain" in config
             path += (Step(Via.ATTRIBUTE, "get"), Step(Via.CALL_WITH, previous.value))
         elif after.kind == "store variable" and self.words[end - 1].kind != "store attribute":
@@ -254,16 +282,18 @@ class _Scanner:
             else:
                 return path, position
 
-    def _call_of(self, position: int) -> int | None:
-        """Where the call is whose whole first argument ends just before ``position``, if that is certain.
+    def _call_of(self, position: int, argument: int = 1) -> int | None:
+        """The position of the call that takes the value just before ``position`` as this argument, or None.
 
-        It counts the values that later words stack on top of that argument. If they might consume it
-        first, as in ``len(a + b)``, or if a word is not known, the answer is None.
+        Python evaluates arguments onto a stack. So this counts the values that later words put on top of
+        ours, until a call takes exactly those, ours, and the arguments before ours. In ``len(a)`` the call
+        comes at once. In ``len(a + b)`` the addition uses ``a`` up first, so the answer is None, as it is at
+        any word whose effect on the stack is not known.
         """
         above = 0
         for index in range(position, len(self.words)):
             word = self.words[index]
-            if word.kind == "call" and word.value == above + 1:
+            if word.kind == "call" and word.value == above + argument:
                 return index
             if word.kind == "call":
                 above -= word.value
@@ -303,8 +333,7 @@ class _Scanner:
         """Whether the literal at ``position`` is the whole second argument of the call at ``call``."""
         if not (_is_key(self.words[position]) and isinstance(self.words[position].value, str)):
             return False
-        has_simple_default = call == position + 2 and self.words[call].value == 3
-        return call == position + 1 or has_simple_default
+        return self._call_of(position + 1, argument=2) == call
 
     def _is_plain_template(self, position: int) -> bool:
         """Whether this is ``"...".format``, with no field such as ``{0.rate}`` that reads an attribute."""
@@ -325,25 +354,22 @@ class _Scanner:
     def _resolve_aliases(self, code: CodeType) -> None:
         """After ``sizes = config.sizes``, turn the path ``sizes["h"]`` into ``config.sizes["h"]``.
 
-        That is done for a local variable with one assignment, if every alias that starts from it comes
-        later. Any other alias just makes its object escape.
+        That is right only if ``sizes`` can hold nothing else. Otherwise ``config.sizes`` just escapes. The
+        aliases are taken last first, so that after ``a = x.a; b = a.b`` the uses of ``b`` reach ``x``.
         """
-        names = [alias.variable for alias in self._aliases]
-        count = code.co_argcount + code.co_kwonlyargcount
-        count += bool(code.co_flags & inspect.CO_VARARGS) + bool(code.co_flags & inspect.CO_VARKEYWORDS)
-        have_other_values = {*code.co_varnames[:count], *code.co_freevars, *self.reassigned}
+        targets = [alias.variable for alias in self._aliases]
+        have_other_values = {*_parameters(code), *code.co_freevars, *self.reassigned}
+        have_other_values.update(name for name in targets if targets.count(name) > 1)
         for index, alias in reversed(list(enumerate(self._aliases))):
-            is_simple = names.count(alias.variable) == 1 and alias.variable not in have_other_values
-            is_simple &= all(
-                other.start != ("variable", alias.variable) for other in self._aliases[: index + 1]
-            )
-            if is_simple:
-                uses = self.found.variables.pop(alias.variable, set()) or {(Step(Via.IDENTITY),)}
-                self._starting_at(alias.start).update(alias.path + use for use in uses)
-            else:
+            # In a loop, as in ``node = node.next``, a variable is used before its assignment.
+            is_used_earlier = any(x.start == ("variable", alias.variable) for x in self._aliases[: index + 1])
+            if alias.variable in have_other_values or is_used_earlier:
                 self._starting_at(alias.start).add(alias.path)
                 self.found.variables[alias.variable].add((Step(Via.IDENTITY),))
                 self.reassigned.add(alias.variable)
+            else:
+                uses = self.found.variables.pop(alias.variable, set()) or {(Step(Via.IDENTITY),)}
+                self._starting_at(alias.start).update(alias.path + use for use in uses)
 
 
 def _is_key(word: _Word) -> bool:

@@ -4,6 +4,7 @@
 through ``objects``, so every read is taken before that code can change its value.
 """
 
+import abc
 import builtins
 import importlib.util
 import sys
@@ -24,8 +25,10 @@ from loopgrad.outside.trust import is_a, package
 
 Namespace = dict[str, Any]
 _REAL_BUILTINS = {name: vars(builtins)[name] for name in UNDERSTOOD_BUILTINS}
+_CONSTRUCTORS = ("__new__", "__init__", "__post_init__")
+_MAKE_ANY_CLASS = frozenset({"type", "__class__", "cls", "replace"})  # as in type(self)()
 _NOT_OPERATORS = frozenset(
-    {"__init__", "__new__", "__post_init__", "__init_subclass__", "__del__", "__repr__", "__str__"}
+    {"__init_subclass__", "__del__", "__repr__", "__str__"}
     | {"__getstate__", "__setstate__", "__reduce__", "__annotate__", "__annotate_func__", "__replace__"}
 )
 
@@ -80,6 +83,11 @@ class Reach(Objects):
         """
         scope = self._scopes.get((id(code), id(namespace))) or self._first_entry(code, namespace)
         self.work()  # so that an argument that comes from a default is known to be old
+        if arguments is None:
+            self.release_lent()
+        else:
+            for name in scope.paths.unnamed:
+                self._release_argument(arguments.get(name))
         for name, paths in scope.paths.variables.items():
             if name in code.co_freevars:
                 continue
@@ -93,31 +101,46 @@ class Reach(Objects):
         self.work()
         return scope.is_followed
 
-    def _new_argument(self, x: object, paths: Iterable[tuple[Step, ...]]) -> None:
-        """Queue the paths from an object that was made during the trace, or from one that is not known.
+    def _release_argument(self, x: object) -> None:
+        """Let an old object escape that a call gets with no name for it, such as one in ``*args``."""
+        held = [x, *x] if type(x) is tuple else [x, *x.values()] if type(x) is dict else [x]
+        for item in held:
+            if id(item) in self.first:
+                self.add(self.first[id(item)])
 
-        A new object needs no check itself, but its class is old, and so may be what it holds.
+    def _new_argument(self, x: object, paths: Iterable[tuple[Step, ...]]) -> None:
+        """Queue the paths from an argument that was made during the trace, or that is MISSING (not known).
+
+        Take ``layer.config.rate`` for a new ``layer``. The layer needs no check, since this run made it.
+        But ``config`` may be an attribute of its class, which is old, so the path is followed from the class.
+        Or it may be an old object that was put into the layer, and has so escaped; ``.rate`` becomes loose.
         """
         for path in paths:
             self.loosen(tails(path if x is MISSING else path[1:]))
             if path and type(x) is not Tracer and trust.is_users_class(type(x)):
                 self.add(self.root(type(x), type(x).__name__), path)
 
-    def _first_entry(self, code: CodeType, namespace: Namespace) -> _Scope:
-        module = str(namespace.get("__name__"))
-        is_standard = trust.is_standard(module)
-        if self.home is None and not is_standard:
-            self.home = package(module)
-        if is_standard and (self.blind_spot or not self.accounts_for(code)):
-            is_followed = False
-        elif package(module) in self.foreign and package(module) != self.home:
-            is_followed = False
+    def _should_follow(self, code: CodeType, module: str) -> bool:
+        """Whether to read the globals of this code. Records a blind spot if its running is one."""
+        if trust.is_standard(module):
+            # What it does for itself is trusted as far as the function is that the user's code called.
+            return not trust.is_pure(module) and self.accounts_for(code) and not self.blind_spot
+        self.home = self.home or package(module)
+        if self.is_foreign(module):
             self.cannot_follow(f"calls {module}.{code.co_qualname}, which uses compiled code")
-        else:
-            is_followed = not trust.is_pure(module)
-        if is_followed and not self.accounts_for(code):
-            self.cannot_follow(f"has compiled code call {code.co_qualname}")
+            return False
+        if not self.accounts_for(code):
+            self.cannot_follow(f"runs {code.co_qualname} by a way that loopgrad cannot follow")
+        return True
 
+    def is_foreign(self, module: object) -> bool:
+        """Whether the module of this name lies in a package, not the user's, that holds a blind spot."""
+        return package(module) in self.foreign and package(module) != self.home
+
+    def _first_entry(self, code: CodeType, namespace: Namespace) -> _Scope:
+        """Queue what is the same for every call of this code: its globals, closure and loose paths."""
+        module = str(namespace.get("__name__"))
+        is_followed = self._should_follow(code, module)
         shadowed = [
             name
             for name, real in _REAL_BUILTINS.items()
@@ -131,6 +154,8 @@ class Reach(Objects):
             self._start_at_globals(scope)
         elif {"np", "random"} <= set(code.co_names):  # a library may fall back on NumPy's global generator
             self.add(self.root(np.random.random.__self__, "np.random"))  # type: ignore[attr-defined]
+        elif module == "abc":  # the answer of isinstance changes when a class is registered
+            self.take(self.root(abc.get_cache_token, "abc's registry"), Look(Kind.STATE, "{0}()"))
         for name in scope.paths.assigned:
             self.unsettle(name)
         for read in self.functions.get(code, ()):
@@ -169,7 +194,7 @@ class Reach(Objects):
         for module in {full, package(full)}:
             if module in sys.modules:
                 entry = Look(Kind.OBJECT, ENTRY, module, module)
-                self.add(self.take(self.root(sys.modules, "sys.modules: "), entry))
+                self.add(self.take(self.root(sys.modules, ""), entry))
             else:
                 self.absent.add(module)
 
@@ -227,21 +252,28 @@ class Reach(Objects):
 
     def _unentered(self) -> list[tuple[CodeType, Namespace]]:
         """The code in reach that could run but has not been entered, with its globals."""
-        for found in list(self.methods.values()):
-            for cls, name in found:
-                is_operator = name.startswith("__") and name not in _NOT_OPERATORS
-                may_be_called = not cls.name.endswith("'s class") and cls.holder is not None
-                if is_operator or (may_be_called and name in ("__init__", "__new__")):
-                    self.add(cls, (Step(Via.ATTRIBUTE, name),))
-        self.work()
+        self._follow_special_methods()
         functions = [
             (code, read.value.__globals__) for code, reads in self.functions.items() for read in reads
         ]
         unentered = []
         for code, namespace in [*functions, *self._inner.items()]:
             module = namespace.get("__name__")
-            is_foreign = package(module) in self.foreign and package(module) != self.home
-            is_skipped = trust.is_pure(module) or trust.is_output(str(module)) or is_foreign
+            is_skipped = trust.is_pure(module) or trust.is_output(str(module)) or self.is_foreign(module)
             if not is_skipped and (id(code), id(namespace)) not in self._scopes:
                 unentered.append((code, namespace))
         return unentered
+
+    def _follow_special_methods(self) -> None:
+        """Reach the methods that Python could call with no name in the code: operators and constructors."""
+        scopes = self._scopes.values()
+        may_make_any = any(_MAKE_ANY_CLASS.intersection(x.code.co_names + x.code.co_varnames) for x in scopes)
+        may_be_made = {base for cls in self.named_classes for base in cls.__mro__}
+        for cls, name in [method for methods in self.methods.values() for method in methods]:
+            if name in _CONSTRUCTORS:
+                may_run = may_make_any or cls.value in may_be_made
+            else:
+                may_run = name.startswith("__") and name not in _NOT_OPERATORS
+            if may_run:
+                self.add(cls, (Step(Via.ATTRIBUTE, name),))
+        self.work()

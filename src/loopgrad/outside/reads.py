@@ -49,14 +49,22 @@ def attempt(f: Callable[..., Any], *args: object) -> Any:
 
 
 def cached_results(function: Any) -> list[object]:
-    """What a function under ``functools.cache`` holds, and so may return without running."""
+    """The results that a function under ``functools.lru_cache`` holds, and so may return without running.
+
+    The cache has no public way to list them, but it must show them to the garbage collector. The list also
+    has the cache's keys and the plain function, which does no harm.
+    """
     _, _, most, count = function.cache_info()
     results: list[object] = []
     for held in gc.get_referents(function):
         if held is vars(function) or is_a(held, type):
             continue
-        is_the_table = type(held) is dict and len(held) == count and most is None
-        results += held.values() if is_the_table else [held]
+        if type(held) is not dict or len(held) != count:
+            results.append(held)
+        elif most is None:  # an unbounded cache's table maps arguments to results
+            results += held.values()
+        elif not any(type(link).__name__ == "_lru_list_elem" for link in held.values()):
+            results.append(held)  # a result, and not a bounded cache's table of links
     return sorted(results, key=id)
 
 

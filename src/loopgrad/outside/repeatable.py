@@ -18,7 +18,7 @@ from loopgrad.graph.tracer import Tracer
 from loopgrad.outside.hidden_state import RANDOM_GENERATORS, is_random_generator
 from loopgrad.outside.reads import Kind, Read
 from loopgrad.outside.trust import is_a
-from loopgrad.outside.watching import Watch
+from loopgrad.outside.watching import Root, Watch
 
 
 class Comparable(Protocol):
@@ -56,7 +56,7 @@ JITTED = Subject(
 
 def trace_repeatably(
     trace: Callable[[Watch], Traced],
-    roots: Sequence[tuple[object, str]],
+    roots: Sequence[Root],
     subject: Subject,
     first: Traced | None = None,
 ) -> tuple[Traced, Watch]:
@@ -64,7 +64,7 @@ def trace_repeatably(
 
     Args:
         trace: Makes one trace, and runs the user's function through the ``run`` of the watch that it gets.
-        roots: The function and the objects that it is given, each with a name.
+        roots: The function and the objects that it is given.
         subject: ``STEP`` or ``JITTED``.
         first: A trace that the caller has just made, and that changed something.
 
@@ -125,7 +125,8 @@ def _generator_among(changes: Sequence[Read]) -> str | None:
     """The name of a random generator whose state is among ``changes``."""
     for change in changes:
         if change.holder is not None and is_random_generator(change.holder.value):
-            return change.holder.name
+            is_global = change.holder.value is np.random.random.__self__  # type: ignore[attr-defined]
+            return "np.random" if is_global else change.holder.name.removesuffix(".__self__")
     return None
 
 

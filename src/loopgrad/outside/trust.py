@@ -159,7 +159,16 @@ def can_be_changed(cls: type) -> bool:
 
 def is_users_class(cls: type) -> bool:
     """Whether this class may change in ways that matter: it is neither built in nor of a pure module."""
-    return can_be_changed(cls) and not is_pure(cls.__module__)
+    if not can_be_changed(cls) or is_trusted(cls.__module__):
+        return False
+    # A class that the standard library made for the user, as by make_dataclass, may bear its module's name.
+    return not (is_pure(cls.__module__) and is_in_its_module(cls))
+
+
+def is_in_its_module(x: object) -> bool:
+    """Whether a class or function is the one that the module which it names has under its name."""
+    module = sys.modules.get(getattr(x, "__module__", ""))
+    return getattr(module, getattr(x, "__name__", ""), None) is x
 
 
 def _is_compiled(cls: type) -> bool:

@@ -11,31 +11,40 @@ import sys
 import threading
 from collections.abc import Callable, Iterable
 from types import CodeType, FrameType, ModuleType
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from loopgrad.outside import trust
 from loopgrad.outside.hidden_state import is_random_generator
 from loopgrad.outside.hook import Hook
-from loopgrad.outside.paths import Step, Via
+from loopgrad.outside.paths import LENT, Step, Via
 from loopgrad.outside.reach import Reach
-from loopgrad.outside.reads import Read
+from loopgrad.outside.reads import Kind, Look, Read
 from loopgrad.outside.trust import is_a, package
 
 Result = TypeVar("Result")
 _UNSEEDED = "a generator with no seed"
 
 
+class Root(NamedTuple):
+    """An object that a watched run starts from."""
+
+    value: object
+    name: str
+    is_argument: bool = False
+    """Whether it is passed straight to a Python function, whose paths then say what is read of it."""
+
+
 class Watch:
     """Watches one run of a function.
 
     Args:
-        roots: The objects that the run starts from, each with its name: the function and its arguments.
+        roots: The objects that the run starts from: the function and its arguments.
         foreign: Packages that an earlier run found to hold a blind spot; see ``Objects.foreign``.
     """
 
-    def __init__(self, roots: Iterable[tuple[object, str]], foreign: Iterable[str] = ()) -> None:
+    def __init__(self, roots: Iterable[Root], foreign: Iterable[str] = ()) -> None:
         self.reach = Reach(foreign)
         self.drawn: str | None = None
         """Where random numbers came from, if no outside object's state shows the draw."""
@@ -75,8 +84,8 @@ class Watch:
         return result
 
     def _start(self) -> None:
-        for x, name in self._roots:
-            self.reach.add(self.reach.root(x, name))
+        for x, name, is_argument in self._roots:
+            self.reach.add(self.reach.root(x, name), LENT if is_argument else ())
         self.reach.work()
 
     def _go_unheard(self) -> None:
@@ -112,8 +121,7 @@ class Watch:
                 return True
             if is_a(x, type | ModuleType):
                 module = str(x.__module__ if is_a(x, type) else x.__name__)
-                is_foreign = package(module) in self.reach.foreign and package(module) != self.reach.home
-                if is_foreign or (trust.is_standard(module) and not trust.is_pure(module)):
+                if self.reach.is_foreign(module) or (trust.is_standard(module) and not trust.is_pure(module)):
                     return True
             holder = holder.holder
         return False
@@ -198,8 +206,15 @@ class _Watches:
             what = f"calls {function.__qualname__}, which may depend on more than its arguments"
             self._each(lambda watch: watch.reach.cannot_follow(what, trust.home_of(function)))
 
-    def output_returned(self, name: str, value: Any) -> None:
-        if is_a(value, ModuleType):
+    def output_returned(self, frame: FrameType, value: Any) -> None:
+        name = frame.f_code.co_qualname
+        if frame.f_code is logging.Logger.isEnabledFor.__code__:  # so common that the guards ask it again
+            logger, asked = (
+                frame.f_locals["self"],
+                Look(Kind.STATE, "{0}.isEnabledFor({1})", frame.f_locals["level"]),
+            )
+            self._each(lambda watch: watch.reach.take(watch.reach.root(logger, logger.name), asked))
+        elif is_a(value, ModuleType):
             self._each(lambda watch: watch.reach.imports(value.__name__, None))
         elif is_a(value, logging.Logger):  # the same one for the same name, so it is an ordinary object
             self._each(lambda watch: watch.reach.add(watch.reach.root(value, f"the logger {value.name!r}")))
