@@ -80,6 +80,12 @@ def test_each_example_stops_by_itself():
     assert_close(lg.jit(lg.grad(lambda ws: lg.vmap(compiled)(ws, ENDS).sum()))(ws), expected[1])
 
 
+def test_one_example_or_none():
+    gradients = lg.vmap(lg.grad(lambda a: newton(lg.while_loop, a)))
+    assert_close(gradients(np.array([4.0])), np.array([lg.grad(lambda a: newton(plain_while, a))(4.0)]))
+    assert gradients(np.zeros(0)).shape == (0,)
+
+
 def test_vmap_inside_vmap():
     ends = np.array([[0.0, 0.0, 0.0], [0.0, 2.0, 0.5]])
     got = lg.vmap(lg.vmap(lambda end: compiled(W, end)))(ends)
@@ -217,6 +223,14 @@ def test_inside_a_step(lengths):
     assert_close(_interpreted(loss, 0.8, xs, lengths), expected(0.8))
 
 
+def test_a_row_of_no_steps_starts_no_endless_loop():
+    def step(h, x):
+        return h + lg.vmap(lambda a: lg.while_loop(lambda y: y < 10, lambda y: 2 * y, a))(x), None
+
+    f = lg.jit(lambda xs, lengths: lg.scan(step, np.zeros(2), xs, lengths=lengths)[0])
+    assert_close(f(np.array([[1.0, 0], [3, 0]]), np.array([2, 0])), np.array([28.0, 0]))
+
+
 def test_rows_with_lengths_may_not_share_a_condition():
     def step(h, x):
         return lg.while_loop(lambda h: np.any(h > 1), lambda h: h / 2, h + x), None
@@ -246,6 +260,16 @@ def test_state_types():
     )
     assert (count, count.dtype, x.dtype, z) == (3, np.int64, np.float32, -1j)
     assert lg.while_loop(lambda x: x > 1, lambda x: x / 2, 5) == 0.625
+
+
+@slow
+def test_gradient_through_a_complex_state():
+    def escape(loop, c):
+        return abs(loop(lambda z: abs(z) < 2, lambda z: z * z + c, c))
+
+    points = np.array([0.5 + 0.5j, 3, 0.2 + 1j])
+    expected = np.array([lg.grad(escape, 1)(plain_while, c) for c in points])
+    assert_close(lg.vmap(lg.grad(lambda c: escape(lg.while_loop, c)))(points), expected)
 
 
 def test_a_singular_point_is_told_from_an_unused_one():

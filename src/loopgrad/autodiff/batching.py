@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from loopgrad.autodiff.control.stopping import borrowed
+from loopgrad.autodiff.control.stopping import borrowed, consts_computed_on
 from loopgrad.autodiff.scan_op import SCAN
 from loopgrad.autodiff.tape import Params
 from loopgrad.autodiff.truncation import run_truncated
@@ -188,9 +188,9 @@ class Batching(Interpreter):
                 named[x.name] = moved(self.stacked(named[x.name]), 0, _examples_axis(x))
         if loop.stops is not None and self.owns(flags := loop.named_operands(args)[loop.stops]):
             starts = np.any(flags.node.stack, axis=tuple(range(1, 1 + len(flags.shape))))
-            for x in loop.consts:  # all that an idle example computes on comes from these
-                if x.name in batched.mapped_inputs:
-                    named[x.name] = borrowed(named[x.name], starts)
+            for name in consts_computed_on(loop):
+                if name in batched.mapped_inputs:
+                    named[name] = borrowed(named[name], starts)
         if loop.masked and not keeps_rows:
             named[LENGTHS] = self.stacked(lengths)[:, 0]
         results = op(*batched.loop.operands(named), **params | {"loop": batched.loop})

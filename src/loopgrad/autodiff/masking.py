@@ -18,6 +18,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from loopgrad.autodiff.control.stopping import borrowed
 from loopgrad.autodiff.derive import argument_axes
 from loopgrad.autodiff.scan_args import by_row
 from loopgrad.autodiff.scan_op import SCAN
@@ -137,8 +138,16 @@ def run_loop(
         return run_truncated(run_loop, operands, loop, truncate, steps=steps, memory=memory)
     _, init, xs = loop.split_inputs(operands)
     spare = first_inputs(init, xs, lengths, loop.reverse) if steps else Spare(init, zeros_for_xs(loop))
+    if type(lengths) is Tracer and _holds_loop_that_stops(loop):  # which might never stop on zeros
+        state, xs = ([borrowed(x, lengths > 0) for x in leaves] for leaves in (spare.state or (), spare.xs))
+        spare = Spare(state, xs)
     unmasked, operands_there = without_lengths(loop, operands, steps, spare)
     return SCAN(*operands_there, loop=unmasked, steps=steps, memory=memory)
+
+
+def _holds_loop_that_stops(loop: Loop) -> bool:
+    inner = [node.params["loop"] for node in loop.flat.nodes if "loop" in node.params]
+    return any(x.stops is not None or _holds_loop_that_stops(x) for x in inner)
 
 
 def zeros_for_xs(loop: Loop) -> list[Value]:

@@ -20,7 +20,7 @@ from typing import NamedTuple
 import numpy as np
 
 from loopgrad.graph import ops
-from loopgrad.graph.core import AxisLabels, Op, Shaped, Value
+from loopgrad.graph.core import AxisLabels, Op, Shaped, Value, ancestors
 from loopgrad.graph.loop import Loop, LoopBuilder, Name, Role
 from loopgrad.graph.numpy_api.operands import broadcast, reshaped
 
@@ -78,6 +78,14 @@ def run_stopping(
     results = scan(*consts, *spare, *state, starts, loop=loop, steps=steps, memory=memory)
     carries, stacks, _ = loop.split_outputs(results)
     return carries[: len(state)], stacks
+
+
+def consts_computed_on(loop: Loop) -> list[Name]:
+    """The consts that an idle example must borrow. It need not copy one that is only looked up and moved."""
+    moving = (ops.GATHER, ops.WHERE, ops.BROADCAST)
+    read = [arg for node in loop.step.nodes if not (node.op.view or node.op in moving) for arg in node.args]
+    computed_on = set(ancestors(read))
+    return [x.name for x in loop.consts if x.node in computed_on]
 
 
 def borrowed(stack: Value, starts: Value) -> Value:

@@ -217,7 +217,7 @@ def _assign(x: Array | Tracer, index: object, value: ArrayLike, add: bool = Fals
     if not _is_writable(x):
         raise tracing_error(
             "an argument, or an array from outside the function or step, cannot be assigned into; "
-            "write x = x.copy() position"
+            "write x = x.copy() first"
         )
     if not x.interpreter.open:
         x.interpreter.refuse()
