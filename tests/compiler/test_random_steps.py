@@ -7,16 +7,22 @@ import loopgrad as lg
 from loopgrad.pytree import map_leaves
 from tests.support import oracle
 from tests.support.engine_fixtures import strict  # noqa: F401
-from tests.support.random_steps import check, generate
+from tests.support.random_steps import FIRST_WITH_CONTROL_FLOW, check, generate
 
 
 @pytest.mark.slow
 @settings(max_examples=20, phases=[Phase.generate])  # a smaller seed is no simpler a step
-@given(st.integers(0, 2**32))
+@given(st.integers(0, FIRST_WITH_CONTROL_FLOW - 1))
 def test_kernels_equal_the_loop(seed):
     trial = generate(seed)
     note(str(trial))
     check(trial)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(6))
+def test_loops_that_stop_and_branches_equal_pythons(seed):
+    check(generate(FIRST_WITH_CONTROL_FLOW + seed))
 
 
 @pytest.mark.parametrize(

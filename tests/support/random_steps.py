@@ -3,6 +3,7 @@
     python -m tests.support.random_steps --seeds 0 1000
 
 tries seeds 0 to 999 and prints each failing step as source. ``--show`` prints every step before it runs.
+The steps of the seeds from 1000000 on hold ``while_loop`` and ``cond``.
 """
 
 import argparse
@@ -28,6 +29,8 @@ from tests.support.step_writer import StepWriter
 # (T, B), with None for no batch axis. The long and the wide ones cross chunks and fill several threads.
 SIZES = [(0, 3), (1, 1), (1, 5), (2, 2), (3, 3), (4, 4), (5, 1), (5, 7), (7, 8), (6, 9), (4, 17), (3, 33)]
 SIZES += [(0, None), (1, None), (6, None), (70, None), (2, 130), (20, 13), (40, 70), (270, 1), (130, 3)]
+COMPILED_CONTROL_FLOW = {"while_loop": lg.while_loop, "cond": lg.cond, "each": lg.vmap}
+FIRST_WITH_CONTROL_FLOW = 1_000_000  # the seeds from here on have while_loop and cond in their steps
 
 
 def tied(result):
@@ -67,6 +70,7 @@ class Trial:
     def run(self, weights, *, compiled, float32=np.float32):
         scope = NAMES | {"float32": float32, "float64": np.float64}
         scope["scan"] = lg.scan if compiled else oracle.loop
+        scope |= COMPILED_CONTROL_FLOW if compiled else oracle.PLAIN_CONTROL_FLOW
         exec(self.code, scope)
         fixed = self.fixed if float32 is np.float32 else oracle.cast(self.fixed, float32)
         w, r, h, x = (dict(sorted((weights[kind] | fixed[kind]).items())) for kind in "wrhx")
@@ -100,11 +104,15 @@ class Trial:
 @np.errstate(all="ignore")
 def generate(seed):
     rng = np.random.default_rng(seed)
-    T, B = SIZES[rng.integers(len(SIZES))]
+    control_flow = seed >= FIRST_WITH_CONTROL_FLOW
+    # The plain loop takes the rows of such a step one by one, which is slow.
+    sizes = [(T, B) for T, B in SIZES if T * (B or 1) <= 16] if control_flow else SIZES
+    T, B = sizes[rng.integers(len(sizes))]
     dtypes = [[np.float32], [np.float64], [np.float32, np.float64]][rng.choice(3, p=[0.45, 0.4, 0.15])]
     apart = B is not None and T * B <= 400 and rng.random() < 0.4
     writer = StepWriter(rng, T, () if B is None else (B,), dtypes, apart)
-    source = writer.compose(operations=writer.choose([2, 6, 12, 20] if T < 50 else [2, 6]))
+    operations = writer.choose([2, 6, 12, 20] if T < 50 and not control_flow else [2, 6])
+    source = writer.compose(operations, control_flow)
 
     options = {"lengths": rng.integers(T + 1, size=B).tolist()} if apart else {}
     for name, values in {"reverse": [True], "truncate": [1, 2, 3, 16], "memory": [0, 3000, 100_000]}.items():

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tests.support.numpy_calls import NAMES
-from tests.support.oracle import loop
+from tests.support.oracle import PLAIN_CONTROL_FLOW, loop
 
 WIDTHS = [1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 20, 31, 33, 48, 64, 65, 100]
 # Each is defined on the whole line, so no value needs a guard.
@@ -69,6 +69,17 @@ TRANSFORMED = [
     "{each}(lambda a: a * lg.hessian(lambda s: np.mean(np.sin(s * a * {w})))(np.mean(a)))({v})",
     "{each}(lg.grad(lambda a: np.mean(abs(np.mean(a) / (2 + np.sin(np.mean(a)) + 1j * {w})) ** 2)))({v})",
 ]
+# Functions of one row a. The loops take from 0 to 4 steps, and a factorization fails where it is not taken.
+CONTROL_FLOW = [
+    "while_loop(lambda s: s[0] < 1 + 3 * np.mean(np.sin(a + {w})), "
+    "lambda s: (s[0] + 1, np.tanh(s[1] * {w} + a).astype(a.dtype)), (0, a))[1]",
+    "while_loop(lambda b: np.mean(b * b) > 0.3, lambda b: (b * 0.6 * np.cos(b + {w})).astype(a.dtype), a)",
+    "cond(np.mean(a - {w}) > 0, lambda b: np.sin(b * {w}), lambda b: b + {w}, a)",
+    "cond(np.mean(a - {w}) > 0, "
+    "lambda: a * np.linalg.cholesky(np.reshape(np.mean(a - {w}), (1, 1)))[0, 0] ** 3, lambda: a * {w})",
+    "while_loop(lambda b: np.mean(b * b) > 0.3, lambda b: cond(np.mean(b + {w}) > 0, "
+    "lambda: while_loop(lambda c: np.mean(abs(c)) > 0.5, lambda c: 0.7 * c, 0.8 * b), lambda: b / 2), a)",
+]
 # A complex value is made, changed a few times, and turned real again. Its parts may differ in shape, and each
 # change keeps it away from poles and branch cuts.
 MADE_COMPLEX = ["{v} + 1j * {u}", "{u} - 1j * {v}", "{v} * np.exp(1j * {u})", "{v} / (0.5 + 1j * {w})"]
@@ -105,7 +116,7 @@ class StepWriter:
         self.rng, self.T, self.rows, self.dtypes, self.apart = rng, T, rows, dtypes, apart
         self.widths = [self.choose(WIDTHS), self.choose(WIDTHS[:9]), *(rows if 0 < sum(rows) < 40 else ())]
         self.arrays = {"w": {}, "r": {}, "h": {}, "x": {}}
-        self.scope = NAMES | {"float32": np.float32, "float64": np.float64, "scan": loop}
+        self.scope = NAMES | {"float32": np.float32, "float64": np.float64, "scan": loop} | PLAIN_CONTROL_FLOW
         self.preamble, self.trained = ["scan = globals().get('scan', lg.scan)"], {"h0"}
         self.lines, self.values, self.unused = [], [], []
         self.factorizations = []  # a step that leaves one unused may rely on its error, and is not compiled
@@ -349,6 +360,9 @@ class StepWriter:
     def transformed(self):
         self.fill(self.choose(TRANSFORMED).replace("{each}", "lg.vmap" if self.rows else ""), self.pick())
 
+    def control_flow(self):
+        self.fill(f"{'each' if self.rows else ''}(lambda a: {self.choose(CONTROL_FLOW)})({{v}})", self.pick())
+
     def complex_valued(self):
         v = self.pick()
         changes = COMPLEX + COMPLEX_ALONG_AN_AXIS * bool(v.shape)
@@ -413,8 +427,11 @@ class StepWriter:
         dtype = self.scope[state.name].dtype
         return new if self.scope[new].dtype == dtype else f"{new}.astype({dtype})"
 
-    def compose(self, operations):
-        """The source of ``step(w, r, h, x)``, whose arguments are dicts like those in ``arrays``."""
+    def compose(self, operations, control_flow=False):
+        """The source of ``step(w, r, h, x)``, whose arguments are dicts like those in ``arrays``.
+
+        With ``control_flow`` it has some ``while_loop`` or ``cond``, which the exports refuse.
+        """
         states = [self.source_value("h", self.any_shape()) for _ in range(self.choose([1, 1, 2, 2, 3, 5]))]
         self.source_value("x", self.any_shape())
         kinds = [self.smooth] * 5 + [self.kinked, self.product, self.along_an_axis] * 2
@@ -426,8 +443,9 @@ class StepWriter:
         kinds += [self.across_rows] * 2 * (bool(self.rows) and not self.apart and self.chance(0.3))
         if self.chance(0.3):  # a step of few kinds goes deeper into each
             kinds = [self.choose(kinds) for _ in range(3)]
-        for _ in range(operations):
-            self.choose(kinds)()
+        for i in range(operations):
+            has_control_flow = control_flow and (i == 1 or self.chance(0.1))
+            (self.control_flow if has_control_flow else self.choose(kinds))()
 
         new = {state.name: self.next_state(state) for state in states}
         ys = [v.name for v in (*self.unused[-4:], self.choose(self.values))] if self.chance(0.9) else []
