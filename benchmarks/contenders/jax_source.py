@@ -98,8 +98,41 @@ class Functional(ast.NodeTransformer):
         return ast.parse(f"{array} = {array}.at[{index}].set({value})").body
 
 
-def translated(module, hoist=False, unroll=1, forward=False, rewritten=False):
-    """A copy of the module whose functions are JAX functions. The options choose among equal forms."""
+def capped_while(cond_fun, body_fun, init, cap):
+    """A while loop of at most ``cap`` steps as a scan, which JAX can differentiate in reverse mode."""
+
+    def step(state, _):
+        return jax.lax.cond(cond_fun(state), body_fun, lambda state: state, state), None
+
+    return jax.lax.scan(step, init, length=cap)[0]
+
+
+def with_forward_gradient(loss):
+    """The loss, with a gradient that comes from forward mode, and so passes through ``lax.while_loop``."""
+
+    def forward(p, *data):
+        gradient, value = jax.jacfwd(lambda p: (loss(p, *data),) * 2, has_aux=True)(p)
+        return value, (gradient, [None] * len(data))
+
+    def backward(saved, g):
+        gradient, for_data = saved
+        return jax.tree.map(lambda x: g * x, gradient), *for_data
+
+    wrapped = jax.custom_vjp(lambda p, *data: loss(p, *data))
+    wrapped.defvjp(forward, backward)
+    return wrapped
+
+
+def translated(module, hoist=False, unroll=1, forward=False, rewritten=False, cap=None, tangents=False):
+    """A copy of the module whose functions are JAX functions. The options choose among equal forms.
+
+    A loss with a while loop needs a ``cap`` on its steps, or its gradient from ``tangents``.
+    """
+
+    def while_loop(cond_fun, body_fun, init, *, max_steps=None):
+        if cap:
+            return capped_while(cond_fun, body_fun, init, cap)
+        return jax.lax.while_loop(cond_fun, body_fun, init)
 
     def scan(step, init, xs=None, *, steps=None):
         if hoist and xs is not None:
@@ -110,6 +143,8 @@ def translated(module, hoist=False, unroll=1, forward=False, rewritten=False):
     copy.__package__ = module.__package__
     copy.lg = SimpleNamespace(
         scan=scan,
+        while_loop=while_loop,
+        jacfwd=jax.jacfwd,
         logsumexp=logsumexp,
         cross_entropy=cross_entropy,
         take=partial(jnp.take, axis=0),
@@ -127,4 +162,6 @@ def translated(module, hoist=False, unroll=1, forward=False, rewritten=False):
             setattr(copy, name, REWRITTEN[name])
         elif inspect.isfunction(value) and value.__globals__ is not vars(copy):  # imported from its neighbour
             setattr(copy, name, getattr(translated(sys.modules[value.__module__], hoist, unroll), name))
+    if tangents:
+        copy.loss = with_forward_gradient(copy.loss)
     return copy

@@ -1,0 +1,89 @@
+"""The examples whose loops stop by themselves, each against SciPy's answer, and one against diffrax's."""
+
+import numpy as np
+import pytest
+
+import loopgrad as lg
+
+integrate = pytest.importorskip("scipy.integrate")
+optimize = pytest.importorskip("scipy.optimize")
+
+from examples.cells import levenberg_marquardt, pharmacokinetics, robertson  # noqa: E402
+
+pytestmark = pytest.mark.filterwarnings("error", "ignore::DeprecationWarning")  # such as "not compiled"
+
+
+def concentrations_in_scipy(theta, dose, times):
+    def velocity(t, amounts):
+        return pharmacokinetics.velocity(theta, amounts)
+
+    solution = integrate.solve_ivp(
+        velocity, (0, times[-1]), [dose, 0, 0], t_eval=times, rtol=1e-11, atol=1e-12
+    )
+    return solution.y[1] / theta[-1]
+
+
+def test_the_adaptive_solver_and_its_jacobian_are_scipys():
+    theta, times = pharmacokinetics.TYPICAL, np.geomspace(0.25, 24, 6)
+    expected = concentrations_in_scipy(theta, 200.0, times)
+    np.testing.assert_allclose(pharmacokinetics.concentrations(theta, 200.0, times), expected, rtol=1e-5)
+
+    direction = 1e-4 * theta * np.array([1, -1, 2, 1, -2, 1])
+    up, down = (concentrations_in_scipy(theta + sign * direction, 200.0, times) for sign in (1, -1))
+    _, slope = lg.jvp(
+        lambda theta: pharmacokinetics.concentrations(theta, 200.0, times), (theta,), (direction,)
+    )
+    np.testing.assert_allclose(slope, (up - down) / 2, rtol=1e-3)
+
+
+@pytest.mark.slow
+def test_the_drug_models_gradient_is_diffraxs():
+    jax = pytest.importorskip("jax")
+    pytest.importorskip("diffrax")
+    from benchmarks.contenders.jax_source import translated
+
+    rng, theirs = np.random.default_rng(0), translated(pharmacokinetics)
+    arguments = pharmacokinetics.weights(rng), *pharmacokinetics.batch(rng)
+    with jax.enable_x64(True):
+        expected = jax.jit(jax.grad(lambda *args: theirs.loss(*args, solve=theirs.in_diffrax)))(*arguments)
+    for name, gradient in lg.grad(pharmacokinetics.loss)(*arguments).items():
+        np.testing.assert_allclose(gradient, expected[name], atol=1e-4 * np.abs(gradient).max())
+
+
+@pytest.mark.slow
+def test_the_drugs_typical_parameters_are_found():
+    np.testing.assert_allclose(pharmacokinetics.main(), pharmacokinetics.TYPICAL, rtol=0.3)
+
+
+def test_the_stiff_solver_agrees_with_radau():
+    times, start = np.geomspace(1e-5, 1e3, 2000), np.array([1.0, 0, 0])
+    expected = integrate.solve_ivp(
+        lambda t, y: robertson.velocity(robertson.RATES, y),
+        (0, 1e3),
+        start,
+        "Radau",
+        times,
+        rtol=1e-8,
+        atol=1e-12,
+    )
+    found = robertson.trajectory(robertson.RATES, start, np.diff(times, prepend=0))
+    np.testing.assert_allclose(found / robertson.SCALES, expected.y.T / robertson.SCALES, atol=3e-3)
+
+
+@pytest.mark.slow
+def test_the_stiff_systems_rates_are_found():
+    np.testing.assert_allclose(robertson.main(), robertson.RATES, rtol=0.01)
+
+
+def test_the_fit_and_its_standard_errors_are_scipys():
+    rng = np.random.default_rng(0)
+    p, (counts,) = levenberg_marquardt.weights(rng), levenberg_marquardt.batch(rng, T=200)
+    ours = lg.jit(levenberg_marquardt.run)(p, counts)
+    estimates, covariance = optimize.curve_fit(
+        lambda _, *theta: levenberg_marquardt.populations(np.array(theta), 200).ravel(),
+        None,
+        counts.ravel(),
+        p["theta"],
+    )
+    np.testing.assert_allclose(ours["estimates"], estimates, rtol=1e-5)
+    np.testing.assert_allclose(ours["errors"], np.sqrt(np.diag(covariance)), rtol=1e-3)
