@@ -80,7 +80,7 @@ def test_any_number_of_rows_is_forecast_and_the_model_is_named(command, write, p
     columns = predict("a.csv")
     means = np.array(columns["prediction"], float)
     assert len(means) == 18 and np.allclose(means, values[rows : rows + 18], atol=5 if rows > 24 else 60)
-    assert rows == 1 or columns["month"] == list(MONTHS[rows : rows + 18].astype(str))
+    assert columns["month"] == list(MONTHS[rows : rows + 18].astype(str))
     assert "has finished training" in command("train series a.csv --horizon 18 --out m --resume").err
 
 

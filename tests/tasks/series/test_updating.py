@@ -78,6 +78,7 @@ def test_smoothing_gains_a_net_once_the_rows_allow_one():
         {"time": "visits"},
         {"ignore": ["visits"]},
         {"gaps": "zero"},
+        {"freq": "W"},
         {"wide": True},
         {"window": 11},
     ],

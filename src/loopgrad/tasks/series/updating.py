@@ -41,6 +41,7 @@ def read_new_rows(
         kept("--gaps", reading.get("gaps"), meta["gaps"])
     else:  # A forecaster of format 2 lost this option, so the user has to say it again.
         meta["gaps"] = reading.get("gaps") or "missing"
+    kept("--freq", reading.get("freq"), meta["clock"].get("freq"))
     if reading.get("wide") and "wide" not in meta:
         raise ValueError("the model of --from was trained without --wide; leave that out")
     table, timeline, inputs = dataclasses.replace(start, meta=meta).read(data)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from loopgrad.readers.times.time_columns import as_dates
+from loopgrad.readers.times.date_math import as_dates
 from loopgrad.readers.times.timeline import Timeline
 from loopgrad.show import plots
 from loopgrad.show.plots import Panel, line, short

@@ -10,7 +10,7 @@ import numpy as np
 import loopgrad as lg
 from loopgrad.graph.types import Array
 from loopgrad.pytree import PyTree
-from loopgrad.readers.times.time_columns import as_dates
+from loopgrad.readers.times.date_math import as_dates
 from loopgrad.tasks.continuing import grown
 from loopgrad.tasks.model import FlowCase, Meta, Model, Weights
 from loopgrad.tasks.pictures import Confusion, Curves
