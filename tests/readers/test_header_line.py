@@ -135,7 +135,7 @@ def test_a_remark_after_the_last_column_is_left_out():
 @pytest.mark.parametrize("separator", ["  ", ",", "\t"])
 @pytest.mark.parametrize("remarks, remark", [(3, "Change of site"), (30, "Provisional")])
 def test_a_weather_stations_marks_and_remarks(read, separator, remarks, remark):
-    rows = [[str(1980 + i), f"{i}.5" + "*" * (i % 9 == 0), f"{i}.25#" if i > 2 else "---"] for i in range(40)]
+    rows = [[str(1980 + i), f"{i}.5" + "*" * (i % 5 < 2), f"{i}.25#" if i > 2 else "---"] for i in range(40)]
     for row in rows[-remarks:]:
         row += remark.split()
     lines = ["Hilltop", *map(separator.join, [["yyyy", "tmax", "sun"], *rows]), "Site closed"]

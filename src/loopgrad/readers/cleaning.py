@@ -227,7 +227,7 @@ def _find_unit(table: Table, column: Column) -> list[str] | None:
     if len(units) == 1 and bare <= 1:  # 0 needs no unit
         ((before, after),) = units
         return [before, after] if is_amount or not before else None
-    if is_amount:
+    if is_amount and not all(FLAG.search(m[0]) for m in with_unit):
         names = [before + after for before, after in units] + (["none"] if bare else [])
         raise ValueError(
             f"{table.origin}: column {column.name!r} has numbers in several units ({listed(names)}); "

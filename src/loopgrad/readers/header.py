@@ -185,10 +185,11 @@ class HeaderFinder:
         rivals = [i for i in range(after_units, len(self.rows) - 1) if self._is_rival(i, header, data)]
         if rivals:
             rival = self.records[rivals[-1]]
+            likelier = rival.line if rivals[-1] + 1 >= data else line
             raise ValueError(
                 f"{self.origin}: line {line} ({_preview(self.rows[header])}) and line {rival.line} "
                 f"({_preview(rival.cells)}) may each name the columns; say which line does, "
-                f"as in --header-line {rival.line}"
+                f"as in --header-line {likelier}"
             )
 
     def _is_rival(self, i: int, header: int, data: int) -> bool:

@@ -104,6 +104,7 @@ PARTS = {
     "year and quarter": (parts(MONTHS[::3], "year", "quarter"), "3 months"),
     "year and week": ({"a": WEEKS.year.astype(int), "b": WEEKS.week.astype(int)}, "1 week"),
     "year and day of the year": (parts(DAYS, "year", "day_of_year"), "1 day"),
+    "some days of one year": (parts(DAYS[50:150], "year", "day_of_year"), "1 day"),
     "year, day and hour": (parts(HOURS, "year", "day_of_year", "hour"), "1 hour"),
     "year, day and hhmm": (
         parts(TENS, "year", "day_of_year") | {"t": TENS.hour * 100 + TENS.minute},
@@ -168,6 +169,7 @@ def test_periods_and_the_step_are_stated_in_python_too():
         ({"a": MONTHS.strftime("%Y-%m"), "b": 1}, "has no day"),
         ({"a": TENS.strftime("%F"), "b": TENS.hour * 60 + TENS.minute}, "count up by one"),
         ({"a": (97 + np.arange(60) // 12) % 100, "b": np.arange(60) % 12 + 1}, "four digits"),
+        (parts(DAYS[50:80], "year", "day_of_year"), "weeks or days"),
         ({"a": DAYS, "b": 0.5}, "whole numbers"),
     ],
 )
@@ -188,7 +190,7 @@ def test_parts_that_make_no_time_are_refused(times, message):
     ],
 )
 def test_numbers_that_move_like_a_time_are_asked_about(times):
-    with pytest.raises(ValueError, match="Name it with --time"):
+    with pytest.raises(ValueError, match=" ".join(f"--time {name}" for name in times)):
         read(with_target(times))
     assert not read(with_target(times), ignore=list(times)).timeline.clock.roles
 

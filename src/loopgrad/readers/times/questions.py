@@ -24,14 +24,7 @@ _LIKE_A_TIME = re.compile(
 _FEWEST_TIMES = 8  # that can show a pattern
 # The ranges of years, Julian or spreadsheet days, and Unix times, each with its longest usual step.
 _RANGES_OF_TIMES = [(1500, 2100, 1), (15_000, 80_000, 92), (2.3e6, 2.5e6, 92), (1e8, 5e12, np.inf)]
-_LAST_PARTS = (
-    12,
-    23,
-    52,
-    53,
-    365,
-    366,
-)  # the last month, hour, week and day, after which a larger part turns
+_LAST_PARTS = (12, 23, 31, 52, 53, 365, 366)  # the last month, hour, day and week of a larger part
 
 
 def time_options(names: Iterable[str]) -> str:
@@ -63,13 +56,16 @@ def ask_about_unnamed_time(table: Table, columns: Sequence[Column]) -> None:
     numeric = [column for column in columns if column.holds == "numbers"]
     if len(table) < _FEWEST_TIMES:
         return
-    for column, following in zip(numeric, [*numeric[1:], None]):
-        has_smaller_part = following is not None and _is_next_part(column.numbers, following.numbers)
-        if not has_smaller_part and not _moves_like_a_time(column.numbers):
+    for first, column in enumerate(numeric):
+        names = [column.name]
+        for larger, smaller in pairwise(numeric[first : first + 3]):  # a year, a month and a day
+            if not _is_next_part(larger.numbers, smaller.numbers):
+                break
+            names.append(smaller.name)
+        if len(names) == 1 and not _moves_like_a_time(column.numbers):
             continue
-        names = [column.name, following.name] if following is not None and has_smaller_part else [column.name]
         raise ValueError(
-            f"{table.origin}: no column of times was found, but {' and '.join(map(repr, names))} may tell "
+            f"{table.origin}: no column of times was found, but {', '.join(map(repr, names))} may tell "
             f"the time. Name it with --time, once for each part and largest first ({time_options(names)}), "
             "or --ignore such columns to take the rows in their order"
         )

@@ -70,13 +70,18 @@ def _take_date(table: Table, rest: list[Column], named: dict[Column, str]) -> di
         return {"number": first}
 
     part = _whole_numbers(table, rest[0])
+    is_one_year = np.ptp(years) == 0  # Then the part's largest value need not be its last.
     role: str | None
     if named.get(rest[0]) in ("quarter", "month", "week", "yday"):
         role = named[rest[0]]
     elif len(rest) > 1:  # A day or an hour follows.
         role = "month" if part.max() <= 12 else "yday"
-    elif part.max() <= 12 and (rest[0].holds == "words" or part.min() > 1 or np.ptp(years) == 0):
+    elif part.max() <= 12 and (rest[0].holds == "words" or part.min() > 1 or is_one_year):
         role = "month"  # The table has some of a year's months.
+    elif is_one_year and part.max() < 52:
+        _refuse(table, rest[0], "may hold weeks or days of the year; call it week or doy in a header")
+    elif is_one_year and part.max() > 53:
+        role = "yday"
     else:
         role = _PART_OF_YEAR.get(int(part.max())) if part.min() >= 1 else None
     if role is None:  # Halves of a year, or its 13 or 36 periods, are not dates.
