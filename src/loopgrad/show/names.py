@@ -159,7 +159,12 @@ class Names:
             self._visits, self._call, self._base = {}, None, None
 
     def stand_in(self, line: tuple[str, int], variables: Mapping[str, object]) -> None:
-        """For a typed formula, which has no frames: set the next line and the variables it reads."""
+        """For a typed formula, which has no frames: set the next line and the variables it reads.
+
+        A typed formula is the text given to ``loopgrad explain``. Its interpreter calls this before each
+        statement, with a (file, line number) to report, so that its nodes get lines and operand names as
+        Python's do.
+        """
         self._stand_in_line = line
         self._stand_in_operands = [(name, x) for name, x in variables.items() if isinstance(x, _PLAIN)]
 
@@ -286,7 +291,11 @@ class Names:
 
 
 def _snapshot(x: object) -> object:
-    """A shallow copy of ``x``, which later assignments into ``x`` do not change."""
+    """A shallow copy of ``x``, which later assignments into ``x`` do not change.
+
+    A ``Call`` keeps its arguments this way, since the circuit reads them only after the function has
+    finished.
+    """
     return Tracer(x.interpreter, x.node) if type(x) is Tracer else copy.copy(x)
 
 

@@ -74,7 +74,10 @@ class Run:
         return self.grads_until(self.nodes, list(self.weights))
 
     def grads_until(self, nodes: list[Node], inputs: list[Node]) -> Cotangents:
-        """The cotangents from a backward pass through only the last ``nodes``, as far as ``inputs``."""
+        """The cotangents from a backward pass through only the last ``nodes``, as far as ``inputs``.
+
+        ``gradient_flow`` uses this to stop at the first scan, since it needs no gradient from before that.
+        """
         found: Cotangents = {}
         seeds = [(self.output, np.ones(self.output.shape, self.output.dtype)[()])]
         grads = backward_pass(nodes, seeds, inputs, found)
@@ -112,7 +115,11 @@ def _positional_names(f: Callable[..., object], count: int) -> list[str]:
 def numbers(
     given: Arguments, kinds: str = "fciu", names: Iterable[str] | None = None
 ) -> dict[Leaf, ArrayLike]:
-    """The numeric leaves whose ``dtype.kind`` is in ``kinds``, in the arguments ``names``, or in all."""
+    """The numeric leaves whose ``dtype.kind`` is in ``kinds``, in the arguments ``names``, or in all.
+
+    These are the candidates for differentiation. The kinds are NumPy's: f for float, c for complex, and i and
+    u for integers.
+    """
     found: dict[Leaf, ArrayLike] = {}
     for name in given if names is None else names:
         for i, leaf in enumerate(pytree.leaves(given[name])):
@@ -190,7 +197,11 @@ def run_for_all(f: Function, given: Arguments) -> Run:
 
 
 def _takes_a_float(f: Function, given: Arguments, leaf: Leaf) -> bool:
-    """Whether ``f`` runs with a plain, untraced float in place of an integer leaf."""
+    """Whether ``f`` runs with a plain, untraced float in place of an integer leaf.
+
+    If it does, ``f`` did not refuse the traced leaf for want of an integer, and ``run_for_all`` reports the
+    refusal instead of silently leaving that gradient out.
+    """
     name, i = leaf
     leaves, structure = pytree.flatten(given[name])
     leaves[i] = inexact(leaves[i])

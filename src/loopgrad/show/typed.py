@@ -236,7 +236,11 @@ class _Statement:
 
     @property
     def variables(self) -> list[str]:
-        """The names that the expression reads, not counting those of the functions that it calls."""
+        """The names that the expression reads, not counting those of the functions that it calls.
+
+        ``parse`` uses them to name the statement's plain operands in the circuit. Also, an assignment that
+        reads none, such as ``x = 3``, becomes an input to differentiate, unless it is the last statement.
+        """
         nodes = list(ast.walk(self.tree))
         called = {part for node in nodes if isinstance(node, ast.Call) for part in ast.walk(node.func)}
         return [node.id for node in nodes if isinstance(node, ast.Name) and node not in called]

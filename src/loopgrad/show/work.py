@@ -1,6 +1,8 @@
 """``Work``, the result of ``lg.explain``: values and gradients by name, with the circuit and the derivation.
 
 The function is run when a ``Work`` is created. The circuit and the derivation are built on first use.
+
+A *gate* is a node of the recorded run with its value, as the circuit holds it.
 """
 
 import difflib
@@ -249,6 +251,7 @@ class Work(Mapping[str, Quantity]):
 
     @property
     def _warnings(self) -> list[str]:
+        """The sentence on where a NaN or an infinity began, if any, as a list to add to an output's notes."""
         return [self.origin] if self.origin else []
 
     def __str__(self) -> str:

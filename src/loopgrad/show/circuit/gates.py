@@ -30,6 +30,10 @@ class Composite(Op):
 
 
 def _composite(name: str, run: Callable[..., Array] = NotImplemented) -> Op:
+    """A gate operation that computes ``run``. It needs no shape rule: ``wiring`` sets gates' shapes.
+
+    A port has no ``run`` either: its numbers are looked up in its ``Cell``.
+    """
     return Composite(name, run, NotImplemented)
 
 
@@ -113,18 +117,27 @@ class Cell:
         return np.where(by_row(self.cuts[times], g), g.dtype.type(0), g)
 
     def mask_padding(self, t: int, x: Array) -> Array:
-        """``x`` with 0 in the rows that are past their length at step ``t``."""
+        """``x`` with 0 in the rows that are past their length at step ``t``.
+
+        Padded steps do not run, so they must show no gradient. An ``x`` with no batch axis in front is
+        unchanged.
+        """
         if self.lengths is None or np.shape(x)[:1] != self.lengths.shape:
             return x
         return np.where(by_row(t < self.lengths.value, x), x, x.dtype.type(0))
 
     def carried(self, state: int, t: int) -> Array:
-        """The part of a state's gradient at step ``t`` that comes from the following step."""
+        """The part of the gradient of carry leaf ``state`` at step ``t`` that the next step passes back.
+
+        Derivations and pictures show it apart from the rest, to make the recursion through time visible.
+        """
         g = self.tap.leaving[state][t]
         return np.zeros_like(g) if t == self.last else self.mask_padding(t + self.direction, g)
 
     def own(self, state: int, t: int) -> Array:
-        """The part of a state's gradient at step ``t`` that is not ``carried``.
+        """The part of the gradient of carry leaf number ``state`` that arises at step ``t`` itself.
+
+        A derivation shows the gradient as this plus the part that is carried back from the following step.
 
         The step is run backward again without the carried part, since subtracting it would leave round-off.
         """
@@ -146,7 +159,11 @@ class Sources(NamedTuple):
 
 
 def nearest_stops(gate: Node, is_stop: Callable[[Node], bool]) -> Sources:
-    """Walk back from ``gate`` through its arguments, left to right, as far as the gates that are stops."""
+    """Walk back from ``gate`` through its arguments, left to right, as far as the gates that are stops.
+
+    A *stop* is a gate that formulas refer to by name. The walk therefore finds what the formula for ``gate``
+    mentions, and which gates it has to write out.
+    """
     sources = Sources(stops=[], inner=[gate])
     seen, stack = {gate}, list(reversed(gate.args))
     while stack:

@@ -7,6 +7,9 @@ The aim is formulas of textbook size. For example, ``h = tanh(x @ W + b)`` gives
     h = tanh(a)
 
 A *stop* is a gate that formulas refer to by name: a kept gate, an input, a constant or a port.
+
+A *view*, such as a transpose or a slice, only changes the indices in a formula. An *opaque* gate, such as
+``solve``, has no formula. A *fold* hides the middle of a computation that has too many variables to show.
 """
 
 from collections import Counter
@@ -98,7 +101,11 @@ class Grouping:
         return gate in self.kept or gate.op in kinds.LEAVES or gate.op in kinds.PORTS
 
     def _behind_views(self, gate: Node) -> Node:
-        """The first gate, going back from ``gate``, that is a stop or does real work."""
+        """The first gate, going back from ``gate``, that is a stop or does real work.
+
+        Views cost a formula nothing, so it is the gate behind them that is counted, and made a variable if
+        need be.
+        """
         while not self.is_stop(gate) and is_view(gate):
             gate = gate.args[0]
         return gate
@@ -170,7 +177,10 @@ class Grouping:
 
 
 def _count_uses(gates: list[Node]) -> Counter[Node]:
-    """How often formulas would mention each gate. Every use of an unnamed view is a use of its argument."""
+    """How often formulas would mention each gate. Every use of an unnamed view is a use of its argument.
+
+    A gate that is mentioned twice becomes a variable, so that its formula is not written out twice.
+    """
     uses: Counter[Node] = Counter()
     for gate in reversed(gates):
         is_transparent = is_view(gate) and not _is_named(gate)

@@ -1,6 +1,9 @@
 """Choosing the names of variables and the index letters of their axes, for ``variables.Circuit``.
 
 The user's own names are shortened to fit in formulas. Variables without one get a letter that is still free.
+
+In a name such as W_hh, W is the *base* and hh the *tag*. A *version* is the 2 of ``h#2``. A *counter* is an
+index variable, like the k of ``f[k]``, and a *class* is a set of axes that should share one index letter.
 """
 
 import itertools
@@ -67,7 +70,11 @@ def name_pre_activations(activation_of: Mapping[Symbol, Symbol], symbols: Sequen
 
 
 def tell_apart(symbols: Sequence[Symbol], given: set[Symbol]) -> None:
-    """Give versions to symbols that share a name. If just one is ``given``, it keeps the bare name."""
+    """Number the symbols that share a name, as in ``h#1`` and ``h#2``, so that formulas are unambiguous.
+
+    ``given`` holds the inputs and the output. If just one of those alike is among them, it keeps the bare
+    name.
+    """
     by_name: dict[tuple[str, str], list[Symbol]] = {}
     for symbol in symbols:
         by_name.setdefault(name_parts(symbol.name), []).append(symbol)

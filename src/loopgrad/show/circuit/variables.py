@@ -1,6 +1,10 @@
 """``Circuit``: the variables that a reader sees, with their names, formulas, values and gradients.
 
 It is built from a ``Wiring``, and is what the table, the derivation and the pictures all read.
+
+A *gate* is a graph node with its value, and a *variable* is a gate that the reader sees under a name. A
+*cell* is a scan whose step is shown, and its *ports* are the gates by which values enter and leave that step.
+A *fold* hides the middle of a long computation. An *opaque* gate, such as ``solve``, has no formula.
 """
 
 import re
@@ -61,7 +65,11 @@ class Variable(Symbol):
 
 
 def variable_of(ref: Ref) -> Variable:
-    """The variable that a reference in one of a circuit's formulas points to."""
+    """The variable that a reference in one of a circuit's formulas points to.
+
+    ``Ref.symbol`` is typed as any ``Symbol``. This narrows it for callers that need the gate or the
+    definition.
+    """
     assert isinstance(ref.symbol, Variable)
     return ref.symbol
 
@@ -96,7 +104,10 @@ class Circuit:
         self.notation = self._assign_names()
 
     def _is_only_stacked(self, port: Node) -> bool:
-        """Whether the step's output that ``port`` stacks has no other use, and is not a state."""
+        """Whether the step's output that ``port`` stacks has no other use, and is not a state.
+
+        Then one variable, ``y[t]``, stands for both the step's output and the whole sequence.
+        """
         (output,) = port.args
         return self.grouping.uses[output] == 1 and output not in self.cell_of(port).states
 
@@ -187,7 +198,11 @@ class Circuit:
         return self._lifter(Index()).as_index(cell.lengths, at[:1], cell.steps + 1) + -1
 
     def _lifter(self, now: Index) -> Lifter:
-        """A ``Lifter`` for formulas at time step ``now``."""
+        """A ``Lifter``, which writes gates as formulas in this circuit's variables, at time ``now``.
+
+        It is also given each gate's values at the steps that are shown, to find out whether a maximum had
+        ties.
+        """
 
         def samples(gate: Node) -> list[Array]:
             return [self.value(gate, t) for t in cell.shown] if (cell := self.cell(gate)) else [gate.value]
@@ -335,7 +350,10 @@ def _new_variable(gate: Node, cell: Cell | None) -> Variable:
 
 
 def _is_pre_activation(variable: Variable) -> bool:
-    """Whether a nameless computed variable is used only as the input of a named activation."""
+    """Whether a nameless computed variable is used only as the input of a named activation.
+
+    Such a variable gets the customary name, as in ``a = x @ W + b`` and ``h = tanh(a)``.
+    """
     if variable.name or not variable.pieces or variable.is_state or len(variable.users) != 1:
         return False
     (user,) = variable.users
@@ -343,7 +361,7 @@ def _is_pre_activation(variable: Variable) -> bool:
 
 
 def _needs_a_name(value: Array) -> bool:
-    """Whether a constant is more than one real number."""
+    """Whether a constant cannot be written into a formula as one real number, and so must be a variable."""
     return np.iscomplexobj(value) or (value.size > 1 and bool(np.any(value != value.flat[0])))
 
 

@@ -6,6 +6,8 @@ The engine's graph is changed in three ways, to match what the user wrote:
   ``ys = scan(step, h0, xs)`` becomes ``h = step(PREVIOUS(START(h0)), CURRENT(xs))`` and ``ys = STACKED(h)``.
 - The many nodes of a call such as ``softmax(x)`` become one gate.
 - Equal constants become one gate, under the user's name for them.
+
+A *gate* is a graph node with its value, and a *cell* is an opened scan.
 """
 
 import hashlib
@@ -135,7 +137,11 @@ class Wiring:
         return gate
 
     def _content_key(self, value: Array) -> Hashable:
-        """A key that is equal for arrays with the same entries, whatever axes of size 1 they have."""
+        """A key that is equal for arrays with the same entries, whatever axes of size 1 they have.
+
+        The graph holds copies of the user's plain arrays, so only their content shows which are the same
+        constant, and which argument each came from.
+        """
         if value.size == 1:
             return value.item()
         if id(value) not in self._digests:
@@ -170,7 +176,10 @@ class Wiring:
                     gate.name = None
 
     def _named_positions(self, node: Node) -> dict[int, Node]:
-        """The named constants that a slice uses as positions, like the y of ``q[y]``, by axis."""
+        """The named constants that a slice uses as positions, like the y of ``q[y]``, by axis.
+
+        They let the formula say ``q[y]``, where the graph holds only the number that y was.
+        """
         named: dict[int, Node] = {}
         if node not in self.names.operands:
             return named
@@ -271,7 +280,10 @@ def _can_open(loop: Loop, steps: int, **options: object) -> bool:
 
 
 def _before_squeezes(gate: Node) -> Node:
-    """The gate behind any reshapes and slices that only add or drop axes of size 1."""
+    """The gate behind any reshapes and slices that only add or drop axes of size 1.
+
+    If that is a scan's stacked output, ``_convert`` moves the user's name for the squeezed array onto it.
+    """
     while gate.op in (ops.RESHAPE, ops.SLICE) and squeezed(gate.shape) == squeezed(gate.args[0].shape):
         if any(part and len(part) > 1 for part in gate.params.get("index", ())):
             break

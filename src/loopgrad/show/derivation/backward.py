@@ -3,6 +3,9 @@
 A gradient is written in one of two ways. In a small circuit of single numbers it is written *by paths*, as
 ``df/dx = ∂f/∂q · ∂q/∂p · ∂p/∂x``. Otherwise it is written *by users*, as ``dL/dx = dL/dp · ∂p/∂x``, and then
 simplified. A *closed form* of a gradient mentions no other gradient, except the δ of a scan's state.
+
+A variable's *users* are the variables whose formulas mention it, and a *link* is the local slope of one user
+with respect to it. ``side`` is the entry whose gradient is the left side of an equation.
 """
 
 from loopgrad.show.circuit import gates as kinds
@@ -182,7 +185,10 @@ def _sums_over_time(link: Link) -> bool:
 
 
 def _is_whole(variable: Variable, at: tuple[Index, ...]) -> bool:
-    """Whether the indices ``at`` run over every entry of the variable, each axis in its natural order."""
+    """Whether the indices ``at`` run over every entry of the variable, each axis in its natural order.
+
+    Only a formula at such indices holds for any entry, and so can be substituted into other equations.
+    """
     return all(
         index.pattern == (0, ((size, 1),)) or (size == 1 and not index.terms)
         for index, size in zip(at, variable.shape)

@@ -27,7 +27,11 @@ class Equation:
         return as_ref(self.forms[0])
 
     def also(self, *forms: Expr | None) -> "Equation":
-        """Append the forms that are neither None nor already there, and return this equation."""
+        """Append the forms that are neither None nor already there, and return this equation.
+
+        Callers can thus offer every stage of a calculation, and a stage that changes nothing is not printed
+        twice.
+        """
         for form in forms:
             if form is not None and form not in self.forms:
                 self.forms.append(form)
@@ -76,6 +80,7 @@ class Entry:
 
 
 def _is_local_slope(part: Part | None) -> bool:
+    """Whether a part is an equation ``∂y/∂x = ...``, which an entry in matrix form leaves out."""
     return isinstance(part, Equation) and isinstance(part.forms[0], Partial)
 
 

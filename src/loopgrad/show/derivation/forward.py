@@ -23,7 +23,10 @@ def given(circuit: Circuit) -> list[Equation]:
 
 
 def definitions(variable: Variable, matrix: bool = False) -> list[Equation]:
-    """The equations that define a variable, one for each piece.
+    """The equations that define a variable, as the derivation, the table and the pictures print them.
+
+    There is one for each piece: a concatenation has a piece for each joined array, and any other computed
+    variable has one. With ``matrix``, an equation is written on whole arrays if it can do without indices.
 
     With ``matrix``, in matrix form if possible.
     """

@@ -6,6 +6,8 @@ derivative) of one user with respect to it. The variable's gradient is a sum wit
     dL/dx[i] = Σ_k dL/df[k] · ∂f[k]/∂x[i]
 
 Here ``f[k]`` is the link's *top*, ``x[i]`` is its *bottom*, and ``dL/df[k]`` is the *upstream* gradient.
+
+A *counter* is an index variable, such as that k. A *piece* is a variable's definition, or one block of it.
 """
 
 import itertools
@@ -137,17 +139,24 @@ def _disjoint_slices(indices: list[Index], size: int) -> list[Index]:
 
 
 def covers_all_entries(variable: Variable, blocks: list[tuple[Index, ...]]) -> bool:
-    """Whether these disjoint blocks together make up the whole variable."""
+    """Whether these disjoint blocks together make up the whole variable.
+
+    If not, the derivation adds that the other entries are unused and get a gradient of 0.
+    """
     entries = sum(math.prod(term.size for index in at for term, _ in index.terms) for at in blocks)
     return entries == math.prod(variable.shape)
 
 
 def _with_fresh_counters(index: Index) -> Index:
+    """``index`` with new counters, so that a block's equation shares none with the formula it came from."""
     return Index(tuple((Counter(term.size), stride) for term, stride in index.terms), index.offset)
 
 
 def _at_step(piece: Piece, step: Index | None) -> Piece:
-    """A copy of ``piece`` with new counters, and with ``step`` as its time index if that is given."""
+    """A copy of ``piece`` with new counters, and with ``step`` as its time index if that is given.
+
+    The new counters keep the user's indices apart from those of the entry that it is differentiated by.
+    """
     piece = piece.with_fresh_counters()
     return piece if step is None else piece.substituted({piece.counters[0]: step})
 
@@ -159,7 +168,10 @@ def _in_terms_of_result(slope: Expr, user: Variable, piece: Piece) -> Expr:
 
 
 def _reduced_link(top: Ref, bottom: Ref, counters: list[Counter], slope: Expr, plain: Expr) -> Link:
-    """Build a link, eliminating each counter that an indicator in the slope fixes to one value."""
+    """Build a link, eliminating each counter that an indicator in the slope fixes to one value.
+
+    So the chain rule for ``h[k] = tanh(a[k])`` has the one term ``∂h[i]/∂a[i]``, and no sum over k.
+    """
     for _ in range(2):  # fixing one counter may fix another
         for counter in list(counters):
             if index := only_nonzero_index(counter, plain):

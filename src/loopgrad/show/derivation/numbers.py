@@ -4,6 +4,9 @@
 
 The result at the end of an equation is always the engine's own value or gradient. No formula is evaluated
 here.
+
+A *counter* is an index variable, like the k of ``x[k]``, and a *look-up* is an entry that serves as an index,
+like the y of ``q[y]``. A *form* is one of the equal expressions in an equation.
 """
 
 from typing import NamedTuple
@@ -136,7 +139,7 @@ def _is_single_number(expr: Expr) -> bool:
 
 
 def _count_numbers(expr: Expr) -> int:
-    """How many numbers ``expr`` would hold with its sums written out."""
+    """How many numbers ``expr`` would show with its sums written out. With too many, none is shown."""
     count = len(refs_in(expr))
     for part in walk(expr):
         if isinstance(part, Sum):

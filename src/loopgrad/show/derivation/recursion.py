@@ -4,6 +4,8 @@ The state's gradient δ[t] has two parts. The *own* part comes from the state's 
 *carried* part from step t + 1:
 
     δ[t] = dL/dO[t] · ∂O[t]/∂H[t] + δ[t+1] · ∂H[t+1]/∂H[t]
+
+A *link* is one local slope, such as ∂O[t]/∂H[t], and a *cell* is a scan as the circuit shows it.
 """
 
 from collections.abc import Callable
@@ -90,7 +92,10 @@ def write_recursion(circuit: Circuit, entry: Entry, upstream: Callable[[Link], E
 
 
 def _step_results(circuit: Circuit, cell: Cell) -> list[Variable]:
-    """The variables through which a gradient enters a cell's step: its new states and its outputs."""
+    """The variables through which a gradient enters a cell's step: its new states and its outputs.
+
+    The Jacobians of a whole step, such as ∂H[t+1]/∂H[t], are written for these.
+    """
     gates = cell.states + [port.args[0] for port in cell.stacked]
     return [variable for variable in circuit.variables if variable.gate in gates and variable.has_gradient]
 

@@ -1,4 +1,7 @@
-"""The sentences and equations that state local slopes, for ``backward`` and ``recursion``."""
+"""The sentences and equations that state local slopes, for ``backward`` and ``recursion``.
+
+A *link* is the local slope ∂top/∂bottom of one variable, the *user*, with respect to one in its formula.
+"""
 
 from collections.abc import Iterator
 
@@ -62,7 +65,10 @@ def rule_phrase(links: list[Link]) -> str:
 
 
 def _is_quotient(link: Link) -> bool:
-    """Whether the link's bottom is in both the numerator and the denominator of a fraction in its user."""
+    """Whether the link's bottom is in both the numerator and the denominator of a fraction in its user.
+
+    The derivation then tells the reader that the slope comes from the quotient rule.
+    """
     for part in _formula_parts(link.user):
         if isinstance(part, Multiply):
             _, powers = powers_of(part)

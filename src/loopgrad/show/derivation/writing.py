@@ -135,7 +135,10 @@ class Derivation:
 
 
 def _printed_length(plain: str, style: Style) -> float:
-    """Estimate a formula's width from its plain text. Typesetting shrinks indices and stacks fractions."""
+    """Estimate a formula's width from its plain text. Typesetting shrinks indices and stacks fractions.
+
+    ``Derivation.rows`` breaks lines by this, since the length of LaTeX source says little about its width.
+    """
     if style is PLAIN:
         return len(plain)
     digits = sum(c.isdigit() or c == "." for c in plain)

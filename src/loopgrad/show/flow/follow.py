@@ -129,7 +129,10 @@ def _reader(scanned: Scanned, run: running.Run, grads: running.Cotangents, title
 
 
 def _is_as_written(request: Request, loop: Loop, steps: int, **options: object) -> bool:
-    """Whether the recorded loop still has the states, steps and batch axis of the user's call."""
+    """Whether the recorded loop still has the states, steps and batch axis of the user's call.
+
+    ``jvp`` and ``vmap`` rewrite a loop. Its deltas would then not match the user's states, so it is refused.
+    """
     rows_first = not loop.masked or not any(map(loop.axis, loop.carries))
     return rows_first and (len(loop.carries), steps) == (len(request.init), request.steps)
 

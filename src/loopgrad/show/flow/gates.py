@@ -42,12 +42,19 @@ class _Product(NamedTuple):
 
 
 def _terms(node: Node) -> list[Node]:
-    """The nodes that ``node`` is the sum of, or just itself if it is no sum."""
+    """The nodes that ``node`` is the sum of, or just itself if it is no sum.
+
+    ``find_role`` looks among a new state's terms for a product such as ``f * c``, which marks a forget gate.
+    """
     return [term for arg in node.args for term in _terms(arg)] if node.op is ops.ADD else [node]
 
 
 def _products(gate: Node, nodes: list[Node], consts: Mapping[Node, Array]) -> Iterator[_Product]:
-    """Yield each multiplication among ``nodes`` by the gate, or by 1 minus the gate."""
+    """Yield each multiplication among ``nodes`` by the gate, or by 1 minus the gate.
+
+    ``nodes`` are those of the step, and ``consts`` has the values of its constant inputs, one of which may be
+    that 1.
+    """
     differences = [x for x in nodes if x.op is ops.SUBTRACT and x.args[1] is gate]
     complements = [x for x in differences if np.all(consts.get(x.args[0], x.args[0].value) == 1)]
     for node in nodes:

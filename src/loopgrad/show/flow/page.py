@@ -103,13 +103,20 @@ def _omitted_flows(flows: Sequence[FlowData]) -> str:
 
 
 def _note(words: str) -> str:
+    """A paragraph in the page's small print, or nothing if there are no words."""
     return f'<p class="note">{escape(words)}</p>' if words else ""
 
 
 def body(
     flows: Sequence[FlowData], labels: Labels = None, unfolded: bool = False, unseen: Collection[str] = ()
 ) -> str:
-    """HTML for ``plots.fragment`` or ``plots.document``. Details open on a click, unless ``unfolded``."""
+    """The HTML that shows these flows, to go inside ``plots.fragment`` or ``plots.document``.
+
+    It has each flow's verdict, the steps' ``labels`` shaded by the gradient, and the plots. A flow's inner
+    plots open on a click, or are open from the start if ``unfolded``. ``unseen`` holds the labels that are
+    not in the model's vocabulary: they are outlined and get a warning, since the model reads them all as one
+    unknown.
+    """
     unseen_steps = set() if labels is None else {t for t, label in enumerate(labels) if label in unseen}
     labels, drawn = shading.checked_labels(flows, labels), flows[:MOST_FLOWS]
     parts = []

@@ -1,6 +1,9 @@
 """The plots of gradient flow, each as a ``Panel`` that draws on one Matplotlib axes.
 
 ``page`` arranges them.
+
+A *flow* holds the numbers of one scan, and a *delta* is the loss's gradient with respect to its state at one
+step.
 """
 
 import math
@@ -34,7 +37,9 @@ Labels = Sequence[str] | None
 
 
 def _pooled(values: np.ndarray, reduce: np.ufunc) -> tuple[np.ndarray, np.ndarray]:
-    """Shorten axis 0 to ``MOST_POINTS`` by reducing equal stretches.
+    """Shorten axis 0 to at most ``MOST_POINTS``, so that a long scan still gives a small plot.
+
+    Equal stretches are each reduced with ``reduce``. Returns the index at which each starts, and the results.
 
     Returns their starts and their results.
     """

@@ -1,6 +1,9 @@
 """``FlowData``: the numbers that ``gradient_flow`` gives for one scan, most of them computed on first use.
 
 It is apart from its subclass ``Flow`` so that the code that draws a flow can import it without a cycle.
+
+A *delta* is the loss's gradient with respect to the state after a step. ``leaving`` lists the cotangents that
+the step's outputs (the states, then the ys) get from outside that step.
 """
 
 from dataclasses import replace
@@ -165,7 +168,7 @@ class FlowData:
 
     @cached_property
     def echo(self) -> np.ndarray:
-        """Like ``by_distance``, but following only the gradient that enters at each row's last such step.
+        """The norm, 0, 1, 2, ... steps back, of only the gradient from each row's last step with a loss.
 
         With a loss at every step the total is topped up all the way, and looks healthy even in a net that
         forgets quickly. The verdict is therefore on this curve.

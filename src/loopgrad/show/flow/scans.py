@@ -3,6 +3,8 @@
 There are two readers with the same interface. ``Tapped`` reads a scan that is a single node, and ``Unrolled``
 one that ran as a Python loop. All arrays have time as their first axis. A list called ``leaving`` has the
 cotangent that each output of the step (the states, then the ys) gets at each step from outside that step.
+
+A *delta* is the loss's gradient with respect to the state after a step.
 """
 
 from collections.abc import Iterator, Sequence
@@ -66,12 +68,18 @@ class Tapped:
         return self._tap.leaving
 
     def deltas_within_steps(self, leaving: Arrays) -> Arrays:
-        """The deltas that these cotangents cause in their own steps, with nothing carried further back."""
+        """The deltas that these cotangents cause in their own steps, with nothing carried further back.
+
+        ``FlowData`` splits each delta into its own and its carried part with this.
+        """
         cotangents = self._tap.inside([], self._new_states, leaving=leaving).cotangents
         return [cotangents[x] for x in self._new_states]
 
     def deltas_through_time(self, leaving: Arrays) -> Arrays:
-        """The deltas that these cotangents cause in all steps. A state's must be at each row's last step."""
+        """The deltas that these cotangents cause in all steps. A state's must be at each row's last step.
+
+        ``FlowData.echo`` uses it to follow only the gradient that enters at the last step.
+        """
         count = len(self._new_states)
         seeds = [*[g.sum(0) for g in leaving[:count]], *leaving[count:]]
         cotangents = Tap(self._tap.scan, seeds).whole([], self._new_states).cotangents
@@ -154,15 +162,25 @@ class Unrolled:
         return [_cotangents(step.states, cotangents) for step in steps]
 
     def deltas_within_steps(self, leaving: Arrays) -> Arrays:
+        """The deltas that these cotangents cause in their own steps, with nothing carried further back.
+
+        ``FlowData`` splits each delta into its own and its carried part with this.
+        """
         return self._stacked([self._backward([step], step.nodes, leaving)[0] for step in self._steps])
 
     def deltas_through_time(self, leaving: Arrays) -> Arrays:
+        """The deltas that these cotangents cause in all steps, by a backward pass through the whole run.
+
+        ``FlowData.echo`` uses it to follow only the gradient that enters at the last step.
+        """
         return self._stacked(self._backward(self._steps, self._nodes, leaving))
 
     def values(self) -> dict[str, np.ndarray]:
+        """No variables: a step that was not traced has no one graph in which to find them by name."""
         return {}
 
     def terms(self, names: Sequence[str]) -> Iterator[Sequence[np.ndarray]]:
+        """Yield nothing: what each step adds to a weight's gradient is known only for a traced step."""
         return iter(())
 
 

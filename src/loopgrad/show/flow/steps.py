@@ -65,7 +65,10 @@ class Steps:
         return np.where(self.live, t if self.reverse else self.ends - 1 - t, -1)
 
     def latest(self, flags: np.ndarray) -> np.ndarray:
-        """``flags`` with only one kept in each row: that of the flagged step which the row runs last."""
+        """``flags`` with only one kept in each row: that of the flagged step which the row runs last.
+
+        With the steps that have a gradient flagged, this finds where each row's backward pass begins.
+        """
         flags = flags & self.live
         return flags & (self.remaining == np.min(self.remaining, 0, where=flags, initial=self.count))
 

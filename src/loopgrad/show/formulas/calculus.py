@@ -77,6 +77,7 @@ def differentiate(expr: Expr, by: Ref, inner: Callable[[Ref], Expr] = lambda ref
 
 
 def _is_negative(term: Expr) -> bool:
+    """Whether a term would be printed with a minus sign. Such terms are put last in a sum."""
     coefficient, _ = powers_of(term)
     return coefficient < 0
 
@@ -118,7 +119,10 @@ def solve_delta(equal: Delta, counter: Counter) -> Index | None:
 
 
 def required_deltas(expr: Expr) -> list[Delta]:
-    """The indicators of equality that must all be 1 for ``expr`` to be nonzero."""
+    """The indicators of equality that must all be 1 for ``expr`` to be nonzero.
+
+    A sum over an index that one of them fixes has only one term, so it can be written without a Σ.
+    """
     match expr:
         case Delta(up_to=False):
             return [expr]
@@ -152,7 +156,10 @@ def sum_over(counters: Sequence[Counter], body: Expr) -> Expr:
 
 
 def _sum_over_one(counter: Counter, body: Expr) -> Expr:
-    """``sum_over`` for a single counter."""
+    """The sum of ``body`` over one counter (index variable), with no Σ if an indicator leaves one term.
+
+    Otherwise the factors that do not depend on the counter are moved in front of the Σ.
+    """
     if counter not in free_counters(body):
         return multiply(counter.size, body)
     if index := only_nonzero_index(counter, body):

@@ -160,6 +160,8 @@ def _trace_vjps(
 def has_ties(node: Node, samples: Samples) -> bool:
     """Whether the run hit a special case of the node's derivative, such as ``a == b`` in ``maximum(a, b)``.
 
+    ``slopes`` writes the terms for such a case only if it occurred, which keeps the usual formula short.
+
     Any test of equality in a derivative rule counts as such a case.
     """
     for rule in filter(None, _vjp_graphs(node)):

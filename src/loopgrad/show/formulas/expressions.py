@@ -114,7 +114,11 @@ class Index:
 
     @property
     def pattern(self) -> tuple[int, tuple[tuple[int, int], ...]]:
-        """The offset and each term's size and stride: the index apart from its counters."""
+        """The offset and each term's size and stride: the index apart from its counters.
+
+        Two indices with the same pattern take the same positions, so this compares slices from different
+        formulas.
+        """
         return self.offset, tuple((term.size, stride) for term, stride in self.terms)
 
     def stays_within(self, size: int) -> bool:
@@ -245,6 +249,7 @@ class Delta(Expr):
 
 
 def _is_bare_counter(index: Index) -> bool:
+    """Whether an index is just one counter, such as k: no stride, offset or look-up."""
     return any(isinstance(term, Counter) and index == Index.of(term) for term, _ in index.terms)
 
 
@@ -275,7 +280,11 @@ class Sum(Expr):
 
 @functools.cache
 def _canonical_counter(inner_sums: int, size: int) -> Counter:
-    """One shared counter for each pair of arguments. ``inner_sums`` keeps those of nested sums distinct."""
+    """The shared counter that replaces a sum's own when sums are compared, so that Σ_i x[i] equals Σ_j x[j].
+
+    Counters compare by identity, hence the cache. ``inner_sums``, the number of sums inside this one, serves
+    only as part of its key: it gives nested sums different counters.
+    """
     return Counter(size)
 
 
@@ -417,7 +426,7 @@ def unmerged_sum(terms: list[Expr]) -> Expr:
 
 
 def chain(*factors: Expr) -> Expr:
-    """The product of the factors exactly as they are given: see ``Chain``."""
+    """The product of the factors, none merged or dropped, so that each link of the chain rule shows."""
     return Chain(factors) if len(factors) > 1 else factors[0]
 
 
@@ -484,11 +493,16 @@ def free_counters(expr: Expr) -> list[Counter]:
 
 def counters_in(index: Index) -> list[Counter]:
     """The counters that ``index`` depends on, including those inside its look-ups."""
+    # The Delta only wraps the index in an expression, which is what free_counters can walk.
     return free_counters(Delta(index, index))
 
 
 def axes_of(counter: Counter, exprs: Sequence[Expr]) -> list[tuple[Symbol, int]]:
-    """Each ``(symbol, axis)`` in the expressions along which ``counter`` runs from end to end."""
+    """Each ``(symbol, axis)`` in the expressions along which ``counter`` runs from end to end.
+
+    The printer takes a counter's letter from such an axis. If there is none, it has to state the counter's
+    range.
+    """
     axes = []
     for expr in exprs:
         for ref in refs_in(expr):
@@ -524,7 +538,7 @@ def map_parts(expr: Expr, change: Callable[[Expr], Expr], tidy: bool = True) -> 
 
 
 def as_ref(expr: Expr) -> Ref:
-    """``expr``, which the caller knows to be a reference to a symbol."""
+    """``expr``, narrowed for the type checker, where the caller knows it to be a reference to a symbol."""
     assert isinstance(expr, Ref)
     return expr
 

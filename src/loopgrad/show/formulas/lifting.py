@@ -56,6 +56,8 @@ def squeezed(shape: Shape) -> Shape:
 def common_strides(a: Shape, b: Shape) -> list[int] | None:
     """The strides of a shape from which both ``a`` and ``b`` arise by merging axes; None if there is none.
 
+    A reshape between two such shapes has a formula, such as ``y[i, k] = x[3i + k]``. Any other is opaque.
+
     The total size comes first. (6, 4) and (2, 12) both arise from (2, 3, 4), so they give [24, 12, 4, 1].
     """
     strides = sorted({math.prod(shape[i:]) for shape in (a, b) for i in range(len(shape) + 1)}, reverse=True)

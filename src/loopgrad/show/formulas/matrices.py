@@ -5,6 +5,8 @@
 
 Vectors are rows. Throughout, ``axes`` are the one or two counters that become the matrix's axes, and so
 vanish from the formula. A formula that cannot do without them, such as a look-up, stays in index notation.
+
+A *counter* is an index variable, like the k above. It is *free* in a formula unless a sum there runs over it.
 """
 
 from collections.abc import Sequence
@@ -117,7 +119,10 @@ def _flat_factors(expr: Expr) -> list[Expr]:
 
 
 def _depending_on(factors: Sequence[Expr], *counters: Counter) -> list[Expr]:
-    """The factors in which at least one of the counters is free."""
+    """The factors in which at least one of the counters is free.
+
+    This sorts a product's factors into scalars and arrays, or into the two sides of a matrix product.
+    """
     return [x for x in factors if not set(counters).isdisjoint(free_counters(x))]
 
 

@@ -126,7 +126,10 @@ class Printer:
         return [first, *signed]
 
     def ranges(self, exprs: Sequence[Expr]) -> list[str]:
-        """Remarks such as "k = 0, …, 3", for the counters that run over no whole axis in ``exprs``."""
+        """Remarks such as "k = 0, …, 3", for the index letters whose range the reader could not tell.
+
+        Those are the ones that run over no whole axis in ``exprs``, as in a slice.
+        """
         return [
             f"{letter.name} = 0, …, {counter.size - 1}"
             for counter, letter in self.letters.items()

@@ -6,6 +6,8 @@ collects like terms, and keeps the shortest result. With the definition ``q[k] =
     (1 / Σ_j s[j] - 1(y = k) / s[y]) s[k]   ->   q[k] - 1(y = k)
 
 Throughout, ``products`` holds the definition of each variable that is a single product or quotient.
+
+A *counter* is an index variable, like the k above. An *indicator* (``Delta``) is a factor such as 1(y = k).
 """
 
 import itertools
@@ -84,7 +86,11 @@ class Piece:
 
 
 def tidy(expr: Expr) -> Expr:
-    """``expr`` with its chains turned into ordinary products, and its sums over indicators collapsed."""
+    """``expr`` with its chains turned into ordinary products, and its sums over indicators collapsed.
+
+    A ``Chain`` keeps each factor of the chain rule visible, even a 1. This is the first step in shortening
+    it.
+    """
     if isinstance(expr, Chain):
         return multiply(*map(tidy, expr.factors))
     if isinstance(expr, Sum) and expr.kind == "sum":
@@ -210,7 +216,10 @@ def _rewritings_by_definitions(term: Expr, products: Mapping[Symbol, Piece]) -> 
 
 
 def _free_indices_by_size(refs: list[Ref], free: set[Counter]) -> dict[int, list[Index]]:
-    """For each axis size, the indices in ``refs`` that fit such an axis and use only ``free`` counters."""
+    """For each axis size, the indices in ``refs`` that fit such an axis and use only ``free`` counters.
+
+    They are the guesses for a variable's indices, when ``_rewritings_by_definitions`` looks for it in a term.
+    """
     found = {1: [Index()]}
     for ref in refs:
         for index, size in zip(ref.indices, ref.symbol.shape):

@@ -33,7 +33,10 @@ SUBSCRIPT, SUPERSCRIPT, ITALIC, END = "\x01\x02\x03\x04"
 
 
 def _is_indexed(symbol: Symbol) -> bool:
-    """Whether the entries of ``symbol`` are printed with any index."""
+    """Whether the entries of ``symbol`` are printed with any index.
+
+    If so, the indices take the subscript, and a tag such as the hh of W_hh has to move up.
+    """
     return bool(symbol.times) or any(n != 1 for n in symbol.shape)
 
 
@@ -64,6 +67,7 @@ class Style:
         return self._indexed("δ" + (f"_{self.symbol(state, [])}" if state else ""), indices)
 
     def kronecker(self, left: str, right: str) -> str:
+        """Kronecker's δ with two printed indices, which is 1 where they are equal."""
         return self._indexed("δ", [left, right])
 
     def _indexed(self, head: str, indices: Sequence[str]) -> str:
@@ -134,6 +138,11 @@ class Typeset(Style):
         raise NotImplementedError
 
     def has_superscript(self, ref: Ref) -> bool:
+        """Whether ``ref`` may be printed with a superscript, and so needs brackets before an exponent.
+
+        A version is a superscript, and so is a tag (the hh of W_hh) when indices take the subscript. A
+        gradient always counts.
+        """
         symbol = ref.symbol
         return bool(symbol.version or ref.grad or (name_parts(symbol.name)[1] and _is_indexed(symbol)))
 
@@ -155,12 +164,14 @@ class Typeset(Style):
         return self.scripts(head, tag + version, ",".join(indices))
 
     def state_gradient(self, state: Symbol | None, indices: Sequence[str]) -> str:
+        """δ, the gradient of a scan's state. If there are several, ``state`` becomes its superscript."""
         return self.scripts(self.letter("δ"), self.symbol(state, []) if state else "", ",".join(indices))
 
     def kronecker(self, left: str, right: str) -> str:
         return self.scripts(self.letter("δ"), "", left + right)
 
     def letter(self, letter: str) -> str:
+        """An index letter in italics. The primes that may follow it are written as apostrophes."""
         return self.word(letter[0], italic=True) + "'" * (len(letter) - 1)
 
 
@@ -174,6 +185,7 @@ class Marked(Typeset):
         return f"{ITALIC}{text}{END}" if italic and not wide else text
 
     def scripts(self, base: str, upper: str, lower: str) -> str:
+        """``base`` with a superscript and a subscript, each inside the control characters that mark it."""
         if upper:
             base += f"{SUPERSCRIPT}{upper}{END}"
         if lower:
@@ -184,6 +196,7 @@ class Marked(Typeset):
         return self.scripts(base, exponent, "")
 
     def reduction(self, kind: str, letter: str, limits: tuple[str, str] | None, body: str) -> str:
+        """A sum, maximum or minimum on one line, with its index as a subscript, such as ``k`` or ``k≤3``."""
         where = f"{letter}≤{limits[1]}" if limits and limits[0] == "0" else letter
         return f"{self.scripts('Σ' if kind == 'sum' else kind, '', where)} {body}"
 

@@ -45,6 +45,7 @@ class _BlamedState(NamedTuple):
 
 
 def _first_true(mask: np.ndarray) -> Position:
+    """The index of a mask's first true entry, which is the one that a report names."""
     return tuple(map(int, np.unravel_index(np.argmax(mask), np.shape(mask))))
 
 
@@ -211,7 +212,11 @@ class _ScanWalk:
         return np.concatenate(flags)
 
     def _alike_since(self) -> np.ndarray:
-        """For each turn, the turn since which the same rows run and the same carries are NaN or infinite."""
+        """For each turn, the turn since which the same rows run and the same carries are NaN or infinite.
+
+        ``run`` skips such a stretch in one jump, so that it need not replay each of thousands of spoiled
+        steps.
+        """
         tap = self.tap
         carries = list(tap.entering)
         if self.is_backward:

@@ -54,6 +54,8 @@ def causes(node: Node, mask: np.ndarray, out: Array) -> Causes:
 def _moves_entries(node: Node) -> bool:
     """Whether the node only moves and adds entries, as slices and sums do.
 
+    For these, the dependence between entries is found by running the operation itself on marked entries.
+
     Apart from ``cumsum``, those are the differentiable operations that are neither elementwise nor worth
     saving.
     """
@@ -62,7 +64,11 @@ def _moves_entries(node: Node) -> bool:
 
 
 def _operands_as_ones(node: Node) -> list[Array]:
-    """The node's operands with every float set to 1. Indices and conditions keep their values."""
+    """The node's operands with every float set to 1. Indices and conditions keep their values.
+
+    Running the operation or its ``vjp`` on these shows which entries depend on which, with no NaN, infinity
+    or 0 of the real values in the way.
+    """
     return [np.broadcast_to(x.dtype.type(1), x.shape) if is_float(x) else x.value for x in node.args]
 
 

@@ -2,6 +2,9 @@
 
 Training calls ``find_origin`` when a loss is not finite, and ``Work`` calls ``search`` on the run that it
 has.
+
+A *site* is one entry of a node's result that is not finite. Its ``given`` is the input or constant that was
+not finite already, if there is one.
 """
 
 import textwrap
@@ -87,7 +90,10 @@ def find_origin(
 
 
 def search(run: running.Run, first_row: int = 0) -> Origin | None:
-    """``find_origin`` for a run that has been recorded already."""
+    """Where a NaN or infinity in a recorded run's loss, or else its gradient, began. None if there is none.
+
+    ``first_row`` is added to the row that is reported, for a run on only part of a batch.
+    """
     nodes, results = run.nodes, [run.output]
     forward_nodes: dict[Node, Node] = {}
     is_loss_finite = bool(np.isfinite(run.output.value).all())
@@ -145,6 +151,7 @@ class _Reporter:
         )
 
     def _is_in_derivative(self, site: Site) -> bool:
+        """Whether a site lies in the backward pass, so that the report must blame a derivative."""
         return site.node in self.blame.forward_nodes
 
     def _user_node(self, site: Site) -> Node:

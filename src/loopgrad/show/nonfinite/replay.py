@@ -47,7 +47,11 @@ class Place:
         )
 
     def in_live_rows(self, node: Node, mask: np.ndarray) -> np.ndarray:
-        """The part of a node's ``mask`` that lies in rows which run at this step."""
+        """The part of a node's ``mask`` that lies in rows which run at this step.
+
+        ``mask`` marks the entries that are blamed for a NaN. Padding never reaches the result, so it is not
+        blamed.
+        """
         axis = self.axes.get(node)
         if self.live is None or axis is None:
             return mask

@@ -41,6 +41,7 @@ _STILL_STYLE = """<style>
 
 
 def _resource(name: str) -> bytes:
+    """The content of a file that ships in this package: the page's template, style sheet, script or font."""
     return resources.files(__name__).joinpath(name).read_bytes()
 
 

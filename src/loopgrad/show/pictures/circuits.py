@@ -2,6 +2,9 @@
 
 A cell is drawn once, with a loop arrow for each state and a version of its text for each time step. When it
 is *unrolled*, each step gets its own copy of the boxes.
+
+A *gate* is a graph node with its value, and a *cell* is a scan whose step is shown. *Ports* are the gates by
+which values enter and leave that step. A *fold* stands for the hidden middle of a long computation.
 """
 
 import functools
@@ -129,7 +132,11 @@ class _Painter:
         return [Place(gate, t) for t in steps]
 
     def _text_versions(self, place: Place) -> dict[int | None, int | None]:
-        """The keys of a box's ``Text``, each with the time step whose numbers it holds."""
+        """The versions of a box's text: each key of its ``Text``, with the step whose numbers go there.
+
+        A box in a cell has one for each step that is shown, among which the page switches. An unrolled box
+        has one.
+        """
         if self.unroll:
             return {None: place.step}
         return {t: t for t in self.steps[self.circuit.cell(place.gate)]}

@@ -102,6 +102,9 @@ class Drawing:
     def nested(self) -> "Drawing":
         """The same picture with each panel as one box, which holds a drawing of its own.
 
+        ``svg`` can then lay out each panel by itself, and place it in the outer picture as one box of known
+        size.
+
         Arrows that cross a panel's edge are merged into one for each pair of ends.
         """
         outer = replace(self, boxes={}, arrows=[], panels={}, lanes=[], across=0)

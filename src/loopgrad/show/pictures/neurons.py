@@ -92,6 +92,7 @@ def _as_layer(variable: Variable) -> _Layer | None:
 
 
 def _is_named_like_a_weight(ref: Ref) -> bool:
+    """Whether a name starts with w, which tells the weights from the inputs of a layer with one output."""
     return ref.symbol.name.startswith(("w", "W"))
 
 

@@ -1,4 +1,8 @@
-"""A picture's formulas: the titles of boxes and the slopes on arrows, for ``circuits`` and ``neurons``."""
+"""A picture's formulas: the titles of boxes and the slopes on arrows, for ``circuits`` and ``neurons``.
+
+A *gate* is a graph node with its value, and has a box in the picture. A *port* is a gate by which a value
+enters or leaves a scan's step.
+"""
 
 from loopgrad.graph.core import Node
 from loopgrad.show.circuit import gates as kinds
