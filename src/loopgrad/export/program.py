@@ -60,7 +60,10 @@ def trace(f: Callable[..., Sequence[Value]], examples: Sequence[Value]) -> Graph
 
 
 def scan_as_one_loop(request: Request) -> ScanResult:
-    """Runs an outermost scan as usual, unless its first step would be peeled off (``autodiff.promotion``).
+    """Stands in for ``scan`` during an export, and makes sure that all its steps are one and the same loop.
+
+    Usually, if the first step changes the state's dtype in a way that matters, it runs apart from the loop
+    (``autodiff.promotion``). Such a scan is refused here, and any other is traced as usual.
 
     An exported stream has one type for its state, and cannot tell its first step from the others.
     """

@@ -1,4 +1,7 @@
-"""Gives a trained model, a recurrent layer and a step one common form, the ``Stream``, for ONNX and C."""
+"""Gives a trained model, a recurrent layer and a step one common form, the ``Stream``, for ONNX and C.
+
+A stream is a function that reads some steps of input and carries a state on to its next call.
+"""
 
 import re
 from collections.abc import Callable
@@ -61,7 +64,10 @@ class Stream:
 
 
 def named_leaves(root: str, tree: PyTree) -> dict[str, Array]:
-    """The leaves of a pytree under names made from their paths, such as ``state_0`` or ``state_h``."""
+    """The leaves of a pytree under names made from their paths, such as ``state_0`` or ``state_h``.
+
+    These become the names of an ONNX graph's inputs and outputs, and of the fields of the C state.
+    """
     leaves, structure = pytree.flatten(tree)
     names = [re.sub(r"\W+", "_", path).strip("_") for path in pytree.leaf_names(structure, root)]
     if len(set(names)) < len(names):  # two keys differed only in punctuation
@@ -89,6 +95,8 @@ def from_model(model: TrainedModel | nn.Recurrent, format_name: str) -> Stream:
 
 
 def _from_layer(layer: nn.Recurrent) -> Stream:
+    """The stream of a recurrent layer such as ``nn.GRU``, whose call already takes and returns a state."""
+
     def example_inputs(T: int, B: int) -> np.ndarray:
         leading_axes = (B, T) if layer.batch_first else (T, B)
         return ops.zeros((*leading_axes, layer.input_size), layer.dtype)
@@ -97,6 +105,11 @@ def _from_layer(layer: nn.Recurrent) -> Stream:
 
 
 def _from_trained_model(model: TrainedModel) -> Stream:
+    """The stream of a model that ``loopgrad train`` made, with the meta that exported files carry.
+
+    A table's model has no time axis and no state. A bidirectional one has no state either, and needs whole
+    sequences.
+    """
     example, rnn = model.example_input(), model.weights.get("rnn")
     # A forecaster has a state of its own, with or without a recurrent layer.
     has_state = hasattr(model, "initial_state") if rnn is None else not rnn.bidirectional
@@ -162,7 +175,10 @@ def from_step(step: Step, init: PyTree, xs: PyTree, *, batched: bool, reverse: b
 
 
 def _with_real_arrays(stream: Stream) -> Stream:
-    """The same stream, in which each complex input, state and output has a last axis (real, imaginary)."""
+    """The same stream, in which each complex input, state and output has a last axis (real, imaginary).
+
+    The exported files take and give only real arrays. A stream without complex values behaves as before.
+    """
     original_inputs, original_state = stream.example_inputs(1, 1), stream.initial_state(1)
 
     def split(z: Array) -> Array:

@@ -64,6 +64,11 @@ class Wrapped(Staging):
         return self._call(args, kwargs)
 
     def _call(self, args: tuple[PyTree, ...], kwargs: dict[str, PyTree]) -> PyTree:
+        """Finds or traces the program for these arguments, and runs it as one node of autograd's graph.
+
+        The results come back as tensors, in the pytree that the wrapped function returns. This is apart from
+        ``__call__`` so that it can be hidden from ``torch.compile``.
+        """
         if torch.jit.is_tracing():
             refuse_recording("torch.jit.trace")
         staged, leaves = self.stage(args, kwargs, _as_numpy)
@@ -159,4 +164,5 @@ class _NativeCall(torch.autograd.Function):
 
     @staticmethod
     def jvp(ctx: object, *tangents: torch.Tensor) -> NoReturn:
+        """Refuses PyTorch's forward-mode autograd, which calls this, and says what to do instead."""
         raise NotImplementedError("PyTorch's forward mode cannot pass through loopgrad; wrap lg.jvp instead")

@@ -107,6 +107,7 @@ class _CompiledModule(torch.nn.Module):
                 raise RuntimeError(f"the state of {name} is {leaf.dtype}, but its input is {xs.dtype}")
 
     def __prepare_scriptable__(self) -> NoReturn:
+        """Refuses ``torch.jit.script``, which calls this hook first, and could not record our native call."""
         refuse_recording("torch.jit.script")
 
 
@@ -117,12 +118,14 @@ class ProjectedLSTMCell(LSTMCell):
     """The projection, (proj_size, hidden_size)."""
 
     def initial_state(self, batch_size: int) -> tuple[Array, Array]:
+        """Zeros for ``(h, c)``, which here have different widths: (B, proj_size) and (B, hidden_size)."""
         (proj_size, hidden_size), dtype = self.weight_hr.shape, self.weight_hr.dtype
         return np.zeros((batch_size, proj_size), dtype), np.zeros((batch_size, hidden_size), dtype)
 
     def step(
         self, state: tuple[Array, Array], x: Array, mask: Array | None = None
     ) -> tuple[tuple[Array, Array], Array]:
+        """An LSTM's step, whose ``h`` is then projected, both as the state and as the output."""
         (h, c), _ = super().step(state, x, mask)
         h = h @ self.weight_hr.T
         return (h, c), h
@@ -137,6 +140,7 @@ class _EqualToPyTorchClass(type):
     """
 
     def _replaced_class(cls) -> type | None:
+        """The ``torch.nn`` class that this very class stands in for, or None for a user's subclass of it."""
         return vars(cls).get("_replaces")  # not getattr, which would find an inherited one
 
     def __eq__(cls, other: object) -> bool:
@@ -319,7 +323,12 @@ class Recurrent(_CompiledModule):
             owner.register_parameter(name, torch.nn.Parameter(tensor))
 
     def _follow_buffers(self) -> None:
-        """Copies the buffers into the template if any has changed: they are constants of the program."""
+        """Brings the cells' ``fixed`` arrays up to date with the module's buffers, before each call.
+
+        ``self._layer`` is the loopgrad layer into which each call puts the parameters. Its fixed arrays are
+        constants of the compiled program, so a change to a buffer, as by ``load_state_dict``, must be copied
+        into it.
+        """
         current = {name: attrgetter(name)(self).numpy(force=True) for name in self._fixed}
         if not all(unchanged(current[name], old) for name, old in self._fixed.items()):
             self._fixed = {name: array.copy() for name, array in current.items()}

@@ -21,7 +21,10 @@ MOST_EXACT = 8  # values of T that get programs of their own, before padding sta
 def _call_layer(
     layer: nn.Recurrent, xs: Array, state: PyTree, lengths: Array | None, masks: Sequence[Array]
 ) -> tuple[Array, PyTree]:
-    """The function that is traced and compiled. A warm call does not run its Python."""
+    """Checks the state's shapes, and runs the layer with the dropout ``masks`` between its stacked layers.
+
+    This is the function that ``Runner`` traces and compiles, so the check costs later calls nothing.
+    """
     if state is not None:
         _check_state(layer, state, batch_size=xs.shape[0 if layer.batch_first else 1])
     return layer(xs, state, lengths, masks=masks)

@@ -3,6 +3,9 @@
 ``lowering`` makes the graph of one step. ``statements`` prints it as loops, with the help of ``products``,
 ``expressions`` and ``views``, into a ``printer``. ``guards`` adds the checks for NaN, and ``source`` fills
 the ``templates`` with all that and with the functions of ``library`` that it calls.
+
+A *stream* (``export.streams``) is a model, a layer or a step as a function that reads some steps of input and
+carries a state on to its next call.
 """
 
 import re
@@ -104,6 +107,11 @@ def files(path: PathLike) -> tuple[Path, Path]:
 
 
 def _write(stream: Stream, path: PathLike, macros: Mapping[str, int]) -> Footprint:
+    """Writes a stream as the source file ``path`` and its header, and gives the memory that they need.
+
+    ``macros`` are further ``#define`` values for the header, such as ``MAX_STEPS``. Both texts are made
+    before either file is written, so a refusal leaves nothing behind.
+    """
     source_path, header_path = files(path)
     made = make_files(stream, header_path, macros)
     write_atomically(header_path, made.header.encode())

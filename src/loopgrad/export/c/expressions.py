@@ -31,7 +31,11 @@ _FLOAT_OPERATORS = {
 
 
 def has_own_code(node: Node) -> bool:
-    """Whether a node is better printed as it is than as its operation's decomposition."""
+    """Whether a node is better printed as it is than as its operation's decomposition.
+
+    ``lower`` asks this of each node. It is true for an indexed update, and where C has an operator or a
+    function for the operation. The last operand gives the type, since a ``where`` has its condition first.
+    """
     if not node.op.elementwise or node.args[-1].dtype.kind not in "biuf":
         return node.op is ops.UPDATE
     return node.op in _FLOAT_OPERATORS or function_name(node.op.name, node.args[-1].dtype) is not None
@@ -66,6 +70,7 @@ def multiply_add(x: str, y: str, total: str | None, dtype: np.dtype) -> str:
 
 
 def _cast(x: str, old: np.dtype, new: np.dtype) -> str:
+    """The C expression that converts ``x`` from the dtype ``old`` to ``new``, as ``astype`` does."""
     if old.kind == "f" and new.kind in "iu":  # C's own cast is undefined for a value out of range
         return f"{function_name('from_double', new)}((double){_parenthesized(x)})"
     if old.kind == "f" and new.kind == "b":

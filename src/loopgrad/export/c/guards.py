@@ -96,4 +96,5 @@ def _state_is_spoiled(state: Mapping[Field, np.ndarray]) -> str:
 
 
 def _if(condition: str, statements: list[str]) -> str:
+    """The text of the C block ``if (condition) { statements }``."""
     return "\n".join([f"if ({condition}) {{", *[INDENT + line for line in statements], "}"])

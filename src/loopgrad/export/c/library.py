@@ -190,11 +190,12 @@ def definitions(code: str) -> list[str]:
 
 
 def _suffix(dtype: np.dtype) -> str:
+    """The ending that names a C function's version for one type, such as the ``f32`` of ``pick_f32``."""
     return f"{dtype.kind}{8 * dtype.itemsize}"
 
 
 def _templates(dtype: np.dtype) -> dict[str, str]:
-    """Our functions for one type."""
+    """The templates of our C functions for one type, by operation. Specific tables override general ones."""
     if dtype.kind != "f":
         return _WHOLE_NUMBERS | {"b": _BOOLEAN, "u": _UNSIGNED, "i": _SIGNED}[dtype.kind]
     return _FLOATING | _FLOAT32 if dtype.itemsize == 4 else _FLOATING

@@ -4,6 +4,9 @@ The scan of a single step gives way to its body, and a long sum is split so that
 
     h, ys = scan(step, h, xs)    ->    h, y = step(h, xs[0])
     s = sum(x)                   ->    s = sum(sum(reshape(x, (-1, 8)), axis=0))
+
+A *stream* (``export.streams``) is a model as a function that carries a state from call to call. The functions
+in ``REPLACEMENTS`` each write one operation in simpler ones, or return None to keep it as it is.
 """
 
 import math
@@ -79,7 +82,11 @@ def trace_one_step(stream: Stream) -> OneStep:
 
 
 def _checked_to_fit(y: Value, x_type: np.dtype) -> Value:
-    """Where x is of floats, C's y is too. This checks that an integer output is exact in that type."""
+    """An output ``y``, with a run-time check if it is an integer that C will hand back as a float.
+
+    Where the inputs are floats, the C array of outputs has their type ``x_type``, which would round a large
+    integer silently.
+    """
     if x_type.kind != "f" or y.dtype.kind not in "iu":
         return y
     is_exact = abs(y.astype(x_type)) < 2.0 ** (np.finfo(x_type).nmant + 1)
@@ -103,7 +110,11 @@ def with_inputs_as_state(stream: Stream, max_steps: int) -> Stream:
 
 
 def _scan(*args: Value, loop: Loop, steps: int, **options: object) -> list[Value] | None:
-    """Inlines a scan of one step. Of the others, C's loop has no totals and can stop only a single row."""
+    """Rewrites a scan for C: one of a single step is inlined, and any other stays a loop.
+
+    The printed loop has no totals and can stop early for only one row. A scan with totals, or with lengths
+    for several rows, is therefore first rewritten by ``plain_scan`` to do without them.
+    """
     lengths = loop.lengths(args)
     if steps == 1 and lengths is None:
         consts, state, xs = loop.split_inputs(args)
@@ -115,7 +126,10 @@ def _scan(*args: Value, loop: Loop, steps: int, **options: object) -> list[Value
 
 
 def _sum(x: Value, *, axes: tuple[int, ...]) -> Value | None:
-    """Splits a long floating-point sum of a whole array into ``LANES`` partial sums."""
+    """Splits a long floating-point sum of a whole array into ``LANES`` partial sums.
+
+    A C compiler may not reorder a sum, so it could not vectorise the original. It can run these side by side.
+    """
     sums_all_entries = math.prod(x.shape[axis] for axis in axes) == x.size
     if x.dtype.kind != "f" or x.size < 2 * LANES or not sums_all_entries:
         return None

@@ -2,6 +2,9 @@
 
 ``statements`` and ``products`` call it to print a graph's operations, and ``source`` puts what it has
 collected into the files. Variables are named ``v1``, ``v2``... and constant tables ``w0``, ``w1``...
+
+A ``View`` refers to an array that is stored in a C variable, and a ``Formula`` to one whose entries are
+computed where they are read. An *operand* is either.
 """
 
 import math
@@ -65,6 +68,7 @@ class Printer:
     # Statements
 
     def line(self, text: str) -> None:
+        """Adds one line of C, indented for the loops that are open."""
         self._lines.append(INDENT * (self.depth + 1) + text)
 
     @contextmanager
@@ -138,10 +142,14 @@ class Printer:
         return self.variable(source, source)
 
     def zeros(self, like: Shaped) -> View:
+        """Declares a variable with the shape and dtype of ``like``, and fills it with zeros."""
         return self.variable(like, self.constant(like.dtype.type(0)))
 
     def stored(self, x: Operand) -> View:
-        """A view as it is, or a formula computed into a new variable."""
+        """``x`` in memory: a view as it is, or a formula computed into a new variable.
+
+        Callers use it before they slice an operand, or read its entries more than once.
+        """
         return x if isinstance(x, View) else self.copy(x)
 
     def constant(self, value: ArrayLike) -> View:

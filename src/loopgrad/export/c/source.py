@@ -1,4 +1,7 @@
-"""Puts together the text of ``NAME.h`` and ``NAME.c`` for a stream. It is the last stage of a C export."""
+"""Puts together the text of ``NAME.h`` and ``NAME.c`` for a stream. It is the last stage of a C export.
+
+A *stream* (``export.streams``) is a model as a function that carries a state from call to call.
+"""
 
 import math
 import re
@@ -121,7 +124,10 @@ def make_files(stream: Stream, header_path: Path, macros: Mapping[str, int]) -> 
 
 
 def _identifiers(names: Iterable[str]) -> list[str]:
-    """The names with only ASCII letters, digits and single underscores; numbered, if any two then clash."""
+    """Users' names as distinct C identifiers, with only ASCII letters, digits and single underscores.
+
+    If any two would then be equal, all are numbered.
+    """
     plain = [re.sub(r"[\W_]+", "_", name, flags=re.ASCII).strip("_") for name in names]
     return plain if len(set(plain)) == len(plain) else [f"{name}_{i}" for i, name in enumerate(plain)]
 
@@ -135,7 +141,11 @@ def _macro_lines(name: str, macros: Mapping[str, object]) -> str:
 
 
 def _field_lines(state: list[Field], work: list[Field]) -> str:
-    """The members of ``NAME_state``, up to its last, which is ``error``."""
+    """The C declarations of the members of the struct ``NAME_state``, all but its last, ``error``.
+
+    ``state`` has the stream's own fields. ``work`` has the temporary arrays that are too large for the stack,
+    which go in a nested struct.
+    """
     lines = [field.declaration() for field in state]
     if work:
         lines.append("struct { /* what is too large for the stack */")
@@ -145,7 +155,11 @@ def _field_lines(state: list[Field], work: list[Field]) -> str:
 
 
 def _state_bytes(state: list[Field], work: list[Field]) -> int:
-    """The size of that struct, with its padding. NumPy aligns a structured dtype as C does."""
+    """``sizeof(NAME_state)`` with its padding, for the ``Footprint`` that an export reports.
+
+    ``state`` has the stream's own fields, and ``work`` the arrays that are too large for the stack. No C
+    compiler is needed, since NumPy aligns a structured dtype as C does.
+    """
 
     def struct(fields: list[Field]) -> np.dtype:
         return np.dtype([(field.name, field.dtype, (field.size or 1,)) for field in fields], align=True)

@@ -186,6 +186,7 @@ def _reduction(printer: Printer, node: Node, x: Operand) -> View:
 
 
 def _concatenation(printer: Printer, node: Node, parts: list[Operand]) -> View:
+    """Prints a concatenation: a new variable, with each part copied into its slice along the node's axis."""
     out, axis, start = printer.variable(node), node.params["axis"], 0
     for part in parts:
         stop = start + part.shape[axis]

@@ -95,7 +95,11 @@ class View:
         return f"{self.name}[{' + '.join(terms).replace('+ -', '- ')}]"
 
     def _run_time_terms(self, index: Index) -> list[str]:
-        """The terms of a position that are not constant, for an index of the leading axes."""
+        """The parts of a C subscript that vary at run time: any offset, and ``stride * i`` for each axis.
+
+        ``index`` has a C expression for each leading axis. An axis of size 1, or a broadcast one, adds no
+        term.
+        """
         terms = [self.offset] if self.offset else []
         for i, size, byte_stride in zip(index, self.shape, self.positions.strides):
             stride = byte_stride // self.positions.itemsize

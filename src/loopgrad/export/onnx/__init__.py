@@ -2,6 +2,9 @@
 
 The function is traced at five sizes. ``lowering`` rewrites each graph into operations that ONNX has,
 ``sizes`` merges the five into one whose time and batch sizes are free, and ``writer`` makes the ONNX model.
+
+A *stream* (``export.streams``) is a model, a layer or a step as a function that reads some steps of input and
+carries a state on to its next call.
 """
 
 import json

@@ -7,6 +7,8 @@ NumPy. For example:
                               y = where(nans == 0, raw_max(x, axes), nans)
 
 The result still has the fixed sizes of its trace. ``sizes`` frees them afterwards.
+
+A replacement that returns None keeps the operation as it is.
 """
 
 from collections.abc import Callable, Sequence
@@ -78,7 +80,7 @@ def _floor_divide(a: Value, b: Value) -> Value:
 
 
 def _arctan(x: Value) -> Value | None:
-    """ONNX Runtime has ``Atan`` in float32 alone."""
+    """Computes a float64 ``arctan`` in float32, the only type for which ONNX Runtime has ``Atan``."""
     return np.arctan(x.astype(np.float32)).astype(x.dtype) if x.dtype == np.float64 else None
 
 

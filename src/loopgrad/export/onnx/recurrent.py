@@ -31,6 +31,10 @@ _OPERATORS: dict[type, _Operator] = {
 
 
 def _result_types(xs: Node, *others: Node, states: int, **attributes: object) -> list[tuple[Shape, np.dtype]]:
+    """The shape rule of ``RECURRENT``: the shape and dtype of the ys, and of each final state.
+
+    ``others`` are the weights and then the initial states, which are all (1, B, H).
+    """
     h = others[-1]
     return [((xs.shape[0], *h.shape), xs.dtype), *[(h.shape, h.dtype)] * states]
 

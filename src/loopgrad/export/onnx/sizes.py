@@ -89,6 +89,7 @@ def merge_graphs(graphs: Sequence[Graph]) -> Graph:
 
 
 def _cannot_stay_free(what: str) -> Refused:
+    """The error for when ``what`` differs between the traces in a way that no formula in T and B fits."""
     return Refused(
         f"{what} depends on the number of steps or rows in a way that cannot be left free; "
         "loop with lg.scan, and pass in any array that is made from those sizes"
@@ -167,4 +168,5 @@ def _merge_constants(values: Sequence[np.ndarray]) -> Node:
 
 
 def _equal(a: np.ndarray, b: np.ndarray) -> bool:
+    """Whether two constants are the same. NaN equals NaN, or a constant with one could never be merged."""
     return np.array_equal(a, b, equal_nan=True)

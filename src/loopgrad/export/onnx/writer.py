@@ -2,6 +2,8 @@
 
 Most nodes become one ONNX operator. ONNX refers to each value by a name, so the methods here take and return
 names. Ours start with a slash, such as ``/Add_7``, to keep clear of those of the user's inputs and outputs.
+
+A *free size* (``Size``) depends on the numbers of steps and rows, so the model computes it at run time.
 """
 
 import hashlib
@@ -105,7 +107,12 @@ class _Writer:
     def write_graph(
         self, graph: Graph, input_names: Sequence[str], output_names: Sequence[str], outer_inputs: int = 0
     ) -> "GraphProto":
-        """The first ``outer_inputs`` names are values of the enclosing graph, and so are not declared."""
+        """The ONNX graph for ``graph``: the whole model's, or the body of a ``Scan``.
+
+        Its inputs and outputs get the names that are given. The first ``outer_inputs`` of ``input_names`` are
+        values of the enclosing graph, such as a loop's consts. A body reads those directly, so they are not
+        declared.
+        """
         self._open_graphs.append([])
         names: dict[Node, Any] = dict(zip(graph.inputs, input_names))  # a list, for a node of several results
         for node in graph.nodes:
@@ -135,6 +142,7 @@ class _Writer:
     # Operators, constants and sizes
 
     def _new_name(self, kind: str) -> str:
+        """A name such as ``/Add_7``, which no other value, node or graph of the model has."""
         return f"/{kind}_{next(self._counter)}"
 
     def _emit_many(
@@ -147,7 +155,10 @@ class _Writer:
         return results
 
     def _emit(self, operator: str, *args: str, outermost: bool = False, **attributes: object) -> str:
-        """``_emit_many``, for an operator with one result."""
+        """Adds an ONNX operator that reads the values named ``args``, and gives its one result's name.
+
+        With ``outermost`` it goes in the model's own graph, where every loop body can see it.
+        """
         return self._emit_many(operator, args, 1, outermost, **attributes)[0]
 
     def _constant(self, value: ArrayLike) -> str:
