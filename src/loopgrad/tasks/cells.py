@@ -30,7 +30,10 @@ def find_cell(spec: str) -> type[nn.Cell]:
 
 
 def cell_file(spec: str | None) -> Path | None:
-    """The file of a ``FILE.py:NAME``; None for a built-in cell, or for no cell."""
+    """The file of a ``FILE.py:NAME``; None for a built-in cell, or for no cell.
+
+    Commands count that file among their inputs, so that no output is written over it.
+    """
     return Path(spec.rpartition(":")[0]) if spec and ":" in spec else None
 
 

@@ -55,7 +55,11 @@ def as_layer(fitted: Mapping[str, np.ndarray]) -> nn.Linear:
 
 
 def as_fitted(layer: nn.Linear) -> dict[str, np.ndarray]:
-    """The inverse of ``as_layer``."""
+    """A linear layer as the ``weight`` (inputs, outputs) and ``bias`` of a ridge, for ``Model.fitted``.
+
+    A ridge regression is turned into a layer (``as_layer``) to make room for new inputs or classes. This
+    turns it back.
+    """
     return {"weight": np.array(layer.weight.T), "bias": np.array(layer.bias)}
 
 
@@ -97,7 +101,11 @@ def check_columns(
 
 
 def with_missing_codes(layout: columns.Layout, missing: Iterable[str | float]) -> columns.Layout:
-    """An earlier model's layout, which also takes the codes of ``--missing`` as missing values."""
+    """An earlier model's ``layout``, in which the codes of ``--missing`` also mean a missing value.
+
+    The layout records how that model's table was read, with a cleaning plan for each column. An entry of
+    ``missing`` is ``CODE`` for all columns, or ``COLUMN=CODE`` for one.
+    """
     given = [str(code) for code in np.atleast_1d(np.array(missing, object)) if code is not None]
     if not given:
         return layout

@@ -3,6 +3,8 @@
 The loop gives a ``Learner`` one batch at a time. It differentiates the task's loss, sums the gradient over
 MPI ranks, clips it, takes an AdamW step, and keeps a moving average of the weights if the settings ask for
 one.
+
+A *rank* is one MPI process, which works on some rows of each batch. Without MPI there is just one.
 """
 
 import math
@@ -136,6 +138,7 @@ class Learner:
 
     def _loss(self, weights: Weights, inputs: _Inputs) -> tuple[Array, PyTree]:
         """This rank's share of the batch's mean loss, and the state after the batch."""
+        # Under jit, dropout's random numbers must be inputs of the program, or each batch would get the same.
         trace, rng = tracing.get(), self.dropout_rng
         if trace is not None:
             rng = trace.states[id(self)] = _TracedDraws(trace, self)
@@ -144,6 +147,10 @@ class Learner:
         return summed / inputs.total, state
 
     def _gradient(self, weights: Weights, inputs: _Inputs) -> _Gradient:
+        """This rank's share of the batch's mean loss, its gradient, and the state after the batch.
+
+        It is compiled apart from the update, so that under MPI the gradients can be summed in between.
+        """
         (loss, state), grads = value_and_grad(self._loss, has_aux=True)(weights, inputs)
         return _Gradient(loss, grads, state)
 
@@ -220,11 +227,13 @@ class _TracedDraws(np.random.Generator):
         self.outputs: list[Value] = []
 
     def random(self, size: Any = None, dtype: Any = np.float64, out: object = None) -> Any:
+        """Records a draw of the shape ``size`` as a new input of the traced program, and gives its tracer."""
         drawn = self.trace.input(tuple(size), np.dtype(dtype))
         self.inputs.append(drawn.node)
         return drawn
 
     def read(self) -> list[Any]:
+        """Fresh random numbers for each recorded draw, which ``jit`` passes to the program on each call."""
         rng = self.learner.dropout_rng
         assert rng is not None
         return [rng.random(node.shape, node.dtype) for node in self.inputs]

@@ -5,6 +5,9 @@ its ``Task``. The task gives batches, a loss and a score, and a ``Learner`` make
 
 The **last fit** ends the runs of some tasks. Validation has by then chosen the best epoch, so training goes
 on from that epoch's weights with the validation rows too, and no row is wasted.
+
+A *rank* is one MPI process, and the *world* is all of them; without MPI there is only rank 0. The *earlier
+model* is that of ``--from`` (``start``) or of ``--resume``.
 """
 
 import copy
@@ -177,6 +180,7 @@ class _Training(Generic[M]):
         return self._result(model, self.world.broadcast(self.path), self.best)
 
     def _result(self, model: Model, path: Path | None, validated: Weights | None) -> Run[M]:
+        """The ``Run`` that the user gets. After a last fit, ``validated`` has the best epoch's weights."""
         assert isinstance(model, self.classes)
         return Run(model, self.history, path, validated)
 
@@ -328,6 +332,10 @@ def _open_resumed(
 
 
 def _have_same_arrays(first: Model, second: Model) -> bool:
+    """Whether two models have equal weights and fitted arrays.
+
+    This is how resuming checks that a repeated ``--from`` names the model that the run did start from.
+    """
     a, b = first.stored().arrays, second.stored().arrays
     return a.keys() == b.keys() and all(np.array_equal(a[name], b[name]) for name in a)
 

@@ -28,7 +28,10 @@ def migrate(kind: str, meta: Meta) -> Meta:
 
 
 def _series_that_varied(meta: Meta) -> list[int]:
-    """1 for each series of a format 2 forecaster, unless its scale is the stand-in for a flat series'."""
+    """``meta["varies"]`` for a format 2 forecaster, which lacks it: 1 for each series that was not flat.
+
+    A flat series is recognised by its scale, which is then a stand-in: the size of its centre.
+    """
     return [
         int(scale[0] != abs(center[0]) or quiet > 0.01)
         for center, scale, quiet in zip(meta["center"], meta["scale"], meta["quiet"])

@@ -41,6 +41,9 @@ def load_model(path: PathLike, cell: CellChoice = None) -> Any:
 
 
 def read(path: PathLike, cell: CellChoice = None) -> tuple[Model, Checkpoint | None]:
-    """As ``load_model``, with the state of training too if the file has it."""
+    """Opens a model file, and gives its model and its training checkpoint, which is None if it has none.
+
+    ``cell`` names the user's own cell again, for a model that has one, since opening a file runs no code.
+    """
     stored, checkpoint = read_file(path)
     return restore(path, stored, checkpoint, MODELS, cell), checkpoint

@@ -18,7 +18,10 @@ def fresh_path(stem: str | Path, suffix: str) -> Path:
 
 
 def check_picture(path: Path, inputs: Iterable[Path | None] = ()) -> None:
-    """As ``check_output``, for a page or a picture. It may replace an earlier one, but never a model."""
+    """Refuses, before any work, a path for a page or a picture that is unwritable, an input, or a model file.
+
+    An earlier page or picture may be replaced. ``inputs`` are the files that the command reads.
+    """
     check_output(path, inputs)
     if path.is_file():
         with contextlib.suppress(safetensors.SafetensorError), safetensors.safe_open(path, framework="np"):

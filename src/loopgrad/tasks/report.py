@@ -66,6 +66,7 @@ def _digits(value: float) -> str:
 
 
 def _bullets(lines: Iterable[str]) -> str:
+    """Lines of plain text, such as the task's notes, as an escaped HTML list."""
     return "<ul>" + "".join(f"<li>{escape(text)}</li>" for text in lines) + "</ul>"
 
 

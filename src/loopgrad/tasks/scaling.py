@@ -27,7 +27,11 @@ def reciprocal(spread: np.ndarray) -> np.ndarray:
 
 
 def continued_gain(earlier: Sequence[float] | np.ndarray, new: np.ndarray) -> np.ndarray:
-    """An earlier model's gains, on which its weights depend; the ``new`` ones where it saw no variation."""
+    """The gain of each column when training goes on from an earlier model.
+
+    The ``earlier`` gains are kept, since the weights depend on them. A column that never varied then has a
+    gain of 0, and takes its ``new`` one so that it can be learned from now.
+    """
     return np.where(np.asarray(earlier) > 0, earlier, new)
 
 

@@ -80,6 +80,11 @@ class _RowGenerator(np.random.Generator):
         self.rows, self.total = rows, total
 
     def random(self, size: Any = None, dtype: Any = np.float64, out: object = None) -> Any:
+        """Uniform numbers of the shape ``size``, whose last axis but one has this rank's rows.
+
+        Drawing them for the whole batch gives a row the same dropout mask however many MPI ranks share the
+        work.
+        """
         return super().random((*size[:-2], self.total, size[-1]), dtype)[..., self.rows, :]
 
 

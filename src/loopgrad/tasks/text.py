@@ -2,6 +2,9 @@
 
 This is the simplest kind of task, and shows the shape of the others: a ``Model`` that users keep, a ``Task``
 that feeds the training loop, and a ``train_*`` function that joins the two.
+
+A model's *meta* is the plain JSON that it keeps about its data. ``start`` is the earlier model that
+``--from`` names, and a *rank* is one MPI process of the ``world``.
 """
 
 import functools
@@ -123,6 +126,7 @@ class TextModel(Model):
         return softmax(weights["head"](ys))
 
     def example_input(self) -> np.ndarray:
+        """Ids of 3 steps and 2 rows, from which exporters take the shape and type of the inputs."""
         return np.ones((3, 2), np.int64)
 
     def log_frequencies(self) -> np.ndarray:
@@ -160,6 +164,10 @@ class TextModel(Model):
         return losses, state
 
     def evaluate_file(self, source: Source, target: Source | None = None, last: int | None = None) -> Score:
+        """Scores the model on a text file, for ``loopgrad evaluate``.
+
+        ``target`` and ``last`` are for other kinds of model, and are refused.
+        """
         if target is not None or last is not None:
             raise ValueError(
                 "a text model is scored on the whole of one file: --last and TARGET do not apply"
@@ -167,7 +175,11 @@ class TextModel(Model):
         return self.evaluate(read_text(source))
 
     def score(self, weights: Weights, ids: np.ndarray, world: World) -> Score:
-        """As ``evaluate``, for any weights and a text's ids. The ranks of ``world`` share the work."""
+        """The mean loss in nats a character on a text's ``ids``, beside that of the letter frequencies.
+
+        It takes any ``weights``, so that validation can score each epoch's. The ranks of ``world`` share the
+        work.
+        """
         count = len(ids) - 1
         if count < 1:
             raise ValueError("scoring needs at least two characters: one to read and one to predict")
@@ -189,7 +201,11 @@ class TextModel(Model):
         )
 
     def _summed_loss(self, weights: Weights, ids: np.ndarray, world: World) -> float:
-        """Cuts the text into stretches, runs this rank's side by side, and sums their losses."""
+        """Cuts the text into stretches, runs this rank's side by side, and sums their losses.
+
+        That gives the scan a batch to work on, which is faster than one long row. Each stretch first reads a
+        little of the text before it, unscored, to warm its state up.
+        """
         count = len(ids) - 1
         stretches = min(max(1, count // _SHORTEST_STRETCH), _MOST_STRETCHES)
         edges, own = np.linspace(0, count, stretches + 1).astype(int), world.rows(stretches)
@@ -204,7 +220,11 @@ class TextModel(Model):
         return total
 
     def characters(self, prompt: str, length: int, temperature: float, seed: int | None) -> Iterator[str]:
-        """As ``sample``, but yields each character as it is drawn. The arguments are checked at once."""
+        """Yields ``length`` characters after ``prompt`` as they are drawn, so the command can print them.
+
+        At a ``temperature`` of 0 each is the likeliest. This is no generator itself, so that bad arguments
+        raise on the call.
+        """
         if not 0 <= temperature < math.inf:
             raise ValueError(f"temperature must be 0 or more, not {temperature}")
         if length < 0 or (seed or 0) < 0:
@@ -231,6 +251,10 @@ class TextModel(Model):
             yield self.meta["vocabulary"][unread[0]]
 
     def flow_case(self, source: str | Source) -> FlowCase:
+        """The loss on the last character, whose gradient ``loopgrad flow`` follows back in time.
+
+        ``source`` is a typed text, or a file, of which only the end is used.
+        """
         if isinstance(source, str):
             text = unicodedata.normalize("NFC", source)
         else:
@@ -322,13 +346,16 @@ class TextTask(Task):
             yield Batch(arrays, {}, np.full(rows, window), fresh=step == 0)
 
     def loss(self, weights: Weights, batch: Batch, state: PyTree) -> tuple[Array, PyTree]:
+        """The cross-entropy summed over the batch's characters, and the state for the next window."""
         losses, state = self.model.losses(weights, batch["inputs"], batch["targets"], state, batch.rng)
         return np.sum(losses), state
 
     def validate(self, weights: Weights, world: World) -> Score:
+        """The score of these weights on the last tenth of the text, by which the best epoch is chosen."""
         return self.model.score(weights, self.validation, world)
 
     def flow_example(self, model: Model) -> FlowCase:
+        """The loss on the text's last character, whose gradient the report follows back in time."""
         return model.flow_case(self.ending)
 
 

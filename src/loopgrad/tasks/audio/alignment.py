@@ -76,7 +76,10 @@ def shifted(sound: np.ndarray, target: np.ndarray, delay: int) -> tuple[np.ndarr
 
 
 def _is_steady(sound: np.ndarray) -> bool:
-    """Whether the sound repeats itself so closely that many lags would fit."""
+    """Whether the sound repeats itself so closely that many lags would fit.
+
+    No delay can be measured from such a sound, a steady tone for example.
+    """
     autocorrelation = np.fft.irfft(np.abs(np.fft.rfft(sound, 2 * len(sound))) ** 2)
     return bool(autocorrelation[8 * LATE : len(sound)].max() > 0.98 * autocorrelation[0])
 
@@ -149,13 +152,18 @@ def _faded(x: np.ndarray) -> np.ndarray:
 
 
 def _envelope(spectrum: np.ndarray) -> np.ndarray:
-    """The spectrum smoothed: the medians of its broad bands, joined by straight lines."""
+    """The spectrum smoothed: the medians of its broad bands, joined by straight lines.
+
+    ``_impulse_response`` divides by it, to make all bands equally loud.
+    """
     medians = [np.median(band) for band in np.array_split(spectrum, BANDS)]
     return np.interp(np.linspace(-0.5, BANDS - 0.5, len(spectrum)), range(BANDS), medians)
 
 
 def _filter_errors(sound: np.ndarray, target: np.ndarray, lags: Sequence[int]) -> np.ndarray:
     """The share of the target's power that a least-squares filter leaves, with the first 1, 2, ... lags.
+
+    Comparing these shows which lags help to explain the target, and so where its response begins.
 
     Each lag has three taps: on the sound, and on two saturations of it. At most 20,000 samples are fitted.
     """

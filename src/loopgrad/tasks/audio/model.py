@@ -93,22 +93,27 @@ class AudioModel(Model):
 
     @property
     def format_version(self) -> int:
+        """The oldest file format that can hold this model. Formats 1 and 2 have no ``dry_gain`` but 1."""
         return 1 if self.meta["dry_gain"] == 1 else 3
 
     def fresh_weights(self, rng: np.random.Generator) -> Weights:
+        """An untrained recurrent layer on all input channels, and a linear head for the output channels."""
         rnn = self.settings.recurrent(len(self.meta["mean"]), rng)
         return {"rnn": rnn, "head": nn.Linear(self.settings.hidden, self.meta["outputs"], rng=rng)}
 
     def encode(self, weights: Weights, inputs: Array) -> Array:
+        """Centres and scales each channel of ``inputs``, so that the net reads numbers of about size 1."""
         return (inputs - np.array(self.meta["mean"], np.float32)) * np.array(self.meta["gain"], np.float32)
 
     def decode(self, weights: Weights, inputs: Array, ys: Array, lengths: Array | None) -> Array:
+        """The output sound: the input sound times its gain, plus the scaled head of the net's ``ys``."""
         dry = inputs[..., :1]
         if self.meta["dry_gain"] != 1:
             dry = self.meta["dry_gain"] * dry
         return dry + self.meta["output_scale"] * weights["head"](ys)
 
     def example_input(self) -> np.ndarray:
+        """Silence of 3 steps and 2 rows, from which exporters take the shape and type of the inputs."""
         return np.zeros((3, 2, len(self.meta["mean"])), np.float32)
 
     def checked_inputs(self, samples: ArrayLike) -> np.ndarray:
@@ -158,6 +163,10 @@ class AudioModel(Model):
         return sound.samples
 
     def evaluate_file(self, source: Source, target: Source | None = None, last: int | None = None) -> Score:
+        """Scores the model for ``loopgrad evaluate``, on WAV files of a sound and the effect's output.
+
+        With ``last``, only that many last samples are scored.
+        """
         if target is None:
             raise ValueError(
                 "an audio model is scored on two files: loopgrad evaluate MODEL INPUT.wav TARGET.wav"
@@ -169,12 +178,20 @@ class AudioModel(Model):
         return Sound(self.predict(self._read(source)), self.meta["rate"]), []
 
     def flow_case(self, source: str | Source) -> FlowCase:
+        """The output at a WAV file's loudest sample, whose gradient ``loopgrad flow`` follows back.
+
+        A ``str`` is text that the user typed and that names no file, which only models of text can use.
+        """
         if isinstance(source, str):
             raise ValueError(f"an audio model follows a WAV file, and there is no file {source!r}")
         return self.flow_at_peak(self._read(source))
 
     def flow_at_peak(self, samples: np.ndarray, start: int = 0) -> FlowCase:
-        """The output at the loudest sample from ``start`` on, as a function of the two windows before it."""
+        """The output at the loudest sample from ``start`` on, as a function of the two windows before it.
+
+        ``loopgrad flow`` and the report follow its gradient back in time, to show how long the model's memory
+        is. A window is the number of samples that training backpropagates through.
+        """
         samples = self.checked_inputs(samples)
         steps = min(2 * self.settings.window, len(samples))
         start = max(start, steps - 1)
@@ -237,7 +254,10 @@ def reference_power(targets: np.ndarray) -> float:
 
 
 def error_at_delay(outputs: np.ndarray, targets: np.ndarray, delay: int) -> float:
-    """The error to signal ratio once the targets are moved ``delay`` samples earlier."""
+    """The error to signal ratio once the targets are moved ``delay`` samples earlier.
+
+    Callers compare it for several delays, to choose the one that lines two recordings up best.
+    """
     outputs, targets = shifted(outputs, targets, delay)
     return mean_square(outputs - targets) / reference_power(targets) if len(targets) else math.inf
 

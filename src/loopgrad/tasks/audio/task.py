@@ -2,6 +2,8 @@
 
 Each row of a batch follows its own stretch of the recording, a window at a time, with the state carried on
 (truncated BPTT). The recording's end validates.
+
+The *dry* sound is the effect's input. The *earlier model*, ``start``, is the one that ``--from`` names.
 """
 
 import math
@@ -147,6 +149,7 @@ class AudioTask(Task):
             yield Batch({"x": self.inputs[index], "y": self.targets[index]}, {}, counts, fresh=number == 0)
 
     def loss(self, weights: Weights, batch: Batch, state: PyTree) -> tuple[Array, PyTree]:
+        """The batch's summed squared error over the target's power, and the state for the next window."""
         # Errors are weighed against the whole recording's power, so that a quiet stretch counts little.
         outputs, state = self.model.forward(weights, batch["x"], state)
         return np.sum((outputs - batch["y"]) ** 2) / self.power, state
@@ -157,10 +160,15 @@ class AudioTask(Task):
         return self.model.predict(self.inputs[self.split - before :], weights)[before:]
 
     def validate(self, weights: Weights, world: World) -> Score:
+        """The error to signal ratio of these weights on the recording's end. It chooses the best epoch."""
         inputs, targets = self.inputs[self.split :], self.targets[self.split :]
         return error_to_signal(inputs, self._validation_outputs(weights), targets, self.model.meta["delay"])
 
     def pictures(self, model: Model, validated: Weights) -> list[Curves]:
+        """The report's plot of the target, the output and the input, round the loudest validation sample.
+
+        ``validated`` are the best epoch's weights.
+        """
         targets = self.targets[self.split :]
         peak, half = int(np.abs(targets[:, 0]).argmax()), PICTURED_SAMPLES // 2
         shown = np.arange(max(0, peak - half), min(len(targets), peak + half))
@@ -176,6 +184,7 @@ class AudioTask(Task):
         ]
 
     def flow_example(self, model: Model) -> FlowCase:
+        """The output at the loudest validation sample, whose gradient the report follows back in time."""
         assert isinstance(model, AudioModel)
         return model.flow_at_peak(self.inputs, self.split)
 
@@ -216,7 +225,11 @@ def _line_up(source: Sound, target: Sound, delay: int | None, start: AudioModel 
 
 
 def _continued_delay(start: AudioModel, inputs: np.ndarray, targets: np.ndarray, measured: int) -> int:
-    """The measured delay; or the earlier model's, if that is less and the model has learned to wait."""
+    """The delay to remove when training goes on from the earlier model ``start``.
+
+    It is the ``measured`` one, unless that model was trained with a smaller delay and fits these recordings
+    better with it. The model has then learned to wait out the difference, which removing would spoil.
+    """
     trained = start.meta["delay"] or 0
     if trained >= measured:
         return measured

@@ -2,6 +2,8 @@
 
 A *case* is one sequence: a text, or numbers ``(steps, channels)``. A table holds either a text in one column,
 or a sequence of numbers across each row.
+
+A model's *meta* is the plain JSON that it keeps about its data. The *layout* in it records a table's columns.
 """
 
 import unicodedata
@@ -121,7 +123,7 @@ class Examples:
         return cls(texts.cells(), replace(table, columns=[labels]), meta, notes)
 
     def without(self, missing: Iterable[str]) -> "Examples":
-        """The same examples, with those labels taken as missing."""
+        """The same examples, with the labels that ``--missing`` names taken as no label at all."""
         name = self.table.column().name
         return replace(self, table=cleaned(self.table, [f"{name}={code}" for code in missing], spare=[name]))
 
@@ -137,7 +139,11 @@ def _is_varied(column: Column) -> bool:
 
 
 def _has_no_texts(table: Table) -> bool:
-    """Whether the table has at least four columns of numbers, and beside them at most one of labels."""
+    """Whether the table has at least four columns of numbers, and beside them at most one of labels.
+
+    Each row of such a table is read as a sequence of numbers. Any other table is searched for a column of
+    text.
+    """
     numeric = sum(column.holds in ("numbers", "nothing") for column in table.columns)
     has_texts = any(column.holds == "words" and _is_varied(column) for column in table.columns)
     return numeric >= max(4, len(table.columns) - 1) and not has_texts

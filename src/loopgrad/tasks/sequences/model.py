@@ -5,6 +5,9 @@ convolutions.
 
 The meta of a model of texts has a ``vocabulary``. That of a model of numbers has each channel's ``mean``,
 ``gain`` and ``change_gain``; and with convolutions, their ``dilations`` and the ``net_share`` in the average.
+
+A *case* is one sequence. The net's last layer gives *logits*; its *outputs* are probabilities or standard
+scores; and the *results* that users see are probabilities, or values in the target's units.
 """
 
 import unicodedata
@@ -71,6 +74,11 @@ class SequencesNet(Predictor):
         return "dilations" in self.meta
 
     def fresh_weights(self, rng: np.random.Generator) -> Weights:
+        """An untrained bidirectional layer and a linear head, and for texts an embedding of the characters.
+
+        On numbers the layer reads two values for each channel: the number, and its change since the step
+        before.
+        """
         width = EMBEDDING if self.reads_text else 2 * len(self.meta["mean"])
         weights = {
             "rnn": self.settings.recurrent(width, rng, bidirectional=True),
@@ -83,6 +91,7 @@ class SequencesNet(Predictor):
         return weights
 
     def fitted_shapes(self) -> dict[str, tuple[int, ...]]:
+        """The shapes of the random kernels and of their read-out, against which a model file is checked."""
         if not self.has_convolutions:
             return {}
         dilations, outputs = len(self.meta["dilations"]), self.output_count
@@ -112,10 +121,14 @@ class SequencesNet(Predictor):
         return np.concatenate([lg.relu(np.max(ys, axis=0)), mean], axis=-1)
 
     def logits(self, weights: Weights, inputs: Array, ys: Array, lengths: Array | None) -> Array:
+        """The head's values ``(B, output_count)``, from the recurrent outputs ``ys`` pooled over time."""
         return weights["head"](self.pooled(ys, lengths))
 
     def net_outputs(self, weights: Weights, inputs: Array, lengths: Array | None) -> Array:
-        """The outputs ``(B, output_count)`` of the recurrent net alone."""
+        """The outputs ``(B, output_count)`` of the recurrent net alone.
+
+        Validation needs them apart from those of the convolutions, to choose each one's share of the answer.
+        """
         ys, _ = weights["rnn"](self.encode(weights, inputs), None, lengths)
         return self.activation(self.logits(weights, inputs, ys, lengths))
 
@@ -124,7 +137,10 @@ class SequencesNet(Predictor):
         return kernels.features(self.fitted, self.meta["dilations"], self.encode({}, inputs), lengths)
 
     def kernel_outputs(self, inputs: Array, lengths: Array | None) -> Array:
-        """The outputs ``(B, output_count)`` of the convolutions alone."""
+        """The outputs ``(B, output_count)`` of the convolutions alone.
+
+        No epoch changes them, so training computes them once for the validation cases.
+        """
         features = self.kernel_features(inputs, lengths)
         return self.activation(features @ self.fitted["weight"] + self.fitted["bias"])
 
@@ -136,16 +152,22 @@ class SequencesNet(Predictor):
         return share * net_outputs + (1 - share) * self.kernel_outputs(inputs, lengths)
 
     def decode(self, weights: Weights, inputs: Array, ys: Array, lengths: Array | None) -> Array:
+        """The last stage of ``forward``: from the recurrent outputs ``ys`` to probabilities or values.
+
+        Any convolutions read ``inputs`` themselves, and their answer is averaged in.
+        """
         outputs = self.activation(self.logits(weights, inputs, ys, lengths))
         return self.in_units(self._blended(outputs, inputs, lengths))
 
     def example_input(self) -> np.ndarray:
+        """Zeros of 3 steps and 2 rows, from which exporters take the shape and type of the inputs."""
         if self.reads_text:
             return np.zeros((3, 2), np.int64)
         return np.zeros((3, 2, len(self.meta["mean"])), np.float32)
 
     @cached_property
     def _ids(self) -> dict[str, int]:
+        """The id of each character of the vocabulary. They count from 1, since 0 is the unknown character."""
         return {character: i for i, character in enumerate(self.meta["vocabulary"], 1)}
 
     def arrays(self, sequences: Data) -> list[np.ndarray]:
@@ -167,10 +189,15 @@ class SequencesNet(Predictor):
         return arrays
 
     def results(self, data: Data) -> np.ndarray:
+        """The results for cases that a user gives in Python, which are laid out as they were in training."""
         return self._time_first_results(time_first(data, bool(self.meta.get("channels_first"))))
 
     def _time_first_results(self, sequences: Data) -> np.ndarray:
-        """As ``results``, for cases whose first axis is time, as those from files always are."""
+        """Runs the model on cases whose first axis is time, and gives each one's probabilities or value.
+
+        Cases from files always have time first, so they come straight here, whatever ``channels_first`` was
+        in training.
+        """
 
         def outputs(inputs: np.ndarray, lengths: np.ndarray) -> np.ndarray:
             return self._blended(self.net_outputs(self.weights, inputs, lengths), inputs, lengths)
@@ -191,6 +218,10 @@ class SequencesNet(Predictor):
         return columns.needed(table, [self.meta["text"]])[0].cells(), table
 
     def evaluate_file(self, source: Source, target: Source | None = None, last: int | None = None) -> Score:
+        """Scores the model on a file of cases with their targets, for ``loopgrad evaluate``.
+
+        ``target`` and ``last`` are for other kinds of model, and are refused.
+        """
         self.refuse_options(target, last)
         sequences, table = self._read(source)
         if self.reads_text:
@@ -207,6 +238,7 @@ class SequencesNet(Predictor):
         return self.prediction_columns(self._time_first_results(sequences), copied), table.notes
 
     def flow_case(self, source: str | Source) -> FlowCase:
+        """The loss on a typed text or a file's first case, whose gradient ``loopgrad flow`` follows back."""
         if not isinstance(source, str):
             return self.flow_on(checked(self._read(source)[0])[0], " of the file's first case")
         if not self.reads_text:
@@ -215,6 +247,9 @@ class SequencesNet(Predictor):
 
     def flow_on(self, case: str | np.ndarray, which: str = "") -> FlowCase:
         """The net's loss on the label that it predicts for a case, or the value that it predicts.
+
+        It is returned as a function, whose gradient ``loopgrad flow`` and the report follow back through the
+        steps.
 
         ``which`` names the case in the description, as in " of a validation case".
         """

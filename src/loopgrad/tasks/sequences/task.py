@@ -2,6 +2,10 @@
 
 The convolutions' read-out is solved before the first epoch. Gradients train the recurrent net alone, and
 validation decides what share of the answer the net gets.
+
+A *case* is one sequence, and the *meta* is the plain JSON that a model keeps about its data. ``start`` is the
+earlier model that ``--from`` names. The *last fit* goes on from the best epoch, with the validation cases
+too.
 """
 
 import math
@@ -120,11 +124,16 @@ class SequencesTask(Task):
             self.model = with_read_out(self.model, self.arrays, self.target, rows, self.start)
 
     def use_all_rows(self, best: Score) -> None:
+        """Prepares the last fit: the validation cases join those that train, and any read-out is refitted.
+
+        The net's share of the answer is fixed at the one in ``best``, the best epoch's score.
+        """
         if self.model.has_convolutions:
             self.model = replace(self.model, meta=self.model.meta | {"net_share": best.extra["net_share"]})
         self._learn_from(np.union1d(self.target.training, self.target.validation))
 
     def last_fit_epochs(self, best_epoch: int, scores: Mapping[int, Score]) -> float:
+        """The length of the last fit: a fixed share of the epochs that it took to reach the best score."""
         return math.ceil(LAST_FIT_SHARE * best_epoch)
 
     def first_weights(self, rng: np.random.Generator) -> Weights:
@@ -138,6 +147,11 @@ class SequencesTask(Task):
         return weights
 
     def batches(self, rng: np.random.Generator) -> Iterator[Batch]:
+        """One epoch's padded batches, shuffled, with the cases varied so that none is learned by heart.
+
+        Some characters of a text are replaced by the unknown one, and a classifier's numbers are trimmed at
+        the ends.
+        """
         rows = rng.permutation(self.usual_rows)
         # Rows of like length go together, which saves padding; the noise keeps each batch a mixed one.
         rows = rows[np.argsort(self.lengths[rows] * rng.lognormal(0, 0.3, len(rows)))]
@@ -163,6 +177,10 @@ class SequencesTask(Task):
         return array[from_start : len(array) - from_end]
 
     def loss(self, weights: Weights, batch: Batch, state: PyTree) -> tuple[Array, PyTree]:
+        """The recurrent net's own loss, with dropout, summed over the batch. No state is carried on.
+
+        The convolutions have no part in it, since gradients do not train them.
+        """
         model, settings, lengths = self.model, self.model.settings, batch["lengths"]
         truncate = settings.window if settings.window < self.lengths.max() else None
         xs = model.encode(weights, batch["x"])
@@ -190,6 +208,7 @@ class SequencesTask(Task):
         return _Validation(results(share), actual, share)
 
     def validate(self, weights: Weights, world: World) -> Score:
+        """The score of these weights on the validation cases, with the net's share for the last fit."""
         results, actual, share = self._validation(weights)
         score = self.model.score(results, actual)
         if not self.model.has_convolutions:
@@ -198,10 +217,16 @@ class SequencesTask(Task):
         return replace(score, extra=score.extra | {"net_share": share}, remarks=[remark])
 
     def pictures(self, model: Model, validated: Weights) -> list[Picture]:
+        """The report's picture of the validation cases: a confusion matrix, or predictions and targets.
+
+        It uses ``validated``, the best epoch's weights, since any last fit has trained the final ``model`` on
+        those cases.
+        """
         results, actual, _ = self._validation(validated)
         return [self.model.picture(results, actual)]
 
     def flow_example(self, model: Model) -> FlowCase:
+        """The loss on a validation case of median length, whose gradient the report follows back in time."""
         assert isinstance(model, SequencesNet)
         rows = self.target.validation
         of_median_length = rows[np.argsort(self.lengths[rows])[len(rows) // 2]]
@@ -209,7 +234,11 @@ class SequencesTask(Task):
 
 
 def _read_target(examples: Examples, seed: int, start: Model | None) -> tuple[Labelled | Measured, Meta]:
-    """The target, and the meta so far: an earlier model's, with what is kept of this target."""
+    """Reads the column to predict as labels or as measurements, and splits its rows by ``seed``.
+
+    Also gives the model's meta so far: that of any earlier model, with what must be kept of this target, such
+    as its classes or its scaling.
+    """
     table, name = examples.table, examples.table.column().name
     earlier = start.meta if start else {}
     classes = examples.classes if start is None else kept_kind(examples.classes, start)

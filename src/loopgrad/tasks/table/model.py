@@ -3,6 +3,9 @@
 A *feature* is a column that the model reads. An *input* is a column of the matrix made from them: one for a
 number or a date, and one for each level of a category. The meta has ``layout`` (how to find the columns),
 ``features``, and for each input its name in ``inputs``, its ``mean``, ``gain``, ``reach`` and ``flagged``.
+
+The last layer gives *logits*. The *outputs* are probabilities or standard scores, and the *results* that
+users see are probabilities, or values in the target's units.
 """
 
 from collections.abc import Iterable
@@ -79,6 +82,7 @@ class TableNet(Predictor):
         return 2 * count if any(self.meta["flagged"]) else count
 
     def fresh_weights(self, rng: np.random.Generator) -> Weights:
+        """Untrained hidden layers (none if ``settings.hidden`` is 0), and the linear head."""
         if self.settings.layers > 1:  # One layer has no square matrix, so it is never too large.
             self.settings.check_size()
         sizes = [self.width]
@@ -105,6 +109,11 @@ class TableNet(Predictor):
         return np.concatenate([scaled, np.where(missing, flagged, np.float32(0))], axis=-1)
 
     def logits(self, weights: Weights, inputs: Array, ys: Array, lengths: Array | None) -> Array:
+        """The logits ``(rows, output_count)``, for ``forward``.
+
+        A table's model has no recurrent layer, so ``ys`` is just the encoded inputs. The other arguments are
+        there for models of sequences, which share this interface.
+        """
         return self.encoded_logits(weights, ys)
 
     def encoded_logits(self, weights: Weights, encoded: Array) -> Array:
@@ -119,12 +128,18 @@ class TableNet(Predictor):
         return np.concatenate([self.activation(self.encoded_logits(weights, part)) for part in parts])
 
     def example_input(self) -> np.ndarray:
+        """Two rows of the inputs' means, from which exporters take the shape and type of the inputs."""
         return np.array([self.meta["mean"]] * 2, np.float32)
 
     def results(self, data: Data) -> np.ndarray:
+        """Runs the model on a user's table: probabilities ``(rows, classes)``, or values ``(rows,)``."""
         return self.reported(self.outputs(self.weights, self.encode(self.weights, self.matrix(data))))
 
     def evaluate_file(self, source: Source, target: Source | None = None, last: int | None = None) -> Score:
+        """Scores the model on a file, read as its training table was, for ``loopgrad evaluate``.
+
+        ``target`` and ``last`` are for other kinds of model, and are refused.
+        """
         self.refuse_options(target, last)
         return self.evaluate(columns.read_like(source, self.meta["layout"]))
 
@@ -151,6 +166,7 @@ class TableModel(TableNet, Classifier):
 
     @property
     def format_version(self) -> int:
+        """The oldest format of the model file that can hold this model, which is the one that is written."""
         return 2 if isinstance(self.meta["reach"], list) else 1  # Format 1 had one reach for all inputs.
 
 
@@ -168,9 +184,11 @@ class TableRegressor(TableNet, Regressor):
     """
 
     def fitted_shapes(self) -> dict[str, tuple[int, ...]]:
+        """The shapes of the ridge regression's arrays, against which a model file is checked."""
         return {"weight": (self.width, 1), "bias": (1,)}
 
     def encoded_logits(self, weights: Weights, encoded: Array) -> Array:
+        """The predicted standard scores ``(rows, 1)``: the ridge's, plus the net's scaled correction."""
         ridge = encoded @ self.fitted["weight"] + self.fitted["bias"]
         return ridge + self.meta["left"] * super().encoded_logits(weights, encoded)
 

@@ -1,4 +1,9 @@
-"""Trains a model of a table's rows: chooses the target and the features, scales them, and makes batches."""
+"""Trains a model of a table's rows: chooses the target and the features, scales them, and makes batches.
+
+A *feature* is a column that the model reads, and an *input* is a column of the matrix made from them. The
+*meta* is the plain JSON that a model keeps about its data. ``start`` is the earlier model that ``--from``
+names. The *last fit* goes on from the best epoch, with the validation rows too.
+"""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
@@ -125,13 +130,19 @@ class TableTask(Task):
         return replace(model, meta={"left": left} | model.meta, fitted=fitted)
 
     def use_all_rows(self, best: Score) -> None:
+        """Prepares the last fit: the validation rows join those that train, and any ridge is fitted again."""
         self._learn_from(np.union1d(self.target.training, self.target.validation))
 
     def last_fit_epochs(self, best_epoch: int, scores: Mapping[int, Score]) -> float:
+        """The length of the last fit: a fixed share of the epochs that it took to reach the best score."""
         return math.ceil(LAST_FIT_SHARE * best_epoch)
 
     def first_weights(self, rng: np.random.Generator) -> Weights:
-        """The earlier model's; or else a read-out that gives the classes' shares, or adds 0 to the ridge."""
+        """The weights to begin with: the earlier model's, or else fresh ones whose head's matrix is 0.
+
+        The head's bias makes a classifier start by predicting each class's share of the rows. A regression
+        starts as its ridge alone.
+        """
         if self.continued is not None:
             return self.continued.weights
         weights = self.model.fresh_weights(rng)
@@ -142,10 +153,12 @@ class TableTask(Task):
         return weights | {"head": head.replace(weight=np.zeros_like(head.weight), bias=bias - bias.mean())}
 
     def batches(self, rng: np.random.Generator) -> Iterator[Batch]:
+        """One epoch's batches: the training rows, shuffled, as encoded inputs ``x`` and targets ``y``."""
         for rows in np.array_split(rng.permutation(self.rows), self.steps_per_epoch):
             yield Batch({}, {"x": self.encoded[rows], "y": self.target.wanted[rows]}, np.ones(len(rows)))
 
     def loss(self, weights: Weights, batch: Batch, state: PyTree) -> tuple[Array, PyTree]:
+        """The loss summed over the batch's rows. A table has no time steps, so no state is carried on."""
         return self.model.summed_loss(self.model.encoded_logits(weights, batch["x"]), batch["y"]), None
 
     def _validation(self, weights: Weights) -> tuple[np.ndarray, np.ndarray]:
@@ -154,9 +167,15 @@ class TableTask(Task):
         return self.model.reported(self.model.outputs(weights, self.encoded[rows])), self.target.actual[rows]
 
     def validate(self, weights: Weights, world: World) -> Score:
+        """The score of these weights on the validation rows, by which the best epoch is chosen."""
         return self.model.score(*self._validation(weights))
 
     def pictures(self, model: Model, validated: Weights) -> list[Picture]:
+        """The report's picture of the validation rows: a confusion matrix, or predicted beside actual values.
+
+        It uses ``validated``, the best epoch's weights, since the last fit has trained the final ``model`` on
+        those rows.
+        """
         return [self.model.picture(*self._validation(validated))]
 
 
@@ -226,6 +245,9 @@ def _scaling(
     table: Table, features: list[Feature], inputs: np.ndarray, is_classifier: bool, start: Model | None
 ) -> Meta:
     """The entries of the meta that ``encode`` reads, from the training rows' ``inputs``.
+
+    An input's ``reach`` is where its standard score is clipped, and ``bend`` is where scores start to grow
+    only as the logarithm. An input is ``flagged`` if training saw it missing.
 
     An earlier model's inputs keep their mean and gain, while their reach and flags cover the new rows too.
     """

@@ -2,6 +2,9 @@
 
 A new level of a category is a new input, whose weights start at 0. All else keeps its scaling and its
 weights.
+
+A *feature* is a column that the model reads. It gives one *input* for a number, or one for each level of a
+category.
 """
 
 from collections.abc import Iterable
@@ -74,7 +77,11 @@ def with_new_levels(table: Table, features: list[Feature], training: np.ndarray)
 
 
 def old_inputs(earlier: Meta, features: list[Feature]) -> np.ndarray:
-    """Where each of the earlier model's inputs lies among those of the new ``features``."""
+    """Where each of the earlier model's inputs lies among those of the new ``features``.
+
+    A category's new levels shift all later inputs. The earlier weights and scaling are copied to these
+    positions.
+    """
     places: list[int] = []
     first = 0
     for old, new in zip(earlier["features"], features):

@@ -41,7 +41,12 @@ class Labelled:
         order: np.ndarray | None = None,
         earlier: Meta | None = None,
     ) -> None:
-        """``order`` is as for ``split``, and ``earlier`` is the meta of a model that the run starts from."""
+        """Finds the column's classes, checks that they can be learned, and splits the rows by ``seed``.
+
+        ``order`` lists the rows from first to latest, if they follow one another in time; the latest then
+        validate. ``earlier`` is the meta of a model that the run starts from, whose classes keep their
+        indices.
+        """
         old = earlier["labels"] if earlier else []
         new = unseen_levels(find_levels(table, column, labels=True), old)
         self.names = [*old, *new]
@@ -97,7 +102,11 @@ class Labelled:
 
 
 def unseen_levels(levels: list[str], known: list[str]) -> list[str]:
-    """The levels that are not among the ``known`` ones, under any spelling."""
+    """The levels that are not among the ``known`` ones, under any spelling.
+
+    A level is one distinct value of a column of labels or categories. When training goes on from an earlier
+    model, these are the ones that it must make room for.
+    """
     if not known or not levels:
         return levels
     codes = level_codes(as_column("", levels), known)
@@ -159,6 +168,7 @@ class Classifier(Predictor):
 
     @classmethod
     def reads(cls, meta: Meta) -> bool:
+        """Whether a model file with this meta holds a classifier, so that loading picks this class for it."""
         return "labels" in meta
 
     @property
@@ -169,9 +179,11 @@ class Classifier(Predictor):
         return lg.softmax(logits)
 
     def summed_loss(self, logits: Array, wanted: Array) -> Array:
+        """The training loss: the cross-entropy against the class indices ``wanted``, summed over the rows."""
         return np.sum(lg.cross_entropy(logits, wanted))
 
     def own_columns(self, probabilities: np.ndarray) -> dict[str, Cells]:
+        """The columns that ``loopgrad predict`` writes: the likeliest label, and each class's probability."""
         labels = self.meta["labels"]
         own: dict[str, Cells] = {"prediction": [labels[code] for code in probabilities.argmax(axis=1)]}
         return own | {f"p({label})": column for label, column in zip(labels, probabilities.T)}
@@ -186,6 +198,11 @@ class Classifier(Predictor):
         return Score("accuracy", accuracy, baseline, len(codes), "the commonest class", loss, extra, remarks)
 
     def score_column(self, probabilities: np.ndarray, table: Table, column: Column) -> Score:
+        """Scores probabilities against a table's column of labels, for ``evaluate``.
+
+        Rows without a label are left out, and a label that training did not see counts as wrong. Both get a
+        note.
+        """
         if len(column) != len(probabilities):
             raise ValueError(f"there are {len(probabilities):,} rows but {len(column):,} labels")
         codes = level_codes(column, self.meta["labels"])
@@ -203,4 +220,5 @@ class Classifier(Predictor):
         return self.score(probabilities[codes != MISSING], codes[codes != MISSING], table.notes)
 
     def picture(self, probabilities: np.ndarray, codes: np.ndarray) -> Confusion:
+        """The report's confusion matrix, from the validation rows' probabilities and true class indices."""
         return Confusion(self.meta["labels"], codes, probabilities.argmax(axis=1))

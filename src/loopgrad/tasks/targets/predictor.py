@@ -40,9 +40,14 @@ class Predictor(Model):
 
     @classmethod
     def reads(cls, meta: Meta) -> bool:
+        """False, so that loading a file never picks a class that lacks ``Classifier`` or ``Regressor``.
+
+        Those two override this, and each accepts the files whose meta is of its kind.
+        """
         return False
 
     def decode(self, weights: Weights, inputs: Array, ys: Array, lengths: Array | None) -> Array:
+        """The last stage of ``forward``: from the net's values ``ys`` to probabilities or unscaled values."""
         return self.in_units(self.activation(self.logits(weights, inputs, ys, lengths)))
 
     # What the net defines.
@@ -67,11 +72,14 @@ class Predictor(Model):
         """From logits to outputs, which keep their shape."""
 
     def in_units(self, outputs: Array) -> Array:
-        """From outputs to what ``forward`` gives, which keeps their shape."""
+        """From outputs to what ``forward`` gives, which keeps their shape.
+
+        A classifier's probabilities need no change. A regression overrides this to undo its target's scaling.
+        """
         return outputs
 
     def reported(self, outputs: np.ndarray) -> np.ndarray:
-        """From outputs to results."""
+        """From outputs to the results that users see. Only a regression has anything to change."""
         return outputs
 
     @abstractmethod

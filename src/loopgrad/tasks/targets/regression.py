@@ -84,7 +84,11 @@ class Measured:
         order: np.ndarray | None = None,
         earlier: Meta | None = None,
     ) -> None:
-        """``order`` is as for ``split``, and ``earlier`` is the meta of a model that the run starts from."""
+        """Reads the column's numbers as standard scores, and splits the rows by ``seed``.
+
+        ``order`` lists the rows from first to latest, if they follow one another in time; the latest then
+        validate. ``earlier`` is the meta of a model that the run starts from, whose spread is kept.
+        """
         where = f"{table.origin}: column {column.name!r}"
         decimal = earlier["target_decimal"] if earlier else None
         if decimal is None or column.holds != "numbers":
@@ -156,30 +160,38 @@ class Regressor(Predictor):
 
     @classmethod
     def reads(cls, meta: Meta) -> bool:
+        """Whether a model file with this meta holds a regression, so that loading picks this class for it."""
         return "labels" not in meta
 
     def activation(self, logits: Array) -> Array:
+        """The last layer's values as they are. Only a classifier needs an activation, its softmax."""
         return logits
 
     def summed_loss(self, logits: Array, wanted: Array) -> Array:
+        """The training loss: the squared error against the standard scores ``wanted``, summed over rows."""
         return np.sum((logits[:, 0] - wanted) ** 2)
 
     def in_units(self, outputs: Array) -> Array:
+        """Undoes the target's scaling: the net predicts standard scores, and users get their own units."""
         return self.meta["target_mean"] + self.meta["target_spread"] * outputs
 
     def reported(self, outputs: np.ndarray) -> np.ndarray:
+        """The net's standard scores ``(rows, 1)`` as users see them: ``(rows,)``, in the target's units."""
         return self.in_units(outputs[:, 0].astype(float))
 
     def own_columns(self, results: np.ndarray) -> dict[str, Cells]:
+        """The one column of predictions that ``loopgrad predict`` writes."""
         return {"prediction": results}
 
     def score(self, results: np.ndarray, actual: np.ndarray, remarks: Sequence[str] = ()) -> Score:
+        """The RMSE of the predictions beside that of the training mean, with the loss that ranks epochs."""
         score = rmse_score(results, actual, self.meta["target_mean"])
         # With Gaussian errors of unknown size, the negative log-likelihood is the logarithm of the RMSE.
         loss = math.log(score.value / self.meta["target_spread"] + 1e-12)
         return replace(score, loss=loss, remarks=remarks)
 
     def score_column(self, results: np.ndarray, table: Table, column: Column) -> Score:
+        """Scores predictions against a table's column, for ``evaluate``, skipping rows without a target."""
         if len(column) != len(results):
             raise ValueError(f"there are {len(results):,} rows but {len(column):,} targets")
         if column.holds != "numbers":
@@ -190,6 +202,7 @@ class Regressor(Predictor):
         return self.score(results[~missing], actual[~missing], table.notes)
 
     def picture(self, results: np.ndarray, actual: np.ndarray) -> Curves:
+        """The report's plot of predicted and actual values, for a sample of rows sorted by the actual."""
         ranks = np.unique(np.linspace(0, len(actual) - 1, PICTURED_ROWS).astype(int))
         rows = np.argsort(actual, kind="stable")[ranks]
         lines = {"actual": (ranks + 1, actual[rows]), "predicted": (ranks + 1, results[rows])}
