@@ -14,7 +14,6 @@ from loopgrad.readers.dates import parse_dates, possible_formats
 from loopgrad.readers.table import Column, Table, name_key
 from loopgrad.readers.times import questions
 from loopgrad.readers.times.date_math import DAY
-from loopgrad.readers.times.date_math import as_dates as as_dates
 from loopgrad.readers.times.row_times import COUNTED_DATES
 
 PART_NAMES = {
