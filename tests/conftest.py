@@ -1,5 +1,6 @@
 import os
 import tempfile
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
@@ -19,6 +20,21 @@ settings.register_profile("quick", derandomize=True, deadline=None, database=Non
 settings.load_profile("quick")
 
 DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Marks as slow all but a few cases, evenly spread, of each test with ``quick_cases(count)``."""
+    cases = defaultdict(list)
+    for item in items:
+        if item.get_closest_marker("quick_cases") and not item.get_closest_marker("slow"):
+            cases[item.function].append(item)
+    for group in cases.values():
+        (count,) = group[0].get_closest_marker("quick_cases").args
+        quick = {(2 * i + 1) * len(group) // (2 * count) for i in range(count)}
+        for position, item in enumerate(group):
+            if position not in quick:
+                item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture

@@ -301,7 +301,7 @@ def test_threads_share_a_function_and_an_optimizer():
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 def test_a_child_forked_during_another_threads_step_can_step():
-    warnings.filterwarnings("ignore", ".*fork", DeprecationWarning)
+    warnings.filterwarnings("ignore", ".*fork")  # Python, and JAX if it is loaded, warn of it
     inside, forked = threading.Event(), threading.Event()
 
     def rate(step):
