@@ -14,7 +14,7 @@ from tests.support.random_steps import FIRST_WITH_CONTROL_FLOW, check, generate
 @settings(max_examples=20, phases=[Phase.generate])  # a smaller seed is no simpler a step
 @given(st.integers(0, FIRST_WITH_CONTROL_FLOW - 1))
 def test_kernels_equal_the_loop(seed):
-    trial = generate(seed)
+    trial = generate(seed, calls=True)
     note(str(trial))
     check(trial)
 

@@ -102,7 +102,7 @@ class Trial:
 
 
 @np.errstate(all="ignore")
-def generate(seed):
+def generate(seed, calls=False):
     rng = np.random.default_rng(seed)
     control_flow = seed >= FIRST_WITH_CONTROL_FLOW
     # The plain loop takes the rows of such a step one by one, which is slow.
@@ -110,7 +110,7 @@ def generate(seed):
     T, B = sizes[rng.integers(len(sizes))]
     dtypes = [[np.float32], [np.float64], [np.float32, np.float64]][rng.choice(3, p=[0.45, 0.4, 0.15])]
     apart = B is not None and T * B <= 400 and rng.random() < 0.4
-    writer = StepWriter(rng, T, () if B is None else (B,), dtypes, apart)
+    writer = StepWriter(rng, T, () if B is None else (B,), dtypes, apart, calls)
     operations = writer.choose([2, 6, 12, 20] if T < 50 and not control_flow else [2, 6])
     source = writer.compose(operations, control_flow)
 
@@ -207,7 +207,7 @@ def check(trial):
     return sharp
 
 
-def main(check_seed=lambda seed: check(generate(seed))):
+def main(check_seed=lambda seed: check(generate(seed, calls=True))):
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--seeds", nargs=2, type=int, default=(0, 200), metavar=("FIRST", "END"))
     parser.add_argument("--show", action="store_true", help="print each step before running it")

@@ -47,6 +47,12 @@ FACTORED = [
     "np.linalg.solve({a}[..., ::-1, :], {v})", "np.linalg.slogdet({a})[1]", "np.linalg.inv({a})",
     "lg.solve_triangular(np.linalg.cholesky({a}), {v}, lower=True)",
 ]  # fmt: skip
+# A kernel computes these by calls, or with tables. The exports refuse them.
+CALLED = [
+    "np.linalg.eigvalsh({a} + np.diag(np.arange({v}.shape[-2], dtype={v}.dtype) * 9)) / 9",
+    "np.linalg.norm({a}, 'nuc', (-2, -1)) / 9", "np.linalg.pinv({a})",
+    "np.fft.irfft(np.fft.rfft({v}, 6) ** 2) / 6", "np.fft.fft2({v} + 1j, norm='ortho').imag",
+]  # fmt: skip
 ACROSS_ROWS = [
     "{v} - {v}.mean(axis=0)", "{v} * np.sin(np.sum({v}) / {v}.size)", "np.roll({v}, 1, axis=0)",
     "{v} * {v}[0]", "{v}[::-1] + {v}", "np.cumsum({v}, axis=0)", "lg.softmax({v}, axis=0)",
@@ -111,8 +117,11 @@ class Value:
 class StepWriter:
     """``arrays`` is what the step reads: weights (w), per-row values (r), states (h) and inputs (x)."""
 
-    def __init__(self, rng, T, rows, dtypes, apart):
-        """``rows`` is ``(B,)`` or ``()``. With ``apart``, the step is one that ``lengths`` allows."""
+    def __init__(self, rng, T, rows, dtypes, apart, calls=False):
+        """``rows`` is ``(B,)`` or ``()``. With ``apart``, the step is one that ``lengths`` allows. With
+        ``calls``, it may use the operations in ``CALLED``.
+        """
+        self.matrix_functions = FACTORED + CALLED if calls else FACTORED
         self.rng, self.T, self.rows, self.dtypes, self.apart = rng, T, rows, dtypes, apart
         self.widths = [self.choose(WIDTHS), self.choose(WIDTHS[:9]), *(rows if 0 < sum(rows) < 40 else ())]
         self.arrays = {"w": {}, "r": {}, "h": {}, "x": {}}
@@ -288,7 +297,7 @@ class StepWriter:
     def factored(self):
         v = self.pick(lambda v: len(v.shape) == 2 and v.shape[0] < 6) or self.like((3, 2))
         a = f"({v.name} @ {v.name}.mT / {v.shape[1]} + 4 * np.eye({v.shape[0]}, dtype={v.name}.dtype))"
-        self.fill(self.choose(FACTORED).replace("{a}", a), v)
+        self.fill(self.choose(self.matrix_functions).replace("{a}", a), v)
         self.factorizations.append(self.values[-1].name)
 
     def look_up(self):

@@ -4,7 +4,7 @@
 
 - ``expand.py`` decomposes the operations that have no machine code, and replaces each scan by kernels. It
   uses ``split.py``, which cuts a loop into step programs, and ``simplify.py``, which tidies nodes as they are
-  made.
+  made. ``bundle.py`` makes one row of several, where that vectorizes their look-ups.
 - ``absorb.py`` fuses the work round a scan, such as an embedding or a loss, into its kernel. It uses
   ``padding.py``, which proves what is zero on padded steps.
 

@@ -16,6 +16,7 @@ import numpy as np
 
 from loopgrad.compiler.lowering.instructions import Params
 from loopgrad.compiler.passes.axes import inverse_permutation, moved_to_front
+from loopgrad.compiler.passes.bundle import bundle_size, bundled
 from loopgrad.compiler.passes.compilable import decompose_for_compiler, holds_scan, is_compiled
 from loopgrad.compiler.passes.simplify import Builder
 from loopgrad.compiler.passes.split import Connection, Piece, SplitLoop, split
@@ -74,15 +75,19 @@ class _Expander(Builder):
     ) -> list[Node]:
         """Build the kernel of one piece. Its arguments and results have the loop's axes and dtypes."""
         args = [self._move_batch_axis(x, connection) for x, connection in zip(args, piece.inputs)]
+        if piece.bundle > 1:
+            args = [self._bundle_rows(x, scope, piece.bundle) for x, scope in zip(args, piece.program.inputs)]
         one_row = piece.program.one_row
         if lengths is not None:  # what all rows share runs as long as the longest of them
             args.append(self.make(ops.MAX, lengths, axes=(0,)) if one_row else lengths)
-        rows = loop.rows.size if loop.rows and not one_row else 1
+        rows = loop.rows.size // piece.bundle if loop.rows and not one_row else 1
         outputs = self.make_with_results(KERNEL, *args, program=piece.program, steps=steps, rows=rows)
         results = []
         for y, connection in zip(outputs, piece.outputs):
             if y.dtype != connection.node.dtype:  # a total that was widened
                 y = self.make(ops.CAST, y, dtype=connection.node.dtype)
+            if piece.bundle > 1:
+                y = self._unbundle_rows(y, connection.scope)
             results.append(self._move_batch_axis(y, connection, back=True))
         return results
 
@@ -93,6 +98,24 @@ class _Expander(Builder):
             return x
         axes = moved_to_front((0, axis + 1) if connection.scope.by_step else (axis,), len(x.shape))
         return self.make(ops.TRANSPOSE, x, axes=inverse_permutation(axes) if back else axes)
+
+    def _bundle_rows(self, x: Node, scope: Scope, size: int) -> Node:
+        """Turn an operand (T, B, ...) into (T, B / size, ..., size). It may lack T, or B."""
+        if not scope.by_row:
+            return x
+        axis = 1 if scope.by_step else 0
+        shape = (*x.shape[:axis], x.shape[axis] // size, size, *x.shape[axis + 1 :])
+        axes = (*range(axis + 1), *range(axis + 2, len(shape)), axis + 1)
+        return self.make(ops.TRANSPOSE, self.make(ops.RESHAPE, x, shape=shape), axes=axes)
+
+    def _unbundle_rows(self, y: Node, scope: Scope) -> Node:
+        """The inverse of ``_bundle_rows``, for a result."""
+        if not scope.by_row:
+            return y
+        axis, last = 1 if scope.by_step else 0, len(y.shape) - 1
+        shape = (*y.shape[:axis], y.shape[axis] * y.shape[last], *y.shape[axis + 1 : last])
+        axes = (*range(axis + 1), last, *range(axis + 1, last))
+        return self.make(ops.RESHAPE, self.make(ops.TRANSPOSE, y, axes=axes), shape=shape)
 
     def _as_repeat(self, loop: Loop, operands: Sequence[Node], steps: int) -> list[Node]:
         """Build a ``REPEAT`` node round the expanded step. What does not vary is hoisted, as a const."""
@@ -155,6 +178,9 @@ def _split_and_decompose(loop: Loop) -> tuple[SplitLoop, Graph]:
         cut = split(loop)
         for piece in cut.pieces:
             _decompose_piece(piece, cut.prelude)
+            piece.bundle = bundle_size(piece.program, loop.rows.size if loop.rows else 1)
+            if piece.bundle > 1:
+                piece.program = bundled(piece.program, piece.bundle)
         loop.memo[_split_and_decompose] = cut, decompose_for_compiler(cut.prelude)
     return loop.memo[_split_and_decompose]
 

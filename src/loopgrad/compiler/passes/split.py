@@ -54,6 +54,8 @@ class Piece:
     program: StepProgram
     inputs: list[Connection]
     outputs: list[Connection]
+    bundle: int = 1
+    """How many of the loop's rows make one row of the program: see ``bundle.py``."""
 
 
 @dataclass
