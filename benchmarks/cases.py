@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from . import cells, synthetic
+from . import cells, filters, predation, synthetic
 
 
 @dataclass(frozen=True)
@@ -109,6 +109,39 @@ class Synthetic:
         return getattr(synthetic, self.cell)(self.count)
 
 
+@dataclass(frozen=True)
+class FactorModel:
+    """A Kalman filter of 8 states for so many observed series: see ``filters``."""
+
+    cell: str
+    series: int
+    family, module, jax_forms = "filter", filters, ({},)
+
+    @property
+    def size(self):
+        return str(self.series)
+
+    def problem(self, source=filters):
+        return partial(source.loss, self.cell), *filters.problem(self.series)
+
+
+@dataclass(frozen=True)
+class Predation:
+    """Lotka and Volterra's equations, with the state as a ``"stack"`` or a ``"tuple"``: see ``predation``."""
+
+    cell: str
+    function: str = "loss"
+    T: int = 1000
+    family, module, jax_forms = "ode", predation, ({"forward": True},)
+
+    @property
+    def size(self):
+        return str(self.T)
+
+    def problem(self, source=predation):
+        return partial(getattr(source, self.function), self.cell), *predation.problem(self.T)
+
+
 SIZES = [(1, 1000, 8, 32), (32, 1000, 1, 32), (32, 100, 16, 64), (64, 100, 64, 256), (64, 100, 128, 512)]
 MAIN = [Standard(cell, *size) for size in SIZES for cell in cells.GATES]
 # Sizes that fit no tile, as a Latin square: each cell meets each B and each H once.
@@ -151,3 +184,10 @@ GALLERY = [
     Gallery("rtrl", job="forward_pass"),
     Gallery("ensemble"),
 ]
+SCIENCE = [
+    Gallery("ensemble_kalman"),
+    Gallery("spectral"),
+    Gallery("wave"),
+    Gallery("particle"),
+]
+SWEEP = [FactorModel(form, n) for form in filters.UPDATES for n in (2, 4, 8, 16, 24, 25, 50, 100, 200)]

@@ -38,6 +38,7 @@ CONTENDERS = {
     "statsmodels": Contender("statsmodels", "state_space"),
     "gcc": Contender("GCC", "exported_c", ({"compiler": "gcc"},)),
     "clang": Contender("Clang", "exported_c", ({"compiler": "clang"},)),
+    "c-by-hand": Contender("C by hand", "by_hand"),
     "numpy": Contender("NumPy", "blas"),
 }
 TOLERANCE = 1e-3  # of each array's norm: float32 sums over 100,000 terms, in different orders

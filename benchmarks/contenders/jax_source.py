@@ -149,6 +149,7 @@ def translated(module, hoist=False, unroll=1, forward=False, rewritten=False, ca
         cross_entropy=cross_entropy,
         take=partial(jnp.take, axis=0),
         jacobian=jax.jacfwd if forward else jax.jacrev,
+        solve_triangular=jax.scipy.linalg.solve_triangular,
         stop_gradient=jax.lax.stop_gradient,
         **{name: getattr(jax, name) for name in ("vmap", "jvp", "custom_vjp", "random")},
         **{name: getattr(jax.nn, name) for name in ("sigmoid", "softplus", "softmax", "log_softmax")},

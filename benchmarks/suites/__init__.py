@@ -1,11 +1,15 @@
 """A suite is a function of a ``Bench`` that returns a table."""
 
-from . import scaling, speed
+from . import scaling, science, speed
 
 SUITES = {
     "training": speed.training,
     "gallery": speed.gallery,
     "kalman": speed.kalman_fit,
+    "science": science.examples,
+    "filters": science.filters,
+    "rk4": science.runge_kutta,
+    "jacobian": science.tall_jacobian,
     "gradient": speed.gradient,
     "flops": speed.flops,
     "lengths": speed.lengths,

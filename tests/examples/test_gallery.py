@@ -4,22 +4,26 @@ import numpy as np
 import pytest
 
 import loopgrad as lg
-from benchmarks.cases import GALLERY
+from benchmarks.cases import GALLERY, SCIENCE
 from tests.support.oracle import assert_same, cast, loop
 
 stats = pytest.importorskip("scipy.stats")
 
 from examples.cells import (  # noqa: E402
     ensemble,
+    ensemble_kalman,
     extended_kalman,
     garch,
     kalman,
     lru,
     lyapunov,
     mamba,
+    particle,
     rtrl,
     seasonal,
+    spectral,
     spiking,
+    wave,
 )
 
 pytestmark = pytest.mark.filterwarnings("error", "ignore::DeprecationWarning")  # such as "not compiled"
@@ -32,7 +36,7 @@ def problem(module, T):
     return p, *module.batch(rng, T=T)
 
 
-@pytest.mark.parametrize("case", GALLERY, ids=lambda case: case.cell)
+@pytest.mark.parametrize("case", GALLERY + SCIENCE, ids=lambda case: case.cell)
 def test_values_and_gradients_equal_jaxs(case):
     jax = pytest.importorskip("jax")
     from benchmarks.contenders.jax_source import translated
@@ -40,7 +44,7 @@ def test_values_and_gradients_equal_jaxs(case):
     def whole(module, library):
         return library.value_and_grad(module.loss) if hasattr(module, "loss") else module.run
 
-    arguments = problem(case.module, T={"seasonal": 400, "spiking": 40}.get(case.cell, 25))
+    arguments = problem(case.module, T={"seasonal": 400, "spiking": 40, "wave": 180}.get(case.cell, 25))
     double = any(w.dtype == np.float64 for w in arguments[0].values())
     with jax.enable_x64(double):
         expected = jax.jit(whole(translated(case.module, **case.jax_forms[-1]), jax))(*arguments)
@@ -123,3 +127,24 @@ def test_rtrl_sums_to_the_gradient_through_time():
 def test_the_ensemble_beats_its_members():
     alone, together = ensemble.main()
     assert len(set(alone)) == ensemble.MEMBERS and together < 0.9 * np.median(alone) and together < 0.06
+
+
+@pytest.mark.slow
+def test_the_ensemble_filter_finds_the_forcing_and_the_noise():
+    truth = ensemble_kalman.FORCING, ensemble_kalman.NOISE
+    np.testing.assert_allclose(ensemble_kalman.main(), truth, rtol=0.05)
+
+
+def test_the_spectral_fit_finds_both_coefficients():
+    np.testing.assert_allclose(spectral.main(), (spectral.VISCOSITY, spectral.DISPERSION), rtol=0.02)
+
+
+def test_the_inversion_finds_the_lens():
+    explained, correlation = wave.main()
+    assert explained > 0.95 and correlation > 0.9
+
+
+@pytest.mark.slow
+def test_the_particle_filter_finds_the_volatilitys_parameters():
+    truth = particle.LEVEL, particle.PERSISTENCE, particle.SHOCK
+    assert np.all(np.abs(particle.main() - truth) < [0.5, 0.06, 0.15])
