@@ -220,3 +220,23 @@ def test_only_arrays_of_the_right_shape_and_type_reach_the_kernels():
             double(wrong)
     for odd in (np.asfortranarray(x), x[::-1, ::-1], np.broadcast_to(1.0, (2, 3))):
         assert (double(odd)[0] == 2 * odd).all()
+
+
+@pytest.mark.parametrize("lengths", [None, [3, 1]])
+def test_a_boolean_carry_is_computed_only_if_it_is_used_or_may_raise(lengths):
+    def run(xs, wanted, checked=False):
+        def step(state, x):
+            h, seen, odd = state
+            tested = ops.CHECK(x < 9, x, error=(ArithmeticError, "too large")) if checked else x
+            return (np.where(odd, h + x, h), seen | (tested > 1), ~odd), (h > 0, h)
+
+        flags = np.zeros(2, bool)
+        (h, seen, _), (_, hs) = lg.scan(step, (np.zeros(2), flags, ~flags), xs, lengths=lengths)
+        return (h, hs, seen) if wanted else (h, hs)
+
+    xs, jitted = np.arange(6.0).reshape(3, 2), lg.jit(run, static_argnums=(1, 2))
+    for wanted in (False, True):
+        np.testing.assert_equal(jitted(xs, wanted), run(xs, wanted))
+        assert (" or," in str(jitted.program(xs, wanted).plan)) == wanted
+    with pytest.raises(ArithmeticError):
+        jitted(xs + 9, False, True)

@@ -25,6 +25,7 @@ from loopgrad.compiler.lowering.lower_graph import LoweredGraph, lower_graph
 from loopgrad.compiler.lowering.units import KernelCall, Repeat, Unit
 from loopgrad.compiler.passes.absorb import absorb
 from loopgrad.compiler.passes.expand import expand
+from loopgrad.compiler.passes.prune import prune
 from loopgrad.graph.check import check_graph
 from loopgrad.graph.core import Graph, Shape
 from loopgrad.graph.pairs import has_complex, is_complex, paired
@@ -75,7 +76,7 @@ class Executable:
         run, worker = driver(self._tuning.target)  # first, so that it compiles in the background
         graph = expand(graph)
         if fuse:
-            graph = absorb(graph)
+            graph = absorb(prune(graph))
         check_graph(graph)
         self._lowered = lower_graph(graph, self._tuning)
         self._input_count = len(graph.inputs)

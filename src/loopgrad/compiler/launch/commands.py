@@ -234,7 +234,7 @@ class CommandList:
         """Add the call of a scan's kernel, whose tasks share the rows, with what precedes and follows it."""
         schedule, steps, rows = unit.kernel.schedule, unit.steps, unit.rows
         step_cycles = schedule.cycles * rows
-        most = min(rows, step_cycles / self.tuning.step_cycles)
+        most = min(ceil_divide(rows, schedule.row_grain), step_cycles / self.tuning.step_cycles)
         if Convention.WHOLE_BLOCK in schedule.conventions:  # callbacks stay on the caller's thread
             most = 1
         tasks = self._count_tasks(step_cycles * steps, most)

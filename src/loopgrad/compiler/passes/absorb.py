@@ -1,4 +1,4 @@
-"""The second pass: fuses the work round a scan into its kernel, where the data are in cache::
+"""The last pass: fuses the work round a scan into its kernel, where the data are in cache::
 
     xs = gather(table, ids)
     ys = kernel(w, h, xs)                 ->      total = kernel(w, h, table, ids, v, labels)

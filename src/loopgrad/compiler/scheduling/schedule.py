@@ -19,6 +19,8 @@ Printing a schedule shows its loops. For ``h = tanh(x @ w + h @ u)``, in outline
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from loopgrad.compiler.codegen.elementwise import can_fail
 from loopgrad.compiler.lowering.instructions import Call, Compute, Convention, Product, Value, Write
 from loopgrad.compiler.lowering.lowered_step import LoweredStep
@@ -88,6 +90,14 @@ class Schedule:
         """The instructions that may fail, in the order in which the kernel numbers them."""
         instructions = [x for part in self.parts() if isinstance(part, LoopNest) for x in part.body]
         return [x for x in instructions if isinstance(x, Compute) and can_fail(x.op, x.target.base.dtype)]
+
+    @once
+    def row_grain(self) -> int:
+        """The fewest rows that are worth a thread. In a step of scalars, one vector holds several rows."""
+        is_scalar = all(
+            isinstance(part, LoopNest) and not part.shape and not part.serial for part in self.parts()
+        )
+        return self.tuning.target.lanes(np.dtype(np.float64)) if is_scalar else 1
 
     @once
     def conventions(self) -> set[Convention]:
