@@ -261,6 +261,12 @@ def test_state_types():
     assert (count, count.dtype, x.dtype, z) == (3, np.int64, np.float32, -1j)
     assert lg.while_loop(lambda x: x > 1, lambda x: x / 2, 5) == 0.625
 
+    def collatz(state):
+        steps, n = state
+        return steps + 1, np.where(n % 2 == 0, n // 2, 3 * n + 1)
+
+    assert lg.while_loop(lambda state: state[1] != 1, collatz, (0, 27)) == (111, 1)
+
 
 @slow
 def test_gradient_through_a_complex_state():
@@ -344,6 +350,26 @@ def test_second_derivative_of_a_branch():
 
     second = lg.jit(lg.grad(lg.grad(f)))
     assert_close([second(2.0, np.int64(1)), second(2.0, np.int64(3))], [12 * W[1], -np.sin(2.0)])
+
+
+def test_a_branch_may_take_a_gradient_of_plain_arrays():
+    zeros = np.zeros(1_000_000)  # so many that the rules use the pool
+
+    def scaled(x):
+        return x * lg.grad(lambda v: np.tanh(v).sum())(zeros).mean()
+
+    assert_close(traced_cond(scaled, np.negative), abs(W))
+
+
+def test_an_optimizer_may_not_step_in_a_branch():
+    optimizer = lg.optim.Adam(0.1)
+
+    @lg.jit
+    def train(w, g):
+        return lg.cond(np.isfinite(g).all(), lambda: optimizer.step(w, g), lambda: w)
+
+    with pytest.raises(TypeError, match="optimizer.update"):
+        train(W, W)
 
 
 def test_small_branches_leave_a_step_in_one_kernel():

@@ -38,6 +38,13 @@ def test_forward_mode_equals_reverse_mode(mode, argnums):
     assert_same(lg.jit(mode(model, argnums))(P, np.float64(0.7)), expected)
 
 
+@pytest.mark.parametrize("mode", [lg.jacfwd, lg.jacrev, lg.jacobian])
+def test_aux_is_passed_on(mode):
+    found, (value, note) = mode(lambda x: (x**2 * XS, (x + 1, "note")), has_aux=True)(3.0)
+    np.testing.assert_allclose(found, 6 * XS)
+    assert (value, note) == (4, "note")
+
+
 def test_a_large_jacobian_takes_several_passes_and_one_call(monkeypatch):
     expected, calls = lg.jacrev(model)(P, 0.7), []
     monkeypatch.setattr(transforms, "JACOBIAN_BYTES", 1000)

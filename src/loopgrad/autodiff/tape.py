@@ -15,7 +15,7 @@ import numpy as np
 
 from loopgrad.autodiff.liveness import Liveness, nonzero
 from loopgrad.graph import numerics, ops
-from loopgrad.graph.core import CONSTANT, INPUT, ITEM, Node, Op, Shape, Value, constant
+from loopgrad.graph.core import CONSTANT, INPUT, ITEM, Node, Op, Shape, Value, capturing, constant
 from loopgrad.graph.numpy_api.operands import conjugate, reshaped
 from loopgrad.graph.source import tracing_error
 from loopgrad.graph.trace import innermost_trace, unchanged
@@ -168,7 +168,11 @@ def contributions(node: Node, g: Value) -> Iterator[tuple[Node, Value | ops.Piec
     for i, arg in enumerate(node.args):
         if arg.op is CONSTANT:
             continue
-        part = node.op.vjp(i, *values, **node.params)
+        if uses_pool:
+            with capturing(None):  # these are plain arrays, which a branch of cond must not take for traced
+                part = node.op.vjp(i, *values, **node.params)
+        else:
+            part = node.op.vjp(i, *values, **node.params)
         if part is None:
             continue
         if uses_pool:

@@ -279,7 +279,9 @@ def vjp(f: Callable[..., PyTree], *args: PyTree, has_aux: bool = False) -> tuple
     return (value, pullback, recording.untraced(aux)) if has_aux else (value, pullback)
 
 
-def jacobian(f: Callable[Parameters, PyTree], argnums: Argnums = 0) -> Callable[Parameters, PyTree]:
+def jacobian(
+    f: Callable[Parameters, PyTree], argnums: Argnums = 0, has_aux: bool = False
+) -> Callable[Parameters, PyTree]:
     """Make a function that gives the derivative of every output of ``f`` by every input, in the cheaper mode.
 
     It calls ``f`` once. With more outputs than inputs, as for the residuals of a least-squares fit, it then
@@ -289,6 +291,7 @@ def jacobian(f: Callable[Parameters, PyTree], argnums: Argnums = 0) -> Callable[
     Args:
         f: A function that returns any pytree of arrays.
         argnums: The position of the argument to differentiate, or a tuple of positions.
+        has_aux: Whether ``f`` returns a pair ``(value, aux)``. The result is then ``(jacobian, aux)``.
 
     Returns:
         A function with the arguments of ``f``. Its result has the structure of that of ``f``, with a pytree
@@ -307,14 +310,17 @@ def jacobian(f: Callable[Parameters, PyTree], argnums: Argnums = 0) -> Callable[
     @functools.wraps(f, updated=())
     def derivatives(*args: Parameters.args, **kwargs: Parameters.kwargs) -> PyTree:
         recording = _Recording(f, args, kwargs, argnums)
-        if _forward_is_better(recording):
-            return _jacobian_by_replay(recording)
-        return pytree.map_leaves(lambda y: _jacobian_of(recording, operand(y)), recording.result)
+        result, aux = _split_aux(recording.result, has_aux)
+        mode = _jacobian_by_replay if _forward_is_better(recording, result) else _jacobian_in_reverse
+        found = mode(recording, result)
+        return (found, recording.untraced(aux)) if has_aux else found
 
     return derivatives
 
 
-def jacrev(f: Callable[Parameters, PyTree], argnums: Argnums = 0) -> Callable[Parameters, PyTree]:
+def jacrev(
+    f: Callable[Parameters, PyTree], argnums: Argnums = 0, has_aux: bool = False
+) -> Callable[Parameters, PyTree]:
     """Make a function that gives the Jacobian of ``f`` row by row, in reverse mode.
 
     It calls ``f`` once, and makes one batched backward pass for each array that ``f`` returns, or several
@@ -323,6 +329,7 @@ def jacrev(f: Callable[Parameters, PyTree], argnums: Argnums = 0) -> Callable[Pa
     Args:
         f: A function that returns any pytree of arrays.
         argnums: The position of the argument to differentiate, or a tuple of positions.
+        has_aux: Whether ``f`` returns a pair ``(value, aux)``. The result is then ``(jacobian, aux)``.
 
     Returns:
         A function with the arguments of ``f``, whose result is laid out as that of ``jacobian``.
@@ -339,12 +346,16 @@ def jacrev(f: Callable[Parameters, PyTree], argnums: Argnums = 0) -> Callable[Pa
     @functools.wraps(f, updated=())
     def derivatives(*args: Parameters.args, **kwargs: Parameters.kwargs) -> PyTree:
         recording = _Recording(f, args, kwargs, argnums)
-        return pytree.map_leaves(lambda y: _jacobian_of(recording, operand(y)), recording.result)
+        result, aux = _split_aux(recording.result, has_aux)
+        found = _jacobian_in_reverse(recording, result)
+        return (found, recording.untraced(aux)) if has_aux else found
 
     return derivatives
 
 
-def jacfwd(f: Callable[Parameters, PyTree], argnums: Argnums = 0) -> Callable[Parameters, PyTree]:
+def jacfwd(
+    f: Callable[Parameters, PyTree], argnums: Argnums = 0, has_aux: bool = False
+) -> Callable[Parameters, PyTree]:
     """Make a function that gives the Jacobian of ``f`` column by column, in forward mode.
 
     It calls ``f`` once, with a tangent for each entry of the input. So its cost grows with the size of the
@@ -353,6 +364,7 @@ def jacfwd(f: Callable[Parameters, PyTree], argnums: Argnums = 0) -> Callable[Pa
     Args:
         f: A function that returns any pytree of arrays.
         argnums: The position of the argument to differentiate, or a tuple of positions.
+        has_aux: Whether ``f`` returns a pair ``(value, aux)``. The result is then ``(jacobian, aux)``.
 
     Returns:
         A function with the arguments of ``f``, whose result is laid out as that of ``jacobian``.
@@ -379,24 +391,30 @@ def jacfwd(f: Callable[Parameters, PyTree], argnums: Argnums = 0) -> Callable[Pa
             tree, given = structure.unflatten(duals), list(args)
             for i, arg in zip(positions, tree if isinstance(argnums, Sequence) else [tree]):
                 given[i] = arg
-            return call_user(f, *given, **kwargs)
+            return _split_aux(call_user(f, *given, **kwargs), has_aux)
 
-        columns = _jacobian_columns(of_leaves, leaves, np.arange(sum(x.size for x in inputs)))
-        return pytree.map_leaves(lambda stack: structure.unflatten(_blocks(stack, inputs)), columns)
+        columns, aux = _jacobian_columns(of_leaves, leaves, np.arange(sum(x.size for x in inputs)))
+        found = pytree.map_leaves(lambda stack: structure.unflatten(_blocks(stack, inputs)), columns)
+        return (found, aux) if has_aux else found
 
     return derivatives
 
 
-def _jacobian_columns(f: Callable[..., PyTree], leaves: Sequence[Value], entries: np.ndarray) -> PyTree:
-    """The tangents of ``f(*leaves)`` along these entries, counted through all the leaves, on a first axis."""
+def _jacobian_columns(
+    f: Callable[..., PyTree], leaves: Sequence[Value], entries: np.ndarray
+) -> tuple[PyTree, PyTree]:
+    """Columns of the Jacobian, stacked on a first axis, and aux, where ``f(*leaves)`` is ``(value, aux)``.
+
+    ``entries`` are the numbers of the columns, counted through all the leaves.
+    """
     directions, start = [], 0
     for x in map(inexact, leaves):
         one_hot = entries[:, None] == np.arange(start, start + x.size)
         directions.append(one_hot.astype(x.dtype).reshape(len(entries), *x.shape))
         start += x.size
     with Batching(len(entries)) as batch:
-        _, tangents = jvp(f, leaves, [batch.example(stack) for stack in directions])
-    return pytree.map_leaves(batch.stacked, tangents)
+        _, tangents, aux = jvp(f, leaves, [batch.example(stack) for stack in directions], has_aux=True)
+    return pytree.map_leaves(batch.stacked, tangents), aux
 
 
 def _blocks(columns: Value, inputs: Sequence[Node | Value]) -> list[Value]:
@@ -415,9 +433,9 @@ def _jacobian_dtype(x: Node | Value, y: Value) -> np.dtype:
     return np.promote_types(x.dtype, np.complex64) if y.dtype.kind == "c" else x.dtype
 
 
-def _forward_is_better(recording: _Recording) -> bool:
+def _forward_is_better(recording: _Recording, result: PyTree) -> bool:
     """Whether a recorded call has fewer inputs than outputs, and nothing that only reverse mode can do."""
-    outputs = sum(y.size for y in pytree.leaves(recording.result) if recording.tape.owns(y))
+    outputs = sum(y.size for y in pytree.leaves(result) if recording.tape.owns(y))
     if not 0 < sum(math.prod(x.shape) for x in recording.inputs) < outputs:
         return False
     if any(x.dtype.kind == "c" for x in recording.inputs):
@@ -425,14 +443,14 @@ def _forward_is_better(recording: _Recording) -> bool:
     return not any(has_custom_rule(node.op, node.params) for node in recording.tape.nodes)
 
 
-def _jacobian_by_replay(recording: _Recording) -> PyTree:
+def _jacobian_by_replay(recording: _Recording, result: PyTree) -> PyTree:
     """The Jacobian in forward mode, from the tape's nodes, so that the function is not called again."""
-    outputs, structure = pytree.flatten(recording.result)
+    outputs, structure = pytree.flatten(result)
     nodes = [y.node if recording.tape.owns(y) else constant(operand(y)) for y in outputs]
     graph, leaves = Graph(recording.inputs, nodes), [x.value for x in recording.inputs]
     size = sum(x.size for x in leaves)
     passes = np.array_split(np.arange(size), _count_passes(recording, size))
-    columns = [_jacobian_columns(graph, leaves, entries) for entries in passes]
+    columns = [_jacobian_columns(lambda *xs: (graph(*xs), None), leaves, entries)[0] for entries in passes]
     stacks = [parts[0] if len(parts) == 1 else np.concatenate(parts) for parts in zip(*columns)]
     return structure.unflatten([recording.like_arguments(_blocks(y, recording.inputs)) for y in stacks])
 
@@ -442,6 +460,11 @@ def _count_passes(recording: _Recording, directions: int, *more: Value) -> int:
     values = [*recording.inputs, *recording.tape.nodes, *more]
     bytes_of_one = sum(math.prod(x.shape) * x.dtype.itemsize for x in values if x.dtype is not None)
     return max(min(directions * bytes_of_one // JACOBIAN_BYTES + 1, directions), 1)
+
+
+def _jacobian_in_reverse(recording: _Recording, result: PyTree) -> PyTree:
+    """The Jacobian of a recorded result, by backward passes."""
+    return pytree.map_leaves(lambda y: _jacobian_of(recording, operand(y)), result)
 
 
 def _jacobian_of(recording: _Recording, y: Value) -> PyTree:

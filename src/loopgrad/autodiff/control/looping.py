@@ -19,7 +19,7 @@ from loopgrad.autodiff.step_tracing import TracedStep, remembered, trace_once, t
 from loopgrad.graph import ops
 from loopgrad.graph.core import Graph, Value
 from loopgrad.graph.loop import MOST_STEPS_PER_PASS, Loop
-from loopgrad.graph.numpy_api.operands import cast, operand
+from loopgrad.graph.numpy_api.operands import cast, is_weak, operand
 from loopgrad.graph.source import NeedsValues, call_user, warn
 from loopgrad.graph.trace import Trace, innermost_trace
 from loopgrad.graph.tracer import Tracer, concrete
@@ -89,6 +89,7 @@ def while_loop(
     try:
         with intercept(None):  # a scan in the body is part of the body
             body = trace_step(request, function=body_fun)
+            dtypes_matter = _dtypes_matter(request, body)
             condition = outside.trace_step_repeatably(cond_fun, lambda: trace_once(test, body.types, Trace()))
     except NeedsValues as error:
         state, _, has_ended = _python_loop(cond_fun, request, max_steps, taken)
@@ -96,12 +97,24 @@ def while_loop(
             raise
         warn(f"this while_loop is not compiled and runs as a slow Python loop, because {error}")
         return _result(request, state)
-    if promotion_matters(request, body):
+    if dtypes_matter:
         raise TypeError(
-            "the state of this while_loop changes its dtype, and the first step computes otherwise for it; "
+            "the state of this while_loop changes its dtype, and the body computes otherwise for it; "
             "give init the dtypes that body_fun returns"
         )
     return _result(request, _run_traced(body, condition, taken, max_steps, request.memory))
+
+
+def _dtypes_matter(request: Request, body: TracedStep) -> bool:
+    """Whether casting ``init`` would change what the body computes. A Python number just takes its dtype."""
+    if not promotion_matters(request, body):
+        return False
+    init = [
+        new if is_weak(old) and not kind.weak else old
+        for old, new, kind in zip(request.init, body.init, body.types)
+    ]
+    request = replace(request, init=init)
+    return promotion_matters(request, trace_step(request))
 
 
 def predicate(x: PyTree, name: str) -> Value:

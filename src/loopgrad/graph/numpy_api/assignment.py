@@ -2,7 +2,7 @@
 
 Nodes never change. A write computes the updated array as a new value, and *rebinds* the ``Tracer`` to stand
 for it, so that every name for that tracer sees the change. NumPy's views must see it too. Each tracer knows
-the array that it is a view of (``origin``) and its own ``views``, so a write is passed up to the position and
+the array that it is a view of (``origin``) and its own ``views``, so a write is passed up to the first and
 down to the others.
 
 Whether a reshape shares memory depends on the layout, which a traced array lacks. An array that a write may
