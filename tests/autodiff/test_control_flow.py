@@ -368,7 +368,7 @@ def test_an_optimizer_may_not_step_in_a_branch():
     def train(w, g):
         return lg.cond(np.isfinite(g).all(), lambda: optimizer.step(w, g), lambda: w)
 
-    with pytest.raises(TypeError, match="optimizer.update"):
+    with pytest.raises(TypeError, match=r"optimizer\.update"):
         train(W, W)
 
 
