@@ -47,10 +47,10 @@ FACTORED = [
     "np.linalg.solve({a}[..., ::-1, :], {v})", "np.linalg.slogdet({a})[1]", "np.linalg.inv({a})",
     "lg.solve_triangular(np.linalg.cholesky({a}), {v}, lower=True)",
 ]  # fmt: skip
+_UNTIED = "{a} + 9 * np.diag(np.arange({v}.shape[-2], dtype={v}.dtype))"  # ties have no second derivative
 # A kernel computes these by calls, or with tables. The exports refuse them.
 CALLED = [
-    "np.linalg.eigvalsh({a} + np.diag(np.arange({v}.shape[-2], dtype={v}.dtype) * 9)) / 9",
-    "np.linalg.norm({a}, 'nuc', (-2, -1)) / 9", "np.linalg.pinv({a})",
+    f"np.linalg.eigvalsh({_UNTIED}) / 9", f"np.linalg.svdvals({_UNTIED}) / 9", "np.linalg.pinv({a})",
     "np.fft.irfft(np.fft.rfft({v}, 6) ** 2) / 6", "np.fft.fft2({v} + 1j, norm='ortho').imag",
 ]  # fmt: skip
 ACROSS_ROWS = [

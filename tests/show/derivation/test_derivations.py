@@ -18,6 +18,7 @@ from tests.support.numpy_calls import FAMILIES, function
 
 CALLS = [call for calls in FAMILIES.values() for call in calls if not re.search(r"\dj|fft2?\(", call)]
 NO_FORMULA = (
+    "bincount",
     *("linalg.solve", "linalg.inv", "linalg.det", "cholesky", "linalg.qr", "solve_triangular"),
     *("eigh", "svd", "pinv", "lstsq", "'nuc'", "norm(a, 2, (", "matrix_power"),
     *("sort(", "partition(", "median(", "put(a, np.argmax"),  # whose order or index a step cannot know

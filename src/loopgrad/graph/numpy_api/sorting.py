@@ -124,12 +124,13 @@ def searchsorted(a: Array, v: Array, side: Literal["left", "right"] = "left") ->
     if concrete(a) is not None and concrete(v) is not None:
         return np.searchsorted(concrete(a), concrete(v), side)
     np.searchsorted(np.empty((0,) * a.ndim), 0, side)  # for NumPy's own errors
-    below = np.zeros_like(v, ops.INT)
-    for step in (1 << i for i in reversed(range(len(a).bit_length()))):  # bisection
-        entry = take(a, np.minimum(below + (step - 1), len(a) - 1))
-        is_nan = v != v  # which sorts last
-        passed = (entry <= v) | is_nan if side == "right" else (entry < v) | (is_nan & (entry == entry))
-        below = np.where(passed & (below + step <= len(a)), below + step, below)
+    below, left = np.zeros_like(v, ops.INT), len(a)
+    while left:  # the answer is from `below` to `below + left`, so no index leaves the array
+        step = max(left // 2, 1)
+        entry = ops.GATHER(a, below + (step - 1), batch=0)
+        # NaN sorts last.
+        passed = (entry <= v) | (v != v) if side == "right" else ~(entry >= v) & (entry == entry)
+        below, left = np.where(passed, below + step, below), left - step
     return below
 
 
