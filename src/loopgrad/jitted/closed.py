@@ -36,6 +36,7 @@ class Closed:
 
     @once
     def _executable(self) -> compiler.Executable:
+        """The graph as machine code, compiled at the first call, since some graphs are never run."""
         return executable_for(self.graph)
 
     def __call__(self, *args: Value, host: OpenMP | None = None) -> list[np.ndarray]:

@@ -164,6 +164,7 @@ class _Untrusted:
 
 
 def _no_program(args: Args, kwargs: Kwargs) -> object:
+    """Stands in for the latest program's ``run`` and fits no call, which sends it to the slower look-up."""
     return MISSING
 
 
@@ -190,6 +191,7 @@ class Jitted:
         return self._traces
 
     def __call__(self, /, *args: PyTree, **kwargs: PyTree) -> PyTree:
+        """Runs the latest program if it fits, or else finds or traces one; see the module's list of ways."""
         if current_runner() or _jitting() or current_step() or is_watched():
             return self.__wrapped__(*args, **kwargs)
         try:
@@ -220,7 +222,10 @@ class Jitted:
         return Program(trace(self.__wrapped__, call), call)
 
     def _find_or_trace(self, args: Args, kwargs: Kwargs) -> Any:
-        """The result of a call that the latest program is not for."""
+        """Runs a call that the latest program does not fit: by another stored program, or by a new trace.
+
+        A new program is kept for later calls only if it was watched and has no blind spot.
+        """
         call = Tree.of_call(args, kwargs, self._static)
         if Tracer in map(type, call.leaves()):
             return self._without_program(args, kwargs)
@@ -280,6 +285,7 @@ class Jitted:
             self._programs.pop(next(iter(list(self._programs))), None)
 
     def _without_program(self, args: Args, kwargs: Kwargs) -> Any:
+        """Runs the plain function, for a call that no program can serve. ``Staging`` raises here instead."""
         return self.__wrapped__(*args, **kwargs)
 
     def _run(self, program: Guarded, args: Args, kwargs: Kwargs) -> Any:
@@ -293,6 +299,7 @@ class Jitted:
         return self.__wrapped__(*args, **kwargs)
 
     def __get__(self, instance: object, owner: type | None = None) -> Self | MethodType:
+        """Binds ``self`` as a plain function would, so that ``@jit`` works on methods."""
         return self if instance is None else MethodType(self, instance)
 
     def __reduce__(self) -> str | tuple[type, tuple[object, ...]]:
@@ -314,10 +321,12 @@ def _follow_autoreload() -> None:
 
 
 def _are_both_jitted(old: object, new: object) -> bool:
+    """Tells IPython's ``%autoreload`` whether our rule applies to an object and its reloaded version."""
     return isinstance(old, Jitted) and isinstance(new, Jitted)
 
 
 def _become(old: Jitted, new: Jitted) -> None:
+    """Makes ``old`` act as its reloaded version, for ``%autoreload``, so existing references see the edit."""
     old.__dict__ = new.__dict__
 
 

@@ -70,6 +70,7 @@ class Retracing:
             )
 
     def _warn(self, cause: str, fix: str) -> None:
+        """Warns of the retracing, with its cause and its fix, unless it has warned already."""
         if not self._has_warned:
             self._has_warned = True
             warn(

@@ -135,7 +135,10 @@ class Tree:
         return [tree.value for tree in self.walk() if tree.kind is VALUE]
 
     def roots(self) -> list[Root]:
-        """For the tree of a call, every object that the function gets, bar the run-time values."""
+        """For the tree of a call, every object that the function gets, bar the run-time values.
+
+        The watcher starts from these, to record what the function reads of its static arguments.
+        """
         arguments = [child for part in self.children for child in part.children]
         roots = [Root(x.value, _name_of(x.value), is_argument=True) for x in arguments if x.kind is STATIC]
         for argument in arguments:
@@ -174,7 +177,11 @@ class Tree:
         return self.labels.unflatten(items)
 
     def write_taking_call(self, source: Source) -> list[str]:
-        """``write_taking`` for the tree of a call, whose two parts are named ``args`` and ``kwargs``."""
+        """Writes the lines that check a call's ``args`` and ``kwargs`` against this tree, and unpack them.
+
+        Returns the names of the variables that then hold the run-time values, in the order of the graph's
+        inputs.
+        """
         args, kwargs = self.children
         return args.write_taking(source, "args") + kwargs.write_taking(source, "kwargs")
 
@@ -277,4 +284,5 @@ def _require_static(source: Source, expression: str, x: object) -> None:
 
 
 def _dict_expression(source: Source, keys: Iterable[object], items: list[str]) -> str:
+    """The source text of a dict, whose ``items`` are expressions and whose keys are passed in as objects."""
     return "{" + ", ".join(f"{source.constant(key)}: {item}" for key, item in zip(keys, items)) + "}"

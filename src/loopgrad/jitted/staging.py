@@ -83,6 +83,7 @@ class Staging(Jitted):
         return staged, [originals.get(id(x), x) for x in values]
 
     def _without_program(self, args: Args, kwargs: Kwargs) -> NoReturn:
+        """Raises where ``jit`` would fall back on the plain function, since the framework needs a graph."""
         raise tracing_error(
             "a wrapped function cannot be used under loopgrad's own transformations, nor while another "
             "thread changes what it reads; call the plain function there"

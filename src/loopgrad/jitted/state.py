@@ -36,6 +36,7 @@ def turn_of(owner: object) -> Turn:
 
 
 def _free_turns() -> None:
+    """Gives every object a new lock in a forked child, where the thread that held the old one is gone."""
     for turn in _turns.values():
         turn.lock = threading.RLock()
 

@@ -52,14 +52,19 @@ class Traced:
     """What the watcher could not follow. If there is any, the graph is right for this call alone."""
 
     def is_nested(self) -> bool:
-        """Whether the function closes over values that a transformation round it is tracing."""
+        """Whether the function closes over values that a transformation round it is tracing.
+
+        Its graph is then not compiled: the plain function must run, so that the transformation records it.
+        """
         values = [*self.constants, *[read.value for read in self.reads]]
         return any(type(x) is Tracer and x.interpreter.open for x in values)
 
     def is_same_as(self, other: Self) -> bool:
+        """Whether a second trace gave the same graph and constants, which shows that the function repeats."""
         return self.graph == other.graph and same_values(self._fixed_values(), other._fixed_values())
 
     def _fixed_values(self) -> list[Value]:
+        """The values built into this trace: what it closed over, and results that depend on no argument."""
         return self.constants + [operand(x) for x in self.result.leaves() if type(x) is not Tracer]
 
 
@@ -79,6 +84,10 @@ def trace_unwatched(f: Callable[..., PyTree], call: Tree) -> Traced:
 
 
 def _trace_once(f: Callable[..., PyTree], call: Tree, watch: outside.Watch | None) -> Traced:
+    """Runs ``f`` on tracers in place of the call's run-time values, under ``watch`` if any, for its graph.
+
+    It refuses a function that changes an argument in place, which a compiled program could not pass on.
+    """
     with WholeTrace() as whole:
         given = [whole.input(operand(x).shape, operand(x).dtype, is_weak(x)) for x in call.leaves()]
         for x, plain in zip(given, call.leaves()):
@@ -127,7 +136,10 @@ def _check_result(result: Tree, watch: outside.Watch) -> None:
 
 
 def _layout(*pytrees: PyTree) -> list[tuple[int, int]]:
-    """A summary of some pytrees that changes if anything is put into one of them or taken out."""
+    """A summary of some pytrees that changes if anything is put into one of them or taken out.
+
+    It is compared before and after a trace, to catch a function that changes its arguments.
+    """
     return [(id(tree.value), len(tree.children)) for tree in Tree(pytrees).walk()][1:]
 
 

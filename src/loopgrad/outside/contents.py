@@ -2,6 +2,9 @@
 
 When an object escapes, compiled code may get it and read it whole: ``sum(items)`` reads every entry of a
 list, and ``np.exp(table)`` every number of an array. ``reach`` takes these looks to account for that.
+
+A *look* is an expression that can be evaluated again later, in which ``{0}`` is the object and ``{1}`` a key.
+An object *escapes* when the traced code may do anything with it. An *atom* is an immutable value.
 """
 
 import collections
@@ -57,6 +60,10 @@ def looks_into(x: Any) -> list[Look]:
 
 
 def _links(objects: Iterable[object], suffix: str = "") -> list[Look]:
+    """Looks that lead to objects which the holder keeps for good, but which no attribute or key gives.
+
+    They only let those objects be followed in turn. Atoms cannot change, and are left out.
+    """
     return [Look(Kind.OBJECT, LINK, x, suffix) for x in objects if not is_atom(x)]
 
 
@@ -69,6 +76,7 @@ def _sources_of(x: object) -> list[object]:
 
 
 def _looks_into_dict(x: dict[object, object]) -> list[Look]:
+    """Looks at a dict's keys, in order, and at its values. A long dict's plain data share one look."""
     # The methods of dict itself are used, since those of a subclass are Python code that is followed anyway.
     keys = list(dict.keys(x))
     in_order = "{0}" if is_a(x, collections.OrderedDict) else "dict.keys({0})"
@@ -88,6 +96,7 @@ def _looks_into_dict(x: dict[object, object]) -> list[Look]:
 
 
 def _looks_into_collection(x: Any) -> list[Look]:
+    """Looks at the entries of a list, tuple, set or deque. A list's or tuple's overrides are bypassed."""
     if type(x) in (list, tuple):
         return _looks_into_sequence(x, "{0}", "{0}[{1}]")
     for kind in (list, tuple):  # past whatever a subclass has overridden
@@ -98,7 +107,11 @@ def _looks_into_collection(x: Any) -> list[Look]:
 
 
 def _looks_into_sequence(entries: Any, whole: str, one: str) -> list[Look]:
-    """Looks at ``entries``, for which ``whole`` is the expression, and ``one`` that of a single entry."""
+    """Looks at ``entries``, for which ``whole`` is the expression, and ``one`` that of a single entry.
+
+    A short sequence gets a look for its length and one for each entry. A long one's plain data share one
+    look, which is quicker to check.
+    """
     if len(entries) > FEW:
         summary, positions = Look(Kind.ENTRIES, f"Entries({whole})"), Entries(entries).others
     else:

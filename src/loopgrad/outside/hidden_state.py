@@ -33,6 +33,7 @@ def _torch_class(name: str) -> Any:
 
 
 def is_random_generator(x: object) -> bool:
+    """Whether ``x`` is a generator of NumPy, Python or PyTorch, so that a change in it is a random draw."""
     return is_a(x, RANDOM_GENERATORS) or is_a(x, _torch_class("Generator"))
 
 
@@ -54,6 +55,7 @@ def hidden_state(x: Any) -> object:
 
 
 def _state_of(x: Any) -> object:
+    """Reads the state of ``x`` in the way that its type allows, without advancing it. It may raise."""
     if is_a(x, np.random.Generator):
         return _state_of(x.bit_generator)
     if is_a(x, np.random.BitGenerator):

@@ -65,6 +65,7 @@ class _Silence(NamedTuple):
 
 @lru_cache(1 << 14)
 def _role_of(module: str, function: str) -> _Role:
+    """Classifies a function by its module and name, which decides whether the hook reports its calls."""
     if trust.is_trusted(module) and trust.reaches_the_world(module, function):
         return _Role.IMPURE
     if trust.is_own_machinery(module):
@@ -109,15 +110,18 @@ class Hook:
                 gc.enable()
 
     def _is_heard(self) -> bool:
+        """Whether Python is really calling the hook, which it does not at a debugger's prompt."""
         return bool(self._alive)  # the call of this very method has been heard, if any is
 
     def _restore_previous(self) -> None:
+        """Puts back the profiler that was running before the hook, or none if there was none."""
         if hasattr(self._previous, "enable") and not callable(self._previous):  # cProfile, before Python 3.12
             self._previous.enable()
         else:
             sys.setprofile(self._previous if callable(self._previous) else None)
 
     def _as_function(self) -> Callable[[FrameType, str, Any], None]:
+        """The function for ``sys.setprofile``. It hands each event to any earlier profiler, then to us."""
         # This runs for every call in the trace, so it does as little as it can for trusted code.
         previous = self._previous if callable(self._previous) else None
         role_of, muted, trusted = self._roles.get, self._muted, _Role.TRUSTED
@@ -136,6 +140,7 @@ class Hook:
         return hook
 
     def _role(self, frame: FrameType) -> _Role:
+        """Whose code this frame runs (the user's, trusted, the standard library's...), cached by its code."""
         code = frame.f_code
         if id(code) not in self._roles:
             self._alive.append(code)
@@ -149,6 +154,10 @@ class Hook:
         return frame is not None and self._role(frame) is _Role.USER
 
     def _on_call(self, frame: FrameType) -> None:
+        """Handles the call of a Python function by its role: mutes the hook during it, or tells the listener.
+
+        The standard library is reported only where it works for the user's code.
+        """
         role, code, listener = self._role(frame), frame.f_code, self._listener
         if role in (_Role.MACHINERY, _Role.OUTPUT):
             self._muted.append(_Silence(frame, "return"))
@@ -165,10 +174,12 @@ class Hook:
                     listener.work_handed_over()
 
     def _tell(self, frame: FrameType) -> None:
+        """Reports a call. If the listener follows that code, its built-in calls will be reported too."""
         if self._listener.function_called(frame):
             self._checked.add(id(frame.f_code))
 
     def _on_builtin_call(self, frame: FrameType, function: Any) -> None:
+        """Handles a compiled function's call: a draw of entropy, a ``print`` to mute, or one to check."""
         if function.__name__ in _ENTROPY_SOURCES:
             self._listener.entropy_drawn()
         elif any(function is output for output in _OUTPUT_FUNCTIONS):
@@ -177,6 +188,10 @@ class Hook:
             self._listener.builtin_called(function)
 
     def _while_muted(self, frame: FrameType, event: str, arg: Any) -> None:
+        """Handles an event inside ignored code, such as our compiler or a logger, until that returns.
+
+        A value that output code hands to the user's code is reported, as is a call back into the user's code.
+        """
         silence = self._muted[-1]
         if frame is silence.frame and event.replace("c_exception", "c_return") == silence.until:
             self._muted.pop()
@@ -188,4 +203,5 @@ class Hook:
             self._tell(frame)
 
     def _is_expected(self, frame: FrameType) -> bool:
+        """Whether ignored code is calling back into a function that the user's traced code leads to."""
         return self._role(frame) is _Role.USER and self._listener.expects(frame.f_code, as_method=False)

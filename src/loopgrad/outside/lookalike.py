@@ -119,6 +119,10 @@ class _CheckWriter:
             self._compared.append(f"snapshot({now})")
 
     def finish(self) -> Check:
+        """Compiles the check, after requiring that each function that was followed has the same globals.
+
+        The same code with another module's globals could read quite different objects.
+        """
         source = self._source
         for read, name in self._names.items():
             if is_a(read.value, FunctionType) and read.value.__code__ in self._reach.entered:
@@ -129,7 +133,10 @@ class _CheckWriter:
 
 
 def _may_draw_unseen(x: Any) -> bool:
-    """Whether ``x`` can give random numbers that change no outside state, so that only the hook sees them."""
+    """Whether ``x`` can give random numbers that change no outside state, so that only the hook sees them.
+
+    A step that can reach such an object gets no shortcut, and is watched on every call.
+    """
     if is_a(x, type):
         return issubclass(x, RANDOM_GENERATORS)
     if is_a(x, random.SystemRandom) or x is np.random.default_rng:
@@ -139,7 +146,11 @@ def _may_draw_unseen(x: Any) -> bool:
 
 
 def _may_differ(x: object) -> bool:
-    """Whether another object of the same type will do in the place of ``x``, if all that it holds will."""
+    """Whether another object of the same type will do in the place of ``x``, if all that it holds will.
+
+    True for numbers, arrays, containers and closures, which are new on each call of a training loop. Classes,
+    modules, strings, booleans and compiled functions must be the very same.
+    """
     if is_atom(x):
         return is_a(x, NUMBERS) and type(x) is not bool
     if is_a(x, type | ModuleType):

@@ -10,6 +10,10 @@ Where the path ends, the object *escapes*, which means that any code may now hol
 
 An object that only becomes a method's ``self`` is *lent*, and does not escape: that method's own paths say
 what is read of it. So ``cell.step(x)`` somewhere does not make a trainer's ``self.step`` count as read.
+
+A *look* is an expression, such as ``len(x)``, that can be evaluated again later; a ``Read`` is a look with
+the value that it gave. *Unheard* code is that which the profiling hook does not report: Python's own, NumPy's
+and loopgrad's.
 """
 
 import io
@@ -208,7 +212,10 @@ class Objects:
         return self._attribute(read, key, rest)
 
     def _go_on(self, holder: Read, look: Look, rest: Path) -> bool:
-        """Take ``look``, and queue ``rest`` from what it gives. Returns whether it found anything."""
+        """Take ``look``, and queue ``rest`` from what it gives. Returns whether it found anything.
+
+        An absent key of a dict counts as found, since no ``__getattr__`` or the like can supply it.
+        """
         read = self.take(holder, look)
         self.add(read, rest)
         self.rely_on(look.key, rest)
@@ -272,7 +279,10 @@ class Objects:
         return True
 
     def _follow_built_in_member(self, read: Read, attribute: Look, member: object) -> None:
-        """Follow a slot behind a ``__getattribute__``, or a built-in class's method such as ``now``."""
+        """Reads what a descriptor written in C gives, so that it escapes too; no Python code would show it.
+
+        That is the value in a ``__slots__`` entry, or a built-in class's method such as ``datetime.now``.
+        """
         if is_a(member, MemberDescriptorType):
             self.add(self.take(read, attribute._replace(expression="attempt({1}.__get__, {0})", key=member)))
         else:
@@ -327,10 +337,10 @@ class Objects:
             self._escape_instance(read)
 
     def function_escaped(self, read: Read) -> None:
-        """Called for each Python function that escapes."""
+        """Called for each Python function that escapes. ``Reach`` overrides it to follow the closure."""
 
     def method_found(self, code: CodeType) -> None:
-        """Called for each new entry in ``methods``."""
+        """Called for each method of a class that escapes. ``Reach`` overrides it to read those that ran."""
 
     def _check_trust(self, read: Read) -> None:
         """Record a blind spot if the object is compiled code, or holds state, that we cannot account for."""
@@ -354,6 +364,7 @@ class Objects:
             self.cannot_follow(what, module if isinstance(module, str) else base.__module__)
 
     def _check_call(self, read: Read, function: object) -> None:
+        """Records a blind spot unless this compiled function or class depends on its arguments alone."""
         if not trust.is_harmless_call(function):
             what = f"uses {read.name}, which may depend on more than its arguments"
             self.cannot_follow(what, trust.home_of(function))
@@ -402,7 +413,11 @@ class Objects:
             self.take(read, Look(Kind.STRUCTURE, "tuple({0}.__dict__)"))
 
     def _offer(self, read: Read, names: Iterable[str]) -> None:
-        """Let the loose paths, of now and of later, start at these attributes of an escaped object."""
+        """Let the loose paths, of now and of later, start at these attributes of an escaped object.
+
+        The object is indexed under each of ``names``. If any code reads ``.rate`` of an object that it does
+        not identify, ``rate`` is thus read from every escaped object that has one.
+        """
         for name in names:
             self._having[name].append(read)
             if name in self._loose:
@@ -451,7 +466,10 @@ def instance_attributes(x: object) -> list[str]:
 
 
 def _is_private_to_us(x: object) -> bool:
-    """Whether ``x`` is a part of our training loop, which the user's code never gets hold of."""
+    """Whether ``x`` is a part of our training loop, which the user's code never gets hold of.
+
+    Its attributes then need no guards, beyond those that its class lists in ``_watched``.
+    """
     return _listed_attributes(x) is not None and type(x).__module__.startswith("loopgrad.tasks.")
 
 
@@ -481,7 +499,10 @@ def _read_by_unheard_code(x: object, own: list[str], names: set[str]) -> list[st
 
 
 def _is_python_method(member: object) -> bool:
-    """Whether this member of a class hands the object only to Python functions that the hook hears."""
+    """Whether this member of a class hands the object only to Python functions that the hook hears.
+
+    If so, the object need only be lent to it, and does not escape.
+    """
     if type(member) is property:
         return all(_is_python_method(f) for f in (member.fget, member.fset, member.fdel) if f is not None)
     if type(member) in (staticmethod, classmethod):
@@ -490,21 +511,32 @@ def _is_python_method(member: object) -> bool:
 
 
 def _listed_attributes(x: object) -> tuple[str, ...] | None:
-    """The attributes that matter, if the object's class is one of ours that lists them in ``_watched``."""
+    """The attributes that matter, if the object's class is one of ours that lists them in ``_watched``.
+
+    Our code is unheard, so all attributes of our objects would otherwise count as read. None if there is no
+    list.
+    """
     if is_a(x, type) or not any(package(cls.__module__) == "loopgrad" for cls in type(x).__mro__):
         return None
     return getattr(type(x), "_watched", None)
 
 
 def _is_bound(member: Any) -> bool:
-    """Whether ``member`` is a method of some object, and not a plain function."""
+    """Whether ``member`` is a method of some object, and not a plain function.
+
+    A bound method holds its object in ``__self__``, which must then be followed too.
+    """
     if not is_a(member, (MethodType, *trust.BUILT_IN_METHODS)):
         return False
     return not is_a(getattr(member, "__self__", None), ModuleType | type(None))
 
 
 def _codes_of(member: Any, depth: int = 4) -> list[CodeType]:
-    """The code of the Python functions that run when this member of a class is used."""
+    """The code of the Python functions that run when this member of a class is used.
+
+    Properties and decorators are unwrapped, up to ``depth`` levels. When the hook later reports that code, it
+    can be traced back to its class.
+    """
     if is_a(member, FunctionType):
         return [member.__code__]
     if is_a(member, property):

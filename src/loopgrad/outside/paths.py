@@ -71,13 +71,21 @@ class Paths:
 
 
 def tails(path: Path) -> list[Path]:
-    """The rest of ``path`` from each of its attributes on: ``a.b[0].c`` gives ``.b[0].c`` and ``.c``."""
+    """The rest of ``path`` from each of its attributes on: ``a.b[0].c`` gives ``.b[0].c`` and ``.c``.
+
+    These become *loose* paths, tried on every escaped object, when it is not known which object a step gives.
+    """
     return [path[i:] for i, step in enumerate(path) if step.via is Via.ATTRIBUTE]
 
 
 @lru_cache(4096)
 def paths_of(code: CodeType, shadowed: frozenset[str] = frozenset()) -> Paths:
-    """The paths of ``code``. ``shadowed`` has the ``UNDERSTOOD_BUILTINS`` that mean something else to it."""
+    """Scans a function's bytecode for all that it can reach from its globals, closure and parameters.
+
+    ``shadowed`` names the built-ins, such as ``len``, that its module has redefined, so that calls of them
+    are not taken for the real ones. A variable that is reassigned may hold any object, so its paths become
+    *loose*: they apply to every object that escapes.
+    """
     scanner = _Scanner(code, shadowed)
     found = scanner.found
     parameters = set(code.co_varnames[: code.co_argcount + code.co_kwonlyargcount])
@@ -189,7 +197,11 @@ class _Alias(NamedTuple):
 
 
 class _Scanner:
-    """One pass over the words of a function. ``found.variables`` still has the paths from every variable."""
+    """One pass over the words of a function. ``found.variables`` still has the paths from every variable.
+
+    A *word* is an instruction, spelled alike in every version of Python. A *loose* path starts at an
+    attribute of an object that the bytecode does not identify.
+    """
 
     def __init__(self, code: CodeType, shadowed: frozenset[str]) -> None:
         self.words = _words(code)
@@ -253,6 +265,7 @@ class _Scanner:
         return end
 
     def _starting_at(self, word: _Word) -> set[Path]:
+        """The set in which paths from this global or variable are collected, for the caller to add to."""
         return (self.found.globals if word.kind == "global" else self.found.variables)[word.value]
 
     def _record_attributes(self, path: Path) -> None:
@@ -330,13 +343,19 @@ class _Scanner:
         return True
 
     def _is_literal_name(self, position: int, call: int) -> bool:
-        """Whether the literal at ``position`` is the whole second argument of the call at ``call``."""
+        """Whether the literal at ``position`` is the whole second argument of the call at ``call``.
+
+        So ``getattr(x, "rate")`` reads one attribute, while ``getattr(x, "rate" + suffix)`` may read any.
+        """
         if not (_is_key(self.words[position]) and isinstance(self.words[position].value, str)):
             return False
         return self._call_of(position + 1, argument=2) == call
 
     def _is_plain_template(self, position: int) -> bool:
-        """Whether this is ``"...".format``, with no field such as ``{0.rate}`` that reads an attribute."""
+        """Whether this is ``"...".format``, with no field such as ``{0.rate}`` that reads an attribute.
+
+        Any other use of ``format`` has to count as reading every attribute of every escaped object.
+        """
         template, after = self.words[position].value, self.words[position + 1]
         if not isinstance(template, str) or after != ("attribute", "format"):
             return False
@@ -373,4 +392,5 @@ class _Scanner:
 
 
 def _is_key(word: _Word) -> bool:
+    """Whether an instruction loads a literal string or integer, as in ``x["h"]``, which a path can follow."""
     return word.kind == "literal" and type(word.value) in (str, int)

@@ -2,6 +2,10 @@
 
 ``hook`` reports a call just before its first line runs. ``Reach`` then reads all that the call could reach,
 through ``objects``, so every read is taken before that code can change its value.
+
+A *path* is a chain such as ``config.sizes["h"]``, read from the bytecode. Where it ends, the object
+*escapes*: all of it counts as read. A *loose* path starts at an unknown object, and so is tried on every
+escaped one. An *old* object is one that existed before the trace.
 """
 
 import abc
@@ -170,11 +174,15 @@ class Reach(Objects):
         return scope
 
     def _may_reflect(self, scope: _Scope) -> bool:
-        """Whether code whose globals we skip uses ``getattr`` or the like on an object we cannot name."""
+        """Whether code whose globals we skip uses ``getattr`` or the like on an object we cannot name.
+
+        If so, every attribute of every escaped object has to count as read.
+        """
         names = ("getattr", "hasattr", "setattr", "vars", "dir")
         return any(() in scope.paths.globals.get(name, ()) for name in names)
 
     def _start_at_globals(self, scope: _Scope) -> None:
+        """Queues the paths from each global or built-in name that the code uses, and from its imports."""
         for name, paths in scope.paths.globals.items():
             look = Look(Kind.OBJECT, ENTRY, name, name)
             read = self.take(self.root(scope.namespace, ""), look)
@@ -199,6 +207,10 @@ class Reach(Objects):
                 self.absent.add(module)
 
     def function_escaped(self, read: Read) -> None:
+        """Guards the code of a function that has escaped, and follows its closure where that can matter.
+
+        For the user's functions, that is once their code has run; ``_first_entry`` handles a later run.
+        """
         function = read.value
         module = function.__globals__.get("__name__")
         self.take(read, Look(Kind.OBJECT, "{0}.__code__"))
@@ -212,6 +224,10 @@ class Reach(Objects):
             self._start_at_closure(read, self.entered[function.__code__])
 
     def method_found(self, code: CodeType) -> None:
+        """If this code has run, reads it as a method of its classes, so that replacing it is noticed.
+
+        Python calls some methods, such as ``__getitem__``, with no name in the bytecode to lead to them.
+        """
         if code in self.entered:
             for cls, name in self.methods.get(code, ()):
                 self.add(cls, (Step(Via.ATTRIBUTE, name),))

@@ -81,6 +81,7 @@ NAMES: dict[str, object] = {
 
 @cache
 def _as_function(expression: str) -> Callable[[object, object], object]:
+    """Compiles a look's expression into a function of the object and the key, once for each expression."""
     return eval(f"lambda x, key: {expression.format('x', 'key')}", dict(NAMES))
 
 
@@ -116,6 +117,7 @@ class Read:
         return self.value if self.holder is None else look_at(self.holder.value, self.look)
 
     def is_unchanged(self) -> bool:
+        """Whether the look still gives what it gave. If not, there was a side effect, or a trace is stale."""
         now = self.now()
         if self.look.kind is Kind.OBJECT or now is MISSING:
             return same(now, self.value)

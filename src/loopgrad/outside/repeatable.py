@@ -109,14 +109,20 @@ def trace_repeatably(
 
 
 def _is_log(change: Read, watch: Watch) -> bool:
-    """Whether this change appended to a list that the function never reads."""
+    """Whether this change appended to a list that the function never reads.
+
+    That cannot change a step's result, so it gets a warning and not a refusal.
+    """
     if change.look.kind is not Kind.APPENDED:
         return False
     return sum(read.holder is change.holder for read in watch.reach.reads) == 1
 
 
 def _is_leak(change: Read) -> bool:
-    """Whether this change only stored traced values, which raise an error if they are used afterwards."""
+    """Whether this change only stored traced values, which raise an error if they are used afterwards.
+
+    It cannot lead to a silently wrong result, so a step is not refused for it.
+    """
     stored = pytree.leaves(change.now()) if change.look.kind is Kind.OBJECT else []
     return bool(stored) and all(type(x) is Tracer for x in stored)
 
@@ -131,5 +137,6 @@ def _generator_among(changes: Sequence[Read]) -> str | None:
 
 
 def _makes_generators(read: Read) -> bool:
+    """Whether a read gave ``default_rng`` or a generator's class, which could be seeded by a clock."""
     x = read.value
     return x is np.random.default_rng or (is_a(x, type) and issubclass(x, RANDOM_GENERATORS))

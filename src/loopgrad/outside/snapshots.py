@@ -62,6 +62,7 @@ class Contents:
         self._bits = bytearray(_bits(x))
 
     def __eq__(self, x: Any) -> bool:
+        """Whether the array ``x`` has the layout and the bits that the copied array had."""
         return (x.shape, x.dtype, x.strides) == self._layout and self._bits == _bits(x)
 
 
@@ -99,6 +100,7 @@ class Entries:
                 self.others.append(position)
 
     def __eq__(self, other: Any) -> bool:
+        """Whether two copies hold the same entries, and the plain data inside those are unchanged too."""
         a, b = self._entries, other._entries
         if len(a) != len(b) or not (all(map(operator.is_, a, b)) or all(map(same, a, b))):
             return False
@@ -106,6 +108,8 @@ class Entries:
 
 
 class _NotData(Exception):
+    """Raised while copying an entry that holds something other than plain data, or is nested too deep."""
+
     pass
 
 

@@ -94,7 +94,10 @@ def is_trusted(module: object) -> bool:
 
 
 def is_output(module: str) -> bool:
-    """Whether the module of this name prints, logs, debugs or imports."""
+    """Whether the module of this name prints, logs, debugs or imports.
+
+    The hook ignores what such code does, unless it returns a value to the user's code.
+    """
     return f"{module}.".startswith(_OUTPUT_MODULES)
 
 
@@ -132,7 +135,10 @@ def reaches_the_world(module: str, name: str) -> bool:
 
 
 def home_of(function: Any) -> str:
-    """The name of the module that defines a compiled function, method or class."""
+    """The name of the module that defines a compiled function, method or class.
+
+    The allow-lists go by module, and a built-in method has no ``__module__``, so its owner is asked.
+    """
     if is_a(function, BUILT_IN_METHODS):
         owner = getattr(function, "__objclass__", None) or getattr(function, "__self__", None)
         if is_a(owner, types.ModuleType):
@@ -166,7 +172,10 @@ def is_users_class(cls: type) -> bool:
 
 
 def is_in_its_module(x: object) -> bool:
-    """Whether a class or function is the one that the module which it names has under its name."""
+    """Whether a class or function is the one that the module which it names has under its name.
+
+    This tells a library's own object from one that the library made for the user, which only bears its name.
+    """
     module = sys.modules.get(getattr(x, "__module__", ""))
     return getattr(module, getattr(x, "__name__", ""), None) is x
 
@@ -184,6 +193,7 @@ def _is_compiled(cls: type) -> bool:
 
 
 def _is_known(cls: type) -> bool:
+    """Whether a compiled class is on the allow-list: the watcher can read all its state, or it has none."""
     if cls in _KNOWN_TYPES or issubclass(cls, (np.generic, np.dtype, BaseException, type(np.dtype))):
         return True
     if issubclass(cls, tuple) and not can_be_changed(cls):  # such as sys.float_info

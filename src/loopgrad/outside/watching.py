@@ -84,11 +84,16 @@ class Watch:
         return result
 
     def _start(self) -> None:
+        """Reads the function and its arguments before the run, so that their first values are on record."""
         for x, name, is_argument in self._roots:
             self.reach.add(self.reach.root(x, name), LENT if is_argument else ())
         self.reach.work()
 
     def _go_unheard(self) -> None:
+        """Copes without the hook, as at a debugger's prompt: all code in reach is taken to run.
+
+        That is also a blind spot, so the trace will not be reused.
+        """
         self.reach.blind_spot = _UNHEARD
         self.reach.enter_all()
 
@@ -97,7 +102,11 @@ class Watch:
         return id(x) in self.reach.first
 
     def note(self, x: object, attribute: str) -> None:
-        """Count an attribute as read in every running watch. This is for our own code, which is unheard."""
+        """Counts ``x.attribute`` as read in every running watch, so that a change to it causes a new trace.
+
+        The hook ignores loopgrad's own code, so that code must report such reads itself, as an optimizer
+        does.
+        """
         for watch in _thread.watches:
             if watch.knows(x):
                 watch.reach.add(watch.reach.first[id(x)], (Step(Via.ATTRIBUTE, attribute),))
@@ -111,7 +120,10 @@ class Watch:
         return self._resumed + changed
 
     def _is_bookkeeping(self, change: Read) -> bool:
-        """Whether a change lies in a library's own state, such as a thread pool's count of its threads."""
+        """Whether a change lies in a library's own state, such as a thread pool's count of its threads.
+
+        Such a change is not the user's side effect, and so is no reason to refuse the function.
+        """
         holder = change.holder
         if holder is not None and is_random_generator(holder.value):
             return False
@@ -127,6 +139,10 @@ class Watch:
         return False
 
     def _function_called(self, frame: FrameType) -> bool:
+        """Records all that a function can reach, just before it runs. Returns whether its code is followed.
+
+        Resuming a generator from outside counts as a side effect.
+        """
         reach = self.reach
         if id(frame) in reach.generators:
             self._resumed.append(reach.generators[id(frame)])
@@ -156,7 +172,10 @@ class Watch:
 
 
 def _first_argument(frame: FrameType) -> object:
-    """The first positional argument of a running call, which for a method is its object."""
+    """The first positional argument of a running call, which for a method is its object.
+
+    A warning uses it to say on which of the user's objects a library's method was called.
+    """
     names, rest, _, values = inspect.getargvalues(frame)
     if frame.f_code.co_argcount:
         return values.get(names[0])
@@ -194,19 +213,30 @@ class _Watches:
         return answer
 
     def expects(self, code: CodeType, as_method: bool) -> bool:
+        """Whether any watch has found a way to this code from the user's, so that its call must be heard.
+
+        Functions always count; with ``as_method``, so do the methods of the classes in reach.
+        """
         if as_method:
             return any(watch.reach.accounts_for(code) for watch in _thread.watches)
         return any(watch.reach.leads_to(code) for watch in _thread.watches)
 
     def function_called(self, frame: FrameType) -> bool:
+        """Has each watch read what this call can reach. Returns whether any follows its code."""
         return self._each(lambda watch: watch._function_called(frame))
 
     def builtin_called(self, function: Any) -> None:
+        """Records a blind spot if the user's code calls a compiled function that is not known to be pure."""
         if not trust.is_harmless_call(function):
             what = f"calls {function.__qualname__}, which may depend on more than its arguments"
             self._each(lambda watch: watch.reach.cannot_follow(what, trust.home_of(function)))
 
     def output_returned(self, frame: FrameType, value: Any) -> None:
+        """Accounts for a ``value`` that logging, printing or importing code hands to the user's code.
+
+        Such code is not followed, so what it returns is a blind spot. The exceptions are a logger's
+        ``isEnabledFor``, a module and a logger, which can be watched like any other read.
+        """
         name = frame.f_code.co_qualname
         if frame.f_code is logging.Logger.isEnabledFor.__code__:  # so common that the guards ask it again
             logger, asked = (
@@ -222,9 +252,12 @@ class _Watches:
             self._each(lambda watch: watch.reach.cannot_follow(f"uses what {name} returns"))
 
     def world_reached(self, name: str) -> None:
+        """Records a blind spot for a function of NumPy or ours, such as ``np.load``, that is not pure."""
         self._each(lambda watch: watch.reach.cannot_follow(f"calls {name}, which uses a file or a setting"))
 
     def work_handed_over(self) -> None:
+        """Takes all code in reach to run, since another thread may run it where the hook cannot hear."""
+
         def assume_everything_runs(watch: Watch) -> None:
             if watch.blind_spot is not None:  # as it is by the time that a thread can start
                 watch.reach.enter_all()
@@ -232,6 +265,10 @@ class _Watches:
         self._each(assume_everything_runs)
 
     def entropy_drawn(self) -> None:
+        """Notes that the system was asked for random bits, so that a trace would freeze one random draw.
+
+        A ``RandomState`` under construction may yet be given a seed, so it is judged after the run.
+        """
         generator = _legacy_generator_being_made()
         for watch in _thread.watches:
             if generator is None:

@@ -41,9 +41,11 @@ def series_task(
     earlier: Earlier = FROM_SCRATCH,
     **reading: Any,
 ) -> SmoothingTask | StepwiseTask:
-    """Builds the task for ``train_series``, which explains the options.
+    """Builds the training task that the options call for: stepwise for a horizon of 0, else a forecast.
 
     ``choices`` are the settings that the user chose, and ``reading`` the options of ``read_series``.
+    ``earlier`` holds the models of ``--from`` and ``--resume``; an option that contradicts the first is
+    refused. ``train_series`` explains the other options.
     """
     start, known = earlier.start, [known] if isinstance(known, str) else list(known)
     if start is not None:
@@ -88,7 +90,10 @@ def series_task(
 
 
 def _had_no_smoothing(model: Model | None) -> bool:
-    """Whether a model is a forecaster of format 2, which ``migrate`` marks with ``least_values`` of 0."""
+    """Whether a model is a forecaster of format 2, which ``migrate`` marks with ``least_values`` of 0.
+
+    Such a run trained the net without exponential smoothing, and must go on that way when it is resumed.
+    """
     return isinstance(model, Forecaster) and model.meta["least_values"] == 0
 
 

@@ -43,7 +43,10 @@ def training_steps(timeline: Timeline, actual: np.ndarray, horizon: int) -> np.n
 
 
 def later_steps(timeline: Timeline, actual: np.ndarray, skipped: float) -> np.ndarray:
-    """A mask of each series' steps after the first ``skipped`` share of its values, and after its first."""
+    """A mask of each series' steps after the first ``skipped`` share of its values, and after its first.
+
+    These are the steps on which smoothing is backtested, since each has some history to be forecast from.
+    """
     values = np.bincount(timeline.series, ~np.isnan(actual))[timeline.series]
     return known_before(timeline, actual) >= np.maximum(np.floor(skipped * values), 1)
 
@@ -82,7 +85,10 @@ def shared_scales(
 
 
 def trending(timeline: Timeline, values: np.ndarray, training: np.ndarray) -> np.ndarray:
-    """(columns,): whether a column often leaves its earlier range in the last fifth of training."""
+    """(columns,): whether a column often leaves its earlier range in the last fifth of training.
+
+    A forecaster reads only the changes of such a column, since its future levels would be new to the model.
+    """
     outside, count = np.zeros(values.shape[1]), 0
     for span in timeline.spans:
         past = values[span][training[span]]
@@ -99,7 +105,10 @@ def dropout_mask(rng: np.random.Generator, rate: float, *shape: int) -> np.ndarr
 
 
 def group_input(meta: Meta) -> list[str]:
-    """The name of the input that holds the series' index, if there is one."""
+    """The name of the model's extra input that holds the series' index, as a list; empty for one series.
+
+    It goes at the end of ``meta["inputs"]``, and is named after the columns of ``--group``.
+    """
     return [", ".join(meta["group"])] if meta["group"] else []
 
 
@@ -110,6 +119,9 @@ def with_new_series(earlier: Sequence[Row], own: Sequence[Row], index: np.ndarra
     """An earlier model's row for each of its series, then the ``own`` rows of a timeline's new series.
 
     ``index`` is the earlier model's ``group_indices`` of that timeline.
+
+    It is negative for a new series. Training with ``--from`` extends the meta's lists in this way, so that
+    the known series keep their indices.
     """
     return [*earlier, *(row for row, place in zip(own, index) if place < 0)]
 
@@ -117,7 +129,11 @@ def with_new_series(earlier: Sequence[Row], own: Sequence[Row], index: np.ndarra
 def periods_seen_since(
     start: SeriesModel, timeline: Timeline, actual: np.ndarray, chosen: np.ndarray
 ) -> list[list[float]]:
-    """``meta["seen"]`` for a model that began as ``start``, and has now seen the ``chosen`` steps too."""
+    """Each series' period that training has seen, for a model that goes on from ``start`` (``--from``).
+
+    A period is ``[first time, last time, checksum of the first values]``. Those of ``start`` are widened by
+    the ``chosen`` steps. The result is ``meta["seen"]``, by which ``evaluate`` notes a flattering score.
+    """
     index, own = start.group_indices(timeline), periods_seen(timeline, actual, chosen)
     periods = with_new_series(start.meta["seen"], own, index)
     overlaps = np.bincount(timeline.series, start.seen_steps(timeline, actual)) > 0

@@ -28,7 +28,7 @@ def effective_count(errors: np.ndarray) -> float:
 
 
 def _autocorrelation(values: np.ndarray) -> float:
-    """At lag 1, about 0, and never negative."""
+    """How alike neighbouring values are: their lag-1 autocorrelation, uncentred, and clipped below at 0."""
     return max(0.0, float(values[1:] @ values[:-1] / (values @ values or 1)))
 
 

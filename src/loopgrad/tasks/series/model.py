@@ -2,6 +2,9 @@
 
 Subclasses forecast (``forecast``) or predict a target at each step (``stepwise``). The commands
 ``predict``, ``evaluate`` and ``flow`` call the methods here.
+
+A *timeline* lays all of a table's series end to end, and a *step* is an index into it. ``actual`` is the
+target at each step, NaN where missing. The *meta* is what a model's file holds beside the weights.
 """
 
 import zlib
@@ -51,6 +54,7 @@ class SeriesModel(Model):
 
     @classmethod
     def reads(cls, meta: Meta) -> bool:
+        """Whether a file with this meta is this class's. Loading picks among series models by it."""
         return meta["variant"] == cls.variant
 
     @property
@@ -87,7 +91,10 @@ class SeriesModel(Model):
 
     @abstractmethod
     def _evaluate(self, data: Data | Source, last: int | None, by: str | None) -> Score:
-        """The work of ``evaluate``."""
+        """Scores the model on a table, in each subclass's own way, for the public ``evaluate``.
+
+        ``last`` limits the score to each series' last rows; ``by`` adds a table by "lead" or "series".
+        """
 
     @abstractmethod
     def predicted_columns(self, data: Data | Source, typed: bool) -> tuple[Columns, list[str]]:
@@ -101,6 +108,7 @@ class SeriesModel(Model):
         """The longest series' last prediction, as a loss whose gradient can be followed back in time."""
 
     def example_input(self) -> np.ndarray:
+        """A small input for ``forward``, 3 steps of 2 series, which shows an export its shape and type."""
         return np.zeros((3, 2, len(self.meta["inputs"])), np.float32)
 
     def read(self, data: Data | Source) -> tuple[Table, Timeline, np.ndarray]:
@@ -145,11 +153,13 @@ class SeriesModel(Model):
         return self.predicted_columns(source, typed=False)
 
     def evaluate_file(self, source: Source, target: Source | None = None, last: int | None = None) -> Score:
+        """Scores a file for ``loopgrad evaluate``. A second file, ``target``, is refused for series."""
         if target is not None:
             raise ValueError("a series model is scored on one file, which holds its target column")
         return self.evaluate(source, last)
 
     def flow_case(self, source: str | Source) -> FlowCase:
+        """What ``loopgrad flow`` differentiates for a table: the last prediction of its longest series."""
         if isinstance(source, str):
             raise ValueError(f"a series model follows a table, and there is no file {source!r}")
         _, timeline, inputs = self.read(source)
@@ -169,6 +179,7 @@ class SeriesModel(Model):
 
     @cached_property
     def _constants(self) -> dict[str, np.ndarray]:
+        """The arrays that ``constant`` has converted so far, by name; each model starts with none."""
         return {}
 
     def last_rows(self, timeline: Timeline, actual: np.ndarray, last: int | None) -> np.ndarray:
@@ -216,7 +227,10 @@ def timeline_inputs(
 
 
 def periods_seen(timeline: Timeline, actual: np.ndarray, chosen: np.ndarray) -> list[list[float]]:
-    """For ``meta["seen"]``: each series' first and last ``chosen`` time, and the checksum of its opening."""
+    """For ``meta["seen"]``: each series' first and last ``chosen`` time, and the checksum of its opening.
+
+    The model stores these, so that ``evaluate`` can tell when it is given rows that training saw.
+    """
     ends = np.maximum(last_known(timeline, np.where(chosen, actual, np.nan)), timeline.starts[:-1])
     periods = []
     for start, end in zip(timeline.starts, ends):
@@ -226,4 +240,8 @@ def periods_seen(timeline: Timeline, actual: np.ndarray, chosen: np.ndarray) -> 
 
 
 def _checksum(values: np.ndarray) -> int:
+    """A checksum of a series' first values, by which one that has no times is recognised in another file.
+
+    NaN is replaced first, since it has many bit patterns.
+    """
     return zlib.crc32(np.nan_to_num(values, nan=np.inf).astype("<f4").tobytes())

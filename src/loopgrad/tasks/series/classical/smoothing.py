@@ -67,6 +67,7 @@ class _Candidates(NamedTuple):
 
 
 def _all_candidates() -> _Candidates:
+    """Pairs every form with every ``alpha``, as one array for each parameter, so all can run side by side."""
     rows = [
         (form.prior, form.damping, alpha, alpha * form.trend_rate, form.trend_doubt, form.slope_share)
         for form in FORMS.values()
@@ -108,7 +109,10 @@ class Smoothed(NamedTuple):
 
 
 def error_weights(known: Array) -> Array:
-    """(B, W): how much each step's error counts. The first known value has none, as nothing predicts it."""
+    """(B, W): how much each step's error counts in the likelihood, which is less the older it is.
+
+    ``known`` is 1 where a value was observed. The first known value gets 0, as nothing predicts it.
+    """
     ages = np.arange(known.shape[1] - 1, -1, -1, dtype=np.float32)
     return known * _has_begun(known) * np.float32(FADING) ** ages
 
@@ -200,18 +204,27 @@ def run_filters(values: Array, known: Array) -> Filter:
 
 
 def _without_variance_gradients(state: Filter) -> Filter:
-    """The variances do not depend on the values, so their cotangents would only mislead ``loopgrad flow``."""
+    """The same state, with gradients stopped at the filter's variances.
+
+    They do not depend on the values, so their cotangents would only mislead ``loopgrad flow``.
+    """
     names = "level_variance", "covariance", "trend_variance", "log_variances"
     return state._replace(**{name: lg.stop_gradient(getattr(state, name)) for name in names})
 
 
 def _has_begun(known: Array) -> Array:
-    """(B, W): 1 at the steps that have a known value before them."""
+    """(B, W): 1 at the steps that have a known value before them.
+
+    Only there can the filter predict a value, and so have an error; before, it starts afresh.
+    """
     return np.minimum(np.cumsum(known, axis=1) - known, 1)
 
 
 def _slope(values: Array, known: Array) -> Array:
-    """(B, 1): the slope of the least-squares line through the known values; 0 for fewer than two."""
+    """(B, 1): the slope of the least-squares line through the known values; 0 for fewer than two.
+
+    The Theta form takes a share of it as its trend.
+    """
     times = np.arange(1 - values.shape[1], 1, dtype=np.float32)
     count = np.maximum(np.sum(known, axis=1, keepdims=True), 1)
     centred = (times - np.sum(times * known, axis=1, keepdims=True) / count) * known

@@ -2,6 +2,8 @@
 
 A subclass supplies the forecasts from any origin (``forecasting``). They come as an array
 ``(origins, horizon, 1 + quantiles)`` in the table's units: the mean, then each quantile.
+
+An *origin* is the step from which a forecast is made, and a *lead* is how many steps ahead it looks.
 """
 
 from abc import abstractmethod
@@ -53,6 +55,11 @@ class Forecasting(SeriesModel):
         """Each series' origin for ``predict``, and how many leads can be given from it; both (series,)."""
 
     def _evaluate(self, data: Data | Source, last: int | None, by: str | None) -> Score:
+        """Scores the forecasts of each series' ``last`` rows, or of all, for ``evaluate``.
+
+        A series that is new to the model must be scaled by its own rows, so its first fifth is never scored.
+        ``by`` adds a table of scores by "lead" or by "series".
+        """
         table, timeline, inputs = self.read(data)
         actual, is_new = inputs[:, 0], self.group_indices(timeline) < 0
         chosen = self.last_rows(timeline, actual, last)
@@ -92,6 +99,10 @@ class Forecasting(SeriesModel):
         return means if self.meta["group"] else means[0]
 
     def predicted_columns(self, data: Data | Source, typed: bool) -> tuple[Columns, list[str]]:
+        """The table that ``predict`` writes, with a row for each series and lead; and notes for the user.
+
+        If ``typed``, times are dates or numbers; otherwise they are text, spelled as the input spelled them.
+        """
         table, timeline, origins, forecasts, given = self._forecast_ahead(data)
         own = {"prediction": forecasts[given, 0]}
         for level in self.meta["written"]:

@@ -58,7 +58,7 @@ class ForecastData:
 
     @property
     def fingerprint(self) -> str:
-        """What ``--resume`` checks."""
+        """A hash of the data and the meta, by which ``--resume`` checks that it has the same ones again."""
         return fingerprint(self.inputs, self.timeline.times, self.meta)
 
 

@@ -3,6 +3,9 @@
 The *net's forecast* is a linear path (``linear``) plus the correction of a recurrent net, both of which read
 a window of the past (``windows``). Its weight is ``meta["net_share"]``, which training sets by the evidence
 of validation. ``task`` trains this model.
+
+An *origin* is the step from which a forecast is made, and a *lead* is how many steps ahead it looks. *Known*
+columns are those whose future values are given, such as a planned price.
 """
 
 from functools import cached_property
@@ -70,6 +73,7 @@ class Forecaster(Smoother):
         return Shape(**self.meta["shape"])
 
     def fresh_weights(self, rng: np.random.Generator) -> Weights:
+        """New random layers: the recurrent one, the dense head, and those for the known columns, if any."""
         inputs = self.net_inputs(self._blank_view())[1]
         hidden, outputs = self.settings.hidden, 1 + len(self.quantiles)
         weights = {
@@ -127,7 +131,11 @@ class Forecaster(Smoother):
 
     @cached_property
     def _gap_signs(self) -> np.ndarray:
-        """(gaps, quantiles): 1 where a gap lies between the median and a higher quantile; -1 for a lower."""
+        """(gaps, quantiles): 1 where a gap lies between the median and a higher quantile; -1 for a lower.
+
+        Multiplying the gaps between neighbouring quantiles by this gives each quantile's offset from the
+        median.
+        """
         gap, level = np.ogrid[: len(self.quantiles) - 1, : len(self.quantiles)]
         return (gap < level).astype(np.float32) - (gap < self.quantiles.index(0.5))
 
@@ -163,6 +171,10 @@ class Forecaster(Smoother):
     def forward(
         self, weights: Weights, inputs: Array, state: PyTree = None, lengths: Array | None = None
     ) -> tuple[Array, PyTree]:
+        """The blended forecast from every step of ``inputs`` (T, B, inputs), and the next state.
+
+        This is the traceable form that the exports use. Where the net does not apply, smoothing stands alone.
+        """
         share = self.meta["net_share"]
         if not share:
             return super().forward(weights, inputs, state, lengths)
@@ -219,6 +231,10 @@ class Forecaster(Smoother):
     # Tables.
 
     def forecasting(self, timeline: Timeline, inputs: np.ndarray, scaling: np.ndarray) -> ForecastAt:
+        """The function from origins in this table to their blended forecasts, for predicting and scoring.
+
+        A series that is new to the model is scaled by its steps in the mask ``scaling``.
+        """
         past = Past(self, timeline, inputs, scaling)
         return lambda origins: self.blended_at(self.weights, past, origins, self.meta["net_share"])
 
@@ -248,6 +264,7 @@ class Forecaster(Smoother):
         return in_chunks(origins, self.shape.width(len(self.meta["pooled"]) - 1) + more)
 
     def origins(self, table: Table, timeline: Timeline, inputs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each series' origin and number of leads, with a note if it is too short for the linear path."""
         origins, leads = super().origins(table, timeline, inputs)
         lengths, needed = timeline.age[origins] + 1, self.meta["form"]["lags"] + 1
         too_short = lengths[(self.meta["least_values"] <= lengths) & (lengths < needed)]
@@ -258,6 +275,11 @@ class Forecaster(Smoother):
         return origins, leads
 
     def flow_at_end(self, timeline: Timeline, inputs: np.ndarray) -> FlowCase:
+        """What ``loopgrad flow`` differentiates: the net's last median forecast, by its input patches.
+
+        If the net has no part in that forecast, smoothing is followed. If its head is still all zeros, no
+        gradient would pass, so the recurrent layer's last state is followed.
+        """
         origin, shape = last_origin(timeline, inputs), self.shape
         past = Past(self, timeline, inputs, np.ones(len(inputs), bool))
         if not self.meta["net_share"] or not self._net_applies(past.history(np.array([origin]))).all():

@@ -49,6 +49,7 @@ class FirstForecaster(Forecasting):
         return []
 
     def fresh_weights(self, rng: np.random.Generator) -> Weights:
+        """New random layers of the right shapes, for a file's weights to be loaded into."""
         rnn = self.settings.recurrent(len(self.meta["shown"]) + 2, rng)
         return {"rnn": rnn, "head": nn.Linear(self.settings.hidden, self.meta["horizon"], rng=rng)}
 
@@ -120,6 +121,10 @@ class FirstForecaster(Forecasting):
     def forward(
         self, weights: Weights, inputs: Array, state: PyTree = None, lengths: Array | None = None
     ) -> tuple[Array, PyTree]:
+        """The mean forecasts (T, B, horizon) from every step, in the table's units, and the next state.
+
+        For a model of many series, the last input is the series' index, which picks its center and scale.
+        """
         center, scale = self.constant("center"), self.constant("scale")
         if self.meta["group"] is None:
             center, scale = center[0], scale[0]
@@ -145,6 +150,10 @@ class FirstForecaster(Forecasting):
         return _Scaled(((values - center) / scale).astype(np.float32), center, scale)
 
     def forecasting(self, timeline: Timeline, inputs: np.ndarray, scaling: np.ndarray) -> ForecastAt:
+        """Runs over the whole table once, and gives a function that looks up the forecasts of any origins.
+
+        A series that is new to the model is scaled by its steps in the mask ``scaling``.
+        """
         scaled = self._scaled(timeline, inputs, scaling)
 
         def run(xs: np.ndarray, lengths: np.ndarray) -> list[np.ndarray]:
@@ -158,9 +167,14 @@ class FirstForecaster(Forecasting):
         return lambda origins: forecasts[origins, :, None]
 
     def origins(self, table: Table, timeline: Timeline, inputs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Where ``predict`` starts, and how far it goes: each series' last step, and the whole horizon."""
         return timeline.starts[1:] - 1, np.full(len(timeline.names), self.meta["horizon"])
 
     def flow_at_end(self, timeline: Timeline, inputs: np.ndarray) -> FlowCase:
+        """What ``loopgrad flow`` differentiates: the net's correction at the end of the longest series.
+
+        A head that is all zeros would pass no gradient, so then the net's last state is followed.
+        """
         longest = int(np.diff(timeline.starts).argmax())
         span, steps = timeline.spans[longest], 2 * self.settings.window
         scaled = self._scaled(timeline, inputs, np.ones(len(inputs), bool)).values[span, None]

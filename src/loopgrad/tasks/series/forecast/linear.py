@@ -87,7 +87,11 @@ def choose_form(model: Forecaster, past: Past, training: np.ndarray, seasons: Se
 
 
 def _sets_of_extras(model: Forecaster, lengths: np.ndarray) -> list[list[int]]:
-    """The sets of extras to try: every way to read the level, with every choice of context."""
+    """The sets of extras to try: every way to read the level, with every choice of context.
+
+    *Extras* are the regressors beside the target's own changes, as column indices. The *context* is the
+    calendar and the other columns. ``lengths`` has each series' number of training steps.
+    """
     others = len(model.meta["pooled"]) - 1
     waves_end = CONTEXT + model.meta["waves"]
     levels_end = waves_end + others
@@ -161,17 +165,24 @@ def known_effects(past: Past, chosen: np.ndarray) -> np.ndarray:
 
 
 def _columns(extras: Sequence[int] | np.ndarray, lags: int) -> np.ndarray:
-    """The indices of those extras, and of the last ``lags`` columns."""
+    """The indices of the regressors that a form reads: its ``extras``, then the latest ``lags`` changes.
+
+    The changes are the last columns, so their indices are negative.
+    """
     return np.r_[extras, -lags:0].astype(int)
 
 
 def _old_enough(rows: Rows, lags: int) -> Rows:
-    """The rows that have ``lags`` real changes, or as many as any row has."""
+    """The rows that have ``lags`` real changes, or as many as any row has.
+
+    Near a series' start the earlier changes are only padding, which would bias the fit.
+    """
     kept = rows.age >= min(lags, rows.age.max())
     return Rows(*(part[kept] for part in rows))
 
 
 def _moments(rows: Rows, used: np.ndarray) -> _Moments:
+    """The second moments of the ``used`` regressors and the leads, from which many ridge fits are cheap."""
     x, y = rows.x[:, used].astype(float), rows.y.astype(float)
     return _Moments(x.T @ x / len(x), x.T @ y / len(x), float(np.sum(y**2)) / len(x))
 

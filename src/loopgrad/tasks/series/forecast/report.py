@@ -67,6 +67,10 @@ class Forecasts:
     """Of all series, shown or not."""
 
     def html(self) -> str:
+        """The section as HTML: for each series, a close-up of its forecast, and a table of it.
+
+        A second plot shows the whole validation part, if that does not fit into the close-up.
+        """
         parts = ["<h2>Forecasts</h2>"]
         if len(self.shown) < self.series_count:
             parts.append(

@@ -2,6 +2,9 @@
 
 Training scores each epoch with a ``Scorer``, and ``evaluate`` a user's table. A scored step counts once for
 each lead, as it is forecast from 1 to ``horizon`` steps before.
+
+An *origin* is the step from which a forecast is made. MASE is the mean absolute error, over the series' mean
+seasonal change.
 """
 
 import math
@@ -102,7 +105,10 @@ class Scorer:
 
     @property
     def separate_forecasts(self) -> float:
-        """How many forecasts of the whole horizon fit into the scored steps without overlapping."""
+        """How many forecasts of the whole horizon fit into the scored steps without overlapping.
+
+        Overlapping forecasts share their errors, so this is the count by which evidence is weighed.
+        """
         return min(len(self.origins), int(self.wanted.sum()) / self.horizon)
 
     def precomputed(self, forecast_at: ForecastAt, outputs: int) -> ForecastAt:
@@ -169,7 +175,10 @@ class Scorer:
         )
 
     def loss(self, forecast_at: ForecastAt, quantiles: Sequence[float]) -> float:
-        """The ``loss`` of ``score`` alone."""
+        """One number for the errors of the median, the quantiles and the mean together; lower is better.
+
+        It is the ``loss`` of ``score``, without the baselines and tests, for comparing blends cheaply.
+        """
         return self._loss(self._error_sums(forecast_at, quantiles))
 
     def _loss(self, sums: dict[str, Sums]) -> float:
@@ -249,7 +258,10 @@ class Scorer:
 
     @cached_property
     def _running_totals(self) -> tuple[np.ndarray, np.ndarray]:
-        """(steps + 1,): the sum and the number of the known values before each step."""
+        """(steps + 1,): the sum and the number of the known values before each step.
+
+        The plain rules that forecast a mean get it for any window by one subtraction.
+        """
         return np.r_[0, np.nancumsum(self.actual)], np.r_[0, np.cumsum(~np.isnan(self.actual))]
 
     @np.errstate(all="ignore")

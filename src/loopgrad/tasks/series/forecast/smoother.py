@@ -2,6 +2,9 @@
 
 This is the whole model of a series too short to train a net, and the base of ``Forecaster``, which adds
 one. The forecasts themselves come from ``classical``; this module feeds it from tables and from streams.
+
+An *origin* is the step from which a forecast is made, and a *lead* is how many steps ahead it looks. *Known*
+columns are those whose future values are given, such as a planned price.
 """
 
 import dataclasses
@@ -63,6 +66,7 @@ class Smoother(Forecasting):
         return SMOOTHING
 
     def fresh_weights(self, rng: np.random.Generator) -> Weights:
+        """No weights: smoothing fits itself to each history, so nothing is trained by gradients."""
         return {}
 
     def with_quantiles(self) -> Self:
@@ -100,16 +104,24 @@ class Smoother(Forecasting):
     def forward(
         self, weights: Weights, inputs: Array, state: PyTree = None, lengths: Array | None = None
     ) -> tuple[Array, PyTree]:
+        """The forecast from every step of ``inputs`` (T, B, inputs), and the next state, for exports."""
         stream, state = self.follow(inputs, state, lengths)
         return self.as_outputs(self.smoothed(stream.history), inputs), state
 
     def as_outputs(self, forecasts: Array, inputs: Array) -> Array:
-        """From the forecasts of T * B origins to the outputs of ``forward``."""
+        """Reshapes the forecasts of T * B origins to (T, B, horizon), which is what ``forward`` returns.
+
+        Only the means are kept, unless the model came from ``with_quantiles``. ``inputs`` gives T and B.
+        """
         forecasts = forecasts.reshape(*inputs.shape[:2], *forecasts.shape[1:])
         return forecasts if self.meta.get("gives_quantiles") else forecasts[..., 0]
 
     def follow(self, inputs: Array, state: PyTree, lengths: Array | None) -> tuple[Stream, PyTree]:
-        """Scales ``inputs`` (T, B, inputs), and gives the history at each step, and the next state."""
+        """Scales ``inputs`` (T, B, inputs), and gives the history at each step, and the next state.
+
+        A scan shifts each value into a window of the latest ones, which is the state. So ``forward`` can
+        forecast from every step, and a stream can be fed in pieces.
+        """
         (T, B), measured, horizon = inputs.shape[:2], len(self.meta["pooled"]), self.meta["horizon"]
         in_advance, effects = np.array(self.meta["known"], int), self.constant("effects")
         group = inputs[..., -1].astype(np.int64) if self.meta["group"] else np.zeros((T, B), np.int64)
@@ -156,12 +168,20 @@ class Smoother(Forecasting):
     # Tables.
 
     def lay_out(self, data: Data) -> tuple[Table, Timeline, np.ndarray]:
+        """The table, its timeline, and the inputs of ``forward``, with each lead's known columns appended.
+
+        ``forward`` sees one step at a time, so each step must bring the future values that it needs.
+        """
         table, timeline, inputs = self.read(data)
         steps = leads_of(timeline, np.arange(len(inputs)), self.meta["horizon"])[0]
         ahead = filled(timeline, inputs[:, 1:][:, self.meta["known"]])[steps]
         return table, timeline, np.concatenate([inputs, ahead.reshape(len(inputs), -1)], axis=1)
 
     def forecasting(self, timeline: Timeline, inputs: np.ndarray, scaling: np.ndarray) -> ForecastAt:
+        """The function from origins in this table to their forecasts, for predicting and scoring.
+
+        A series that is new to the model is scaled by its steps in the mask ``scaling``.
+        """
         past = Past(self, timeline, inputs, scaling)
         return lambda origins: self.smoothed_at(past, origins)
 
@@ -171,7 +191,11 @@ class Smoother(Forecasting):
         return np.concatenate([self.smoothed(past.history(some)) for some in in_chunks(origins, width)])
 
     def origins(self, table: Table, timeline: Timeline, inputs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Each series starts at its last known target. With known columns, a lead needs a row after that."""
+        """Where ``predict`` starts in each series, and how many leads it can give; both are (series,).
+
+        Each series starts at its last known target. With known columns, a lead needs a row after that.
+        Whatever is left out is explained in a note on the table.
+        """
         origins, horizon = last_known(timeline, inputs[:, 0]), self.meta["horizon"]
         origins = np.where(origins < 0, timeline.starts[1:] - 1, origins)
         later = timeline.starts[1:] - 1 - origins
@@ -205,6 +229,7 @@ class Smoother(Forecasting):
         return origins, np.minimum(later, horizon) * has_future
 
     def flow_at_end(self, timeline: Timeline, inputs: np.ndarray) -> FlowCase:
+        """What ``loopgrad flow`` differentiates: the last median forecast, as a function of the history."""
         origin, season = last_origin(timeline, inputs), self.meta["season"] or 1
         history = Past(self, timeline, inputs, np.ones(len(inputs), bool)).history(np.array([origin]))
         length = season * max(
@@ -227,13 +252,19 @@ def by_origin(steps: Array) -> Array:
 
 
 def last_origin(timeline: Timeline, inputs: np.ndarray) -> int:
-    """The last known target of the series that has the most, or else the first step."""
+    """The last known target of the series that has the most, or else the first step.
+
+    ``loopgrad flow`` follows the forecast from this step.
+    """
     fullest = np.bincount(timeline.series, ~np.isnan(inputs[:, 0])).argmax()
     return max(int(last_known(timeline, inputs[:, 0])[fullest]), 0)
 
 
 def step_labels(timeline: Timeline, steps: np.ndarray) -> tuple[list[str], str]:
-    """The times of rising steps, blank before the last one's series began; and that last step in words."""
+    """The times of rising steps, blank before the last one's series began; and that last step in words.
+
+    They label the time axis of ``loopgrad flow``, and its description.
+    """
     series = timeline.series[steps[-1]]
     labels = [timeline.clock.label(timeline.times[t]) if t >= timeline.starts[series] else "" for t in steps]
     return labels, f"{labels[-1]} {timeline.names[series]}".strip()

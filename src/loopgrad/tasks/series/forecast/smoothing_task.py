@@ -104,12 +104,14 @@ class SmoothingTask(Task):
         return f"the season is {season} steps" if season else "no season was found or named (--season)"
 
     def batches(self, rng: np.random.Generator) -> Iterator[Batch]:
+        """No batches, so that the shared training loop takes no gradient step."""
         return iter(())
 
     def loss(self, weights: Weights, batch: Batch, state: PyTree) -> tuple[PyTree, PyTree]:
         raise NotImplementedError("smoothing has no batches, and so no loss")
 
     def validate(self, weights: Weights, world: "World") -> Score:
+        """The backtest's score; or NaN with a remark, if a single value leaves nothing to test on."""
         if len(self.scorer.origins):
             scorer, forecast_at = self.validation_of(self.model, weights)
             score = scorer.score(forecast_at, self.model.quantiles)
@@ -124,19 +126,26 @@ class SmoothingTask(Task):
         return dataclasses.replace(score, extra=score.extra | {"method": SMOOTHING, "net_share": 0.0})
 
     def validation_of(self, model: Smoother, validated: Weights) -> tuple[Scorer, ForecastAt]:
-        """The scorer and the forecasts behind the score of the final ``model``."""
+        """The scorer and the forecasts behind the score of the final ``model``.
+
+        The forecasts come from a twin whose scales and effects were fitted without the scored steps. The
+        arguments are for ``ForecastTask``, which overrides this.
+        """
         data = self.data
         return self.scorer, self.tested_model.forecasting(data.timeline, data.inputs, ~self.scorer.chosen)
 
     def describe_result(self, model: Model, best_epoch: int) -> str:
+        """Tells the user which model training ended with, and why it has no net."""
         return f"{SMOOTHING}, with no net, since the rows are too few to train and test one"
 
     def pictures(self, model: Model, validated: Weights) -> list[Forecasts]:
+        """The report's plots: the forecasts that were scored, and those from each series' end."""
         assert isinstance(model, Smoother)
         scorer, forecast_at = self.validation_of(model, validated)
         return [picture_forecasts(model, self.data.timeline, self.data.inputs, scorer.chosen, forecast_at)]
 
     def flow_example(self, model: Model) -> FlowCase:
+        """The forecast whose gradient the report follows back in time: the last of the training table."""
         assert isinstance(model, Smoother)
         return model.flow_at_end(self.data.timeline, self.data.inputs)
 

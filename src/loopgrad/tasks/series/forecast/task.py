@@ -3,6 +3,10 @@
 Each epoch is judged by the net's own validation loss. The net's share then starts from 0, and rises only as
 far as the validation errors give evidence (``evidence.likeliest_share``). Until the last fit, nothing that
 is fitted sees the validation part, except for the choice of the linear path's form.
+
+The *linear path* is a ridge regression from the latest values to each future step, which the net corrects. An
+*origin* is a step from which a forecast is made. The *last fit* trains a little more on all rows, once
+validation has chosen the best epoch.
 """
 
 import dataclasses
@@ -134,7 +138,11 @@ class ForecastTask(SmoothingTask):
         }
 
     def _draw_on(self, chosen: np.ndarray) -> None:
-        """Sets what batches are drawn from: the targets, their units, the origins and their chances."""
+        """Sets what batches are drawn from: the targets, their units, the origins and their chances.
+
+        Only the steps in the mask ``chosen`` are targets. Each series is drawn about equally often, unless it
+        is very short; among many series, later windows are preferred.
+        """
         timeline, meta = self.data.timeline, self.model.meta
         self.targets = np.where(chosen, self.past.adjusted, np.nan)
         # As in MASE, a series' errors count by its seasonal changes, whatever its length.
@@ -154,6 +162,7 @@ class ForecastTask(SmoothingTask):
     # Training.
 
     def first_weights(self, rng: np.random.Generator) -> Weights:
+        """The weights of ``--from``, or new ones whose output layers are 0, so the net adds nothing yet."""
         if self.earlier is not None:
             return self.earlier.weights
         weights = self.model.fresh_weights(rng)
@@ -195,6 +204,10 @@ class ForecastTask(SmoothingTask):
         return Batch({"patches": rows.pop("patches")}, rows, counting.sum(axis=1))
 
     def loss(self, weights: Weights, batch: Batch, state: PyTree) -> tuple[Array, None]:
+        """The batch's weighted sum of the quantiles' pinball loss and the mean's Huber loss.
+
+        Each window starts from a blank state, so ``state`` is unused and None is returned for it.
+        """
         inputs = NetInputs(*(batch[name] for name in NetInputs._fields))
         outputs = self.model.net(weights, inputs, Dropout(batch["keep inputs"], batch["keep hidden"]))
         errors = batch["target"][..., None] - outputs
@@ -207,6 +220,7 @@ class ForecastTask(SmoothingTask):
         return np.sum(batch["weight"] * (2 * quantile_loss + mean_loss)), None
 
     def use_all_rows(self, best: Score) -> None:
+        """Prepares the last fit: fixes the net's share as in the ``best`` epoch, and refits on all steps."""
         # The epochs of a format 2 file recorded no share.
         share = 1.0 if self.net_alone else best.extra["net_share"]
         self._fit(
@@ -214,6 +228,7 @@ class ForecastTask(SmoothingTask):
         )
 
     def last_fit_epochs(self, best_epoch: int, scores: Mapping[int, Score]) -> float:
+        """How long the last fit trains: a fixed share of the epochs that it took to reach the best score."""
         return LAST_FIT_SHARE * best_epoch
 
     # Validation.
@@ -246,12 +261,14 @@ class ForecastTask(SmoothingTask):
         return likeliest_share(losses, count, self.earlier.meta["net_share"] if self.earlier else 0.0)
 
     def _smoothed_at(self, origins: np.ndarray) -> np.ndarray:
+        """Exponential smoothing's forecasts from those origins, as a function that a ``Scorer`` can call."""
         return self.model.smoothed_at(self.past, origins)
 
     def _smoothing_scorer(self) -> Scorer:
-        """Smoothing alone learns nothing from the training part, so most of that can test it too.
+        """The scorer for smoothing alone, which covers the last two thirds of the rows.
 
-        The known columns' effects are an exception, since they were fitted there.
+        Smoothing learns nothing from the training part, so most of that can test it too. The known columns'
+        effects were fitted there, so a model that has any is scored on the validation part only.
         """
         if self.model.meta["known"]:
             return self.scorer
@@ -266,11 +283,16 @@ class ForecastTask(SmoothingTask):
         return self._backtest
 
     def validation_of(self, model: Smoother, validated: Weights) -> tuple[Scorer, ForecastAt]:
+        """The scorer and the forecasts behind the reported score, which the report draws.
+
+        They use the final ``model``'s share, but the ``validated`` weights, from before the last fit.
+        """
         share = model.meta["net_share"]
         scorer = self.scorer if share else self._smoothing_scorer()
         return scorer, lambda origins: self.model.blended_at(validated, self.past, origins, share)
 
     def describe_result(self, model: Model, best_epoch: int) -> str:
+        """Tells the user which forecaster training ended with (smoothing, the net or a blend), and why."""
         share = model.meta["net_share"]
         if not share:
             return f"{SMOOTHING}, since validation gave no evidence that the net does better"

@@ -78,7 +78,10 @@ class Shape:
         return self.patch * self.patches
 
     def width(self, others: int) -> int:
-        """About how many values one origin takes, given the number of other columns."""
+        """About how many values one origin takes, given the number of other columns.
+
+        Batches and chunks of origins are sized by this, to bound their memory.
+        """
         return self.length * (3 + others) + 2 * self.patches * self.horizon
 
     @cached_property
@@ -86,6 +89,8 @@ class Shape:
         """(patches, horizon): the index in the window of the step 1, 2, ... patches before each lead.
 
         Where that step is still in the future, it is the latest one of the same phase.
+
+        The seasonal plain rules, which repeat an earlier season, read their values at these indices.
         """
         leads = np.arange(1, self.horizon + 1)
         fewest = (leads + self.patch - 1) // self.patch
@@ -132,7 +137,10 @@ class View:
 
     @cached_property
     def context(self) -> Array:
-        """(B, n): the calendar's waves, then the other columns' levels, then their latest changes."""
+        """(B, n): the calendar's waves, then the other columns' levels, then their latest changes.
+
+        This is all that the linear path and the net's head read beside the target itself.
+        """
         others, lags = self.windows.others, self.shape.other_lags
         if not others.shape[2]:
             return self.windows.waves
@@ -184,7 +192,12 @@ class View:
         )
 
     def _rules(self, linear: Array, center: Array, error: np.ndarray) -> Array:
-        """``NetInputs.rules``, softly limited to ``TRUST``. ``center`` (B, 1) is the last patch's mean."""
+        """(B, n, horizon): how far each of n plain forecasts lies from the ``linear`` path, in sizes.
+
+        The plain forecasts repeat an earlier season, the last value, a mean, or 0. The net's gates choose how
+        far to follow each. The distances are softly limited to ``TRUST`` times the path's usual ``error``.
+        ``center`` (B, 1) is the last patch's mean.
+        """
         begun, earlier = self.windows.begun, self.shape.earlier
         patch_means = np.mean(self._by_patch(self.values), axis=2, keepdims=True)
         patch_levels = (patch_means - center[:, None]) * self._by_patch(begun)[:, :, :1]

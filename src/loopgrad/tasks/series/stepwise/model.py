@@ -67,6 +67,7 @@ class Stepwise(SeriesModel, Predictor):
         """The score of some steps, given each one's ``series`` in the table and its group in the model."""
 
     def fresh_weights(self, rng: np.random.Generator) -> Weights:
+        """New random layers for every member: a recurrent one, a head, and identities if there are groups."""
         width = 2 * self.constant("center").shape[1] + self.meta["waves"]
         outputs = len(self.meta["labels"]) if "labels" in self.meta else 1
 
@@ -151,6 +152,7 @@ class Stepwise(SeriesModel, Predictor):
         return self.combine(outputs, group), (memory, next_states)
 
     def logits(self, weights: Weights, inputs: Array, ys: Array, lengths: Array | None) -> Array:
+        """Not supported: ``Predictor`` asks for it, but an ensemble runs only whole, through ``forward``."""
         raise NotImplementedError("a series model runs only as a whole, through forward")
 
     # Tables. Unlike ``forward``, these scale in float64.
@@ -161,7 +163,10 @@ class Stepwise(SeriesModel, Predictor):
         return np.where(index < 0, len(self.meta["groups"]), index)[timeline.series]
 
     def features(self, timeline: Timeline, inputs: np.ndarray) -> np.ndarray:
-        """(steps, n): the features of ``follow``, for a whole timeline."""
+        """(steps, n): what the members read at each step of a table: levels, changes and the calendar.
+
+        They depend on no weights, so training computes them once and cuts its windows from them.
+        """
         groups = self.groups(timeline)
         center, scale = np.array(self.meta["center"])[groups], np.array(self.meta["scale"])[groups]
         scaled = self._scaled(inputs, center, scale).astype(np.float32)
@@ -172,7 +177,11 @@ class Stepwise(SeriesModel, Predictor):
     def outputs(
         self, weights: Weights, features: np.ndarray, groups: np.ndarray, spans: list[slice]
     ) -> np.ndarray:
-        """(steps, n): what ``forward`` gives, within the spans only, each run from a blank state."""
+        """(steps, n): the ensemble's values or probabilities, from ``features`` that are already computed.
+
+        Only the steps in ``spans`` are run, each span from a blank state, so that validation can skip the
+        rest.
+        """
 
         def run(xs: np.ndarray, lengths: np.ndarray) -> list[np.ndarray]:
             group = xs[..., -1].astype(np.int64)
@@ -191,7 +200,7 @@ class Stepwise(SeriesModel, Predictor):
         return table, timeline, self.outputs(self.weights, features, self.groups(timeline), timeline.spans)
 
     def as_results(self, outputs: np.ndarray) -> np.ndarray:
-        """From outputs (steps, n) to what ``results`` gives."""
+        """Shapes outputs (steps, n) for the user: probabilities stay, and a regressor drops the last axis."""
         return outputs
 
     def results(self, data: Data) -> np.ndarray:
@@ -202,6 +211,10 @@ class Stepwise(SeriesModel, Predictor):
         return self.as_results(by_row)
 
     def predicted_columns(self, data: Data | Source, typed: bool) -> tuple[Columns, list[str]]:
+        """The table that ``predict`` writes, in the input's order of rows; and notes for the user.
+
+        If ``typed``, times are dates or numbers; otherwise they are text, spelled as the input spelled them.
+        """
         table, timeline, outputs = self._run(data)
         steps = np.flatnonzero(timeline.rows >= 0)
         steps = steps[np.argsort(timeline.rows[steps])]
@@ -212,6 +225,7 @@ class Stepwise(SeriesModel, Predictor):
         return self.prediction_columns(self.as_results(outputs[steps]), keys), table.notes
 
     def _evaluate(self, data: Data | Source, last: int | None, by: str | None) -> Score:
+        """Scores each series' ``last`` rows, or all, for ``evaluate``; ``by="series"`` adds a table."""
         if by not in (None, "series"):
             raise ValueError(f"a model of --horizon 0 can be scored by series, but not by {by}")
         table, timeline, outputs = self._run(data)
@@ -234,6 +248,10 @@ class Stepwise(SeriesModel, Predictor):
         return dataclasses.replace(score, remarks=[*score.remarks, *table.notes])
 
     def flow_at_end(self, timeline: Timeline, inputs: np.ndarray) -> FlowCase:
+        """What ``loopgrad flow`` differentiates: the first member's last output on the longest series.
+
+        For a classifier, that is the logit of the likeliest class.
+        """
         longest = int(np.diff(timeline.starts).argmax())
         steps = np.arange(len(inputs))[timeline.spans[longest]][-2 * self.settings.window :]
         group = self.groups(timeline)[steps, None]
@@ -277,6 +295,7 @@ class StepRegressor(Stepwise, Regressor):
     variant = "number at each step"
 
     def combine(self, outputs: list[Array], group: Array) -> Array:
+        """The members' mean in the table's units, clipped at 0 for a series that was never negative."""
         mean = sum(outputs[1:], outputs[0]) / len(outputs)
         center, scale, negative = (
             lg.take(np.array(self.meta[name], mean.dtype), group)[..., None]
@@ -286,11 +305,17 @@ class StepRegressor(Stepwise, Regressor):
         return np.where(negative > 0, values, np.maximum(values, 0))
 
     def targets(self, table: Table, timeline: Timeline) -> np.ndarray:
+        """(steps,): the target column's number at each step of the timeline; NaN where it is missing."""
         return timeline.spread(feature_matrix(table, [self.meta["target"]]))[:, 0]
 
     def score_steps(
         self, outputs: np.ndarray, actual: np.ndarray, series: np.ndarray, groups: np.ndarray
     ) -> Score:
+        """The RMSE of some steps beside that of the training mean, with the Nash-Sutcliffe efficiency (NSE).
+
+        ``series`` is each step's series in the table, and ``groups`` its index in the model. The ``loss``,
+        which picks the best epoch, counts each series' errors in its own spread.
+        """
         errors, training_mean = outputs[:, 0] - actual, np.array(self.meta["target_mean"])[groups]
         score = rmse_score(outputs[:, 0], actual, training_mean)
         nse, count = _nash_sutcliffe(errors, actual, series), effective_count(errors)
@@ -315,6 +340,7 @@ class StepRegressor(Stepwise, Regressor):
         return dataclasses.replace(score, loss=loss, extra=score.extra | extra, remarks=remarks)
 
     def as_results(self, outputs: np.ndarray) -> np.ndarray:
+        """One number for each step: the outputs (steps, 1) without their last axis."""
         return outputs[:, 0]
 
 
@@ -345,16 +371,19 @@ class StepClassifier(Stepwise, Classifier):
     variant = "class at each step"
 
     def combine(self, outputs: list[Array], group: Array) -> Array:
+        """The ensemble's class probabilities: the mean of each member's softmax."""
         probabilities = [lg.softmax(output) for output in outputs]
         return sum(probabilities[1:], probabilities[0]) / len(outputs)
 
     def targets(self, table: Table, timeline: Timeline) -> np.ndarray:
+        """(steps,): each step's class index; NaN where missing, and negative for a label new to the model."""
         codes = level_codes(columns.needed(table, [self.meta["layout"]["target"]])[0], self.meta["labels"])
         return timeline.spread(np.where(codes == MISSING, np.nan, codes)[:, None])[:, 0]
 
     def score_steps(
         self, outputs: np.ndarray, actual: np.ndarray, series: np.ndarray, groups: np.ndarray
     ) -> Score:
+        """The accuracy at some steps, and whether it differs from the commonest class's beyond chance."""
         unseen = int(np.sum(actual < 0))
         remark = f"counted as wrong, with a label that training did not see: {counted(unseen, 'row')}"
         score = self.score(outputs, actual.astype(int), [remark] if unseen else [])

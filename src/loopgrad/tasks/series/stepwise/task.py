@@ -1,4 +1,8 @@
-"""Trains a model of ``--horizon 0``, by backpropagation through random windows of the series."""
+"""Trains a model of ``--horizon 0``, by backpropagation through random windows of the series.
+
+The model gives a number or a class at each step, as the mean of several nets, its *members*. The *last fit*
+trains a little more on all rows, once validation has chosen the best epoch.
+"""
 
 import dataclasses
 import math
@@ -95,7 +99,10 @@ class StepwiseTask(Task):
         self.model = dataclasses.replace(self.model, meta=meta)
 
     def _floors(self, chosen: np.ndarray) -> Meta:
-        """The meta's entries on which series have been ``negative``, and the ``floor`` of the others."""
+        """The meta's entries on which series have been ``negative``, and the ``floor`` of the others.
+
+        A floor is the standard score of 0, towards which the nets' outputs bend, so as to stay above it.
+        """
         meta, start = self.model.meta, self.data.start
         negative = np.bincount(self.groups, chosen & (self.data.actual < 0), len(meta["groups"])) > 0
         if start is not None:
@@ -105,6 +112,7 @@ class StepwiseTask(Task):
         return {"negative": negative.tolist(), "floor": np.where(negative, NO_FLOOR, zero).tolist()}
 
     def first_weights(self, rng: np.random.Generator) -> Weights:
+        """New weights, or those of ``--from`` with rows added for new series and classes."""
         if self.data.start is None:
             return self.model.fresh_weights(rng)
         first, *others = (self._grown(net) for net in members(self.data.start.weights))
@@ -147,6 +155,10 @@ class StepwiseTask(Task):
             yield Batch(arrays, {"keep": keep}, np.count_nonzero(weight, axis=(0, 2)))
 
     def loss(self, weights: Weights, batch: Batch, state: PyTree) -> tuple[Array, None]:
+        """The weighted sum of squared errors or cross-entropies, each member on its own windows.
+
+        Each window starts from a blank state, so ``state`` is unused and None is returned for it.
+        """
         totals = []
         for index, net in enumerate(members(weights)):
             x, y, group, weight = (batch[name][:, :, index] for name in ("x", "y", "group", "weight"))
@@ -169,6 +181,7 @@ class StepwiseTask(Task):
         return steps, self.model.outputs(weights, self.features, self.groups, spans)[steps]
 
     def validate(self, weights: Weights, world: "World") -> Score:
+        """The score on the validation steps; never conclusive if the model of ``--from`` trained on them."""
         (steps, outputs), data = self._validation(weights), self.data
         score = self.model.score_steps(
             outputs, data.actual[steps], data.timeline.series[steps], self.groups[steps]
@@ -180,12 +193,15 @@ class StepwiseTask(Task):
         )
 
     def use_all_rows(self, best: Score) -> None:
+        """Prepares the last fit, by letting batches be drawn from the validation steps too."""
         self._draw_on(np.ones_like(self.data.training))
 
     def last_fit_epochs(self, best_epoch: int, scores: Mapping[int, Score]) -> float:
-        """The usual share of the best epoch, plus the later epochs within two standard errors of its loss.
+        """How long the last fit trains, which is longer if later epochs were about as good as the best.
 
-        Where errors last for weeks, validation has few independent ones, and stopping at its best is luck.
+        It is a fixed share of ``best_epoch``, plus the later epochs up to the last within two standard errors
+        of its loss. Where errors last for weeks, validation has few independent ones, and stopping at its
+        best is luck.
         """
         best = scores[best_epoch]
         doubt = 2 * math.sqrt(2 / best.extra.get("effective_count", math.inf))
@@ -195,6 +211,7 @@ class StepwiseTask(Task):
         return LAST_FIT_SHARE * best_epoch + latest - best_epoch
 
     def pictures(self, model: Model, validated: Weights) -> list[Confusion | Curves]:
+        """The report's pictures of validation: a confusion matrix, or predicted and actual curves."""
         timeline, actual = self.data.timeline, self.data.actual
         steps, outputs = self._validation(validated)
         if isinstance(self.model, StepClassifier):
@@ -212,6 +229,7 @@ class StepwiseTask(Task):
         return pictures
 
     def flow_example(self, model: Model) -> FlowCase:
+        """The prediction whose gradient the report follows back in time: the last of the training table."""
         assert isinstance(model, Stepwise)
         return model.flow_at_end(self.data.timeline, self.data.inputs)
 
