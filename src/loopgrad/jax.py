@@ -68,6 +68,10 @@ class Wrapped(Staging):
     """The function of JAX's arrays that ``wrap`` returns."""
 
     def __call__(self, /, *args: PyTree, **kwargs: PyTree) -> PyTree:
+        """Finds or traces the program for these JAX arrays, and runs it as one differentiable operation.
+
+        Its results are narrowed to types that JAX has. Inputs of other types travel as raw 32-bit words.
+        """
         staged, leaves = self.stage(args, kwargs, _stand_in)
         program = staged.function.cast(tuple(_jax_dtype(y.dtype) for y in staged.function.outputs))
         operands = [
@@ -98,32 +102,46 @@ def _jax_dtype(dtype: np.dtype) -> np.dtype:
 
 
 def _jax_has(dtype: np.dtype) -> bool:
+    """Whether JAX can hold this type as it is. Unless its x64 mode is on, it has no 64-bit types."""
     return _jax_dtype(dtype) == dtype
 
 
 def _encode(x: np.ndarray) -> np.ndarray:
-    """The array itself if JAX has its type, and otherwise its bits, along a new last axis of uint32."""
+    """The array itself if JAX has its type, and otherwise its bits, along a new last axis of uint32.
+
+    Without x64, JAX would round a 64-bit residual to 32 bits. As raw words it passes through unchanged.
+    """
     return x if _jax_has(x.dtype) else x[..., None].view(np.uint32)
 
 
 def _encoded_type(node: Node) -> jax.ShapeDtypeStruct:
-    """The shape and type that ``_encode`` gives for a value of this node."""
+    """The shape and type in which JAX holds this node's value, which a callback must declare in advance.
+
+    A 64-bit type that JAX lacks travels as uint32 words, along a new last axis.
+    """
     if _jax_has(node.dtype):
         return jax.ShapeDtypeStruct(node.shape, node.dtype)
     return jax.ShapeDtypeStruct((*node.shape, node.dtype.itemsize // 4), np.uint32)
 
 
 def _decode(x: Operand, node: Node) -> np.ndarray:
-    """Undoes ``_encode`` for a value of this node."""
+    """Turns an array from JAX into the NumPy array for this node, rejoining 32-bit words if it was split.
+
+    Without x64, values of 64 bits pass through JAX as raw words; see ``_encode``.
+    """
     return np.asarray(x) if _jax_has(node.dtype) else np.ascontiguousarray(x).view(node.dtype)[..., 0]
 
 
 def _run_on_host(program: Closed, *args: Operand) -> list[np.ndarray]:
-    """The native call, on arrays that have values."""
+    """Runs the compiled program on arrays that have values, directly or as JAX's callback.
+
+    Types that JAX lacks, such as float64 without x64, come in and go out as raw 32-bit words.
+    """
     return [_encode(y) for y in program(*map(_decode, args, program.inputs))]
 
 
 def _any_traced(args: Sequence[Operand]) -> bool:
+    """Whether JAX is tracing any argument. If not, the program can be run at once, with no callback."""
     return any(isinstance(x, jax.core.Tracer) for x in args)
 
 
@@ -226,6 +244,7 @@ def _register_pytree(layer_class: type[Layer]) -> None:
 
 
 def _all_subclasses(base: type[Layer]) -> set[type[Layer]]:
+    """Every class below ``base``, so that layers defined before this import are registered with JAX too."""
     found = set()
     for child in base.__subclasses__():
         found |= {child, *_all_subclasses(child)}

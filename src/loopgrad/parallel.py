@@ -201,6 +201,7 @@ class World:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
+        """On an exception in a job of several ranks, reports it and ends the job, so that no rank hangs."""
         is_clean_exit = isinstance(error, SystemExit) and not error.code
         if error is not None and not is_clean_exit and self.size > 1:
             self.fail("".join(traceback.format_exception(error)))

@@ -237,6 +237,7 @@ def _key_words(key: Array) -> tuple[Array, Array]:
 
 
 def _float_dtype(dtype: DTypeLike) -> np.dtype:
+    """The dtype that the user asked for, or an error if it is neither float32 nor float64."""
     if np.dtype(dtype) not in (np.float32, np.float64):
         raise TypeError(f"random numbers are float32 or float64, not {np.dtype(dtype)}")
     return np.dtype(dtype)
@@ -298,12 +299,18 @@ def _bits(k0: Array, k1: Array, index: Array, dtype: np.dtype, stream: Array | i
 
 
 def _folded_bits(k0: Array, k1: Array, number: Array, dtype: np.dtype) -> Array:
-    """Random bits for a ``uint64``, whose upper word picks the stream."""
+    """The sampler of ``fold_in``: hashes a key with a ``uint64`` into the 64 bits of a new key.
+
+    The number's lower word is the counter's index, and its upper word picks the stream.
+    """
     return _bits(k0, k1, number.astype(_UINT32), dtype, stream=(number >> _UINT64.type(32)).astype(_UINT32))
 
 
 def _fraction(bits: Array, dtype: np.dtype, digits: int, offset: float = 0) -> Array:
-    """``(n + offset) / 2**digits``, where n has the first ``digits`` of the bits."""
+    """Turns random bits into a float from 0 to 1: ``(n + offset) / 2**digits``, for their first ``digits``.
+
+    An ``offset`` keeps the result above 0, as a logarithm needs.
+    """
     n = (bits >> (8 * dtype.itemsize - digits)).astype(f"i{dtype.itemsize}").astype(dtype)
     return (n + offset if offset else n) * 2.0**-digits
 
@@ -356,16 +363,21 @@ def _log(x: Array) -> Array:
 
 
 def _odd_series(x: Array, coefficients: list[float]) -> Array:
-    """The sum of ``coefficients[k] * x**(2k + 1)``."""
+    """The sum of ``coefficients[k] * x**(2k + 1)``.
+
+    Sine and logarithm are written with it, since the library's own differ between back ends in the last bit.
+    """
     return x * polynomial(x * x, coefficients)
 
 
 def _run(*args: Array, of: Sampler, dtype: np.dtype) -> Array:
+    """Applies the sampler ``of`` to a key's words and the indices. ``DRAW`` is evaluated by this."""
     with np.errstate(over="ignore"):  # NumPy's scalars warn where integers wrap round
         return of(*args, dtype)
 
 
 def _infer(*args: Shaped, of: Sampler, dtype: np.dtype) -> tuple[Shape, np.dtype]:
+    """The shape rule of ``DRAW``: its operands broadcast together, in the dtype that was asked for."""
     return np.broadcast_shapes(*[x.shape for x in args]), dtype
 
 

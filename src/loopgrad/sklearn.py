@@ -173,6 +173,7 @@ class SequenceClassifier(ClassifierMixin, BaseEstimator):
             raise
 
     def __sklearn_tags__(self) -> Tags:
+        """Tells scikit-learn's checks and pipelines that 3-D arrays and NaN are valid input."""
         # Texts are taken too. But scikit-learn reads `one_d_array` as "numbers come in one dimension" and
         # `string` as "entries are never converted to numbers", and neither holds here.
         tags = super().__sklearn_tags__()

@@ -77,6 +77,10 @@ class ProgressWatcher(Watcher):
         )
 
     def start(self, task: Task, epochs_done: int) -> None:
+        """Called before the first epoch: prints the notes on the data and the net's size, and opens the bar.
+
+        ``epochs_done`` is above 0 for a run that is resumed.
+        """
         end_signs()
         self.task, self.epochs = task, task.model.settings.epochs
         self.saved_epoch = epochs_done or None
@@ -98,6 +102,10 @@ class ProgressWatcher(Watcher):
             self.bar.start()
 
     def step(self, loss: float | None, count: float) -> None:
+        """Called after each batch of ``count`` items: updates the smoothed loss, speed and time left.
+
+        Without a terminal there is no bar, so a line is printed now and then.
+        """
         now = time.perf_counter()
         self.batches += 1
         if loss is not None:
@@ -123,6 +131,10 @@ class ProgressWatcher(Watcher):
             say(f"{self.stage}  {status}")
 
     def epoch(self, epoch: Epoch, is_best: bool, path: Path | None) -> None:
+        """Called after each epoch: prints its loss and validation score, or only some in a long run.
+
+        It also records which epoch the file holds, for the message after an interruption.
+        """
         self.saved_epoch, self.path = epoch.number, path
         self.stage = f"epoch {epoch.number + 1}/{self.epochs}"
         every = math.ceil(self.epochs / _EPOCH_LINES)
@@ -141,11 +153,13 @@ class ProgressWatcher(Watcher):
         )
 
     def last_fit(self, batches: int) -> None:
+        """Announces the final training on all rows, and lengthens the bar by its ``batches``."""
         say("a last fit learns from the validation part too")
         self.stage, self.all_batches = "last fit", self.batches + batches
         self.bar.update(self.row, total=self.all_batches)
 
     def note(self, text: str) -> None:
+        """Prints a message from the training loop."""
         say(text)
 
     def close(self) -> None:

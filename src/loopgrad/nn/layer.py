@@ -217,6 +217,7 @@ class Layer:
         return path
 
     def __setattr__(self, name: str, value: object) -> None:
+        """Allows only declared fields to be set, and only while the layer is being built."""
         owner = type(self).__name__
         if _BUILDING not in vars(self):
             raise dataclasses.FrozenInstanceError(

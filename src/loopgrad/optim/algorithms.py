@@ -2,6 +2,9 @@
 
 A rule is written once, for one weight, in NumPy operations. ``Optimizer`` runs it on plain arrays, compiles
 it for large ones, and traces it under ``jit``. In the rules ``p`` is a weight and ``g`` its gradient.
+
+``_rule`` returns the new weight and then its new running ``averages``. Its ``factors`` are the numbers that
+all weights share in one step, such as the rate; ``_factors`` computes them.
 """
 
 import math
@@ -53,9 +56,11 @@ class SGD(Optimizer):
         self.momentum, self.dampening, self.nesterov = float(momentum), float(dampening), nesterov
 
     def _factors(self, lr: Value, steps: Value) -> tuple[Value, ...]:
+        """The rate, and the share of the gradient that enters the velocity at step number ``steps``."""
         return lr, 1 - self.dampening * (steps > 1)  # the first gradient is not damped
 
     def _rule(self, factors: Sequence[Value], p: Value, g: Value, *averages: Value) -> tuple[Value, ...]:
+        """One weight after a step of SGD, followed by its new velocity if there is momentum."""
         lr, undamped = factors
         g = self._with_decay(p, g)
         if not averages:
@@ -65,6 +70,7 @@ class SGD(Optimizer):
         return p - lr * change, velocity
 
     def _update_large(self, factors: Sequence[float], arrays: list[np.ndarray]) -> list[np.ndarray]:
+        """Updates a large weight. Huge plain descent waits for memory, so threads do it in blocks."""
         if arrays[0].size < _HUGE or type(self) is not SGD or self.momentum or self.weight_decay:
             return super()._update_large(factors, arrays)
         result = pool.empty(arrays[0].shape, arrays[0].dtype)
@@ -122,6 +128,11 @@ class RMSprop(Optimizer):
         self.momentum, self.centered = float(momentum), centered
 
     def _rule(self, factors: Sequence[Value], p: Value, g: Value, *averages: Value) -> tuple[Value, ...]:
+        """One weight after a step of RMSprop, followed by its new averages.
+
+        Those are the mean square, then the mean gradient if ``centered``, then the velocity if there is
+        momentum.
+        """
         (lr,) = factors
         g = self._with_decay(p, g)
         variance = averages[0] * self.alpha + g * g * (1 - self.alpha)
@@ -174,12 +185,14 @@ class Adam(Optimizer):
         self.betas, self.eps = (float(betas[0]), float(betas[1])), float(eps)
 
     def _factors(self, lr: Value, steps: Value) -> tuple[Value, ...]:
+        """The bias-corrected rate and eps at step number ``steps``, and the factor of AdamW's decay."""
         # The means start at 0, which biases them. Both corrections are folded into the rate and eps.
         beta1, beta2 = self.betas
         root = (1 - beta2**steps) ** 0.5
         return lr * root / (1 - beta1**steps), self.eps * root, 1 - lr * self.weight_decay
 
     def _rule(self, factors: Sequence[Value], p: Value, g: Value, *averages: Value) -> tuple[Value, ...]:
+        """One weight after a step of Adam or AdamW, followed by the new means of ``g`` and of its square."""
         rate, eps, kept_by_decay = factors
         beta1, beta2 = self.betas
         if not self._decays_weights_directly:

@@ -99,6 +99,11 @@ class Optimizer(ABC):
         self._set("_steps", steps)
 
     def _set(self, attribute: str, value: object) -> None:
+        """Sets the rate or the count of steps, but refuses to inside a jitted function.
+
+        Such a function runs only while it is traced, so later calls would not repeat the change. An optimizer
+        that was made inside the function is exempt.
+        """
         trace = tracing.get()
         if trace is not None and self._is_older_than(trace):
             raise tracing_error(
@@ -108,6 +113,7 @@ class Optimizer(ABC):
         setattr(self, attribute, value)
 
     def _is_older_than(self, trace: WholeTrace) -> bool:
+        """Whether this optimizer was made outside the traced function, and is no local variable of it."""
         return self._made_in is None or self._made_in < trace.level
 
     def step(self, params: PyTree, grads: PyTree) -> PyTree:
@@ -339,6 +345,7 @@ class Optimizer(ABC):
         return kernel(np.array(factors), *arrays)
 
     def _check_keys(self, state: Mapping[str, PyTree]) -> None:
+        """Raises unless ``state`` has exactly this optimizer's keys, which another kind's may not."""
         keys = ["steps", *self._averages]
         if not isinstance(state, Mapping) or set(state) != set(keys):
             came = list(state) if isinstance(state, Mapping) else f"a {type(state).__name__}"
@@ -402,6 +409,7 @@ class _StateInProgram:
         return results
 
     def read(self) -> list[np.ndarray]:
+        """The inputs for one call: each step's factors, such as the rate, and then the current averages."""
         optimizer = self._optimizer
         values = [np.array(optimizer._next_factors(ahead)) for ahead in range(self.count)]
         if optimizer._types is not self._types:  # as after load_state_dict
@@ -412,13 +420,17 @@ class _StateInProgram:
         return values
 
     def write(self, outputs: list[np.ndarray]) -> None:
+        """Stores a finished call's averages and its count of steps, in one statement."""
         optimizer = self._optimizer
         averages = {name: outputs[place] for name, place in self._places}
         optimizer._averages, optimizer._steps = averages, optimizer._steps + self.count
 
 
 def _flushed(x: Value) -> Value:
-    """``x`` with 0 for the float32 entries that are about to become subnormal."""
+    """``x`` with 0 for the float32 entries that are about to become subnormal.
+
+    Arithmetic on those is slow, and an average whose gradient stays 0 would decay into them and stay there.
+    """
     if x.dtype == np.complex64:
         return ops.COMPLEX(_flushed(x.real), _flushed(x.imag))
     if x.dtype == np.float32:
@@ -434,6 +446,7 @@ def _count_as_read(optimizer: Optimizer, attribute: str) -> None:
 
 
 def _cannot_step_here() -> TracingError:
+    """The error for a ``step`` whose change to the optimizer cannot be traced; it points to ``update``."""
     return tracing_error(
         "optimizer.step changes the optimizer, so it cannot be traced in a scan's step, under grad or "
         "vmap, or on a copy; write params, state = optimizer.update(params, grads, state), "
@@ -442,6 +455,7 @@ def _cannot_step_here() -> TracingError:
 
 
 def _refuse_under_jit(method: str) -> None:
+    """Raises inside a jitted function, where ``method`` would run at the trace and at no later call."""
     if tracing.get() is not None:
         raise tracing_error(f"call optimizer.{method} outside the jitted function, which runs only once")
 

@@ -45,6 +45,7 @@ def global_norm(nest: PyTree) -> float:
 
 
 def _traced_norm(arrays: list[Value]) -> Value:
+    """The joint norm of real arrays, in traceable operations, scaled so that no square overflows."""
     # No square of a float32 leaves the range of float64, so only wider arrays need a pass to find a scale.
     scale: Value = 1.0
     if any(x.dtype.itemsize > 4 for x in arrays):
@@ -56,6 +57,7 @@ def _traced_norm(arrays: list[Value]) -> Value:
 
 
 def _plain_norm(vector: np.ndarray) -> float:
+    """The norm of a NumPy vector, summed in blocks, and rescaled if its squares overflow or underflow."""
     vector = vector.astype(np.promote_types(vector.dtype, np.float32), copy=False)
     blocks = (vector[start : start + _BLOCK] for start in range(0, len(vector), _BLOCK))
     with np.errstate(over="ignore", under="ignore"):

@@ -31,7 +31,10 @@ def as_python_float(x: Value) -> Value:
 
 
 def in_the_form_of(leaf: object, result: Value) -> Value:
-    """``result`` as a Python number if ``leaf`` was one, and as an array if ``leaf`` was an array."""
+    """``result`` as a Python number if ``leaf`` was one, and as an array if ``leaf`` was an array.
+
+    An optimizer computes with arrays, but hands each weight back as the kind of object that came in.
+    """
     if type(result) is Tracer:
         return Tracer(result.interpreter, result.node, weak=True) if is_weak(leaf) else result
     if is_weak(leaf):

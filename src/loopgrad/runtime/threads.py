@@ -151,7 +151,10 @@ def apply(function: Callable[..., object], *args: np.ndarray | np.generic, out: 
 
 
 def _spans_first_axis(x: np.ndarray | np.generic, out: np.ndarray) -> TypeGuard[np.ndarray]:
-    """True if an operand has entries of its own along the first axis of ``out``, and is not broadcast."""
+    """True if an operand has entries of its own along the first axis of ``out``, and is not broadcast.
+
+    Only such an operand is cut into each thread's rows; any other goes whole to every thread.
+    """
     return x.ndim == out.ndim and np.shape(x)[0] > 1
 
 

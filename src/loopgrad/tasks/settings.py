@@ -74,6 +74,7 @@ class Settings:
     average: float = 0.0
 
     def __post_init__(self) -> None:
+        """Refuses a setting that is out of range, and puts a built-in cell's name in lower case."""
         for name, (least, most) in _WHOLE_NUMBER_RANGES.items():
             value = getattr(self, name)
             if not isinstance(value, Integral) or not least <= int(value) <= most:
