@@ -100,6 +100,7 @@ def cleaned_like(table: Table, plans: dict[str, CleaningPlan], asks: bool = Fals
 
 
 def _without_unit_or_flags(table: Table, column: Column, plan: CleaningPlan) -> Column:
+    """The column without the plan's unit (``1.5 kg``) or flags (``2018*``), so it reads as numbers."""
     if plan["unit"]:
         before, after = plan["unit"]
         table.note(f"column {column.name!r} is read as numbers of {before}{after}")
@@ -142,6 +143,7 @@ class _Values:
         self.sentinels = [value for value in self.suspects if self._is_far(value)]
 
     def count(self, value: float) -> int:
+        """How many rows hold this value. A code for a missing value tends to be repeated."""
         return int(np.sum(self.values == value))
 
     def _is_far(self, value: float) -> bool:
@@ -158,7 +160,10 @@ class _Values:
         return stands_out and value - self.high > max(self.span, self.high / 2)
 
     def doubtful(self, named: list[float]) -> list[float]:
-        """The values that could as well be sentinels as real, but for those that the user ``named``."""
+        """The values that could as well be sentinels as real, but for those that the user ``named``.
+
+        Training stops and asks about these, since either guess could silently spoil the data.
+        """
         doubts = [value for value in self.sentinels if self._may_be_real(value)]
         if len(self.rest) > FEW_VALUES:
             doubts += [

@@ -128,7 +128,10 @@ def possible_formats(day: str) -> list[str]:
 
 
 def _shape(mark: str, word: str) -> str:
-    """The letter that stands for one part of a date in the keys of ``_MEANINGS``, or ``?``."""
+    """The letter for the look of one part of a date, such as Y for four digits; ``?`` if unknown.
+
+    ``word`` is the part, and ``mark`` the text before it. A date's letters are looked up in ``_MEANINGS``.
+    """
     if mark.endswith(tuple("QWqw")):
         return mark[-1].lower()
     if word.isdecimal():
@@ -241,6 +244,7 @@ def write_date(moment: datetime, spelling: str, with_clock: bool = False, offset
 
 
 def _span(dates: np.ndarray) -> np.timedelta64:
+    """The time from the first date to the last. Of two readings of a column, the shorter is likelier."""
     return np.nanmax(dates) - np.nanmin(dates)
 
 
@@ -285,6 +289,7 @@ def _read_clock(korean_half: str, hour: str, rest: str, half: str, zone: str) ->
 
 
 def _count_fitting(texts: Texts, spelling: str) -> int:
+    """How many of the texts this format reads as dates, by which rival formats are ranked."""
     return int(np.sum(~np.isnat(_parse(texts, spelling))))
 
 

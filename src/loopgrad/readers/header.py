@@ -193,7 +193,10 @@ class HeaderFinder:
             )
 
     def _is_rival(self, i: int, header: int, data: int) -> bool:
-        """Whether a row below the header has a name of its own above every typed column."""
+        """Whether a row below the header has a name of its own above every typed column.
+
+        It could then be the header just as well, so the user is asked. ``data`` is the first row of data.
+        """
         row = self.rows[i]
         names = [row[j] for j in self.kinds if j < len(row)]
         if len(names) < max(2, len(self.kinds)) or len(set(names)) < len(names):
@@ -269,7 +272,11 @@ class HeaderFinder:
 
 
 def _kind_of_run(row: list[str], has_words: bool) -> str | None:
-    """Gives "times" if a row's numbers are evenly spaced years or dates, "counts" if they go up by one."""
+    """Gives "times" if a row's numbers are evenly spaced years or dates, "counts" if they go up by one.
+
+    Such a row may be a header whose names are numbers. ``has_words`` says that it has a word above a typed
+    column, which makes even a short run count.
+    """
     cells = [cell for cell in row[:SAMPLED_COLUMNS] if kind_of(cell) == "numbers"]
     if len(cells) < 3 or not all(cell.isdecimal() and len(cell) < 12 for cell in cells):
         return None
@@ -295,10 +302,12 @@ def _is_marked_number(cell: str) -> bool:
 
 
 def _is_sentence(cell: str) -> bool:
+    """Whether a cell is long enough to be prose, which is likelier to be data than a column's name."""
     return len(cell.split()) > 4 or len(cell) > 60
 
 
 def _count_filled(row: list[str]) -> int:
+    """How many of a row's cells are not blank."""
     return sum(map(bool, row))
 
 

@@ -70,7 +70,11 @@ def level_codes(column: Column, levels: Sequence[str]) -> np.ndarray:
 
 
 def _is_a_value_after_all(cell: str, column: Column, count_of: dict[str, int], labels: bool) -> bool:
-    """Whether a cell that usually means missing is a level here. ``count_of`` has each cell's rows."""
+    """Whether a cell that usually means missing is a level here. ``count_of`` has each cell's rows.
+
+    ``NA`` is a level among two-letter codes such as ``EU``. If the column holds ``labels``, so is any such
+    word that is common beside other words.
+    """
     if not cell[:1].isalpha():
         return False
     least_rows = sum(count_of.values()) / len(count_of) / 4  # a quarter of an average level's

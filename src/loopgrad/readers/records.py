@@ -59,7 +59,10 @@ def find_separator(lines: list[str], ragged: bool) -> tuple[str, int]:
 
 
 def _are_mostly_numbers(rows: list[list[str]]) -> bool:
-    """Whether over half of the cells are numbers, though they may be flagged as ``8.9*`` is."""
+    """Whether over half of the cells are numbers, though they may be flagged as ``8.9*`` is.
+
+    Only then are spaces taken as the separator, since sentences have spaces too.
+    """
     cells = [cell.rstrip("*#") for row in rows for cell in row[:50]]
     return 2 * sum(map(is_number, cells)) > len(cells)
 

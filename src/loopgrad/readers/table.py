@@ -101,6 +101,10 @@ class Column:
 
     @cached_property
     def _coded(self) -> tuple[list[str], np.ndarray]:
+        """The distinct cells and each row's index into them, for a column that was made from numbers.
+
+        It is computed only if their text is asked for. For a column of text, ``__init__`` sets it directly.
+        """
         return _factorize("" if np.isnan(value) else str(value) for value in self._given)
 
     @property
@@ -248,6 +252,7 @@ class Table:
 
     @cached_property
     def _by_name(self) -> dict[str, Column]:
+        """The columns by their exact names, which ``find`` tries before it ignores case and punctuation."""
         return {column.name: column for column in self.columns}
 
     @cached_property

@@ -217,7 +217,10 @@ def _split_text(
 
 
 def _find_in_text(lines: list[str], remembered: StatedHeader) -> int | None:
-    """The line of a text that has the remembered header, whichever separator it uses now."""
+    """The number of the line that has the header which the user named in training, or None.
+
+    The model has ``remembered`` its names. Every separator is tried, since this file's is not known yet.
+    """
     numbers = range(1, min(len(lines), remembered["line"] + SAMPLED_ROWS) + 1)
     # Quotes need no care here, since names are compared without their punctuation.
     records = [

@@ -44,9 +44,14 @@ class _Sorted:
         return np.diff(self.series) == 0
 
     def take(self, chosen: np.ndarray) -> "_Sorted":
+        """The rows that a mask or an array of indices picks, in that order."""
         return _Sorted(self.rows[chosen], self.series[chosen], self.times[chosen], self.instants[chosen])
 
     def ticks(self, clock: Clock) -> np.ndarray:
+        """Each row's time in the clock's own unit, such as months, in which steps are evenly spaced.
+
+        Zoned steps of under a day count in UTC, so that summer time makes no gap or overlap.
+        """
         return clock.ticks(self.instants if clock.counts_elapsed_time else self.times)
 
 
@@ -224,7 +229,10 @@ def _without_repeats(
 
 
 def _clocks_may_go_back(times: np.ndarray) -> np.ndarray:
-    """A mask of the times from 23:00 on a Saturday to 04:00 on Sunday, in spring or autumn."""
+    """A mask of the times from 23:00 on a Saturday to 04:00 on Sunday, in spring or autumn.
+
+    That is when summer time ends, in either hemisphere, so a repeated time there is no error.
+    """
     later = times + HOUR  # so that the night begins at Sunday's midnight, 3 days after 1970's Thursday
     month = months_of(later).astype(int) % 12 + 1
     return np.isin(month, (2, 3, 4, 9, 10, 11)) & ((later - 3 * DAY) % WEEK < 5 * HOUR)

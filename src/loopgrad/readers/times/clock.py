@@ -157,7 +157,11 @@ class Clock:
         return day_in_months(cycle.astype("datetime64[M]"), slot) + times % DAY
 
     def _day_like(self, times: np.ndarray, months: np.ndarray, among: np.ndarray) -> np.ndarray:
-        """The midnight in each of ``months`` that corresponds to the day of each of ``times``."""
+        """The midnight in each of ``months`` that corresponds to the day of each of ``times``.
+
+        A monthly series keeps its day in this way when it is continued, such as the 15th or the month's end.
+        ``among`` has the series' other times.
+        """
         if self.anchor:
             return anchor_in_months(months, self.anchor)
         # The 28th of February may stand for any day from the 28th on; the series' other times show which.
@@ -189,7 +193,11 @@ class Clock:
         return day * round(self.periods * self.period_seconds), index + extra
 
     def _period_start(self, times: np.ndarray) -> np.ndarray:
-        """The start of the usual period that each time lies in."""
+        """The start of the usual period that each time lies in.
+
+        An extra period, on the day when clocks go back, counts as the last usual one, so that steps from it
+        stay on the grid.
+        """
         start, index = self._split_periods(times)
         return start + np.minimum(index, self.periods - 1) * self.period_seconds
 
@@ -205,7 +213,10 @@ class Clock:
         return [round(count) for count in steps if round(count) >= 2]
 
     def _waves(self) -> list[tuple[str, int]]:
-        """Each cycle with each of its harmonics that lasts longer than two steps."""
+        """Each cycle with each of its harmonics that lasts longer than two steps.
+
+        Each gives a model a sine and a cosine of the calendar. A quicker one could not be seen at this step.
+        """
         harmonics = range(1, HARMONICS + 1)
         return [
             (cycle, k) for cycle in self.cycles for k in harmonics if 2 * k * self.seconds < CYCLES[cycle]
@@ -258,7 +269,7 @@ class Clock:
         return {name: cells[role] for role, name in self.roles.items()}
 
     def _written_numbers(self, times: np.ndarray) -> dict[str, list[str | int]]:
-        """``written`` for times that are not dates."""
+        """The cells of the time's columns where times are not dates: times of day, periods or numbers."""
         if "clock" in self.roles:
             return {self.roles["clock"]: [str(timedelta(seconds=time % DAY)) for time in times]}
         if "period" in self.roles:
@@ -274,7 +285,10 @@ class Clock:
         }
 
     def _cell(self, role: str, moment: datetime, offset: float, with_clock: bool) -> str | int:
-        """What the column with that role holds at a moment."""
+        """What the column with that role holds at a moment.
+
+        ``offset`` is in seconds east of UTC, or NaN. ``with_clock`` adds the time of day to a whole date.
+        """
         if role == "clock":
             return moment.time().isoformat()
         day_of_year = moment.timetuple().tm_yday if "year" in self.roles else (moment - _EPOCH).days + 1

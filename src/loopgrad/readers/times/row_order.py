@@ -77,7 +77,10 @@ def _find_time(table: Table, others: Sequence[Column]) -> _Time | None:
 
 
 def _less_class_means(values: np.ndarray, codes: np.ndarray) -> np.ndarray:
-    """Each value minus the mean of its class, whose index is in ``codes``."""
+    """Each value minus the mean of its class, whose index is in ``codes``.
+
+    Rows that are only grouped by class then no longer look alike, as rows in time order would.
+    """
     means = np.bincount(codes, np.nan_to_num(values)) / np.maximum(np.bincount(codes, ~np.isnan(values)), 1)
     return values - means[codes]
 

@@ -126,6 +126,7 @@ def _read_dates(table: Table, column: Column, name: str, spelling: str | None) -
 
 
 def _read_counted_dates(values: np.ndarray, count: CountedDates) -> np.ndarray:
+    """Turns dates that are kept as a count, such as a spreadsheet's days, into seconds since 1970."""
     times = np.round(count.origin + count.unit * values, 3)
     minutes = MINUTE * np.round(times / MINUTE)
     # A spreadsheet's days with five decimals miss the minute by up to half a second.

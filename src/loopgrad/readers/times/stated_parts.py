@@ -158,6 +158,7 @@ def _whole_numbers(table: Table, column: Column) -> np.ndarray:
 
 
 def _refuse(table: Table, column: Column, reason: str) -> NoReturn:
+    """Raises the error for a column that cannot be a part of the time, and says how to name the parts."""
     raise ValueError(
         f"{table.origin}: column {column.name!r} {reason}. A repeated --time names the parts of the time, "
         "largest first: year, month and day; or a date and a numbered period of that day"

@@ -211,7 +211,10 @@ def _monthly(clock: Clock, times: np.ndarray, follows: np.ndarray) -> Clock | No
 
 
 def _common_anchor(moments: np.ndarray) -> str | None:
-    """The one of ``ANCHORS`` that most of the moments fall on, if any. Holidays move the others."""
+    """The moving day, such as a month's last weekday, that most moments fall on; or None.
+
+    It is one of ``ANCHORS``, and later months are dated by it. Not all need agree, as holidays move some.
+    """
     months, midnights = months_of(moments), moments // DAY * DAY
     shares = {anchor: np.mean(anchor_in_months(months, anchor) == midnights) for anchor in ANCHORS}
     best = max(shares, key=shares.__getitem__)
@@ -219,7 +222,10 @@ def _common_anchor(moments: np.ndarray) -> str | None:
 
 
 def _days_hit(moments: np.ndarray) -> np.ndarray:
-    """(31, moments): whether each moment is on that day of its month. A last day is on all later ones too."""
+    """(31, moments): whether each moment is on that day of its month. A last day is on all later ones too.
+
+    Summing over the moments shows which days of the month a series keeps to.
+    """
     return day_in_months(months_of(moments), np.arange(LAST_DAY + 1)[:, None]) == moments // DAY * DAY
 
 
@@ -230,7 +236,10 @@ def _days_apart(days: np.ndarray, other: int | np.ndarray) -> np.ndarray:
 
 
 def _fixed_days(moments: np.ndarray) -> list[int]:
-    """The two or three days of the month that all the moments are on, or none if there are no such days."""
+    """The two or three days of the month that all the moments are on, or none if there are no such days.
+
+    Such a series, as on the 1st and the 15th, steps through those days and not by a fixed number of days.
+    """
     hits = _days_hit(moments)  # of the moments that no chosen day has yet
     days: list[int] = []
     while hits.size and len(days) < 3:
@@ -243,14 +252,21 @@ def _fixed_days(moments: np.ndarray) -> list[int]:
 
 
 def _has_52_weeks(clock: Clock, moments: np.ndarray) -> bool:
-    """Whether numbered weeks never reach 53, though the calendar gave a week 53 to a year among them."""
+    """Whether numbered weeks never reach 53, though the calendar gave a week 53 to a year among them.
+
+    The table's years then all have 52 weeks, and the absent week must not be taken for a gap.
+    """
     if "%V" not in str(clock.spelling):
         return False
     return 53 not in iso_weeks(moments)[1] and 53 in iso_weeks(moments[:-1] + WEEK)[1]
 
 
 def _open_slots(moments: np.ndarray, step: float, sparse: bool) -> list[int]:
-    """The steps of a week in which the series has rows, if it keeps opening hours or working days."""
+    """The steps of a week in which the series has rows, if it keeps opening hours or working days.
+
+    They are counted from Thursday's midnight. Nights and weekends are then no gaps. The list is empty for a
+    series that runs all the time.
+    """
     span = np.ptp(moments)
     is_regular = MINUTE <= step <= DAY and DAY % step == 0 and (step == DAY or np.ptp(moments % step) == 0)
     if not is_regular or span <= 3 * DAY:

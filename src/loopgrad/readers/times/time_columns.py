@@ -127,14 +127,20 @@ def _rank_as_the_time(column: Column) -> tuple[bool, bool, bool]:
 
 
 def _has_whole_days(column: Column) -> bool:
-    """Whether dates have no time of day. Workbooks and frames give a day as its midnight, repeated."""
+    """Whether dates have no time of day. Workbooks and frames give a day as its midnight, repeated.
+
+    Only then may another column, such as the hour, add the time of day.
+    """
     with_clock = [cell for cell in column.distinct[:100] if ":" in cell]
     repeats = len(column.distinct) < len(column)
     return not with_clock or (repeats and all(" 00:00:00" in cell for cell in with_clock))
 
 
 def _is_running_index(column: Column) -> bool:
-    """Whether the column is a frame's unnamed index, and only rises or only falls."""
+    """Whether the column is a frame's unnamed index, and only rises or only falls.
+
+    Such an index serves as the time where no column is named like one.
+    """
     return column.name == "index" and abs(np.sign(np.diff(column.numbers)).sum()) == len(column) - 1
 
 
@@ -202,7 +208,10 @@ def _numbers_are_dates(column: Column, is_expected: bool) -> bool:
 
 
 def part_code(table: Table, roles: dict[str, str]) -> str:
-    """The format of a part that is written with a letter, such as ``M{:02}`` for M01; or an empty text."""
+    """The format of a part that is written with a letter, such as ``M{:02}`` for M01; or an empty text.
+
+    The clock keeps it, so that forecasts' times are written as the table wrote its own.
+    """
     for name in roles.values():
         if coded := re.fullmatch(r"([MQW])(\d+)", table.column(name).cell(0)):
             return f"{coded[1]}{{:0{len(coded[2])}}}"

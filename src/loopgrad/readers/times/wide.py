@@ -137,14 +137,20 @@ def _numbered(columns: Sequence[Column]) -> list[Column]:
 
 
 def _folded_part(names: Sequence[Column], across: Sequence[Column]) -> str | None:
-    """The part of the time that runs ``across``, where the columns in ``names`` have the rest of it."""
+    """The part of the time that runs ``across``, where the columns in ``names`` have the rest of it.
+
+    For example, 12 values beside a column of years are months. None if the table is not folded.
+    """
     roles = {role for role in ("year", "month") for c in names if name_key(c.name) in PART_NAMES[role]}
     roles |= {"date" if c.holds == "dates" else "year" for c in names if c.holds == "dates" or has_years(c)}
     return next((_FOLDS[role, len(across)] for role in roles if (role, len(across)) in _FOLDS), None)
 
 
 def _name_for_times(first: str) -> str:
-    """The name for a column of the header's times, by the first of them."""
+    """The name for a column of the header's times, by the first of them.
+
+    The columns of the time are later found by name, so this decides how those times are read.
+    """
     if first.lower() in MONTH_NUMBERS:
         return "month"
     is_spreadsheet_day = re.fullmatch(r"[2-5]\d{4}", first)
@@ -152,6 +158,7 @@ def _name_for_times(first: str) -> str:
 
 
 def _is_time(name: str) -> bool:
+    """Whether a column's name is a number, a date or a month, as in a header that runs through time."""
     return kind_of(_bare_time(name)) in ("numbers", "dates") or name.lower() in MONTH_NUMBERS
 
 
