@@ -189,5 +189,9 @@ SCIENCE = [
     Gallery("spectral"),
     Gallery("wave"),
     Gallery("particle"),
+    # Each cap is the least that the first weights allow, which is JAX's best case.
+    Gallery("pharmacokinetics", ({"cap": 16},)),
+    Gallery("robertson", ({"cap": 4}, {"tangents": True})),
+    Gallery("levenberg_marquardt", job="forward_pass"),
 ]
 SWEEP = [FactorModel(form, n) for form in filters.UPDATES for n in (2, 4, 8, 16, 24, 25, 50, 100, 200)]

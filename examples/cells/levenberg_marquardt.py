@@ -5,6 +5,7 @@ Levenberg and Marquardt are a ``while_loop`` round the ``scan`` that solves the 
 """
 
 import numpy as np
+from scipy import integrate
 
 import loopgrad as lg
 
@@ -19,29 +20,34 @@ def weights(rng):
 
 def batch(rng, T=5000):
     """Noisy counts of the prey and the predators, (T, 2)."""
-    return (populations(TRUE, T) + NOISE * rng.standard_normal((T, 2)),)
+    exact = integrate.odeint(lambda y, t: velocity(TRUE[:4], y), TRUE[4:], np.linspace(0, DURATION, T + 1))[
+        1:
+    ]
+    return (exact + NOISE * rng.standard_normal((T, 2)),)
+
+
+def velocity(rates, state):
+    birth, predation, death, conversion = rates
+    prey, predators = state
+    return prey * (birth - predation * predators), predators * (conversion * prey - death)
 
 
 def populations(theta, steps):
     """Both populations after each step of the classical Runge-Kutta method."""
-    birth, predation, death, conversion, *start = theta
-    dt = DURATION / steps
-
-    def velocity(prey, predators):
-        return prey * (birth - predation * predators), predators * (conversion * prey - death)
+    rates, start, dt = tuple(theta[:4]), tuple(theta[4:]), DURATION / steps
 
     def step(state, _):
         def slope_after(time, slope):
-            return velocity(*[y + time * k for y, k in zip(state, slope)])
+            return velocity(rates, [y + time * k for y, k in zip(state, slope)])
 
-        k1 = velocity(*state)
+        k1 = velocity(rates, state)
         k2 = slope_after(dt / 2, k1)
         k3 = slope_after(dt / 2, k2)
         k4 = slope_after(dt, k3)
         new = tuple(y + dt / 6 * (a + 2 * b + 2 * c + d) for y, a, b, c, d in zip(state, k1, k2, k3, k4))
         return new, new
 
-    return np.stack(lg.scan(step, tuple(start), steps=steps)[1], axis=1)
+    return np.stack(lg.scan(step, start, steps=steps)[1], axis=1)
 
 
 def residuals(theta, counts):

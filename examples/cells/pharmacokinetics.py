@@ -6,6 +6,7 @@ The gradient is that of the solver's own steps.
 """
 
 import numpy as np
+from scipy import integrate
 
 import loopgrad as lg
 
@@ -36,7 +37,7 @@ def batch(rng, T=12):
     """The doses (50,), the hours of the samples (T,), and the concentrations in them (50, T)."""
     doses, times = rng.choice([100.0, 200.0, 400.0], SUBJECTS), np.geomspace(0.25, 24, T)
     own = TYPICAL * np.exp(SPREAD * rng.standard_normal((SUBJECTS, len(TYPICAL))))
-    exact = lg.vmap(concentrations, (0, 0, None))(own, doses, times)
+    exact = np.stack([in_scipy(theta, dose, times) for theta, dose in zip(own, doses)])
     return doses, times, exact * np.exp(NOISE * rng.standard_normal(exact.shape))
 
 
@@ -92,6 +93,14 @@ def loss(p, doses, times, measured, solve=concentrations):
     own = np.exp(p["log_typical"] + SPREAD * p["effects"])
     residuals = np.log(lg.vmap(solve, (0, 0, None))(own, doses, times) / measured) / NOISE
     return (np.sum(residuals**2) + np.sum(p["effects"] ** 2)) / (2 * len(doses))
+
+
+def in_scipy(theta, dose, times):
+    """``concentrations`` by SciPy, to many more digits."""
+    amounts = integrate.odeint(
+        lambda y, t: velocity(theta, y), [dose, 0, 0], [0, *times], rtol=1e-11, atol=1e-12
+    )
+    return amounts[1:, 1] / theta[-1]
 
 
 def in_diffrax(theta, dose, times):

@@ -6,6 +6,7 @@ The three rates, which lie nine powers of ten apart, are fitted to 16 runs with 
 """
 
 import numpy as np
+from scipy import integrate
 
 import loopgrad as lg
 
@@ -24,7 +25,7 @@ def batch(rng, T=200):
     """The first amounts (16, 3), the lengths of T steps that grow, and the amounts after each (16, T, 3)."""
     starts = np.outer(rng.uniform(0.5, 1.5, RUNS), [1, 0, 0])
     dts = np.diff(np.geomspace(1e-5, 1e3, T), prepend=0)
-    exact = lg.vmap(trajectory, (None, 0, None))(RATES, starts, dts)
+    exact = np.stack([in_scipy(RATES, start, dts) for start in starts])
     return starts, dts, exact + NOISE * SCALES * rng.standard_normal(exact.shape)
 
 
@@ -53,6 +54,13 @@ def trajectory(rates, start, dts):
         return new, new
 
     return lg.scan(step, start, dts)[1]
+
+
+def in_scipy(rates, start, dts):
+    """The exact ``trajectory``, by SciPy's stiff solver."""
+    return integrate.odeint(
+        lambda y, t: velocity(rates, y), start, [0, *np.cumsum(dts)], rtol=1e-9, atol=1e-13
+    )[1:]
 
 
 def loss(p, starts, dts, measured):

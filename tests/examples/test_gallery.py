@@ -36,7 +36,13 @@ def problem(module, T):
     return p, *module.batch(rng, T=T)
 
 
-@pytest.mark.parametrize("case", GALLERY + SCIENCE, ids=lambda case: case.cell)
+def with_marks(case):
+    """JAX takes long to compile the gradients of the loops that stop."""
+    is_slow = case.cell in ("pharmacokinetics", "robertson")
+    return pytest.param(case, id=case.cell, marks=[pytest.mark.slow] if is_slow else [])
+
+
+@pytest.mark.parametrize("case", [with_marks(case) for case in GALLERY + SCIENCE])
 def test_values_and_gradients_equal_jaxs(case):
     jax = pytest.importorskip("jax")
     from benchmarks.contenders.jax_source import translated
@@ -44,7 +50,10 @@ def test_values_and_gradients_equal_jaxs(case):
     def whole(module, library):
         return library.value_and_grad(module.loss) if hasattr(module, "loss") else module.run
 
-    arguments = problem(case.module, T={"seasonal": 400, "spiking": 40, "wave": 180}.get(case.cell, 25))
+    arguments = problem(
+        case.module,
+        T={"seasonal": 400, "spiking": 40, "wave": 180, "levenberg_marquardt": 200}.get(case.cell, 25),
+    )
     double = any(w.dtype == np.float64 for w in arguments[0].values())
     with jax.enable_x64(double):
         expected = jax.jit(whole(translated(case.module, **case.jax_forms[-1]), jax))(*arguments)
