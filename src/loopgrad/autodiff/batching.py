@@ -77,6 +77,7 @@ class Batching(Interpreter):
         return x.node.stack if self.owns(x) else broadcast(x, (self.size, *x.shape))
 
     def _stack_or_shared(self, x: Value) -> Value:
+        """The stack of a mapped ``x``. A shared value stays as it is, with no copy for each example."""
         return x.node.stack if self.owns(x) else x
 
     def apply(self, op: Op, args: tuple[Value, ...], params: Params) -> Value:

@@ -314,6 +314,7 @@ def _trace_rules(call: _Call, args: Sequence[Value], primal: Graph) -> tuple[Gra
 
 
 def _primal(*args: Value, rule: CustomRule) -> list[Value]:
+    """Run the user's function itself, without its rules: how ``CUSTOM`` is computed and decomposed."""
     return rule.primal(*args)
 
 

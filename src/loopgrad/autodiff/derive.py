@@ -145,7 +145,12 @@ class Derivative:
         return {name: x.node for name, x in values.items() if self._tape.owns(x)}
 
     def _mark(self, x: Value, axis: int) -> Value:
-        """``x`` unchanged, but its cotangent will pass through a ``where`` on the marker, along ``axis``."""
+        """``x`` unchanged, but with a cotangent that is seen to have the batch ``axis``.
+
+        The cotangent passes through a ``where`` on the marker, an input that is True for every row. Without
+        that tie, the cotangent of a sum over the rows would be a mere broadcast, and rows past their length
+        would count in the gradient.
+        """
         if not self._tape.owns(x):
             return x
         marker = self._marker.reshape(-1, *[1] * (x.ndim - axis - 1))
@@ -278,7 +283,12 @@ class Derivative:
     def _mask_outputs(
         self, step: _BackwardStep, asked: Collection[Name], others: list[Node]
     ) -> dict[Port, Feed]:
-        """The outputs of the backward step for masks: those asked for, and the carried ones that are read."""
+        """The output ports of the backward step for liveness masks, and the forward input that each is for.
+
+        A mask marks the entries of a cotangent that no choice has made zero. An x's is stacked, a const's is
+        summed as a count, and a carry's is carried. A carry's is left out unless its name is among those
+        ``asked`` for, or an output reads it. ``others`` are the step's outputs for cotangents.
+        """
         targets: dict[Port, Feed] = {}
         carried: dict[Node, tuple[Port, Feed]] = {}  # by the placeholder that each replaces
         for x in self.forward.with_axes(self.forward.inputs):
@@ -417,7 +427,11 @@ def _cotangent_sources(loop: Loop) -> dict[Node, list[Node]]:
 
 
 def _terms(total: Node) -> list[Node]:
-    """Split a sum ``a + b + c`` of equal shapes into its terms."""
+    """Split a sum ``a + b + c`` of equal shapes into its terms.
+
+    Each use of a weight adds one term to its cotangent, and the backward loop gives each a total of its own,
+    since one may be per-row and another shared. There are at most about ``MOST_TERMS``.
+    """
     terms: list[Node] = []
     stack = [total]
     while stack:

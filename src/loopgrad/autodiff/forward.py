@@ -153,7 +153,11 @@ class Forward(Interpreter):
         return result
 
     def _custom_masks(self, op: Op, args: Sequence[Value], params: Params) -> list[Mask] | None:
-        """The masks of a custom function's results: what NaN at the live entries reaches. None if all are."""
+        """The live entries of the tangent of each result of a ``custom_vjp`` call, or None if all are live.
+
+        The user's rule is opaque, so it is probed: it is given tangents that are NaN at the live entries and
+        0 elsewhere, and whatever comes out nonzero is live.
+        """
         if all(x.node.live is ALL for x in args if self.owns(x)):
             return None
         probes = [liveness.nan_where_live(x.node.live, x) if self.owns(x) else None for x in args]
@@ -286,6 +290,9 @@ def _require_linear(rule: CustomRule, values: list[Value], wanted: list[bool]) -
 def _is_linear(graph: Graph, inputs: Sequence[Node], unknown: dict[Node, Node]) -> bool:
     """Whether a graph is linear in some of its inputs, given that it maps zeros to zeros where it can be run.
 
+    ``jvp`` asks this of a ``custom_vjp`` backward rule and its cotangents, since only a linear rule has a
+    transpose.
+
     Args:
         graph: The graph.
         inputs: The inputs in question.
@@ -323,7 +330,11 @@ def _is_linear(graph: Graph, inputs: Sequence[Node], unknown: dict[Node, Node]) 
 
 
 def _has_fixed_slopes(node: Node, chosen: list[bool]) -> bool:
-    """Whether the derivative by the ``chosen`` arguments needs neither their values nor the result's."""
+    """Whether the derivative by the ``chosen`` arguments needs neither their values nor the result's.
+
+    If so, the operation is linear in them. ``jvp`` asks this of each node of a ``custom_vjp`` backward rule,
+    since it can transpose only a linear one.
+    """
     if node.op.vjp is None or not is_float(node):
         return False
     with Trace() as trace:
@@ -354,12 +365,14 @@ class _TangentLoop:
         loop: The new loop. The ports for values keep their names.
         input_tangents: For the name of each input that has a tangent, the name of the tangent's port.
         output_tangents: The same for the outputs.
-        marker: The name of one more carry that a masked loop has, True for each row: see ``run_marked``.
+        marker: The name of one more carry that a masked loop has, which is True for every row. It only ties
+            tangents to the batch axis, so that sums over the rows leave out the rows that have ended.
         wider_masks: The carries whose masks came out wider than they went in, with the shapes that they need.
             If there are any, there is no ``loop``, and the step must be traced again with those shapes.
     """
 
     def __init__(self, loop: Loop, has_tangent: Sequence[bool], mask_shapes: Mapping[Name, Shape]) -> None:
+        """Trace the step on duals, with a further port for each tangent and each mask of live entries."""
         inputs, outputs = loop.with_axes(loop.inputs), loop.with_axes(loop.outputs)
         outputs = [replace(y, role=Role.Y) if y.role is Role.SAVED else y for y in outputs]
         active = list(itertools.compress(inputs, active_inputs(loop, has_tangent)))
@@ -384,6 +397,11 @@ class _TangentLoop:
                 new.add_output(Role.CARRY, marker, self.marker, 0)
 
             def mark(x: Value, axis: int) -> Value:
+                """``x`` with the same numbers, but with a tangent that is seen to have the batch ``axis``.
+
+                The marker is all True, so the ``where`` changes nothing. It only makes the tangent depend on
+                a per-row value, so that a sum over the rows leaves out those that have ended.
+                """
                 if marker is None or not forward.owns(x):
                     return x
                 by_row = marker.reshape(-1, *[1] * (x.ndim - axis - 1))

@@ -64,12 +64,14 @@ def nonzero(x: Value) -> Mask:
 
 
 def both(a: Mask, b: Mask) -> Mask:
+    """The intersection of two masks. With ``ALL`` or ``NONE`` it records no operation."""
     if a is NONE or b is ALL or a is b:
         return a
     return b if b is NONE or a is ALL else simplified(a & b)
 
 
 def either(a: Mask, b: Mask) -> Mask:
+    """The union of two masks. With ``ALL`` or ``NONE`` it records no operation."""
     if a is ALL or b is NONE or a is b:
         return a
     return b if b is ALL or a is NONE else simplified(a | b)
@@ -103,7 +105,10 @@ def _plain(x: Value) -> Value:
 
 
 def _identity(mask: Mask) -> tuple[int, Shape]:
-    """A key that is equal for traced masks that are the same but for the reshapes that led to them."""
+    """A key that is equal for traced masks that are the same but for the reshapes that led to them.
+
+    ``Liveness.pop_terms`` uses it to drop a mask that another one is known to include.
+    """
     source = mask.node if type(mask) is Tracer else mask
     while type(source) is Node and source.op is ops.RESHAPE:
         source = source.args[0]
@@ -209,10 +214,11 @@ class Links:
         return self.node.args[1 - i].op is CONSTANT or self.node.params.get("guard", ())[:1] == (1 - i,)
 
     def _narrowed(self, masks: Iterable[tuple[Mask, Labels]]) -> tuple[Value, list[Value], dict[str, Any]]:
-        """A result, arguments and parameters with which an operation that moves entries can move masks.
+        """Small stand-ins for the node's result, arguments and parameters, for moving masks through it.
 
-        Float arrays are zeros, of size 1 along each axis that neither the operation, a mask nor an index
-        uses.
+        A slice or a look-up moves a mask just as it moves numbers, so the operation or its derivative rule is
+        run on the mask. To keep that cheap, float arrays become zeros, of size 1 along each axis that neither
+        the operation, one of ``masks`` nor an index uses.
         """
         node = self.node
         indices = [(x, labels) for x, labels in zip(node.args, self.arg_labels) if x.dtype.kind not in "fc"]
@@ -256,7 +262,11 @@ def singular_entries(node: Node, i: int) -> Mask:
 
 
 def _is_sum_of_exponentials(node: Node) -> bool:
-    """Whether a value is positive but for underflow."""
+    """Whether a value is an ``exp`` or a sum of them, as a softmax's denominator is.
+
+    That is positive but for underflow, so its logarithm and a division by it count as having no singular
+    point, and need no masks.
+    """
     while node.op in (ops.SUM, ops.RESHAPE, ops.PATCH):
         node = node.args[-1]
     return node.op is ops.EXP
@@ -268,7 +278,10 @@ def nan_at(entries: Mask, x: Value) -> Value:
 
 
 def live_zeros(live: Mask, x: Value) -> Mask:
-    """The entries of a cotangent or a tangent that are 0 although no choice made them so."""
+    """The entries of a cotangent or a tangent that are 0 although no choice made them so.
+
+    These are the zeros that may not cancel an infinite slope, and become NaN at a singular point.
+    """
     return both(live, simplified(_plain(x) == 0))
 
 
@@ -383,7 +396,11 @@ class Liveness:
         self._of_results.setdefault(item.args[0], {})[item.params["index"]] = live
 
     def _pull_results(self, node: Node, gs: list[Value]) -> Contributions:
-        """As ``pull``, for a scan or a custom function, whose value is its pullback."""
+        """Backpropagate through a scan or a custom function, and hand its results' masks on to its arguments.
+
+        It gives each argument with its cotangent. A scan's pullback moves masks itself. A user's rule is
+        opaque, so it is called again with NaN at the live entries, to see which entries that reaches.
+        """
         lives, pullback = self._of_results.pop(node), node.value
         asked = [i for i, arg in enumerate(node.args) if arg in self.exposed]
         if type(pullback) is LoopPullback:

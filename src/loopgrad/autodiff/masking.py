@@ -117,7 +117,10 @@ def refuse_interaction(loop: Loop) -> None:
 
 
 def has_rows_first(loop: Loop, size: int) -> bool:
-    """Whether the first axis of each y of a masked loop is its ``size`` rows. Rows may not interact."""
+    """Whether the first axis of each y of a masked loop is its ``size`` rows. Rows may not interact.
+
+    Only then can the plain Python loop zero the outputs of rows that have ended.
+    """
     if is_nested(loop):
         loop, _ = outlined(loop)
     refuse_interaction(loop)
@@ -151,7 +154,10 @@ def _holds_loop_that_stops(loop: Loop) -> bool:
 
 
 def zeros_for_xs(loop: Loop) -> list[Value]:
-    """Zeros with the shape of each x in one step."""
+    """Zeros with the shape of each x in one step.
+
+    They stand in for the xs of a scan of no steps, which has no first step to take them from.
+    """
     return [ops.zeros(x.node.shape, x.node.dtype) for x in loop.xs]
 
 
@@ -176,6 +182,11 @@ def without_lengths(
 
 
 def _trace_without_lengths(loop: Loop, spares_state: bool) -> Loop:
+    """Trace the unmasked form of ``loop``, whose step computes every row and discards those that ended.
+
+    The new loop takes a further x that says which rows are running, and spare xs as consts. With
+    ``spares_state`` it takes a spare state too; otherwise idle rows compute on their own.
+    """
     outline, node_in_outline = outlined(loop)
     refuse_interaction(outline)
     rows = outline.rows or Rows(1)

@@ -145,6 +145,7 @@ class Recorder(Tape):
             return self._scan_as_node(request, traced)
 
     def _scan_as_node(self, request: Request, traced: TracedStep) -> ScanResult:
+        """Run a traced scan as one loop, and note its node in ``scans`` for ``show`` to look inside."""
         start = len(self.nodes)
         traced.init = self._on_tape_if_wide(traced.init)
         traced.loop.interpreted = self.wide and request.steps <= SHORT
@@ -162,6 +163,10 @@ class Recorder(Tape):
         return result
 
     def _scan_as_python_loop(self, request: Request) -> ScanResult:
+        """Run a scan as a Python loop on this tape, and note in ``scans`` which nodes each step added.
+
+        It serves a scan that cannot be shown as one node, such as one whose step needs its values.
+        """
         require_maskable(request)
         scanned, times = Scanned(request), iter(request.times())
 
@@ -183,7 +188,11 @@ class Recorder(Tape):
         return result
 
     def _leaving(self, values: Sequence[Value]) -> list[Value]:
-        """On a wide tape, a copy of each output of a step, whose cotangent comes from outside that step."""
+        """On a wide tape, pass each output of a step through an identity, to give it a node of its own.
+
+        That node's cotangent comes only from outside the step, and not from the value's uses inside it, which
+        is what ``gradient_flow`` measures.
+        """
         return [ops.CAST(y, dtype=y.dtype) if self.wide and self.owns(y) else y for y in values]
 
 
@@ -243,7 +252,12 @@ def _wide_graph(graph: Graph) -> Graph:
 def _run_pullback(
     wanted: Sequence[bool], *gs: Value, forward: Node, pullback: Pullback, present: list[bool]
 ) -> tuple[list[Value], None]:
-    """Compute a ``PULLBACK``. Only the ``present`` cotangents count, and it has no pullback of its own."""
+    """Run the backward pass of the scan or custom function ``forward``, as the operation ``PULLBACK``.
+
+    That makes it one node of the recorded backward pass. ``gs`` are the cotangents of its results, with
+    placeholders where ``present`` is false. It gives the operands' cotangents, and None for a pullback of its
+    own, since it is only shown and never differentiated.
+    """
     found = pullback([g if is_present else None for g, is_present in zip(gs, present)])
     return [ops.zeros(x.shape, x.dtype) if g is None else g for x, g in zip(forward.args, found)], None
 

@@ -120,6 +120,7 @@ def _interpreted_loop(traced: TracedStep) -> Loop:
 
 
 def _trace_first_step(request: Request) -> TracedStep:
+    """Trace step 0 on its values, for a first step that runs apart because it changes the state's dtype."""
     assert request.lengths is not None
     return _trace_with_values(request, request.init, 0, request.lengths > 0)
 

@@ -105,7 +105,12 @@ class Tap:
 
     @property
     def given(self) -> Arrays:
-        """As ``leaving``, with no run: a state's is that of the final state, so it holds at a last step."""
+        """The cotangents that the program gave the scan's results, each shaped (T, *output.shape).
+
+        They are known without running the loop, and are 0 where there was none. A y's is its true cotangent
+        at each step. A carry's is that of the final state, repeated over time, and so is true only at a row's
+        last step.
+        """
         return [
             np.broadcast_to(y.dtype.type(0) if g is None else g, (self.steps, *y.shape))
             for y, g in zip(self.outputs, self._seeds)

@@ -239,7 +239,11 @@ class _CotangentSums:
 
 
 def _is_small_look_up(node: Node, g: Value) -> bool:
-    """Whether ``node`` is ``table[ids]`` on plain arrays, for fewer ids than the table has rows."""
+    """Whether ``node`` is ``table[ids]`` on plain arrays, for fewer ids than the table has rows.
+
+    The cotangents of such look-ups are collected and scattered once, since each alone would cost an array of
+    the whole table's size.
+    """
     if node.op is not ops.GATHER or node.params["batch"] or Tracer in (type(g), type(node.args[1].value)):
         return False
     return node.args[1].value.size < node.args[0].shape[0]

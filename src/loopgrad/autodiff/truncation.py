@@ -68,6 +68,10 @@ def run_truncated(
 
 
 def _with_counter(loop: Loop, first_count: Value) -> Loop:
+    """Trace the loop whose step cuts the state's gradient whenever a carried count reaches the period.
+
+    ``first_count`` gives the count's shape: one number, or with lengths one for each row.
+    """
     inputs, outputs, count_axis = loop.inputs, loop.outputs, None
     if loop.axes_given:
         inputs, outputs = loop.with_axes(inputs), loop.with_axes(outputs)

@@ -196,6 +196,7 @@ def _check_slice(node: Node) -> None:
 
 
 def _check_place(node: Node) -> None:
+    """Check that each piece that ``PLACE`` adds into an array of zeros fits its slice, within bounds."""
     require_operands(
         node, [(_shape_of_slice(node.shape, index), node.dtype) for index in node.params["indices"]]
     )

@@ -188,7 +188,11 @@ def made(op: Op, *args: Node, **params: Any) -> Node:
 
 
 def broadcast_labels(out: Shaped, *args: Shaped, **params: object) -> AxisLabels:
-    """The ``axes`` rule of elementwise operations. An axis that is stretched from size 1 gets None."""
+    """The ``axes`` rule of elementwise operations: which axis of the result each argument's axes run along.
+
+    An axis is labelled with the number of the result's axis that broadcasting lines it up with, or with None
+    if it is stretched from size 1. The batch axis is followed through a step by such labels.
+    """
     own = range(len(out.shape))
     of_args: list[Labels] = []
     for arg in args:
@@ -233,7 +237,11 @@ def ancestors(
 def fingerprint(
     inputs: Sequence[Node], nodes: Sequence[Node], outputs: Sequence[Node]
 ) -> tuple[Hashable, ...]:
-    """A hashable value that is equal for equal computations. ``nodes`` are in running order."""
+    """A hashable value that is equal for equal computations. ``nodes`` are in running order.
+
+    It is the key by which graphs are compared, so that tracing the same step again finds its cached loop and
+    machine code.
+    """
     number = dict(zip([*inputs, *nodes], itertools.count())).__getitem__
     parts: list[Hashable] = [(node.shape, node.dtype) for node in inputs]
     for node in nodes:
@@ -269,6 +277,9 @@ def behind(x: object) -> Iterator[Node]:
     """The node of a traced value, then the node that it wraps in each interpreter further out.
 
     Under ``jit(grad(f))`` a value has a node on the tape, whose own value is traced by ``jit``.
+
+    A tape here is the record that ``grad`` keeps. ``Graph.values`` walks these nodes to give each copy of an
+    operation the user's variable name and line.
     """
     while type(x) is Tracer:
         yield x.node

@@ -161,7 +161,7 @@ def solve(a: Array, b: Array) -> Array:
 
 
 def solve_upper(a: Array, b: Array) -> Array:
-    """As ``solve``, for an upper triangular ``a``."""
+    """Solve ``a @ x = b`` for an upper triangular ``a``, by back substitution alone."""
     rows, a, b = range(a.shape[-1]), _unpacked(a), _unpacked(b, whole_rows=True)
     return _substitute_back([a[..., i : i + 1, i:] for i in rows], [b[..., i : i + 1, :] for i in rows])
 
@@ -172,7 +172,10 @@ def _pivots(system: _Elimination) -> list[Array]:
 
 
 def _signed_product(a: Array, of: Callable[[Array], Array]) -> Array:
-    """The product of ``of(pivot)`` over the pivots of ``a``, negated for each exchange of rows."""
+    """The product of ``of(pivot)`` over the pivots of ``a``, negated for each exchange of rows.
+
+    With the identity for ``of`` that is the determinant, and with ``np.sign`` it is the determinant's sign.
+    """
     system = _eliminate(a)
     signs = [np.where(swap, a.dtype.type(-1), 1) for swap in system.swaps]
     product = reduce(ops.MULTIPLY, [*signs, *map(of, _pivots(system))])

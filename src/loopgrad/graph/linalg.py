@@ -23,16 +23,21 @@ _LARGEST_BY_COFACTORS = 4  # rows, up to which the gradient of a determinant is 
 
 
 def times(a: Array, b: Array, guard: Shape = ()) -> Array:
-    """``a @ b`` for stacks of one shape, as the primitive ``EINSUM`` with its ``guard``.
+    """``a @ b`` for stacks of one shape, through the primitive ``EINSUM``.
 
-    On plain arrays ``@`` would call BLAS directly, with no regard for our threads or for a fork.
+    On plain arrays ``@`` would call BLAS directly, with no regard for our threads or for a fork. ``guard``
+    lists the operands (0, 1) that are cotangents, whose zeros add 0 even where they multiply NaN or infinity.
     """
     stack = ascii_uppercase[: len(a.shape) - 2]
     return ops.EINSUM(a, b, spec=f"{stack}ij,{stack}jk->{stack}ik", guard=guard)
 
 
 def fold_into_lower(a: Array) -> Array:
-    """The cotangent of a lower triangle, given that of the symmetric matrix that it stands for."""
+    """The cotangent of a lower triangle, given that of the symmetric matrix that it stands for.
+
+    ``cholesky`` and ``eigh`` read only that triangle, so each entry below the diagonal also gets the
+    cotangent of its mirror image.
+    """
     return np.tril(a) + np.tril(T(a), -1)
 
 
@@ -45,7 +50,11 @@ def rounding_limit(dtype: np.dtype) -> float:
 
 
 def nan_unless(ok: Array, x: Array) -> Array:
-    """``x``, with NaN in place of its nonzero entries wherever ``ok`` is false. It is linear in ``x``."""
+    """``x``, with NaN in place of its nonzero entries wherever ``ok`` is false. It is linear in ``x``.
+
+    Derivative rules use it to mark a gradient that is undefined or mostly rounding noise, while a cotangent
+    of 0 stays 0.
+    """
     return ops.scale(x, np.where(ok, x.dtype.type(1), np.nan))
 
 
@@ -97,7 +106,11 @@ def solve_lower(a: Array, b: Array) -> Array:
 
 
 def _unless_masked(g: Array, pulled: Array) -> Array:
-    """The cotangent ``pulled``, but 0 for a matrix of NaN whose whole cotangent ``g`` is 0."""
+    """An operand's cotangent ``pulled``, with 0 for its NaNs where the result's cotangent ``g`` is all 0.
+
+    A matrix of the stack whose result the loss masks out may hold NaN, as for missing data. Solving with it
+    gives NaN even for a ``g`` of 0, and that must not reach the gradient.
+    """
     return np.where((g == 0).all((-2, -1), keepdims=True) & np.isnan(pulled), 0, pulled)
 
 
@@ -141,8 +154,9 @@ def _vjp_cholesky(i: int, g: Array, y: Array, a: Array) -> Array:
 
 
 def _vjp_qr(i: int, g: Array, y: Array, a: Array) -> Array:
-    """``(g_q + q @ m) @ inv(r.T)``, where ``m`` is ``r @ g_r.T - g_q.T @ q`` with its lower half mirrored.
+    """The derivative rule of ``QR``: the cotangent of ``a``, from ``g``, which is that of Q above that of R.
 
+    It is ``(g_q + q @ m) @ inv(r.T)``, where ``m`` is ``r @ g_r.T - g_q.T @ q`` with its lower half mirrored.
     If a column depends on those before it, the factors have no derivative, and the result is NaN.
     """
     q, r = np.split(y, [a.shape[-2]], -2)
@@ -158,6 +172,7 @@ def _vjp_qr(i: int, g: Array, y: Array, a: Array) -> Array:
 
 
 def _same_shape(*shape: int) -> Shape:
+    """The ``result_axes`` of a primitive whose result has the rows and columns of its last argument."""
     return shape
 
 

@@ -277,9 +277,10 @@ class Loop:
 
     @once
     def flat(self) -> Graph:
-        """The inlined step, in which an output that depends on consts alone has a node of its own.
+        """The step as the compiler and the NumPy evaluator read it, with ``custom_vjp`` calls inlined.
 
-        That node counts as varying, so that every output is made inside the loop and can have a batch axis.
+        An output that depends on consts alone is wrapped in an identity (``STOP_GRADIENT``). That node counts
+        as varying, so that every output is made inside the loop and can have a batch axis.
         """
         step, _ = self.inlined
         varying = self.varying_in(step)
@@ -325,7 +326,11 @@ class Loop:
             return None
 
     def _leading_rows(self, axes: Axes) -> Rows | None:
-        """The rows that run along the first axis of carries and xs. The one with most axes sets its size."""
+        """Find the batch where no port declares it, by trying the first axes of the carries and xs.
+
+        Their sizes are tried in turn, from that of the input with most axes. None if no size gives
+        independent rows.
+        """
         _, carries, xs = self.split_inputs(self.flat.inputs)
         candidates = [x for x in xs + carries if x.shape and x.shape[0] > 1]
         candidates.sort(key=lambda x: -len(x.shape))
@@ -456,9 +461,11 @@ def _check_ports(inputs: Sequence[Port], outputs: Sequence[Port]) -> None:
 
 
 def _guess_rows(axes: Axes, seeds: list[tuple[Node, int]]) -> Rows | None:
-    """The rows along all the seeds, or failing that along the first.
+    """Find the batch of a loop that does not declare it, or None if no guess gives independent rows.
 
-    Leading axes of one size need not all be the batch, and that of an unbatched state holds its features.
+    ``seeds`` are the leading axes, as (node, axis), that may be the batch. They are tried all together, and
+    then the first alone: leading axes of one size need not all be the batch, and that of an unbatched state
+    holds its features.
     """
     for attempt in (seeds, seeds[:1]):
         with suppress(RowsInteract):

@@ -100,11 +100,16 @@ def _cosine_of_arcsin(x: Array) -> Array:
 
 
 def _one_minus_square(x: Array) -> Array:
-    """``1 - x**2`` for use in a slope: its value is accurate near 1, and its own derivative near 0."""
+    """``1 - x**2`` for the slopes of ``arcsin`` and its kin, accurate both near 1 and near 0.
+
+    ``ops.PATCH`` takes the value from the factored form, which keeps its digits near 1, and the derivative
+    from the plain form, which keeps its digits near 0.
+    """
     return ops.PATCH(np.True_, (1 - x) * (1 + x), 1 - x**2)
 
 
 def _at_one(x: Array, y: Array) -> Array:
+    """The ``singular`` rule of ``arcsin`` and its kin, whose slope is infinite where ``x`` is 1 or -1."""
     return abs(x) == 1
 
 

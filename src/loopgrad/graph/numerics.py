@@ -31,7 +31,10 @@ _PRODUCT_SHARE = 1 << 22  # multiplications, for each of which a matrix product 
 
 
 def compact(x: Array) -> Array:
-    """``x`` with each broadcast axis cut to one entry."""
+    """``x`` with each broadcast axis cut to one entry.
+
+    Those axes only repeat their data, so work on the result touches each distinct number once.
+    """
     if 0 not in x.strides:
         return x
     return x[tuple(slice(None) if stride else slice(1) for stride in x.strides)]
@@ -60,7 +63,10 @@ def _reduced(ufunc: np.ufunc, x: Array, axes: Shape) -> Array:
 
 
 def _partial_sums(x: Array, axis: int) -> Array:
-    """``x`` with each ``RUN`` entries along ``axis`` replaced by their sum."""
+    """``x`` with each ``RUN`` entries along ``axis`` replaced by their sum.
+
+    It is one level of a long float32 sum, which would lose its digits if the terms were added one by one.
+    """
     if x.shape[axis] <= RUN:
         return np.add.reduce(x, axis, keepdims=True)
     rows = np.moveaxis(x, axis, 0)
@@ -113,7 +119,11 @@ multiply, _square = pooled(np.multiply), pooled(np.square)
 
 
 def scale(g: Array, slope: Array) -> Array:
-    """``g * slope``, with 0 wherever ``g`` is 0. The product is only patched if it holds a NaN."""
+    """``g * slope``, with 0 wherever the cotangent ``g`` is 0, even against an infinite or NaN slope.
+
+    So a branch that ``where`` did not take adds nothing to a gradient. For speed the plain product comes
+    first, and is patched only if it holds a NaN.
+    """
     product = multiply(g, slope)
     if not product.ndim:
         return g if g == 0 and product != product else product
@@ -204,7 +214,11 @@ def concatenate(*parts: Array, axis: int) -> np.ndarray:
 
 
 def _flat_ids(ids: Array, shape: Shape, batch: int) -> Array:
-    """``ids`` into a table of this shape whose first ``batch + 1`` axes are merged."""
+    """Offset each row's ``ids`` so that a batched look-up becomes one look-up in a flat table.
+
+    The table has this ``shape``, and its first ``batch`` axes, which the ids share, are merged with the axis
+    that is indexed.
+    """
     if batch == 0:
         return ids
     starts = np.arange(math.prod(shape[:batch])) * shape[batch]

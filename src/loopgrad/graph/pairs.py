@@ -219,6 +219,7 @@ def on_parts(op: Op) -> Op:
         return ((*y.shape, 2), np.finfo(y.dtype).dtype) if is_complex(y) else (y.shape, y.dtype)
 
     def axes(out: Shaped, *args: Shaped, parts: Shape, **params: object) -> AxisLabels:
+        """Label the axes as ``op`` itself does, once for each part. The result's axis of parts gets None."""
         y = original(args, parts, params)
         of_args, of_result = axis_labels(y)
         of_parts = [labels for labels, count in zip(of_args, parts) for _ in range(max(count, 1))]
@@ -228,7 +229,11 @@ def on_parts(op: Op) -> Op:
 
 
 def _call_on_parts(node: Node, args: list[Rewritten]) -> Rewritten:
-    """Compute a node by the ``on_parts`` form of its operation."""
+    """Compute a complex operation that has no rule in real arithmetic here, such as an FFT.
+
+    It stays one node, of the form that ``on_parts`` makes, which takes the parts as separate real arrays and
+    gives a complex result with a last axis of two.
+    """
     arrays, counts = [], []
     for arg in args:
         own = [part for part in arg if part is not None] if isinstance(arg, Pair) else [arg]

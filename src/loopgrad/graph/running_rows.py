@@ -40,6 +40,7 @@ class _RowTracker:
         return self._axes[node]
 
     def _from_arguments(self, node: Node) -> set[int]:
+        """The axes of ``node`` that may hold rows: those that run along such an axis of an argument."""
         if node.dtype is None:  # it has several results, and any axis of those may hold rows
             return {0}
         if not any(self._axes[arg] for arg in node.args):

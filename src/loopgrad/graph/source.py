@@ -70,6 +70,9 @@ def is_users(frame: FrameType | None) -> bool:
     """Whether it is the user's code that asks for an object's class in ``frame``.
 
     The question may come through ``np.isscalar``, an abstract base class or ``functools.singledispatch``.
+
+    ``Tracer`` then answers as the plain value would, so that the user's ``isinstance`` takes the same branch.
+    loopgrad and the numerical libraries are told the truth.
     """
     while frame and (package_of(frame) in _TYPE_TESTS or frame.f_code.co_name == "isscalar"):
         frame = frame.f_back
@@ -99,7 +102,10 @@ def library_call() -> str | None:
 
 @lru_cache(1024)
 def catches_errors(code: CodeType) -> bool:
-    """Whether this code has an ``except`` clause, or uses ``contextlib.suppress``."""
+    """Whether this code has an ``except`` clause, or uses ``contextlib.suppress``.
+
+    Such code may be relying on an error that compiled code would not raise, or may swallow a refusal.
+    """
     if not code.co_exceptiontable:
         return False
     opnames = [instruction.opname for instruction in dis.get_instructions(code)]

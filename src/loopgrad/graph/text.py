@@ -67,7 +67,11 @@ class _Uses:
         return index + 1 if is_early else index
 
     def _is_shown(self, index: int, followed: set[str]) -> bool:
-        """As ``is_shown``. ``followed`` has the variables whose uses are being checked already."""
+        """Whether the value that instruction ``index`` makes is only printed, logged or raised.
+
+        If it is assigned to a local variable, every load of that variable must be too. ``followed`` has the
+        variables that are being checked already, which ends the recursion.
+        """
         for later in range(index, len(self._instructions)):
             if self._displays(later) and _is_inside(self._instructions[index], self._instructions[later]):
                 return True
@@ -130,4 +134,5 @@ def _end(instruction: dis.Instruction) -> tuple[int, int]:
 
 
 def _is_inside(inner: dis.Instruction, outer: dis.Instruction) -> bool:
+    """Whether ``inner`` is part of the expression of ``outer``, such as an argument of its call."""
     return _start(outer) <= _start(inner) and _end(inner) <= _end(outer)

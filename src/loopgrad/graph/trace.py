@@ -59,7 +59,11 @@ def unchanged(x: np.ndarray, snapshot: np.ndarray) -> bool:
 
 
 def same_values(first: Sequence[Value], second: Sequence[Value]) -> bool:
-    """Whether two traces with one graph closed over the same values, as far as those have numbers."""
+    """Whether two traces with one graph closed over the same values, as far as those have numbers.
+
+    Values that are only shapes so far count as equal. Two traces of one step that differ here show that the
+    step is not repeatable, as when it draws from a generator.
+    """
     pairs = zip(map(concrete, first), map(concrete, second))
     return all(a is None or b is None or a.tobytes() == b.tobytes() for a, b in pairs)
 
@@ -120,11 +124,13 @@ class Trace(Interpreter):
         return node
 
     def _capture(self, x: Value) -> Node:
+        """Make a new input of the graph that stands for the closed-over value ``x``."""
         node = Node(INPUT, (), {}, x.shape, x.dtype)
         self.captured[node] = x
         return node
 
     def _constant(self, x: Value) -> Node:
+        """The node for a plain array that is built into the graph. Small equal arrays share one node."""
         if x.size > 1 and not any(x.strides):  # keep the size, which may be B, out of the constant
             return Node(ops.BROADCAST, (constant(x.flat[0]),), {"shape": x.shape}, x.shape, x.dtype)
         if 1 < x.size <= MOST_COMPARED:  # so that equal work on equal tables is seen to be equal
@@ -176,6 +182,11 @@ class Trace(Interpreter):
             self.checks.append(RunTimeCheck(results, op.name, user_line(), is_caught))
 
     def is_inside_try(self) -> bool:
+        """Whether a function between the traced one and this call has an ``except`` clause or a ``suppress``.
+
+        If so, the user may be counting on catching an operation's error, which tracing does not raise.
+        loopgrad's own frames do not count.
+        """
         frame: FrameType | None = sys._getframe(1)
         while frame is not None and frame is not self._entered_from:
             if not is_ours(frame) and catches_errors(frame.f_code):

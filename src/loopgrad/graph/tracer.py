@@ -207,14 +207,22 @@ def _checked(is_right: object, x: object, rule: str) -> Tracer:
 
 
 def _grows_fast(ufunc: np.ufunc, a: object, b: object, result: Tracer) -> bool:
-    """Whether repeating this in a step could outgrow 64 bits. A counter, as ``t + 1``, never does."""
+    """Whether repeating this in a step could outgrow 64 bits. A counter, as ``t + 1``, never does.
+
+    ``ufunc(a, b)`` is arithmetic on stand-ins for Python integers, which would never wrap round. If this is
+    true, its ``result`` gets a run-time check for overflow.
+    """
     if concrete(result) is not None:
         return False
     return ufunc not in (np.add, np.subtract) or (type(a) is Tracer and type(b) is Tracer)
 
 
 def _may_be_rounded_integer(x: object, depth: int = 8) -> bool:
-    """Whether ``x`` is a traced float that was computed from a power, which Python may hold exactly."""
+    """Whether ``x`` is a traced float that was computed from a power, which Python may hold exactly.
+
+    An integer to a traced power is computed as a float, which is exact only below ``2**53``. So ``//`` and
+    ``%`` of such a value get a run-time check. The search goes ``depth`` operations back.
+    """
     if type(x) is not Tracer or x.dtype.kind != "f":
         return False
     nodes = {x.node}
@@ -303,7 +311,10 @@ class Tracer(metaclass=_HidesMethods):
         self.views: list[weakref.ref[Tracer]] | None = None
 
     def viewed_as(self, view: Tracer, op: Any, params: dict[str, Any]) -> Tracer:
-        """Note that in NumPy ``view``, which is ``op(self, **params)``, would share this array's memory."""
+        """Note that in NumPy ``view``, which is ``op(self, **params)``, would share this array's memory.
+
+        The two are linked so that a later write into either reaches the other. It returns ``view``.
+        """
         if view is not self and view.node.shape and self.node.shape:
             view.origin = self, op, params
             self.views = self.views or []
@@ -317,7 +328,11 @@ class Tracer(metaclass=_HidesMethods):
         return new
 
     def is_local(self) -> bool:
-        """Whether the innermost function that is being traced made this array."""
+        """Whether the innermost function that is being traced made this array.
+
+        Only such an array may be assigned into. A write to an argument or a closed-over array would be a side
+        effect, which a trace cannot repeat.
+        """
         return self.born >= _innermost.get() and (self.copied or self.node.op.name != "input")
 
     shape: Any = property(attrgetter("node.shape"))  # read-only, since assigning to it reshapes in NumPy
@@ -586,7 +601,11 @@ class Tracer(metaclass=_HidesMethods):
 
 
 def _scalar_or_array(result: Tracer, function: Callable[..., Any], args: tuple[Any, ...]) -> Tracer:
-    """A result with no axes, marked as what NumPy's ``function`` would give: a scalar or a 0-d array."""
+    """A result with no axes, marked as what NumPy's ``function`` would give: a scalar or a 0-d array.
+
+    The difference shows in the user's code: ``+=`` changes a 0-d array in place, and ``isinstance`` tells
+    them apart.
+    """
     if function in (np.real, np.imag):
         return result
     gives_array = function in _GIVE_ARRAYS or (function in _KEEP_ARRAYS and args and is_array(args[0]))

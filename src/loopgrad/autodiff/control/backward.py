@@ -85,6 +85,10 @@ class _Loops:
 
     @classmethod
     def of(cls, derived: Derivative, stops: Name) -> "_Loops":
+        """Make the forms of a loop from its derivative. ``stops`` names the carry that says it is running.
+
+        The counted form adds 1 in each step that runs, which tells the backward pass how far to go.
+        """
         forward, name = replace(derived.unsaved, stops=stops), object()
         with LoopBuilder(keeps_loops=True) as new:
             args = new.copy_inputs(forward.inputs)
@@ -97,7 +101,11 @@ class _Loops:
 
 
 def _first_flow(derived: Derivative, cotangents: dict[Name, Value | None], masks: LoopMasks | None) -> Flow:
-    """The flow after the last step: the given cotangents of the carries, and zeros for the consts."""
+    """The flow after the last step: the given cotangents of the carries, and zeros for the consts.
+
+    The flow is what the backward pass hands from piece to piece, so this is its starting value. With
+    ``masks`` it also holds which entries of each cotangent are live.
+    """
     flow: Flow = {}
     for x, is_wanted in zip(derived.loop.inputs, derived.wanted):
         if not is_wanted:
@@ -168,7 +176,18 @@ class _BackwardPass:
         state: list[Value],
         flow: list[Value],
     ) -> list[Value]:
-        """Pull back through the ``count`` steps that follow ``state``, which are at ``most`` so many."""
+        """Trace the loop that pulls the cotangents in ``flow`` back through some steps. Gives the new flow.
+
+        It saves a checkpoint for each piece, and then goes through the pieces from the last.
+
+        Args:
+            sizes: The steps in a piece at this depth, and at each depth below it.
+            most: A bound on ``count`` that is known while tracing, and so can size the stacks.
+            count: The number of steps that were taken, as a traced integer.
+            consts: The loop's consts, and then the cotangents of its ys.
+            state: The state before the first of these steps.
+            flow: The cotangents after the last of them, and their masks.
+        """
         size, *smaller = sizes
         pieces = -(-most // size)
         last = np.maximum(count - 1, 0) // size
@@ -215,7 +234,12 @@ class _BackwardPass:
     def _through_scan(
         self, size: int, piece: Value, consts: list[Value], state: list[Value], flow: list[Value]
     ) -> list[Value]:
-        """Pull back through a piece of ``size`` steps, as a plain scan."""
+        """Pull the cotangents in ``flow`` back through one of the shortest pieces, and give the new flow.
+
+        The piece, whose number is ``piece``, is run again from its checkpoint ``state`` as a plain scan of
+        ``size`` steps, and that scan's pullback is applied. A carry's cotangent and mask replace the old
+        ones, and a const's are added to them.
+        """
         derived, before = self.loops.derived, dict(zip(self.feeds, flow))
         loop = derived.loop
         consts, stacks = consts[: len(loop.consts)], consts[len(loop.consts) :]

@@ -161,6 +161,7 @@ def _may_always_run(graph: Graph) -> bool:
 
 
 def _cannot_fail(node: Node) -> bool:
+    """Whether a node is known to raise no error on any values, and so is safe in a branch not taken."""
     if node.op in (ops.CHECK, ops.CHECK_INDEX) or (node.op is ops.POWER and node.dtype.kind in "iu"):
         return False
     return node.op.elementwise or node.op.view or node.op in _NEVER_FAIL

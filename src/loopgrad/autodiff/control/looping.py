@@ -161,6 +161,7 @@ def _python_loop(
 
 
 def _copies(leaves: list[Value]) -> list[Value]:
+    """Copies of the arrays of a state, since the user's functions may assign into what they are given."""
     return [x.copy() if hasattr(x, "shape") else x for x in leaves]
 
 

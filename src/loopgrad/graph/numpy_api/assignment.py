@@ -66,7 +66,12 @@ def _broadcast_value(value: Array, shape: tuple[int, ...]) -> Array:
 
 
 def _with_slice(x: Array, index: Index, new: Array) -> Array:
-    """``x`` with ``new`` in place of the slice ``index``. It handles the first sliced axis, and recurses."""
+    """A new array that is ``x`` with ``new`` in place of the slice ``index``, as after ``x[index] = new``.
+
+    No primitive writes a slice, so it is built of others, one sliced axis at a time: a concatenation for a
+    contiguous range, and a ``where`` for one with a step. One row of many under ``grad`` is deferred
+    (``filling.py``).
+    """
     axis, part = next(((i, part) for i, part in enumerate(index) if part is not None), (0, None))
     if part is None:
         return new
@@ -139,7 +144,10 @@ def updated(x: Value, index: object, value: Array, add: bool = False) -> Array:
 
 
 def _surely_shares_memory(view: Tracer) -> bool:
-    """Whether NumPy would share this view's memory whatever the layout, and let it be written."""
+    """Whether NumPy would share this view's memory whatever the layout, and let it be written.
+
+    Only then can a write be passed between the view and its parent. Otherwise the other one becomes unusable.
+    """
     assert view.origin is not None
     parent, op, _ = view.origin
     if op is ops.RESHAPE:
@@ -148,7 +156,10 @@ def _surely_shares_memory(view: Tracer) -> bool:
 
 
 def _are_disjoint(a: Tracer, b: Tracer) -> bool:
-    """Whether two views of one array are slices that share no entry, like the gates of a cell."""
+    """Whether two views of one array are slices that share no entry, like the gates of a cell.
+
+    A write through one then leaves the other as it is, so ``_rebind`` need not update it.
+    """
     assert a.origin is not None and b.origin is not None
     (_, a_op, a_params), (_, b_op, b_params) = a.origin, b.origin
     if a_op is not ops.SLICE or b_op is not ops.SLICE:
@@ -225,7 +236,11 @@ def _assign(x: Array | Tracer, index: object, value: ArrayLike, add: bool = Fals
 
 
 def _view_path(view: object, x: Tracer) -> list[tuple[object, object]] | None:
-    """The operations by which ``view`` is a view of ``x``, if it is one."""
+    """The chain of slices, reshapes and the like that leads from ``x`` to ``view``, or None if none does.
+
+    ``setitem`` compares two such chains to see that ``x[index] = value`` only writes a view back onto itself,
+    as Python does at the end of ``x[index] += v``, and can be skipped.
+    """
     path: list[tuple[object, object]] = []
     while view is not x:
         if type(view) is not Tracer or view.origin is None:

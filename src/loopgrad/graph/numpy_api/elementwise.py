@@ -46,6 +46,7 @@ def _with_promotion(ufunc: np.ufunc, compute: Callable[..., Array]) -> Callable[
 
     @lru_cache(None, typed=True)  # since np.dtype(float) == float
     def resolve(*kinds: np.dtype | type) -> tuple[np.dtype, ...]:
+        """The dtype to cast each argument to, given their dtypes, or their classes for Python numbers."""
         types = ufunc.resolve_dtypes((*kinds, *[None] * ufunc.nout))[: ufunc.nin]
         if any(dtype.kind == "O" for dtype in types):  # NumPy compares two Python integers as objects
             return (ops.INT,) * len(types)
@@ -60,6 +61,7 @@ def _with_promotion(ufunc: np.ufunc, compute: Callable[..., Array]) -> Callable[
         return compute(*map(cast, operands, resolve(*map(promotion_type, operands))))
 
     def unary(x: Tracer) -> Array:
+        """A fast path that skips type promotion for a float in which the ufunc works as it is."""
         return compute(x) if x.dtype.char in native_floats else handler(x)
 
     def binary(a: Any, b: Any) -> Array:
@@ -102,11 +104,15 @@ def _square(x: Array) -> Array:
 
 
 def _argument(x: Tracer, node: Node, i: int) -> Value:
-    """Argument ``i`` of a node, as a traced value of the interpreter that ``x`` belongs to."""
+    """Argument ``i`` of a node, as a traced value of the interpreter that ``x`` belongs to.
+
+    ``_square`` uses it to get at what went into an ``abs``, a norm or a root, and to square that instead.
+    """
     return Tracer(x.interpreter, node.args[i])
 
 
 def _multiply(a: Array, b: Array) -> Array:
+    """``a * b``. A float times itself goes to ``_square``, which keeps ``abs(x) * abs(x)`` smooth at 0."""
     return _square(a) if a is b and a.dtype.kind == "f" else ops.MULTIPLY(a, b)
 
 
@@ -140,7 +146,10 @@ def _as_bool(x: Array) -> Array:
 
 
 def duplicate(x: Array) -> Array:
-    """The same value as a new array."""
+    """The same value as a new array, for handlers such as ``np.positive`` that change no entry.
+
+    Returning ``x`` itself would let a later write into the result change ``x`` too. No node is recorded.
+    """
     return x.duplicate() if type(x) is Tracer else x.copy()
 
 
@@ -294,6 +303,7 @@ def polyval(p: ArrayLike, x: ArrayLike) -> Array:
 
 @handles(np.astype)
 def astype(x: Value, dtype: DTypeLike, *, copy: bool = True) -> Array:
+    """``np.astype`` and ``x.astype``. A stand-in for a Python number stops being weak, even with no cast."""
     dtype = np.dtype(dtype)
     if dtype.kind not in "fciub":
         raise tracing_error(f"a traced value cannot become {dtype}")

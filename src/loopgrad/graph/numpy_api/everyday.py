@@ -43,7 +43,10 @@ def delete(arr: ArrayLike, obj: Any, axis: int | None = None) -> Array:
 
 @handles(np.bincount)
 def bincount(x: ArrayLike, weights: ArrayLike | None = None, minlength: int = 0) -> Array:
-    """A scatter. Ids that have no values yet cannot decide the result's length, so ``minlength`` does."""
+    """``np.bincount``, as a scatter that adds each weight, or 1, into the bin of its id.
+
+    Ids that have no values yet cannot decide the result's length, so ``minlength`` does.
+    """
     ids = operand(x)
     if (known := concrete(ids)) is not None:
         size = len(np.bincount(known, minlength=minlength))  # with NumPy's own errors

@@ -82,6 +82,7 @@ def _deferred_node(x: Array) -> _Deferred | None:
 
 
 def _whole_along(index: Index, axis: int) -> Index:
+    """``index`` without its range along ``axis``: what is left to apply once the rows have been picked."""
     return (*index[:axis], None, *index[axis + 1 :])
 
 

@@ -205,7 +205,11 @@ def as_table(x: Array, arrays: dict[int, Array]) -> Table:
 
 def _is_arange_of_rows(ids: Array, size: int, shape: tuple[int, ...]) -> bool:
     """Whether ``ids`` is a plain ``arange(size)`` along the first axis of the index arrays' common
-    ``shape``."""
+    ``shape``.
+
+    That is the ``np.arange(B)`` of ``x[np.arange(B), labels]``, where each row looks only into itself.
+    ``as_table`` makes it a batch axis of the look-up, so that a scan still sees its rows as independent.
+    """
     if type(ids) is Tracer or shape[:1] != (size,) or ids.shape != (size,) + (1,) * (len(shape) - 1):
         return False
     return ids.dtype.kind in "iu" and np.array_equal(ids.ravel(), np.arange(size))

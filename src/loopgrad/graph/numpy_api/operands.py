@@ -82,7 +82,7 @@ def _holds_traced(x: object) -> bool:
 
 
 def weak_operand(x: object) -> Any:
-    """As ``operand``, but a Python number stays one."""
+    """``x`` as a traced or plain array, except that a Python number stays one, and so stays weak."""
     return x if type(x) is Tracer or type(x) in _PYTHON_NUMBERS else operand(x)
 
 
@@ -123,8 +123,10 @@ def cast(x: Any, dtype: np.dtype) -> Array:
 
 @handles("checked integer")
 def _checked_integer(ok: Array, x: Array, rule: str) -> Array:
-    """The stand-in ``x`` for a Python integer, or an error that quotes ``rule`` unless ``ok`` holds at run
-    time.
+    """``x``, a tracer for a Python integer, behind a check that raises at run time unless ``ok`` holds.
+
+    Python's integers are unbounded and compiled ones wrap round, so this turns a wrong answer into an error.
+    ``rule`` completes the message, as in "must fit in 64 bits".
     """
     message = f"under jit a Python integer {rule}; list the argument that it comes from in static_argnums"
     return ops.CHECK(ok, x, error=(ValueError, message))
@@ -157,7 +159,7 @@ def floating(x: object) -> Array:
 
 
 def inexact(x: object) -> Array:
-    """As ``floating``, for a function that takes complex values too."""
+    """``x`` as an array of real or complex floats. Integers and booleans become float64, as in NumPy."""
     x = operand(x)
     return x if x.dtype.kind in "fc" else cast(x, np.dtype(np.float64))
 
@@ -191,8 +193,11 @@ def traced_like(a: Array, value: Array, shape: Shape) -> Array:
 
 
 def _filled_by_interpreter(a: Array, value: Array, shape: Shape) -> Array:
-    """``value`` spread over ``shape``, as a new array of the innermost interpreter of ``a`` that will take
-    it."""
+    """A new array of ``shape`` filled with ``value``, traced by the same transformation as ``a``.
+
+    This is what lets traced entries be assigned into ``np.zeros_like(a)``. Where transformations are nested,
+    the innermost that will trace the value does so. If none will, the array is plain.
+    """
     while type(a) is Tracer and type(value) is not Tracer:  # a tape leaves integers to the trace below it
         if type(lifted := a.interpreter.lift(value, shape)) is Tracer:
             return lifted.copy()

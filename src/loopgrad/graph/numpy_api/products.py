@@ -193,7 +193,11 @@ def vecdot(a: ArrayLike, b: ArrayLike) -> Array:
 
 @handles(np.linalg.multi_dot)
 def multi_dot(arrays: Sequence[Array]) -> Array:
-    """Multiply from the left, or from the right if that end is a vector. Sizes do not choose the order."""
+    """``np.linalg.multi_dot``: the product of a chain of matrices, of which the ends may be vectors.
+
+    It multiplies from the left, or from the right if that end is a vector. NumPy picks the order by the
+    sizes; here they play no part, so that a new batch size gives the same graph.
+    """
     first, *middle, last = arrays = [operand(x) for x in arrays]
     if any(x.ndim != 2 for x in middle) or not {first.ndim, last.ndim} <= {1, 2}:
         raise np.linalg.LinAlgError("multi_dot takes matrices; only the first and the last may be vectors")
@@ -202,12 +206,16 @@ def multi_dot(arrays: Sequence[Array]) -> Array:
 
 @handles(np.kron)
 def kron(a: ArrayLike, b: ArrayLike) -> Array:
-    """Interleave the axes of the two arrays, multiply with broadcasting, and merge each pair of axes."""
+    """``np.kron``, the Kronecker product: a copy of ``b`` scaled by each entry of ``a``, laid out as blocks.
+
+    It is a product with broadcasting, so it needs no einsum. For matrices the shapes are ``(m, 1, p, 1) * (1,
+    n, 1, q)``, which is then reshaped to ``(m * n, p * q)``.
+    """
     a, b = operand(a), operand(b)
     sizes = list(zip(*[(1,) * (max(a.ndim, b.ndim) - x.ndim) + x.shape for x in (a, b)]))
     a = a.reshape([k for m, n in sizes for k in (m, 1)])
     b = b.reshape([k for m, n in sizes for k in (1, n)])
-    return (a * b).reshape([m * n for m, n in sizes]).copy()
+    return (a * b).reshape([m * n for m, n in sizes]).copy()  # marks it as a new array, and not a view
 
 
 @handles(np.cross)

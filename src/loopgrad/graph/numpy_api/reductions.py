@@ -110,7 +110,11 @@ def average(a: Array, axis: AxisArg = None, weights: Array | None = None, *, kee
 
 
 def _norm(x: Array, *, axes: Shape, ord: float, count: float) -> Array:
-    """``NORM`` in other primitives, which is also how it is computed eagerly."""
+    """The ``ord``-norm of ``x`` over ``axes``, which are kept with size 1.
+
+    It is both the NumPy meaning of the primitive ``NORM`` and its decomposition. For ``ord`` 2 the sum of
+    squares is first divided by ``count``, which is how ``std`` uses it.
+    """
     if ord == 2:
         total = ops.SUM(x * x, axes=axes)
         return np.sqrt(total if count == 1 else _divided(total, count))
@@ -118,8 +122,12 @@ def _norm(x: Array, *, axes: Shape, ord: float, count: float) -> Array:
 
 
 def _vjp_norm(i: int, g: Array, y: Array, x: Array, *, axes: Shape, ord: float, count: float) -> Array:
-    """The slope is ``sign(x) * abs(x / y)**(ord - 1)``. ``ops.TIP`` makes the gradient 0 where the norm is
-    0."""
+    """The derivative rule of ``NORM``: the cotangent of ``x``, given that of its norm ``y``.
+
+    The slope is ``sign(x) * abs(x / y)**(ord - 1)``, which is 0 / 0 where the norm is 0. ``ops.TIP``
+    multiplies ``g`` by the slope, and gives 0 there. ``count`` is the divisor of the sum of squares, for
+    ``std``.
+    """
     if ord == 2:
         return ops.TIP(g, x * _divided(1 / y, count), y)
     ratio = x / y
@@ -143,21 +151,27 @@ It is a primitive so that its gradient at 0 can be 0, where the chain rule throu
 
 
 def _reduce_by_norm(x: Array, axis: AxisArg, keepdims: bool, ord: float = 2, count: float = 1) -> Array:
-    """Apply ``NORM`` with NumPy's arguments ``axis`` and ``keepdims``."""
+    """The ``ord``-norm of ``x`` over ``axis``, whose gradient is 0 and not NaN where the norm is 0.
+
+    ``np.linalg.norm`` and ``np.std`` share it. ``count`` divides the sum of squares before the root is taken:
+    it is 1 for a norm, and the degrees of freedom for ``std``. ``keepdims`` is NumPy's.
+    """
     axes = _axes(x, axis)
     if not axes:
         kept = _divided(abs(x), count**0.5)
-    elif is_watched():  # a derivation shows the parts, and needs no second derivative
+    elif is_watched():  # under lg.explain, which shows the parts and needs no second derivative
         kept = _norm(x, axes=axes, ord=float(ord), count=float(count))
-        kept = np.where(kept == 0, 0, kept)
+        kept = np.where(kept == 0, 0, kept)  # the same value, but with the gradient 0 at 0
     else:
         kept = NORM(x, axes=axes, ord=float(ord), count=float(count))
     return kept if keepdims else reshaped(kept, _without_axes(x.shape, axes))
 
 
 def _real_sizes(x: Array) -> Array:
-    """``abs(x)`` for a complex array. A real one stays as it is, since it will be squared or its size
-    taken."""
+    """``abs(x)`` for a complex array, so that norms and variances work on real numbers.
+
+    A real array stays as it is, since the callers square it or take its absolute value anyway.
+    """
     return abs(x) if x.dtype.kind == "c" else x
 
 
@@ -221,8 +235,11 @@ def nanvar(
 def nanstd(
     a: Array, axis: AxisArg = None, dtype: DTypeLike | None = None, *, ddof: float = 0, keepdims: bool = False
 ) -> Array:
-    """Its value is rounded as NumPy's is, and its derivative is that of a norm, which is 0 for equal
-    entries."""
+    """``np.nanstd``, with the gradient 0 and not NaN where all the entries are equal.
+
+    ``ops.PATCH`` takes the value from ``sqrt(nanvar)``, which rounds as NumPy does, and the derivative from a
+    norm of the deviations.
+    """
     deviations, freedom = _deviations_ignoring_nan(a, axis, dtype, ddof, keepdims)
     rounded_once = np.sqrt(nanvar(ops.STOP_GRADIENT(a), axis, dtype, ddof=ddof, keepdims=keepdims))
     return ops.PATCH(
@@ -281,8 +298,10 @@ def prod(a: Array, axis: AxisArg = None, dtype: DTypeLike | None = None, *, keep
 def _position_of_extreme(
     find: Callable[..., Array], op: Op, a: Array, axis: int | None = None, *, keepdims: bool = False
 ) -> Array:
-    """``argmax`` or ``argmin``: NumPy's ``find`` if there are values, and else the lowest position that holds
-    the extreme.
+    """The handler of ``argmax`` and ``argmin``: ``find`` is NumPy's function, and ``op`` is MAX or MIN.
+
+    If ``a`` has values, NumPy does the work. In a step or under ``jit`` it has none, and there is no
+    primitive for this, so the answer is composed as the lowest position that holds the extreme or a NaN.
     """
     if (value := concrete(a)) is not None:
         return find(value, axis, keepdims=keepdims)

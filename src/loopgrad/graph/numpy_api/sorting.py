@@ -34,9 +34,11 @@ def _order(x: Array, *, how: OrderKind) -> Array:
 
 
 def _order_by_ranks(x: Array, *, how: OrderKind) -> Array | None:
-    """A stable ``argsort`` without branches, which serves as a partition too. None for a long axis.
+    """The decomposition of ``argsort`` along the last axis, in comparisons and sums, for back ends to run.
 
     An entry's rank is the number of entries that go before it, and the order is the inverse of the ranks.
+    That takes quadratic work, so an axis longer than ``SHORT`` gives None. ``how`` is ignored, since a stable
+    sort is a valid partition too.
     """
     if not 0 < x.shape[-1] <= SHORT:
         return None

@@ -46,14 +46,21 @@ def _is_negligible(values: Array) -> Array:
 
 
 def _over_gaps(g: Array, values: Array, ties: Array) -> Array:
-    """``g[i, j] / (values[j] - values[i])``, and 0 on the diagonal. At ties it is NaN, unless ``g`` is 0."""
+    """``g[i, j] / (values[j] - values[i])``, and 0 on the diagonal. At ties it is NaN, unless ``g`` is 0.
+
+    The derivatives of eigenvectors and singular vectors divide so by the gaps between the values.
+    """
     diagonal = np.eye(values.shape[-1], dtype=bool)
     slope = np.where(ties, np.nan, 1 / np.where(diagonal | ties, 1, values - T(values)))
     return np.where(diagonal, 0, ops.scale(g, slope))
 
 
 def _nan_if_used(pulled: Array, g_vectors: Array, arbitrary: Array) -> Array:
-    """``pulled``, but NaN if an ``arbitrary`` column has a cotangent, even one whose terms cancelled."""
+    """The matrix's cotangent ``pulled``, or all NaN if the loss uses a vector that has no derivative.
+
+    ``arbitrary`` marks the entries of such vectors, and ``g_vectors`` is their cotangent. Any nonzero one
+    counts, even if its terms cancelled in ``pulled``.
+    """
     return np.where((arbitrary & (g_vectors != 0)).any((-2, -1), keepdims=True), np.nan, pulled)
 
 
@@ -67,13 +74,20 @@ def _eigh(a: Array, *, upper: bool) -> Array:
 
 
 def _arbitrary_in_eigh(i: int, y: Array, a: Array, *, upper: bool) -> Array:
-    """The entries of the result that belong to the vectors of tied eigenvalues."""
+    """The ``singular`` rule of ``EIGH``: which entries of its result ``y`` have no derivative.
+
+    They are the vectors of tied eigenvalues. Row 0 of ``y`` holds the values, and the rest the vectors.
+    """
     is_vector = np.arange(y.shape[-2])[:, None] > 0
     return _ties(y[..., :1, :]).any(-2, keepdims=True) & is_vector
 
 
 def _vjp_eigh(i: int, g: Array, y: Array, a: Array, *, upper: bool) -> Array:
-    """``v @ m @ v.T``, where ``m`` has ``g_w`` on its diagonal and ``v.T @ g_v`` over the gaps elsewhere."""
+    """The derivative rule of ``EIGH``: the matrix's cotangent, from those of its values and vectors.
+
+    For values ``w`` and vectors ``v`` it is ``v @ m @ v.T``, where ``m`` has ``g_w`` on its diagonal, and
+    elsewhere ``v.T @ g_v`` divided by the gaps between the values.
+    """
     w, v = np.split(y, [1], -2)
     g_w, g_v = np.split(g, [1], -2)
     middle = np.where(identity(a) != 0, g_w, _over_gaps(times(T(v), g_v), w, _ties(w)))
@@ -99,8 +113,12 @@ def _arbitrary_in_svd(i: int, y: Array, a: Array) -> Array:
 
 
 def _vjp_svd(i: int, g: Array, y: Array, a: Array) -> Array:
-    """``u @ m @ v.T`` much as for ``eigh``, plus the part of the longer vectors' cotangent outside their
-    span."""
+    """The derivative rule of ``SVD``: the matrix's cotangent, from those of ``u``, ``s`` and ``v``.
+
+    It is ``u @ m @ v.T``, where ``m`` has ``g_s`` on its diagonal, and elsewhere the vectors' rotations
+    divided by the gaps between the squared values. A matrix that is not square adds the part of its longer
+    vectors' cotangent that lies outside their span.
+    """
     m, n = a.shape[-2:]
     u, s, v = np.split(y, [m, m + 1], -2)
     g_u, g_s, g_v = np.split(g, [m, m + 1], -2)

@@ -111,6 +111,7 @@ POWER = elementwise(
 
 
 def _vjp_whole_power(g: Array, y: Array, x: Array, *, n: int) -> Array | None:
+    """The cotangent of ``x`` in ``y = x**n``, for ``n`` from -1 to 3. None stands for zero."""
     if n == -1:
         return scale(g, -(y * y))
     if n == 0:
@@ -155,6 +156,7 @@ def _log1p(x: Array) -> Array:
 
 
 def _at_zero(x: Array, y: Array) -> Array:
+    """The ``singular`` rule of the logarithms, whose slope is infinite at 0."""
     return x == 0
 
 
@@ -221,7 +223,10 @@ LOGADDEXP = elementwise(
 
 
 def _scale_except_at_zero(g: Array, slope: Array, size: Array) -> Array:
-    """``scale(g, slope)``, but 0 where ``size`` is 0. A NaN in ``g`` stays."""
+    """The cotangent through ``abs`` or a norm: ``g * slope``, but 0 where ``size``, its value, is 0.
+
+    There is no slope at that point, and the gradient is 0 by convention. A NaN in ``g`` stays.
+    """
     return np.where((size == 0) & (g == g), 0, SCALE(g, slope))
 
 
@@ -238,6 +243,11 @@ TIP = elementwise(
 
 
 def _on_kink(y: Array, a: Array, sign: Array, x: Array) -> Array:
+    """Where a nonzero cotangent ``a`` meets the kink of ``abs(x)`` at 0.
+
+    Only there can the second derivative of ``abs`` be undefined, so the rules of ``KINK``, the operation for
+    its first derivative, all ask this.
+    """
     return (x == 0) & (a != 0)
 
 
@@ -262,7 +272,11 @@ ABS = elementwise("abs", np.absolute, lambda g, y, x: KINK(g, np.sign(x), x))
 
 
 def _shift(by: Op, x: Array, n: Array) -> Array:
-    """Multiply or divide ``x`` by ``2**n``, in two halves so that each power of two fits the type."""
+    """The decomposition of ``x << n`` and ``x >> n``, with ``by`` as multiplication or floor division.
+
+    It applies ``2**n`` in two halves, so that each power of two fits the type. A count that is negative or
+    too large shifts every bit out, as in NumPy.
+    """
     bits = 8 * n.dtype.itemsize
     n = np.where((n >= 0) & (n < bits), n, bits)
     return by(by(x, 2 ** (n // 2)), 2 ** (n - n // 2))

@@ -14,7 +14,11 @@ from loopgrad.graph.types import Array
 
 
 def _reshape_axes(out: Shaped, x: Shaped, *, shape: Shape) -> AxisLabels:
-    """An axis survives a reshape if it keeps its size, and the axes before it keep their total size."""
+    """The ``axes`` rule of a reshape, which tells whether an axis such as the batch passes through it.
+
+    An axis does if it keeps its size, and the axes before it keep their total size. That pair of sizes is its
+    label on both sides. Any other axis is split or merged, and gets None.
+    """
 
     def keys(sizes: Shape) -> list[tuple[int, int]]:
         return [(math.prod(sizes[:i]), n) for i, n in enumerate(sizes)]

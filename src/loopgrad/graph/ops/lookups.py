@@ -22,11 +22,17 @@ _MOST_COMPARED = 256
 
 
 def _gather_axes(found: Shaped, table: Shaped, ids: Shaped, *, batch: int) -> AxisLabels:
+    """The ``axes`` rule of ``GATHER``, by which the batch axis is followed through a look-up.
+
+    Each axis of the table and of the ids is labelled with the axis of the result that it becomes. The table's
+    indexed axis gets None, since its entries are moved.
+    """
     own, k = range(len(found.shape)), len(ids.shape)
     return [[*own[:batch], None, *own[k:]], own[:k]], own
 
 
 def _scatter_axes(table: Shaped, rows: Shaped, ids: Shaped, *, batch: int, shape: Shape) -> AxisLabels:
+    """The ``axes`` rule of ``SCATTER``: the labels of a gather, with the table as the result."""
     (of_table, of_ids), of_rows = _gather_axes(rows, table, ids, batch=batch)
     return [of_rows, of_ids], of_table
 
@@ -50,6 +56,11 @@ SCATTER: Op = Op(
 
 
 def _update_axes(out: Shaped, x: Shaped, ids: Shaped, new: Shaped, *, batch: int) -> AxisLabels:
+    """The ``axes`` rule of ``UPDATE``, by which the batch axis is followed through a write.
+
+    The axes ``b`` and ``r`` run side by side in the arguments and the result. The indexed axis and the ids'
+    own axes get None, since entries move along them.
+    """
     of_table = labels_except(out, [batch])
     of_ids = [*of_table[:batch], *[None] * (len(ids.shape) - batch)]
     return [of_table, of_ids, [*of_ids, *of_table[batch + 1 :]]], of_table

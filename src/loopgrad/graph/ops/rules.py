@@ -63,7 +63,10 @@ def per_argument(*rules: Callable[..., Any] | None) -> Callable[..., Any]:
 
 
 def labels_except(x: Shaped, mixed: Iterable[int]) -> Labels:
-    """Label each axis of ``x`` with its own number, and the ``mixed`` axes with None."""
+    """Axis labels for an ``axes`` rule: each axis of ``x`` gets its own number, and the ``mixed`` ones None.
+
+    None says that the operation mixes or moves entries along that axis, so it cannot be the batch.
+    """
     mixed = set(mixed)
     return [None if i in mixed else i for i in range(len(x.shape))]
 
