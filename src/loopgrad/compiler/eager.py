@@ -50,6 +50,7 @@ def _shortened_or_new(
 
 
 def _compile(loop: Loop, operands: Sequence[np.ndarray], steps: int) -> Executable:
+    """Compile a graph that is just this loop, for so many steps. ``operands`` give the lengths' shape."""
     inputs = [placeholder(shape, dtype) for shape, dtype in loop.operand_types(steps)]
     if (lengths := loop.lengths(operands)) is not None:
         inputs.append(placeholder(lengths.shape, lengths.dtype))

@@ -167,6 +167,10 @@ class Executable:
         return outputs
 
     def _converted(self, args: Sequence[np.ndarray]) -> tuple[np.ndarray, ...]:
+        """The arguments, with those that the driver has refused before made contiguous, aligned arrays.
+
+        The driver takes only that form. The others are left alone, so that the usual call converts nothing.
+        """
         converted = list(args)
         for i in self._to_convert:
             converted[i] = as_operand(args[i], self._lowered.inputs[i])
@@ -215,6 +219,7 @@ class _Evaluated(Executable):
 
 
 def _calls_lapack(unit: Unit) -> bool:
+    """Whether a unit is a scan's kernel that calls LAPACK. BLAS is then held to one thread."""
     return isinstance(unit, KernelCall) and Convention.FORTRAN in unit.kernel.schedule.conventions
 
 

@@ -28,6 +28,10 @@ def argsort_function(dtype: np.dtype, target: Target) -> NativeFunction:
 
 
 def _key(x: Register) -> Register:
+    """Emit an int64 whose signed order is the order in which NumPy sorts ``x``, with NaN last.
+
+    So one merge, on integers, serves every dtype.
+    """
     if x.dtype == np.uint64:
         return x.astype(I64) ^ ~LARGEST_KEY
     if x.dtype.kind != "f":
@@ -37,6 +41,7 @@ def _key(x: Register) -> Register:
 
 
 def _emit(dtype: np.dtype, target: Target) -> str:
+    """Return the LLVM text of the sort: make the keys, merge runs of 1, 2, 4, ..., and write the order."""
     f = Module(target.vector_bytes).function("kernel", [POINTER])
     words = TableReader(f.parameters[0])
     (n,), entries, order, work = words.integers(1), words.pointer(), words.pointer(), words.pointer()

@@ -49,6 +49,7 @@ def _parameters(frame: Frame, call: Call, at: Position, r: Int, i: Int) -> list[
 
 
 def _constant(f: Function, value: Parameter, convention: Convention) -> Register:
+    """Emit a call's constant parameter: a character, a float, or an integer, of 32 bits for LAPACK."""
     if isinstance(value, str):
         return f.constant(ord(value), Type(I8))
     if isinstance(value, np.floating):
@@ -58,11 +59,15 @@ def _constant(f: Function, value: Parameter, convention: Convention) -> Register
 
 
 def _by_reference(value: Register) -> Register:
+    """Emit a pointer to the value, since Fortran takes every argument so. An address stays as it is."""
     return value if value.dtype == POINTER else Variable(value).slot
 
 
 def _fill_table(frame: Frame, call: Call, words: list[Register]) -> Register:
-    """Store the words in the call's table, and return its address."""
+    """Store the words in the call's table, and return its address.
+
+    A table is an array of 64-bit words. It is the one argument of our own kernels and of callbacks.
+    """
     assert call.table is not None and call.table.base.size >= len(words)
     table = frame.start_of(call.table.base)
     for i, word in enumerate(words):

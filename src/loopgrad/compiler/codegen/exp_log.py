@@ -126,11 +126,13 @@ def tanh(x: Register) -> Register:
 
 
 def cosh(x: Register) -> Register:
+    """Emit ``(exp(x) + exp(-x)) / 2`` from one exponential, which is halved before it can overflow."""
     half_exp = _scaled_exp(abs(x), 0.5)
     return half_exp + 0.25 / half_exp
 
 
 def sinh(x: Register) -> Register:
+    """Emit ``sinh`` from ``expm1``, so that nothing cancels near 0, and far out as ``exp(abs(x)) / 2``."""
     e = _expm1_in_range(abs(x))
     size = (abs(x) < SATURATED).select((e + e / (e + 1)) * 0.5, _scaled_exp(abs(x), 0.5))
     return size.intrinsic("copysign", x)

@@ -79,7 +79,11 @@ class Frame:
         return self.word(Slot.OPERANDS + value.address)
 
     def _is_local_variable(self, value: Value) -> bool:
-        """Whether to keep a scalar of a one-row loop in a register. Memory would double a carry's latency."""
+        """Whether to keep a value in a local variable, and so in a register, and not in scratch memory.
+
+        That is done for the scalars of a loop with no batch axis, where a trip through memory would double a
+        carry's latency. It cannot be if the kernel is cut into several functions (``is_outlined``).
+        """
         is_scalar = value.size == 1 and value.memory_space in (Scratch.STATE, Scratch.LOCAL)
         return is_scalar and self.schedule.program.one_row and not self.schedule.is_outlined
 
@@ -103,7 +107,10 @@ class Frame:
         return start.at(earlier * value.row_stride, value.dtype).at(row * value.row_stride, value.dtype)
 
     def is_uniform(self, value: Value) -> bool:
-        """Whether all rows share the value. In a one-row loop, hoisted work treats steps as rows."""
+        """Whether all rows share the value. In a one-row loop, hoisted work treats steps as rows.
+
+        Such a value has no offset for the row, and a vector across the rows loads it once.
+        """
         if self.schedule.program.one_row:
             return value.memory_space not in (Scope.STEP, Scope.BOTH, Scratch.CHUNK)
         return value.memory_space in (Scope.SHARED, Scope.STEP, Scratch.TASK)

@@ -277,6 +277,7 @@ class Register:
         f.call_void(name, value, self, f.constant(alignment, Type(I32)), self._mask_or_all_lanes(mask))
 
     def _mask_or_all_lanes(self, mask: Register | None) -> Register:
+        """The mask, or an all-true one for None, since LLVM's gather and scatter always take a mask."""
         return self.function.constant(True, Type(BOOL, self.lanes)) if mask is None else mask
 
     def prefetch(self, level: int) -> None:
@@ -444,7 +445,11 @@ class Function:
     def dynamic_loop(
         self, start: Int, stop: Int, step: Int = 1, may_be_empty: bool = True
     ) -> Iterator[Register]:
-        """As ``loop``, but always emit a real loop, so that the counter is always a register."""
+        """Emit ``for i in range(start, stop, step):`` as a real loop, whose counter is always a register.
+
+        It yields the counter once, so the Python body emits the loop's body once. ``step`` is positive. If
+        the caller knows that there is at least one pass, ``may_be_empty=False`` leaves out the first test.
+        """
         first = self.integer(start)
         counter, body, done = Variable(first), self._new_name("loop"), self._new_name("done")
         enter = f"br {first < stop}, label %{body}, label %{done}" if may_be_empty else f"br label %{body}"

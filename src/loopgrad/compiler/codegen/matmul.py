@@ -112,6 +112,7 @@ class _Emitter:
         self.a_pitch = ROOM if code.a_column_major else code.tuning.panel_depth + ROOM
 
     def emit(self) -> str:
+        """Emit the loops over this task's blocks, which pack both factors and multiply them tile by tile."""
         f, code, dtype, tile = self.f, self.code, self.dtype, self.tile
         matrices = self._own_range(SharedAxis.STACK, self.stack, 1)
         first_row, stop_row = self._own_range(SharedAxis.HEIGHT, self.height, tile.rows)

@@ -104,7 +104,11 @@ class MatVecCode:
 
 
 def _add_neighbours(x: Register, y: Register) -> Register:
-    """Emit ``[x0 + x1, x2 + x3, ..., y0 + y1, y2 + y3, ...]``."""
+    """Emit ``[x0 + x1, x2 + x3, ..., y0 + y1, y2 + y3, ...]``.
+
+    Applied in a tree to as many vectors as there are lanes, it leaves the sum of each in one lane, which
+    finishes that many dot products at once.
+    """
     f = x.function
     even = f.emit(x.type, f"shufflevector {x}, {y}, {f.vector(range(0, 2 * x.lanes, 2), I32)}")
     odd = f.emit(x.type, f"shufflevector {x}, {y}, {f.vector(range(1, 2 * x.lanes, 2), I32)}")

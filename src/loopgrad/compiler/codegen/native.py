@@ -195,6 +195,7 @@ def _compile_queue(compiler: int) -> None:
 
 
 def _run_helper() -> None:
+    """The helper thread: compile what is queued, and then allow another helper to be started."""
     try:
         _compile_queue(HELPER)
     finally:

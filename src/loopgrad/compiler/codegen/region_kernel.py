@@ -147,7 +147,11 @@ def describe_region(body: Sequence[Compute | Write], stored: Collection[Value]) 
 
 
 def _reduces_only_inner_loop(write: Write, axes: list[int]) -> bool:
-    """Whether each entry of the target is visited by exactly one whole run of the innermost loop."""
+    """Whether each entry of the target is visited by exactly one whole run of the innermost loop.
+
+    Its total is then complete in a register and can simply be stored, so the target need not be cleared
+    first. ``axes`` are the loops, outermost first.
+    """
     strides = [write.target.strides[axis] for axis in axes]
     return not write.is_indexed and all(strides[:-1]) and not any(strides[-1:])
 
@@ -228,6 +232,10 @@ class _Emitter:
         self.accumulators: dict[int, Variable] = {}
 
     def _has_varying_index(self, store: Line) -> bool:
+        """Whether a store is a scatter whose index changes along the innermost loop.
+
+        Its lanes could then hit one address, and it cannot be summed in a register.
+        """
         return not self.varying.isdisjoint(store.args[1:])
 
     def _lanes_may_collide(self, line: Line) -> bool:
@@ -310,9 +318,11 @@ class _Emitter:
             self._store(i, args[0], j, mask)
 
     def _fail(self, i: int, mask: Register | None, bad: Register, value: Register | None) -> None:
+        """Emit code that records a failed check of line ``i``, in the ``bad`` lanes that hold real data."""
         report_failure(self.table, self.checks.index(i), bad if mask is None else bad & mask, value)
 
     def _store(self, i: int, value: Register, j: Int, mask: Register | None) -> None:
+        """Emit the store of line ``i`` at place ``j``. A reduction first combines it with what is there."""
         line, pointer = self.lines[i], self._pointer(i, j, value.lanes)
         if line.op and not line.overwrites:
             value = elementwise.accumulate(line.op, pointer.load(value.type, mask), value)

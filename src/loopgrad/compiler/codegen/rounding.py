@@ -50,6 +50,10 @@ def floor_divmod(a: Register, b: Register) -> tuple[Register, Register]:
 
 
 def _integer_divmod(a: Register, b: Register) -> tuple[Register, Register]:
+    """Emit NumPy's ``divmod`` of integers, from LLVM's division, which rounds towards 0 and not down.
+
+    As in NumPy, dividing by 0 gives 0 for both results.
+    """
     # Dividing by 0, or the lowest integer by -1, would stop the process. So those lanes divide by 1.
     by_minus_one = b.equals(-1) & (b < 0)
     divisor = (b.equals(0) | by_minus_one).select(1, b)
@@ -61,6 +65,7 @@ def _integer_divmod(a: Register, b: Register) -> tuple[Register, Register]:
 
 
 def _float_divmod(a: Register, b: Register) -> tuple[Register, Register]:
+    """Emit NumPy's ``divmod`` of floats: the exact remainder first, and the whole quotient from that."""
     r = _exact_remainder(abs(a).astype(F64), abs(b).astype(F64)).astype(a.dtype).intrinsic("copysign", a)
     q = (a - r) / b
     rounded_up = r.differs(0) & ((r < 0) ^ (b < 0))

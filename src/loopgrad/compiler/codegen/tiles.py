@@ -53,6 +53,11 @@ class TileCode:
         f.call_void(name, a, b, c, next_panel, depth)
 
     def _define(self, module: Module, name: str) -> None:
+        """Define the tile's LLVM function, whose parameters are (a, b, c, next panel, depth).
+
+        It sums the whole depth in registers and then stores the tile. With ``guard``, a tile that comes out
+        not finite is computed again the slow way.
+        """
         f = module.function(name, [POINTER] * 4 + [I64])
         _, _, c, _, given_depth = f.parameters
         tile, kind = self.tile, Type(self.dtype, self.tile.lanes)
@@ -104,6 +109,7 @@ class TileCode:
                     own[i, j].set(x.fma(w, own[i, j].get()))
 
     def _store(self, target: Register, value: Register) -> None:
+        """Emit the store of one vector of the tile. With a run-time depth it is added to what ``c`` holds."""
         target.store(value + target.load(value.type) if self.depth is None else value)
 
     def _recompute_guarded(self, f: Function) -> None:

@@ -82,6 +82,7 @@ def _copy_stride(value: Value) -> int:
 
 
 def _address(view: View, per_task: bool = False) -> Address:
+    """The table word for where a view starts. With ``per_task``, each task gets its own copy's address."""
     return Address(
         view.base, view.offset * view.base.dtype.itemsize, _copy_stride(view.base) if per_task else 0
     )
@@ -128,6 +129,10 @@ class CommandList:
                 self.commands.append(Command(unit, None, [_address(x) for x in unit.args + unit.targets]))
 
     def _add_repeat(self, unit: Repeat) -> None:
+        """Add a loop that the driver runs: its set-up, its body, and a jump back to the body's start.
+
+        A loop that stops also gets a jump over the body, for when it must not run even once.
+        """
         self._add_units(unit.before)
         skip = None if unit.starts is None else Jump(0, 2, unit.starts)  # taken if that is 0, and not if 1
         if skip:
@@ -199,6 +204,7 @@ class CommandList:
             self._add_region(unit, [Write(_flat(base, base.size), [copy], combine)])
 
     def _add_matmul(self, unit: MatMul) -> None:
+        """Add the call of a matrix product, whose tasks share whichever axis divides into most parts."""
         (a, b), (c,) = unit.args, unit.targets
         (stack, height, depth), width = a.shape, b.shape[2]
         code = MatMulCode.for_factors(a, b, unit.guard, self.tuning)
@@ -220,6 +226,7 @@ class CommandList:
         self.commands.append(Command(unit, matmul_function(code), words, tasks, cycles / tasks))
 
     def _add_matvec(self, unit: MatMul) -> None:
+        """Add the call of a vector times a matrix, whose tasks share the columns."""
         (a, b), (c,) = unit.args, unit.targets
         (_, depth, width), (_, down, across) = b.shape, b.strides
         assert 1 in (down, across)

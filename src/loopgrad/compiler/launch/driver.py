@@ -140,6 +140,7 @@ class _Emitter:
         )
 
     def emit(self) -> str:
+        """Emit the driver's loop over the plan, which follows jumps, runs kernels, or returns to Python."""
         f, plan = self.f, self.plan
         position, spent = Variable(f.parameters[1]), Variable(f.constant(0))
         with f.when(position.get().equals(0)):

@@ -211,7 +211,10 @@ class _NumPyOperation:
 
 
 def _takes_leading_axis(node: Node) -> bool:
-    """Whether the node's operation, given one more leading axis, runs the same for each entry of it."""
+    """Whether the node's operation, given one more leading axis, runs the same for each entry of it.
+
+    If so, a callback computes a whole block of rows in one NumPy call, and not row by row.
+    """
     if node.op.axes is None:
         return False
     stacked = made(node.op, *[placeholder((2, *x.shape), x.dtype) for x in node.args], **node.params)

@@ -80,7 +80,11 @@ class MatrixForm:
 
 
 def _aligned(view: View, own: str, labels: str, size: dict[str, int]) -> View:
-    """Transpose and broadcast a view whose axes are labelled ``own``, so that they are ``labels``."""
+    """Transpose and broadcast a view whose axes are labelled ``own``, so that they are ``labels``.
+
+    ``size`` gives each label's length. This puts an einsum's factors and result on the same loops: a label
+    that the view lacks gets the stride 0.
+    """
     stride = dict(zip(own, view.strides))
     return replace(
         view, shape=tuple(size[c] for c in labels), strides=tuple(stride.get(c, 0) for c in labels)
@@ -88,7 +92,10 @@ def _aligned(view: View, own: str, labels: str, size: dict[str, int]) -> View:
 
 
 def _may_overlap(a: numerics.Index, b: numerics.Index) -> bool:
-    """Whether two slices of an array may share an entry: on every axis, their extents meet."""
+    """Whether two slices of an array may share an entry: on every axis, their extents meet.
+
+    Pieces of a ``place`` that may overlap must be added into zeros, where others can simply be written.
+    """
 
     def meet(p: range, q: range) -> bool:
         return bool(p and q) and min(p[0], p[-1]) <= max(q[0], q[-1]) and min(q[0], q[-1]) <= max(p[0], p[-1])

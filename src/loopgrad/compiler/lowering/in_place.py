@@ -122,7 +122,10 @@ def _scatters_in(term: Node, view: View | None) -> list[tuple[Node, View]] | Non
 
 
 def _versions(graph: Graph, state: Node, chain: Chain) -> dict[Node, int]:
-    """Number the nodes that lie in the carry's memory, views included, by the changes made before them."""
+    """Number the nodes that lie in the carry's memory, views included, by the changes made before them.
+
+    The numbers tell which change would overwrite each node, and so must wait for that node's readers.
+    """
     versions = {node: number for number, node in enumerate([state, *chain])}
     for node in graph.nodes:
         if node.op.view and node.args[0] in versions:

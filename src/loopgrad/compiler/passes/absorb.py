@@ -95,6 +95,7 @@ def _axes_sized_by_loops(graph: Graph) -> set[Hashable]:
 
 
 def _scope_of(axes: LoopAxes) -> Scope:
+    """The scope that an array has as a kernel's operand, by which of the axes T and B it has."""
     if axes.step is None:
         return Scope.SHARED if axes.row is None else Scope.ROW
     return Scope.STEP if axes.row is None else Scope.BOTH
@@ -210,7 +211,11 @@ class _Fusion:
         return moves
 
     def _padding_matters(self, moves: Moves) -> set[Node]:
-        """Find the moved nodes whose padded steps count: sums, and those that are read outside the kernel."""
+        """Find the moved nodes whose padded steps count: sums, and those that are read outside the kernel.
+
+        The kernel skips those steps, so such a node may move only if it is proved to be 0 there. A reader
+        that skips the same padding does not count.
+        """
         matters: set[Node] = set()
         for node in reversed(moves):
             own = moves[node].result
@@ -222,7 +227,12 @@ class _Fusion:
         return matters
 
     def _skips_padding(self, user: Node, x: Node) -> bool:
-        """Whether ``user`` is a kernel with the same lengths, which reads no padded step of ``x``."""
+        """Whether ``user``, a node that reads ``x``, is sure never to read its padded steps.
+
+        That holds if it is another kernel with the same lengths, which takes ``x`` only step by step and row
+        by row. If all readers are such, this kernel may leave anything in the padding of ``x``: the work that
+        makes ``x`` can move into it, and no zeros need be written.
+        """
         if user.op is not KERNEL or not user.params["program"].sorts_rows:
             return False
         scopes = {scope for arg, scope in zip(user.args, user.params["program"].inputs) if arg is x}
@@ -275,6 +285,10 @@ class _KernelRewriter:
         self.inputs: dict[Node, _Input] = {}  # by the inner placeholder
 
     def rewrite(self) -> None:
+        """Rebuild the kernel with the moves inside it, and point the outer graph at its new outputs.
+
+        Inputs and outputs that are no longer used are dropped, but for the carries.
+        """
         program, kernel = self.program, self.kernel
         computed_inside: dict[Node, Node] = {}  # the old inputs whose producers move, with those producers
         for x, arg, scope in zip(program.graph.inputs, kernel.args, program.inputs):
@@ -355,7 +369,11 @@ class _KernelRewriter:
 
 
 def _substituted(outputs: list[Node], replacements: dict[Node, Node]) -> list[Node]:
-    """Return ``outputs`` with some of their ancestors replaced. Only what depends on those is copied."""
+    """Return ``outputs`` with some of their ancestors replaced. Only what depends on those is copied.
+
+    This splices producers into a step: each input that is now computed inside gives way to the node that
+    computes it.
+    """
     new = dict(replacements)
     for node in Graph([], outputs).nodes:
         if not new.keys().isdisjoint(node.args):
@@ -365,7 +383,11 @@ def _substituted(outputs: list[Node], replacements: dict[Node, Node]) -> list[No
 
 
 def _redirect(node: Node, item: Node, axes: LoopAxes) -> None:
-    """Turn ``node`` in place into a kernel's output, ``item``, which has ``axes`` first and may be wider."""
+    """Make the graph read a consumer's value from the kernel, now that the kernel computes it.
+
+    ``node`` is changed in place, so that its users need no update. ``item`` is the kernel's output. That has
+    the loop ``axes`` first and may be a total in float64, so it is cast and transposed back as needed.
+    """
     new = item
     if new.dtype != node.dtype:
         new = made(ops.CAST, new, dtype=node.dtype)

@@ -21,11 +21,15 @@ KEEP_ZERO = {ops.ADD, ops.SUBTRACT, ops.NEGATIVE, ops.CAST, ops.ABS, ops.TANH, o
 
 
 def same_lengths(a: Node, b: Node) -> bool:
-    """Whether two nodes are the same array of lengths, but for checks and reshapes."""
+    """Whether two nodes are the same array of lengths, but for checks and reshapes.
+
+    If so, they agree on which steps are padded, so one's zeros fall on the steps that the other skips.
+    """
     return _original(a) is _original(b)
 
 
 def _original(lengths: Node) -> Node:
+    """The node behind any checks and reshapes of ``lengths``, which change none of its numbers."""
     while lengths.op in (ops.CHECK, ops.RESHAPE):
         lengths = lengths.args[-1]
     return lengths

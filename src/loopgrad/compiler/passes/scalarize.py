@@ -75,6 +75,7 @@ def _can_split(node: Node) -> bool:
 
 
 def _is_stack(node: Node) -> bool:
+    """Whether the node builds an array from single numbers, as ``np.stack`` of scalars does."""
     return node.op is ops.PLACE and all(_size(piece) == 1 for piece in node.args)
 
 
@@ -144,6 +145,7 @@ class _Splitter:
         return self._whole[node]
 
     def _split(self, node: Node) -> np.ndarray:
+        """Compute a node entry by entry, as an object array with a scalar node for each entry."""
         op, args = node.op, [self.entries(arg) for arg in node.args]
         if op in _VIEWS:  # the operation itself says where each entry goes
             places = op.run(np.arange(args[0].size).reshape(args[0].shape), **node.params)
@@ -166,6 +168,7 @@ class _Splitter:
         )
 
     def _add(self, a: Node, b: Node) -> Node:
+        """The node for ``a + b``. A zero that only fills a gap of a ``place`` costs no addition."""
         if a in self._gaps or b in self._gaps:
             return b if a in self._gaps else a
         return made(ops.ADD, a, b)

@@ -131,7 +131,11 @@ class Builder:
         return None
 
     def _einsum_as_scaling(self, args: tuple[Node, ...], params: Params) -> Node | None:
-        """Write an einsum of one number and an array as an elementwise product."""
+        """Write an einsum of one number and an array as an elementwise product, which can be fused.
+
+        An operand in ``guard`` is a cotangent whose zeros must cancel infinity and NaN, so it becomes the
+        first factor of a ``SCALE``. None if both are guarded.
+        """
         guard = params.get("guard", ())
         if len(guard) == 2:  # `scale` guards only its first factor
             return None
@@ -148,6 +152,7 @@ class Builder:
         return self.make(ops.MULTIPLY, factors[number], factors[array])
 
     def _concatenate_as_place(self, parts: tuple[Node, ...], axis: int) -> Node:
+        """Write a concatenation as a ``PLACE`` of its parts, so that lowering needs only the one form."""
         shape = made(ops.CONCATENATE, *parts, axis=axis).shape
         start, indices = 0, []
         for part in parts:

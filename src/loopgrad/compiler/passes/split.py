@@ -91,6 +91,7 @@ def split(loop: Loop) -> SplitLoop:
 
 
 def _phase_of(node: Node, rows: Rows) -> Phase:
+    """Which of the three loops computes a node: that of the rows, or the one before or after it."""
     if node in rows.axis or node in rows.sums:
         return Phase.ROWS
     return Phase.AFTER_ROWS if node in rows.after else Phase.BEFORE_ROWS
@@ -143,6 +144,7 @@ class _PieceBuilder:
         self.rebuilt = {x: self._input(Connection(x, Scope.STATE, self.rows.axis.get(x))) for x in states}
 
     def build(self, outputs: list[Connection]) -> Piece:
+        """Make the step program that computes these outputs for one row, with the inputs that it needs."""
         loop = self.loop
         foreign = [node for node in (*loop.flat.inputs, *loop.flat.nodes) if node not in self.own]
         for node in ancestors([output.node for output in outputs], [*foreign, *self.rebuilt]):
@@ -183,6 +185,7 @@ class _PieceBuilder:
         return self._input(Connection(node, Scope.SHARED if axis is None else Scope.ROW, axis))
 
     def _without_batch_axis(self, node: Node) -> Node:
+        """Rebuild a node of this phase as the same operation on one row."""
         rows = self.rows
         axes = [rows.axis.get(arg, rows.used_as.get((node, i))) for i, arg in enumerate(node.args)]
         args = [self._for_one_row(arg, axis) for arg, axis in zip(node.args, axes)]

@@ -107,6 +107,7 @@ def _needs_serial_loop(instruction: Compute | Write) -> bool:
 
 
 def _is_long_gather(instruction: Compute | Write) -> bool:
+    """Whether it is a look-up of so many entries that it should not share a loop with one that it needs."""
     is_gather = isinstance(instruction, Compute) and instruction.is_indexed
     return is_gather and math.prod(instruction.target.shape) >= LONG_LOOP
 
@@ -138,7 +139,10 @@ class Fuser:
             self._reads.setdefault(arg.base, []).append((position, None if is_gather else arg))
 
     def _gathers_before(self, instruction: Instruction) -> list[Statement]:
-        """The producers of an instruction's arguments that are gathers, or follow from one in their nest."""
+        """The producers of an instruction's arguments that are gathers, or follow from one in their nest.
+
+        A long gather goes in a later loop than these, so that the CPU can overlap the loads of many entries.
+        """
         return [x for arg in instruction.args for x in arg.base.producers if x in self._after_gather]
 
     def _earliest_position(self, instruction: Compute | Write) -> int:

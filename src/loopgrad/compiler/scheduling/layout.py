@@ -42,6 +42,7 @@ class _Use(NamedTuple):
 
 
 def _uses(schedule: Schedule) -> dict[Value, set[_Use]]:
+    """List where each value is read and written, from which its place in registers or memory follows."""
     uses: dict[Value, set[_Use]] = {}
     for number, stage in enumerate(schedule.stages):
         for hoisted, parts in ((True, stage.hoisted), (False, stage.stepped)):

@@ -50,7 +50,10 @@ def make_schedule(program: StepProgram, lowered: LoweredStep, tuning: Tuning) ->
 
 
 def _widen_tile_of_one_row(instruction: Instruction, tuning: Tuning) -> None:
-    """If a stepped instruction of a one-row loop is a vector times a matrix, give it the tile for that."""
+    """In a loop with no batch axis, give a vector times a matrix a register tile of one wide row.
+
+    The usual tile has several rows, which only a batch or a hoisted chunk of steps can fill.
+    """
     if isinstance(instruction, Product) and instruction.target.shape[0] == 1:
         instruction.tile = tuning.tile(
             instruction.target.shape[1], instruction.target.base.dtype, one_row=True

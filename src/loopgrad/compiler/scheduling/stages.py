@@ -87,7 +87,11 @@ def assign_stages(
 
 
 def _scalar_work_to_hoist(instructions: list[Instruction], needs: Edges, users: Edges) -> set[Statement]:
-    """For a one-row loop: return all that is outside the recurrence, if enough is scalar, or nothing."""
+    """For a one-row loop: return all that is outside the recurrence, if enough is scalar, or nothing.
+
+    Such a loop has no batch to fill its vectors, but hoisted scalar work can fill them with steps. ``needs``
+    and ``users`` are the edges between the instructions, in each direction.
+    """
     in_state = (Scratch.STATE, Scratch.VERSION)
     state_writes: Sequence[Statement] = [x for x in instructions if x.target.base.memory_space in in_state]
     recurrence = reachable(state_writes, users) & reachable(state_writes, needs)
