@@ -1,6 +1,9 @@
+import ctypes
 import os
+import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -10,7 +13,7 @@ import loopgrad as lg
 jax = pytest.importorskip("jax")
 import jax.numpy as jnp  # noqa: E402
 
-from loopgrad.jax import wrap  # noqa: E402
+from loopgrad.jax import abi, wrap  # noqa: E402
 
 
 def model(xp, scan):
@@ -120,7 +123,6 @@ for n in (300, 1000):
 @pytest.mark.slow
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs sched_setaffinity")
 def test_large_arrays_on_one_core_do_not_deadlock():
-    """Old versions of JAX copied a callback's large arguments on the one thread that ran the callback."""
     subprocess.run([sys.executable, "-c", ON_ONE_CORE], check=True, timeout=300)
 
 
@@ -144,3 +146,53 @@ def test_a_gradient_is_that_of_its_call():
 def test_what_cannot_be_done_is_refused_by_name(misuse, words):
     with pytest.raises(TypeError, match=words):
         misuse(wrap(np.sum))
+
+
+def test_a_call_from_xla_runs_no_python():
+    f = jax.jit(gradient(OURS))
+    args = {"w": draw(3, 3), "v": draw(3)}, draw(5, 4, 3)
+    text = f.lower(*args).as_text()
+    assert text.count("custom_call @loopgrad_") == 2 and "callback" not in text
+
+
+def test_a_failed_check_is_an_error_and_the_next_call_works():
+    f = jax.jit(wrap(lambda table, i: table[i] * 2))
+    with pytest.raises(Exception, match="IndexError: index 7"):
+        f(jnp.arange(3.0), jnp.array([7])).block_until_ready()
+    assert f(jnp.arange(3.0), jnp.array([2])).tolist() == [4]
+
+
+def test_an_operation_without_machine_code_runs_in_numpy():
+    x = draw(5).astype(jnp.float16)
+    close(jax.jit(wrap(lambda x, y: (x + x).astype(np.float32) * y))(x, draw(5)), (x + x) * draw(5))
+
+
+def test_calls_at_the_same_time_share_the_threads():
+    f, before = jax.jit(wrap(lambda x: np.tanh(x).sum(0))), lg.get_threads()
+    xs = [draw(2000, 300) + i for i in range(4)]
+    lg.set_threads(3)
+    try:
+        alone = [np.asarray(f(x)) for x in xs]
+    finally:
+        lg.set_threads(before)
+    close(jnp.asarray(alone[1]), jnp.tanh(xs[1]).sum(0))
+    with ThreadPoolExecutor(4) as pool:
+        np.testing.assert_array_equal(list(pool.map(lambda x: np.asarray(f(x)), xs * 10)), alone * 10)
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
+def test_the_structures_are_those_of_jaxlibs_header():
+    claims = [
+        f"XLA_FFI_API_MAJOR == {abi.MAJOR_VERSION} && XLA_FFI_API_MINOR >= {abi.MINOR_VERSION}",
+        f"XLA_FFI_Extension_Metadata == {abi.METADATA_EXTENSION}",
+        f"XLA_FFI_Error_Code_FAILED_PRECONDITION == {abi.FAILED_PRECONDITION}",
+    ]
+    for structure in ctypes.Structure.__subclasses__():
+        if structure.__module__ == abi.__name__:
+            for name, _ in structure._fields_:
+                offset = getattr(structure, name).offset
+                claims.append(f"offsetof(XLA_FFI_{structure.__name__}, {name}) == {offset}")
+    assert len(claims) > 40
+    source = '#include "xla/ffi/api/c_api.h"\n' + "".join(f'static_assert({x}, "");\n' for x in claims)
+    command = ["cc", "-fsyntax-only", "-include", "assert.h", "-I", jax.ffi.include_dir(), "-x", "c", "-"]
+    subprocess.run(command, input=source, text=True, check=True, timeout=60)

@@ -1,33 +1,28 @@
-"""loopgrad inside JAX. It needs the ``jax`` extra, and ``import loopgrad`` does not import it.
+"""``wrap``: a function written for loopgrad, as one differentiable operation of JAX's.
 
-Importing this module also registers every layer as a JAX pytree, so that Optax can update it.
+``jitted.staging`` traces the function on stand-ins for JAX's arrays, and gives a ``Closed`` program: flat
+arrays in, flat arrays out, one native call. Two levels then show that program to JAX: ``_run_with_vjp`` gives
+it a derivative, and ``_run`` makes it a call from XLA (``native_call.py``) that can be batched.
+
+This module also registers every layer as a JAX pytree.
 """
-
-# How a call works. `jitted.staging` traces the function on stand-ins for JAX's arrays, and gives a `Closed`
-# program: flat arrays in, flat arrays out, one native call. Three levels then show that program to JAX:
-# `_run_with_vjp` gives it a derivative, `_run` makes it a callback that can be batched, and `_run_on_host`
-# is that callback.
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
+import jax
 import numpy as np
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
 
 from loopgrad.graph.core import Node
+from loopgrad.jax.native_call import buffer_type, jax_has, native_call
 from loopgrad.jitted.closed import Closed
 from loopgrad.jitted.function import static_arguments
 from loopgrad.jitted.staging import Staging
 from loopgrad.nn.layer import Layer, flatten_layer, unflatten_layer
 from loopgrad.pytree import PyTree
-from loopgrad.runtime.extras import require
-
-if TYPE_CHECKING:
-    import jax
-else:
-    jax = require("jax", "jax")
-
-__all__ = ["wrap"]
 
 Operand = jax.Array | np.ndarray
 """What JAX takes as an array. A ``jax.Array`` may be one of its tracers."""
@@ -75,7 +70,7 @@ class Wrapped(Staging):
         staged, leaves = self.stage(args, kwargs, _stand_in)
         program = staged.function.cast(tuple(_jax_dtype(y.dtype) for y in staged.function.outputs))
         operands = [
-            jax.numpy.asarray(leaf) if _jax_has(node.dtype) else _encode(np.array(leaf, node.dtype))
+            jax.numpy.asarray(leaf) if jax_has(node.dtype) else _encode(np.array(leaf, node.dtype))
             for leaf, node in zip(leaves, program.inputs)
         ]
         return staged.nested(_run_with_vjp(program, operands), jax.numpy.asarray)
@@ -101,27 +96,12 @@ def _jax_dtype(dtype: np.dtype) -> np.dtype:
     return np.dtype(jax.dtypes.canonicalize_dtype(dtype))
 
 
-def _jax_has(dtype: np.dtype) -> bool:
-    """Whether JAX can hold this type as it is. Unless its x64 mode is on, it has no 64-bit types."""
-    return _jax_dtype(dtype) == dtype
-
-
 def _encode(x: np.ndarray) -> np.ndarray:
     """The array itself if JAX has its type, and otherwise its bits, along a new last axis of uint32.
 
     Without x64, JAX would round a 64-bit residual to 32 bits. As raw words it passes through unchanged.
     """
-    return x if _jax_has(x.dtype) else x[..., None].view(np.uint32)
-
-
-def _encoded_type(node: Node) -> jax.ShapeDtypeStruct:
-    """The shape and type in which JAX holds this node's value, which a callback must declare in advance.
-
-    A 64-bit type that JAX lacks travels as uint32 words, along a new last axis.
-    """
-    if _jax_has(node.dtype):
-        return jax.ShapeDtypeStruct(node.shape, node.dtype)
-    return jax.ShapeDtypeStruct((*node.shape, node.dtype.itemsize // 4), np.uint32)
+    return x if jax_has(x.dtype) else x[..., None].view(np.uint32)
 
 
 def _decode(x: Operand, node: Node) -> np.ndarray:
@@ -129,11 +109,11 @@ def _decode(x: Operand, node: Node) -> np.ndarray:
 
     Without x64, values of 64 bits pass through JAX as raw words; see ``_encode``.
     """
-    return np.asarray(x) if _jax_has(node.dtype) else np.ascontiguousarray(x).view(node.dtype)[..., 0]
+    return np.asarray(x) if jax_has(node.dtype) else np.ascontiguousarray(x).view(node.dtype)[..., 0]
 
 
 def _run_on_host(program: Closed, *args: Operand) -> list[np.ndarray]:
-    """Runs the compiled program on arrays that have values, directly or as JAX's callback.
+    """Runs the compiled program on arrays that have values, without XLA.
 
     Types that JAX lacks, such as float64 without x64, come in and go out as raw 32-bit words.
     """
@@ -141,26 +121,53 @@ def _run_on_host(program: Closed, *args: Operand) -> list[np.ndarray]:
 
 
 def _any_traced(args: Sequence[Operand]) -> bool:
-    """Whether JAX is tracing any argument. If not, the program can be run at once, with no callback."""
+    """Whether JAX is tracing any argument. If not, the program can be run at once, without XLA."""
     return any(isinstance(x, jax.core.Tracer) for x in args)
+
+
+def _constants(program: Closed) -> list[np.ndarray]:
+    """The values that a program closed over, in the shapes of its first inputs."""
+    return [x.reshape(node.shape) for x, node in zip(program.constants, program.graph.inputs)]
+
+
+# A primitive, so that a program is compiled only if XLA is to run it. JAX also traces calls that it then
+# replaces, such as the unbatched one under vmap.
+_CALL = Primitive("loopgrad_call")
+_CALL.multiple_results = True
+
+
+@_CALL.def_abstract_eval
+def _result_types(*args: object, program: Closed) -> list[jax.core.ShapedArray]:
+    return [jax.core.ShapedArray(x.shape, x.dtype) for x in map(buffer_type, program.outputs)]
+
+
+@_CALL.def_impl
+def _call_eagerly(*args: jax.Array, program: Closed) -> list[jax.Array]:
+    return jax.device_put(_run_on_host(program, *args[len(program.constants) :]))
+
+
+def _call_from_xla(*args: jax.Array, program: Closed) -> list[jax.Array]:
+    return native_call(program.graph)(*args)
+
+
+mlir.register_lowering(_CALL, mlir.lower_fun(_call_from_xla, multiple_results=True), platform="cpu")
 
 
 def _run(program: Closed, args: Sequence[Operand]) -> list[jax.Array]:
     """Calls a program in a way that ``jax.jit`` and ``jax.vmap`` can follow. Its derivative is zero."""
     if not _any_traced(args):
         return jax.device_put(_run_on_host(program, *args))
-    result_types = [_encoded_type(y) for y in program.outputs]
 
     @jax.custom_batching.custom_vmap
-    def callback(*args: jax.Array) -> list[jax.Array]:
-        return jax.pure_callback(partial(_run_on_host, program), result_types, *args)
+    def call(*args: jax.Array) -> list[jax.Array]:
+        return list(_CALL.bind(*map(_encode, _constants(program)), *args, program=program))
 
-    @callback.def_vmap
+    @call.def_vmap
     def batched(size: int, is_mapped: Sequence[bool], *args: jax.Array) -> tuple[list[jax.Array], list[bool]]:
         """One call of the program under ``lg.vmap``, whose results all have the new axis."""
-        return _run(program.vmap(tuple(is_mapped), size), args), [True] * len(result_types)
+        return _run(program.vmap(tuple(is_mapped), size), args), [True] * len(program.outputs)
 
-    return callback(*jax.lax.stop_gradient(list(args)))
+    return call(*jax.lax.stop_gradient(list(args)))
 
 
 def _run_with_vjp(

@@ -1,0 +1,19 @@
+"""Translates a jaxpr into our graph, keeping JAX's meaning.
+
+``translate`` evaluates a jaxpr on traced values, one equation at a time, so whatever trace is open records
+it. Each primitive that we know has a rule, written in NumPy calls:
+
+- ``rules``: the table of rules, which is an allow-list, and the evaluator;
+- ``arithmetic``: elementwise operations, casts, reductions and products;
+- ``layout``: reshapes, slices and joins;
+- ``indexing``: gathers, scatters and sorts;
+- ``linalg``: factorizations and solves;
+- ``keys``: random bits;
+- ``control``: calls, conditionals and scans, with ``totals`` for their accumulating carries.
+
+No rule makes a graph that can raise an error when it runs, since no JAX program does.
+"""
+
+from loopgrad.jax.translation import arithmetic, control, indexing, keys, layout, linalg
+
+__all__ = ["arithmetic", "control", "indexing", "keys", "layout", "linalg"]  # importing them fills the table

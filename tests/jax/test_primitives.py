@@ -1,0 +1,204 @@
+"""Each primitive's translation, inside a compiled scan, against XLA on edge values."""
+
+import itertools
+from functools import partial
+
+import numpy as np
+import pytest
+
+jax = pytest.importorskip("jax")
+import jax.numpy as jnp  # noqa: E402
+from jax import lax  # noqa: E402
+
+import loopgrad.jax  # noqa: E402
+
+pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")  # so every scan here is ours
+
+FLOATS = np.array(
+    [0, -0.0, 0.5, -0.5, 1, -1, 2.5, -3, 0.49999997, 30, -1e10, 3e9, np.inf, -np.inf, np.nan], "f4"
+)
+INTEGERS = np.array([0, 1, -1, 2, -2, 7, -7, 31, 32, 33, 2**31 - 1, -(2**31)], "i4")
+STARTS = np.array([0, 1, 2, 3, 4, -1, -9, 2**31 - 1], "i4")
+
+
+def pairs(values):
+    return tuple(np.array(list(itertools.product(values, repeat=2))).T)
+
+
+def draw(*shape):
+    return np.random.default_rng(shape).normal(size=shape).astype("f4")
+
+
+def spoiled(x):
+    """Examples with ties, infinities and NaN in some."""
+    x = x.copy()
+    flat = x.reshape(len(x), -1)
+    flat[0], flat[1, 1], flat[2, 2], flat[3, :2], flat[4, 1:3] = 1, np.nan, np.inf, -np.inf, np.nan
+    return x
+
+
+def named(names):
+    return {name: getattr(lax, name) for name in names.split()}
+
+
+def cast_to(*dtypes):
+    return {f"to {dtype}": partial(lax.convert_element_type, new_dtype=dtype) for dtype in dtypes}
+
+
+def in_each_mode(name, f):
+    return {f"{name} {mode}": partial(f, mode) for mode in ("clip", "fill", "promise_in_bounds")}
+
+
+def triangular_solves():
+    options = ("left_side", "lower", "transpose_a", "unit_diagonal")
+    for flags in itertools.product([False, True], repeat=4):
+        yield f"solve {flags}", partial(lax.linalg.triangular_solve, **dict(zip(options, flags)))
+
+
+def window_gather(mode, x, i, j):
+    numbers = lax.GatherDimensionNumbers(
+        offset_dims=(0, 2), collapsed_slice_dims=(1,), start_index_map=(2, 0)
+    )
+    return lax.gather(x, jnp.array([[i, j], [j, 1], [0, 0]]), numbers, (2, 1, 2), mode=mode)
+
+
+SQUARE = draw(6, 3, 3)
+POSITIVE = SQUARE @ SQUARE.transpose(0, 2, 1) + np.eye(3, dtype="f4")
+NOT_POSITIVE = np.array([-np.eye(3), np.ones((3, 3)), np.diag([1, 1, 0]), np.diag([1, 1, -1])], "f4")
+INDEXED = (draw(64, 3, 4, 3), *pairs(STARTS))
+COMPARISONS = "eq ne lt le gt ge max min add sub mul div rem"
+
+# For each family, the arguments with a first axis of examples, and the functions of one example.
+FAMILIES = {
+    "functions of a float": (
+        (FLOATS,),
+        named(
+            "neg abs sign floor ceil round exp exp2 expm1 log log1p sqrt rsqrt cbrt logistic tanh is_finite"
+        )
+        | named("asin acos atan sinh cosh asinh acosh atanh square")
+        | cast_to("int32", "uint32", "int8", "uint8", "bool")
+        | {f"power {n}": partial(lax.integer_pow, y=n) for n in (-3, -1, 0, 1, 2, 5)}
+        | {"rint": jnp.round, "relu": jax.nn.relu, "softplus": jax.nn.softplus},
+    ),
+    "special functions": (
+        (np.delete(FLOATS, [10, 11]),),
+        named("sin cos tan erf erfc erf_inv lgamma digamma"),
+    ),
+    "two floats": (
+        pairs(FLOATS),
+        named(f"{COMPARISONS} pow atan2") | {"clamp": lambda a, b: lax.clamp(a, b, 1.0)},
+    ),
+    **{
+        f"two of {dtype}": (
+            pairs(INTEGERS.astype(dtype)),
+            named(f"{COMPARISONS} bitwise_and bitwise_or bitwise_xor")
+            | named("shift_left shift_right_logical shift_right_arithmetic")
+            | {"floor": jnp.floor_divide, "signs": lambda a, b: (-a, ~a, jnp.abs(a), lax.sign(b), a**3)}
+            | {"casts": lambda a, b: [a.astype(x) for x in ("f4", "i1", "u4", "?")]},
+        )
+        for dtype in ("int32", "uint32", "int8")
+    },
+    "complex": (
+        tuple(draw(2, 5, 3) + 1j * draw(2, 5, 3, 1)[..., 0]),
+        named("add sub mul div eq dot")
+        | {"parts": lambda a, b: (jnp.exp(a).real, b.imag, jnp.conj(a), abs(a), a**2, a.sum(), a * b.real)},
+    ),
+    "reductions": (
+        (spoiled(draw(6, 3, 4)),),
+        {f.__name__: partial(f, axis=1) for f in (jnp.sum, jnp.prod, jnp.max, jnp.argmax, jnp.argmin)}
+        | {
+            f"{name} {back}": partial(f, axis=1, reverse=back)
+            for name, f in named("cumsum cummax").items()
+            for back in (False, True)
+        }
+        | {"others": lambda x: (x.min(), (x > 0).any(0), (x > 0).all(1), (x > 0).sum(), jnp.cumprod(x, 0))}
+        | {"sort": lambda x: (jnp.sort(x), jnp.argsort(x, 0)), "softmax": jax.nn.log_softmax},
+    ),
+    "layout and products": (
+        (draw(3, 2, 3, 4),),
+        {
+            "reshape": lambda x: lax.reshape(x, (4, 6), (2, 0, 1)),
+            "slice": lambda x: (
+                x[1, ::2, 1:],
+                x[:, ::-1],
+                x[:, :0],
+                lax.slice(x, (0, 0, 1), (2, 3, 4), (1, 2, 2)),
+            ),
+            "join": lambda x: (jnp.stack([x, -x], 1), jnp.concatenate([x, x[:1]]), jnp.tile(x, (1, 2, 1))),
+            "split": lambda x: (jnp.split(x, [1], 2), jnp.unstack(x, axis=1)),
+            "pad": lambda x: [lax.pad(x, v, [(1, 0, 1), (-1, 2, 0), (2, -3, 2)]) for v in (0.0, x[0, 0, 0])],
+            "broadcast": lambda x: lax.broadcast_in_dim(x[:, :1], (2, 5, 3, 4), (0, 2, 3)) + jnp.arange(4.0),
+            "products": lambda x: (
+                jnp.einsum("abc,adc->dab", x, x),
+                jnp.outer(x[0, 0], x[1, 1]),
+                x[0] @ x[1, 0],
+            ),
+            "integers": lambda x: x[0].astype("i4") @ x[1].astype("i4").T,
+            "switch": lambda x: lax.switch(x.argmax() % 5 - 1, [jnp.sin, jnp.cos, jnp.negative], x),
+            "inner scan": lambda x: lax.scan(lambda h, row: (h / 2 + row, h), x[0], x, reverse=True),
+        },
+    ),
+    "reading at indices": (
+        INDEXED,
+        in_each_mode("get", lambda mode, x, i, j: x.at[jnp.array([i, j]), :, j].get(mode=mode))
+        | in_each_mode("windows", window_gather)
+        | {
+            "dynamic slice": lambda x, i, j: lax.dynamic_slice(x, (i, j, i), (2, 2, 3)),
+            "along": lambda x, i, j: jnp.take_along_axis(x, jnp.full((3, 2, 3), i).at[0].set(j), 1),
+            "batched": lambda x, i, j: jax.vmap(lambda a, k: a[k], (2, 0))(x, jnp.array([i, j, 1])),
+        },
+    ),
+    "writing at indices": (
+        INDEXED,
+        in_each_mode("add", lambda mode, x, i, j: x.at[jnp.array([i, j]), 1:3].add(x[0, 0], mode=mode))
+        | in_each_mode("set", lambda mode, x, i, j: x.at[i, :, j].set(x[0, :, 0], mode=mode))
+        | {
+            "dynamic update": lambda x, i, j: lax.dynamic_update_slice(x, -x[:2, :2], (i, j, i)),
+            "batched": lambda x, i, j: jax.vmap(lambda a, k: a.at[k].set(0), (2, 0))(x, jnp.array([i, j, 1])),
+            "gradient": lambda x, i, j: jax.grad(lambda x: jnp.sum(window_gather("fill", x, i, j) * 2))(x),
+        },
+    ),
+    "cholesky": ((np.concatenate([POSITIVE, NOT_POSITIVE]),), {"cholesky": jnp.linalg.cholesky}),
+    "triangles": ((POSITIVE + SQUARE, SQUARE), dict(triangular_solves())),
+    "lu": (
+        (np.concatenate([SQUARE, NOT_POSITIVE]),),
+        {"lu": lax.linalg.lu, "wide": lambda a: lax.linalg.lu(jnp.stack([a[:2], a[1:]]))}
+        | {"slogdet": lambda a: tuple(jnp.linalg.slogdet(a))},
+    ),
+    "solve": ((SQUARE,), {"gradient": jax.grad(lambda a: jnp.linalg.solve(a, a[0] ** 2).sum())}),
+    "keys": (
+        (jax.random.split(jax.random.key(3), 3),),
+        {
+            "split": lambda key: jax.random.split(key, (2, 2))[1],
+            "fold in": lambda key: jax.random.fold_in(jax.random.key_data(key), 2**32 - 1),
+            "bits": lambda key: (jax.random.bits(key, (2, 3)), jax.random.bits(key, (), "uint8")),
+            "draws": lambda key: (jax.random.uniform(key, (3,)), jax.random.normal(key, (3,))),
+        },
+    ),
+}
+
+
+def plain(x):
+    return np.asarray(jax.random.key_data(x) if jnp.issubdtype(x.dtype, jax.dtypes.prng_key) else x)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_translation_gives_what_xla_gives(family):
+    args, functions = FAMILIES[family]
+
+    def on_each(*args):
+        return lax.map(lambda example: {name: f(*example) for name, f in functions.items()}, args)
+
+    ours, theirs = loopgrad.jax.jit(on_each)(*args), jax.jit(on_each)(*args)
+    wrong = []
+    for name in functions:
+        for a, b in zip(jax.tree.leaves(ours[name]), jax.tree.leaves(theirs[name]), strict=True):
+            assert (a.shape, a.dtype) == (b.shape, b.dtype), name
+            a, b = plain(a), plain(b)
+            same = np.isclose(a, b, rtol=2e-5, atol=2e-6, equal_nan=True) if a.dtype.kind in "fc" else a == b
+            if not same.all():
+                wrong.append(
+                    f"{name} at {np.argwhere(~same)[:6].tolist()}: {a[~same][:6]}, not {b[~same][:6]}"
+                )
+    assert not wrong, "\n".join(wrong)
