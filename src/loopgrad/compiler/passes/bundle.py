@@ -76,6 +76,7 @@ def _size(node: Node) -> int:
 
 
 def _per_row_nodes(program: StepProgram) -> set[Node]:
+    """The nodes that depend on an input with rows, and so get the bundle's new last axis."""
     found = {x for x, scope in zip(program.graph.inputs, program.inputs) if scope.by_row}
     for node in program.graph.nodes:
         if found.intersection(node.args):
@@ -110,6 +111,7 @@ class _Bundler:
         return made(ops.RESHAPE, total, shape=node.shape)
 
     def rebuild(self, node: Node) -> Node:
+        """The node for a whole bundle, from the rebuilt arguments. The ids of a look-up stay shared."""
         op, params = node.op, dict(node.params)
         if op is CONSTANT:
             return node
@@ -134,6 +136,11 @@ class _Bundler:
         return made(op, *args, **params)
 
     def _einsum(self, node: Node, keeps_rows: bool) -> Node:
+        """Rebuild a product with one more label, for the rows, on each factor that has them.
+
+        With ``keeps_rows`` the result has that label too. Without it the product sums over the rows, as a
+        total does.
+        """
         *factors, result = labels(node.params["spec"])
         row = next(c for c in ascii_letters if c not in node.params["spec"])
         left, right = (own + row if x in self.per_row else own for own, x in zip(factors, node.args))
