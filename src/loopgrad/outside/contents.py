@@ -1,7 +1,7 @@
 """The looks that cover all that a built-in object holds, apart from its named attributes.
 
 When an object escapes, compiled code may get it and read it whole: ``sum(items)`` reads every entry of a
-list, and ``np.exp(table)`` every number of an array. ``reach`` takes these looks to account for that.
+list, and ``np.exp(table)`` every number of an array. ``objects`` takes these looks to account for that.
 
 A *look* is an expression that can be evaluated again later, in which ``{0}`` is the object and ``{1}`` a key.
 An object *escapes* when the traced code may do anything with it. An *atom* is an immutable value.
