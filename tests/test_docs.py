@@ -38,6 +38,7 @@ def run_examples(text, name):
     return namespace
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("page", PAGES)
 def test_the_examples_on_a_page_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

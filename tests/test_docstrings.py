@@ -12,6 +12,7 @@ from tests.test_imports import FILES
 WITH_EXAMPLES = sorted(name for name, path in FILES.items() if ">>> " in path.read_text("utf-8"))
 
 
+@pytest.mark.quick_cases(6)
 @pytest.mark.parametrize("name", WITH_EXAMPLES)
 def test_the_examples_in_a_module_run(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

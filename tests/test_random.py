@@ -153,6 +153,7 @@ def test_each_number_of_64_bits_folds_into_a_key_of_its_own(way):
     assert len(set(map(tuple, keys))) == len(numbers)
 
 
+@pytest.mark.quick_cases(1)
 @WAYS
 def test_probabilities_and_logits_that_mean_nothing_are_refused(way):
     for logits in ([0, np.nan, 1], [-np.inf] * 3):

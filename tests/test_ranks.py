@@ -35,6 +35,7 @@ def assert_same_model(a, b):
     np.testing.assert_allclose(first, second, atol=5e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("ranks", "flags"), [(2, ""), (3, "--batch 2 --window 256")])
 def test_any_number_of_ranks_gives_the_same_text_model(command, ranks, flags):
     alone = command(f"{TRAIN} {flags} --json --out one").json
@@ -46,6 +47,7 @@ def test_any_number_of_ranks_gives_the_same_text_model(command, ranks, flags):
     assert_same_model("one", "in.safetensors")
 
 
+@pytest.mark.slow
 def test_any_number_of_ranks_gives_the_same_model_for_the_other_recurrent_tasks(command, text):
     rng = np.random.default_rng(0)
     wave = np.sin(np.arange(200) / 3) + rng.normal(0, 0.1, 200)
@@ -78,12 +80,14 @@ def test_any_number_of_ranks_gives_the_same_model_for_the_other_recurrent_tasks(
             assert_same_model(f"{kind}1", f"{kind}{ranks}")
 
 
+@pytest.mark.slow
 def test_a_mistake_that_all_ranks_meet_is_said_once():
     result = loopgrad(2, "train text absent.txt")
     assert result.returncode == 1 and result.stderr.count("Error") == 1
     assert result.stderr.endswith("Error: absent.txt: No such file or directory\n")
 
 
+@pytest.mark.slow
 def test_a_rank_that_fails_ends_the_job_and_leaves_a_model_that_resumes(command):
     source = (EXAMPLES / "own_cell.py").read_text()
     trap = (
@@ -106,6 +110,7 @@ def test_a_rank_that_fails_ends_the_job_and_leaves_a_model_that_resumes(command)
     assert json.loads(resumed.stdout)["value"] == pytest.approx(whole["value"], rel=1e-4)
 
 
+@pytest.mark.slow
 def test_own_loop_with_unequal_lengths_and_an_uneven_batch():
     one, three = (
         [float(line.split()[-1]) for line in job(ranks, EXAMPLES / "data_parallel.py").stdout.splitlines()]
@@ -135,6 +140,7 @@ with lg.parallel.connect() as world:
     )
 
 
+@pytest.mark.slow
 def test_ensemble_over_seeds():
     result = job(3, "-m", "mpi4py.futures", EXAMPLES / "ensemble.py")
     *members, ensemble = (float(line.split()[-1]) for line in result.stdout.splitlines())

@@ -43,6 +43,7 @@ OUTPUTS = {
 }
 
 
+@pytest.mark.quick_cases(5)
 @MODES
 @pytest.mark.parametrize("H", [3, 4], ids=["H is not B", "H is B"])
 @pytest.mark.parametrize("trained", [False, True], ids=["frozen", "trained"])

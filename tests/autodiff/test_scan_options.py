@@ -55,6 +55,7 @@ def outcome(p, ids, **options):
     return results_and_gradients(lambda p: run(p, ids, **options), p)
 
 
+@pytest.mark.quick_cases(16)
 @MODES
 @pytest.mark.parametrize("memory", [None, 2000])
 @pytest.mark.parametrize("truncate", [None, 1, 3, 7])
@@ -75,6 +76,7 @@ def test_lengths_and_reverse_against_finite_differences():
     assert_slopes(lambda p: score(run(p, ids, compiled=False, lengths=LENGTHS, reverse=True)), p, gradients)
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(
     "options",
     [
@@ -194,6 +196,7 @@ def test_recomputation_gives_the_same_gradients(memory, options):
     assert_same(outcome(p, ids, memory=memory, **options), outcome(p, ids, **options), 1e-12)
 
 
+@pytest.mark.quick_cases(3)
 @pytest.mark.parametrize("lengths", [None, np.arange(37) * 7 % 61], ids=["full", "lengths"])
 def test_threads_agree_and_repeat_to_the_bit(lengths, thread_count):
     p, ids = problem(T=60, B=37, H=96, dtype=np.float32)

@@ -15,6 +15,7 @@ from benchmarks.suites import SUITES
 from benchmarks.worker import prepare
 
 
+@pytest.mark.slow
 def test_the_command_prints_tables_and_writes_json(tmp_path, capsys):
     out = tmp_path / "results.json"
     main(
@@ -36,6 +37,7 @@ def test_the_command_prints_tables_and_writes_json(tmp_path, capsys):
     assert "| rnn  | 1,100,7,5" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("job", "case", "peer", "form"),
     [

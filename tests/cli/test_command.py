@@ -46,6 +46,7 @@ def test_a_model_no_better_than_the_baseline_says_so(command):
     assert "no better than the baseline" in command(f"{TRAIN} --lr 30").out
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_bar_with_loss_speed_and_time_left(tmp_path):
     result = subprocess.run(
         [sys.executable, "-m", "loopgrad", *TRAIN.split()],
@@ -57,6 +58,7 @@ def test_a_terminal_gets_a_bar_with_loss_speed_and_time_left(tmp_path):
     assert all(word in result.stderr for word in ("━", "loss", "characters/s", "left")), result.stderr
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize(
     ("encode", "flag"),
     [
@@ -188,6 +190,7 @@ def test_mistakes_in_a_cell(command, old, new, cause):
     refused(command(f"{TRAIN} {option}"), cause.format(line=line))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("new", "words"),
     [
@@ -208,6 +211,7 @@ def test_a_run_that_diverges_keeps_the_last_good_model(command):
     assert Path("m").read_bytes() == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
 def test_ctrl_c_or_a_kill_leaves_a_model_that_resumes(command, how):
     line = f"-m loopgrad {TRAIN} --epochs 100000 --batch 2 --out m"
@@ -225,6 +229,7 @@ def test_ctrl_c_or_a_kill_leaves_a_model_that_resumes(command, how):
     assert command("train text in.txt --out m --resume --epochs 2 --json").json["epochs"] >= 2
 
 
+@pytest.mark.slow
 def test_no_page_is_written_over_a_model(command, text_file, tmp_path):
     quick = "train text in.txt --hidden 4 --epochs 1"
     assert command(f"{quick} --out m.html").status == 0

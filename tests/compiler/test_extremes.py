@@ -51,6 +51,7 @@ def test_a_function_at_any_magnitude(call, dtype):
     assert len(found) == 0, f"a, b, ours and the right value:\n{found[:: 1 + len(found) // 8]}"
 
 
+@pytest.mark.quick_cases(3)
 @pytest.mark.parametrize(
     ("T", "B", "inputs", "H", "dtype"),
     [

@@ -40,6 +40,7 @@ def random_step(seed):
     return scope["step"], source
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("seed", range(16))
 def test_random_changes_give_the_loops_values_and_gradients(seed):
     (step, source), rng = random_step(seed), np.random.default_rng(seed)

@@ -7,6 +7,7 @@ from tests.support import harness
 from tests.support.oracle import assert_like_loop, normal
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize("seed", range(8))
 def test_tiles_of_any_size_give_the_loops_values_and_gradients(seed):
     m, k, n = np.random.default_rng(seed).choice([2, 3, 4, 7, 12, 19, 33, 64], 3)

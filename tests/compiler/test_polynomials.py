@@ -54,6 +54,7 @@ def dtype(request):
     return request.param
 
 
+@pytest.mark.quick_cases(2)
 def test_each_function_is_within_its_bound(target, dtype):
     x = every_exponent(dtype)
     results = compiled(lambda x: {name: getattr(lg, name, EXACT[name])(x) for name in BOUNDS}, x)
@@ -61,6 +62,7 @@ def test_each_function_is_within_its_bound(target, dtype):
     assert not {name: (e.max(), x[e.argmax()]) for name, e in errors.items() if e.max() > BOUNDS[name]}
 
 
+@pytest.mark.quick_cases(4)
 def test_powers_and_remainders(target, dtype):
     a, rng = every_exponent(dtype), np.random.default_rng(1)
     special = [0, 1, -1, 2, 3, -3, 0.5, np.inf, -np.inf, np.nan]
@@ -115,6 +117,7 @@ def exact_special(name, *args):
         return np.array([float(f(*[mp.mpf(float(x)) for x in point])) for point in zip(*args)])
 
 
+@pytest.mark.quick_cases(1)
 @np.errstate(all="ignore")
 @pytest.mark.parametrize("dtype", WIDER)
 def test_special_functions_are_within_their_bounds(dtype):

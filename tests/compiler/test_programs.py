@@ -18,6 +18,7 @@ from tests.support import harness, random_programs
 from tests.support.oracle import threads
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("seed", harness.seeds(range(24), quick=5))
 def test_random_training_steps_give_what_they_give_eagerly(seed):
     random_programs.check(seed)
@@ -37,6 +38,7 @@ def loaded(monkeypatch):
     return found
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("seed", harness.seeds(range(100, 112), quick=2))
 def test_a_new_t_or_b_makes_no_new_code(seed, loaded):
     trial = random_programs.Trial(seed)
@@ -66,6 +68,7 @@ def test_matrices_are_factored_once_by_code_for_any_number_of_them(n, loaded):
     assert len(divisions) == n + (n * (n - 1) // 2 if n == 3 else n - 1)
 
 
+@pytest.mark.quick_cases(4)
 @pytest.mark.parametrize("target", harness.runnable())
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_one_row_times_a_matrix_in_either_layout(target, dtype):

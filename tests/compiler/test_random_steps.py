@@ -25,6 +25,7 @@ def test_loops_that_stop_and_branches_equal_pythons(seed):
     check(generate(FIRST_WITH_CONTROL_FLOW + seed))
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(
     "spoil",
     [lambda y: y * 1.001, lambda y: y + 0.01 * (y - lg.stop_gradient(y)), lambda y: y * np.nan],

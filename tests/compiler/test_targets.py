@@ -14,6 +14,7 @@ from loopgrad.graph.trace import to_graph
 from tests.support import harness
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("name", harness.X86)
 @pytest.mark.parametrize("seed", harness.seeds(range(6), quick=1))
 def test_random_steps_run_with_guards(name, seed):
@@ -47,6 +48,7 @@ def busy_loss(p, xs, ids):
     return lg.scan(step, np.zeros_like(xs[0]), (xs, ids), lengths=[3, 1, 2])[1].sum()
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("name", harness.TARGETS)
 def test_code_for_every_target_verifies_and_calls_nothing_outside(name, monkeypatch):
     listings = []

@@ -28,6 +28,7 @@ def problem(name):
     return cell.loss, p, cell.batch(rng, T={"runoff": 150, "holt_winters": 30}.get(name, 12))
 
 
+@pytest.mark.quick_cases(2)
 @EACH_CELL
 def test_compiled_equals_interpreted(name):
     loss, p, batch = problem(name)
@@ -37,6 +38,7 @@ def test_compiled_equals_interpreted(name):
     assert_same(loss(p, *batch), expected[0], 1e-5)
 
 
+@pytest.mark.quick_cases(9)
 @EACH_CELL
 def test_gradient_against_finite_differences(name):
     loss, p, batch = problem(name)
@@ -45,11 +47,13 @@ def test_gradient_against_finite_differences(name):
     assert_slopes(lambda p: loss(p, *cast(batch, np.float64)), p, gradients, 3e-4)
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(("name", "limit"), [("locked_dropout", 0.06), ("min_gru", 0.005), ("slstm", 0.2)])
 def test_the_error_on_new_sequences_is_small(name, limit):
     assert module(name).main() < limit
 
 
+@pytest.mark.slow
 def test_the_rate_network_remembers_in_four_stable_fixed_points():
     p, points, unstable = rate_network.main()
     np.testing.assert_allclose(rate_network.velocity(p, points), 0, atol=1e-9)

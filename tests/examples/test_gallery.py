@@ -42,6 +42,7 @@ def with_marks(case):
     return pytest.param(case, id=case.cell, marks=[pytest.mark.slow] if is_slow else [])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", [with_marks(case) for case in GALLERY + SCIENCE])
 def test_values_and_gradients_equal_jaxs(case):
     jax = pytest.importorskip("jax")
@@ -63,6 +64,7 @@ def test_values_and_gradients_equal_jaxs(case):
         np.testing.assert_allclose(a, e, rtol=0, atol=(1e-10 if double else 5e-4) * np.max(np.abs(e)))
 
 
+@pytest.mark.slow
 def test_the_kalman_fit_and_its_standard_errors_are_statsmodels():
     pytest.importorskip("statsmodels")
     likelihood, found, errors, theirs = kalman.main(T=300)
@@ -97,6 +99,7 @@ def test_the_lru_learns_a_delay():
     assert lru.main() < 0.1
 
 
+@pytest.mark.slow
 def test_mamba_recalls_on_longer_sequences():
     assert mamba.main() > 0.9
 

@@ -52,6 +52,7 @@ def check_calls(source, calls, xs, compare=assert_matches, **options):
         compare(a.reshape(e.shape), e.astype(a.dtype))
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("name", LAYERS)
 def test_layers(name, source):
     layer = LAYERS[name](3, 21, num_layers=2)
@@ -94,6 +95,7 @@ def test_links_for_a_cortex_m4_and_calls_nothing_that_allocates(source):
     assert not [word for word in ("alloc", "lock", "__aeabi_d") if word in symbols]
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("family", [*ROWWISE, *MIXING])
 def test_every_numpy_call(family, source):
     dtype = np.dtype(np.float64 if "whole" in family or "more" in family else np.float32)
@@ -103,6 +105,7 @@ def test_every_numpy_call(family, source):
         compile_c("clang", "-fsyntax-only", source)
 
 
+@pytest.mark.quick_cases(4)
 @pytest.mark.parametrize("dtype", [np.int8, np.uint16, np.int32, np.uint64, np.int64])
 def test_integers_wrap_round_as_in_numpy(dtype, source):
     info = np.iinfo(dtype)
@@ -121,6 +124,7 @@ def test_our_own_functions_keep_their_relative_precision(source):
     check_calls(source, calls, (np.concatenate([x, -x]),), close)
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize("name", STEPS)
 def test_steps_with_state_of_every_kind(name, source):
     step, init, xs = STEPS[name]()
@@ -286,6 +290,7 @@ def test_a_bidirectional_layer_is_refused(source):
         to_c(lg.nn.GRU(1, 2, bidirectional=True), source)
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("seed", range(6))
 def test_random_steps(seed, source):
     """Of the trials with inputs and no padding, with the state among the outputs."""

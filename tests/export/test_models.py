@@ -53,6 +53,7 @@ def exported(trained, command):
     return export
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["text", "own cell", "series", "grouped series", "series by step", "audio"])
 def test_models_that_stream(name, exported):
     model, file = exported(name)
@@ -70,6 +71,7 @@ def test_quantiles_on_request(exported):
     assert_matches(run(file, xs, model.initial_state(3)), model.with_quantiles().forward(model.weights, xs))
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("name", ["text", "series"])
 def test_lengths_on_request(name, exported):
     model, file = exported(name, "--lengths")
@@ -78,6 +80,7 @@ def test_lengths_on_request(name, exported):
     assert_matches(run(file, xs, state, lengths), model.forward(model.weights, xs, state, lengths))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["texts", "signals", "signals to numbers"])
 def test_sequences(name, exported):
     model, file = exported(name)
@@ -88,6 +91,7 @@ def test_sequences(name, exported):
             assert_matches(run(file, xs, lengths, runtime=runtime), expected)
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("rows", [1, 30])
 def test_table(rows, exported):
     model, file = exported("table")
@@ -228,6 +232,7 @@ def test_nam_refusals(trained):
             to_nam(unfit)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ["text", "own cell", "series", "grouped series", "series by step", "audio", "table"]
 )
@@ -242,6 +247,7 @@ def test_c_of_models_that_stream(name, trained, command, tmp_path):
     assert_matches(found.reshape(expected.shape), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "bad"), [("audio", np.nan), ("series", np.inf)])
 def test_c_of_a_model_skips_a_bad_sample(name, bad, trained, tmp_path):
     model = stirred(load_model(trained(name)))
@@ -261,6 +267,7 @@ def test_the_command_says_how_much_memory_the_c_needs(trained, command, tmp_path
     assert f"state {footprint.state_bytes:,} bytes" in said
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["texts", "signals"])
 def test_c_of_sequences(name, trained, tmp_path):
     model = stirred(load_model(trained(name)), layers=2)

@@ -29,6 +29,7 @@ LAYERS = {
 }
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("both_ways", [False, True])
 @pytest.mark.parametrize("name", LAYERS)
 def test_layers(name, both_ways):
@@ -118,6 +119,7 @@ def test_streaming_step_by_step(name, tmp_path):
     ]
 
 
+@pytest.mark.quick_cases(4)
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("family", [*ROWWISE, *MIXING])
 def test_every_numpy_call_in_a_step(family, dtype):
@@ -202,6 +204,7 @@ def test_onnxs_own_recurrent_operators_keep_nan(name):
     assert np.isnan(run(to_onnx(diverged), normal(6, 3, 3), layer.initial_state(3))[0]).all()
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("seed", [1, 2, 3, 9, 15])
 def test_random_steps(seed):
     trial, step, w, r, h, x = random_step(seed)

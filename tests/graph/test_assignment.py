@@ -73,6 +73,7 @@ FILLS = [
 ]
 
 
+@pytest.mark.quick_cases(3)
 @pytest.mark.parametrize("text", FILLS)
 def test_filling_rows_in_a_loop(text):
     f, x = program(text), normal(20, 2)

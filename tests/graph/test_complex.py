@@ -25,6 +25,7 @@ def complex_normal(*shape, seed=0, dtype=complex):
     return (normal(*shape, seed=seed) + 1j * normal(*shape, seed=seed + 100)).astype(dtype)
 
 
+@pytest.mark.quick_cases(4)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_call_is_right_or_refused_for_complex_arguments(family):
     x, v = (1 + complex_normal(2, 3, 4, seed=1) / 3), complex_normal(2, 3, 4, seed=2)
@@ -147,6 +148,7 @@ def test_compiled_functions_on_the_axes_and_at_extremes():
         assert not np.isfinite(actual[~known]).any()
 
 
+@pytest.mark.quick_cases(9)
 @pytest.mark.parametrize(
     ("name", "options"),
     [("Adam", {}), ("AdamW", {}), ("RMSprop", {"centered": True}), ("SGD", {"momentum": 0.9})],
@@ -246,6 +248,7 @@ def test_flow_and_the_search_for_a_nan_take_a_complex_state(tmp_path):
     flow.save(tmp_path / "flow.html")
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("way", ["eager", "jit", "in a step"])
 def test_a_hessian_whose_complex_parts_differ_in_shape(way):
     w, v = np.array([1.0, 2, 3]), np.array([0.3, 0.7])

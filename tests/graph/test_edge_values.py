@@ -90,6 +90,7 @@ def evaluate(scan, dtype):
     return lg.grad(total, has_aux=True)(tuple(np.array([x] * 3, dtype) for _, x, _ in CASES))
 
 
+@pytest.mark.quick_cases(72)
 @SCANS
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("k", range(len(CASES)), ids=[f"{call} at {x}" for call, x, _ in CASES])
@@ -178,6 +179,7 @@ def test_a_pullback_called_twice(scan):
     np.testing.assert_array_equal(g, normal(20, 3, 8, seed=1))
 
 
+@pytest.mark.slow
 def test_a_hundred_thousand_operations():
     def f(x):
         for _ in range(100_000):
@@ -241,6 +243,7 @@ PRODUCTS = {
 }
 
 
+@pytest.mark.quick_cases(2)
 @SCANS
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_masked_rows_add_nothing_through_products(scan, dtype):

@@ -42,6 +42,7 @@ def expectations(calls, dtype):
 NUMPYS = {name: calls for name, calls in FAMILIES.items() if name != "boolean indexing"}
 
 
+@pytest.mark.quick_cases(122)
 @pytest.mark.parametrize("dtype", [np.float16, np.int8, np.uint8, np.int32, np.int64, bool])
 @pytest.mark.parametrize("family", NUMPYS)
 def test_each_call_in_each_type(family, dtype):
@@ -51,6 +52,7 @@ def test_each_call_in_each_type(family, dtype):
         assert_same({call: traced(f, *args)}, {call: expected}, tolerance)
 
 
+@pytest.mark.quick_cases(6)
 @pytest.mark.parametrize("family", [name for name in NUMPYS if name not in ("spectra", "Fourier")])
 def test_each_call_compiled_on_integers(family):
     args, found = expectations(NUMPYS[family], np.int32)
@@ -168,6 +170,7 @@ def test_a_refusal_names_what_the_user_wrote(message, f):
     assert f"{__file__}:{f.__code__.co_firstlineno})" in str(caught.value)
 
 
+@pytest.mark.quick_cases(6)
 @pytest.mark.parametrize("stepped", [False, True], ids=["outside", "inside"])
 @pytest.mark.parametrize(
     ("call", "right"),
@@ -193,6 +196,7 @@ def test_second_derivatives_at_the_tip_of_a_norm(call, right, stepped):
         np.testing.assert_allclose(column[0], np.ravel(right)[0])
 
 
+@pytest.mark.quick_cases(3)
 @pytest.mark.parametrize("stepped", [False, True], ids=["outside", "inside"])
 @pytest.mark.parametrize("size", [np.linalg.norm, np.std, lambda x: np.hypot(*x), lambda x: abs(x).sum()])
 def test_no_order_of_modes_hides_the_curvature_of_a_smooth_function_at_a_tip(size, stepped):

@@ -465,6 +465,7 @@ def caught_warnings(calls):
     return [str(warning.message) for warning in caught if warning.category is UserWarning]
 
 
+@pytest.mark.quick_cases(12)
 @pytest.mark.parametrize("case", BLIND)
 def test_what_cannot_be_followed_is_traced_on_each_call_with_one_warning(case, tmp_path, executables):
     f, change = BLIND[case](tmp_path)

@@ -39,6 +39,7 @@ def unknowable(options):
     return {name: value for name, value in options.items() if name != "bias"}
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize(("kind", "options"), KINDS)
 @pytest.mark.parametrize("deep", [False, True], ids=["plain", "stacked-bidirectional-ragged"])
 def test_outputs_and_every_gradient(kind, options, deep):

@@ -15,6 +15,7 @@ KIND = np.arange(90) % 3
 X = np.round(KIND * 4 + np.random.default_rng(0).uniform(0, 1, 90), 2)
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize(
     "labels", [["AS", "EU", "NA"], ["1.1", "1.10", "1.2"], ["01", "1", "2"], ["full", "null", "part"]]
 )
@@ -59,6 +60,7 @@ def test_far_values_that_training_saw_are_told_apart(big, huge):
     assert model.predict([50, big, huge]).tolist() == ["ok", "big", "huge"]
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("first", [True, False])
 def test_rows_of_numbers_are_sequences(command, predict, tmp_path, first):
     cases = X[:, None] + np.linspace(0, 0.1, 8)

@@ -247,6 +247,7 @@ def test_a_frames_forecast_keeps_its_zone(start, step):
     assert str(later.dt.tz) == "Europe/Berlin" and later.tolist() == times[N:].tolist()
 
 
+@pytest.mark.slow
 def test_each_row_is_written_with_its_own_offset():
     times = pd.date_range("2023-10-28", periods=N, freq="h", tz="Europe/Berlin")
     data = {"t": times.astype(str).tolist(), "x": Y, "y": 2 * Y}

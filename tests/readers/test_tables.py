@@ -139,6 +139,7 @@ def test_literal_quotes_swallow_no_rows(read):
 texts = st.text('ab ,;"\n\t한', min_size=1, max_size=12).map(lambda text: f"x{text}x")
 
 
+@pytest.mark.slow
 @given(st.lists(texts, min_size=3, max_size=8), st.sampled_from(",;\t"))
 def test_what_a_csv_writer_wrote_comes_back(tmp_path_factory, texts, separator):
     rows = [[str(7 * i), text, f"{i}.5", "k"] for i, text in enumerate(texts)]

@@ -76,6 +76,7 @@ def test_a_step_past_the_limit_is_refused():
         lg.scan(step, np.ones(3), steps=2)
 
 
+@pytest.mark.quick_cases(1)
 @posix
 @pytest.mark.parametrize("product", ["a @ w", "np.linalg.solve(w, a)"])
 def test_a_fork_while_another_thread_is_in_blas_hangs_neither_side(product):

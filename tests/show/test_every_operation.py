@@ -12,6 +12,7 @@ from tests.support.numpy_calls import FAMILIES, function
 H0, W, *XS = np.random.default_rng(0).uniform(0.7, 1.3, (5, 3, 4))
 
 
+@pytest.mark.quick_cases(3)
 @pytest.mark.filterwarnings("ignore:this scan is not compiled")
 @pytest.mark.parametrize("family", FAMILIES)
 def test_flow_is_the_gradient_of_a_nudge_to_each_state(family):
@@ -117,6 +118,7 @@ ROUND = {
 }
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.filterwarnings("ignore:this scan is not compiled")
 @pytest.mark.parametrize("name", ROUND)
 def test_transformations_are_seen_through_or_refused_by_name(name):
@@ -159,6 +161,7 @@ def test_a_step_that_draws_from_a_key():
     assert (origin.operation, origin.step) == ("log", 1)
 
 
+@pytest.mark.slow
 def test_a_complex_state(tmp_path):
     def loss(rate, xs):
         def step(h, x):

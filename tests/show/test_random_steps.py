@@ -13,6 +13,7 @@ from tests.support.random_steps import generate
 SEEDS = pytest.mark.parametrize("seed", [2, 3, 15])
 
 
+@pytest.mark.quick_cases(1)
 @SEEDS
 @np.errstate(all="ignore")
 def test_parts_add_up(seed):
@@ -34,6 +35,7 @@ def test_parts_add_up(seed):
     assert all(len(value) == len(flow.norms) for value in flow.values.values())
 
 
+@pytest.mark.quick_cases(2)
 @SEEDS
 @np.errstate(all="ignore")
 def test_a_planted_nan_is_found_if_and_only_if_it_matters(seed):

@@ -90,6 +90,7 @@ def pages(tmp_path_factory):
     return page
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("size", [LAPTOP, PHONE], ids=["laptop", "phone"])
 @pytest.mark.parametrize("name", ["series", "flow", "classes"])
 def test_all_can_be_read_and_reached(name, size, tab, pages):
@@ -119,6 +120,7 @@ def test_a_known_value_between_missing_ones_is_drawn(tab, pages):
     assert tab.open(pages("series")).run(dots) == 1
 
 
+@pytest.mark.quick_cases(1)
 def test_a_grouped_report_says_how_many_series_it_shows(tab, pages):
     shown = tab.open(pages("groups")).run("() => document.querySelectorAll('.table').length")
     assert f"Shown are {shown} of the 8 series" in tab.text(".lg")
@@ -140,6 +142,7 @@ def test_mistakes_among_rarer_classes_are_mistakes_and_numbers_do_not_break(tab,
     tab.until("() => document.querySelector('.table').scrollLeft > 0")
 
 
+@pytest.mark.slow
 def test_a_flow_page_explains_itself_and_marks_unknown_characters(tab, pages):
     tab.open(pages("flow"))
     assert "never saw 'Z', 'b', 'r'" in tab.text(".warning")

@@ -202,6 +202,7 @@ UNUSUAL = {
 }
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize("name", UNUSUAL)
 def test_unusual_functions(name):
     work = lg.explain(UNUSUAL[name], 0.5)

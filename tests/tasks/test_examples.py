@@ -19,6 +19,7 @@ def test_the_chorales_are_learned(data, capsys):
     assert result["value"] < 10 and result["baseline"] == pytest.approx(11.09, abs=0.01)
 
 
+@pytest.mark.slow
 def test_the_accuracy_table_prints_a_row(data, capsys):
     assert accuracy.main(["airline", "--seeds", "1", "--data", str(data("series").parent)]) == 0
     row = capsys.readouterr().out.splitlines()[2].split(" | ")

@@ -51,6 +51,7 @@ def scripted(text, values, **attributes):
     return lambda choices, earlier: task(text, choices, earlier), seen
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("average", [0.0, 0.9])
 def test_resuming_gives_the_uninterrupted_run_to_the_bit(text, tmp_path, average):
     options = SMALL | {"epochs": 3, "dropout": 0.1, "average": average}

@@ -23,6 +23,7 @@ class Page(HTMLParser):
         self.text += data
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(
     ("task", "headings"),
     [

@@ -154,6 +154,7 @@ def test_a_text_model_starts_as_it_was_and_learns_new_characters():
     assert train_text("ab나다" * 200, start_from=first, epochs=40).model.sample("ab", 6, 0) == "나다ab나다"
 
 
+@pytest.mark.slow
 def test_labelled_texts_gain_a_class_in_another_script(command, write, predict):
     def reviews(words):
         labels = np.arange(60) % len(words)

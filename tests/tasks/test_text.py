@@ -92,6 +92,7 @@ def test_the_flow_case_is_the_last_characters_loss(run):
     assert case.labels == list("나는 밥")
 
 
+@pytest.mark.slow
 def test_the_shortest_text_trains_whatever_the_sizes():
     run = train_text("abcd" * 5, epochs=1, **SMALL | {"batch": 10**9, "window": 10**9})
     assert (run.model.settings.batch, run.model.settings.window, run.score.count) == (2, 17, 1)

@@ -50,6 +50,7 @@ def first_state(module, *rows):
     return (h, c) if module.mode == "LSTM" else h
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:LSTM with projections")
 @pytest.mark.parametrize(
     ("kind", "args", "options"),

@@ -34,6 +34,7 @@ def text(f, *args):
     return " ".join(lg.explain(f, *args).text().split())
 
 
+@pytest.mark.quick_cases(4)
 @pytest.mark.parametrize("name", CASES)
 def test_every_equation_holds(name):
     work = lg.explain(*CASES[name])
@@ -43,6 +44,7 @@ def test_every_equation_holds(name):
         assert unstated == 0
 
 
+@pytest.mark.quick_cases(19)
 @pytest.mark.parametrize("call", CALLS)
 def test_every_numpy_call(call):
     g = function(call, np.float64)
@@ -57,6 +59,7 @@ def test_every_numpy_call(call):
     assert unstated == 0 or any(part in call for part in NO_FORMULA)
 
 
+@pytest.mark.quick_cases(19)
 @pytest.mark.parametrize("call", [call for calls in FAMILIES.values() for call in calls if call not in CALLS])
 def test_a_complex_call_has_numbers_only(call):
     def f(a, b):
@@ -69,6 +72,7 @@ def test_a_complex_call_has_numbers_only(call):
     assert "is not written out" in work.text() or not work["a"].grad.any()
 
 
+@pytest.mark.quick_cases(3)
 @pytest.mark.parametrize("call", CALLS[::16])
 def test_numpy_calls_in_a_step(call):
     g = function(call, np.float64)
@@ -175,6 +179,7 @@ def test_it_reads_as_a_textbook(name, form):
     assert form in text(*CASES[name])
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize(
     ("name", "form", "slip"),
     [
@@ -267,6 +272,7 @@ def test_what_has_no_formula_says_so():
     assert check(work)[0] > 4
 
 
+@pytest.mark.quick_cases(3)
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex on PATH")
 @pytest.mark.parametrize(
     "arguments",

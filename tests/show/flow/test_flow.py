@@ -67,6 +67,7 @@ def torch_lstm(cell, xs, targets, reverse, truncate):
     )
 
 
+@pytest.mark.quick_cases(3)
 @pytest.mark.parametrize(
     ("lengths", "reverse", "truncate"),
     [(None, False, None), (None, True, 3), ([7, 0, 4], False, 2), ([2, 7, 5], True, 3), ([4], False, None)],

@@ -11,6 +11,7 @@ def test_korean_verbs_agree_with_their_subjects():
         assert korean.ENDINGS[verb] == korean.VERBS[thing][subject.endswith("께서")]
 
 
+@pytest.mark.slow
 def test_open_gates_cross_a_gap_that_a_plain_rnn_cannot(tmp_path):
     results = korean.main(tmp_path, **korean.QUICK)
     assert all(found[0, 0, 0] > 0.95 for found in results.values())

@@ -28,6 +28,7 @@ def texts(path):
     return ["".join(node.itertext()) for node in ElementTree.parse(path).findall(".//{*}text")]
 
 
+@pytest.mark.slow
 def test_labels_stay_text(tmp_path):
     flow, labels = shrinking(0.5, 4), ["<script>", "$x^$", "나\x00", "&amp;"]
     for name in ("f.html", "f.svg", "f.PNG"):
@@ -43,6 +44,7 @@ def test_labels_stay_text(tmp_path):
         flow.save(tmp_path / "g.pdf")
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize(("rate", "steps"), [(0.5, 0), (0.0, 1), (np.nan, 3), (2.0, 1100), (0.999, 100_000)])
 def test_extreme_flows_give_a_picture_of_bounded_size(rate, steps, tmp_path):
@@ -51,6 +53,7 @@ def test_extreme_flows_give_a_picture_of_bounded_size(rate, steps, tmp_path):
     assert (tmp_path / "f.svg").stat().st_size < 300_000
 
 
+@pytest.mark.slow
 def test_characters_are_shaded_by_their_norms(trained, command, tmp_path):
     result = command("flow", trained("text"), "나는 밥을 먹는다")
     assert "LSTMCell 2: The gradient" in result.out and "Wrote text-flow.html" in result.err
@@ -61,6 +64,7 @@ def test_characters_are_shaded_by_their_norms(trained, command, tmp_path):
     assert reds == sorted(reds, reverse=True) and reds[0] > reds[-1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "given", "expected"),
     [
@@ -78,6 +82,7 @@ def test_each_kind_of_model(name, given, expected, trained, command, tmp_path):
     assert "steps back" in texts(tmp_path / "f.svg")
 
 
+@pytest.mark.slow
 def test_characters_that_the_model_never_saw_are_named(trained, command, tmp_path):
     for kind in ("text", "texts"):
         out = command("flow", trained(kind), "the Zebra", "--out", "f.svg").out

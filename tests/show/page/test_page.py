@@ -64,6 +64,7 @@ def is_off(tab, button):
     return tab.run("(id) => document.getElementById(id).ariaDisabled", button) == "true"
 
 
+@pytest.mark.slow
 def test_keys_and_buttons_step_through_both_passes(tab, pages):
     tab.open(pages("circuit"))
     assert is_off(tab, "back")
@@ -89,6 +90,7 @@ def test_keys_and_buttons_step_through_both_passes(tab, pages):
     assert tab.text("#status") == "The inputs"
 
 
+@pytest.mark.quick_cases(1)
 def test_the_time_step_changes_the_picture_and_the_derivation(tab, pages):
     tab.open(pages("bptt")).press("End")
     tab.click(".box", "tanh")
@@ -125,6 +127,7 @@ def test_users_text_stays_text(tab, pages):
     assert tab.run(looks.OUT_OF_REACH) == []
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("name", ["lstm", "gru", "own cell"])
 def test_a_cell_opens_whole_on_a_laptop(name, tab, pages):
     tab.open(pages(name), LAPTOP)
@@ -133,6 +136,7 @@ def test_a_cell_opens_whole_on_a_laptop(name, tab, pages):
     looks.assert_readable(tab)
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("name", ["lstm", "gru", "bptt", "softmax"])
 def test_on_a_phone_all_can_be_read_and_the_current_box_is_in_view(name, tab, pages):
     looks.assert_readable(tab.open(pages(name), PHONE))
@@ -155,6 +159,7 @@ def test_the_cell_state_runs_straight_through(tab, pages):
     assert lane[-1][0] - lane[0][0] > 500
 
 
+@pytest.mark.quick_cases(1)
 def test_matrix_form_and_index_notation_are_a_click_apart(tab, pages):
     tab.open(pages("lstm"))
     assert "ct = ft ⊙ ct-1" in tab.text("#picture") and "⊙" in tab.text("article")
@@ -164,6 +169,7 @@ def test_matrix_form_and_index_notation_are_a_click_apart(tab, pages):
     looks.assert_readable(tab)
 
 
+@pytest.mark.quick_cases(1)
 def test_a_box_gives_its_numbers_to_the_mouse_and_to_the_keys(tab, pages):
     forget = bptt.lstm()["f"].value
     tab.open(pages("lstm"))
@@ -182,6 +188,7 @@ def test_a_box_gives_its_numbers_to_the_mouse_and_to_the_keys(tab, pages):
     assert "box" in tab.run(FOCUS) and "norm" in tab.text("#card")
 
 
+@pytest.mark.quick_cases(1)
 def test_zoom_and_pan(tab, pages):
     scroll = "() => document.getElementById('picture').scrollLeft"
     whole = tab.open(pages("lstm")).run(SCALE)
@@ -207,6 +214,7 @@ def test_a_cut_off_equation_scrolls_by_key(tab, pages):
     assert tab.text("#status") == "The inputs"
 
 
+@pytest.mark.quick_cases(1)
 def test_after_back_the_menus_agree_with_the_content(tab, pages):
     tab.open(pages("bptt")).press("End")
     tab.choose("#step", 1)
@@ -217,6 +225,7 @@ def test_after_back_the_menus_agree_with_the_content(tab, pages):
     assert tab.text("main") == before and "H3 = tanh(a3)" in before
 
 
+@pytest.mark.slow
 def test_faults_of_looks_would_be_seen(tab, pages):
     tab.open(pages("lstm"), PHONE).press("0")
     assert min(tab.run(looks.TEXT_SIZES)) < 9

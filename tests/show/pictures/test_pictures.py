@@ -54,6 +54,7 @@ def lines(svg):
     ]
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize("name", PICTURES)
 def test_no_label_overlaps_another(name, tab, tmp_path):
     assert clashes(picture(name), tab, tmp_path) == []
@@ -64,6 +65,7 @@ def test_an_overlap_would_be_seen(tab, tmp_path):
     assert clashes(re.sub("<style>.*</style>", "", picture("softmax")), tab, tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's limit on address space")
 def test_a_picture_is_drawn_in_little_address_space(tmp_path):
     command = 'ulimit -v 4000000 && "$0" -m loopgrad explain "f = x * y" x=2 y=3 --out "$1"'
@@ -101,6 +103,7 @@ def test_a_cell_is_drawn_once_or_unrolled():
     assert [unrolled.count(x) for x in ("H1 = tanh(a1)", "H3 = tanh(a3)", "wH", "to wH")] == [1, 1, 1, 3]
 
 
+@pytest.mark.slow
 def test_graphviz_reads_the_dot():
     graph = json.loads(graphviz().render(lg.explain(*CASES["두번"]).dot(), format="json0"))
     assert any(node["label"].startswith("곱 = 가중치 · 입력") for node in graph["objects"])

@@ -129,6 +129,7 @@ def low_pass(x, samples):
     return np.convolve(x, response / response.sum())[: len(x)]
 
 
+@pytest.mark.quick_cases(11)
 @pytest.mark.parametrize("delay", [0, 64, -30])
 @pytest.mark.parametrize(
     "through",

@@ -127,6 +127,7 @@ def test_kernel_features_are_those_of_plain_convolutions():
         np.testing.assert_allclose(found[row, 1], expected, atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["ts", "csv"])
 def test_measurements_give_a_regression(command, write, predict, tmp_path, form):
     (x, frequency), (new, other) = waves(60), waves(20, seed=1)

@@ -56,6 +56,7 @@ def test_a_known_column_is_read_from_the_rows_after_the_last_target(command, wri
     assert "must be followed by a row for each step" in command("predict m b.csv").err
 
 
+@pytest.mark.slow
 def test_the_net_learns_a_known_columns_bent_effect(rng):
     heat = rng.uniform(-2, 2, 1500)
     data = {"heat": heat, "load": np.abs(heat) + 0.05 * rng.normal(size=1500)}
@@ -90,6 +91,7 @@ def test_the_last_fit_learns_what_only_the_validation_rows_show(rng):
     assert run.model.evaluate({"cause": cause, "y": effect}, last=60).value < 0.3 * run.score.value
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("horizon", [0, 2])
 @pytest.mark.slow
 def test_a_run_cut_short_anywhere_resumes_to_the_same_model(horizon, tmp_path, monkeypatch, rng):

@@ -90,6 +90,7 @@ def test_the_validation_part_reaches_neither_scales_nor_training_batches():
         np.testing.assert_equal((one.steps, one.rows), (other.steps, other.rows))
 
 
+@pytest.mark.slow
 def test_forward_streams_and_agrees_with_the_tables_path():
     data = {
         "day": np.datetime64("2020-01-01") + np.arange(90).astype("m8[D]"),
@@ -143,6 +144,7 @@ DAYS = np.datetime64("2023-12-01") + np.arange(60).astype("m8[D]")
 HOURS = [moment.tolist() for moment in np.datetime64("2023-12-29T12") + np.arange(60).astype("m8[h]")]
 
 
+@pytest.mark.quick_cases(3)
 @pytest.mark.parametrize(
     ("times", "following"),
     [

@@ -18,6 +18,7 @@ def tanks():
     return frame.assign(flow=np.ravel(flow)).sample(frac=1, random_state=0).reset_index(drop=True)
 
 
+@pytest.mark.slow
 def test_a_number_at_each_step_comes_from_the_inputs_so_far_alone(command, predict):
     data = tanks()
     data.to_csv("a.csv", index=False)
@@ -38,6 +39,7 @@ def test_a_number_at_each_step_comes_from_the_inputs_so_far_alone(command, predi
     assert score["nse"] == pytest.approx(np.mean(nse)) and score["seen_in_training"] == 100
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("labels", [("off", "on"), ("0", "1")])
 @pytest.mark.slow
 def test_labels_give_a_class_at_each_step(command, write, predict, labels):
