@@ -63,10 +63,13 @@ class Learner:
     compiled call, or two with the sum over ranks between them.
     """
 
-    _watched = ("optimizer",)  # Tells jit that nothing else that the compiled calls read here ever changes.
+    # Tells jit that nothing else that the compiled calls read here ever changes. The task's class is listed
+    # so that jit can follow the loss of a task that is not one of ours.
+    _watched = ("optimizer", "_task_class")
 
     def __init__(self, task: Task, weights: Weights, world: World) -> None:
         self.task, self.world, self.settings = task, world, task.model.settings
+        self._task_class = type(task)
         self.weights = weights
         self.average = weights if self.settings.average else None
         self.optimizer = optim.AdamW(self.settings.lr, weight_decay=self.settings.weight_decay)

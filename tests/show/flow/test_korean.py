@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 
 from examples import korean_endings as korean
 

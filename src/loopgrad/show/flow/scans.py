@@ -36,7 +36,7 @@ class Tapped:
         self._new_states = [port.node for port in loop.new_carries]
         self.initial, self.lengths = [x.value for x in initial], tap.lengths
         self.given = tap.given
-        """Like ``leaving``, but known without a run. A state's entry is right only at a row's last step."""
+        """The cotangents of the scan's results. That of a state is right only at a row's last step."""
         self.axes = [tap.axis(y) for y in loop.step.outputs]
         """The batch axis of each of the step's outputs."""
         values, cotangents = tap.whole(self._new_states, self._new_states)
