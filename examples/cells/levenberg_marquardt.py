@@ -58,7 +58,8 @@ def run(p, counts):
     """Fits the parameters from a first guess. Returns their estimates and standard errors."""
 
     def normal_equations(theta):
-        r, J = residuals(theta, counts), lg.jacfwd(residuals)(theta, counts)
+        # As aux, the residuals come from the pass that makes their Jacobian.
+        J, r = lg.jacfwd(lambda theta: (residuals(theta, counts),) * 2, has_aux=True)(theta)
         return r @ r, J.T @ J, J.T @ r
 
     def improve(state):

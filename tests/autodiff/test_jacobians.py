@@ -66,6 +66,17 @@ def test_a_tall_jacobian_takes_memory_in_proportion_to_its_size():
     assert peak < 20 * found.nbytes
 
 
+def test_an_infinite_slope_spoils_only_its_own_column():
+    def f(theta):
+        def step(state, _):
+            state = np.sqrt(state[0]), state[1] * theta[2]
+            return state, state[0] + state[1]
+
+        return lg.scan(step, (theta[0], theta[1]), steps=2)[1]
+
+    np.testing.assert_array_equal(lg.jacfwd(f)(np.array([0.0, 2, 3])), [[np.inf, 3, 2], [np.inf, 9, 12]])
+
+
 def test_a_custom_rule_gets_reverse_mode():
     clipped = lg.custom_vjp(lambda x: x)
     clipped.defvjp(lambda x: (x, None), lambda _, g: (np.clip(g, -1, 1),))

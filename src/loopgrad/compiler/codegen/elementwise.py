@@ -85,6 +85,18 @@ def _scale(g: Register, slope: Register) -> Register:
     return result.get()
 
 
+def scale_by_shared(g: Register, slope: Register) -> Register:
+    """``_scale`` for a slope that is the same in every lane, as for the tangents of ``jacfwd``.
+
+    One test of that number then serves all lanes, and a branch on it stays out of the recurrence's chain.
+    """
+    number, product = slope.shuffle(range(1)), g * slope
+    result = Variable(product)
+    with g.function.when((number - number).differs(0)):  # it is infinite or NaN
+        result.set(g.differs(0).select(product, 0))
+    return result.get()
+
+
 def _shift_is_defined(n: Register) -> Register:
     """Whether LLVM defines a shift by ``n`` bits. In NumPy, any other shift moves every bit out."""
     return (n >= 0) & (n < 8 * n.dtype.itemsize)

@@ -251,7 +251,13 @@ class _Body:
         args = [self.read(arg) for arg in instruction.args]
         if instruction.op is None:  # a copy
             return args[0]
+        if instruction.op is ops.SCALE and self.across_rows and self.rows_share(instruction.args[1]):
+            return elementwise.scale_by_shared(*args)
         return elementwise.emit(instruction.op, partial(self.fail, instruction), args, instruction.params)
+
+    def rows_share(self, view: View) -> bool:
+        """Whether every lane reads the same number from memory."""
+        return view.base.memory_space is not None and self.lane_stride(view) == 0
 
     def table_offset(self, instruction: Compute | Write) -> Register:
         """Emit how many elements into its table a gather or scatter goes: a scalar, if all lanes agree.
