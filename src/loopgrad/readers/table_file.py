@@ -178,7 +178,11 @@ def _read_with_pandas(reader: str, path: str | Path, **options: object) -> Any:
 
 
 def _read_workbook(path: str | Path, header_line: int | None, remembered: StatedHeader | None) -> _Sheet:
-    """The records of a workbook's largest sheet."""
+    """The records of a workbook's largest sheet.
+
+    ``remembered`` is the ``--header-line`` that a model stored in training, which is found again by its
+    cells.
+    """
     sheets = _read_with_pandas(
         "read_excel", path, sheet_name=None, header=None, dtype=object, na_filter=False
     )

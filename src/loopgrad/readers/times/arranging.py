@@ -279,7 +279,11 @@ def _find_step(table: Table, clock: Clock, data: _Sorted, sparse: bool) -> Clock
 
 
 def _check_step(table: Table, clock: Clock, data: _Sorted, sparse: bool) -> None:
-    """Refuses a later table whose own step is far from the model's."""
+    """Refuses a later table whose own step is far from the model's.
+
+    It applies to a table that is given to a trained model. A sparse table skips steps, so its rows may lie
+    further apart.
+    """
     if clock.freq or data.follows.sum() < _FEWEST_DISTANCES:  # ``_steps_of_rows`` checks a stated step.
         return
     own = with_step(clock, data.times, data.follows, sparse)

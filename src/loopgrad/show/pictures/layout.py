@@ -106,6 +106,8 @@ def _run_graphviz(drawing: Drawing, sizes: Sizes, way: str) -> _Json:
     """Graphviz's answer, with curved edges if possible.
 
     Now and then it finds no curve, and drops the edge.
+
+    ``way`` is the direction of the drawing, Graphviz's ``rankdir``.
     """
     for splines in ("spline", "line"):
         with _lock:

@@ -29,7 +29,12 @@ def input_scales(timeline: Timeline, inputs: np.ndarray, training: np.ndarray, m
 
 
 def target_scales(timeline: Timeline, actual: np.ndarray, training: np.ndarray) -> Meta:
-    """The center and scale of the nets' outputs, and each series' own mean and spread, for scoring."""
+    """The center and scale of the target's units, and each series' own mean and spread.
+
+    The center and scale turn the nets' outputs into those units. A series' mean is the baseline of its
+    score. Its spread divides its errors, in training and in choosing the best epoch, and has a floor so
+    that a nearly constant series does not swamp the loss.
+    """
     values = actual[:, None]
     center, scale = _centers_and_scales(timeline, values, training)
     own_mean, own_spread = series_moments(timeline, values, training)
