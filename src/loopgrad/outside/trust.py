@@ -131,6 +131,8 @@ def is_pure(module: object) -> bool:
 
 def reaches_the_world(module: str, name: str) -> bool:
     """Whether a function of a pure module is one of the exceptions, such as ``np.load``."""
+    if module == "loopgrad.tasks.task":  # the batch, which a task's loss looks into
+        return False
     return name in _IMPURE_NAMES or f"{module}.".startswith(_OWN_IMPURE_PARTS)
 
 
