@@ -1,9 +1,9 @@
 """``while_loop`` and ``cond`` against the Python statements that they stand for."""
 
 import os
+import re
 import signal
 import threading
-import tracemalloc
 
 import numpy as np
 import pytest
@@ -113,17 +113,17 @@ def decay(w, n, max_steps):
     ].sum()
 
 
+def workspace_bytes(jitted, *args):
+    """All the memory of a call, but for its arguments and results."""
+    return int(re.search(r"([\d,]+) bytes of workspace", str(jitted.program(*args).plan))[1].replace(",", ""))
+
+
 @slow
 def test_memory_follows_neither_the_cap_nor_the_steps():
     w, n = np.full(100, 1.00001), 50_000  # a state for each step would take 40 MB, and for the cap 800 GB
     gradient = lg.jit(lg.grad(lambda w, n: decay(w, n, 10**9)))
-    gradient(w, np.int64(1))
-    tracemalloc.start()
-    got = gradient(w, np.int64(n))
-    _, peak = tracemalloc.get_traced_memory()
-    tracemalloc.stop()
-    assert_close(got, n * w ** (n - 1))
-    assert peak < 4e6
+    assert_close(gradient(w, np.int64(n)), n * w ** (n - 1))
+    assert workspace_bytes(gradient, w, np.int64(n)) < 4_000_000
 
 
 @slow
@@ -132,8 +132,7 @@ def test_the_checkpoints_keep_to_the_memory_budget(monkeypatch):
     w = np.full(10_000, 1.001)  # 256 states would take 20 MB
     gradient = lg.jit(lg.grad(lambda w: decay(w, 700, 1024)))
     assert_close(gradient(w), 700 * w**699)
-    head = str(gradient.program(w).plan).splitlines()[0]
-    assert int(head.split()[4].replace(",", "")) < 8_000_000
+    assert workspace_bytes(gradient, w) < 8_000_000
 
 
 @pytest.mark.parametrize(
@@ -166,9 +165,13 @@ def test_an_endless_loop_can_be_interrupted():
 
     expected = run(1.5)
     timer = threading.Timer(0.2, signal.raise_signal, [signal.SIGINT])
-    with pytest.raises(KeyboardInterrupt):
-        timer.start()
-        run(5.0)
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores the signal
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            timer.start()
+            run(5.0)
+    finally:
+        signal.signal(signal.SIGINT, before)
     assert run(1.5) == expected
 
 
