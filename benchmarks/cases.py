@@ -189,7 +189,7 @@ SCIENCE = [
     Gallery("spectral"),
     Gallery("wave"),
     Gallery("particle"),
-    # Each cap is the least that the first weights allow, which is JAX's best case.
+    # Each cap is about the least that the first weights allow, which is JAX's best case.
     Gallery("pharmacokinetics", ({"cap": 16},)),
     Gallery("robertson", ({"cap": 4}, {"tangents": True})),
     Gallery("levenberg_marquardt", job="forward_pass"),
