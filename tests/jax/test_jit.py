@@ -216,7 +216,8 @@ STAYS = {
     "does not compute in bfloat16": scan_of(lambda x: x.astype(jnp.bfloat16).astype(x.dtype)),
     "in place": scan_of(lambda x: x + jnp.zeros(5000).at[x.argmax()].set(x[0])[:3]),
     "XLA does in place": scan_of(lambda x: x + jnp.ones(5000).at[x.argmax()].add(x[0])[:3]),
-    "fixed number of steps": lambda xs: xs.sum() * lax.while_loop(lambda n: n < 5, lambda n: n + 2, 0),
+    "large matrices": scan_of(lambda x: x + jnp.trace(jnp.linalg.matrix_power(x[0] * jnp.eye(64), 2)) / 64),
+    "while loop no faster": lambda xs: xs.sum() * lax.while_loop(lambda n: n < 5, lambda n: n + 2, 0),
 }
 
 
@@ -259,6 +260,23 @@ def test_the_options_of_jax_jit():
     expected = xs * scan_of(jnp.cos)(xs) * 2
     assert_same(f(xs, "cos", gain=2), expected)
     assert xs.is_deleted() and f.__name__ == "f"
+
+
+def test_tracing_again_keeps_no_more_programs():
+    first, second = (jit(scan_of(jnp.cos)).lower(draw(4, 3)).as_text() for _ in range(2))
+    assert "record" in first and first == second
+
+
+def test_carries_that_accumulate():
+    def f(w, xs):
+        def step(state, x):
+            a, b, c, d, e = state
+            product = x[:, None] * w @ w
+            return (a + 1.5, b + w[0] + x[0], c + product.T + product, d + a, e + product[1] + x), None
+
+        return lax.scan(step, (0.0, w[1], w, 1.0, xs[0]), xs)[0]
+
+    assert_same(jit(f)(draw(3, 3), draw(4, 3)), jax.jit(f)(draw(3, 3), draw(4, 3)))
 
 
 def test_an_export_holds_only_xla():

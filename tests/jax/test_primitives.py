@@ -98,6 +98,14 @@ FAMILIES = {
         )
         for dtype in ("int32", "uint32", "int8")
     },
+    "booleans": (
+        tuple(draw(2, 8, 4) > 0),
+        named("eq lt ge max min bitwise_and bitwise_xor")
+        | {
+            "layout": lambda a, b: (jnp.pad(a, 1), lax.pad(a, b[0], [(1, 1, 1)]), a[b.argmax()], jnp.sort(a)),
+            "others": lambda a, b: (a.at[b.sum()].set(b[0]), a.max(), a.argmin(), jnp.cumsum(a), a * 2.0),
+        },
+    ),
     "complex": (
         tuple(draw(2, 5, 3) + 1j * draw(2, 5, 3, 1)[..., 0]),
         named("add sub mul div eq dot")

@@ -81,7 +81,7 @@ def is_loop(equation: JaxprEqn) -> bool:
 def obstacle(equation: JaxprEqn) -> str | None:
     """Why an equation must stay in XLA whatever it computes, or None."""
     if equation.primitive.name == "while":
-        return "loopgrad only takes loops with a fixed number of steps"
+        return "loopgrad would run a while loop no faster"
     if equation.effects:
         return "it has a side effect, such as printing, or talks to other devices"
     for variable in (*equation.invars, *equation.outvars):
