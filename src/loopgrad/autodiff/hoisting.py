@@ -32,7 +32,10 @@ def stepping(trace: Trace | None) -> Iterator[None]:
 
 
 def has_custom_rule(op: Op, params: Params) -> bool:
-    """Whether an operation is a custom function, or a loop that calls one."""
+    """Whether an operation is a custom function, or a loop that calls one.
+
+    Only such a call has a ``stage`` rule, which traces its Python functions.
+    """
     if "loop" in params:
         return any(has_custom_rule(node.op, node.params) for node in params["loop"].step.nodes)
     return op.stage is not None

@@ -487,7 +487,11 @@ def _jacobian_of(recording: _Recording, y: Value) -> PyTree:
 
 
 def _jacobian_rows(recording: _Recording, y: Value, entries: np.ndarray, unit: complex) -> list[Value]:
-    """For each input, the gradients of these flat entries of ``y``, shaped (len(entries), *input.shape)."""
+    """For each input, the gradients of these flat entries of ``y``, shaped (len(entries), *input.shape).
+
+    ``unit`` is the cotangent's nonzero entry: 1 for the gradients of the real part of ``y``, and 1j for
+    those of its imaginary part.
+    """
     one_hot = np.where(entries[:, None] == np.arange(y.size), y.dtype.type(unit), 0)
     cotangents = one_hot.reshape(len(entries), *y.shape)
     try:

@@ -68,7 +68,7 @@ def _role_of(module: str, function: str) -> _Role:
     """Classifies a function by its module and name, which decides whether the hook reports its calls."""
     if trust.is_trusted(module) and trust.reaches_the_world(module, function):
         return _Role.IMPURE
-    if trust.is_own_machinery(module):
+    if trust.is_own_machinery(module) or function == "__del__":  # a finalizer is no part of any result
         return _Role.MACHINERY
     if trust.is_trusted(module):
         return _Role.TRUSTED
