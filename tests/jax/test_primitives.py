@@ -116,7 +116,7 @@ FAMILIES = {
         {f.__name__: partial(f, axis=1) for f in (jnp.sum, jnp.prod, jnp.max, jnp.argmax, jnp.argmin)}
         | {
             f"{name} {back}": partial(f, axis=1, reverse=back)
-            for name, f in named("cumsum cummax").items()
+            for name, f in named("cumsum cummax cumlogsumexp").items()
             for back in (False, True)
         }
         | {"others": lambda x: (x.min(), (x > 0).any(0), (x > 0).all(1), (x > 0).sum(), jnp.cumprod(x, 0))}
@@ -141,6 +141,7 @@ FAMILIES = {
                 jnp.outer(x[0, 0], x[1, 1]),
                 x[0] @ x[1, 0],
             ),
+            "barrier": lambda x: lax.optimization_barrier((x, x[0])),
             "integers": lambda x: x[0].astype("i4") @ x[1].astype("i4").T,
             "switch": lambda x: lax.switch(x.argmax() % 5 - 1, [jnp.sin, jnp.cos, jnp.negative], x),
             "inner scan": lambda x: lax.scan(lambda h, row: (h / 2 + row, h), x[0], x, reverse=True),

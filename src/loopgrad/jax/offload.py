@@ -54,6 +54,14 @@ class LoopReport:
         source: The line of code that made it. A backward loop has the line of its forward loop.
         reason: Why it stays in XLA, or None if loopgrad runs it.
         plan: The kernels that loopgrad runs for it, as text.
+
+    Examples:
+        >>> import jax, loopgrad.jax
+        >>> def halve(x):
+        ...     return jax.lax.while_loop(lambda x: x > 1, lambda x: x / 2, x)
+        >>> (loop,) = loopgrad.jax.report(halve, 10.0)
+        >>> loop.kind, loop.reason
+        ('while', 'loopgrad would run a while loop no faster')
     """
 
     kind: str

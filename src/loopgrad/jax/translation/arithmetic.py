@@ -202,7 +202,7 @@ rule("argmin")(partial(_position, np.argmin))
 
 
 def _running(combine: Callable[..., Value], x: Value, *, axis: int, reverse: bool) -> Value:
-    """A running sum, product, maximum or minimum. Each pass doubles the span that an entry covers."""
+    """A running reduction, such as a product. Each pass doubles the span that an entry covers."""
     x = np.moveaxis(np.flip(x, axis) if reverse else x, axis, 0)
     span = 1
     while span < len(x):
@@ -213,6 +213,7 @@ def _running(combine: Callable[..., Value], x: Value, *, axis: int, reverse: boo
 
 
 rule("cumprod")(partial(_running, np.multiply))
+rule("cumlogsumexp")(partial(_running, np.logaddexp))
 rule("cummax")(partial(_running, np.maximum))
 rule("cummin")(partial(_running, np.minimum))
 

@@ -68,6 +68,11 @@ def _checkpoint_name(x: Value) -> Value:
     return x
 
 
+@rule("optimization_barrier", takes_complex=True)
+def _barrier(*args: Value) -> list[Value]:
+    return list(args)
+
+
 @rule("custom_linear_solve", takes_complex=True)
 def _linear_solve(*args: Value, const_lengths: Sequence[int], jaxprs: Sequence[ClosedJaxpr]) -> list[Value]:
     """The operands are the constants of four functions, and then the right-hand side. The third solves."""
