@@ -98,6 +98,27 @@ def test_calls_in_a_recurrence_under_vmap_and_inside_another_scan():
     np.testing.assert_allclose(found, [run(plain, a) for a in stack], 1e-7)
 
 
+def test_a_loop_that_holds_a_loop_or_stops_does_not_return_to_numpy():
+    pytest.importorskip("scipy")
+
+    def improve(a, h):
+        h = np.linalg.solve(
+            a + np.diag(h), np.fft.irfft(np.fft.rfft(h) ** 2, N) / N + np.sort(np.tile(h, 3))[::3]
+        )
+        return lg.scan(lambda h, _: (h + np.sin(h) / 200, None), h, steps=150)[0]
+
+    def loss(a):
+        h, _ = lg.scan(lambda h, _: (improve(a, h), None), np.arange(N) / N, steps=2)
+        return lg.while_loop(lambda s: s[0] < 2, lambda s: (s[0] + 1, improve(a, s[1])), (0, h))[1].sum()
+
+    a, jitted = normal(N, N) / N + 2 * np.eye(N), lg.jit(lg.grad(loss))
+    plan = str(jitted.program(a).plan)
+    assert "getrs" in plan and "NumPy" not in plan
+    with lg.interpreted():
+        expected = lg.grad(loss)(a)
+    np.testing.assert_allclose(jitted(a), expected, 1e-7, 1e-12 * abs(expected).max())
+
+
 @pytest.mark.parametrize(
     ("f", "bad", "message"),
     [

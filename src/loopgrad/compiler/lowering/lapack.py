@@ -64,6 +64,13 @@ def addresses() -> dict[str, int]:
     return found
 
 
+def has_routine(node: Node) -> bool:
+    """Whether LAPACK is there, and can compute this node."""
+    if node.op not in _METHODS or not addresses():
+        return False
+    return all(x.shape[-2] * x.shape[-1] <= MOST_ENTRIES for x in node.args)
+
+
 class _LU(NamedTuple):
     """What ``getrf`` gives for a stack of matrices."""
 
@@ -89,12 +96,8 @@ class Lapack:
         self.lowering = lowering
         self._factored: dict[View, _LU] = {}
 
-    def lower(self, node: Node) -> View | None:
-        """Lower a node, or return None if LAPACK is absent or has no routine for it."""
-        if node.op not in _METHODS or not addresses():
-            return None
-        if any(x.shape[-2] * x.shape[-1] > MOST_ENTRIES for x in node.args):
-            return None
+    def lower(self, node: Node) -> View:
+        """Lower a node that ``has_routine``."""
         stacks = [self.lowering.as_stack(self.lowering.views[arg], 2) for arg in node.args]
         result = _METHODS[node.op](self, *stacks, **node.params)
         if result.base.dtype != node.dtype:

@@ -258,9 +258,9 @@ class _GraphLowering(Lowering):
         repeat.body += schedule_units(after.statements, [], self.tuning)
         if step.stops is not None:
             repeat.body += schedule_units(last.statements, [], self.tuning)
-            for unit in repeat.body:
-                if isinstance(unit, KernelCall):
-                    unit.names_steps = False
+        for unit in repeat.body:
+            if isinstance(unit, KernelCall) and (step.stops is not None or unit.steps == 1):
+                unit.names_steps = False
         return self._add_unit(repeat)
 
     def _make_stop(

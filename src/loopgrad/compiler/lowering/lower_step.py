@@ -28,9 +28,9 @@ from loopgrad.compiler.lowering.instructions import (
     Write,
     literal,
 )
-from loopgrad.compiler.lowering.lapack import Lapack
+from loopgrad.compiler.lowering.lapack import Lapack, has_routine
 from loopgrad.compiler.lowering.lowered_step import Flush, LoweredStep, Packing
-from loopgrad.compiler.passes.compilable import has_code
+from loopgrad.compiler.passes.compilable import can_be_called, has_code
 from loopgrad.compiler.passes.scalarize import scalarize
 from loopgrad.compiler.passes.simplify import simplify
 from loopgrad.compiler.passes.step_program import Scope, StepProgram
@@ -50,6 +50,12 @@ def lower_step(program: StepProgram, tuning: Tuning) -> LoweredStep:
     graph = simplify(program.graph)
     check_graph(graph)
     return _StepLowering(replace(program, graph=graph), tuning).run()
+
+
+def is_native_only_in_kernel(node: Node) -> bool:
+    """Whether a kernel has a native form for a node that NumPy would run outside one."""
+    has_form = node.op in (ORDER, on_parts(FFT)) or has_routine(node)
+    return has_form and can_be_called(node)
 
 
 def _parts_of(operand: View, count: int) -> list[View]:
@@ -87,8 +93,11 @@ class _StepLowering(CallLowering):
             return super().lower(node)
         if node.op is ORDER:
             return self.call_argsort(node)
-        native = lower_fft(self, node) if node.op is on_parts(FFT) else self._lapack.lower(node)
-        return native or self.call_numpy(node)
+        if has_routine(node):
+            return self._lapack.lower(node)
+        if node.op is on_parts(FFT) and (transformed := lower_fft(self, node)):
+            return transformed
+        return self.call_numpy(node)
 
     def _lower_inputs(self) -> None:
         for whole, scope, parts in zip(self.given.graph.inputs, self.given.inputs, self.scalarized.inputs):

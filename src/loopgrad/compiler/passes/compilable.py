@@ -94,9 +94,9 @@ def _runs_in_kernel(node: Node) -> bool:
     """Whether the node can be written out in operations that a kernel either computes or calls."""
     inputs = [placeholder(x.shape, x.dtype) for x in node.args]
     alone = Graph(inputs, [Node(node.op, tuple(inputs), node.params, node.shape, node.dtype)])
-    return all(has_code(part) or _can_be_called(part) for part in decompose_for_compiler(alone).nodes)
+    return all(has_code(part) or can_be_called(part) for part in decompose_for_compiler(alone).nodes)
 
 
-def _can_be_called(node: Node) -> bool:
+def can_be_called(node: Node) -> bool:
     """Whether a kernel has memory for the node's arguments and result."""
     return all(x.dtype is not None and is_native(x.dtype) and 0 not in x.shape for x in (node, *node.args))

@@ -15,12 +15,13 @@ from dataclasses import replace
 import numpy as np
 
 from loopgrad.compiler.lowering.instructions import Params
+from loopgrad.compiler.lowering.lower_step import is_native_only_in_kernel
 from loopgrad.compiler.passes.axes import inverse_permutation, moved_to_front
 from loopgrad.compiler.passes.bundle import bundle_size, bundled
 from loopgrad.compiler.passes.compilable import decompose_for_compiler, holds_scan, is_compiled
 from loopgrad.compiler.passes.simplify import Builder
 from loopgrad.compiler.passes.split import Connection, Piece, SplitLoop, split
-from loopgrad.compiler.passes.step_program import KERNEL, REPEAT, Scope, widened_total
+from loopgrad.compiler.passes.step_program import KERNEL, REPEAT, Scope, StepProgram, widened_total
 from loopgrad.graph import ops
 from loopgrad.graph.check import after_rewrite
 from loopgrad.graph.core import CONSTANT, Graph, Node, Op, ancestors, constant, made, placeholder
@@ -37,6 +38,10 @@ def expand(graph: Graph) -> Graph:
 
 class _Expander(Builder):
     """A builder that replaces scans as it copies a graph."""
+
+    def __init__(self, in_loop: bool = False) -> None:
+        super().__init__()
+        self._in_loop = in_loop  # whether it is building the step of a `REPEAT`
 
     def copy_with_results(self, node: Node, args: list[Node]) -> list[Node]:
         loop = node.params.get("loop")
@@ -123,7 +128,9 @@ class _Expander(Builder):
         given = loop.split_inputs(operands)
         changing = [placeholder(port.node.shape, port.node.dtype) for port in loop.carries + loop.xs]
         inputs = [*given.consts, *changing]
+        was_in_loop, self._in_loop = self._in_loop, True
         body = Graph(inputs, self.inline(decompose_for_compiler(loop.flat), inputs))
+        self._in_loop = was_in_loop
         varying = loop.varying_in(body)
         read = [*body.outputs, *[arg for node in body.nodes if node in varying for arg in node.args]]
         hoisted = [node for node in dict.fromkeys(read) if node not in varying]
@@ -139,7 +146,7 @@ class _Expander(Builder):
 
         Nothing is hoisted out of it, since a loop that never starts may raise nothing.
         """
-        size, inner = loop.steps_per_pass(steps), _Expander()
+        size, inner = loop.steps_per_pass(steps), _Expander(in_loop=True)
         inputs = [placeholder(port.node.shape, port.node.dtype) for port in loop.inputs]
         if size > 1:
             outputs = inner._as_kernels(loop, inputs, size)
@@ -163,8 +170,25 @@ class _Expander(Builder):
         graph, _ = to_graph(lambda x: [np.any(x)], [flags], fixed=True)
         return self.inline(decompose_for_compiler(graph), [flags])[0]
 
+    def _as_kernel_of_one_step(self, node: Node) -> Node:
+        """Wrap one operation in a kernel, from which it can call LAPACK or the like."""
+        inputs = [placeholder(x.shape, x.dtype) for x in node.args]
+        program = StepProgram(
+            Graph(inputs, [made(node.op, *inputs, **node.params)]),
+            inputs=(Scope.SHARED,) * len(inputs),
+            outputs=(Scope.BOTH,),
+            reverse=False,
+            masked=False,
+            one_row=True,
+            zero_padded=(),
+        )
+        (stacked,) = self.make_with_results(KERNEL, *node.args, program=program, steps=1, rows=1)
+        return self.make(ops.RESHAPE, stacked, shape=node.shape)
+
     def _replace_op(self, op: Op, args: tuple[Node, ...], params: Params) -> Node | None:
-        """Also drop the choices on a flag that is known to be true."""
+        """Also drop the choices on a flag that is known to be true, and keep NumPy out of loops."""
+        if self._in_loop and is_native_only_in_kernel(node := made(op, *args, **params)):
+            return self._as_kernel_of_one_step(node)
         flag = args[0]
         is_true = op is ops.WHERE and flag.op is CONSTANT and not flag.shape and flag.value
         if is_true and args[1].shape == made(op, *args).shape:
