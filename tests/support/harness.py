@@ -173,7 +173,7 @@ def strain(seed, target=None):
 
 def check(seed, target=None):
     with strain(seed, target):
-        return random_steps.check(random_steps.generate(seed))
+        return random_steps.check(random_steps.generate(seed, calls=True))
 
 
 if __name__ == "__main__":

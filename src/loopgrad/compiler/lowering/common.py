@@ -68,6 +68,12 @@ class MatrixForm:
         self.height, self.depth, self.width = map(self.size_of, (self.rows, self.inner, self.columns))
         self.is_single_float_product = node.dtype.kind == "f" and not self.stack
 
+    @staticmethod
+    def in_order_of_result(node: Node) -> "MatrixForm":
+        """The form in which the last axis of the einsum's result is among the columns."""
+        _, right, kept = numerics.labels(node.params["spec"])
+        return MatrixForm(node, swap=bool(kept) and kept[-1] not in right)
+
     def size_of(self, labels: str) -> int:
         return math.prod(self.size[c] for c in labels)
 

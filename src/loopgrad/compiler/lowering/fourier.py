@@ -16,7 +16,9 @@ from loopgrad.compiler.lowering.instructions import View
 from loopgrad.graph import ops
 from loopgrad.graph.core import Node, made, placeholder
 
-LARGEST_TABLE = 1 << 15  # the length times the first radix. Past it, NumPy's FFT is worth the callback.
+# Past either of these, NumPy's FFT is worth the callback.
+LONGEST = 2048
+LARGEST_TABLE = 1 << 15  # the length times a radix
 RADIX = 8  # the largest after the first, unless a prime factor is larger
 
 
@@ -43,7 +45,7 @@ def lower_fft(lowering: CallLowering, node: Node) -> View | None:
     """Lower the transform of a real and maybe an imaginary part, or return None if it is too long."""
     parts = [lowering.as_stack(lowering.views[arg], 1) for arg in node.args]
     (count, n), dtype = parts[0].shape, node.dtype
-    if n > LARGEST_TABLE:
+    if n > LONGEST:
         return None
     radices = _radices(n, max(lowering.tuning.target.lanes(dtype), RADIX)) or [1]
     if n * max(radices) > LARGEST_TABLE:

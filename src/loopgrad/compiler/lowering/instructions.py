@@ -289,7 +289,12 @@ class Call(Statement):
 
     @property
     def arrays(self) -> list[View]:
+        """What an ``ArrayAt`` counts in."""
         return self.results + self.args
+
+    @property
+    def all_memory(self) -> list[View]:
+        return [*self.arrays, self.function, *([self.table] if self.table else [])]
 
 
 Instruction = Compute | Write | Product | Call

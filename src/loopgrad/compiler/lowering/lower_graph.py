@@ -132,10 +132,7 @@ class _GraphLowering(Lowering):
         return self.compute(ops.CAST, [out], out.shape, F32, dtype=F32) if widens else out
 
     def lower_matrix_product(self, node: Node) -> View | None:
-        _, right, kept = numerics.labels(node.params["spec"])
-        form = MatrixForm(
-            node, swap=bool(kept) and kept[-1] not in right
-        )  # the last axis becomes the columns
+        form = MatrixForm.in_order_of_result(node)
         if node.dtype.kind != "f" or min(form.depth, form.width) < 2:
             return None
         b = self.views[form.args[1]]

@@ -71,7 +71,8 @@ def _is_in_state(view: View) -> bool:
 class _StepLowering(CallLowering):
     def __init__(self, program: StepProgram, tuning: Tuning) -> None:
         super().__init__(tuning)
-        self.given, self.scalarized = program, scalarize(program)
+        self.given = program  # whose inputs and outputs are the kernel's operands
+        self.scalarized = scalarize(program)
         self.program = self.scalarized.program
         after_rewrite(self.program.graph)
         self.result = LoweredStep(tables=self.tables)
@@ -243,10 +244,7 @@ class _StepLowering(CallLowering):
         return form.result(out)
 
     def _lower_large_product(self, node: Node) -> View | None:
-        _, right, kept = numerics.labels(node.params["spec"])
-        form = MatrixForm(
-            node, swap=bool(kept) and kept[-1] not in right
-        )  # the last axis becomes the columns
+        form = MatrixForm.in_order_of_result(node)
         is_large = min(form.height, form.depth, form.width) >= self.tuning.called_product
         return self.call_matmul(form) if is_large and node.dtype.kind == "f" else None
 

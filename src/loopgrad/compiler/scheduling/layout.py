@@ -54,9 +54,7 @@ def _uses(schedule: Schedule) -> dict[Value, set[_Use]]:
                         read = in_registers if passes_in_register(instruction, i) else in_memory
                         uses.setdefault(arg.base, set()).add(read)
                     if isinstance(instruction, Call):
-                        for view in filter(
-                            None, (*instruction.results, instruction.function, instruction.table)
-                        ):
+                        for view in instruction.all_memory:
                             uses.setdefault(view.base, set()).add(in_memory)
                     written = in_registers if isinstance(instruction, Compute) else in_memory
                     uses.setdefault(instruction.target.base, set()).add(written)
