@@ -1,18 +1,13 @@
 """Speed on scientific models: filters with large matrices, differential equations and tall Jacobians."""
 
 from ..cases import SCIENCE, SWEEP, Predation
-from ..report import Table, geomean, ratio
-from .speed import JAXES, compare
+from ..report import Table, ratio
+from .speed import JAXES, compare, examples_against_jax
 
 
 def examples(bench):
     """whole steps of the gallery's solvers and large filters, against JAX"""
-    table = Table("Solvers and large filters against the faster JAX")
-    for case in bench.select(SCIENCE):
-        table.rows.append({"example": case.cell} | compare(bench, case.job, case, JAXES, ["loopgrad"]))
-    table.sum_up("speed-up, geometric mean", geomean, table.column("speed-up"))
-    table.sum_up("speed-up, worst", min, table.column("speed-up"))
-    return table
+    return examples_against_jax(bench, "Solvers and large filters against the faster JAX", SCIENCE)
 
 
 def filters(bench):

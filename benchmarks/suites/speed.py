@@ -56,8 +56,12 @@ def training(bench):
 
 def gallery(bench):
     """whole steps of the gallery's ten models, against JAX"""
-    table = Table("The gallery against the faster JAX")
-    for case in bench.select(GALLERY):
+    return examples_against_jax(bench, "The gallery against the faster JAX", GALLERY)
+
+
+def examples_against_jax(bench, title, cases):
+    table = Table(title)
+    for case in bench.select(cases):
         table.rows.append({"example": case.cell} | compare(bench, case.job, case, JAXES, ["loopgrad"]))
     table.sum_up("speed-up, geometric mean", geomean, table.column("speed-up"))
     table.sum_up("speed-up, worst", min, table.column("speed-up"))

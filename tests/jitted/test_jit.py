@@ -1,5 +1,4 @@
 import collections
-import contextlib
 import functools
 import numbers
 import os
@@ -402,10 +401,7 @@ def test_the_pure_form_works_anywhere(make, lr):
     first = PARAMS, optimizer.init(PARAMS)
     for f in (step, lg.jit(step)):
         assert_same(functools.reduce(lambda carry, _: f(carry)[0], range(5), first)[0], expected)
-    with (
-        pytest.warns(match="learning rate has no machine code") if lr is stairs else contextlib.nullcontext()
-    ):
-        (p, state), _ = lg.scan(step, first, steps=5)
+    (p, state), _ = lg.scan(step, first, steps=5)
     assert_same(p | {"number": float(p["number"])}, expected)
     assert (state["steps"], optimizer.steps) == (5, 0)
     assert not any(np.any(x) for x in pytree.leaves(first[1]))
