@@ -280,5 +280,6 @@ def test_carries_that_accumulate():
 
 
 def test_an_export_holds_only_xla():
-    exported = jax.export.export(jit(scan_of(jnp.cos)))(draw(4, 3))
+    export = pytest.importorskip("jax.export")  # in old versions it needs absl
+    exported = export.export(jit(scan_of(jnp.cos)))(draw(4, 3))
     assert_same(exported.call(draw(4, 3)), scan_of(jnp.cos)(draw(4, 3)))

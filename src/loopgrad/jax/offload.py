@@ -13,10 +13,10 @@ If a scan cannot be taken, the loops inside it still may be.
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from numbers import Integral
 from typing import TypeVar
 
 import jax
-from jax.export import is_symbolic_dim
 from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Primitive, Var, jaxpr_as_fun
 from jax.interpreters import mlir
@@ -94,7 +94,7 @@ def obstacle(equation: JaxprEqn) -> str | None:
         return "it has a side effect, such as printing, or talks to other devices"
     for variable in (*equation.invars, *equation.outvars):
         aval = variable.aval
-        if not isinstance(aval, jax.core.ShapedArray) or any(map(is_symbolic_dim, aval.shape)):
+        if not isinstance(aval, jax.core.ShapedArray) or not all(isinstance(n, Integral) for n in aval.shape):
             return "it works on something other than arrays of a fixed shape"
         if not aval.sharding.mesh.empty:
             return "its arrays are spread over a mesh of devices"
