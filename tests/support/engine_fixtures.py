@@ -11,6 +11,7 @@ def strict():
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         warnings.filterwarnings("ignore", ".* encountered in ", RuntimeWarning)  # NumPy's, on NaN and inf
+        warnings.filterwarnings("ignore", module="matplotlib")  # an old one uses old names of pyparsing
         yield
 
 

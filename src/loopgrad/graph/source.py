@@ -127,6 +127,12 @@ def tracing_error(message: str, kind: type[TracingError] = TracingError) -> Trac
     return error
 
 
+def has_just_refused() -> bool:
+    """Whether the user's present line has met a refusal already, for which NumPy may be writing an error."""
+    refusals = _refusals.get()
+    return bool(refusals and str(refusals[-1]).endswith(f"(at {user_line()})"))
+
+
 def _remember(error: TracingError) -> None:
     refusals = _refusals.get()
     if refusals is not None:

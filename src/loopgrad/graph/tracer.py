@@ -28,6 +28,7 @@ from loopgrad.graph.source import (
     NeedsValues,
     TracingError,
     catches_errors,
+    has_just_refused,
     is_users,
     library_call,
     tracing_error,
@@ -591,7 +592,7 @@ class Tracer(metaclass=_HidesMethods):
 
     def _without_digits(self, asker: FrameType) -> str:
         """The text for a value that has no numbers, unless the code in ``asker`` might compute with it."""
-        if self.interpreter.open and not is_only_shown(asker):
+        if self.interpreter.open and not is_only_shown(asker) and not has_just_refused():
             raise tracing_error(
                 "text made from a traced value, other than for print or a log, needs a plain value, which a "
                 "step, jit and vmap lack; print it directly, or return the value and format it outside",
