@@ -98,6 +98,7 @@ def test_calls_in_a_recurrence_under_vmap_and_inside_another_scan():
     np.testing.assert_allclose(found, [run(plain, a) for a in stack], 1e-7)
 
 
+@pytest.mark.slow
 def test_a_loop_that_holds_a_loop_or_stops_does_not_return_to_numpy():
     pytest.importorskip("scipy")
 
