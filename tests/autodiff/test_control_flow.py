@@ -271,6 +271,29 @@ def test_state_types():
     assert lg.while_loop(lambda state: state[1] != 1, collatz, (0, 27)) == (111, 1)
 
 
+def test_python_integers_in_init_may_become_python_floats():
+    def bisect(loop, cond):
+        def halve(ends):
+            low, high = ends
+            middle = (low + high) / 2
+            return cond(middle**2 > 2, lambda: (low, middle), lambda: (middle, high))
+
+        return loop(lambda ends: ends[1] - ends[0] > 1e-6, halve, (0, 40))
+
+    assert_close(bisect(lg.while_loop, lg.cond), bisect(plain_while, plain_cond))
+
+
+def test_a_python_integer_from_a_branch_must_fit_the_other_branch():
+    xs = np.array([0, 5, 0, 5], np.uint8)
+
+    def replace_zeros(number):
+        return lg.vmap(lambda x: lg.cond(x > 0, lambda: x, lambda: number))(xs)
+
+    assert (replace_zeros(255).tolist(), replace_zeros(255).dtype) == ([255, 5, 255, 5], np.uint8)
+    with pytest.raises(OverflowError, match="uint8"):
+        replace_zeros(-1)
+
+
 @slow
 def test_gradient_through_a_complex_state():
     def escape(loop, c):

@@ -59,6 +59,7 @@ def cond(
     Raises:
         TypeError: If traced branches differ in the structure of their results, or have a side effect.
         ValueError: If they differ in a shape, or ``pred`` is more than one value.
+        OverflowError: If one gives a Python integer that does not fit in the other's integer dtype.
 
     Examples:
         >>> table = np.array([10.0, 20.0])
@@ -72,8 +73,12 @@ def cond(
         return call_user(true_fun if value else false_fun, *operands)
     with intercept(None):  # a scan in a branch is part of the branch
         if_true, if_false = _trace_branch(true_fun, operands), _trace_branch(false_fun, operands)
-    _require_alike(if_true, if_false)
-    types = list(map(common_type, if_true.types, if_false.types))
+        _require_alike(if_true, if_false)
+        types = list(map(common_type, if_true.types, if_false.types))
+        if any(map(_may_overflow, if_true.types, types)):
+            if_true = _trace_branch(true_fun, operands, types)
+        if any(map(_may_overflow, if_false.types, types)):
+            if_false = _trace_branch(false_fun, operands, types)
 
     branches = [(if_true, flag), (if_false, ops.NOT(flag))]
     results = [ops.zeros(y.shape, kind.dtype) for y, kind in zip(if_true.graph.outputs, types)]
@@ -102,8 +107,19 @@ class _Branch:
     key: tuple[object, ...]
 
 
-def _trace_branch(f: Callable[..., PyTree], operands: PyTree) -> _Branch:
-    """Trace a branch as a step, whose state is the operands and whose y is the result."""
+def _may_overflow(own: StateType, common: StateType) -> bool:
+    """Whether a branch gives a Python integer that must take the other branch's integer dtype."""
+    return own.weak and own.dtype.kind == "i" and common.dtype.kind in "iu" and common.dtype != own.dtype
+
+
+def _trace_branch(
+    f: Callable[..., PyTree], operands: PyTree, result_types: list[StateType] | None = None
+) -> _Branch:
+    """Trace a branch as a step, whose state is the operands and whose y is the result.
+
+    With ``result_types`` the result is cast inside the branch. There a Python integer is still known as one,
+    and so is checked where a later cast would wrap it round.
+    """
     types: list[StateType] = []
 
     def step(state: PyTree, _: None) -> tuple[PyTree, PyTree]:
@@ -111,6 +127,10 @@ def _trace_branch(f: Callable[..., PyTree], operands: PyTree) -> _Branch:
         unchanged = pytree.map_leaves(lambda x: Tracer(x.interpreter, x.node, x.weak), state)
         with capturing(current_step()):
             result = call_user(f, *state)
+            if result_types is not None:
+                leaves, structure = pytree.flatten(result)
+                leaves = [cast(weak_operand(y), kind.dtype) for y, kind in zip(leaves, result_types)]
+                result = structure.unflatten(leaves)
         types[:] = [type_of(weak_operand(leaf)) for leaf in pytree.leaves(result)]
         return unchanged, result
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from loopgrad import compiler, outside, pytree
 from loopgrad.autodiff.control.stopping import Iteration, run_stopping, stopping_loop
+from loopgrad.autodiff.custom import as_python_number
 from loopgrad.autodiff.promotion import promotion_matters
 from loopgrad.autodiff.scan_args import Request, make_request, whole_number
 from loopgrad.autodiff.scan_op import SCAN
@@ -109,10 +110,10 @@ def _dtypes_matter(request: Request, body: TracedStep) -> bool:
     """Whether casting ``init`` would change what the body computes. A Python number just takes its dtype."""
     if not promotion_matters(request, body):
         return False
-    init = [
-        new if is_weak(old) and not kind.weak else old
-        for old, new, kind in zip(request.init, body.init, body.types)
-    ]
+    init = list(request.init)
+    for i, (promoted, kind) in enumerate(zip(body.init, body.types)):
+        if is_weak(init[i]):
+            init[i] = as_python_number(promoted) if kind.weak else promoted
     request = replace(request, init=init)
     return promotion_matters(request, trace_step(request))
 
