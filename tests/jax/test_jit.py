@@ -283,3 +283,56 @@ def test_an_export_holds_only_xla():
     export = pytest.importorskip("jax.export")  # in old versions it needs absl
     exported = export.export(jit(scan_of(jnp.cos)))(draw(4, 3))
     assert_same(exported.call(draw(4, 3)), scan_of(jnp.cos)(draw(4, 3)))
+
+
+@pytest.mark.parametrize("rule", ["forward", "backward"])
+def test_a_side_effect_that_only_a_custom_rule_has(rule):
+    def run(jit):
+        seen = []
+
+        def noting(x, place):
+            if place == rule:
+                jax.debug.callback(seen.append, x, ordered=True)
+            return x
+
+        hook = jax.custom_vjp(lambda x: x)
+        hook.defvjp(lambda x: (noting(x, "forward"), None), lambda _, g: (noting(g, "backward"),))
+        gradient = jax.grad(jit(scan_of(hook)))(draw(4, 3))
+        jax.effects_barrier()
+        assert len(seen) == 4
+        return gradient, [jnp.asarray(x) for x in seen]
+
+    with pytest.warns(RuntimeWarning, match="side effect"):
+        assert_same(run(jit), run(jax.jit))
+
+
+def test_forward_mode_with_a_rule_that_cannot_be_linearized():
+    sine = jax.custom_jvp(jnp.sin)
+    sine.defjvp(lambda xs, ts: tuple(jnp.stack([jnp.sin(xs[0]), ts[0] * jnp.cos(xs[0])])))
+    xs = draw(4, 3)
+    assert_same(*[jax.jvp(x(scan_of(sine)), (xs,), (xs,)) for x in (jit, jax.jit)])
+
+
+def test_random_bits_follow_a_setting_made_inside_the_step():
+    def sample(key):
+        with jax.threefry_partitionable(False):
+            return jax.random.uniform(key, (3,))
+
+    keys = jax.random.split(jax.random.key(0))
+    with pytest.warns(RuntimeWarning, match="threefry_partitionable"):
+        assert_same(*[x(lambda keys: lax.map(sample, keys))(keys) for x in (jit, jax.jit)])
+
+
+@pytest.mark.skipif(not hasattr(jax, "enable_x64"), reason="this JAX has no enable_x64")
+def test_x64_that_is_on_only_inside_the_function():
+    def f(xs):
+        with jax.enable_x64(True):
+            return scan_of(jnp.cos)(xs.astype("float64")).astype("float32")
+
+    with pytest.warns(RuntimeWarning, match="x64 mode is off"):
+        assert_same(jit(f)(draw(4, 3)), jax.jit(f)(draw(4, 3)))
+
+
+def test_padding_keeps_the_sign_of_zero():
+    padded = jit(lambda xs: lax.map(lambda x: jnp.pad(x, 1, constant_values=-0.0), xs))(jnp.ones((2, 1)))
+    assert np.signbit(padded).tolist() == [[True, False, True]] * 2

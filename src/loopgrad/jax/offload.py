@@ -25,7 +25,7 @@ from loopgrad import compiler
 from loopgrad.autodiff.hoisting import stepping
 from loopgrad.graph.core import Graph, placeholder
 from loopgrad.graph.trace import to_graph
-from loopgrad.jax.native_call import NativeCall, native_call
+from loopgrad.jax.native_call import NativeCall, jax_has, native_call
 from loopgrad.jax.translation.rules import (
     Unsupported,
     is_key,
@@ -176,6 +176,9 @@ def jaxpr_of(equation: JaxprEqn) -> ClosedJaxpr:
 def _compile(equation: JaxprEqn) -> NativeCall:
     if reason := obstacle(equation):
         raise Unsupported(reason)
+    for aval in map(type_of, (*variables_of(equation), *equation.outvars)):
+        if not is_key(aval.dtype) and not jax_has(aval.dtype):
+            raise Unsupported(f"it takes or gives {aval.dtype}, but is compiled while JAX's x64 mode is off")
     graph = scan_graph(equation)
     for node in graph.nodes:
         if "loop" in node.params and (reason := compiler.unsupported_reason(node.params["loop"])):

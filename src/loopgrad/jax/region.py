@@ -8,6 +8,7 @@ when a region is lowered for a CPU does ``offload.py`` replace its loops. On oth
 
 import warnings
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -89,6 +90,8 @@ def _pruned(closed: ClosedJaxpr, used: list[bool], keep_inputs: bool) -> tuple[C
 
 def _bind(jaxpr: ClosedJaxpr, args: Sequence[jax.Array], warned: Warned) -> list[jax.Array]:
     """Call a jaxpr as a region. A result that is one of its arguments does not pass through the region."""
+    if jaxpr.effects:  # a custom derivative rule has brought them in, and a region would hide them from JAX
+        return jaxpr_as_fun(mark_loops(jaxpr, warned))(*args)
     given = dict(zip(jaxpr.jaxpr.invars, args, strict=True))
     is_new = [isinstance(y, Literal) or y not in given for y in jaxpr.jaxpr.outvars]
     inner, needed = _pruned(jaxpr, is_new, keep_inputs=False)
@@ -126,32 +129,47 @@ def _depend_on_last_inputs(closed: ClosedJaxpr, count: int) -> list[bool]:
 def _jvp(
     primals: Sequence[jax.Array], tangents: Sequence[object], *, jaxpr: ClosedJaxpr, warned: Warned
 ) -> tuple:
-    """Two regions: one for the results and the residuals, and one that is linear in the tangents."""
+    """Two regions: one for the results and the residuals, and one that is linear in the tangents.
+
+    If JAX cannot separate the two, as forward mode allows, one region computes results and tangents together.
+    """
     is_moved = [type(t) is not ad.Zero and jax.dtypes.result_type(t) != jax.dtypes.float0 for t in tangents]
     is_float = [jax.dtypes.issubdtype(y.dtype, np.inexact) for y in jaxpr.out_avals]
+    moved_avals, count = _where(is_moved, jaxpr.in_avals), len(jaxpr.out_avals)
     structures = []
 
-    def forward(*args: jax.Array) -> list[jax.Array]:
-        def of_moved(*moved: jax.Array) -> tuple[list[jax.Array], list[jax.Array]]:
-            results = jaxpr_as_fun(jaxpr)(*_merged(is_moved, moved, _where(_negated(is_moved), args)))
-            return _where(is_float, results), _where(_negated(is_float), results)
+    def of_moved(args: Sequence[jax.Array], *moved: jax.Array) -> tuple[list[jax.Array], list[jax.Array]]:
+        results = jaxpr_as_fun(jaxpr)(*_merged(is_moved, moved, _where(_negated(is_moved), args)))
+        return _where(is_float, results), _where(_negated(is_float), results)
 
-        floats, linear, others = jax.linearize(of_moved, *_where(is_moved, args), has_aux=True)
+    def forward(*args: jax.Array) -> list[jax.Array]:
+        floats, linear, others = jax.linearize(partial(of_moved, args), *_where(is_moved, args), has_aux=True)
         residuals, structure = jax.tree.flatten(linear)
         structures.append(structure)
         return [*_merged(is_float, floats, others), *residuals]
 
-    forward_jaxpr, count = _trace(forward, jaxpr.in_avals), len(jaxpr.out_avals)
-    outputs = _bind(forward_jaxpr, primals, warned)
-    results, residuals = outputs[:count], outputs[count:]
-
     def linear(*args: jax.Array) -> list[jax.Array]:
         return jax.tree.unflatten(structures[0], args[: len(residuals)])(*args[len(residuals) :])
 
-    linear_jaxpr = _trace(linear, [*forward_jaxpr.out_avals[count:], *_where(is_moved, jaxpr.in_avals)])
-    is_nonzero = _depend_on_last_inputs(linear_jaxpr, sum(is_moved))
-    linear_jaxpr, _ = _pruned(linear_jaxpr, is_nonzero, keep_inputs=True)
-    nonzero = _bind(linear_jaxpr, [*residuals, *_where(is_moved, tangents)], warned)
+    def together(*inputs: jax.Array) -> list[jax.Array]:
+        args, moves = inputs[: len(primals)], list(inputs[len(primals) :])
+        floats, slopes, others = jax.jvp(partial(of_moved, args), _where(is_moved, args), moves, has_aux=True)
+        return [*_merged(is_float, floats, others), *slopes]
+
+    try:
+        forward_jaxpr = _trace(forward, jaxpr.in_avals)
+    except Exception:  # its type depends on the primitive; if the function is at fault, `jvp` raises too
+        joint_jaxpr = _trace(together, [*jaxpr.in_avals, *moved_avals])
+        outputs = _bind(joint_jaxpr, [*primals, *_where(is_moved, tangents)], warned)
+        is_nonzero = _depend_on_last_inputs(joint_jaxpr, len(moved_avals))[count:]
+        results, nonzero = outputs[:count], _where(is_nonzero, outputs[count:])
+    else:
+        outputs = _bind(forward_jaxpr, primals, warned)
+        results, residuals = outputs[:count], outputs[count:]
+        linear_jaxpr = _trace(linear, [*forward_jaxpr.out_avals[count:], *moved_avals])
+        is_nonzero = _depend_on_last_inputs(linear_jaxpr, len(moved_avals))
+        linear_jaxpr, _ = _pruned(linear_jaxpr, is_nonzero, keep_inputs=True)
+        nonzero = _bind(linear_jaxpr, [*residuals, *_where(is_moved, tangents)], warned)
     has_tangent = _merged(is_float, is_nonzero, [False] * count)
     zeros = [ad.Zero(y.to_tangent_aval()) for y in _where(_negated(has_tangent), jaxpr.out_avals)]
     return results, _merged(has_tangent, nonzero, zeros)

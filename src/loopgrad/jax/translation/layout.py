@@ -97,7 +97,7 @@ def _pad(x: Value, fill: Value, *, padding_config: Sequence[Shape]) -> Value:
         places.append(None if shape[-1] == size else range(start, start + span, between + 1))
         kept.append(slice(start - before, start + span + after))
     padded = ops.PLACE(x, shape=tuple(shape), indices=(tuple(places),))
-    if type(fill) is Tracer or fill != 0:
+    if type(fill) is Tracer or any(np.asarray(fill).tobytes()):  # by its bits, since -0.0 equals 0
         is_entry = ops.PLACE(np.ones(x.shape, np.int8), shape=tuple(shape), indices=(tuple(places),))
         padded = np.where(is_entry != 0, padded, fill)
     return padded[tuple(kept)]

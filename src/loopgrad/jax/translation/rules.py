@@ -106,7 +106,8 @@ def apply_rule(equation: JaxprEqn, args: list[Value]) -> list[Value]:
     avals = [type_of(y) for y in equation.outvars]
     if all(0 in aval.shape for aval in avals):
         return [np.zeros(aval.shape, stored_dtype(aval.dtype)) for aval in avals]
-    with np.errstate(all="ignore"):  # operations on constants are computed at once
+    # Operations on constants are computed at once. JAX's settings are those of the equation's trace.
+    with np.errstate(all="ignore"), equation.ctx.manager:
         results = _rules[name].function(*args, **equation.params)
     return list(map(operand, results if equation.primitive.multiple_results else [results]))
 
