@@ -53,6 +53,7 @@ def _extreme(a: Register, b: Register, a_wins: Register) -> Register:
 
 
 def _add(a: Register, b: Register) -> Register:
+    """Emit ``a + b``. For booleans that is ``or`` in NumPy, where LLVM's addition would wrap round."""
     return a | b if a.dtype.kind == "b" else a + b
 
 

@@ -99,6 +99,7 @@ def _loop_order(nest: LoopNest, views: list[View], lanes: int) -> list[Axis]:
 
 
 def _has_scatter(nest: LoopNest) -> bool:
+    """Whether the nest writes at indices that are data. Its loops must then keep their order."""
     return any(isinstance(x, Write) and x.is_indexed for x in nest.body)
 
 
@@ -110,7 +111,11 @@ def _reductions_over(nest: LoopNest, axis: int) -> dict[Write, Op]:
 
 
 def _reduced_outer_axis(nest: LoopNest, axes: list[Axis]) -> Axis | None:
-    """Find the longest outer axis that the nest reduces over, unless it reduces over the vectorized one."""
+    """Find the longest outer axis that the nest reduces over, unless it reduces over the vectorized one.
+
+    That axis then becomes the innermost loop, so that its sums stay in registers. None if there is no such
+    axis, or the nest has a scatter.
+    """
     if len(axes) < 2 or _reductions_over(nest, axes[-1].number) or _has_scatter(nest):
         return None
     reduced = [axis for axis in axes[:-1] if _reductions_over(nest, axis.number)]
@@ -351,6 +356,10 @@ class _Body:
         return self.registers[view]
 
     def load(self, view: View, table_offset: Register | None = None) -> Register:
+        """Emit a load of a view's entries as a vector. ``table_offset`` is where a gather's indices move it.
+
+        A literal is a constant, and an entry that all lanes share is loaded once and broadcast.
+        """
         kind = Type(view.base.dtype, self.lanes)
         if view.base.literal is not None:
             return self.f.constant(view.base.literal, kind)
@@ -361,6 +370,10 @@ class _Body:
         return pointer.load(kind, None if may_overrun else self.mask)
 
     def store(self, view: View, value: Register, table_offset: Register | None = None) -> None:
+        """Emit a store of a vector into a view. ``table_offset`` is where a scatter's indices move it.
+
+        The mask is left out where the spare lanes fall in the padding of a row of scratch memory.
+        """
         # Spare lanes may go into a row's padding. A masked store would stall the load that follows it.
         base = view.base
         fills_own_row = base.is_private and len(view.shape) == 1 and view.is_whole and table_offset is None

@@ -156,6 +156,7 @@ class Lapack:
     # What comes from the LU factors
 
     def _lu(self, a: View) -> _LU:
+        """Add the LU factorization of ``a``, unless an earlier solve or determinant of the step has it."""
         if a not in self._factored:
             count, n, _ = a.shape
             lu = _LU(self._by_columns(a), new_array((count, n), I32), new_array((count,), I32))
@@ -187,7 +188,10 @@ class Lapack:
         return self._sum_rows(self._apply(ops.LOG, self._apply(ops.ABS, pivots)))
 
     def determinant_sign(self, a: View) -> View:
-        """It is -1 for an odd number of negative pivots and exchanges of rows, and 0 if ``a`` is singular."""
+        """Lower the sign of ``det(a)``, from the LU factors.
+
+        It is -1 for an odd number of negative pivots and exchanges of rows, and 0 if ``a`` is singular.
+        """
         (count, n, _), lu = a.shape, self._lu(a)
         own_rows = self.lowering.table(np.arange(1, n + 1, dtype=I32))
         is_exchanged = self._apply(ops.NOT_EQUAL, own_rows, lu.pivots, dtype=ops.BOOL)
@@ -198,7 +202,7 @@ class Lapack:
         return self._cast(self._apply(ops.WHERE, is_regular, sign, 0), F64)
 
     def determinant(self, a: View) -> View:
-        """As NumPy computes it, from the logarithm, so that no partial product overflows."""
+        """Lower ``det(a)`` as ``sign * exp(log(abs(det)))``, so that no partial product overflows."""
         return self._apply(
             ops.MULTIPLY, self.determinant_sign(a), self._apply(ops.EXP, self.log_determinant(a))
         )
@@ -206,7 +210,11 @@ class Lapack:
     # Triangles
 
     def solve_upper(self, a: View, b: View) -> View:
-        """``trsm`` takes either triangle, transposed or not, so ``a`` seldom needs a copy."""
+        """Lower the solve of ``a @ x = b`` for an upper triangular ``a``, as a call of BLAS's ``trsm``.
+
+        That takes either triangle, transposed or not, so ``a`` seldom needs a copy. It does not notice a 0 on
+        the diagonal, so a check is added.
+        """
         _, n, k = b.shape
         is_reversed = a.strides[1] < 0 and a.strides[2] < 0  # as `linalg.solve_lower` leaves a lower triangle
         backwards = range(n - 1, -1, -1) if is_reversed else None
@@ -222,7 +230,11 @@ class Lapack:
         return x.sliced((None, backwards, None))
 
     def cholesky(self, a: View) -> View:
-        """The upper factor of the transpose, by columns, is the lower factor by rows."""
+        """Lower ``np.linalg.cholesky`` as a call of ``potrf``, with zeros put in the other triangle.
+
+        It asks for the upper factor of the transpose, since that, stored by columns, is the lower factor by
+        rows.
+        """
         count, n, _ = a.shape
         upper, info = self._by_columns(_transposed(a)), new_array((count,), I32)
         self._call("potrf", n**3 / 3, "U", n, Written(upper), n, Written(info))
@@ -230,6 +242,7 @@ class Lapack:
         return self._triangle(_transposed(upper), lower=True)
 
     def qr(self, a: View) -> View:
+        """Lower QR to Q above R: ``geqrf`` gives R and the reflections, and ``orgqr`` forms Q from those."""
         (count, m, n), dtype = a.shape, a.base.dtype
         packed, tau = self._by_columns(a), new_array((count, n), dtype)
 
@@ -244,6 +257,11 @@ class Lapack:
     # Spectra. They are found in float64, as in NumPy, since the tests for ties rely on that precision.
 
     def eigh(self, a: View, upper: bool) -> View:
+        """Lower ``eigh`` as a call of ``syevd``, to a row of eigenvalues above the eigenvectors.
+
+        ``a`` holds the lower triangle. With ``upper``, LAPACK gets its transpose, as the user gave it, since
+        the vectors' signs depend on the triangle.
+        """
         (count, n, _), triangle = a.shape, "U" if upper else "L"
         vectors = self._by_columns(self._cast(_transposed(a) if upper else a, F64))
         values, info = new_array((count, 1, n), F64), new_array((count,), I32)
@@ -257,6 +275,7 @@ class Lapack:
         return result
 
     def svd(self, a: View) -> View:
+        """Lower the reduced SVD as a call of ``gesdd``, to U above a row of singular values above V."""
         count, m, n = a.shape
         k, spoiled = min(m, n), self._by_columns(self._cast(a, F64))
         u, v = _transposed(new_array((count, k, m), F64)), new_array((count, n, k), F64)

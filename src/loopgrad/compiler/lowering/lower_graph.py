@@ -94,6 +94,7 @@ class _GraphLowering(Lowering):
         return view
 
     def _lower_with_several_results(self, node: Node) -> list[View]:
+        """Lower a scan's kernel or a ``REPEAT``. Any other node with a list of results is left to NumPy."""
         args = [self.views[arg] for arg in node.args]
         if node.op is KERNEL:
             return self._call_kernel(args, **node.params)
@@ -132,6 +133,10 @@ class _GraphLowering(Lowering):
         return self.compute(ops.CAST, [out], out.shape, F32, dtype=F32) if widens else out
 
     def lower_matrix_product(self, node: Node) -> View | None:
+        """Lower an einsum to a ``MatMul`` unit, or return None if a fused multiplication and sum is better.
+
+        That is so for integers, for thin products, and for most products of a single vector.
+        """
         form = MatrixForm.in_order_of_result(node)
         if node.dtype.kind != "f" or min(form.depth, form.width) < 2:
             return None
@@ -263,9 +268,12 @@ class _GraphLowering(Lowering):
     def _make_stop(
         self, repeat: Repeat, step: Loop, before: "_GraphLowering", starts: View, goes_on: View
     ) -> "_GraphLowering":
-        """Make a ``Repeat`` obey its flag. Returns the instructions that must end each pass.
+        """Make the ``Repeat`` of a loop that stops, such as a ``while_loop``, obey its flag.
 
-        The driver knows only counters, so the loop is ended by adding all its passes to its counter.
+        ``starts`` is the flag before the first pass, and ``goes_on`` the flag after each. To the set-up
+        ``before`` it adds the test for skipping the loop, and zeros for the ys of passes that never run. It
+        returns the instructions that must end each pass: the driver knows only counters, so those end the
+        loop by adding all its passes to its counter.
         """
         repeat.starts = Value(1, ops.INT)
         before.write(
@@ -282,9 +290,11 @@ class _GraphLowering(Lowering):
 
 
 def _rebased(view: View, source: View, shape: Shape) -> View | None:
-    """Apply to ``source`` a ``view`` that was made of a contiguous array of its shape, and reshape that.
+    """Find a product's weight matrix in the real array ``source``, so that packing needs no copy first.
 
-    Returns None if that needs a copy. Of a source that is not contiguous, only transposes are handled.
+    A step is lowered as if its inputs were contiguous, and ``view`` says where the matrix lies in such an
+    input. This gives the same entries as a view of ``source``, in ``shape``, or None if that needs a copy. Of
+    a source that is not contiguous, only transposes are handled.
     """
     if source.is_contiguous:
         return replace(view, base=source.base, offset=source.offset + view.offset).reshaped(shape)

@@ -101,6 +101,10 @@ class _StepLowering(CallLowering):
         return self.call_numpy(node)
 
     def _lower_inputs(self) -> None:
+        """Make the kernel's operand for each input. A carry also gets a place in scratch memory.
+
+        It is copied there before the steps, and back to its operand after them.
+        """
         for whole, scope, parts in zip(self.given.graph.inputs, self.given.inputs, self.scalarized.inputs):
             operand = new_array(whole.shape, whole.dtype, scope)
             self.result.inputs.append(operand.base)
@@ -146,6 +150,10 @@ class _StepLowering(CallLowering):
         return needed
 
     def _lower_outputs(self) -> None:
+        """Add the writes that end a step: store the ys, add to the totals, and last replace the carries.
+
+        It also makes each output's operand, and the writes of zeros for the steps past a row's length.
+        """
         updates: list[tuple[View, View]] = []  # each state, and its new value
         state_operands = iter(self._state_operands)
         for whole, scope, parts in zip(self.given.graph.outputs, self.given.outputs, self.scalarized.outputs):
@@ -181,6 +189,7 @@ class _StepLowering(CallLowering):
                 self.write(state, new)
 
     def _readers(self, value: Value) -> list[Statement]:
+        """The statements so far that read ``value``, and so must run before it is overwritten in place."""
         return [x for x in self.statements if any(arg.base is value for arg in x.args)]
 
     def _change_in_place(self, node: Node, change: Change) -> View:
@@ -209,7 +218,10 @@ class _StepLowering(CallLowering):
             self.write(accumulator, self.views.get(node) or self.lower(node), combine=ops.ADD)
 
     def _partial_sum(self, total: View, scope: Scope) -> View:
-        """Make an accumulator in scratch memory, which is flushed into ``total`` after each chunk."""
+        """Make an accumulator in scratch memory, which is flushed into ``total`` after each chunk.
+
+        Summing in these two levels keeps a long float32 total accurate.
+        """
         dtype = total.base.dtype
         per_row = scope is Scope.ROW or math.prod(total.shape) == 1  # scalars are summed across the rows
         accumulator = new_array(total.shape, dtype, Scratch.LOCAL if per_row else Scratch.TASK)
@@ -244,6 +256,10 @@ class _StepLowering(CallLowering):
         return form.result(out)
 
     def _lower_large_product(self, node: Node) -> View | None:
+        """Lower a product without shared weights to a call of the packing matmul kernel, if it is large.
+
+        Otherwise return None, and it becomes a fused multiplication and sum.
+        """
         form = MatrixForm.in_order_of_result(node)
         is_large = min(form.height, form.depth, form.width) >= self.tuning.called_product
         return self.call_matmul(form) if is_large and node.dtype.kind == "f" else None

@@ -167,6 +167,7 @@ class _Expander(Builder):
         return loop.results(step.named_results(results))
 
     def _any(self, flags: Node) -> Node:
+        """Build ``np.any(flags)``: the one boolean that tells whether any example of a loop still runs."""
         graph, _ = to_graph(lambda x: [np.any(x)], [flags], fixed=True)
         return self.inline(decompose_for_compiler(graph), [flags])[0]
 
@@ -186,7 +187,11 @@ class _Expander(Builder):
         return self.make(ops.RESHAPE, stacked, shape=node.shape)
 
     def _replace_op(self, op: Op, args: tuple[Node, ...], params: Params) -> Node | None:
-        """Also drop the choices on a flag that is known to be true, and keep NumPy out of loops."""
+        """Simplify as ``Builder`` does, and also turn ``where(True, a, b)`` into ``a``.
+
+        The step of a loop that stops chooses by its flag, which is a constant True where there is only one.
+        Inside a loop, an operation that would return to NumPy becomes a kernel of one step.
+        """
         if self._in_loop and is_native_only_in_kernel(node := made(op, *args, **params)):
             return self._as_kernel_of_one_step(node)
         flag = args[0]
