@@ -203,18 +203,6 @@ def test_a_failed_check_names_the_first_step_and_its_row(lengths):
         lg.scan(step, np.zeros(40), xs, lengths=lengths)
 
 
-def test_a_donated_input_is_overwritten_only_where_that_is_safe():
-    def run(f, *args):
-        return Executable(to_graph(f, args, fixed=True)[0], donate={0: 0})(*args)[0]
-
-    x = np.arange(100.0)
-    assert run(lambda x: [x + x[::-1]], x).tolist() == [99] * 100 and x[1] == 1
-    with pytest.raises(IndexError):
-        run(lambda x, i: [x + 1, x[i]], x, np.array([100]))
-    assert x[1] == 1
-    assert run(lambda x: [2 * x, np.sum(x)], x) is x and x[1] == 2
-
-
 def test_only_arrays_of_the_right_shape_and_type_reach_the_kernels():
     x = np.arange(6.0).reshape(2, 3)
     double = Executable(to_graph(lambda x: [x + x], [x])[0])

@@ -150,8 +150,8 @@ def guarded(at_end):
             copy[...] = x
         results = call(self, *copies, host=host)
         check_canaries(*used.pop())
-        for i, (copy, x) in enumerate(zip(copies, arrays)):
-            assert i in self._donate or copy.tobytes() == x.tobytes(), "a kernel wrote into an input"
+        for copy, x in zip(copies, arrays):
+            assert copy.tobytes() == x.tobytes(), "a kernel wrote into an input"
         return [y.copy() for y in results]
 
     with (

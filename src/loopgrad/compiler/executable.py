@@ -55,8 +55,6 @@ class Executable:
 
     Args:
         graph: The program. Its inputs fix the shape and dtype of each argument.
-        donate: Maps the number of an input that the caller no longer needs to that of an output which may be
-            written into it.
         fuse: Whether to fuse the work round each scan into its kernel.
 
     Raises:
@@ -70,9 +68,9 @@ class Executable:
             return super().__new__(_Evaluated)
         return super().__new__(_Paired if has_complex(graph) else cls)
 
-    def __init__(self, graph: Graph, donate: dict[int, int] | None = None, fuse: bool = True) -> None:
+    def __init__(self, graph: Graph, fuse: bool = True) -> None:
         check_graph(graph)
-        self._tuning, self._donate = tuning.host_tuning(), donate or {}
+        self._tuning = tuning.host_tuning()
         run, worker = driver(self._tuning.target)  # first, so that it compiles in the background
         graph = expand(graph)
         if fuse:
@@ -82,7 +80,7 @@ class Executable:
         self._input_count = len(graph.inputs)
         self._to_convert: tuple[int, ...] = ()  # the inputs that have come in a form that the driver refused
         self._plans: dict[int, _Runnable] = {}  # by the number of threads
-        self._make_plan: Callable[[int], Plan] = partial(Plan, self._lowered, self._donate, self._tuning)
+        self._make_plan: Callable[[int], Plan] = partial(Plan, self._lowered, self._tuning)
         first = self._plan()
         self._run, self._worker_address = as_callable(run.address), worker.address
         if any(_calls_lapack(x.unit) for x in first.plan.commands if isinstance(x, Command)):
@@ -123,7 +121,7 @@ class Executable:
         count = min(threads.get_threads(), host.count()) if host else threads.get_threads()
         if count not in self._plans:
             runnable = _Runnable(self._make_plan(count), [])
-            for y in runnable.plan.fresh:
+            for y in runnable.plan.outputs:
                 is_large = math.prod(y.shape) * y.base.dtype.itemsize >= pool.SMALLEST
                 runnable.allocations.append((pool.aligned if is_large else np.empty, y.shape, y.base.dtype))
             self._plans[count] = runnable
@@ -161,9 +159,6 @@ class Executable:
                 position = self._run(objects, position)
         finally:
             idle.append(crew)
-        if plan.donated:
-            for j, i in sorted(plan.donated.items()):
-                outputs.insert(j, args[i])
         return outputs
 
     def _converted(self, args: Sequence[np.ndarray]) -> tuple[np.ndarray, ...]:
@@ -185,9 +180,9 @@ class Executable:
 class _Paired(Executable):
     """Compiles a graph with complex values. The machine code sees pairs of reals, in the same memory."""
 
-    def __init__(self, graph: Graph, donate: dict[int, int] | None = None, fuse: bool = True) -> None:
+    def __init__(self, graph: Graph, fuse: bool = True) -> None:
         check_graph(graph)
-        super().__init__(paired(graph), donate, fuse)
+        super().__init__(paired(graph), fuse)
         self._complex_inputs = [
             (i, x.dtype, np.finfo(x.dtype).dtype) for i, x in enumerate(graph.inputs) if is_complex(x)
         ]
@@ -206,7 +201,7 @@ class _Paired(Executable):
 class _Evaluated(Executable):
     """Evaluates the graph in NumPy, on a system where no machine code may run."""
 
-    def __init__(self, graph: Graph, donate: dict[int, int] | None = None, fuse: bool = True) -> None:
+    def __init__(self, graph: Graph, fuse: bool = True) -> None:
         self._graph = graph
 
     def __call__(self, *args: np.ndarray, host: team.OpenMP | None = None) -> list[np.ndarray]:

@@ -8,7 +8,6 @@ early. ``driver.py`` defines the layout of the words. A call's workspace holds, 
 - the temporary arrays, as ``workspace.py`` places them.
 """
 
-import math
 from collections.abc import Sequence
 from copy import copy
 from functools import cache
@@ -24,7 +23,7 @@ from loopgrad.compiler.launch.commands import LINE_PAIR, Address, Command, Comma
 from loopgrad.compiler.launch.driver import IN_PYTHON, JUMP, WORDS_PER_ARGUMENT, CommandWord, PlanWord
 from loopgrad.compiler.lowering.instructions import Value, View
 from loopgrad.compiler.lowering.lower_graph import LoweredGraph
-from loopgrad.compiler.lowering.units import KernelCall, NumPyCall, Region
+from loopgrad.compiler.lowering.units import KernelCall, NumPyCall
 from loopgrad.compiler.passes.compilable import is_native
 from loopgrad.compiler.tuning import Tuning, round_up
 
@@ -51,34 +50,26 @@ class Plan:
         commands: The same commands, as objects.
         tasks: The most tasks that any command has.
         wants_threads: Whether more threads could make another plan.
-        donated: For each output that is written into an input, the number of that input.
-        fresh: The other outputs, which the caller must allocate.
+        outputs: The results, which the caller must allocate.
         bytes: The size of the workspace.
     """
 
-    def __init__(self, lowered: LoweredGraph, donate: dict[int, int], tuning: Tuning, threads: int) -> None:
+    def __init__(self, lowered: LoweredGraph, tuning: Tuning, threads: int) -> None:
         listed = CommandList(lowered.units, tuning, threads)
         self.commands, self.wants_threads = listed.commands, listed.wants_threads
         self.tasks = max([x.tasks for x in self.commands if isinstance(x, Command)], default=1)
         lives = workspace.lifetimes(self.commands)
-        self.donated = {
-            j: i
-            for i, j in donate.items()
-            if self._may_overwrite(lowered.inputs[i], lowered.outputs[j], lives)
-        }
-        self.fresh = [y for j, y in enumerate(lowered.outputs) if j not in self.donated]
+        self.outputs = lowered.outputs
         self._place_arrays(lowered, listed, lives)
 
         words = self._encode_head(lowered, tuning)
-        # Once a donated input is being overwritten, Ctrl-C has to wait for the end.
-        last_pause = min([lives[lowered.outputs[j].base].first for j in self.donated], default=math.inf)
-        self._command_at = self._encode_commands(words, last_pause)
+        self._command_at = self._encode_commands(words)
         self.words = np.array(words, np.int64)
 
     def shortened(self, lowered: LoweredGraph, steps: int) -> "Plan":
         """Copy the plan for fewer steps of its one kernel, and the shorter arrays that ``lowered`` has."""
         plan = copy(self)
-        plan.words, plan.fresh = self.words.copy(), lowered.outputs
+        plan.words, plan.outputs = self.words.copy(), lowered.outputs
         for position, x in zip(self._shape_positions, lowered.inputs):
             plan.words[position : position + len(x.shape)] = x.shape
         steps_word = CommandWord.ARGUMENTS + WORDS_PER_ARGUMENT * (Slot.STEPS - len(Header)) + 1  # its offset
@@ -89,36 +80,12 @@ class Plan:
 
     # Memory
 
-    def _may_overwrite(self, old: View, new: View, lives: dict[Value, workspace.Lifetime]) -> bool:
-        """Whether the output ``new`` may be written into the donated input ``old``.
-
-        One region must make it, entry for entry, after all else has read ``old``. And nothing from there on
-        may fail, so that an error leaves the input as it was.
-        """
-        if not old.shape or (old.shape, old.base.dtype) != (new.shape, new.base.dtype):
-            return False
-        if new.base not in lives or len(new.base.producers) > 1:
-            return False
-        first = lives[new.base].first
-        if any(isinstance(x, Jump) or x.checks or not x.function for x in self.commands[first:]):
-            return False
-        if old.base in lives and lives[old.base].last > first:
-            return False
-        command, (producer,) = self.commands[first], new.base.producers
-        region = command.unit if isinstance(command, Command) else None
-        if not isinstance(region, Region) or any(x.is_indexed for x in region.body):
-            return False
-        written = next(x.target for x in region.body if x is producer)
-        return all((x.strides, x.offset) == (written.strides, 0) for x in region.args if x.base is old.base)
-
     def _place_arrays(
         self, lowered: LoweredGraph, listed: CommandList, lives: dict[Value, workspace.Lifetime]
     ) -> None:
         """Give every value its ``Place``, and lay out the workspace."""
-        given = [x.base for x in lowered.inputs + self.fresh]
+        given = [x.base for x in lowered.inputs + self.outputs]
         self.places = {value: Place(FIRST_INPUT + i) for i, value in enumerate(given)}
-        for j, i in self.donated.items():
-            self.places[lowered.outputs[j].base] = self.places[lowered.inputs[i].base]
         self._constants = {x: np.asarray(x.literal) for x in lives if x.literal is not None}
         self.places |= {value: Place(ABSOLUTE, data.ctypes.data) for value, data in self._constants.items()}
 
@@ -139,7 +106,7 @@ class Plan:
     def _encode_head(self, lowered: LoweredGraph, tuning: Tuning) -> list[int]:
         """Return the plan's first words, and the specification of each input."""
         head = {
-            PlanWord.ARRAYS: 1 + len(lowered.inputs) + len(self.fresh),
+            PlanWord.ARRAYS: 1 + len(lowered.inputs) + len(self.outputs),
             PlanWord.INPUTS: len(lowered.inputs),
             PlanWord.COUNTERS: sum(isinstance(x, Jump) for x in self.commands),
             PlanWord.TABLES: self._tables,
@@ -160,11 +127,8 @@ class Plan:
             words += x.shape
         return words
 
-    def _encode_commands(self, words: list[int], last_pause: float) -> dict[int, Command]:
-        """Append the commands to ``words``, and return those that are no jumps by their positions.
-
-        The driver may pause before a command that has cycles, so from number ``last_pause`` on none has any.
-        """
+    def _encode_commands(self, words: list[int]) -> dict[int, Command]:
+        """Append the commands to ``words``, and return those that are no jumps by their positions."""
         positions = [len(words)]
         for x in self.commands:
             arguments = len(x.words) if isinstance(x, Command) else 0
@@ -177,7 +141,7 @@ class Plan:
                 words += JUMP, x.times, counter, positions[x.start], positions[i + 1]
                 continue
             function = x.function.address if x.function else IN_PYTHON
-            cycles = int(min(x.cycles, MOST_CYCLES)) + COMMAND_CYCLES if i < last_pause else 0
+            cycles = int(min(x.cycles, MOST_CYCLES)) + COMMAND_CYCLES
             words += function, x.tasks, len(x.words), cycles, positions[i + 1]
             for word in x.words:
                 if isinstance(word, Address):
@@ -192,7 +156,7 @@ class Plan:
     def attend(self, position: int, arrays: Sequence[np.ndarray]) -> int:
         """Do what the driver has returned early for, and say at which position it goes on (0 for the end).
 
-        ``position`` is what it returned. ``arrays`` are the workspace, the inputs and the fresh outputs.
+        ``position`` is what it returned. ``arrays`` are the workspace, the inputs and the outputs.
         """
         if position not in self._command_at:  # a check has failed, in the command just before
             raise self._error(self._command_at[position - 1], arrays[0])

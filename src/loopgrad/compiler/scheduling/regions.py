@@ -103,7 +103,7 @@ def _fuse(dependencies: dict[Statement, list[Dependency]], tuning: Tuning) -> li
 def _running_order(needs: dict[Unit, dict[Unit, None]]) -> list[Unit]:
     """Put each unit just before the first that needs it, longest chain first, so that little waits in memory.
 
-    Regions that nothing needs come last, where they may overwrite a donated input.
+    Regions that nothing needs come last.
     """
     depth: dict[Unit, int] = {}
     for unit in ancestors(needs, (), needs.__getitem__):
