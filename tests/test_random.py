@@ -15,7 +15,7 @@ FLOATS = pytest.mark.parametrize("dtype", [np.float32, np.float64])
 
 def test_threefry_gives_its_published_answer():
     k0, k1, index = np.array([[0x13198A2E], [0x03707344], [0x85A308D3]], np.uint32)
-    assert np.ravel(random._threefry(k0, k1, index, 0x243F6A88)).tolist() == [0xC4923A9C, 0x483DF7A0]
+    assert np.ravel(random.threefry(k0, k1, index, 0x243F6A88)).tolist() == [0xC4923A9C, 0x483DF7A0]
 
 
 @FLOATS

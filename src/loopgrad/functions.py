@@ -13,7 +13,7 @@ from loopgrad.autodiff.scanning import fused
 from loopgrad.graph import ops
 from loopgrad.graph.numpy_api import indexing
 from loopgrad.graph.numpy_api.operands import floating, operand, promoted, real_only
-from loopgrad.graph.tracer import Tracer, is_watched
+from loopgrad.graph.tracer import Tracer, is_explaining
 from loopgrad.graph.types import Array
 
 FUSED_SIZE = 4096  # from so many logits on, the cross-entropy is one kernel and not a dozen passes
@@ -80,7 +80,7 @@ def _shift(x: Array, axis: int | tuple[int, ...] | None) -> Array:
 def _log_sum_exp(shifted: Array, axis: int | tuple[int, ...] | None) -> Array:
     """``log(sum(exp(shifted)))`` along ``axis``, which is kept with size 1."""
     total = np.sum(ops.EXP(shifted), axis, keepdims=True)
-    if type(total) is Tracer and not is_watched():
+    if type(total) is Tracer and not is_explaining():
         # As below, but with no choice in the derivative, so that no liveness mask has to follow the rows.
         is_empty, number = total == 0, total.dtype.type
         return ops.PATCH(is_empty, number(-np.inf), np.log(ops.PATCH(is_empty, number(1), total)))

@@ -280,7 +280,7 @@ def _row_sampler(of: Sampler, dtype: np.dtype) -> Callable[[Array, Array], Array
 # Samplers, and their parts. They run on NumPy arrays, and on traced ones as the decomposition of DRAW.
 
 
-def _threefry(k0: Array, k1: Array, index: Array, stream: Array | int = 0) -> tuple[Array, Array]:
+def threefry(k0: Array, k1: Array, index: Array, stream: Array | int = 0) -> tuple[Array, Array]:
     """Hash the counter ``(stream, index)`` under the key ``(k0, k1)`` into two random words."""
     keys = k0, k1, k0 ^ k1 ^ _KEY_PARITY
     a, b = k0 + stream, k1 + index
@@ -294,7 +294,7 @@ def _threefry(k0: Array, k1: Array, index: Array, stream: Array | int = 0) -> tu
 
 def _bits(k0: Array, k1: Array, index: Array, dtype: np.dtype, stream: Array | int = 0) -> Array:
     """As many random bits as ``dtype`` has, as an unsigned integer."""
-    a, b = _threefry(k0, k1, index, stream)
+    a, b = threefry(k0, k1, index, stream)
     return a ^ b if dtype.itemsize == 4 else (a.astype(_UINT64) << 32) | b.astype(_UINT64)
 
 
@@ -325,7 +325,7 @@ def _finely_uniform(k0: Array, k1: Array, index: Array, dtype: np.dtype) -> Arra
 
     That step is too coarse for small probabilities: 0 itself would come up once in 8 million draws.
     """
-    a, b = _threefry(k0, k1, index)
+    a, b = threefry(k0, k1, index)
     digits = np.finfo(dtype).nmant
     u = _fraction(a ^ b, dtype, digits) + _fraction(a, dtype, 31) * 2.0**-digits
     return np.minimum(u, 1 - 2.0 ** -(digits + 1))  # the sum may round up to 1
@@ -334,7 +334,7 @@ def _finely_uniform(k0: Array, k1: Array, index: Array, dtype: np.dtype) -> Arra
 def _normal(k0: Array, k1: Array, index: Array, dtype: np.dtype) -> Array:
     """A normal number, by Box and Muller's method: a random radius times the sine of a random angle."""
     single = dtype == _FLOAT32
-    a, b = _threefry(k0, k1, index) if single else [_bits(k0, k1, index, dtype, stream) for stream in (0, 1)]
+    a, b = threefry(k0, k1, index) if single else [_bits(k0, k1, index, dtype, stream) for stream in (0, 1)]
     radius = np.sqrt(-2 * _log(_fraction(a, dtype, 8 * dtype.itemsize - 1, 1)))
     angle = (_fraction(b, dtype, np.finfo(dtype).nmant, 0.5) - 0.5) * math.pi
     sine = [(-1) ** k / math.factorial(2 * k + 1) for k in range(7 if single else 11)]

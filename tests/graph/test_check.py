@@ -17,7 +17,17 @@ from loopgrad.compiler.passes.expand import expand
 from loopgrad.compiler.passes.step_program import KERNEL
 from loopgrad.graph import check, ops
 from loopgrad.graph.check import InvalidGraph, check_graph
-from loopgrad.graph.core import CONSTANT, INPUT, ITEM, Graph, Node, ancestors, evaluate, made, placeholder
+from loopgrad.graph.core import (
+    CONSTANT,
+    INPUT,
+    ITEM,
+    Graph,
+    Node,
+    ancestors,
+    evaluate,
+    make_node,
+    placeholder,
+)
 from loopgrad.graph.loop import Loop
 from loopgrad.graph.rewrite import rewrite
 
@@ -40,7 +50,7 @@ def graph_of(*outputs):
 
 def running_sum(masked=False, term=lambda row: row):
     h, row = x(4, 3), x(4, 3)
-    return Loop.of(carries=[(h, made(ops.ADD, h, term(row)))], xs=[row], masked=masked)
+    return Loop.of(carries=[(h, make_node(ops.ADD, h, term(row)))], xs=[row], masked=masked)
 
 
 def scan(*operands, loop=None, index=0, shape=(4, 3)):
@@ -53,64 +63,104 @@ def retyped(node, shape=None, dtype=None):
 
 
 def wrong_term(row):
-    return retyped(made(ops.EXP, made(ops.SUM, row, axes=(0,))), (4, 3))
+    return retyped(make_node(ops.EXP, make_node(ops.SUM, row, axes=(0,))), (4, 3))
 
 
 # Each fault: what the message says, a right node, and the same with one thing wrong.
 FAULTS = [
-    ("broadcast to the shape", made(ops.ADD, x(3), x(1)), retyped(made(ops.ADD, x(3), x(1)), (4,))),
-    ("should be float64", made(ops.EXP, x(3)), retyped(made(ops.EXP, x(3)), dtype=F32)),
-    ("cannot be broadcast", made(ops.ADD, x(3), x(3)), Node(ops.ADD, (x(3), x(2)), {}, (3,), F64)),
-    ("differ in dtype", made(ops.ADD, x(3), x(3)), made(ops.ADD, x(3, dtype=F32), x(3))),
-    ("not boolean", made(ops.WHERE, x(3, dtype=bool), x(3), x()), made(ops.WHERE, x(3), x(3), x())),
+    ("broadcast to the shape", make_node(ops.ADD, x(3), x(1)), retyped(make_node(ops.ADD, x(3), x(1)), (4,))),
+    ("should be float64", make_node(ops.EXP, x(3)), retyped(make_node(ops.EXP, x(3)), dtype=F32)),
+    ("cannot be broadcast", make_node(ops.ADD, x(3), x(3)), Node(ops.ADD, (x(3), x(2)), {}, (3,), F64)),
+    ("differ in dtype", make_node(ops.ADD, x(3), x(3)), make_node(ops.ADD, x(3, dtype=F32), x(3))),
+    ("not boolean", make_node(ops.WHERE, x(3, dtype=bool), x(3), x()), make_node(ops.WHERE, x(3), x(3), x())),
     (
         r"broadcast to the shape \(3,\)",
-        made(COMPLEX_SHAPED_AS_ITS_REAL_PART, x(3), x(3)),
-        made(COMPLEX_SHAPED_AS_ITS_REAL_PART, x(), x(3)),
+        make_node(COMPLEX_SHAPED_AS_ITS_REAL_PART, x(3), x(3)),
+        make_node(COMPLEX_SHAPED_AS_ITS_REAL_PART, x(), x(3)),
     ),
-    ("should be", made(ops.SUM, x(2, 3), axes=(0,)), retyped(made(ops.SUM, x(2, 3), axes=(0,)), (3,))),
-    ("out of range", made(ops.MAX, x(2, 3), axes=(1,)), made(ops.MAX, x(2, 3), axes=(2,))),
-    ("out of range", made(ops.CUMSUM, x(3), axis=0), made(ops.CUMSUM, x(3), axis=-1)),
-    ("number of entries", made(ops.RESHAPE, x(6), shape=(2, 3)), made(ops.RESHAPE, x(6), shape=(2, 4))),
-    ("negative", made(ops.RESHAPE, x(6), shape=(2, 3)), made(ops.RESHAPE, x(6), shape=(-2, -3))),
-    ("not broadcast", made(ops.BROADCAST, x(3), shape=(2, 3)), made(ops.BROADCAST, x(2, 3), shape=(3,))),
-    ("permutation", made(ops.TRANSPOSE, x(2, 3), axes=(1, 0)), made(ops.TRANSPOSE, x(2, 3), axes=(1, 1))),
-    ("bounds", made(ops.SLICE, x(3), index=(range(1, 3),)), made(ops.SLICE, x(3), index=(range(1, 4),))),
+    (
+        "should be",
+        make_node(ops.SUM, x(2, 3), axes=(0,)),
+        retyped(make_node(ops.SUM, x(2, 3), axes=(0,)), (3,)),
+    ),
+    ("out of range", make_node(ops.MAX, x(2, 3), axes=(1,)), make_node(ops.MAX, x(2, 3), axes=(2,))),
+    ("out of range", make_node(ops.CUMSUM, x(3), axis=0), make_node(ops.CUMSUM, x(3), axis=-1)),
+    (
+        "number of entries",
+        make_node(ops.RESHAPE, x(6), shape=(2, 3)),
+        make_node(ops.RESHAPE, x(6), shape=(2, 4)),
+    ),
+    ("negative", make_node(ops.RESHAPE, x(6), shape=(2, 3)), make_node(ops.RESHAPE, x(6), shape=(-2, -3))),
+    (
+        "not broadcast",
+        make_node(ops.BROADCAST, x(3), shape=(2, 3)),
+        make_node(ops.BROADCAST, x(2, 3), shape=(3,)),
+    ),
+    (
+        "permutation",
+        make_node(ops.TRANSPOSE, x(2, 3), axes=(1, 0)),
+        make_node(ops.TRANSPOSE, x(2, 3), axes=(1, 1)),
+    ),
     (
         "bounds",
-        made(ops.SLICE, x(3), index=(range(2, -1, -1),)),
-        made(ops.SLICE, x(3), index=(range(2, -2, -1),)),
+        make_node(ops.SLICE, x(3), index=(range(1, 3),)),
+        make_node(ops.SLICE, x(3), index=(range(1, 4),)),
     ),
-    ("each axis", made(ops.SLICE, x(3), index=(None,)), made(ops.SLICE, x(3, 2), index=(None,))),
+    (
+        "bounds",
+        make_node(ops.SLICE, x(3), index=(range(2, -1, -1),)),
+        make_node(ops.SLICE, x(3), index=(range(2, -2, -1),)),
+    ),
+    ("each axis", make_node(ops.SLICE, x(3), index=(None,)), make_node(ops.SLICE, x(3, 2), index=(None,))),
     (
         "operand 0",
-        made(ops.PLACE, x(2), shape=(5,), indices=((range(2),),)),
-        made(ops.PLACE, x(3), shape=(5,), indices=((range(2),),)),
+        make_node(ops.PLACE, x(2), shape=(5,), indices=((range(2),),)),
+        make_node(ops.PLACE, x(3), shape=(5,), indices=((range(2),),)),
     ),
     (
         "another axis",
-        made(ops.CONCATENATE, x(2, 3), x(1, 3), axis=0),
-        made(ops.CONCATENATE, x(2, 3), x(1, 4), axis=0),
+        make_node(ops.CONCATENATE, x(2, 3), x(1, 3), axis=0),
+        make_node(ops.CONCATENATE, x(2, 3), x(1, 4), axis=0),
     ),
     (
         "two sizes",
-        made(ops.EINSUM, x(2, 3), x(3), spec="ij,j->i"),
-        made(ops.EINSUM, x(2, 3), x(4), spec="ij,j->i"),
+        make_node(ops.EINSUM, x(2, 3), x(3), spec="ij,j->i"),
+        make_node(ops.EINSUM, x(2, 3), x(4), spec="ij,j->i"),
     ),
-    ("only one", made(ops.EINSUM, x(2), x(3), spec="i,j->ij"), made(ops.EINSUM, x(2), x(3), spec="i,j->i")),
-    ("repeats", made(ops.EINSUM, x(2), x(2), spec="i,i->"), made(ops.EINSUM, x(2, 2), x(2), spec="ii,i->")),
-    ("ranks", made(ops.EINSUM, x(2), x(2), spec="i,i->"), made(ops.EINSUM, x(2), x(2, 2), spec="i,i->")),
-    ("int64", made(ops.GATHER, x(5), ids(2), batch=0), made(ops.GATHER, x(5), x(2, dtype="i4"), batch=0)),
-    ("batch axes", made(ops.GATHER, x(2, 5), ids(2), batch=1), made(ops.GATHER, x(2, 5), ids(3), batch=1)),
+    (
+        "only one",
+        make_node(ops.EINSUM, x(2), x(3), spec="i,j->ij"),
+        make_node(ops.EINSUM, x(2), x(3), spec="i,j->i"),
+    ),
+    (
+        "repeats",
+        make_node(ops.EINSUM, x(2), x(2), spec="i,i->"),
+        make_node(ops.EINSUM, x(2, 2), x(2), spec="ii,i->"),
+    ),
+    (
+        "ranks",
+        make_node(ops.EINSUM, x(2), x(2), spec="i,i->"),
+        make_node(ops.EINSUM, x(2), x(2, 2), spec="i,i->"),
+    ),
+    (
+        "int64",
+        make_node(ops.GATHER, x(5), ids(2), batch=0),
+        make_node(ops.GATHER, x(5), x(2, dtype="i4"), batch=0),
+    ),
+    (
+        "batch axes",
+        make_node(ops.GATHER, x(2, 5), ids(2), batch=1),
+        make_node(ops.GATHER, x(2, 5), ids(3), batch=1),
+    ),
     (
         "operand 0",
-        made(ops.SCATTER, x(2, 3), ids(2), batch=0, shape=(5, 3)),
-        made(ops.SCATTER, x(2, 4), ids(2), batch=0, shape=(5, 3)),
+        make_node(ops.SCATTER, x(2, 3), ids(2), batch=0, shape=(5, 3)),
+        make_node(ops.SCATTER, x(2, 4), ids(2), batch=0, shape=(5, 3)),
     ),
     (
         "operand 2",
-        made(ops.UPDATE, x(5, 3), ids(), x(3), batch=0),
-        made(ops.UPDATE, x(5, 3), ids(), x(2), batch=0),
+        make_node(ops.UPDATE, x(5, 3), ids(), x(3), batch=0),
+        make_node(ops.UPDATE, x(5, 3), ids(), x(2), batch=0),
     ),
     (
         "should be",
@@ -143,7 +193,7 @@ def test_a_planted_fault_is_refused(message, right, wrong):
 def test_every_input_must_be_bound_once():
     a, b = x(3), x(3)
     with pytest.raises(InvalidGraph, match="not among the graph's inputs"):
-        check_graph(Graph([a], [made(ops.ADD, a, b)]))
+        check_graph(Graph([a], [make_node(ops.ADD, a, b)]))
     with pytest.raises(InvalidGraph, match="twice"):
         check_graph(Graph([a, a], [a]))
 
@@ -166,7 +216,7 @@ def test_no_elementwise_machine_code_is_given_two_dtypes():
     for op in binary:
         params = {"error": (ValueError, "")} if op is ops.CHECK else {}
         with pytest.raises(InvalidGraph, match=r"differ in dtype|not boolean"):
-            check_graph(graph_of(made(op, x(3, dtype=F32), x(3), **params)))
+            check_graph(graph_of(make_node(op, x(3, dtype=F32), x(3), **params)))
 
 
 def test_a_kernel_must_be_given_what_its_program_reads():
@@ -182,7 +232,7 @@ def test_the_tests_check_every_rewrite(monkeypatch):
     def forgets_to_cast(node, args):
         return ops.ADD(ops.CAST(args[0], dtype=F32), args[1]) if node.op is ops.ADD else evaluate(node, args)
 
-    graph = graph_of(made(ops.ADD, x(3), x(3)))
+    graph = graph_of(make_node(ops.ADD, x(3), x(3)))
     with pytest.raises(InvalidGraph, match="differ in dtype"):
         rewrite(graph, forgets_to_cast)
     monkeypatch.setattr(check, "checks_every_rewrite", False)
@@ -197,7 +247,7 @@ def test_a_faulty_pass_is_caught_for_users_too(module, name, wrap, monkeypatch):
     def faulty(graph):
         graph = real(graph)
         first, *others = graph.outputs
-        return Graph(graph.inputs, [made(ops.RESHAPE, first, shape=(1000,)), *others])
+        return Graph(graph.inputs, [make_node(ops.RESHAPE, first, shape=(1000,)), *others])
 
     monkeypatch.setattr(check, "checks_every_rewrite", False)
     monkeypatch.setattr(module, name, faulty)

@@ -22,7 +22,7 @@ from loopgrad.autodiff.scan_op import SCAN
 from loopgrad.autodiff.tape import Params
 from loopgrad.autodiff.truncation import run_truncated
 from loopgrad.graph import ops
-from loopgrad.graph.core import VALUE, Graph, Node, Op, Shape, Value, axis_labels, made, placeholder
+from loopgrad.graph.core import VALUE, Graph, Node, Op, Shape, Value, axis_labels, make_node, placeholder
 from loopgrad.graph.loop import LENGTHS, Loop, LoopBuilder, Name, Port, Role, with_nodes
 from loopgrad.graph.numerics import labels
 from loopgrad.graph.numpy_api.operands import broadcast, reshaped, transposed
@@ -119,7 +119,7 @@ class Batching(Interpreter):
 
         if op.axes is None:
             return None
-        node = made(op, *[placeholder((self.size, *x.shape), x.dtype) for x in args], **shifted)
+        node = make_node(op, *[placeholder((self.size, *x.shape), x.dtype) for x in args], **shifted)
         arg_labels, own_labels = axis_labels(node)
         if node.shape != (self.size, *shape) or own_labels[0] is None:
             return None
@@ -158,7 +158,9 @@ class Batching(Interpreter):
             # Only the last operands have gradients; the others are what the function closes over.
             for g, mapped in zip(grads, is_mapped[len(is_mapped) - len(grads) :]):
                 outputs.append(
-                    g if mapped else made(ops.RESHAPE, made(ops.SUM, g, axes=(0,)), shape=g.shape[1:])
+                    g
+                    if mapped
+                    else make_node(ops.RESHAPE, make_node(ops.SUM, g, axes=(0,)), shape=g.shape[1:])
                 )
             rules = Graph(rules.inputs, outputs)
         results = op(*map(self._stack_or_shared, args), rule=replace(rule, primal=primal, rules=rules))

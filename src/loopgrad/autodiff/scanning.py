@@ -39,7 +39,7 @@ from loopgrad.graph.loop import Loop
 from loopgrad.graph.numpy_api.operands import cast
 from loopgrad.graph.source import NeedsValues
 from loopgrad.graph.trace import Trace, innermost_trace, to_graph
-from loopgrad.graph.tracer import Tracer, is_watched
+from loopgrad.graph.tracer import Tracer, is_explaining
 from loopgrad.pytree import PyTree
 
 MOST_UNROLLED = 500  # operations that a scan inside a step may add to it; at 1,000 a loop is faster
@@ -215,7 +215,7 @@ def fused(f: Callable[..., Value], *args: Value) -> Value:
     ``f`` is one of our own functions, which closes over nothing and so need be traced only once. Where the
     call is itself being traced or shown, it is plain ``f``.
     """
-    if _runner.get() is not None or is_watched() or innermost_trace(args) is not None:
+    if _runner.get() is not None or is_explaining() or innermost_trace(args) is not None:
         return f(*args)
     loop = _stateless_loop(f, *[(x.shape[1:], x.dtype) for x in args])
     if compiler.unsupported_reason(loop):

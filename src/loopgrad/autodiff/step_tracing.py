@@ -17,7 +17,7 @@ from loopgrad import outside, pytree
 from loopgrad.autodiff.hoisting import stepping
 from loopgrad.autodiff.scan_args import Request, shape_of
 from loopgrad.graph import ops
-from loopgrad.graph.core import Graph, Node, Value, ancestors, fingerprint, once
+from loopgrad.graph.core import Graph, Node, Value, ancestors, cached_property, fingerprint
 from loopgrad.graph.loop import Loop
 from loopgrad.graph.numpy_api.operands import cast, is_weak, operand
 from loopgrad.graph.running_rows import tracking_rows
@@ -69,7 +69,7 @@ class TracedStep:
         """Whether two traces make the same loop, and closed over the same values."""
         return self.key == other.key and same_values(self.consts, other.consts)
 
-    @once
+    @cached_property
     def loop(self) -> Loop:
         """The step with its ports. It is made on demand, since most calls find an equal loop in the cache."""
         inputs, outputs = iter(self.step.inputs), iter(self.step.outputs)
@@ -141,7 +141,7 @@ def trace_step(request: Request, fresh: bool = False, function: object = None) -
         traced.first = first
     known = remembered(traced.key, lambda: traced.loop)
     if not fresh:
-        vars(traced)["loop"] = known  # where ``once`` keeps it
+        vars(traced)["loop"] = known  # where ``cached_property`` keeps it
     return traced
 
 

@@ -17,7 +17,7 @@ from loopgrad.autodiff import truncation
 from loopgrad.autodiff.scan_op import SCAN
 from loopgrad.autodiff.tape import Cotangents, Tape, backward_pass, is_float
 from loopgrad.graph import ops
-from loopgrad.graph.core import CONSTANT, Graph, Node, Value, evaluate, made, once
+from loopgrad.graph.core import CONSTANT, Graph, Node, Value, cached_property, evaluate, make_node
 from loopgrad.graph.loop import LENGTHS, Loop, LoopBuilder, Name, Role
 
 SHORT = 128  # steps, which run in NumPy sooner than they compile
@@ -60,11 +60,11 @@ class Tap:
         self.loop: Loop = scan.params["loop"]
         self._operands = self.loop.named_operands([arg.value for arg in scan.args])
         self.lengths = self._operands.get(LENGTHS)
-        self.outputs = [made(ops.CAST, y, dtype=y.dtype) for y in self.loop.step.outputs]
+        self.outputs = [make_node(ops.CAST, y, dtype=y.dtype) for y in self.loop.step.outputs]
         self._seeds = list(cotangents) or [None] * len(self.outputs)
         self._tapped_loops: dict[tuple[object, ...], Loop] = {}
 
-    @once
+    @cached_property
     def cuts(self) -> np.ndarray | None:
         """Booleans shaped (T,) or (T, B): where ``truncate`` cuts the gradient on entering a step."""
         truncate = self.scan.params.get("truncate")
@@ -79,7 +79,7 @@ class Tap:
         """The values of some nodes and the cotangents of some, by one run from end to end."""
         return self._run(self._operands, self._seeds, values, cotangents, self.steps).inside
 
-    @once
+    @cached_property
     def _states(self) -> _Run:
         """The run that finds each state as it enters each step, and its cotangent as it leaves."""
         entering = [carry.node for carry in self.loop.carries]
@@ -97,7 +97,7 @@ class Tap:
         """The cotangent of each leaf of the scan's ``init``."""
         return self._states.first_cotangents
 
-    @once
+    @cached_property
     def leaving(self) -> Arrays:
         """The cotangent that each output gets at each step from outside that step."""
         found = self._states.inside.cotangents

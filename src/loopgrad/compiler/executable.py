@@ -28,7 +28,7 @@ from loopgrad.compiler.passes.expand import expand
 from loopgrad.compiler.passes.prune import prune
 from loopgrad.graph.check import check_graph
 from loopgrad.graph.core import Graph, Shape
-from loopgrad.graph.pairs import has_complex, is_complex, paired
+from loopgrad.graph.pairs import as_real_pairs, has_complex, is_complex
 from loopgrad.runtime import pool, threads
 
 BYTE = np.dtype(np.uint8)
@@ -182,7 +182,7 @@ class _Paired(Executable):
 
     def __init__(self, graph: Graph, fuse: bool = True) -> None:
         check_graph(graph)
-        super().__init__(paired(graph), fuse)
+        super().__init__(as_real_pairs(graph), fuse)
         self._complex_inputs = [
             (i, x.dtype, np.finfo(x.dtype).dtype) for i, x in enumerate(graph.inputs) if is_complex(x)
         ]

@@ -25,7 +25,7 @@ from loopgrad.graph.check import check_graph
 from loopgrad.graph.core import CONSTANT, ITEM, Graph, Node, Op, Value, placeholder
 from loopgrad.graph.loop import Loop, LoopBuilder, Role
 from loopgrad.graph.numpy_api.operands import operand
-from loopgrad.graph.pairs import has_complex, is_complex, paired
+from loopgrad.graph.pairs import as_real_pairs, has_complex, is_complex
 from loopgrad.graph.rewrite import decomposing, rewrite
 from loopgrad.graph.source import NeedsValues, call_user
 from loopgrad.graph.trace import to_graph
@@ -90,7 +90,7 @@ def lower(graph: Graph, is_known: Callable[[Node], bool], replacements: Replacem
     if any(map(is_complex, graph.inputs + graph.outputs)):
         raise Refused("a complex input or output of a function; pass z.real and z.imag, and join them inside")
     if has_complex(graph):
-        graph = paired(graph)
+        graph = as_real_pairs(graph)
 
     def lower_scan(*args: Value, loop: Loop, **options: object) -> Value:
         if loop.stops is not None:

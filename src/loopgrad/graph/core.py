@@ -182,7 +182,7 @@ def describe(x: Shaped) -> str:
     return f"{x.dtype}[{', '.join(map(str, x.shape))}]"
 
 
-def made(op: Op, *args: Node, **params: Any) -> Node:
+def make_node(op: Op, *args: Node, **params: Any) -> Node:
     """A new node for ``op(*args, **params)``, with its shape and dtype inferred."""
     return Node(op, args, params, *op.infer(*args, **params))
 
@@ -252,7 +252,7 @@ def fingerprint(
     return (*parts, None, *map(number, outputs))
 
 
-class once(Generic[Result]):
+class cached_property(Generic[Result]):
     """``functools.cached_property`` without its lock, which a forked child can inherit held."""
 
     def __init__(self, method: Callable[[Any], Result]) -> None:
@@ -273,7 +273,7 @@ def evaluate(node: Node, args: list[Value]) -> Any:
     return node.value if node.op is CONSTANT else node.op(*args, **node.params)
 
 
-def behind(x: object) -> Iterator[Node]:
+def underlying_nodes(x: object) -> Iterator[Node]:
     """The node of a traced value, then the node that it wraps in each interpreter further out.
 
     Under ``jit(grad(f))`` a value has a node on the tape, whose own value is traced by ``jit``.
@@ -296,7 +296,7 @@ class Graph:
         self.inputs = list(inputs)
         self.outputs = list(outputs)
 
-    @once
+    @cached_property
     def nodes(self) -> list[Node]:
         """The nodes between the inputs and the outputs, in topological order."""
         return ancestors(self.outputs, self.inputs)
@@ -307,7 +307,7 @@ class Graph:
         for node in self.nodes:
             env[node] = rule(node, [env[arg] for arg in node.args])
             if node.line is not None:  # a copy keeps the user's name and line
-                for copy in behind(env[node]):
+                for copy in underlying_nodes(env[node]):
                     if copy.op is node.op:
                         copy.name, copy.line = node.name, node.line
         return env
@@ -316,7 +316,7 @@ class Graph:
         env = self.values(args)
         return [env[node] for node in self.outputs]
 
-    @once
+    @cached_property
     def key(self) -> tuple[Hashable, ...]:
         """The graph's ``fingerprint``, by which graphs are compared and hashed."""
         return fingerprint(self.inputs, self.nodes, self.outputs)

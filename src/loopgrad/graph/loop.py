@@ -32,7 +32,7 @@ from typing import Any, Generic, NamedTuple, Self, TypeAlias, TypeVar
 import numpy as np
 
 from loopgrad.graph import core, ops
-from loopgrad.graph.core import INPUT, ITEM, Graph, Node, Shape, Value, ancestors, describe, once
+from loopgrad.graph.core import INPUT, ITEM, Graph, Node, Shape, Value, ancestors, cached_property, describe
 from loopgrad.graph.rewrite import decomposing, rewrite
 from loopgrad.graph.rows import Axes, Rows, RowsInteract
 from loopgrad.graph.trace import Trace
@@ -265,7 +265,7 @@ class Loop:
 
     # The step as back ends read it, and its rows.
 
-    @once
+    @cached_property
     def inlined(self) -> tuple[Graph, dict[Node, Node]]:
         """The step with each ``custom_vjp`` call replaced by its body, and the new node for each old one.
 
@@ -275,7 +275,7 @@ class Loop:
             return self.step, {}
         return rewrite(self.step, decomposing(lambda node: not node.op.stage))
 
-    @once
+    @cached_property
     def flat(self) -> Graph:
         """The step as the compiler and the NumPy evaluator read it, with ``custom_vjp`` calls inlined.
 
@@ -289,7 +289,7 @@ class Loop:
         ]
         return Graph(step.inputs, outputs)
 
-    @once
+    @cached_property
     def varying(self) -> set[Node]:
         """The nodes of ``flat`` that may differ from step to step."""
         return self.varying_in(self.flat) | set(self.flat.outputs)
@@ -303,7 +303,7 @@ class Loop:
                 varying.add(node)
         return varying
 
-    @once
+    @cached_property
     def rows(self) -> Rows | None:
         """The independent rows of ``flat``. None if there is one, or if they interact and so run as one.
 
@@ -347,7 +347,7 @@ class Loop:
             return rows
         return None
 
-    @once
+    @cached_property
     def _flat_nodes(self) -> dict[Port, Node]:
         """The node of ``flat`` for each port."""
         return dict(zip([*self.inputs, *self.outputs], self.flat.inputs + self.flat.outputs))

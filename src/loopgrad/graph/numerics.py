@@ -30,7 +30,7 @@ _SMALLEST_THREADED_PRODUCT = 1 << 13  # multiplications, below which BLAS does n
 _PRODUCT_SHARE = 1 << 22  # multiplications, for each of which a matrix product may take one more thread
 
 
-def compact(x: Array) -> Array:
+def without_broadcast(x: Array) -> Array:
     """``x`` with each broadcast axis cut to one entry.
 
     Those axes only repeat their data, so work on the result touches each distinct number once.
@@ -45,7 +45,7 @@ def snapshot(x: np.ndarray) -> np.ndarray:
     if x.size < LARGE:
         return x.copy("K")
     if 0 in x.strides:
-        return np.broadcast_to(pool.copy(compact(x)), x.shape)
+        return np.broadcast_to(pool.copy(without_broadcast(x)), x.shape)
     return pool.copy(x.T).T if x.flags.f_contiguous else pool.copy(x)
 
 
@@ -106,7 +106,7 @@ def pooled(ufunc: np.ufunc, dtype: np.dtype | None = None) -> Callable[..., Arra
     def run(*args: Array) -> Array:
         if args[0].size < LARGE and args[-1].size < LARGE:
             return ufunc(*args)
-        parts = list(map(compact, args))
+        parts = list(map(without_broadcast, args))
         out = pool.empty(np.broadcast(*parts).shape, np.dtype(dtype or args[0].dtype))
         threads.apply(ufunc, *parts, out=out)
         shape = np.broadcast(*args).shape
@@ -129,7 +129,7 @@ def scale(g: Array, slope: Array) -> Array:
         return g if g == 0 and product != product else product
     if product.size == 0 or (not any(g.strides) and g.flat[0] != 0):  # g is one number, and not 0
         return product
-    if cmath.isnan(np.minimum.reduce(compact(product), None)):
+    if cmath.isnan(np.minimum.reduce(without_broadcast(product), None)):
         return np.where(g == 0, g, product)
     return product
 

@@ -1,6 +1,6 @@
 """A rewrite that turns complex values into pairs of real ones, for back ends that know only real numbers.
 
-The compiler and the exports run it first, on a graph (``paired``) or a loop (``paired_loop``) whose
+The compiler and the exports run it first, on a graph (``as_real_pairs``) or a loop (``paired_loop``) whose
 derivatives have already been taken. For complex ``a`` and ``b``:
 
     c = a * b           ->      c_re = a_re * b_re - a_im * b_im
@@ -32,7 +32,7 @@ from loopgrad.graph.core import (
     Value,
     axis_labels,
     evaluate,
-    made,
+    make_node,
     placeholder,
 )
 from loopgrad.graph.loop import Loop, Port, with_nodes
@@ -212,7 +212,7 @@ def on_parts(op: Op) -> Op:
             x = args[position]
             inputs.append(placeholder(x.shape, np.promote_types(x.dtype, np.complex64) if count else x.dtype))
             position += max(count, 1)
-        return made(op, *inputs, **params)
+        return make_node(op, *inputs, **params)
 
     def infer(*args: Shaped, parts: Shape, **params: object) -> ShapeAndType:
         y = original(args, parts, params)
@@ -299,7 +299,7 @@ def _rewrite_graph(
         return Graph([x.node for x in inputs], list(map(trace.node, leave([env[y] for y in graph.outputs]))))
 
 
-def paired(graph: Graph) -> Graph:
+def as_real_pairs(graph: Graph) -> Graph:
     """The graph in real numbers. A complex input or output gets a last axis of two parts, as in memory.
 
     An operation that has neither a rule here nor a decomposition gives way to its ``on_parts`` form.

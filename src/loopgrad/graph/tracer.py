@@ -71,7 +71,7 @@ def watch(callback: Callable[[Any], None]) -> Iterator[None]:
         _watcher.reset(token)
 
 
-def is_watched() -> bool:
+def is_explaining() -> bool:
     """Whether the code runs inside ``watch``, and so should record every operation as the user wrote it."""
     return _watcher.get() is not None
 

@@ -73,7 +73,7 @@ class Wrapped(Staging):
             jax.numpy.asarray(leaf) if jax_has(node.dtype) else _encode(np.array(leaf, node.dtype))
             for leaf, node in zip(leaves, program.inputs)
         ]
-        return staged.nested(_run_with_vjp(program, operands), jax.numpy.asarray)
+        return staged.unflatten(_run_with_vjp(program, operands), jax.numpy.asarray)
 
 
 def _stand_in(leaf: object) -> object:

@@ -15,7 +15,7 @@ from loopgrad.autodiff import vmap
 from loopgrad.autodiff.tape import Tape, backward_pass
 from loopgrad.compiler.launch.team import OpenMP
 from loopgrad.graph import ops
-from loopgrad.graph.core import Graph, Node, Value, ancestors, once, placeholder
+from loopgrad.graph.core import Graph, Node, Value, ancestors, cached_property, placeholder
 from loopgrad.graph.numpy_api.operands import cast
 from loopgrad.jitted.program import executable_for
 from loopgrad.jitted.state import WholeTrace
@@ -34,7 +34,7 @@ class Closed:
         self._vjps: dict[tuple[bool, ...], Vjp] = {}
         self._derived: dict[Hashable, Closed] = {}
 
-    @once
+    @cached_property
     def _executable(self) -> compiler.Executable:
         """The graph as machine code, compiled at the first call, since some graphs are never run."""
         return executable_for(self.graph)

@@ -21,7 +21,7 @@ from loopgrad import compiler
 from loopgrad.autodiff.hoisting import current_step
 from loopgrad.autodiff.scanning import current_runner
 from loopgrad.graph.source import NeedsDigits, warn
-from loopgrad.graph.tracer import Tracer, is_watched
+from loopgrad.graph.tracer import Tracer, is_explaining
 from loopgrad.jitted.program import LARGE, Program
 from loopgrad.jitted.retracing import Retracing
 from loopgrad.jitted.signature import Args, Kwargs, Tree
@@ -192,7 +192,7 @@ class Jitted:
 
     def __call__(self, /, *args: PyTree, **kwargs: PyTree) -> PyTree:
         """Runs the latest program if it fits, or else finds or traces one; see the module's list of ways."""
-        if current_runner() or _jitting() or current_step() or is_watched():
+        if current_runner() or _jitting() or current_step() or is_explaining():
             return self.__wrapped__(*args, **kwargs)
         try:
             result = self._latest(args, kwargs)

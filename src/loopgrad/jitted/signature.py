@@ -17,7 +17,7 @@ import optree
 
 from loopgrad import pytree
 from loopgrad.graph.core import Value
-from loopgrad.graph.numpy_api.operands import operand, ordinary
+from loopgrad.graph.numpy_api.operands import operand, refuse_foreign_array
 from loopgrad.graph.tracer import Tracer
 from loopgrad.nn.layer import Layer
 from loopgrad.outside import MISSING, Root, Source
@@ -70,7 +70,9 @@ def is_value(x: object) -> bool:
     if type(x) in _PYTHON_NUMBERS or type(x) is Tracer:
         return True
     if type(x) is not np.ndarray and hasattr(x, "__array_ufunc__"):
-        ordinary(x)  # refuses a pandas object or the like, whose own arithmetic the plain function would use
+        refuse_foreign_array(
+            x
+        )  # refuses a pandas object or the like, whose own arithmetic the plain function would use
     if isinstance(x, np.ndarray | np.generic):
         return x.dtype.kind in "fiubc"
     return hasattr(type(x), "__array__")
@@ -267,7 +269,7 @@ def _type_key(x: Value) -> Hashable:
     kind: type = type(x)
     if kind in _PYTHON_NUMBERS:
         return kind
-    array = operand(ordinary(x))
+    array = operand(refuse_foreign_array(x))
     has_native_byte_order = not isinstance(x, np.ndarray) or x.dtype.isnative
     return kind, array.shape, array.dtype, has_native_byte_order
 

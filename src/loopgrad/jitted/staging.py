@@ -45,7 +45,7 @@ class Staged:
         source.lines.append(f"return {source.constant(self)}, [{', '.join(values)}]")
         self.run = source.function("args, kwargs")
 
-    def nested(self, outputs: Sequence[object], convert: Callable[[np.ndarray], object]) -> PyTree:
+    def unflatten(self, outputs: Sequence[object], convert: Callable[[np.ndarray], object]) -> PyTree:
         """The function's result as a pytree, from the outputs of ``function``.
 
         ``convert`` turns a leaf that is a constant into an array of the framework.

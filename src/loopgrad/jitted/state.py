@@ -13,7 +13,7 @@ from typing import Protocol
 import numpy as np
 
 from loopgrad.graph import ops
-from loopgrad.graph.core import Node, Value, made
+from loopgrad.graph.core import Node, Value, make_node
 from loopgrad.graph.trace import Trace
 
 
@@ -72,7 +72,7 @@ class WholeTrace(Trace):
     def node(self, x: Value) -> Node:
         """As for any trace, but an array that repeats one number is not copied at its full size."""
         if type(x) is np.ndarray and x.size > 1 and not any(x.strides):
-            return made(ops.BROADCAST, super().node(x.flat[0]), shape=x.shape)
+            return make_node(ops.BROADCAST, super().node(x.flat[0]), shape=x.shape)
         return super().node(x)
 
 

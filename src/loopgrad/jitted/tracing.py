@@ -14,7 +14,7 @@ import numpy as np
 
 from loopgrad import outside
 from loopgrad.graph import ops
-from loopgrad.graph.core import CONSTANT, Graph, Node, Value, ancestors, made, placeholder
+from loopgrad.graph.core import CONSTANT, Graph, Node, Value, ancestors, make_node, placeholder
 from loopgrad.graph.numpy_api.operands import is_weak, operand
 from loopgrad.graph.source import TracingError, call_user, tracing_error
 from loopgrad.graph.trace import same_values
@@ -171,7 +171,7 @@ def pack_constants(captured: dict[Node, Value], outputs: list[Node]) -> dict[Nod
         arrays[vector] = np.array([captured[node] for node in nodes], dtype)
         for i, node in enumerate(nodes):
             node.op, node.params = ops.RESHAPE, {"shape": ()}
-            node.args = (made(ops.SLICE, vector, index=(range(i, i + 1),)),)
+            node.args = (make_node(ops.SLICE, vector, index=(range(i, i + 1),)),)
     return arrays
 
 

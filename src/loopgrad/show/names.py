@@ -26,7 +26,7 @@ import optree
 from numpy.typing import ArrayLike
 
 from loopgrad import functions, pytree, random
-from loopgrad.graph.core import CONSTANT, INPUT, Node, behind
+from loopgrad.graph.core import CONSTANT, INPUT, Node, underlying_nodes
 from loopgrad.graph.ops import SLICE
 from loopgrad.graph.tracer import Tracer, watch
 from loopgrad.nn import cells
@@ -281,7 +281,7 @@ class Names:
         if not name[0].isidentifier():  # a hidden variable, such as the .0 of a comprehension
             return
         rank = _Rank(visit.depth, is_path)
-        for node in behind(value):
+        for node in underlying_nodes(value):
             is_own = node.op is INPUT or (node.line is not None and node.line.order >= visit.start)
             if is_own or name in visit.named:
                 self.bindings.append(Binding(name, visit.depth, node))

@@ -74,7 +74,7 @@ class Wrapped(Staging):
         staged, leaves = self.stage(args, kwargs, _as_numpy)
         # A NumPy array is copied, since autograd would not notice a change to it before the backward pass.
         tensors = [x if isinstance(x, torch.Tensor) else torch.from_numpy(np.array(x)) for x in leaves]
-        return staged.nested(_run_with_autograd(staged.function, tensors), torch.from_numpy)
+        return staged.unflatten(_run_with_autograd(staged.function, tensors), torch.from_numpy)
 
 
 def refuse_recording(tool: str) -> NoReturn:

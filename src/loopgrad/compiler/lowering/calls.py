@@ -36,7 +36,7 @@ from loopgrad.compiler.lowering.lowered_step import TableSource
 from loopgrad.compiler.passes.step_program import Scope
 from loopgrad.compiler.tuning import Tuning
 from loopgrad.graph import ops
-from loopgrad.graph.core import Node, axis_labels, made, placeholder
+from loopgrad.graph.core import Node, axis_labels, make_node, placeholder
 
 CALLBACK_CYCLES = 20_000  # Python's part of a callback
 CYCLES_PER_ENTRY = 100  # a guess at the work of an operation of which we know nothing
@@ -217,7 +217,7 @@ def _takes_leading_axis(node: Node) -> bool:
     """
     if node.op.axes is None:
         return False
-    stacked = made(node.op, *[placeholder((2, *x.shape), x.dtype) for x in node.args], **node.params)
+    stacked = make_node(node.op, *[placeholder((2, *x.shape), x.dtype) for x in node.args], **node.params)
     (of_args, of_result), (were_args, was_result) = axis_labels(stacked), axis_labels(node)
     if stacked.shape != (2, *node.shape) or of_result[0] is None:
         return False

@@ -14,7 +14,7 @@ from loopgrad.compiler.lowering.calls import CallLowering
 from loopgrad.compiler.lowering.common import new_array
 from loopgrad.compiler.lowering.instructions import View
 from loopgrad.graph import ops
-from loopgrad.graph.core import Node, made, placeholder
+from loopgrad.graph.core import Node, make_node, placeholder
 
 # Past either of these, NumPy's FFT is worth the callback.
 LONGEST = 2048
@@ -61,6 +61,6 @@ def lower_fft(lowering: CallLowering, node: Node) -> View | None:
         factors = View.of(x.base, (count, terms, m // r, n // m)), lowering.table(table.astype(dtype))
         inputs = [placeholder(factor.shape, dtype) for factor in factors]
         lowering.views.update(zip(inputs, factors))
-        y = lowering.lower_reduction(made(ops.EINSUM, *inputs, spec="cajd,ajqk->cqjkd"))
+        y = lowering.lower_reduction(make_node(ops.EINSUM, *inputs, spec="cajd,ajqk->cqjkd"))
         x, m = lowering.reshape(y, (count, 2, n)), m // r
     return lowering.reshape(x.transposed((0, 2, 1)), node.shape)

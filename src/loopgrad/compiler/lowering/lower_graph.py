@@ -69,7 +69,7 @@ class _GraphLowering(Lowering):
             if node.op is ITEM:
                 self.views[node] = self._result_lists[node.args[0]][node.params["index"]]
             elif node.op is CONSTANT:
-                data = np.array(numerics.compact(node.value), order="C")
+                data = np.array(numerics.without_broadcast(node.value), order="C")
                 stored = View.of(Value(data.size, data.dtype, literal=data), data.shape)
                 self.views[node] = stored.broadcast(node.shape)
             elif node.dtype is None:

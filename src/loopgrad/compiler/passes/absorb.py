@@ -33,7 +33,7 @@ from loopgrad.compiler.passes.padding import same_lengths, zero_on_padding
 from loopgrad.compiler.passes.step_program import KERNEL, Scope, StepProgram, widened_total
 from loopgrad.graph import ops
 from loopgrad.graph.check import after_rewrite
-from loopgrad.graph.core import CONSTANT, ITEM, Graph, Node, axis_labels, made, placeholder
+from loopgrad.graph.core import CONSTANT, ITEM, Graph, Node, axis_labels, make_node, placeholder
 from loopgrad.graph.rows import reachable
 
 MOST_KERNELS = 64  # a graph with more is left alone, since each takes a few passes over it
@@ -352,7 +352,7 @@ class _KernelRewriter:
         if (x, axes) not in self.inner or (x.op is CONSTANT and not x.shape):
             inner = self.inner[x, axes] = placeholder(drop_axes(x.shape, axes), x.dtype)
             order = moved_to_front(axes.present, len(x.shape))
-            time_major = x if is_identity(order) else made(ops.TRANSPOSE, x, axes=order)
+            time_major = x if is_identity(order) else make_node(ops.TRANSPOSE, x, axes=order)
             self.inputs[inner] = _Input(time_major, _scope_of(axes))
         return self.inner[x, axes]
 
@@ -390,9 +390,9 @@ def _redirect(node: Node, item: Node, axes: LoopAxes) -> None:
     """
     new = item
     if new.dtype != node.dtype:
-        new = made(ops.CAST, new, dtype=node.dtype)
+        new = make_node(ops.CAST, new, dtype=node.dtype)
     order = moved_to_front(axes.present, len(node.shape))
     if not is_identity(order):
-        new = made(ops.TRANSPOSE, new, axes=inverse_permutation(order))
+        new = make_node(ops.TRANSPOSE, new, axes=inverse_permutation(order))
     assert new.shape == node.shape
     node.op, node.args, node.params = new.op, new.args, new.params

@@ -8,7 +8,7 @@ from collections.abc import Container, Sequence
 from typing import NamedTuple, TypeVar
 
 from loopgrad.graph import ops
-from loopgrad.graph.core import Node, Shape, axis_labels, made
+from loopgrad.graph.core import Node, Shape, axis_labels, make_node
 from loopgrad.graph.numerics import labels
 
 Item = TypeVar("Item")
@@ -88,7 +88,7 @@ def without_axes(node: Node, args: list[Node], result_axes: Shape, arg_axes: Seq
     """
     op, params = node.op, dict(node.params)
     if not result_axes and not any(arg_axes):
-        return made(op, *args, **params)
+        return make_node(op, *args, **params)
 
     def renumbered(axis: int, removed: Shape) -> int:
         return axis - sum(i < axis for i in removed)
@@ -100,13 +100,13 @@ def without_axes(node: Node, args: list[Node], result_axes: Shape, arg_axes: Seq
             missing = len(node.shape) - len(old.shape)
             shape = drop_axes(old.shape, [axis - missing for axis in result_axes])
             if shape != args[i].shape:
-                args[i] = made(ops.RESHAPE, args[i], shape=shape)
+                args[i] = make_node(ops.RESHAPE, args[i], shape=shape)
     elif op is ops.EINSUM:
         removed = {own[axis] for own, axes in zip(labels(params["spec"]), arg_axes) for axis in axes}
         params["spec"] = "".join(c for c in params["spec"] if c not in removed)
     elif op is ops.SUM:  # its result keeps a summed axis with size 1, so the argument gets that axis back
         one_term = [1 if axis in arg_axes[0] else n for axis, n in enumerate(node.args[0].shape)]
-        args = [made(ops.RESHAPE, args[0], shape=drop_axes(one_term, result_axes))]
+        args = [make_node(ops.RESHAPE, args[0], shape=drop_axes(one_term, result_axes))]
         params["axes"] = tuple(renumbered(axis, result_axes) for axis in params["axes"])
     elif "batch" in params:  # a gather, scatter or update, whose second argument is the indices
         params["batch"] = renumbered(params["batch"], arg_axes[1])
@@ -118,4 +118,4 @@ def without_axes(node: Node, args: list[Node], result_axes: Shape, arg_axes: Seq
         params["index"] = drop_axes(params["index"], result_axes)
     elif op is ops.PLACE:
         params["indices"] = tuple(drop_axes(index, result_axes) for index in params["indices"])
-    return made(op, *args, **params)
+    return make_node(op, *args, **params)

@@ -17,7 +17,7 @@ from loopgrad.compiler.codegen.elementwise import EMITTERS, can_fail
 from loopgrad.compiler.passes.step_program import StepProgram
 from loopgrad.graph import ops
 from loopgrad.graph.check import after_rewrite
-from loopgrad.graph.core import CONSTANT, Graph, Node, made, placeholder
+from loopgrad.graph.core import CONSTANT, Graph, Node, make_node, placeholder
 from loopgrad.graph.numerics import labels
 
 LEAST_INDEXED = 128  # entries that a row looks up or scatters one by one, below which little is to be gained
@@ -95,20 +95,20 @@ class _Bundler:
         """The new node, with a last axis of size 1 if all rows share it."""
         if node in self.per_row:
             return self.new[node]
-        return made(ops.RESHAPE, self.new[node], shape=(*node.shape, 1))
+        return make_node(ops.RESHAPE, self.new[node], shape=(*node.shape, 1))
 
     def with_rows(self, node: Node) -> Node:
         """The new node, with an entry for each row even if all rows share it."""
         if node in self.per_row:
             return self.new[node]
-        return made(ops.BROADCAST, self._with_last_axis(node), shape=(*node.shape, self.size))
+        return make_node(ops.BROADCAST, self._with_last_axis(node), shape=(*node.shape, self.size))
 
     def summed_over_rows(self, node: Node) -> Node:
         """The sum of a total's terms. A product makes that sum itself, so that its terms are never stored."""
         if node.op is ops.EINSUM and self.per_row.issuperset(node.args):
             return self._einsum(node, keeps_rows=False)
-        total = made(ops.SUM, self.with_rows(node), axes=(len(node.shape),))
-        return made(ops.RESHAPE, total, shape=node.shape)
+        total = make_node(ops.SUM, self.with_rows(node), axes=(len(node.shape),))
+        return make_node(ops.RESHAPE, total, shape=node.shape)
 
     def rebuild(self, node: Node) -> Node:
         """The node for a whole bundle, from the rebuilt arguments. The ids of a look-up stay shared."""
@@ -116,12 +116,12 @@ class _Bundler:
         if op is CONSTANT:
             return node
         if node not in self.per_row:
-            return made(op, *[self.new[arg] for arg in node.args], **params)
+            return make_node(op, *[self.new[arg] for arg in node.args], **params)
         if op is ops.EINSUM:
             return self._einsum(node, keeps_rows=True)
         if op.elementwise:
             args = [self._with_last_axis(x) if x.shape else self.new[x] for x in node.args]
-            return made(op, *args, **params)
+            return make_node(op, *args, **params)
         args = [
             self.new[x] if op in _LOOKUPS and i == 1 else self.with_rows(x) for i, x in enumerate(node.args)
         ]
@@ -133,7 +133,7 @@ class _Bundler:
             params["index"] = (*params["index"], None)
         elif op is ops.PLACE:
             params["indices"] = tuple((*index, None) for index in params["indices"])
-        return made(op, *args, **params)
+        return make_node(op, *args, **params)
 
     def _einsum(self, node: Node, keeps_rows: bool) -> Node:
         """Rebuild a product with one more label, for the rows, on each factor that has them.
@@ -145,4 +145,4 @@ class _Bundler:
         row = next(c for c in ascii_letters if c not in node.params["spec"])
         left, right = (own + row if x in self.per_row else own for own, x in zip(factors, node.args))
         spec = f"{left},{right}->{result + row if keeps_rows else result}"
-        return made(ops.EINSUM, *[self.new[x] for x in node.args], **node.params | {"spec": spec})
+        return make_node(ops.EINSUM, *[self.new[x] for x in node.args], **node.params | {"spec": spec})

@@ -24,7 +24,7 @@ from loopgrad.compiler.passes.split import Connection, Piece, SplitLoop, split
 from loopgrad.compiler.passes.step_program import KERNEL, REPEAT, Scope, StepProgram, widened_total
 from loopgrad.graph import ops
 from loopgrad.graph.check import after_rewrite
-from loopgrad.graph.core import CONSTANT, Graph, Node, Op, ancestors, constant, made, placeholder
+from loopgrad.graph.core import CONSTANT, Graph, Node, Op, ancestors, constant, make_node, placeholder
 from loopgrad.graph.loop import Loop, Port, Role, with_nodes
 from loopgrad.graph.trace import to_graph
 
@@ -175,7 +175,7 @@ class _Expander(Builder):
         """Wrap one operation in a kernel, from which it can call LAPACK or the like."""
         inputs = [placeholder(x.shape, x.dtype) for x in node.args]
         program = StepProgram(
-            Graph(inputs, [made(node.op, *inputs, **node.params)]),
+            Graph(inputs, [make_node(node.op, *inputs, **node.params)]),
             inputs=(Scope.SHARED,) * len(inputs),
             outputs=(Scope.BOTH,),
             reverse=False,
@@ -192,11 +192,11 @@ class _Expander(Builder):
         The step of a loop that stops chooses by its flag, which is a constant True where there is only one.
         Inside a loop, an operation that would return to NumPy becomes a kernel of one step.
         """
-        if self._in_loop and is_native_only_in_kernel(node := made(op, *args, **params)):
+        if self._in_loop and is_native_only_in_kernel(node := make_node(op, *args, **params)):
             return self._as_kernel_of_one_step(node)
         flag = args[0]
         is_true = op is ops.WHERE and flag.op is CONSTANT and not flag.shape and flag.value
-        if is_true and args[1].shape == made(op, *args).shape:
+        if is_true and args[1].shape == make_node(op, *args).shape:
             return args[1]
         return super()._replace_op(op, args, params)
 

@@ -22,7 +22,7 @@ import numpy as np
 from loopgrad.compiler.codegen.elementwise import EMITTERS, cost_of_op
 from loopgrad.compiler.passes.step_program import Scope, StepProgram
 from loopgrad.graph import numerics, ops
-from loopgrad.graph.core import CONSTANT, Graph, Node, constant, made, placeholder
+from loopgrad.graph.core import CONSTANT, Graph, Node, constant, make_node, placeholder
 from loopgrad.graph.rows import reachable
 
 MOST_ENTRIES = 8
@@ -123,25 +123,29 @@ class _Splitter:
             elif node.op is CONSTANT:
                 self._whole[node] = node
             else:
-                self._whole[node] = made(node.op, *map(self.whole, node.args), **node.params)
+                self._whole[node] = make_node(node.op, *map(self.whole, node.args), **node.params)
 
     def entries(self, node: Node) -> np.ndarray:
         """The scalars of a node. Those of one that stays whole are sliced from it."""
         if node not in self._entries and not node.shape:
             self._entries[node] = _array([self._whole[node]], node)
         elif node not in self._entries:
-            slices = [made(ops.SLICE, self._whole[node], index=index) for index in _unit_slices(node)]
-            self._entries[node] = _array([made(ops.RESHAPE, x, shape=()) for x in slices], node)
+            slices = [make_node(ops.SLICE, self._whole[node], index=index) for index in _unit_slices(node)]
+            self._entries[node] = _array([make_node(ops.RESHAPE, x, shape=()) for x in slices], node)
         return self._entries[node]
 
     def whole(self, node: Node) -> Node:
         """A node as one array. One that was split is stacked again."""
         if node not in self._whole:
-            pieces = [made(ops.RESHAPE, x, shape=(1,) * len(node.shape)) for x in self._entries[node].flat]
+            pieces = [
+                make_node(ops.RESHAPE, x, shape=(1,) * len(node.shape)) for x in self._entries[node].flat
+            ]
             if len(pieces) == 1:
                 self._whole[node] = pieces[0]
             else:
-                self._whole[node] = made(ops.PLACE, *pieces, shape=node.shape, indices=_unit_slices(node))
+                self._whole[node] = make_node(
+                    ops.PLACE, *pieces, shape=node.shape, indices=_unit_slices(node)
+                )
         return self._whole[node]
 
     def _split(self, node: Node) -> np.ndarray:
@@ -164,14 +168,14 @@ class _Splitter:
             return _array([reduce(self._add, column) for column in terms.T], node)
         operands = zip(*[np.broadcast_to(arg, node.shape).flat for arg in args])
         return _array(
-            [self._add(*x) if op is ops.ADD else made(op, *x, **node.params) for x in operands], node
+            [self._add(*x) if op is ops.ADD else make_node(op, *x, **node.params) for x in operands], node
         )
 
     def _add(self, a: Node, b: Node) -> Node:
         """The node for ``a + b``. A zero that only fills a gap of a ``place`` costs no addition."""
         if a in self._gaps or b in self._gaps:
             return b if a in self._gaps else a
-        return made(ops.ADD, a, b)
+        return make_node(ops.ADD, a, b)
 
 
 def _array(entries: list[Node], like: Node) -> np.ndarray:

@@ -21,7 +21,7 @@ import numpy as np
 from loopgrad.compiler.lowering.instructions import Params
 from loopgrad.compiler.passes.axes import is_identity
 from loopgrad.graph import ops
-from loopgrad.graph.core import CONSTANT, ITEM, Graph, Node, Op, Shape, constant, made
+from loopgrad.graph.core import CONSTANT, ITEM, Graph, Node, Op, Shape, constant, make_node
 from loopgrad.graph.numerics import Index, labels
 
 SMALLEST_SLICE = 4  # entries: work is not moved onto smaller slices, which would fill vectors badly
@@ -43,7 +43,7 @@ class Builder:
         key = (op, args, *params.items())
         if key not in self._made:
             simpler = self._merge_views(op, args, params) or self._replace_op(op, args, params)
-            self._made[key] = simpler or made(op, *args, **params)
+            self._made[key] = simpler or make_node(op, *args, **params)
         return self._made[key]
 
     def make_constant(self, value: np.ndarray) -> Node:
@@ -104,11 +104,11 @@ class Builder:
                 return self.make(op, x.args[0], axes=tuple(x.params["axes"][i] for i in params["axes"]))
         if op.view and x.op is ops.BROADCAST and math.prod(x.args[0].shape) == 1:
             number = self.make(ops.RESHAPE, x.args[0], shape=())
-            return self.make(ops.BROADCAST, number, shape=made(op, x, **params).shape)
+            return self.make(ops.BROADCAST, number, shape=make_node(op, x, **params).shape)
         if op.elementwise and any(arg.op is ops.BROADCAST and 0 not in arg.shape for arg in args):
             small_args = [arg.args[0] if arg.op is ops.BROADCAST else arg for arg in args]
             small = self.make(op, *small_args, **params)
-            return self.make(ops.BROADCAST, small, shape=made(op, *args, **params).shape)
+            return self.make(ops.BROADCAST, small, shape=make_node(op, *args, **params).shape)
         return None
 
     def _replace_op(self, op: Op, args: tuple[Node, ...], params: Params) -> Node | None:
@@ -118,7 +118,7 @@ class Builder:
             return x
         if op in (ops.SUM, ops.MAX, ops.MIN) and all(x.shape[i] == 1 for i in params["axes"]):
             return x
-        if op is ops.WHERE and args[1] is args[2] and made(op, *args).shape == args[1].shape:
+        if op is ops.WHERE and args[1] is args[2] and make_node(op, *args).shape == args[1].shape:
             return args[1]
         if op is ops.SCALE and args[1].op is CONSTANT and not args[1].shape and np.isfinite(args[1].value):
             return self.make(ops.MULTIPLY, *args)
@@ -144,7 +144,7 @@ class Builder:
         axes = sorted(range(len(arg_labels[array])), key=lambda i: out.find(arg_labels[array][i]))
         in_order = self.make(ops.TRANSPOSE, args[array], axes=tuple(axes))
         factors = {
-            array: self.make(ops.RESHAPE, in_order, shape=made(ops.EINSUM, *args, **params).shape),
+            array: self.make(ops.RESHAPE, in_order, shape=make_node(ops.EINSUM, *args, **params).shape),
             number: self.make(ops.RESHAPE, args[number], shape=()),
         }
         if guard:
@@ -153,10 +153,10 @@ class Builder:
 
     def _concatenate_as_place(self, parts: tuple[Node, ...], axis: int) -> Node:
         """Write a concatenation as a ``PLACE`` of its parts, so that lowering needs only the one form."""
-        shape = made(ops.CONCATENATE, *parts, axis=axis).shape
+        shape = make_node(ops.CONCATENATE, *parts, axis=axis).shape
         start, indices = 0, []
         for part in parts:
-            indices.append(ops.along(axis, len(shape), range(start, start + part.shape[axis])))
+            indices.append(ops.slice_along(axis, len(shape), range(start, start + part.shape[axis])))
             start += part.shape[axis]
         return self.make(ops.PLACE, *parts, shape=shape, indices=tuple(indices))
 
@@ -164,8 +164,8 @@ class Builder:
         """Add the array to itself shifted by 1, 2, 4 and so on. Unlike a running sum, that vectorizes."""
         rank, length, shift = len(x.shape), x.shape[axis], 1
         while shift < length:
-            head = self.make(ops.SLICE, x, index=ops.along(axis, rank, range(length - shift)))
-            tail = ops.along(axis, rank, range(shift, length))
+            head = self.make(ops.SLICE, x, index=ops.slice_along(axis, rank, range(length - shift)))
+            tail = ops.slice_along(axis, rank, range(shift, length))
             x = self.make(ops.ADD, x, self.make(ops.PLACE, head, shape=x.shape, indices=(tail,)))
             shift *= 2
         return x
@@ -189,7 +189,7 @@ def _push_slices(graph: Graph) -> Graph:
         own_index = tuple(part if size == full_size else None for part, size, full_size in axes)
         if all(part is None for part in own_index):
             return whole[node]
-        return made(ops.SLICE, whole[node], index=own_index)
+        return make_node(ops.SLICE, whole[node], index=own_index)
 
     for node in graph.nodes:
         if node.op is CONSTANT:
@@ -197,11 +197,11 @@ def _push_slices(graph: Graph) -> Graph:
         elif node in slices_of:
             for index in slices_of[node]:
                 args = [sliced(arg, index, node.shape) for arg in node.args]
-                pieces[node, index] = made(node.op, *args, **node.params)
+                pieces[node, index] = make_node(node.op, *args, **node.params)
         elif node.op is ops.SLICE:
             whole[node] = sliced(node.args[0], node.params["index"], node.args[0].shape)
         else:
-            whole[node] = made(node.op, *[whole[arg] for arg in node.args], **node.params)
+            whole[node] = make_node(node.op, *[whole[arg] for arg in node.args], **node.params)
     return Graph(graph.inputs, [whole[node] for node in graph.outputs])
 
 
@@ -212,7 +212,7 @@ def _nodes_to_slice(graph: Graph) -> dict[Node, list[Index]]:
     chosen: dict[Node, list[Index]] = {}
     for node in reversed(graph.nodes):
         if node.op.elementwise and node not in read_whole:
-            sizes = [math.prod(made(ops.SLICE, node, index=index).shape) for index in read_in[node]]
+            sizes = [math.prod(make_node(ops.SLICE, node, index=index).shape) for index in read_in[node]]
             if min(sizes) >= SMALLEST_SLICE and sum(sizes) <= math.prod(node.shape):
                 chosen[node] = list(read_in[node])
         for arg in node.args:

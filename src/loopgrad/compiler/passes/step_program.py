@@ -12,7 +12,7 @@ from enum import Enum
 import numpy as np
 
 from loopgrad.graph import check, ops
-from loopgrad.graph.core import Graph, Node, Op, Shape, made
+from loopgrad.graph.core import Graph, Node, Op, Shape, make_node
 from loopgrad.graph.loop import Loop
 
 
@@ -114,4 +114,4 @@ def widened_total(total: Node) -> Node:
     if total.op is not ops.SCATTER or total.dtype != np.float32:
         return total
     terms, ids = total.args
-    return made(ops.SCATTER, made(ops.CAST, terms, dtype=np.dtype(np.float64)), ids, **total.params)
+    return make_node(ops.SCATTER, make_node(ops.CAST, terms, dtype=np.dtype(np.float64)), ids, **total.params)

@@ -26,7 +26,7 @@ from loopgrad.compiler.lowering.instructions import Call, Compute, Convention, P
 from loopgrad.compiler.lowering.lowered_step import LoweredStep
 from loopgrad.compiler.passes.step_program import StepProgram
 from loopgrad.compiler.tuning import Tuning
-from loopgrad.graph.core import Shape, once
+from loopgrad.graph.core import Shape, cached_property
 
 PRODUCT_CALL_COST = 20  # instructions that a product or call adds to its caller, beside its own function
 
@@ -85,13 +85,13 @@ class Schedule:
         for stage in self.stages:
             yield from (*stage.hoisted, *stage.stepped)
 
-    @once
+    @cached_property
     def checks(self) -> list[Compute]:
         """The instructions that may fail, in the order in which the kernel numbers them."""
         instructions = [x for part in self.parts() if isinstance(part, LoopNest) for x in part.body]
         return [x for x in instructions if isinstance(x, Compute) and can_fail(x.op, x.target.base.dtype)]
 
-    @once
+    @cached_property
     def row_grain(self) -> int:
         """The fewest rows that are worth a thread. In a step of scalars, one vector holds several rows."""
         is_scalar = all(
@@ -99,12 +99,12 @@ class Schedule:
         )
         return self.tuning.target.lanes(np.dtype(np.float64)) if is_scalar else 1
 
-    @once
+    @cached_property
     def conventions(self) -> set[Convention]:
         """The kinds of call that the kernel makes."""
         return {part.convention for part in self.parts() if isinstance(part, Call)}
 
-    @once
+    @cached_property
     def is_outlined(self) -> bool:
         """Whether the kernel is so large that each part becomes a function, to keep compile time linear."""
         costs = [part.cost if isinstance(part, LoopNest) else PRODUCT_CALL_COST for part in self.parts()]

@@ -80,14 +80,14 @@ def _with_slice(x: Array, index: Index, new: Array) -> Array:
     if (deferred := deferred_write(x, index, new, _with_slice)) is not None:
         return deferred
     other_axes = (*index[:axis], None, *index[axis + 1 :])
-    new = _with_slice(sliced(x, ops.along(axis, x.ndim, part)), other_axes, new)
+    new = _with_slice(sliced(x, ops.slice_along(axis, x.ndim, part)), other_axes, new)
     if part.step == 1:
         sides = range(part.start), range(part.stop, x.shape[axis])
-        before, after = ([sliced(x, ops.along(axis, x.ndim, side))] if side else [] for side in sides)
+        before, after = ([sliced(x, ops.slice_along(axis, x.ndim, side))] if side else [] for side in sides)
         return ops.CONCATENATE(*before, new, *after, axis=axis)
     inside = np.zeros((x.shape[axis],) + (1,) * (x.ndim - axis - 1), bool)
     inside[as_slices((part,))] = True
-    return np.where(inside, ops.PLACE(new, shape=x.shape, indices=(ops.along(axis, x.ndim, part),)), x)
+    return np.where(inside, ops.PLACE(new, shape=x.shape, indices=(ops.slice_along(axis, x.ndim, part),)), x)
 
 
 def _updated_by_mask(x: Array, index: object, value: Array) -> Array | None:

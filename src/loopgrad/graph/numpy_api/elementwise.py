@@ -19,10 +19,10 @@ from loopgrad.graph.numpy_api.operands import (
     cast,
     handles,
     operand,
-    ordinary,
     promoted,
     promotion_type,
     real_only,
+    refuse_foreign_array,
     reshaped,
     weak_operand,
 )
@@ -55,7 +55,7 @@ def _with_promotion(ufunc: np.ufunc, compute: Callable[..., Array]) -> Callable[
         return (np.result_type(*types),) * len(types)
 
     def handler(*args: object) -> Array:
-        operands = [weak_operand(ordinary(x)) for x in args]
+        operands = [weak_operand(refuse_foreign_array(x)) for x in args]
         if ufunc not in _TAKE_COMPLEX and any(map(np.iscomplexobj, operands)):
             raise not_for_complex()
         return compute(*map(cast, operands, resolve(*map(promotion_type, operands))))
@@ -234,7 +234,7 @@ def clip(
     max: ArrayLike | None = None,
 ) -> Array:
     low, high = (a_min if min is None else min), (a_max if max is None else max)
-    a = operand(ordinary(a))
+    a = operand(refuse_foreign_array(a))
     if a.dtype.kind in "iu":  # a Python integer need not fit the array's type
         low = None if type(low) is int and low <= np.iinfo(a.dtype).min else low
         high = None if type(high) is int and high >= np.iinfo(a.dtype).max else high
@@ -297,7 +297,7 @@ def sinc(x: Array) -> Array:
 
 @handles(np.polyval)
 def polyval(p: ArrayLike, x: ArrayLike) -> Array:
-    x = operand(ordinary(x))
+    x = operand(refuse_foreign_array(x))
     return reduce(lambda y, coefficient: y * x + coefficient, operand(p), np.zeros_like(x))
 
 

@@ -69,7 +69,9 @@ class _Deferred(Node):
                 pieces.append(range(i, i + 1))
         base = Tracer(self.base.interpreter, self.base.node)
         arrays = [
-            ops.SLICE(base, index=ops.along(self.axis, base.ndim, piece)) if type(piece) is range else piece
+            ops.SLICE(base, index=ops.slice_along(self.axis, base.ndim, piece))
+            if type(piece) is range
+            else piece
             for piece in pieces
         ]
         return np.concatenate(arrays, self.axis)
@@ -117,7 +119,7 @@ def deferred_write(
         x = Tracer(tape, node)
     part, rest = index[node.axis], _whole_along(index, node.axis)
     assert part is not None
-    row = put(sliced(x, ops.along(node.axis, x.ndim, part)), rest, new)
+    row = put(sliced(x, ops.slice_along(node.axis, x.ndim, part)), rest, new)
     node.latest[part[0]] = row = row.duplicate() if tape.owns(row) else tape.lift(row, row.shape)
     node.writes.append((part[0], row))
     return Tracer(tape, _Deferred(node.base, node.axis, node.writes, node.latest))

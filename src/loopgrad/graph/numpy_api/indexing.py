@@ -119,7 +119,7 @@ def _axes_indexed(item: IndexItem) -> int:
 @handles(np.ndarray.__getitem__)
 def getitem(x: Array, index: object) -> Array:
     if type(index) is int and x.shape and 0 <= index < x.shape[0]:  # a fast path for loops and unpacking
-        return ops.RESHAPE(sliced(x, ops.along(0, x.ndim, range(index, index + 1))), shape=x.shape[1:])
+        return ops.RESHAPE(sliced(x, ops.slice_along(0, x.ndim, range(index, index + 1))), shape=x.shape[1:])
     ranges, shape, arrays, position = parse_index(x, index)
     part = reshaped(sliced(x, ranges), shape)
     if not arrays:

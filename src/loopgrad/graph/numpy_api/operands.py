@@ -37,7 +37,7 @@ def handles(*functions: Hashable) -> Callable[[Handler], Handler]:
     return register
 
 
-def ordinary(x: Item) -> Item:
+def refuse_foreign_array(x: Item) -> Item:
     """``x`` itself, or an error if it has arithmetic of its own that tracing would lose, such as pandas'
     alignment.
     """
@@ -70,7 +70,7 @@ def operand(x: object) -> Array:
     if isinstance(x, list | tuple) and _holds_traced(x):
         return HANDLERS[np.stack](x)
     if hasattr(x, "__array_function__"):  # NumPy would leave any of its functions to it
-        ordinary(x)
+        refuse_foreign_array(x)
     array: Value = x if isinstance(x, np.generic) else np.asarray(x)
     if array.dtype.kind not in "fciub":
         raise tracing_error(f"only numbers and booleans can be traced, not {array.dtype} ({x!r:.40})")

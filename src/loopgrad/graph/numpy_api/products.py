@@ -22,8 +22,8 @@ from loopgrad.graph.numpy_api.operands import (
     conjugate,
     handles,
     operand,
-    ordinary,
     promoted,
+    refuse_foreign_array,
     reshaped,
     transposed,
 )
@@ -139,7 +139,7 @@ def _factors(name: str, a: ArrayLike, b: ArrayLike) -> list[Array]:
 
 @handles(np.matmul)
 def matmul(a: ArrayLike, b: ArrayLike) -> Array:
-    a, b = _factors("matmul", ordinary(a), ordinary(b))
+    a, b = _factors("matmul", refuse_foreign_array(a), refuse_foreign_array(b))
     if len(a.shape) == len(b.shape) == 2 and a.dtype.kind == "f":
         return ops.EINSUM(a, b, spec="ij,jk->ik")
     stack = "abcdefghlmnopqrstuvwxyz"[: max(a.ndim, b.ndim, 2) - 2]

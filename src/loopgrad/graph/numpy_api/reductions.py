@@ -14,7 +14,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from numpy.typing import DTypeLike
 
 from loopgrad.graph import ops
-from loopgrad.graph.core import AxisArg, Op, Shape, axis_labels, made
+from loopgrad.graph.core import AxisArg, Op, Shape, axis_labels, make_node
 from loopgrad.graph.numpy_api.operands import (
     broadcast,
     cast,
@@ -28,7 +28,7 @@ from loopgrad.graph.numpy_api.operands import (
     weak_operand,
 )
 from loopgrad.graph.running_rows import count_entries, with_rows_of
-from loopgrad.graph.tracer import HANDLERS, concrete, is_watched
+from loopgrad.graph.tracer import HANDLERS, concrete, is_explaining
 from loopgrad.graph.types import Array
 
 NormOrder = float | str | None
@@ -141,7 +141,7 @@ NORM = Op(
     lambda x, *, axes, **_: ops.SUM.infer(x, axes=axes),
     _vjp_norm,
     save_for_backward=True,
-    axes=lambda out, x, *, axes, **_: axis_labels(made(ops.MAX, x, axes=axes)),
+    axes=lambda out, x, *, axes, **_: axis_labels(make_node(ops.MAX, x, axes=axes)),
     decompose=_norm,
 )
 """The ``ord``-norm over ``axes``. For ``ord`` 2 the sum of squares is divided by ``count``, as ``std`` needs.
@@ -159,7 +159,7 @@ def _reduce_by_norm(x: Array, axis: AxisArg, keepdims: bool, ord: float = 2, cou
     axes = _axes(x, axis)
     if not axes:
         kept = _divided(abs(x), count**0.5)
-    elif is_watched():  # under lg.explain, which shows the parts and needs no second derivative
+    elif is_explaining():  # under lg.explain, which shows the parts and needs no second derivative
         kept = _norm(x, axes=axes, ord=float(ord), count=float(count))
         kept = np.where(kept == 0, 0, kept)  # the same value, but with the gradient 0 at 0
     else:

@@ -208,7 +208,7 @@ def block(arrays: object) -> Array:
 
 
 def _slice_along(a: Array, axis: int, part: slice) -> Array:
-    return ops.SLICE(a, index=ops.along(axis, a.ndim, range(a.shape[axis])[part] or range(0)))
+    return ops.SLICE(a, index=ops.slice_along(axis, a.ndim, range(a.shape[axis])[part] or range(0)))
 
 
 @handles(np.array_split)

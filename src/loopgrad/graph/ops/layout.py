@@ -9,7 +9,7 @@ import math
 from loopgrad.graph import numerics
 from loopgrad.graph.core import AxisLabels, Op, Shape, ShapeAndType, Shaped, broadcast_labels
 from loopgrad.graph.numerics import Index
-from loopgrad.graph.ops.rules import Piece, along, infer_given_shape, mixing
+from loopgrad.graph.ops.rules import Piece, infer_given_shape, mixing, slice_along
 from loopgrad.graph.types import Array
 
 
@@ -76,7 +76,7 @@ PLACE = Op(
 
 def _vjp_concatenate(i: int, g: Array, y: Array, *parts: Array, axis: int) -> Array:
     start = sum(part.shape[axis] for part in parts[:i])
-    return SLICE(g, index=along(axis, len(g.shape), range(start, start + parts[i].shape[axis])))
+    return SLICE(g, index=slice_along(axis, len(g.shape), range(start, start + parts[i].shape[axis])))
 
 
 def _infer_concatenate(*parts: Shaped, axis: int) -> ShapeAndType:

@@ -35,7 +35,7 @@ def zeros(shape: Shape, dtype: np.dtype) -> np.ndarray:
     return np.ndarray(shape, dtype, bytes(dtype.itemsize), strides=(0,) * len(shape))
 
 
-def along(axis: int, ndim: int, part: range) -> Index:
+def slice_along(axis: int, ndim: int, part: range) -> Index:
     """The index that takes ``part`` of one axis, and all of the other axes."""
     return (None,) * axis + (part,) + (None,) * (ndim - axis - 1)
 

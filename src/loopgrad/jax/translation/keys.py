@@ -14,7 +14,7 @@ from loopgrad.graph.numpy_api.operands import cast
 from loopgrad.graph.tracer import Tracer
 from loopgrad.jax.translation.layout import integers
 from loopgrad.jax.translation.rules import Unsupported, rule
-from loopgrad.random import _threefry
+from loopgrad.random import threefry
 
 UINT32, UINT64 = np.dtype(np.uint32), np.dtype(np.uint64)
 
@@ -42,7 +42,7 @@ def _hashed_positions(key: Value, shape: Shape) -> tuple[Value, Value]:
     if not jax.config.values["jax_threefry_partitionable"] or math.prod(shape) > np.iinfo(UINT32).max:
         raise Unsupported("loopgrad only translates the random bits of jax_threefry_partitionable=True")
     positions = np.arange(math.prod(shape), dtype=UINT32).reshape(integers(shape))
-    return _threefry(*_words(np.reshape(key, key.shape + (1,) * len(shape))), positions)
+    return threefry(*_words(np.reshape(key, key.shape + (1,) * len(shape))), positions)
 
 
 @rule("random_split")
@@ -52,7 +52,7 @@ def _split(key: Value, *, shape: Shape) -> Value:
 
 @rule("random_fold_in")
 def _fold_in(key: Value, data: Value) -> Value:
-    return _joined(*_threefry(*_words(key), cast(data, UINT32)))
+    return _joined(*threefry(*_words(key), cast(data, UINT32)))
 
 
 @rule("random_bits")

@@ -17,7 +17,7 @@ from loopgrad.autodiff.scan_args import DEFAULT_MEMORY
 from loopgrad.autodiff.scan_op import SCAN
 from loopgrad.autodiff.step_tracing import remembered
 from loopgrad.graph import ops
-from loopgrad.graph.core import Graph, Node, Value, ancestors, axis_labels, made
+from loopgrad.graph.core import Graph, Node, Value, ancestors, axis_labels, make_node
 from loopgrad.graph.loop import Loop
 from loopgrad.jax.translation.indexing import refuse_large_copy
 from loopgrad.jax.translation.rules import Unsupported
@@ -113,7 +113,7 @@ def _terms_by_carry(step: Graph, carries: Sequence[tuple[Node, Node]]) -> dict[i
         if old in terms and len(terms) > 1:
             found[i] = [term for term in terms if term in sums]
             if others := [term for term in terms if term not in sums and term is not old]:
-                found[i].append(reduce(partial(made, ops.ADD), others))
+                found[i].append(reduce(partial(make_node, ops.ADD), others))
     return found
 
 

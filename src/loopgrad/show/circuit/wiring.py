@@ -19,7 +19,7 @@ import numpy as np
 
 from loopgrad.autodiff.tap import Tap
 from loopgrad.graph import ops
-from loopgrad.graph.core import CONSTANT, ITEM, Node, Op, ancestors, constant, made
+from loopgrad.graph.core import CONSTANT, ITEM, Node, Op, ancestors, constant, make_node
 from loopgrad.graph.loop import Loop, Role
 from loopgrad.graph.tracer import Tracer
 from loopgrad.graph.types import Array
@@ -259,7 +259,7 @@ class Wiring:
 
 def _alias(gate: Node) -> Node:
     """A new gate that only copies ``gate``, so that one value can play two roles."""
-    alias = made(ops.CAST, gate, dtype=gate.dtype)
+    alias = make_node(ops.CAST, gate, dtype=gate.dtype)
     alias.value = gate.value
     return alias
 

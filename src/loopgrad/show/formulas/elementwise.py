@@ -13,7 +13,7 @@ from fractions import Fraction
 import numpy as np
 
 from loopgrad.graph import ops
-from loopgrad.graph.core import CONSTANT, Graph, Node, Op, made, placeholder
+from loopgrad.graph.core import CONSTANT, Graph, Node, Op, make_node, placeholder
 from loopgrad.graph.trace import to_graph
 from loopgrad.graph.types import Array
 from loopgrad.show.formulas.expressions import (
@@ -41,7 +41,7 @@ Samples = Callable[[Node], list[Array]]
 
 def call(op: Op, x: Expr) -> Expr:
     """The formula ``op(x)``, for an elementwise operation on one real number."""
-    return Apply(op.name, (x,), node=made(op, _REAL))
+    return Apply(op.name, (x,), node=make_node(op, _REAL))
 
 
 def compare(relation: str, a: Expr, b: Expr) -> Expr:
