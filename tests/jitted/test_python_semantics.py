@@ -303,6 +303,7 @@ def test_a_power_of_python_integers_is_exact(f):
     "step, first",
     [
         (lambda n, _: (n * 3, None), 1),
+        (lambda n, _: (n + 1, n + np.zeros(2, np.uint8)), 200),
         (lambda n, _: (n + 1, 3**n % 1000), 0),
         (lambda ab, _: ((ab[1], ab[0] + ab[1]), None), (0, 1)),
     ],

@@ -114,7 +114,7 @@ def cast(x: Any, dtype: np.dtype) -> Array:
         if dtype.kind != "b":
             raise not_for_complex()
         return x != 0
-    if dtype.kind in "iu" and is_weak(x) and x.dtype.kind == "i" and x.interpreter.checks_integers:
+    if dtype.kind in "iu" and is_weak(x) and x.dtype.kind == "i":
         # NumPy raises an error for a Python integer that does not fit, where a cast would wrap round.
         fits = (x >= np.iinfo(dtype).min) & (x <= min(np.iinfo(dtype).max, np.iinfo(x.dtype).max))
         x = _checked_integer(fits, x, f"must fit in the {dtype} that it meets")
