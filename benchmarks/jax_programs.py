@@ -3,8 +3,9 @@
     python -m benchmarks.jax_programs
 
 For each model of ``jax_models.py`` it times the value and gradient, with ``jax.grad`` inside our ``jit`` and
-outside it, and then it runs NumPyro's NUTS on two likelihoods. It prints Markdown tables. The contenders take
-turns, and must agree. Every first call is made with JAX's caches cleared and loopgrad's disk cache empty.
+outside it, and then NumPyro's NUTS on two likelihoods and two whole jobs. It prints Markdown tables.
+The contenders take turns, and must agree. Every first call is made with JAX's caches cleared and loopgrad's
+disk cache empty.
 """
 
 import argparse
@@ -106,20 +107,70 @@ def print_nuts():
         print(f"| {name} | {theirs:,.0f} | {ours:,.0f} | {ours / theirs:.1f}x |", flush=True)
 
 
+def optax_step(jit):
+    """A whole step of Adam on Flax's GRU, as a function of no arguments."""
+    import jax
+    import optax
+
+    from benchmarks import jax_models
+
+    (loss, params), optimizer = jax_models.flax_gru(), optax.adam(0.01)
+    state = optimizer.init(params)
+
+    @jit
+    def step(params, state):
+        value, grads = jax.value_and_grad(loss)(params)
+        updates, state = optimizer.update(grads, state)
+        return value, optax.apply_updates(params, updates), state
+
+    return lambda: step(params, state)
+
+
+def dynamax_fit(jit):
+    """A whole ``fit_sgd`` of a hidden Markov model, which traces and compiles in every call."""
+    import jax
+    from dynamax.hidden_markov_model import GaussianHMM
+
+    hmm = GaussianHMM(num_states=5, emission_dim=2)
+    start, properties = hmm.initialize(jax.random.key(0))
+    _, emissions = hmm.sample(start, jax.random.key(1), 2000)
+    hmm.marginal_log_prob = jit(hmm.marginal_log_prob)
+    return lambda: (hmm.fit_sgd(start, properties, emissions, num_epochs=1000)[1][-1],)
+
+
+def print_recipes():
+    import jax
+    import numpy as np
+
+    import loopgrad.jax
+
+    print("\n| a whole job | JAX, ms | loopgrad, ms | |\n|---|---|---|---|")
+    for name, make, rounds in [
+        ("An Optax step of `flax_gru`", optax_step, 50),
+        ("dynamax's `fit_sgd`: 5 states, T = 2,000, 1,000 epochs, compilation included", dynamax_fit, 2),
+    ]:
+        jobs = [make(jit) for jit in (jax.jit, loopgrad.jax.jit)]
+        np.testing.assert_allclose(*[job()[0] for job in jobs], rtol=TOLERANCE, equal_nan=False)
+        theirs, ours = map(statistics.median, zip(*[[seconds(job) for job in jobs] for _ in range(rounds)]))
+        print(f"| {name} | {theirs * 1e3:,.1f} | {ours * 1e3:,.1f} | {theirs / ours:.1f}x |", flush=True)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", help="the models to run, or nuts; by default all")
+    parser.add_argument("names", nargs="*", help="the models to run, or nuts or recipes; by default all")
     names = parser.parse_args().names
     with tempfile.TemporaryDirectory() as cache:
         os.environ["LOOPGRAD_CACHE"] = cache
         from benchmarks.jax_models import MODELS
 
-        if unknown := set(names) - {"nuts", *[model.__name__ for model in MODELS]}:
+        if unknown := set(names) - {"nuts", "recipes", *[model.__name__ for model in MODELS]}:
             parser.error(f"there is no model named {min(unknown)}")
         if models := [model for model in MODELS if not names or model.__name__ in names]:
             print_gradients(models)
         if not names or "nuts" in names:
             print_nuts()
+        if not names or "recipes" in names:
+            print_recipes()
 
 
 if __name__ == "__main__":

@@ -67,6 +67,7 @@ USES = {
 }
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(
     "use", [x if "grad" in x and "jit" in x else pytest.param(x, marks=slow) for x in USES]
 )
@@ -221,6 +222,7 @@ STAYS = {
 }
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize("reason", STAYS)
 def test_a_loop_that_stays_in_xla_is_right_and_warns_once(reason):
     f, xs = STAYS[reason], draw(4, 3)

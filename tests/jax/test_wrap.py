@@ -60,6 +60,7 @@ USES = {
 }
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("use", USES)
 def test_it_is_what_jax_gives(use):
     p, xs = {"w": draw(3, 3), "v": draw(3)}, draw(2, 5, 4, 3)

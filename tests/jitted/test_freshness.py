@@ -693,6 +693,7 @@ ORDINARY = {
 }
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize("case", ORDINARY)
 def test_an_ordinary_training_loop_is_traced_once(case):
     trainer, layer, xs = Trainer(ORDINARY[case]), lg.nn.RNN(2, 3), np.ones((4, 1, 2), np.float32)

@@ -47,6 +47,7 @@ def test_rows_of_metadata_are_asked_about_and_then_left_out(line, name):
     assert "left out" in table.notes[0]
 
 
+@pytest.mark.slow
 def test_a_model_remembers_the_stated_header(command, predict, tmp_path):
     shutil.copy(FILES / "metadata_rows.xlsx", tmp_path)
     result = command(f"train series metadata_rows.xlsx --target X100A --header-line 9 {QUICK}")
@@ -55,6 +56,7 @@ def test_a_model_remembers_the_stated_header(command, predict, tmp_path):
     assert command("evaluate m metadata_rows.xlsx --last 4 --json").json["count"] == 4
 
 
+@pytest.mark.quick_cases(3)
 @pytest.mark.parametrize("task", ["table", "sequences"])
 @pytest.mark.parametrize("preamble", ["", 'Site,"Roof\n', "a;b\n" * 300])
 def test_a_stated_header_is_found_again_under_another_preamble(command, predict, tmp_path, task, preamble):

@@ -242,7 +242,8 @@ class Reader:
             sign, count = self.match(r"([-+]?)\s*(\d*)").groups()
             alone = count and re.match(r"\s*([-+,}=)]|\\le|\\right)", self.rest)
             terms.append((int(sign + (count or "1")), (lambda at: 1) if alone else self.atom()))
-        return lambda at: int(sum(count * term(at) for count, term in terms))
+        # An index that is read from a step past the last is NaN, and so lies outside every table.
+        return lambda at: int(np.nan_to_num(sum(count * term(at) for count, term in terms), nan=10**9))
 
     def fraction(self):
         start = self.rest.strip()
