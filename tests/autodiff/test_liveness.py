@@ -227,3 +227,21 @@ def test_a_loss_without_choices_adds_no_mask_to_the_backward_loop():
 
     assert carried_masks(lambda ys: np.mean(lg.cross_entropy(ys, np.zeros((4, 3), int)))) == []
     assert carried_masks(lambda ys: np.sum(ys.sum(-1) * lg.mask([4, 1, 2], 4))) == [(3, 1), (3, 1)]
+
+
+def test_a_ring_buffer_needs_no_mask_and_hides_no_infinite_slope():
+    def loss(xs, f):
+        def step(state, x):
+            buffer, t = state
+            buffer = buffer.copy()
+            y = np.cos(buffer[t % 50])
+            buffer[(t + 1) % 50] = f(x)
+            return (buffer, t + 1), y
+
+        return np.sum(lg.scan(step, (np.zeros(50), 0), xs)[1][1:])
+
+    xs = np.array([0.0, 4.0, 1.0])
+    slope = -np.sin(2) / 4
+    np.testing.assert_allclose(lg.grad(loss)(xs, np.sqrt), [np.nan, slope, 0])
+    np.testing.assert_allclose(lg.grad(loss)(xs, lambda x: np.where(x > 0, np.sqrt(x), 0)), [0, slope, 0])
+    assert "loop over (50,): cast" not in lg.jit(lg.grad(loss)).program(xs, np.sqrt).plan

@@ -196,9 +196,10 @@ class Derivative:
         """Trace a backward step that takes and gives masks.
 
         A carry's mask must have one shape in every step. It starts as narrow as the given one, and the step
-        is traced again until none comes out wider than it went in.
+        is traced again until none comes out wider than it went in. A buffer that the step writes by index
+        counts as live throughout, since its mask would cost a pass over the whole buffer in every step.
         """
-        ports = self.forward.with_axes(seeded)
+        ports = [y for y in self.forward.with_axes(seeded) if not _is_buffer(y)]
         given = {y: masks.given.get(y.name, NONE) for y in ports}
         shapes = {y.name: port_shape(y, step_shape(mask, y)) for y, mask in given.items() if mask is not ALL}
         carries = [y for y in ports if y.role is Role.CARRY]
@@ -514,3 +515,11 @@ def _recipe(node: Node, available: Collection[Node]) -> _Recipe | None:
             else:
                 stack.append(arg)
     return None if stack else recipe
+
+
+def _is_buffer(port: Port) -> bool:
+    """Whether an output of a step is a carry that ``buffer[i] = x`` has changed, for a traced ``i``."""
+    node = port.node
+    while node.op in (ops.RESHAPE, ops.TRANSPOSE):
+        node = node.args[0]
+    return port.role is Role.CARRY and node.op is ops.UPDATE
