@@ -4,6 +4,8 @@ import sys
 from graphlib import TopologicalSorter
 from pathlib import Path
 
+import pytest
+
 import loopgrad
 
 ROOT = Path(loopgrad.__file__).parent
@@ -23,6 +25,7 @@ def imported(path):
             yield from (alias.name for alias in node.names)
 
 
+@pytest.mark.slow
 def test_no_files_import_each_other_in_a_circle():
     needs = {name: set(imported(path)) & FILES.keys() - {name} for name, path in FILES.items()}
     assert len(list(TopologicalSorter(needs).static_order())) == len(FILES) > 100

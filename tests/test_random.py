@@ -18,6 +18,7 @@ def test_threefry_gives_its_published_answer():
     assert np.ravel(random.threefry(k0, k1, index, 0x243F6A88)).tolist() == [0xC4923A9C, 0x483DF7A0]
 
 
+@pytest.mark.quick_cases(5)
 @FLOATS
 @pytest.mark.parametrize("seed", [0, -1, 2**40 + 5])
 def test_keys_and_uniform_numbers_are_jaxs(seed, dtype):
@@ -153,7 +154,7 @@ def test_each_number_of_64_bits_folds_into_a_key_of_its_own(way):
     assert len(set(map(tuple, keys))) == len(numbers)
 
 
-@pytest.mark.quick_cases(1)
+@pytest.mark.slow
 @WAYS
 def test_probabilities_and_logits_that_mean_nothing_are_refused(way):
     for logits in ([0, np.nan, 1], [-np.inf] * 3):

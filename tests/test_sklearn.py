@@ -89,6 +89,7 @@ def test_parameters_and_mistakes():
         estimator.predict(X)
 
 
+@pytest.mark.slow
 def test_loopgrad_does_not_import_scikit_learn():
     code = "import sys, loopgrad, loopgrad.cli.app; sys.exit('sklearn' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

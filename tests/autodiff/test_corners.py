@@ -43,7 +43,7 @@ OUTPUTS = {
 }
 
 
-@pytest.mark.quick_cases(5)
+@pytest.mark.quick_cases(2)
 @MODES
 @pytest.mark.parametrize("H", [3, 4], ids=["H is not B", "H is B"])
 @pytest.mark.parametrize("trained", [False, True], ids=["frozen", "trained"])

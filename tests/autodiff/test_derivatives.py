@@ -338,6 +338,7 @@ def test_changing_arguments_and_results_changes_no_pullback(scan, B):
     assert_same(pullback(g), before, 0)
 
 
+@pytest.mark.slow
 def test_thousands_of_stacked_values_and_their_second_derivative():
     def f(w):
         return np.sum(np.stack([w[i] ** 2 * i for i in range(len(w))]) * w)

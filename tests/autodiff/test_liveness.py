@@ -107,7 +107,7 @@ def assert_right(found, right):
         assert found == pytest.approx(right[0])
 
 
-@pytest.mark.quick_cases(50)
+@pytest.mark.quick_cases(21)
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("k", range(len(CASES)), ids=list(CASES))
 def test_first_derivatives(k, way):
@@ -165,7 +165,7 @@ def roots_of(place, v, **options):
 OPTIONS = [{}, {"lengths": np.array([4, 2, 3])}, {"truncate": 3, "memory": 0, "reverse": True}]
 
 
-@pytest.mark.quick_cases(8)
+@pytest.mark.quick_cases(5)
 @pytest.mark.parametrize("options", OPTIONS, ids=["plain", "lengths", "truncated in stretches"])
 @pytest.mark.parametrize("place", ["in the step", "as an x", "as a const", "as the first state"])
 @np.errstate(all="ignore")

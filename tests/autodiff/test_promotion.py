@@ -77,6 +77,7 @@ def test_a_python_number_stays_one_after_the_first_step():
     assert_same(lg.scan(step, init, xs)[1], loop(step, init, xs)[1])
 
 
+@pytest.mark.quick_cases(20)
 @MODES
 @pytest.mark.parametrize("truncate", [None, 1, 2])
 @pytest.mark.parametrize("reverse", [False, True])

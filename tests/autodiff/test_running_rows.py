@@ -57,7 +57,7 @@ def on_running_rows(output, p):
     return np.stack([*ys, np.zeros_like(ys[0])])
 
 
-@pytest.mark.quick_cases(17)
+@pytest.mark.quick_cases(13)
 @pytest.mark.parametrize("mode", [nullcontext, lg.interpreted], ids=["compiled", "interpreted"])
 @pytest.mark.parametrize("name", OUTPUTS)
 def test_an_output_covers_the_running_rows(name, mode):

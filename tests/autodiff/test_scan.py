@@ -114,6 +114,7 @@ def test_a_scan_in_a_step():
     assert_like_loop(run, normal(H, H))
 
 
+@pytest.mark.slow
 def test_a_gradient_in_a_step():
     def run(scan, w):
         return scan(lambda h, x: (h - 0.1 * lg.grad(lambda h: np.sum(np.sin(h @ w) * x))(h), h), h0, xs)

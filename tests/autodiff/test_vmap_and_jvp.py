@@ -72,7 +72,7 @@ def test_examples_become_the_rows_of_one_loop(axes, rows, loops):
     assert_maps(rnn, axes, args)
 
 
-@pytest.mark.quick_cases(3)
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize("options", OPTIONS, ids=["plain", "options"])
 @pytest.mark.parametrize(
     ("axes", "lengths", "ran"),
@@ -165,7 +165,7 @@ def test_rules_that_call_another_library():
     assert_same(lg.jacobian(j0)(x), np.diag(-scipy.special.j1(x)))
 
 
-@pytest.mark.quick_cases(6)
+@pytest.mark.quick_cases(4)
 @pytest.mark.parametrize("options", OPTIONS, ids=["plain", "options"])
 @pytest.mark.parametrize("lengths", [None, [5, 0, 3, 1]], ids=["full", "lengths"])
 @pytest.mark.parametrize("moving", ["all", "b"])
@@ -183,7 +183,7 @@ def test_jvp_is_the_transpose_of_vjp(moving, lengths, options):
         assert_same(tangent, slope(f, x, v), 1e-7)
 
 
-@pytest.mark.quick_cases(1)
+@pytest.mark.slow
 @pytest.mark.parametrize("lengths", [None, [5, 0, 3, 1]], ids=["full", "lengths"])
 def test_second_derivatives_by_any_mix_of_modes(lengths):
     x = arguments((None,) * 3, (B,))

@@ -155,6 +155,7 @@ def test_damaged_and_foreign_models(command):
     refused(command("sample absent"), "absent: No such file")
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error")
 def test_own_cell_trains_compiled_and_is_named_again_to_open(command):
     shutil.copy(OWN_CELL, "cell.py")
@@ -204,6 +205,7 @@ def test_a_nan_is_traced_to_its_line(command, new, words):
     assert not Path("m").exists()
 
 
+@pytest.mark.slow
 def test_a_run_that_diverges_keeps_the_last_good_model(command):
     command(f"{TRAIN} --out m")
     before = Path("m").read_bytes()

@@ -24,6 +24,7 @@ def network(x):
     return lg.scan(step, init, xs)
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(("rows", "size", "dtype"), [(32, 16, np.float32), (7, 7, np.float64)])
 def test_a_graph_network_and_its_gradient(rows, size, dtype):
     shapes = (EDGES,), (rows, 1), (NODES, NODES), (rows, NODES), (T, rows, NODES)

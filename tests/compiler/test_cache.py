@@ -144,6 +144,7 @@ print(lg.jit(np.negative)(np.ones(9))[0])
 """
 
 
+@pytest.mark.slow
 def test_ctrl_c_while_compiling_leaves_nothing_that_crashes_when_it_is_collected(tmp_path):
     # With MALLOC_PERTURB_, glibc spoils freed memory, so that any use of it is noticed.
     env = os.environ | {"LOOPGRAD_CACHE": str(tmp_path), "MALLOC_PERTURB_": "165"}

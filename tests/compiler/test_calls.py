@@ -50,7 +50,7 @@ MATRIX_FUNCTIONS = {
 }
 
 
-@pytest.mark.quick_cases(6)
+@pytest.mark.quick_cases(3)
 @pytest.mark.parametrize("routine", MATRIX_FUNCTIONS)
 def test_a_factorization_and_its_gradient_match_numpy(routine):
     pytest.importorskip("scipy")

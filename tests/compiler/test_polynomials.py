@@ -54,7 +54,7 @@ def dtype(request):
     return request.param
 
 
-@pytest.mark.quick_cases(2)
+@pytest.mark.quick_cases(1)
 def test_each_function_is_within_its_bound(target, dtype):
     x = every_exponent(dtype)
     results = compiled(lambda x: {name: getattr(lg, name, EXACT[name])(x) for name in BOUNDS}, x)
@@ -62,7 +62,7 @@ def test_each_function_is_within_its_bound(target, dtype):
     assert not {name: (e.max(), x[e.argmax()]) for name, e in errors.items() if e.max() > BOUNDS[name]}
 
 
-@pytest.mark.quick_cases(4)
+@pytest.mark.quick_cases(3)
 def test_powers_and_remainders(target, dtype):
     a, rng = every_exponent(dtype), np.random.default_rng(1)
     special = [0, 1, -1, 2, 3, -3, 0.5, np.inf, -np.inf, np.nan]
@@ -82,6 +82,7 @@ def test_powers_and_remainders(target, dtype):
 DECOMPOSED = ["arcsin", "arccos", "arcsinh", "arccosh", "arctanh", "cbrt", "ceil", "trunc", "rint", "deg2rad"]
 
 
+@pytest.mark.quick_cases(1)
 @np.errstate(all="ignore")
 def test_decomposed_functions_are_within_their_bound(dtype):
     x = np.concatenate([every_exponent(dtype), 1 + np.logspace(-17, 0, 2000) * [[1], [-1]]], None).astype(

@@ -68,7 +68,7 @@ def test_matrices_are_factored_once_by_code_for_any_number_of_them(n, loaded):
     assert len(divisions) == n + (n * (n - 1) // 2 if n == 3 else n - 1)
 
 
-@pytest.mark.quick_cases(4)
+@pytest.mark.quick_cases(3)
 @pytest.mark.parametrize("target", harness.runnable())
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_one_row_times_a_matrix_in_either_layout(target, dtype):

@@ -23,6 +23,7 @@ def test_random_steps_run_with_guards(name, seed):
     harness.check(100 * len(name) + seed, harness.runnable()[name])
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="the guards need mprotect")
 def test_the_guards_stop_a_stray_read():
     code = (

@@ -38,7 +38,7 @@ def test_compiled_equals_interpreted(name):
     assert_same(loss(p, *batch), expected[0], 1e-5)
 
 
-@pytest.mark.quick_cases(9)
+@pytest.mark.quick_cases(8)
 @EACH_CELL
 def test_gradient_against_finite_differences(name):
     loss, p, batch = problem(name)
@@ -67,6 +67,7 @@ def test_the_rate_network_remembers_in_four_stable_fixed_points():
     np.testing.assert_allclose(rate_network.jacobians(p, points), by_hand, atol=1e-12)
 
 
+@pytest.mark.slow
 def test_the_catchment_is_calibrated(data):
     in_calibration, held_out = runoff.main(*map(data, CAMELS))
     assert in_calibration > 0.9 and held_out > 0.3
@@ -135,5 +136,6 @@ def test_no_gradient_crosses_a_reset():
     np.testing.assert_array_equal(np.any(reach != 0, axis=-1), steps >= np.max(steps * starts, axis=0))
 
 
+@pytest.mark.slow
 def test_the_decoder_copies_from_its_own_samples():
     assert decoder.main() > 0.95

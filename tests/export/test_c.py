@@ -105,7 +105,7 @@ def test_every_numpy_call(family, source):
         compile_c("clang", "-fsyntax-only", source)
 
 
-@pytest.mark.quick_cases(4)
+@pytest.mark.quick_cases(3)
 @pytest.mark.parametrize("dtype", [np.int8, np.uint16, np.int32, np.uint64, np.int64])
 def test_integers_wrap_round_as_in_numpy(dtype, source):
     info = np.iinfo(dtype)
@@ -124,7 +124,7 @@ def test_our_own_functions_keep_their_relative_precision(source):
     check_calls(source, calls, (np.concatenate([x, -x]),), close)
 
 
-@pytest.mark.quick_cases(2)
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("name", STEPS)
 def test_steps_with_state_of_every_kind(name, source):
     step, init, xs = STEPS[name]()

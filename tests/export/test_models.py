@@ -91,7 +91,7 @@ def test_sequences(name, exported):
             assert_matches(run(file, xs, lengths, runtime=runtime), expected)
 
 
-@pytest.mark.quick_cases(1)
+@pytest.mark.slow
 @pytest.mark.parametrize("rows", [1, 30])
 def test_table(rows, exported):
     model, file = exported("table")

@@ -323,6 +323,7 @@ def test_an_input_gradient_stays_truncated(reverse):
     assert_matches(run(model, xs), lg.grad(total)(xs))
 
 
+@pytest.mark.quick_cases(5)
 @pytest.mark.parametrize("name", STEPS)
 def test_steps_with_state_of_every_kind(name):
     step, init, xs = STEPS[name]()

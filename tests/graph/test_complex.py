@@ -25,7 +25,7 @@ def complex_normal(*shape, seed=0, dtype=complex):
     return (normal(*shape, seed=seed) + 1j * normal(*shape, seed=seed + 100)).astype(dtype)
 
 
-@pytest.mark.quick_cases(4)
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_call_is_right_or_refused_for_complex_arguments(family):
     x, v = (1 + complex_normal(2, 3, 4, seed=1) / 3), complex_normal(2, 3, 4, seed=2)
@@ -66,6 +66,7 @@ def lru_weights(real, B=3):
     return weights | {"nu": normal(5, dtype=real), "theta": normal(5, seed=1, dtype=real)}
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 1e-5), (np.float64, 1e-12)])
 def test_a_complex_state_with_lengths_eagerly_and_jitted(dtype, tolerance):
     p, xs, lengths = lru_weights(dtype), normal(6, 3, 2, dtype=dtype), np.array([6, 0, 4])
@@ -103,6 +104,7 @@ def test_a_state_that_becomes_complex_and_a_scan_in_a_step():
     assert_like_loop(run, np.array(0.3 + 0.2j))
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize(
     ("T", "B", "options"), [(0, 2, {}), (5, 1, {"reverse": True}), (5, 2, {"memory": 300})]
 )
@@ -148,7 +150,7 @@ def test_compiled_functions_on_the_axes_and_at_extremes():
         assert not np.isfinite(actual[~known]).any()
 
 
-@pytest.mark.quick_cases(9)
+@pytest.mark.quick_cases(6)
 @pytest.mark.parametrize(
     ("name", "options"),
     [("Adam", {}), ("AdamW", {}), ("RMSprop", {"centered": True}), ("SGD", {"momentum": 0.9})],
@@ -233,6 +235,7 @@ def test_a_large_complex_solve_leaves_the_rest_of_its_step_compiled():
     assert "call NumPy's linalg.solve" in str(jitted.program(x).plan)
 
 
+@pytest.mark.slow
 def test_flow_and_the_search_for_a_nan_take_a_complex_state(tmp_path):
     p, xs = lru_weights(np.float64), normal(6, 3, 2)
     loss = lambda p, xs: np.sum(lru(lg.scan, p, xs)[1] ** 2)  # noqa: E731
@@ -248,7 +251,7 @@ def test_flow_and_the_search_for_a_nan_take_a_complex_state(tmp_path):
     flow.save(tmp_path / "flow.html")
 
 
-@pytest.mark.quick_cases(1)
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["eager", "jit", "in a step"])
 def test_a_hessian_whose_complex_parts_differ_in_shape(way):
     w, v = np.array([1.0, 2, 3]), np.array([0.3, 0.7])

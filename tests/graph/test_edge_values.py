@@ -90,7 +90,7 @@ def evaluate(scan, dtype):
     return lg.grad(total, has_aux=True)(tuple(np.array([x] * 3, dtype) for _, x, _ in CASES))
 
 
-@pytest.mark.quick_cases(72)
+@pytest.mark.quick_cases(35)
 @SCANS
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("k", range(len(CASES)), ids=[f"{call} at {x}" for call, x, _ in CASES])
@@ -243,7 +243,7 @@ PRODUCTS = {
 }
 
 
-@pytest.mark.quick_cases(2)
+@pytest.mark.quick_cases(1)
 @SCANS
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_masked_rows_add_nothing_through_products(scan, dtype):

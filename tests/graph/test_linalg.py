@@ -26,7 +26,7 @@ def hard(n, dtype):
     return np.array([a, graded, swapped, np.roll(np.eye(n), 1, 0), -np.triu(a), a * huge, a / huge], dtype)
 
 
-@pytest.mark.quick_cases(2)
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(
     ("n", "dtype", "compiled"),
     [(1, "d", lg.jit), (2, "f", in_a_step), (4, "d", lg.jit), (TINY + 1, "d", in_a_step)],
@@ -65,7 +65,7 @@ def test_a_batch_of_larger_matrices_with_its_gradient(n):
     assert_like_loop(lambda scan, x: scan(step, *x), (normal(3, n, 1), normal(2, 3, n, n)), 1e-9)
 
 
-@pytest.mark.quick_cases(3)
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize(
     ("f", "message"),
     [
@@ -196,7 +196,7 @@ def through_svd(f, a):
     return (u * f(s)) @ vh
 
 
-@pytest.mark.quick_cases(4)
+@pytest.mark.quick_cases(3)
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("through", [through_eigh, through_svd])
 @pytest.mark.parametrize(

@@ -30,7 +30,7 @@ def near_one(rng, *shape):
     return rng.uniform(0.5, 1.5, (*shape, 3, 4))
 
 
-@pytest.mark.quick_cases(79)
+@pytest.mark.quick_cases(59)
 @ROWS
 @pytest.mark.parametrize("call", [call for calls in FAMILIES.values() for call in calls])
 def test_eagerly(call, rows):
@@ -56,7 +56,7 @@ def test_eagerly(call, rows):
     assert_same(single_gradients, cast(gradients, np.float32), 1e-4)
 
 
-@pytest.mark.quick_cases(171)
+@pytest.mark.quick_cases(130)
 @pytest.mark.parametrize("axes", [(0, 0), (0, None), (None, 0)], ids=str)
 @pytest.mark.parametrize("call", [c for calls in FAMILIES.values() for c in calls if "[b > 1]" not in c])
 def test_under_vmap(call, axes):
@@ -100,7 +100,7 @@ def test_in_a_step(family, rows):
     assert_same(curvature(lambda x: score(lg.scan(step, *x)), x, v), expected, 1e-6)
 
 
-@pytest.mark.quick_cases(1)
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ROWWISE)
 def test_in_a_float32_step_with_lengths(family):
     step, x = packed(family, (B,), np.float32)

@@ -42,7 +42,7 @@ def expectations(calls, dtype):
 NUMPYS = {name: calls for name, calls in FAMILIES.items() if name != "boolean indexing"}
 
 
-@pytest.mark.quick_cases(122)
+@pytest.mark.quick_cases(90)
 @pytest.mark.parametrize("dtype", [np.float16, np.int8, np.uint8, np.int32, np.int64, bool])
 @pytest.mark.parametrize("family", NUMPYS)
 def test_each_call_in_each_type(family, dtype):
@@ -52,7 +52,7 @@ def test_each_call_in_each_type(family, dtype):
         assert_same({call: traced(f, *args)}, {call: expected}, tolerance)
 
 
-@pytest.mark.quick_cases(6)
+@pytest.mark.quick_cases(3)
 @pytest.mark.parametrize("family", [name for name in NUMPYS if name not in ("spectra", "Fourier")])
 def test_each_call_compiled_on_integers(family):
     args, found = expectations(NUMPYS[family], np.int32)
@@ -113,6 +113,7 @@ if np.lib.NumpyVersion(np.__version__) >= "2.1.0":  # before which NumPy itself 
     EXACT.append(("np.clip(x.astype(np.uint8), -1, 300)", "np.arange(5)"))
 
 
+@pytest.mark.quick_cases(3)
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("run", [traced, compiled])
 def test_exact_values(run, dtype):
@@ -170,7 +171,7 @@ def test_a_refusal_names_what_the_user_wrote(message, f):
     assert f"{__file__}:{f.__code__.co_firstlineno})" in str(caught.value)
 
 
-@pytest.mark.quick_cases(6)
+@pytest.mark.quick_cases(5)
 @pytest.mark.parametrize("stepped", [False, True], ids=["outside", "inside"])
 @pytest.mark.parametrize(
     ("call", "right"),

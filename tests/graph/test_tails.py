@@ -116,6 +116,7 @@ def found_slopes(way, dtype):
     return (lg.jit(both) if way == "jit" else both)(points(dtype))
 
 
+@pytest.mark.quick_cases(158)
 @pytest.mark.parametrize(
     "way", ["eager", *[pytest.param(way, marks=pytest.mark.slow) for way in ("in a step", "jit")]]
 )

@@ -39,6 +39,7 @@ def test_it_follows_custom_rules_and_unknown_primitives_below_float32s_range():
     np.testing.assert_allclose(ours.norms, expected.norms, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_scan_inside_a_step_and_a_solve():
     def loss(w, xp, scan):
         def step(h, _):

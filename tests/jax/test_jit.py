@@ -222,7 +222,7 @@ STAYS = {
 }
 
 
-@pytest.mark.quick_cases(2)
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("reason", STAYS)
 def test_a_loop_that_stays_in_xla_is_right_and_warns_once(reason):
     f, xs = STAYS[reason], draw(4, 3)

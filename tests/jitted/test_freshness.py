@@ -320,6 +320,7 @@ def followed_cases():
     }
 
 
+@pytest.mark.quick_cases(69)
 @pytest.mark.parametrize("case", followed_cases())
 def test_a_change_is_seen_and_compiles_nothing(case, executables, monkeypatch):
     monkeypatch.setenv("MADE_UP", "")

@@ -39,6 +39,7 @@ def assert_same(got, expected):
         np.testing.assert_allclose(a, b, rtol=2e-4, atol=1e-6)
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize("options", [{}, {"truncate": 2}, {"reverse": True, "memory": 300}])
 def test_a_gradient_is_the_eager_one_at_any_lengths(options):
     eager = lg.value_and_grad(functools.partial(loss, **options))
@@ -372,6 +373,7 @@ def trained(optimizer, steps):
     return functools.reduce(lambda p, _: optimizer.step(p, gradients(p)), range(steps), PARAMS)
 
 
+@pytest.mark.quick_cases(3)
 @pytest.mark.parametrize("make", OPTIMIZERS)
 def test_an_optimizer_steps_inside_as_it_does_outside(make):
     optimizer, eager = make(stairs), make(stairs)
@@ -390,6 +392,7 @@ def test_an_optimizer_steps_inside_as_it_does_outside(make):
     assert jitted.traces == 1
 
 
+@pytest.mark.quick_cases(7)
 @pytest.mark.parametrize("make", OPTIMIZERS)
 @pytest.mark.parametrize("lr", [lg.optim.CosineSchedule(0.1, 4, 1), stairs])
 def test_the_pure_form_works_anywhere(make, lr):

@@ -39,7 +39,7 @@ def unknowable(options):
     return {name: value for name, value in options.items() if name != "bias"}
 
 
-@pytest.mark.quick_cases(2)
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(("kind", "options"), KINDS)
 @pytest.mark.parametrize("deep", [False, True], ids=["plain", "stacked-bidirectional-ragged"])
 def test_outputs_and_every_gradient(kind, options, deep):
@@ -186,6 +186,7 @@ def test_convolution(outputs, size, options):
     assert {k: v.shape for k, v in fresh.items()} == {k: v.shape for k, v in theirs.state_dict().items()}
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize("kind", ["RNN", "GRU", "LSTM"])
 def test_recurrent_dropout_drops_columns_of_the_recurrent_weights_for_a_whole_sequence(kind):
     theirs = getattr(torch.nn, kind)(INPUTS, H)

@@ -52,6 +52,7 @@ def test_numbers_that_are_mostly_unknown_are_numbers(word):
     np.testing.assert_array_equal(model.matrix({"age": ["7.5", word]}), [[7.5], [np.nan]])
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("big, huge", [(3000, 6000), (1e5, 3e5)])
 def test_far_values_that_training_saw_are_told_apart(big, huge):
     rng = np.random.default_rng(0)
@@ -93,6 +94,7 @@ def test_a_silent_command_says_what_it_is_doing(monkeypatch):
     assert said[0].startswith("Reading a.csv: 25%") and not activity.under_way
 
 
+@pytest.mark.slow
 def test_the_command_starts_without_pandas():
     check = "import sys, loopgrad.cli; assert not {'pandas', 'pyarrow'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", check], check=True)

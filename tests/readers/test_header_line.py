@@ -56,7 +56,7 @@ def test_a_model_remembers_the_stated_header(command, predict, tmp_path):
     assert command("evaluate m metadata_rows.xlsx --last 4 --json").json["count"] == 4
 
 
-@pytest.mark.quick_cases(3)
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("task", ["table", "sequences"])
 @pytest.mark.parametrize("preamble", ["", 'Site,"Roof\n', "a;b\n" * 300])
 def test_a_stated_header_is_found_again_under_another_preamble(command, predict, tmp_path, task, preamble):

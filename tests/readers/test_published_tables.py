@@ -238,6 +238,7 @@ def test_one_of_several_keys_may_be_blank(read):
     assert (values.tolist(), later) == (list(range(1, 10)), "|A|2004")
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize("start, step", [("2023-02-05", "D"), ("2023-10-27 01:00", "h"), ("2023-03-24", "h")])
 def test_a_frames_forecast_keeps_its_zone(start, step):
     times = pd.date_range(start, periods=N + 4, freq=step, tz="Europe/Berlin", name="t")

@@ -21,6 +21,7 @@ right = run(2000)
 posix = pytest.mark.skipif(os.name != "posix", reason="needs fork and signals")
 
 
+@pytest.mark.slow
 @posix
 def test_a_child_forked_while_another_thread_compiles_can_scan():
     code = """
@@ -34,6 +35,7 @@ for _ in range(3):
     subprocess.run([sys.executable, "-c", SETUP + code], check=True, timeout=120)
 
 
+@pytest.mark.slow
 @posix
 def test_ctrl_c_ends_a_scan_that_would_take_days():
     code = """
@@ -76,7 +78,7 @@ def test_a_step_past_the_limit_is_refused():
         lg.scan(step, np.ones(3), steps=2)
 
 
-@pytest.mark.quick_cases(1)
+@pytest.mark.slow
 @posix
 @pytest.mark.parametrize("product", ["a @ w", "np.linalg.solve(w, a)"])
 def test_a_fork_while_another_thread_is_in_blas_hangs_neither_side(product):

@@ -12,7 +12,7 @@ from tests.support.numpy_calls import FAMILIES, function
 H0, W, *XS = np.random.default_rng(0).uniform(0.7, 1.3, (5, 3, 4))
 
 
-@pytest.mark.quick_cases(3)
+@pytest.mark.quick_cases(2)
 @pytest.mark.filterwarnings("ignore:this scan is not compiled")
 @pytest.mark.parametrize("family", FAMILIES)
 def test_flow_is_the_gradient_of_a_nudge_to_each_state(family):
@@ -79,6 +79,7 @@ def check_blame(call):
 
 # LAPACK's eigenvalue and singular value routines raise an error for a NaN, so no loss is reached through
 # them.
+@pytest.mark.quick_cases(22)
 @pytest.mark.parametrize("family", [name for name in FAMILIES if name != "spectra"])
 @np.errstate(all="ignore")
 def test_of_two_nans_the_one_that_reaches_the_loss_is_blamed(family):

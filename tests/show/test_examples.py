@@ -48,7 +48,7 @@ def words(svg):
     ).replace("−", "-")
 
 
-@pytest.mark.quick_cases(2)
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("name", WORKS)
 def test_every_output_has_every_figure(name):
     work = WORKS[name]()
@@ -73,7 +73,7 @@ def test_the_slips_are_caught():
     )
 
 
-@pytest.mark.quick_cases(2)
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(
     ("example", "printed"), [(circuit, "71088884.164063"), (softmax, "to 1.113666"), (bptt, "2.656e-05")]
 )

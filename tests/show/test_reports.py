@@ -90,7 +90,7 @@ def pages(tmp_path_factory):
     return page
 
 
-@pytest.mark.quick_cases(1)
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [LAPTOP, PHONE], ids=["laptop", "phone"])
 @pytest.mark.parametrize("name", ["series", "flow", "classes"])
 def test_all_can_be_read_and_reached(name, size, tab, pages):

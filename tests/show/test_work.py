@@ -47,6 +47,7 @@ def test_gradients_are_the_engines(name):
         assert_allclose(ours, expected, rtol=1e-12)
 
 
+@pytest.mark.quick_cases(5)
 @pytest.mark.parametrize("steps", [3, 40])
 @pytest.mark.parametrize(
     "options", [{}, {"reverse": True, "truncate": 2}, {"reverse": True, "lengths": [1, 3]}]
@@ -283,6 +284,7 @@ def test_mistakes_are_named(call, message):
         call()
 
 
+@pytest.mark.slow
 def test_files_and_notebooks(tmp_path):
     work = lg.explain(squares, layer(lg.nn.RNN))
     starts = {

@@ -13,6 +13,7 @@ def test_the_chorales_loss_counts_only_real_steps():
     assert chorales.nats_per_step(np.zeros((2, 2, 88)), rolls, lengths) == pytest.approx(88 * np.log(2))
 
 
+@pytest.mark.slow
 def test_the_chorales_are_learned(data, capsys):
     chorales.main([str(data("music/jsb-chorales-quarter.json")), "--epochs", "5"])
     result = json.loads(capsys.readouterr().out)

@@ -25,6 +25,7 @@ def test_a_first_format_model_predicts_and_scores_as_it_did(command, name, rmse)
     assert command("evaluate", *files, "--last", 9, "--json").json["value"] == pytest.approx(rmse, rel=1e-4)
 
 
+@pytest.mark.slow
 def test_a_first_format_model_exports_and_flows_but_does_not_resume(command):
     write_file("m", load_model(FOLDER / "months.safetensors").stored(), Checkpoint("", [], 0, {}))
     assert command("export m m.onnx").status == command("flow m", FOLDER / "months.csv").status == 0

@@ -144,6 +144,7 @@ def test_an_update_resumes_to_the_bit_without_the_earlier_file(tmp_path):
     np.testing.assert_equal(*(pytree.leaves((m.weights, m.fitted)) for m in (resumed, whole)))
 
 
+@pytest.mark.slow
 def test_a_text_model_starts_as_it_was_and_learns_new_characters():
     first = train_text("abc" * 200, hidden=16, epochs=20).model
     frozen = train_text("ab나다" * 200, start_from=first, **FROZEN).model

@@ -175,6 +175,7 @@ class Sparse(lg.nn.Cell):
         return {"h": h}, h
 
 
+@pytest.mark.slow
 def test_a_users_cell():
     torch.manual_seed(0)
     module, xs = lt.Recurrent(Sparse, 3, 5, bidirectional=True), torch.randn(9, 4, 3)

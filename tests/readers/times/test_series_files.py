@@ -91,6 +91,7 @@ CALENDARS = {
 }
 
 
+@pytest.mark.quick_cases(25)
 @pytest.mark.parametrize("name", CALENDARS)
 def test_times_go_on_as_their_calendar_does(read, name):
     frame = pd.DataFrame(CALENDARS[name])

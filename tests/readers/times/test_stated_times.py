@@ -38,7 +38,7 @@ def read(frame, **options):
     return data
 
 
-@pytest.mark.quick_cases(2)
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(
     "name, asked, options, expected",
     [

@@ -59,7 +59,7 @@ def test_every_numpy_call(call):
     assert unstated == 0 or any(part in call for part in NO_FORMULA)
 
 
-@pytest.mark.quick_cases(19)
+@pytest.mark.quick_cases(14)
 @pytest.mark.parametrize("call", [call for calls in FAMILIES.values() for call in calls if call not in CALLS])
 def test_a_complex_call_has_numbers_only(call):
     def f(a, b):
@@ -72,7 +72,7 @@ def test_a_complex_call_has_numbers_only(call):
     assert "is not written out" in work.text() or not work["a"].grad.any()
 
 
-@pytest.mark.quick_cases(3)
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("call", CALLS[::16])
 def test_numpy_calls_in_a_step(call):
     g = function(call, np.float64)
@@ -110,6 +110,7 @@ def test_random_formulas(first, second, shape):
     assert check(lg.explain(scope["f"], normal(*shape) + 0.1, 0.7), rounded=3e-3)[1] == 0
 
 
+@pytest.mark.quick_cases(4)
 @pytest.mark.parametrize(
     ("name", "right", "wrong"),
     [
@@ -157,6 +158,7 @@ def test_an_operation_that_cannot_be_written_has_numbers_only(elementwise):
     assert work["a"].grad.tolist() == [8, 16]
 
 
+@pytest.mark.quick_cases(12)
 @pytest.mark.parametrize(
     ("name", "form"),
     [
@@ -179,7 +181,7 @@ def test_it_reads_as_a_textbook(name, form):
     assert form in text(*CASES[name])
 
 
-@pytest.mark.quick_cases(2)
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(
     ("name", "form", "slip"),
     [
@@ -272,7 +274,7 @@ def test_what_has_no_formula_says_so():
     assert check(work)[0] > 4
 
 
-@pytest.mark.quick_cases(3)
+@pytest.mark.quick_cases(2)
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex on PATH")
 @pytest.mark.parametrize(
     "arguments",

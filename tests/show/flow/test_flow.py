@@ -67,7 +67,7 @@ def torch_lstm(cell, xs, targets, reverse, truncate):
     )
 
 
-@pytest.mark.quick_cases(3)
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize(
     ("lengths", "reverse", "truncate"),
     [(None, False, None), (None, True, 3), ([7, 0, 4], False, 2), ([2, 7, 5], True, 3), ([4], False, None)],
@@ -108,6 +108,7 @@ def test_lstm_agrees_with_pytorch(lengths, reverse, truncate):
     assert flow.trend in ("holds", "vanishes")
 
 
+@pytest.mark.slow
 def test_one_flow_for_each_layer_and_direction():
     layer = lg.nn.GRU(2, 3, num_layers=2, bidirectional=True)
     xs = np.random.default_rng(0).normal(size=(5, 2, 2)).astype(np.float32)

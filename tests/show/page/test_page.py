@@ -105,6 +105,7 @@ def test_the_time_step_changes_the_picture_and_the_derivation(tab, pages):
     assert "H3 = tanh(a3)" in tab.text("#picture")
 
 
+@pytest.mark.quick_cases(1)
 def test_a_step_without_a_loss_has_an_own_part_of_exactly_0(tab, pages):
     tab.open(pages("last state")).press("End")
     for step in range(1, 5):
@@ -148,6 +149,7 @@ def test_on_a_phone_all_can_be_read_and_the_current_box_is_in_view(name, tab, pa
     assert all(tab.run(steps))
 
 
+@pytest.mark.quick_cases(1)
 def test_the_cell_state_runs_straight_through(tab, pages):
     tab.open(pages("lstm"))
     boxes = tab.run(
@@ -169,7 +171,7 @@ def test_matrix_form_and_index_notation_are_a_click_apart(tab, pages):
     looks.assert_readable(tab)
 
 
-@pytest.mark.quick_cases(1)
+@pytest.mark.slow
 def test_a_box_gives_its_numbers_to_the_mouse_and_to_the_keys(tab, pages):
     forget = bptt.lstm()["f"].value
     tab.open(pages("lstm"))
@@ -205,6 +207,7 @@ def test_zoom_and_pan(tab, pages):
     assert tab.run(SCALE) == pytest.approx(whole, 0.01) and tab.text("#status") == "The inputs"
 
 
+@pytest.mark.quick_cases(1)
 def test_a_cut_off_equation_scrolls_by_key(tab, pages):
     tab.open(pages("lstm"), PHONE).run("() => document.querySelector('article').focus()")
     tab.press("Tab")
@@ -214,7 +217,7 @@ def test_a_cut_off_equation_scrolls_by_key(tab, pages):
     assert tab.text("#status") == "The inputs"
 
 
-@pytest.mark.quick_cases(1)
+@pytest.mark.slow
 def test_after_back_the_menus_agree_with_the_content(tab, pages):
     tab.open(pages("bptt")).press("End")
     tab.choose("#step", 1)

@@ -79,6 +79,7 @@ def late(x, delay):
     return np.r_[np.zeros(delay), x] if delay >= 0 else x[-delay:]
 
 
+@pytest.mark.quick_cases(9)
 @pytest.mark.parametrize("delay", [0, 64, -13, 2500])
 @pytest.mark.parametrize(
     "through",
@@ -129,7 +130,7 @@ def low_pass(x, samples):
     return np.convolve(x, response / response.sum())[: len(x)]
 
 
-@pytest.mark.quick_cases(11)
+@pytest.mark.quick_cases(8)
 @pytest.mark.parametrize("delay", [0, 64, -30])
 @pytest.mark.parametrize(
     "through",

@@ -31,6 +31,7 @@ def reviews(count):
     return [f"x{filler} {['별로', '좋다'][label]}" for filler, label in zip(fillers, labels)], labels
 
 
+@pytest.mark.slow
 def test_a_ts_file(command, predict, tmp_path):
     write_ts(tmp_path / "a.ts", *ramps(60))
     cases, labels = ramps(20, seed=1)
@@ -43,6 +44,7 @@ def test_a_ts_file(command, predict, tmp_path):
     assert "have 1 channel, but the model reads 2" in command("predict m c.ts").err
 
 
+@pytest.mark.slow
 def test_a_table_of_texts(command, write, predict):
     texts, labels = reviews(100)
     write("a.csv", {"label": labels, "text": texts, "id": np.arange(100) * 7})
@@ -101,6 +103,7 @@ def waves(count, seed=0):
     ), frequency.ravel()
 
 
+@pytest.mark.slow
 def test_an_array_in_aeons_layout_is_a_question():
     (x, frequency), (new, other) = waves(40), waves(40, seed=1)
     for cases in (x, [case[:, : 30 + i % 5] for i, case in enumerate(x)]):
@@ -154,6 +157,7 @@ def test_a_number_for_each_text(command, write, predict):
     assert np.allclose(np.array(predict("a.csv")["prediction"], float), stars, atol=0.9)
 
 
+@pytest.mark.slow
 def test_a_model_comes_whole_from_its_file_and_resumes(tmp_path):
     cases, labels = ramps(30)
     options = {"out": tmp_path / "m", "hidden": 4}

@@ -157,6 +157,7 @@ def test_a_wide_file_gives_long_rows(command, write, predict):
     np.testing.assert_allclose(np.array(means, float), [20, 18, 41.5, 42.5], atol=0.1)
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("horizon", [0, 1])
 def test_a_batch_larger_than_the_data_is_the_data(horizon, rng):
     data = {"x": rng.normal(size=40), "y": rng.normal(size=40)}

@@ -144,7 +144,7 @@ DAYS = np.datetime64("2023-12-01") + np.arange(60).astype("m8[D]")
 HOURS = [moment.tolist() for moment in np.datetime64("2023-12-29T12") + np.arange(60).astype("m8[h]")]
 
 
-@pytest.mark.quick_cases(3)
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize(
     ("times", "following"),
     [
