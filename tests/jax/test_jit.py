@@ -301,11 +301,14 @@ def test_a_side_effect_that_only_a_custom_rule_has(rule):
         hook.defvjp(lambda x: (noting(x, "forward"), None), lambda _, g: (noting(g, "backward"),))
         gradient = jax.grad(jit(scan_of(hook)))(draw(4, 3))
         jax.effects_barrier()
-        assert len(seen) == 4
         return gradient, [jnp.asarray(x) for x in seen]
 
+    expected = run(jax.jit)
+    if rule == "forward" and not expected[1]:
+        pytest.skip("this release of JAX itself drops the side effects of a forward rule")
+    assert len(expected[1]) == 4
     with pytest.warns(RuntimeWarning, match="side effect"):
-        assert_same(run(jit), run(jax.jit))
+        assert_same(run(jit), expected)
 
 
 def test_forward_mode_with_a_rule_that_cannot_be_linearized():
