@@ -1,0 +1,60 @@
+"""The settings that decide how a result is presented, such as the digits shown.
+
+A public method wraps its work in ``with presenting(settings)``. Any code under it that writes a number or a
+word reads ``current()``, so no function in between has to pass the settings on.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+MOST_DIGITS = 17  # that a float64 has
+
+
+@dataclass(frozen=True)
+class Settings:
+    """How to present a result. A value that makes no sense is refused at once."""
+
+    worksheet: bool = False
+    """Whether blanks stand in place of the computed values and the gradients."""
+    digits: int | None = None
+    """The significant digits of a number. None gives six decimals, or five digits of a float32."""
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.worksheet, bool | np.bool_):
+            raise TypeError(f"worksheet must be True or False, not {self.worksheet!r}")
+        if self.digits is None:
+            return
+        problem = f"digits must be a whole number from 1 to {MOST_DIGITS}, not {self.digits!r}"
+        if isinstance(self.digits, bool) or not isinstance(self.digits, Integral):
+            raise TypeError(problem)
+        if not 1 <= self.digits <= MOST_DIGITS:
+            raise ValueError(problem)
+
+    def changed(self, **options: Any) -> "Settings":
+        """A copy with each option that is not None."""
+        return replace(self, **{name: value for name, value in options.items() if value is not None})
+
+
+DEFAULTS = Settings()
+_CURRENT = ContextVar("settings", default=DEFAULTS)
+
+
+def current() -> Settings:
+    """The settings of the innermost ``presenting`` block in this thread, or else the defaults."""
+    return _CURRENT.get()
+
+
+@contextmanager
+def presenting(settings: Settings) -> Iterator[None]:
+    """Make ``settings`` the current ones inside a ``with`` block."""
+    token = _CURRENT.set(settings)
+    try:
+        yield
+    finally:
+        _CURRENT.reset(token)
