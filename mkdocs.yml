@@ -32,6 +32,7 @@ nav:
       - Speeding up JAX programs: jax.md
       - With PyTorch or JAX: pytorch-jax.md
       - Showing the work: explain.md
+      - Teaching a class: teaching.md
       - Gradient flow and NaNs: gradient-flow.md
       - Export: export.md
       - Several machines: mpi.md

@@ -106,6 +106,12 @@ def check_grad(
 
     found = call(claimed or grad(f, argnums))
     if not isinstance(argnums, Sequence):
+        if _is_one_for_each(found, args, argnums):
+            name = _parameter_name(f, argnums % len(args))
+            raise TypeError(
+                f"claimed returned {len(found)} gradients, but only {name} is checked; "
+                f"to check one for each argument, pass argnums={tuple(range(len(found)))}"
+            )
         found = (found,)
     elif not isinstance(found, tuple | list) or len(found) != len(positions):
         raise TypeError(f"with argnums={argnums}, claimed must return a tuple of {len(positions)} gradients")
@@ -118,6 +124,17 @@ def check_grad(
             raise AssertionError(f"the gradient for {name} has the shape {gradient.shape}, not {x.shape}")
         for direction in _directions(name, x, gradient, rng):
             compare(leaf, direction)
+
+
+def _is_one_for_each(found: PyTree, args: Sequence[PyTree], position: int) -> bool:
+    """Whether ``found`` does not fit the argument that is checked, but fits the first few arguments."""
+    if not isinstance(found, tuple | list) or not 1 < len(found) <= len(args):
+        return False
+
+    def size(tree: PyTree) -> int:
+        return sum(map(np.size, pytree.leaves(tree)))
+
+    return size(found) != size(args[position]) and all(size(g) == size(x) for g, x in zip(found, args))
 
 
 def _directions(

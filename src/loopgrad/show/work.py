@@ -26,6 +26,8 @@ from loopgrad.show.circuit.variables import Circuit
 from loopgrad.show.circuit.wiring import Wiring
 from loopgrad.show.derivation.writing import Derivation
 from loopgrad.show.formulas.styles import MARKED, PLAIN, Style
+from loopgrad.show.marking.checking import check
+from loopgrad.show.marking.marks import Marks
 from loopgrad.show.nonfinite.origin import search
 from loopgrad.show.pictures.cells import compact, is_crowded
 from loopgrad.show.pictures.circuits import draw
@@ -238,6 +240,35 @@ class Work(Mapping[str, Quantity]):
 
     # Compare by identity. A Mapping would compare its items, and would not be hashable.
     __eq__, __hash__ = object.__eq__, object.__hash__
+
+    # Marking
+
+    def check(self, answers: Mapping[str, PyTree], rtol: float | None = None) -> Marks:
+        """Mark gradients that were derived by hand, and find the first slip in the backward pass.
+
+        A usual slip, such as a sign or a term that was not carried back through time, is named only if the
+        backward pass gives the claimed numbers when it is run again with that slip made.
+
+        Args:
+            answers: A dict from the names of any arguments or variables to their claimed gradients. For a
+                state, give its delta at each step: a list or an array in time order, with or without the
+                initial state's, or a dict by step, counted from 1. None and ``...`` are blanks.
+            rtol: The share of a gradient by which an answer may be off. By default, an answer passes if it is
+                right to four significant digits or to four decimals.
+
+        Returns:
+            The marks, with ``passed`` and the names that are ``wrong``. They display as a table.
+
+        Raises:
+            TypeError: If ``answers`` is not a dict.
+            ValueError: If ``rtol`` is negative or not finite.
+
+        Examples:
+            >>> work = lg.explain(lambda x, y: np.exp(x * y), 1.0, 2.0)
+            >>> work.check({"x": 14.78, "y": 7.389}).passed
+            True
+        """
+        return check(self, answers, rtol)
 
     # Tables, derivations and pictures
 
