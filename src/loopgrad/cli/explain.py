@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from loopgrad.cli.common import JsonOption, print_json, say
+from loopgrad.show.settings import MOST_DIGITS, Settings
 from loopgrad.tasks.paths import check_picture
 
 
@@ -18,6 +19,12 @@ def explain(
         Path | None, typer.Option(metavar="FILE", help="Also write a .svg, .html, .tex, .dot or .txt file.")
     ] = None,
     neurons: Annotated[bool, typer.Option("--neurons", help="Draw dense layers as neurons.")] = False,
+    worksheet: Annotated[
+        bool, typer.Option("--worksheet", help="Leave blanks for the values and the gradients.")
+    ] = False,
+    digits: Annotated[
+        int | None, typer.Option(metavar="N", min=1, max=MOST_DIGITS, help="Show N significant digits.")
+    ] = None,
     as_json: JsonOption = False,
 ) -> None:
     """Differentiate a formula, and show each value, each gradient and the chain rule."""
@@ -29,7 +36,9 @@ def explain(
         check_picture(out)
     if neurons and (out is None or checked_suffix(out) in (".tex", ".txt")):
         raise ValueError("--neurons is for a picture; add --out FILE.svg, .html or .dot")
-    work = Work(*parse(formula, values or []), title=formula)
+    if worksheet and as_json:
+        raise ValueError("--json prints the answers that --worksheet hides; leave out one of them")
+    work = Work(*parse(formula, values or []), title=formula, settings=Settings(worksheet, digits))
     if out is not None:
         work.save(out, **({"neurons": True} if neurons else {}))
         say(f"Wrote {out}.")

@@ -24,7 +24,8 @@ def explain(f: Callable[..., object], /, *args: PyTree, **kwargs: PyTree) -> "Wo
             layers.
         *args: The arguments of ``f``: numbers, arrays, layers, or pytrees (nested lists, tuples and dicts) of
             them.
-        **kwargs: Its keyword arguments, which are treated in the same way.
+        **kwargs: Its keyword arguments, which are treated in the same way. Unless ``f`` can take them,
+            ``worksheet`` and ``digits`` are instead the defaults for all outputs of the result.
 
     Returns:
         A ``Work``. It maps the names in ``f`` to values and gradients, prints as a table, and gives the
@@ -45,7 +46,9 @@ def explain(f: Callable[..., object], /, *args: PyTree, **kwargs: PyTree) -> "Wo
         8.0 2.0 4.0
     """
     from loopgrad.show.running import by_name
+    from loopgrad.show.settings import split_off
     from loopgrad.show.work import Work
 
     name = getattr(f, "__name__", "<lambda>").replace("<lambda>", "a function")
-    return Work(*by_name(f, args, kwargs), title=f"The gradient of {name}")
+    settings, kwargs = split_off(f, kwargs)
+    return Work(*by_name(f, args, kwargs), title=f"The gradient of {name}", settings=settings)

@@ -4,6 +4,7 @@ import math
 from decimal import ROUND_HALF_UP, Context, Decimal
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from loopgrad.show import settings
 
@@ -16,6 +17,11 @@ BLANK = "_" * 10
 def blanks(shape: tuple[int, ...]) -> np.ndarray:
     """An array with a ``BLANK`` in each entry."""
     return np.broadcast_to(np.array(BLANK), shape)
+
+
+def answer(x: ArrayLike) -> np.ndarray:
+    """A computed value or a gradient as it may be shown: itself, or in a worksheet blanks of its shape."""
+    return blanks(np.shape(x)) if settings.current().worksheet else np.asarray(x)
 
 
 def format_number(x: complex | np.number | np.ndarray) -> str:
@@ -79,7 +85,7 @@ def norm(x: np.ndarray) -> np.floating:
     """
     x = np.asarray(x)
     if x.dtype.kind == "U":
-        return x.flat[0] if x.size else np.float64(0)  # the norm of blanks is a blank
+        return blanks(())[()]
     sizes = np.abs(x.astype(np.result_type(x.dtype, np.float64)))
     peak = sizes.max(initial=0)
     result = peak * np.linalg.norm(sizes.ravel() / peak) if 0 < peak < np.inf else peak

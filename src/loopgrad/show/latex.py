@@ -3,11 +3,14 @@
 import itertools
 import unicodedata
 
+from loopgrad.show import settings, worksheet
 from loopgrad.show.derivation.entries import Equation
 from loopgrad.show.derivation.writing import Derivation
+from loopgrad.show.figures import BLANK
 from loopgrad.show.formulas.styles import LATEX
 
 WIDTH = 70  # characters of a row of mathematics
+_BLANK = r"\rule{0pt}{4ex}\rule[-0.5ex]{5.5em}{0.4pt}"  # a line, with room above it for handwriting
 _ESCAPES = {c: f"\\{c}" for c in "#$%&_{}"} | {c: rf"\char{ord(c)}{{}}" for c in "\\^~"}
 _ESCAPES |= {"∂": r"$\partial$", "δ": r"$\delta$", "…": r"\ldots{}", "×": r"$\times$", "\n": " "}
 _ESCAPES |= {"⊙": r"$\odot$"}
@@ -21,6 +24,9 @@ def _escaped(text: str) -> str:
 def body(derivation: Derivation, notes: list[str]) -> str:
     """The notes and the derivation, to go inside a document that loads amsmath."""
     lines = list(map(_escaped, notes))
+    if settings.current().worksheet:
+        name = rf"{_escaped(worksheet.NAME)} \rule[-0.5ex]{{18em}}{{0.4pt}}\par\bigskip"
+        lines = [name, _escaped(worksheet.INSTRUCTION), *lines]
     for title, parts in derivation.sections():
         lines += ["", rf"\subsection*{{{title}}}"]
         # Consecutive equations share one align* environment, so that their equals signs line up.
@@ -39,6 +45,7 @@ def body(derivation: Derivation, notes: list[str]) -> str:
 def _rows(derivation: Derivation, equation: Equation) -> list[str]:
     """An equation as rows of an align* environment."""
     left, rows, remark = derivation.rows(equation, LATEX, WIDTH)
+    rows = [row.replace(BLANK, _BLANK) for row in rows]
     if remark:
         rows[-1] += rf" \qquad \text{{({_escaped(remark)})}}"
     return [f"{left} &{rows[0].strip()}", *[f" &{row.strip()}" for row in rows[1:]]]

@@ -4,10 +4,11 @@ A public method wraps its work in ``with presenting(settings)``. Any code under 
 word reads ``current()``, so no function in between has to pass the settings on.
 """
 
-from collections.abc import Iterator
+import inspect
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from numbers import Integral
 from typing import Any
 
@@ -43,6 +44,21 @@ class Settings:
 
 DEFAULTS = Settings()
 _CURRENT = ContextVar("settings", default=DEFAULTS)
+
+
+def split_off(f: Callable[..., object], kwargs: dict[str, Any]) -> tuple[Settings, dict[str, Any]]:
+    """Divide keyword arguments into settings and those for ``f``, which gets any that it can take."""
+    names = [field.name for field in fields(Settings) if field.name in kwargs]
+    ours = {name: kwargs[name] for name in names if not _takes(f, name)}
+    return DEFAULTS.changed(**ours), {name: x for name, x in kwargs.items() if name not in ours}
+
+
+def _takes(f: Callable[..., object], keyword: str) -> bool:
+    try:
+        inspect.signature(f).bind_partial(**{keyword: None})
+    except (TypeError, ValueError):  # a ValueError means that f has no signature, like some of NumPy's
+        return False
+    return True
 
 
 def current() -> Settings:

@@ -12,7 +12,7 @@ from loopgrad.graph.types import Array
 from loopgrad.show.circuit.gates import Cell
 from loopgrad.show.circuit.variables import Circuit, Variable
 from loopgrad.show.derivation.forward import definitions
-from loopgrad.show.figures import entry_grid
+from loopgrad.show.figures import answer, entry_grid
 from loopgrad.show.formulas.expressions import Expr, Ref
 from loopgrad.show.formulas.printing import Printer
 from loopgrad.show.formulas.styles import PLAIN
@@ -63,9 +63,10 @@ def _steps_shown(cell: Cell | None) -> Sequence[int | None]:
 
 def _cells(circuit: Circuit, variable: Variable, t: int | None) -> tuple[str, str, str]:
     """The texts for the step, the value and the gradient at step ``t``, all with the same number of lines."""
-    value = _aligned(circuit.value(variable.gate, t))
+    numbers = circuit.value(variable.gate, t)
+    value = _aligned(answer(numbers) if variable.pieces else numbers)
     blank_lines = "\n" * value.count("\n")
-    grad = _aligned(circuit.grad(variable.gate, t)) if variable.has_gradient else blank_lines
+    grad = _aligned(answer(circuit.grad(variable.gate, t))) if variable.has_gradient else blank_lines
     step = "" if t is None else f"{t + 1:,}"
     return step + blank_lines, value, grad
 

@@ -1,6 +1,7 @@
 """``Work``, the result of ``lg.explain``: values and gradients by name, with the circuit and the derivation.
 
-The function is run when a ``Work`` is created. The circuit and the derivation are built on first use.
+The function is run when a ``Work`` is created. The circuit is built on first use, and a derivation for each
+output, under that output's settings.
 
 A *gate* is a node of the recorded run with its value, as the circuit holds it.
 """
@@ -9,7 +10,7 @@ import difflib
 import shutil
 import textwrap
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -20,11 +21,10 @@ from loopgrad import pytree
 from loopgrad.graph.core import CONSTANT, Node
 from loopgrad.graph.tracer import Tracer
 from loopgrad.pytree import PyTree
-from loopgrad.show import latex, page, running
+from loopgrad.show import latex, notebook, page, running
 from loopgrad.show.circuit.gates import is_float
 from loopgrad.show.circuit.variables import Circuit
 from loopgrad.show.circuit.wiring import Wiring
-from loopgrad.show.derivation.writing import Derivation
 from loopgrad.show.formulas.styles import MARKED, PLAIN, Style
 from loopgrad.show.marking.checking import check
 from loopgrad.show.marking.marks import Marks
@@ -35,7 +35,9 @@ from loopgrad.show.pictures.dot import dot
 from loopgrad.show.pictures.drawing import Drawing, note
 from loopgrad.show.pictures.neurons import draw_neurons
 from loopgrad.show.pictures.svg import Picture
+from loopgrad.show.settings import DEFAULTS, Settings, current, presenting
 from loopgrad.show.table import table
+from loopgrad.show.worksheet import derive
 from loopgrad.storage import PathLike, write_atomically
 
 SUFFIXES = (".svg", ".html", ".tex", ".dot", ".txt")
@@ -67,7 +69,10 @@ class Work(Mapping[str, Quantity]):
 
     ``lg.explain`` returns it. It is a read-only mapping from the names of the function's arguments and
     variables to a ``Quantity`` each. ``print(work)`` shows a table of formulas, values and gradients, and a
-    notebook shows the circuit with the derivation under it.
+    notebook shows the page that steps through both passes.
+
+    Each output takes ``worksheet`` and ``digits``. Where they are left out, they are those given to
+    ``lg.explain``.
 
     Attributes:
         value: The function's result.
@@ -86,8 +91,11 @@ class Work(Mapping[str, Quantity]):
         5.0
     """
 
-    def __init__(self, f: running.Function, arguments: running.Arguments, title: str) -> None:
+    def __init__(
+        self, f: running.Function, arguments: running.Arguments, title: str, settings: Settings = DEFAULTS
+    ) -> None:
         self.title = title
+        self._settings = settings
         self._run = running.run_for_all(f, arguments)
         self._wiring = Wiring(self._run)
         self.value = _copied(self._run.output.value)
@@ -143,6 +151,19 @@ class Work(Mapping[str, Quantity]):
         arguments = [argument.name for argument in self._run.arguments]
         variables = [*filter(str.isidentifier, self._gates_by_name), *self._pytrees, *self._run.names.plain]
         return iter(dict.fromkeys(arguments + variables))
+
+    def _ipython_key_completions_(self) -> list[str]:
+        return list(self)
+
+    @cached_property
+    def grads(self) -> dict[str, PyTree]:
+        """The gradient of each argument and variable that has one, by name.
+
+        Examples:
+            >>> print(lg.explain(lambda x, y: x * y, 2.0, 5.0).grads["x"])
+            5.0
+        """
+        return {name: x.grad for name, x in self.items() if x.grad is not None}
 
     def __len__(self) -> int:
         return sum(1 for _ in self)
@@ -276,23 +297,32 @@ class Work(Mapping[str, Quantity]):
     def _circuit(self) -> Circuit:
         return Circuit(self._wiring)
 
-    @cached_property
-    def _derivation(self) -> Derivation:
-        return Derivation(self._circuit)
+    def _presenting(self, **options: object) -> AbstractContextManager[None]:
+        """A block in which an output is written with these options, and with the defaults for the rest."""
+        return presenting(self._settings.changed(**options))
 
     @property
     def _warnings(self) -> list[str]:
-        """The sentence on where a NaN or an infinity began, if any, as a list to add to an output's notes."""
-        return [self.origin] if self.origin else []
+        """The sentence on where a NaN or an infinity began, if any, as a list to add to an output's notes.
+
+        A worksheet has none, since it would give answers away.
+        """
+        return [self.origin] if self.origin and not current().worksheet else []
 
     def __str__(self) -> str:
         width = max(shutil.get_terminal_size(fallback=(130, 0)).columns, 100)
-        return "\n".join([table(self._circuit, width), *self._warnings])
+        with self._presenting():
+            return "\n".join([table(self._circuit, width), *self._warnings])
 
     __repr__ = __str__
 
     def text(
-        self, sections: Collection[str] = ("Given", "Forward", "Backward"), *, matrix: bool = False
+        self,
+        sections: Collection[str] = ("Given", "Forward", "Backward"),
+        *,
+        matrix: bool = False,
+        worksheet: bool | None = None,
+        digits: int | None = None,
     ) -> str:
         """The derivation as plain text.
 
@@ -300,6 +330,8 @@ class Work(Mapping[str, Quantity]):
             sections: Which of "Given", "Forward" and "Backward" to include.
             matrix: Write whole arrays in place of entries where a formula allows it, as in ``dL/dx = dL/df
                 Wᵀ``, and leave out the local slopes there.
+            worksheet: Leave blanks for the computed values and the gradients.
+            digits: The significant digits of each number, from 1 to 17.
 
         Returns:
             The sections under their headings, wrapped to about 100 columns.
@@ -309,18 +341,24 @@ class Work(Mapping[str, Quantity]):
             Forward
                 f = x y = 2 · 5 = 10
         """
-        return self._derivation_in(matrix).text(sections)
+        with self._presenting(worksheet=worksheet, digits=digits):
+            return derive(self._circuit, matrix).text(sections)
 
-    def _derivation_in(self, matrix: bool) -> Derivation:
-        """The derivation in matrix form, or in index notation."""
-        return Derivation(self._circuit, matrix=True) if matrix else self._derivation
-
-    def latex(self, document: bool = True, *, matrix: bool = False) -> str:
+    def latex(
+        self,
+        document: bool = True,
+        *,
+        matrix: bool = False,
+        worksheet: bool | None = None,
+        digits: int | None = None,
+    ) -> str:
         """The derivation as LaTeX.
 
         Args:
             document: Give a whole document for pdfLaTeX. If False, give only the body, which needs amsmath.
             matrix: Write whole arrays in place of entries where a formula allows it, as for ``text``.
+            worksheet: Leave blanks for the computed values and the gradients.
+            digits: The significant digits of each number, from 1 to 17.
 
         Returns:
             The LaTeX source.
@@ -329,10 +367,19 @@ class Work(Mapping[str, Quantity]):
             >>> "f &= x^{2}" in lg.explain(lambda x: x**2, 3.0).latex(document=False)
             True
         """
-        body = latex.body(self._derivation_in(matrix), self._warnings + self._circuit.notes)
+        with self._presenting(worksheet=worksheet, digits=digits):
+            body = latex.body(derive(self._circuit, matrix), self._warnings + self._circuit.notes)
         return latex.document(body) if document else body
 
-    def svg(self, *, unroll: bool = False, neurons: bool = False, step: int | None = None) -> str:
+    def svg(
+        self,
+        *,
+        unroll: bool = False,
+        neurons: bool = False,
+        step: int | None = None,
+        worksheet: bool | None = None,
+        digits: int | None = None,
+    ) -> str:
         """The circuit as an SVG picture, with its values and gradients. It needs the ``explain`` extra.
 
         Args:
@@ -341,6 +388,8 @@ class Work(Mapping[str, Quantity]):
             neurons: Draw dense layers outside scans as neurons, with a weight on each edge.
             step: The time step, from 1, whose numbers a cell shows. The default is the step before the last.
                 A cell that holds arrays or over 8 variables shows only its formulas unless a step is given.
+            worksheet: Leave blanks for the computed values and the gradients.
+            digits: The significant digits of each number, from 1 to 17.
 
         Returns:
             The SVG text, with its font embedded.
@@ -356,16 +405,27 @@ class Work(Mapping[str, Quantity]):
             '<svg'
         """
         is_compact = is_crowded(self._circuit) and not unroll and not neurons and step is None
-        drawing = self._drawing(unroll, neurons, step, MARKED, matrix=is_compact)
-        return str(Picture(compact(drawing, still=True) if is_compact else drawing))
+        with self._presenting(worksheet=worksheet, digits=digits):
+            drawing = self._drawing(unroll, neurons, step, MARKED, matrix=is_compact)
+            return str(Picture(compact(self._circuit, drawing, still=True) if is_compact else drawing))
 
-    def dot(self, *, unroll: bool = False, neurons: bool = False, step: int | None = None) -> str:
+    def dot(
+        self,
+        *,
+        unroll: bool = False,
+        neurons: bool = False,
+        step: int | None = None,
+        worksheet: bool | None = None,
+        digits: int | None = None,
+    ) -> str:
         """The circuit in Graphviz's DOT language, always with its numbers.
 
         Args:
             unroll: Draw each step of a scan, as for ``svg``.
             neurons: Draw dense layers as neurons, as for ``svg``.
             step: The time step, from 1, whose numbers a cell shows.
+            worksheet: Leave blanks for the computed values and the gradients.
+            digits: The significant digits of each number, from 1 to 17.
 
         Returns:
             The DOT source.
@@ -377,9 +437,18 @@ class Work(Mapping[str, Quantity]):
             >>> lg.explain(lambda x: x**2, 3.0).dot().splitlines()[0]
             'digraph circuit {'
         """
-        return dot(self._drawing(unroll, neurons, step, PLAIN))
+        with self._presenting(worksheet=worksheet, digits=digits):
+            return dot(self._drawing(unroll, neurons, step, PLAIN))
 
-    def html(self, *, unroll: bool = False, neurons: bool = False, step: int | None = None) -> str:
+    def html(
+        self,
+        *,
+        unroll: bool = False,
+        neurons: bool = False,
+        step: int | None = None,
+        worksheet: bool | None = None,
+        digits: int | None = None,
+    ) -> str:
         """A page that steps through the forward and the backward pass. It needs the ``explain`` extra.
 
         The page has every picture that applies. The options choose what it shows first.
@@ -389,6 +458,8 @@ class Work(Mapping[str, Quantity]):
             neurons: Start with the picture of neurons.
             step: The time step, from 1, to start with. Of a scan of over 12 steps, the page has the first 4
                 and the last 6.
+            worksheet: Leave blanks for the computed values and the gradients.
+            digits: The significant digits of each number, from 1 to 17.
 
         Returns:
             One HTML document that works offline.
@@ -407,8 +478,9 @@ class Work(Mapping[str, Quantity]):
             view = "unrolled"
         elif neurons:
             view = "neurons"
-        notes = self._warnings + self._circuit.notes
-        return page.page(self._circuit, self._derivation, self.title, notes, view, step)
+        with self._presenting(worksheet=worksheet, digits=digits):
+            notes = self._warnings + self._circuit.notes
+            return page.page(self._circuit, self.title, notes, view, step)
 
     def _drawing(
         self, unroll: bool, neurons: bool, step: int | None, style: Style, matrix: bool = False
@@ -431,7 +503,7 @@ class Work(Mapping[str, Quantity]):
         Args:
             path: The file. Its suffix chooses the method: .svg, .html, .tex (``latex``), .dot or .txt
                 (``text``).
-            **options: Passed on to that method.
+            **options: Passed on to that method, such as ``worksheet=True`` or ``digits=3``.
 
         Raises:
             ValueError: If the suffix is none of these, or the method refuses an option.
@@ -443,14 +515,18 @@ class Work(Mapping[str, Quantity]):
         render = methods[SUFFIXES.index(checked_suffix(path))]
         write_atomically(path, render(**options).encode())
 
-    def _repr_svg_(self) -> str:
-        return self.svg()
+    # Without the explain extra these give None, and a notebook shows the table.
 
-    def _repr_html_(self) -> str:
-        """What a notebook shows: the circuit, and the derivation folded under it."""
-        picture = self.svg().replace("<svg ", '<svg style="max-width:100%;height:auto" ', 1)
-        mathematics = page.mathematics(self._derivation)
-        return f"{picture}<details><summary>The derivation</summary>{mathematics}</details>"
+    def _repr_svg_(self) -> str | None:
+        with suppress(ImportError):
+            return self.svg()
+        return None
+
+    def _repr_html_(self) -> str | None:
+        """What a notebook shows: the page, or where that may not run, the table and the backward pass."""
+        with suppress(ImportError):
+            return notebook.inline(self.html(), self.title, f"{self}\n\n{self.text(['Backward'])}")
+        return None
 
 
 def checked_suffix(path: PathLike) -> str:

@@ -15,29 +15,29 @@ from importlib import resources
 from string import Template
 
 from loopgrad.runtime.extras import require
+from loopgrad.show import notebook, settings, worksheet
 from loopgrad.show.circuit.variables import Circuit
 from loopgrad.show.derivation.entries import Entry, Equation, Part
-from loopgrad.show.derivation.writing import Derivation
+from loopgrad.show.derivation.writing import MOST_STEPS_IN_PRINT, Derivation
+from loopgrad.show.figures import BLANK
+from loopgrad.show.formulas.printing import Printer
 from loopgrad.show.formulas.styles import LATEX
 from loopgrad.show.pictures import lettering
 from loopgrad.show.pictures.cells import compact, is_crowded
 from loopgrad.show.pictures.circuits import MOST_UNROLLED, draw
 from loopgrad.show.pictures.neurons import draw_neurons, has_layers
 from loopgrad.show.pictures.svg import Picture
+from loopgrad.show.pictures.wording import cell_kind
 
-WIDTH = 52  # characters of a row of mathematics
 PANE = (760, 650)  # pixels that the picture has on a small laptop
 MOST_WHOLE = 60  # boxes, past which no drawing fits the pane
 # The layouts to try for a compact cell, best first: the widest formula in a box, in em, and a direction.
 _CELL_LAYOUTS = [(math.inf, "LR"), (math.inf, "TB"), (13, "LR"), (13, "TB"), (0, "LR"), (0, "TB")]
+_VIEWS = {"cell": "cell", "circuit": "circuit", "unrolled": "unrolled", "neurons": "neurons"}
+"""The words for each picture in the menu."""
 _SIGN = re.compile("((?:&#x00028;|&#x0003D;)</mo>)<mo>&#x02212;</mo>")  # a minus after ( or =
 _BRACE = re.compile("<mo[^>]*>&#x0?23DF;</mo>")
-_STILL_STYLE = """<style>
-.loopgrad .equation { display: grid; grid-template-columns: max-content auto; align-items: baseline;
-  gap: .4em 0; margin: .6em 1em; }
-.loopgrad .equation > div { grid-column: 2; }
-.loopgrad munder:has(> .brace) { padding-bottom: 4px; border-bottom: 1.5px solid; }
-</style>"""
+_BLANK = "\N{WHITE SQUARE}"  # stands for a blank while LaTeX is converted
 
 
 def _resource(name: str) -> bytes:
@@ -53,41 +53,46 @@ def _mathml(latex: str, display: bool = False) -> str:
     """
     latex = latex.replace(r"\mathbf{1}", "\\text{\N{MATHEMATICAL BOLD DIGIT ONE}}")
     latex = latex.replace(r"\mathrm{d}", r"\text{d}")
+    latex = latex.replace(BLANK, rf"\text{{{_BLANK}}}")
     markup = require("latex2mathml.converter", "explain").convert(latex, display="block")
     markup = _SIGN.sub(r'\1<mo form="prefix">&#x02212;</mo>', markup)
     markup = markup.replace("<mo>&#x0003D;", '<mo lspace="0.28em" rspace="0.28em">&#x0003D;')
     markup = markup.replace("<mo>&#x02299;", '<mo largeop="false">&#x02299;')
+    markup = markup.replace(f"<mtext>{_BLANK}</mtext>", '<mspace class="blank"/>')
     markup = _BRACE.sub('<mspace class="brace"/>', markup)  # the style sheet draws a border in its place
     return markup.replace('display="block"', f'displaystyle="{str(display).lower()}"', 1)
 
 
 def _part_html(derivation: Derivation, part: Part) -> str:
-    """A sentence as a paragraph, or an equation as a grid with its left side beside the rows of its right."""
+    """A sentence as a paragraph, or an equation as its left side and its forms.
+
+    Each term of a form is a formula of its own, so that the browser can break lines to suit its width.
+    """
     if not isinstance(part, Equation):
         return f"<p>{derivation.sentence(part, LATEX, escape, _mathml)}</p>"
-    left, rows, remark = derivation.rows(part, LATEX, WIDTH)
-    cells = [_mathml(f"{{}}{row}", display=True) for row in rows]
+    left, _, remark = derivation.rows(part, LATEX, math.inf)
+    printer = Printer(derivation.circuit.notation, LATEX, part.forms)
+    forms = []
+    for form in part.forms[1:]:
+        first, *others = printer.terms(form)
+        terms = "".join(_term_html(f"{{}} {term}") for term in [f"= {first}", *others])
+        forms.append(f'<span class="form">{terms}</span>')
     if remark:
-        cells[-1] += f" <small>({escape(remark)})</small>"
-    right = "".join(f"<div>{cell}</div>" for cell in cells)
-    return f'<div class="equation"><span>{_mathml(left, display=True)}</span>{right}</div>'
+        forms.append(f"<small>({escape(remark)})</small>")
+    return f'<div class="equation">{_term_html(left)}<div>{"".join(forms)}</div></div>'
 
 
-def mathematics(derivation: Derivation) -> str:
-    """The whole derivation as HTML with no script, for a notebook."""
-    sections = [
-        f"<h4>{title}</h4>" + "".join(_part_html(derivation, part) for part in parts)
-        for title, parts in derivation.sections()
-    ]
-    return f'{_STILL_STYLE}<div class="loopgrad">{"".join(sections)}</div>'
+def _term_html(latex: str) -> str:
+    return f'<span class="term">{_mathml(latex, display=True)}</span>'
 
 
 def _entry_html(derivation: Derivation, entry: Entry) -> str:
     """An entry's sentences and equations, and its numbers at each step, of which the script shows one."""
     parts = [_part_html(derivation, part) for part in entry.parts]
+    kind = "moment printed" if len(entry.numbers_at) <= MOST_STEPS_IN_PRINT else "moment"
     for t, equations in entry.numbers_at.items():
         numbers = "".join(_part_html(derivation, equation) for equation in equations)
-        parts.append(f'<div class="moment" data-step="{t + 1}">{numbers}</div>')
+        parts.append(f'<div class="{kind}" data-step="{t + 1}">{numbers}</div>')
     return "".join(parts)
 
 
@@ -102,10 +107,10 @@ def _compact_picture(circuit: Circuit, matrix: bool) -> str:
     drawing = draw(circuit, matrix=matrix)
     if len(drawing.boxes) <= MOST_WHOLE:
         for longest, way in _CELL_LAYOUTS:
-            picture = Picture(compact(drawing, longest=longest, ways=(way,)), PANE, live=True)
+            picture = Picture(compact(circuit, drawing, longest=longest, ways=(way,)), PANE, live=True)
             if picture.fits:
                 return str(picture)
-    return str(Picture(compact(drawing), live=True))
+    return str(Picture(compact(circuit, drawing), live=True))
 
 
 def _pictures(circuit: Circuit, view: str) -> dict[str, str]:
@@ -134,31 +139,34 @@ def _derivation_html(matrix: Derivation, indices: Derivation) -> dict[str, str]:
             "".join(_part_html(indices, part) for part in in_indices),
         )
 
-    def entries(phase: str, in_matrix: list[Entry], in_indices: list[Entry]) -> str:
+    def entries(phase: str, status: str, in_matrix: list[Entry], in_indices: list[Entry]) -> str:
         sections = []
-        for a, b in zip(in_matrix, in_indices):
+        for position, (a, b) in enumerate(zip(in_matrix, in_indices), 1):
             content = _both_notations(_entry_html(matrix, a), _entry_html(indices, b))
-            sections.append(_section(phase, indices.circuit.variables.index(a.variable), content))
+            variable = indices.circuit.variables.index(a.variable)
+            count = status.format(position=position, count=len(in_matrix))
+            sections.append(_section(phase, variable, count, content))
         return "".join(sections)
 
     return {
-        "given": _section("given", "", parts(matrix.given, indices.given)),
-        "forward": entries("forward", matrix.forward, indices.forward),
+        "given": _section("given", "", "The inputs", parts(matrix.given, indices.given)),
+        "forward": entries("forward", "Forward, {position} of {count}", matrix.forward, indices.forward),
         "conventions": parts(matrix.conventions, indices.conventions),
-        "backward": entries("backward", matrix.backward, indices.backward),
+        "backward": entries("backward", "Backward, {position} of {count}", matrix.backward, indices.backward),
     }
 
 
-def _section(phase: str, variable: int | str, content: str) -> str:
+def _section(phase: str, variable: int | str, status: str, content: str) -> str:
     """One stop of the stepper. ``variable`` is the position by which the script finds the matching boxes."""
-    return f'<section class="entry" data-phase="{phase}" data-variable="{variable}">{content}</section>'
+    data = f'data-phase="{phase}" data-variable="{variable}" data-status="{escape(status)}"'
+    return f'<section class="entry" {data}>{content}</section>'
 
 
-def _menu(name: str, label: str, options: Sequence[str | int], chosen: str | int | None) -> str:
-    """A labelled drop-down menu, which is hidden if it offers no choice."""
+def _menu(name: str, label: str, options: dict[str, str], chosen: str) -> str:
+    """A labelled drop-down menu with a text for each value. It is hidden if it offers no choice."""
     items = "".join(
-        f"<option selected>{option}</option>" if option == chosen else f"<option>{option}</option>"
-        for option in options
+        f'<option value="{value}"{" selected" if value == chosen else ""}>{text}</option>'
+        for value, text in options.items()
     )
     hidden = " hidden" if len(options) < 2 else ""
     return f'<label{hidden}>{label} <select id="{name}" autocomplete="off">{items}</select></label>'
@@ -171,9 +179,21 @@ def _notation_switch(is_checked: bool, is_needed: bool) -> str:
     return f"<label{hidden}>{checkbox} Index notation</label>"
 
 
-def page(
-    circuit: Circuit, derivation: Derivation, title: str, notes: list[str], view: str, step: int | None
-) -> str:
+def _heading(circuit: Circuit, title: str) -> str:
+    """The page's title, with the kinds of the cells that it shows, such as "(LSTM)"."""
+    kinds = dict.fromkeys(filter(None, (cell_kind(circuit, cell) for cell in circuit.cells)))
+    return f"{title} ({', '.join(kinds)})" if kinds else title
+
+
+def _worksheet_heading() -> str:
+    """The line for a student's name, and what to do. Empty unless the page is a worksheet."""
+    if not settings.current().worksheet:
+        return ""
+    name = f'<p id="name">{escape(worksheet.NAME)}</p>'
+    return f'<div id="worksheet">{name}<p>{escape(worksheet.INSTRUCTION)}</p></div>'
+
+
+def page(circuit: Circuit, title: str, notes: list[str], view: str, step: int | None) -> str:
     """The whole page. It opens with the picture ``view`` and the numbers of ``step``, counted from 1."""
     pictures = _pictures(circuit, view)
     if view == "circuit" and "cell" in pictures:
@@ -187,19 +207,21 @@ def page(
     content = {
         "pictures": "".join(pictures.values()),
         "notes": "".join(f'<p class="note">{escape(note)}</p>' for note in notes),
-        **_derivation_html(Derivation(circuit, matrix=True), derivation),
+        **_derivation_html(worksheet.derive(circuit, matrix=True), worksheet.derive(circuit)),
     }
     notations_differ = 'class="matrix"' in content["forward"] + content["backward"]
     choices = [
-        _menu("step", "Time step", steps, step),
-        _menu("view", "Picture", list(pictures), view),
+        _menu("step", "Time step", {str(t): str(t) for t in steps}, str(step)),
+        _menu("view", "Picture", {name: _VIEWS[name] for name in pictures}, view),
         _notation_switch(is_checked=not is_crowded(circuit), is_needed=notations_differ),
     ]
-    return Template(_resource("page.html").decode()).substitute(
-        content,
-        title=escape(title),
-        font=base64.b64encode(_resource("math.woff2")).decode(),
-        style=lettering.style("".join(content.values())) + _resource("page.css").decode(),
-        script=_resource("page.js").decode(),
-        choices="".join(choices),
+    title = _heading(circuit, title)
+    body = Template(_resource("page.html").decode()).substitute(
+        content, title=escape(title), choices="".join(choices), worksheet=_worksheet_heading()
+    )
+    font = base64.b64encode(_resource("math.woff2")).decode()
+    fonts = f'@font-face{{font-family:"Page Math";src:url(data:font/woff2;base64,{font}) format("woff2")}}'
+    fonts += lettering.style("".join(content.values()))
+    return notebook.document(
+        title, body, _resource("page.css").decode(), _resource("page.js").decode(), fonts
     )

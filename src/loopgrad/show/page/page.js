@@ -3,6 +3,7 @@
 //
 // The derivation is a list of entries: the inputs, then each variable's value (forward), then each gradient (backward).
 // An entry, a box and an arrow refer to the same variable by its number, in data-variable, data-source or data-target.
+// All words come from the page.
 "use strict";
 
 const NO_VARIABLE = "-1"; // the source of a bundle of arrows
@@ -11,11 +12,13 @@ const DRAG_THRESHOLD = 5; // pixels that the mouse may move during a click
 const ZOOM_STEP = 1.25;
 const MOST_ZOOM = 3;
 const MOST_FITTED_ZOOM = 1.1;
+const LEAST_SHRINK = 0.62; // of a term that is too wide; past that it scrolls
 
 const all = (selector, root = document) => [...root.querySelectorAll(selector)];
 const byId = (id) => document.getElementById(id);
 const clamp = (x, low, high) => Math.max(low, Math.min(high, x));
 
+const isFramed = window.parent !== window; // as in a notebook
 const entries = all(".entry");
 const article = document.querySelector("article");
 const pane = byId("picture");
@@ -40,8 +43,14 @@ function positionOf(phase, variable) {
   return entries.findIndex((entry) => entry.dataset.phase === phase && entry.dataset.variable === variable);
 }
 
-// Makes an entry the current one, and shows the card of `box`, if one is given.
+// Makes an entry the current one and scrolls to it, and shows the card of `box`, if one is given.
 function goTo(wanted, box = null) {
+  highlight(wanted, box);
+  scrollToEntry();
+  scrollToCurrentBox();
+}
+
+function highlight(wanted, box) {
   position = clamp(wanted, 0, entries.length - 1);
   const { phase, variable } = entries[position].dataset;
   document.body.dataset.phase = phase;
@@ -51,10 +60,8 @@ function goTo(wanted, box = null) {
   });
   updateBoxes(phase, variable);
   updateArrows(phase, variable);
-  updateHeader(phase);
-  scrollToEntry();
+  updateHeader();
   showCard(box);
-  scrollToCurrentBox();
   saveState();
 }
 
@@ -83,25 +90,23 @@ function updateArrows(phase, variable) {
   }
 }
 
-function updateHeader(phase) {
-  const inPhase = entries.filter((entry) => entry.dataset.phase === phase);
-  const count = `${inPhase.indexOf(entries[position]) + 1} of ${inPhase.length}`;
-  const status = { given: "The inputs", forward: `Forward, ${count}`, backward: `Backward, ${count}` };
-  byId("status").textContent = status[phase];
+function updateHeader() {
+  byId("status").textContent = entries[position].dataset.status;
   // A button that was really disabled would lose the focus.
   byId("first").ariaDisabled = byId("back").ariaDisabled = position === 0;
   byId("last").ariaDisabled = byId("next").ariaDisabled = position === entries.length - 1;
 }
 
+// How far below the top of the derivation's pane an element begins.
+function offsetOf(item) {
+  return item.getBoundingClientRect().top - article.getBoundingClientRect().top;
+}
+
+// Centres the current entry, or shows its start if it is too tall. scrollIntoView would scroll a notebook too.
 function scrollToEntry() {
   const entry = entries[position];
-  let block = "center";
-  if (position === 0) {
-    block = "nearest";
-  } else if (entry.offsetHeight > article.clientHeight) {
-    block = "start";
-  }
-  entry.scrollIntoView({ block });
+  const margin = Math.max(0, (article.clientHeight - entry.offsetHeight) / 2);
+  article.scrollTop = position === 0 ? 0 : article.scrollTop + offsetOf(entry) - margin;
 }
 
 function scrollToCurrentBox() {
@@ -142,14 +147,26 @@ function chooseBox(box) {
 
 // The menus
 
-// Makes the page agree with the menus, and with the size of the window.
+// Makes the page agree with the menus, and with the size of the window. What the reader is looking at stays in place.
 function refresh() {
+  if (!pane.offsetWidth) return; // a notebook hides the cells that are out of view
+  const isInView = (entry) => offsetOf(entry) + entry.offsetHeight > 0 && offsetOf(entry) < article.clientHeight;
+  const anchor = [entries[position], ...entries].find(isInView) ?? entries[position];
+  const [offset, height] = [offsetOf(anchor), anchor.offsetHeight];
+  const { scrollLeft, scrollTop } = pane;
+  const wasAtTop = article.scrollTop === 0;
+
   showTimeStep();
   document.body.dataset.notation = notationSwitch.checked ? "indices" : "matrix";
   for (const item of all("[data-view]")) item.hidden = item.dataset.view !== viewMenu.value;
-  makeWideEquationsFocusable();
+  fitWideTerms();
   zoom(fitRule ? fitRule() : scale, fitRule);
-  goTo(position, visiblePicture().contains(chosenBox) ? chosenBox : null);
+  highlight(position, visiblePicture().contains(chosenBox) ? chosenBox : null);
+
+  pane.scrollTo(scrollLeft, scrollTop);
+  // Of an entry that begins above the pane, the same share stays hidden.
+  const wanted = offset < 0 && height ? (offset * anchor.offsetHeight) / height : offset;
+  if (!wasAtTop) article.scrollTop += offsetOf(anchor) - wanted;
 }
 
 // Scans may differ in length, so each text shows the nearest time step that it has.
@@ -162,17 +179,22 @@ function showTimeStep() {
   }
 }
 
-// An equation that is cut off can be reached with Tab, and then scrolled with the arrow keys.
-function makeWideEquationsFocusable() {
-  const equations = all(".equation");
-  const isCutOff = equations.map((item) => item.scrollWidth > item.clientWidth); // measure all before changing any
-  equations.forEach((item, i) => {
-    if (isCutOff[i]) {
-      item.tabIndex = 0;
-    } else {
-      item.removeAttribute("tabindex");
-    }
-  });
+// Shrinks each term that is wider than the page. One that would become too small to read is marked as cut off
+// instead, and can be reached with Tab and scrolled with the arrow keys.
+function fitWideTerms() {
+  for (const term of all(".term[style]")) {
+    term.removeAttribute("style");
+    term.removeAttribute("tabindex");
+    term.classList.remove("cut");
+  }
+  // Measure all before changing any, so that the page is laid out once.
+  const wide = all(".term").filter((term) => term.scrollWidth > term.clientWidth + 1);
+  const shares = wide.map((term) => (0.97 * term.clientWidth) / term.scrollWidth);
+  wide.forEach((term, i) => term.style.setProperty("--shrink", Math.max(shares[i], LEAST_SHRINK)));
+  for (const term of wide.filter((term) => term.scrollWidth > term.clientWidth + 1)) {
+    term.classList.add("cut");
+    term.tabIndex = 0;
+  }
 }
 
 function shiftTimeStep(by) {
@@ -220,6 +242,7 @@ function zoomBy(factor) {
 // The browser's history. It is told not to restore the menus, so after Back or a reload they come from here.
 
 function saveState() {
+  if (isFramed) return;
   try {
     history.replaceState({ position, step: stepMenu.value, view: viewMenu.value, indices: notationSwitch.checked }, "");
   } catch {} // browsers limit how often this may be called
@@ -270,7 +293,7 @@ function needsKey(target, key) {
   const isVertical = key === "ArrowUp" || key === "ArrowDown";
   if (target === viewMenu) return isVertical;
   const overflows = isVertical ? target.scrollHeight > target.clientHeight + 1 : target.scrollWidth > target.clientWidth;
-  return overflows && target.matches("#picture, #card, article, .equation");
+  return overflows && target.matches("#picture, #card, article, .cut");
 }
 
 document.onkeydown = (event) => {
@@ -289,6 +312,7 @@ stepMenu.onchange = notationSwitch.onchange = window.onresize = refresh;
 viewMenu.onchange = () => {
   fitRule = readableScale;
   refresh();
+  scrollToCurrentBox();
 };
 
 // The mouse. A click that ends a selection of text does nothing.
@@ -308,6 +332,7 @@ entries.forEach((entry, i) => {
 let dragDistance = 0;
 pane.onmousedown = (event) => {
   event.preventDefault(); // no selection, and no focus that would take the arrow keys
+  window.focus(); // in a notebook, the keys now come to this page
   dragDistance = 0;
   let previous = event;
   window.onmousemove = (move) => {
@@ -341,6 +366,12 @@ pane.addEventListener("focusin", ({ target }) => {
   if (target.matches(".box")) scrollToBox(target);
 });
 
+function start() {
+  refresh();
+  if (pane.offsetWidth) goTo(position, chosenBox);
+}
+
+document.body.classList.toggle("framed", isFramed);
 restoreState();
-refresh();
-Promise.allSettled([...document.fonts].map((font) => font.load())).then(refresh); // widths change with the fonts
+start();
+Promise.allSettled([...document.fonts].map((font) => font.load())).then(start); // widths change with the fonts

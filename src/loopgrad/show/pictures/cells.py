@@ -14,6 +14,7 @@ from loopgrad.show.circuit.variables import Circuit
 from loopgrad.show.pictures.circuits import SHARED_WEIGHTS
 from loopgrad.show.pictures.drawing import Arrow, Block, Box, Drawing, note
 from loopgrad.show.pictures.lettering import width, wrapped
+from loopgrad.show.pictures.wording import cell_title
 
 NARROW = 10  # em, past which a formula in a box is wrapped
 MOST_OPEN = 8  # variables in a cell of single numbers that still shows all its numbers
@@ -29,7 +30,11 @@ def is_crowded(circuit: Circuit) -> bool:
 
 
 def compact(
-    full: Drawing, still: bool = False, longest: float = math.inf, ways: tuple[str, ...] = ("LR", "TB")
+    circuit: Circuit,
+    full: Drawing,
+    still: bool = False,
+    longest: float = math.inf,
+    ways: tuple[str, ...] = ("LR", "TB"),
 ) -> Drawing:
     """A version of ``full`` in which each cell is a panel under its inputs, and numbers are moved to cards.
 
@@ -58,8 +63,11 @@ def compact(
 
     for cell in full.shown:
         assert isinstance(cell, Cell)
-        order = "from the last to the first" if cell.reverse else "in turn"
-        drawing.groups[cell] = {None: [note(f"one cell, which runs the {cell.steps:,} steps {order}")]}
+        if cell.reverse:
+            title = f"one cell, which runs the {cell.steps:,} steps from the last to the first"
+        else:
+            title = f"one cell, which runs the {cell.steps:,} steps in turn"
+        drawing.groups[cell] = {None: [note(cell_title(circuit, cell, title))]}
         drawing.panels[cell] = ways
     # Slopes are not shown any more, and the panel of inputs now says that the weights are shared.
     drawing.captions = [x for x in full.captions if still and x.role in ("value", "grad")]

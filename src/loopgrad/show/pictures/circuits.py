@@ -20,7 +20,7 @@ from loopgrad.graph.types import Array
 from loopgrad.show.circuit import gates as kinds
 from loopgrad.show.circuit.gates import Cell
 from loopgrad.show.circuit.variables import Circuit
-from loopgrad.show.figures import format_number
+from loopgrad.show.figures import BLANK, answer, format_number
 from loopgrad.show.formulas.styles import MARKED, Style, unmarked
 from loopgrad.show.pictures.drawing import (
     NO_VARIABLE,
@@ -33,7 +33,7 @@ from loopgrad.show.pictures.drawing import (
     array_block,
     note,
 )
-from loopgrad.show.pictures.wording import Wording
+from loopgrad.show.pictures.wording import Wording, cell_title
 
 MOST_UNROLLED = 6  # steps
 MOST_NAMED_SLOPES = 12  # with more arrows than this, each has only the shortest form of its slope
@@ -111,14 +111,13 @@ class _Painter:
             drawing.groups[SHARED] = {None: [note("shared by all steps; a gradient is the sum of theirs")]}
             drawing.panels[SHARED] = ("TB",)
             for t in steps:
-                drawing.groups[cell, t] = {None: [note(f"step {t + 1}")]}
+                drawing.groups[cell, t] = {None: [note(cell_title(self.circuit, cell, f"step {t + 1}"))]}
                 drawing.panels[cell, t] = ("TB",)
             drawing.rows.append([(cell, t) for t in steps])
         else:
             drawing.shown[cell] = visible
-            order = ", in reverse" if cell.reverse else ""
             drawing.groups[cell] = {
-                t: [note(f"one cell, at step {t + 1:,} of {cell.steps:,}{order}")] for t in steps
+                t: [note(cell_title(self.circuit, cell, _cell_caption(cell, t)))] for t in steps
             }
 
     def _is_drawn(self, gate: Node) -> bool:
@@ -198,9 +197,11 @@ class _Painter:
         variable = self.words.variable(gate)
         has_gradient = variable is not None and variable.has_gradient
         is_computed = variable is not None and bool(variable.pieces)
+        is_answer = gate.op is kinds.PREVIOUS or is_computed
         text: Text = {}
         for key, t in self._text_versions(place).items():
-            text[key] = [array_block("value", circuit.value(gate, t), "value")]
+            value = circuit.value(gate, t)
+            text[key] = [array_block("value", answer(value) if is_answer else value, "value")]
             if has_gradient:
                 text[key].append(self._gradient_block(place, t))
         kind: BoxKind
@@ -236,7 +237,7 @@ class _Painter:
     def _gradient_block(self, place: Place, t: int | None) -> Block:
         """A box's gradient at step ``t``. A single number with several uses is shown as the sum over them."""
         gate = place.gate
-        block = array_block("grad", self.circuit.grad(gate, t), self.words.gradient_name(*place))
+        block = array_block("grad", answer(self.circuit.grad(gate, t)), self.words.gradient_name(*place))
         uses = sorted(
             self.uses[place], key=lambda use: use.gate.op is kinds.PREVIOUS
         )  # the carried part last
@@ -251,8 +252,8 @@ class _Painter:
         return block
 
     def _number(self, x: Array) -> str:
-        """The text of an array with one entry."""
-        return self.style.figure(format_number(np.ravel(x)[0]))
+        """The text of a slope or a gradient that has one entry."""
+        return self.style.figure(format_number(answer(x).flat[0]))
 
     def _arrow(self, start: Place, end: Place) -> Arrow:
         """The arrow for a wire. It is labelled if it carries a state onward, or a gradient back."""
@@ -280,13 +281,13 @@ class _Painter:
         for key, t in self._text_versions(end).items():
             slope = self.pull(target, t, unit=True).get(source) if is_number else None
             number = "" if slope is None else self._number(slope)
-            arrow.text[key] = _slope_blocks(
-                [name, formula, number] if is_roomy else [number or formula or name]
-            )
+            shortest = number or formula or name
+            short_forms = [name, BLANK] if shortest == BLANK else [shortest]  # a blank says what it asks for
+            arrow.text[key] = _slope_blocks([name, formula, number] if is_roomy else short_forms)
             if shows_term and (term := self._gradient_along(source, end, t)) is not None:
-                arrow.text[key].append(array_block("grad", term, "back"))
+                arrow.text[key].append(array_block("grad", answer(term), "back"))
                 if self.unroll and not self.circuit.cell(source) and self.circuit.cell(target):
-                    arrow.summary = [array_block("grad", term, f"to {self.words.name(source, None)}")]
+                    arrow.summary = [array_block("grad", answer(term), f"to {self.words.name(source, None)}")]
 
     def _add_folds(self, wires: list[_Wire]) -> None:
         """Add one box for each fold, and route through it these wires, which end at folded gates."""
@@ -313,6 +314,13 @@ class _Painter:
         if self.circuit.cells and not self.unroll:
             self.drawing.captions.append(note(SHARED_WEIGHTS))
         self.drawing.captions += map(note, self.circuit.notes)
+
+
+def _cell_caption(cell: Cell, t: int) -> str:
+    """The title of a cell's frame while it shows step ``t``."""
+    if cell.reverse:
+        return f"one cell, at step {t + 1:,} of {cell.steps:,}, in reverse"
+    return f"one cell, at step {t + 1:,} of {cell.steps:,}"
 
 
 def _slope_blocks(forms: list[str]) -> list[Block]:

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from html import escape, unescape
 from typing import NamedTuple
 
+from loopgrad.show.figures import BLANK
 from loopgrad.show.formulas.styles import END, ITALIC, SUBSCRIPT, SUPERSCRIPT
 from loopgrad.show.pictures import fonts
 from loopgrad.show.pictures.drawing import Block, Role
@@ -26,6 +27,7 @@ _SIZES: dict[Role, float] = {"formula": 18, "value": 15, "grad": 15, "slope": 16
 _LABEL_SIZE, _GAP = 16, 10
 _SCRIPT = 0.75  # the relative size of a script; nested ones shrink no further, so that they stay readable
 _SHIFTS = {SUBSCRIPT: 0.26, SUPERSCRIPT: -0.42}  # downward, in em
+_BLANK_HEIGHT = 30  # pixels of a line that is to be filled in by hand
 _SPACE_ABOVE, _SPACE_AROUND = 3, 5  # pixels of padding for a labelled block: above it, and in all
 
 
@@ -177,6 +179,8 @@ class Stack:
 
 def _line_height(block: Block) -> float:
     """The distance between a block's baselines. Formulas need more, for their scripts."""
+    if any(BLANK in text for row in block.rows for text in row):
+        return _BLANK_HEIGHT
     return _SIZES[block.role] * (1.42 if block.role in ("formula", "slope") else 1.12)
 
 

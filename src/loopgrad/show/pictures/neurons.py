@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 
 from loopgrad.show.circuit.variables import Circuit, Variable, variable_of
 from loopgrad.show.derivation.numbers import entry_value
+from loopgrad.show.figures import answer
 from loopgrad.show.formulas.expressions import (
     Counter,
     Index,
@@ -241,7 +242,8 @@ class _Painter:
 
     def _value_and_gradient(self, ref: Ref) -> list[Block]:
         """A block with one entry's value, and one with its gradient if it has any."""
-        blocks = [array_block("value", entry_value(self.circuit, ref))]
-        if variable_of(ref).has_gradient:
-            blocks.append(array_block("grad", entry_value(self.circuit, replace(ref, grad=True))))
+        variable, value = variable_of(ref), entry_value(self.circuit, ref)
+        blocks = [array_block("value", answer(value) if variable.pieces else value)]
+        if variable.has_gradient:
+            blocks.append(array_block("grad", answer(entry_value(self.circuit, replace(ref, grad=True)))))
         return blocks

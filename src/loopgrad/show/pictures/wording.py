@@ -4,16 +4,40 @@ A *gate* is a graph node with its value, and has a box in the picture. A *port* 
 enters or leaves a scan's step.
 """
 
+import functools
+
+from loopgrad import nn
 from loopgrad.graph.core import Node
+from loopgrad.show import settings
 from loopgrad.show.circuit import gates as kinds
+from loopgrad.show.circuit.gates import Cell
 from loopgrad.show.circuit.variables import Circuit, Variable
 from loopgrad.show.derivation.forward import definitions
 from loopgrad.show.derivation.links import Link, gradient_blocks, links_from
+from loopgrad.show.figures import BLANK
 from loopgrad.show.formulas.expressions import Counter, Expr, Index, Partial, Ref, substitute
 from loopgrad.show.formulas.printing import Printer
 from loopgrad.show.formulas.styles import Style, unmarked
+from loopgrad.show.worksheet import is_constant
 
 LINE, MOST_LINES = 44, 4  # characters in a line of a box's formula, and lines
+
+
+def cell_kind(circuit: Circuit, cell: Cell) -> str:
+    """What the ``nn.Cell`` whose step a scan runs is called, such as "LSTM". Empty for any other step."""
+    for scanned in circuit._wiring.run.scans:
+        if scanned.node is cell.tap.scan:
+            step = scanned.request.step
+            owner = getattr(step.func if isinstance(step, functools.partial) else step, "__self__", None)
+            if isinstance(owner, nn.Cell):
+                return type(owner).__name__.removesuffix("Cell")
+    return ""
+
+
+def cell_title(circuit: Circuit, cell: Cell, words: str) -> str:
+    """The title of a cell's frame: ``words``, after the cell's kind if that is known."""
+    kind = cell_kind(circuit, cell)
+    return f"{kind}: {words}" if kind else words
 
 
 class Wording:
@@ -101,6 +125,8 @@ class Wording:
         name, formula = printer(link.partial), printer(slope)
         if isinstance(slope, Partial) or len(unmarked(formula)) > LINE:
             return name, ""
+        if settings.current().worksheet and is_constant(slope):
+            return name, BLANK
         return name, formula
 
     def _links(self, source: Node, target: Node, t: int | None) -> list[Link]:
