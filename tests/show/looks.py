@@ -58,6 +58,12 @@ OUT_OF_REACH = """() => {
   }
   return found;
 }"""
+CUT_WITHOUT_CUE = """() => {
+  const edge = document.querySelector("article").getBoundingClientRect().right;
+  return [...document.querySelectorAll("article math *")]
+    .filter((item) => item.getBoundingClientRect().right > edge && !item.closest(".cut"))
+    .map((item) => item.textContent);
+}"""
 INSIDE = """(inner, outer) => {
   const [a, b] = [inner, outer].map((selector) =>
     [...document.querySelectorAll(selector)].map((x) => x.getBoundingClientRect()).find((x) => x.width));

@@ -7,7 +7,7 @@ import shutil
 import subprocess
 import tempfile
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import pytest
@@ -126,6 +126,15 @@ class Chromium(Browser):
         mouse.down()
         mouse.move(*end)
         mouse.up()
+
+    @contextmanager
+    def printing(self):
+        """Lay the page out for paper inside a ``with`` block."""
+        self._page.emulate_media(media="print")
+        try:
+            yield
+        finally:
+            self._page.emulate_media(media="screen")
 
     def screenshot(self, path, whole=False):
         self._page.screenshot(path=path, full_page=whole)

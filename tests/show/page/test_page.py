@@ -11,7 +11,7 @@ from examples import bptt, circuit
 from examples.cells import slstm
 from tests.show import looks
 from tests.show.functions import CASES, squares
-from tests.support.browsers import LAPTOP, PHONE
+from tests.support.browsers import LAPTOP, PHONE, Chromium
 
 ATTACK = '</text></math><script>document.title = "run"</script>$title\\input{x}' + "_long" * 20
 FOCUS = "() => document.activeElement.id || document.activeElement.getAttribute('class')"
@@ -45,6 +45,8 @@ WORKS = {
     "gru": lambda: lg.explain(squares, lg.nn.GRU(3, 16)),
     "own cell": own_cell,
     "attack": attacked,
+    "wide": lambda: lg.explain(lambda x: np.sum(x**2), -np.arange(1, 9) / 7e7),
+    "worksheet": lambda: lg.explain(bptt.rnn, **bptt.WEIGHTS, worksheet=True),
 }
 
 
@@ -72,12 +74,12 @@ def test_keys_and_buttons_step_through_both_passes(tab, pages):
     tab.press(*["ArrowRight"] * 3)
     assert tab.text("#status") == "Forward, 3 of 3"
     assert "403.428793" in tab.text("#picture") and "1210.286380" not in tab.text("#picture")
-    assert "=exp(q)=exp(6)" in tab.text(".entry.now")
+    assert "=exp(q) =exp(6)" in tab.text(".entry.now")
 
     for _ in range(3):
         tab.click("#next")
     assert tab.text("#status") == "Backward, 3 of 6"
-    assert "exp(6)·3=1210.286380" in tab.text(".entry.now")
+    assert "exp(6)·3 =1210.286380" in tab.text(".entry.now")
     assert tab.text(".box.now").startswith("p = x + y")
     assert tab.text("#picture").count("1210.286380") == 1
 
@@ -110,7 +112,7 @@ def test_a_step_without_a_loss_has_an_own_part_of_exactly_0(tab, pages):
     tab.open(pages("last state")).press("End")
     for step in range(1, 5):
         tab.choose("#step", step)
-        assert re.findall(r"=(\S+?)own\+\S+carried back=", tab.text(".moment")) == ["0"]
+        assert re.findall(r"=(\S+?)own \+\S+carried back =", tab.text(".moment")) == ["0"]
 
 
 def test_mathematics_is_typeset_in_the_pages_own_font(tab, pages):
@@ -209,12 +211,56 @@ def test_zoom_and_pan(tab, pages):
 
 @pytest.mark.quick_cases(1)
 def test_a_cut_off_equation_scrolls_by_key(tab, pages):
-    tab.open(pages("lstm"), PHONE).run("() => document.querySelector('article').focus()")
+    tab.open(pages("wide"), PHONE).run("() => document.querySelector('article').focus()")
     tab.press("Tab")
-    assert tab.run(FOCUS) == "equation"
+    assert tab.run(FOCUS) == "term cut"
+    assert "▸" in tab.run("() => getComputedStyle(document.activeElement, '::after').content")
     tab.press("ArrowRight")
     tab.until("() => document.activeElement.scrollLeft > 0")
     assert tab.text("#status") == "The inputs"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["circuit", "lstm", "softmax", "wide"])
+def test_on_a_phone_no_result_is_cut_off_without_a_cue(name, tab, pages):
+    tab.open(pages(name), PHONE)
+    assert tab.run(looks.CUT_WITHOUT_CUE) == []
+    assert name == "softmax" or bool(tab.text(".cut")) == (name == "wide")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["lstm", "gru"])
+def test_a_page_names_its_cell(name, tab, pages):
+    assert name.upper() in tab.open(pages(name)).text("h1")
+    assert f"{name.upper()}: one cell" in tab.text("#picture")
+
+
+@pytest.mark.slow
+def test_a_change_of_step_or_notation_keeps_the_place(tab, pages):
+    entry = "document.querySelectorAll('[data-phase=backward]')[4]"
+    place = f"() => [{entry}.getBoundingClientRect().top, document.getElementById('picture').scrollLeft]"
+    tab.open(pages("lstm")).press("+", "+", "+")
+    tab.run(f"() => {entry}.scrollIntoView()")
+    tab.run("() => document.getElementById('picture').scrollTo(150, 0)")
+    before = tab.run(place)
+    tab.choose("#step", 2)
+    assert tab.run(place) == pytest.approx(before, abs=2)
+    tab.click("#indices")
+    assert tab.run(place) == pytest.approx(before, abs=2)
+
+
+@pytest.mark.slow
+def test_a_printed_worksheet_has_every_step_and_no_controls(tab, pages):
+    if not isinstance(tab, Chromium):
+        pytest.skip("only Chromium can be told to lay a page out for print")
+    tab.open(pages("worksheet"), (718, 1000))
+    with tab.printing():
+        assert "Name:" in tab.text("header") and "Next" not in tab.text("header")
+        assert all(f"δ{t} =" in tab.text("article") for t in (1, 2, 3))
+        assert tab.run("() => document.documentElement.scrollHeight") > 2000
+        assert tab.run(looks.OUT_OF_REACH) == tab.run(looks.CUT_WITHOUT_CUE) == []
+        blank = tab.run("() => document.querySelector('.blank').getBoundingClientRect().toJSON()")
+        assert blank["width"] > 70 and blank["height"] > 20
 
 
 @pytest.mark.slow
@@ -233,5 +279,9 @@ def test_faults_of_looks_would_be_seen(tab, pages):
     tab.open(pages("lstm"), PHONE).press("0")
     assert min(tab.run(looks.TEXT_SIZES)) < 9
     tab.run("() => document.querySelectorAll('.later').forEach((x) => (x.style.opacity = 0.8))")
-    tab.run("() => document.querySelectorAll('.equation').forEach((x) => x.removeAttribute('tabindex'))")
-    assert tab.run(looks.FAINT) and tab.run(looks.OUT_OF_REACH)
+    assert tab.run(looks.FAINT)
+    tab.open(pages("wide"), PHONE)
+    tab.run("() => document.querySelectorAll('.cut').forEach((x) => x.removeAttribute('tabindex'))")
+    assert tab.run(looks.OUT_OF_REACH)
+    tab.run("() => document.querySelectorAll('.cut').forEach((x) => x.classList.remove('cut'))")
+    assert tab.run(looks.CUT_WITHOUT_CUE)

@@ -37,6 +37,7 @@ _VIEWS = {"cell": "cell", "circuit": "circuit", "unrolled": "unrolled", "neurons
 """The words for each picture in the menu."""
 _SIGN = re.compile("((?:&#x00028;|&#x0003D;)</mo>)<mo>&#x02212;</mo>")  # a minus after ( or =
 _BRACE = re.compile("<mo[^>]*>&#x0?23DF;</mo>")
+_BLANK_LINE = '<mspace class="blank" width="5.2em" height="1.4em" depth="0.2em"/>'
 _BLANK = "\N{WHITE SQUARE}"  # stands for a blank while LaTeX is converted
 
 
@@ -58,7 +59,7 @@ def _mathml(latex: str, display: bool = False) -> str:
     markup = _SIGN.sub(r'\1<mo form="prefix">&#x02212;</mo>', markup)
     markup = markup.replace("<mo>&#x0003D;", '<mo lspace="0.28em" rspace="0.28em">&#x0003D;')
     markup = markup.replace("<mo>&#x02299;", '<mo largeop="false">&#x02299;')
-    markup = markup.replace(f"<mtext>{_BLANK}</mtext>", '<mspace class="blank"/>')
+    markup = markup.replace(f"<mtext>{_BLANK}</mtext>", _BLANK_LINE)
     markup = _BRACE.sub('<mspace class="brace"/>', markup)  # the style sheet draws a border in its place
     return markup.replace('display="block"', f'displaystyle="{str(display).lower()}"', 1)
 

@@ -45,6 +45,7 @@ function positionOf(phase, variable) {
 
 // Makes an entry the current one and scrolls to it, and shows the card of `box`, if one is given.
 function goTo(wanted, box = null) {
+  document.body.classList.remove("overview");
   highlight(wanted, box);
   scrollToEntry();
   scrollToCurrentBox();
@@ -213,7 +214,7 @@ function wholeScale() {
 // The scale that shows the whole picture if its text can then be read, and otherwise the least at which it can.
 function readableScale() {
   const least = Number(visiblePicture().dataset.leastScale);
-  const tolerance = pane.offsetWidth > 600 ? 0.8 : 1; // on a large screen, subscripts may be a little smaller
+  const tolerance = pane.offsetWidth > 450 ? 0.8 : 1; // on a large screen, subscripts may be a little smaller
   return wholeScale() >= least * tolerance ? wholeScale() : least;
 }
 
@@ -232,6 +233,14 @@ function zoom(wanted, rule = null, x = pane.clientWidth / 2, y = pane.clientHeig
     after.left + (outer.left + x - before.left) * growth - outer.left - x,
     after.top + (outer.top + y - before.top) * growth - outer.top - y,
   );
+  markCutSides();
+}
+
+// Marks the sides on which the picture is cut off, so that a part of a number is not taken for the whole.
+function markCutSides() {
+  const { classList } = byId("pane");
+  classList.toggle("more-left", pane.scrollLeft > 1);
+  classList.toggle("more-right", pane.scrollLeft + pane.clientWidth < pane.scrollWidth - 1);
 }
 
 function zoomBy(factor) {
@@ -355,6 +364,7 @@ pane.onclick = ({ target }) => {
     showCard(null);
   }
 };
+pane.onscroll = markCutSides;
 pane.onwheel = (event) => {
   if (!event.ctrlKey) return; // a pinch on a touchpad sets ctrlKey too
   event.preventDefault();
@@ -368,10 +378,13 @@ pane.addEventListener("focusin", ({ target }) => {
 
 function start() {
   refresh();
-  if (pane.offsetWidth) goTo(position, chosenBox);
+  if (!pane.offsetWidth) return;
+  scrollToEntry();
+  scrollToCurrentBox();
 }
 
 document.body.classList.toggle("framed", isFramed);
+document.body.classList.toggle("overview", isFramed); // a notebook shows every number until the reader takes a step
 restoreState();
 start();
 Promise.allSettled([...document.fonts].map((font) => font.load())).then(start); // widths change with the fonts
