@@ -26,6 +26,7 @@ from loopgrad.autodiff.hoisting import stepping
 from loopgrad.graph.core import Graph, placeholder
 from loopgrad.graph.trace import to_graph
 from loopgrad.jax.native_call import NativeCall, jax_has, native_call
+from loopgrad.jax.translation.control import is_loop
 from loopgrad.jax.translation.rules import (
     Unsupported,
     is_key,
@@ -82,14 +83,8 @@ def loop_report(equation: JaxprEqn, reason: str | None = None, plan: str = "") -
     return LoopReport(equation.primitive.name, equation.params.get("length"), source, reason, plan)
 
 
-def is_loop(equation: JaxprEqn) -> bool:
-    return equation.primitive.name in ("scan", "while")
-
-
 def obstacle(equation: JaxprEqn) -> str | None:
     """Why an equation must stay in XLA whatever it computes, or None."""
-    if equation.primitive.name == "while":
-        return "loopgrad would run a while loop no faster"
     if equation.effects:
         return "it has a side effect, such as printing, or talks to other devices"
     for variable in (*equation.invars, *equation.outvars):

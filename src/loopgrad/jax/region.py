@@ -21,7 +21,6 @@ from loopgrad.jax.offload import (
     CUSTOM_CALLS,
     REGION_NAME,
     LoopReport,
-    is_loop,
     jaxpr_of,
     loop_report,
     map_equations,
@@ -30,7 +29,7 @@ from loopgrad.jax.offload import (
     offload,
     variables_of,
 )
-from loopgrad.jax.translation.control import all_equations
+from loopgrad.jax.translation.control import all_equations, is_loop
 
 REGION = Primitive(REGION_NAME)
 REGION.multiple_results = True
@@ -52,14 +51,12 @@ class Warned:
 
 
 def mark_loops(jaxpr: ClosedJaxpr, warned: Warned) -> ClosedJaxpr:
-    """Put each scan into a region, and each custom derivative that holds one, since its rules may too."""
+    """Put each loop into a region, and each custom derivative that holds one, since its rules may too."""
 
     def change(equation: JaxprEqn) -> JaxprEqn:
         name = equation.primitive.name
-        holds_scan = name in CUSTOM_CALLS and any(
-            x.primitive.name == "scan" for x in all_equations([equation])
-        )
-        if is_loop(equation) or holds_scan:
+        holds_loop = name in CUSTOM_CALLS and any(map(is_loop, all_equations([equation])))
+        if is_loop(equation) or holds_loop:
             reason = obstacle(equation)
             if reason is None:
                 return _as_region(equation, warned)

@@ -24,7 +24,7 @@ from loopgrad.compiler.codegen.ir import F64, I32
 from loopgrad.compiler.lowering.calls import CallLowering, Written
 from loopgrad.compiler.lowering.common import Terms, new_array
 from loopgrad.compiler.lowering.instructions import Convention, Parameter, View, literal
-from loopgrad.graph import linalg, ops
+from loopgrad.graph import linalg, ops, routines
 from loopgrad.graph.core import Node, Op
 from loopgrad.graph.numpy_api import spectra
 from loopgrad.runtime import threads
@@ -41,7 +41,7 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
 _ROUTINES = {
-    "cython_lapack": ["getrf", "getrs", "getri", "potrf", "geqrf", "orgqr", "syevd", "gesdd"],
+    "cython_lapack": ["getrf", "getrs", "getri", "laswp", "potrf", "geqrf", "orgqr", "syevd", "gesdd"],
     "cython_blas": ["trsm"],
 }
 
@@ -69,6 +69,14 @@ def has_routine(node: Node) -> bool:
     if node.op not in _METHODS or not addresses():
         return False
     return all(x.shape[-2] * x.shape[-1] <= MOST_ENTRIES for x in node.args)
+
+
+class _Attempt(NamedTuple):
+    """What a routine that can fail gives for a stack of matrices."""
+
+    result: View
+    info: View
+    """0 for each matrix on which it succeeded."""
 
 
 class _LU(NamedTuple):
@@ -153,6 +161,17 @@ class Lapack:
         views = [x if isinstance(x, View) else literal(like.base.dtype.type(x)) for x in args]
         return self.lowering.compute(op, views, like.shape, dtype or like.base.dtype)
 
+    def _or_error(self, attempt: _Attempt, message: str) -> View:
+        """The result, any use of which raises ``LinAlgError`` if the routine failed, as in NumPy."""
+        self.lowering.require_zero(attempt.info, attempt.result, (LinAlgError, message))
+        return attempt.result
+
+    def _or_nan(self, attempt: _Attempt) -> View:
+        """The result, with NaN in all of each matrix on which the routine failed."""
+        info = View.of(attempt.info.base, (*attempt.info.shape, 1, 1))
+        succeeded = self._apply(ops.EQUAL, info, 0, dtype=ops.BOOL)
+        return self._apply(ops.WHERE, succeeded, attempt.result, np.nan)
+
     # What comes from the LU factors
 
     def _lu(self, a: View) -> _LU:
@@ -163,6 +182,15 @@ class Lapack:
             self._call("getrf", n**3, n, n, Written(lu.factors), n, Written(lu.pivots), Written(lu.info))
             self._factored[a] = lu
         return self._factored[a]
+
+    def getrf(self, a: View) -> View:
+        """Lower ``routines.GETRF``. The order of the rows is what their exchanges make of 0, 1, 2, ..."""
+        (count, n, _), lu, dtype = a.shape, self._lu(a), a.base.dtype
+        order = new_array((count, 1, n), dtype)
+        self.lowering.write(order, self.lowering.table(np.arange(n, dtype=dtype)).broadcast(order.shape))
+        self._call("laswp", n, 1, Written(order), n, 1, n, lu.pivots, 1)
+        pivots = self._apply(ops.SUBTRACT, self._cast(View.of(lu.pivots.base, order.shape), dtype), 1)
+        return self._above_each_other(lu.factors, pivots, order)
 
     def solve(self, a: View, b: View) -> View:
         (_, n, k), lu, x = b.shape, self._lu(a), self._by_columns(b)
@@ -210,10 +238,16 @@ class Lapack:
     # Triangles
 
     def solve_upper(self, a: View, b: View) -> View:
+        """As ``trsm``, with a check, since that does not notice a 0 on the diagonal."""
+        x = self.trsm(a, b)
+        is_zero = self._apply(ops.EQUAL, self._diagonal(a), 0, dtype=ops.BOOL)
+        self.lowering.require_zero(self._cast(is_zero, I32), x, SINGULAR)
+        return x
+
+    def trsm(self, a: View, b: View) -> View:
         """Lower the solve of ``a @ x = b`` for an upper triangular ``a``, as a call of BLAS's ``trsm``.
 
-        That takes either triangle, transposed or not, so ``a`` seldom needs a copy. It does not notice a 0 on
-        the diagonal, so a check is added.
+        That takes either triangle, transposed or not, so ``a`` seldom needs a copy.
         """
         _, n, k = b.shape
         is_reversed = a.strides[1] < 0 and a.strides[2] < 0  # as `linalg.solve_lower` leaves a lower triangle
@@ -225,12 +259,16 @@ class Lapack:
         triangle, transpose = "U" if is_reversed == by_rows else "L", "T" if by_rows else "N"
         x, one = self._by_columns(b), a.base.dtype.type(1)
         self._call("trsm", n * n * k, "L", triangle, transpose, "N", n, k, one, a, n, Written(x), n)
-        is_zero = self._apply(ops.EQUAL, self._diagonal(a), 0, dtype=ops.BOOL)
-        self.lowering.require_zero(self._cast(is_zero, I32), x, SINGULAR)
         return x.sliced((None, backwards, None))
 
     def cholesky(self, a: View) -> View:
-        """Lower ``np.linalg.cholesky`` as a call of ``potrf``, with zeros put in the other triangle.
+        return self._or_error(self._potrf(a), "Matrix is not positive definite")
+
+    def potrf(self, a: View) -> View:
+        return self._or_nan(self._potrf(a))
+
+    def _potrf(self, a: View) -> _Attempt:
+        """Add a call of ``potrf``, and put zeros in the other triangle.
 
         It asks for the upper factor of the transpose, since that, stored by columns, is the lower factor by
         rows.
@@ -238,8 +276,7 @@ class Lapack:
         count, n, _ = a.shape
         upper, info = self._by_columns(_transposed(a)), new_array((count,), I32)
         self._call("potrf", n**3 / 3, "U", n, Written(upper), n, Written(info))
-        self.lowering.require_zero(info, upper, (LinAlgError, "Matrix is not positive definite"))
-        return self._triangle(_transposed(upper), lower=True)
+        return _Attempt(self._triangle(_transposed(upper), lower=True), info)
 
     def qr(self, a: View) -> View:
         """Lower QR to Q above R: ``geqrf`` gives R and the reflections, and ``orgqr`` forms Q from those."""
@@ -254,39 +291,49 @@ class Lapack:
         self._call("orgqr", 4 * m * n * n, m, n, n, Written(q), m, tau, *work())
         return self._above_each_other(q, self._triangle(_rows(packed, 0, n), lower=False))
 
-    # Spectra. They are found in float64, as in NumPy, since the tests for ties rely on that precision.
+    # Spectra. NumPy's are found in float64, and the tests for ties rely on that precision.
 
     def eigh(self, a: View, upper: bool) -> View:
-        """Lower ``eigh`` as a call of ``syevd``, to a row of eigenvalues above the eigenvectors.
+        """Lower ``eigh`` to a row of eigenvalues above the eigenvectors.
 
         ``a`` holds the lower triangle. With ``upper``, LAPACK gets its transpose, as the user gave it, since
         the vectors' signs depend on the triangle.
         """
-        (count, n, _), triangle = a.shape, "U" if upper else "L"
-        vectors = self._by_columns(self._cast(_transposed(a) if upper else a, F64))
-        values, info = new_array((count, 1, n), F64), new_array((count,), I32)
-        floats, integers = _scipy_lapack("dsyevd_lwork")(n, compute_v=1, lower=not upper)[:2]
-        work = self.lowering.work(int(floats), F64), int(floats), self.lowering.work(integers, I32), integers
+        attempt = self._syevd(self._cast(_transposed(a) if upper else a, F64), lower=not upper)
+        return self._or_error(attempt, "Eigenvalues did not converge")
+
+    def syevd(self, a: View, lower: bool) -> View:
+        return self._or_nan(self._syevd(a, lower))
+
+    def _syevd(self, a: View, lower: bool) -> _Attempt:
+        (count, n, _), dtype, triangle = a.shape, a.base.dtype, "L" if lower else "U"
+        vectors = self._by_columns(a)
+        values, info = new_array((count, 1, n), dtype), new_array((count,), I32)
+        floats, integers = _scipy_lapack("dsyevd_lwork")(n, compute_v=1, lower=lower)[:2]
+        floats = int(floats)
+        work = self.lowering.work(floats, dtype), floats, self.lowering.work(integers, I32), integers
         self._call(
             "syevd", 40 * n**3, "V", triangle, n, Written(vectors), n, Written(values), *work, Written(info)
         )
-        result = self._above_each_other(values, vectors)
-        self.lowering.require_zero(info, result, (LinAlgError, "Eigenvalues did not converge"))
-        return result
+        return _Attempt(self._above_each_other(values, vectors), info)
 
     def svd(self, a: View) -> View:
-        """Lower the reduced SVD as a call of ``gesdd``, to U above a row of singular values above V."""
-        count, m, n = a.shape
-        k, spoiled = min(m, n), self._by_columns(self._cast(a, F64))
-        u, v = _transposed(new_array((count, k, m), F64)), new_array((count, n, k), F64)
-        values, info = new_array((count, 1, k), F64), new_array((count,), I32)
+        """Lower the reduced SVD to U above a row of singular values above V."""
+        return self._or_error(self._gesdd(self._cast(a, F64)), "SVD did not converge")
+
+    def gesdd(self, a: View) -> View:
+        return self._or_nan(self._gesdd(a))
+
+    def _gesdd(self, a: View) -> _Attempt:
+        (count, m, n), dtype = a.shape, a.base.dtype
+        k, spoiled = min(m, n), self._by_columns(a)
+        u, v = _transposed(new_array((count, k, m), dtype)), new_array((count, n, k), dtype)
+        values, info = new_array((count, 1, k), dtype), new_array((count,), I32)
         floats = int(_scipy_lapack("dgesdd_lwork")(m, n, compute_uv=1, full_matrices=0)[0])
         results = Written(values), Written(u), m, Written(v), k
-        work = self.lowering.work(floats, F64), floats, self.lowering.work(8 * k, I32)
+        work = self.lowering.work(floats, dtype), floats, self.lowering.work(8 * k, I32)
         self._call("gesdd", 80 * m * n * k, "S", m, n, Written(spoiled), m, *results, *work, Written(info))
-        result = self._above_each_other(u, values, v)
-        self.lowering.require_zero(info, result, (LinAlgError, "SVD did not converge"))
-        return result
+        return _Attempt(self._above_each_other(u, values, v), info)
 
 
 def _scipy_lapack(name: str) -> Callable[..., tuple[int, ...]]:
@@ -303,6 +350,11 @@ _METHODS: dict[Op, Callable[..., View]] = {
     linalg.DET_SIGN: Lapack.determinant_sign,
     linalg.CHOLESKY: Lapack.cholesky,
     linalg.QR: Lapack.qr,
+    routines.POTRF: Lapack.potrf,
+    routines.TRSM: Lapack.trsm,
+    routines.GETRF: Lapack.getrf,
+    routines.SYEVD: Lapack.syevd,
+    routines.GESDD: Lapack.gesdd,
     spectra.EIGH: Lapack.eigh,
     spectra.SVD: Lapack.svd,
 }

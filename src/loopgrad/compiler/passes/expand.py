@@ -22,7 +22,7 @@ from loopgrad.compiler.passes.compilable import decompose_for_compiler, holds_sc
 from loopgrad.compiler.passes.simplify import Builder
 from loopgrad.compiler.passes.split import Connection, Piece, SplitLoop, split
 from loopgrad.compiler.passes.step_program import KERNEL, REPEAT, Scope, StepProgram, widened_total
-from loopgrad.graph import ops
+from loopgrad.graph import ops, routines
 from loopgrad.graph.check import after_rewrite
 from loopgrad.graph.core import CONSTANT, Graph, Node, Op, ancestors, constant, make_node, placeholder
 from loopgrad.graph.loop import Loop, Port, Role, with_nodes
@@ -190,9 +190,11 @@ class _Expander(Builder):
         """Simplify as ``Builder`` does, and also turn ``where(True, a, b)`` into ``a``.
 
         The step of a loop that stops chooses by its flag, which is a constant True where there is only one.
-        Inside a loop, an operation that would return to NumPy becomes a kernel of one step.
+        Inside a loop, an operation that would return to NumPy becomes a kernel of one step. So does one
+        of ``routines`` anywhere, since XLA calls the programs that hold them, and should not wait for Python.
         """
-        if self._in_loop and is_native_only_in_kernel(node := make_node(op, *args, **params)):
+        avoids_python = self._in_loop or op in routines.ALL
+        if avoids_python and is_native_only_in_kernel(node := make_node(op, *args, **params)):
             return self._as_kernel_of_one_step(node)
         flag = args[0]
         is_true = op is ops.WHERE and flag.op is CONSTANT and not flag.shape and flag.value

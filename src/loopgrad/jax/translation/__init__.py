@@ -8,12 +8,14 @@ it. Each primitive that we know has a rule, written in NumPy calls:
 - ``layout``: reshapes, slices and joins;
 - ``indexing``: gathers, scatters and sorts;
 - ``linalg``: factorizations and solves;
+- ``signals``: Fourier transforms and convolutions;
 - ``keys``: random bits;
-- ``control``: calls, conditionals and scans, with ``totals`` for their accumulating carries.
+- ``control``: calls, conditionals and loops, with ``totals`` for a scan's accumulating carries.
 
 No rule makes a graph that can raise an error when it runs, since no JAX program does.
 """
 
-from loopgrad.jax.translation import arithmetic, control, indexing, keys, layout, linalg
+from loopgrad.jax.translation import arithmetic, control, indexing, keys, layout, linalg, signals
 
-__all__ = ["arithmetic", "control", "indexing", "keys", "layout", "linalg"]  # importing them fills the table
+# Importing them fills the table.
+__all__ = ["arithmetic", "control", "indexing", "keys", "layout", "linalg", "signals"]

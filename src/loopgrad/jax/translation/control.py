@@ -1,4 +1,4 @@
-"""Rules for the primitives that hold other jaxprs: calls, custom derivatives, conditionals and scans.
+"""Rules for the primitives that hold other jaxprs: calls, custom derivatives, conditionals and loops.
 
 JAX has taken every derivative before we see a jaxpr, so a custom rule is just a call of its function.
 """
@@ -10,15 +10,26 @@ import numpy as np
 from jax.core import ShapedArray
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
 
+from loopgrad.autodiff.control.looping import MOST_STEPS
+from loopgrad.autodiff.control.stopping import Iteration, run_stopping, stopping_loop
+from loopgrad.autodiff.scan_args import DEFAULT_MEMORY
+from loopgrad.autodiff.scan_op import SCAN
 from loopgrad.autodiff.scanning import MOST_UNROLLED
+from loopgrad.autodiff.step_tracing import remembered
 from loopgrad.graph.core import Graph, Value, placeholder
+from loopgrad.graph.numpy_api.operands import cast
 from loopgrad.graph.trace import innermost_trace, to_graph
+from loopgrad.graph.numpy_api.operands import cast
 from loopgrad.graph.tracer import Tracer
 from loopgrad.jax.translation.arithmetic import select
 from loopgrad.jax.translation.rules import Unsupported, rule, stored_dtype, translate, type_of
-from loopgrad.jax.translation.totals import run_as_loop
+from loopgrad.jax.translation.totals import refuse_if_slower, run_as_loop
 
 MOST_WASTED = 20_000  # entries that the branches of a conditional may compute, since all of them run
+
+
+def is_loop(equation: JaxprEqn) -> bool:
+    return equation.primitive.name in ("scan", "while")
 
 
 def inner_jaxprs(equation: JaxprEqn) -> Iterator[Jaxpr]:
@@ -97,7 +108,7 @@ def _cond(index: Value, *args: Value, branches: Sequence[ClosedJaxpr]) -> list[V
         return translate(branches[int(index)], args)
     equations = list(all_equations([equation for branch in branches for equation in branch.eqns]))
     entries = sum(math.prod(type_of(y).shape) for equation in equations for y in equation.outvars)
-    if entries > MOST_WASTED or any(equation.primitive.name == "scan" for equation in equations):
+    if entries > MOST_WASTED or any(map(is_loop, equations)):
         raise Unsupported("it holds a conditional with much work, of which XLA runs only one branch")
     results = [translate(branch, args) for branch in branches]
     return [select(index, *cases) for cases in zip(*results)]
@@ -128,6 +139,42 @@ def _scan(
     if outer and not outer.keeps_loops and length * max(len(graph.nodes), 1) <= MOST_UNROLLED:
         return _unrolled(graph, traced_consts, init, xs, length, reverse)
     return run_as_loop(graph, traced_consts, init, xs, length, reverse)
+
+
+@rule("while", takes_complex=True)
+def _while(
+    *args: Value, cond_jaxpr: ClosedJaxpr, body_jaxpr: ClosedJaxpr, cond_nconsts: int, body_nconsts: int
+) -> list[Value]:
+    """A loop of ours that stops. Under ``vmap`` the condition has a flag for each example."""
+    const_count = cond_nconsts + body_nconsts
+    consts, init = args[:const_count], args[const_count:]
+
+    def condition(consts: Sequence[Value], state: Sequence[Value]) -> Value:
+        return translate(cond_jaxpr, [*consts[:cond_nconsts], *state])[0]
+
+    def iterate(traced_consts: list[Value], carried: list[Value]) -> Iteration:
+        rest = iter(traced_consts)
+        own = [next(rest) if type(x) is Tracer else x for x in consts]
+        state = carried[: len(init)]
+        new_state = translate(body_jaxpr, [*own[cond_nconsts:], *state])
+        new_state = [cast(new, old.dtype) for new, old in zip(new_state, state)]
+        if not starts.shape:
+            return Iteration(new_state, condition(own, new_state))
+        # The flags are carried too. An example that has stopped keeps its state.
+        flags = carried[-1]
+        for i, old in enumerate(state):
+            new_state[i] = np.where(flags[(..., *[None] * (old.ndim - flags.ndim))], new_state[i], old)
+        flags = condition(own, new_state)
+        return Iteration([*new_state, flags], np.any(flags))
+
+    starts = condition(consts, init)
+    traced_consts = [x for x in consts if type(x) is Tracer]
+    carried = [*init, starts] if starts.shape else init
+    loop = stopping_loop(iterate, traced_consts, carried)
+    refuse_if_slower(loop)
+    loop = remembered((_while, loop.step.key, len(carried)), lambda: loop)
+    final, _ = run_stopping(SCAN, loop, traced_consts, carried, np.any(starts), MOST_STEPS, DEFAULT_MEMORY)
+    return final[: len(init)]
 
 
 def _no_steps(aval: ShapedArray) -> np.ndarray:

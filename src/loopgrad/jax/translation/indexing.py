@@ -14,10 +14,10 @@ from jax.lax import GatherDimensionNumbers, GatherScatterMode, ScatterDimensionN
 from loopgrad.graph import ops
 from loopgrad.graph.core import Shape, Value
 from loopgrad.graph.numpy_api.operands import cast
+from loopgrad.graph.numpy_api.sorting import ORDER
 from loopgrad.jax.translation.layout import integers
 from loopgrad.jax.translation.rules import Unsupported, rule
 
-LONGEST_SORTED = 32  # entries; the sort compares every pair
 MOST_COPIED = 1024  # entries of an array that an update of a small part may copy; XLA writes in place
 _CLAMPED_WHEN_READ = (GatherScatterMode.CLIP, GatherScatterMode.PROMISE_IN_BOUNDS)
 _DROPPED_WHEN_WRITTEN = (GatherScatterMode.FILL_OR_DROP, GatherScatterMode.PROMISE_IN_BOUNDS)
@@ -248,15 +248,9 @@ def _dynamic_update_slice(x: Value, update: Value, *starts: Value) -> Value:
 
 @rule("sort", ignores=["is_stable"])
 def _sort(*arrays: Value, dimension: int, num_keys: int) -> list[Value]:
-    """A stable sort by the first array, with NaN last. An entry's rank is the number that come before it."""
-    size = arrays[0].shape[dimension]
-    if num_keys != 1 or not 0 < size <= LONGEST_SORTED:
-        raise Unsupported(f"loopgrad only translates a sort by one key of up to {LONGEST_SORTED} entries")
-    keys, positions = np.moveaxis(arrays[0], dimension, -1), np.arange(size)
-    own, other = keys[..., :, None], keys[..., None, :]
-    is_less = (other < own) | ((own != own) & (other == other))
-    is_equal = (other == own) | ((own != own) & (other != other))
-    ranks = np.sum(is_less | (is_equal & (positions < positions[:, None])), -1)
-    order = np.sum(np.where(ranks[..., None, :] == positions[:, None], positions, 0), -1)
-    results = [ops.GATHER(np.moveaxis(x, dimension, -1), order, batch=keys.ndim - 1) for x in arrays]
-    return [np.moveaxis(y, -1, dimension) for y in results]
+    """A stable sort by the first ``num_keys`` arrays, with NaN last: by each in turn, from the last key."""
+    rows = [np.moveaxis(x, dimension, -1) for x in arrays]
+    for key in reversed(range(num_keys)):
+        order = ORDER(rows[key], how="stable")
+        rows = [ops.GATHER(x, order, batch=x.ndim - 1) for x in rows]
+    return [np.moveaxis(x, -1, dimension) for x in rows]

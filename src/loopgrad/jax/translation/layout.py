@@ -87,7 +87,7 @@ def _tile(x: Value, *, reps: Shape) -> Value:
 
 
 @rule("pad", takes_complex=True)
-def _pad(x: Value, fill: Value, *, padding_config: Sequence[Shape]) -> Value:
+def pad(x: Value, fill: Value, *, padding_config: Sequence[Shape]) -> Value:
     """Each axis has padding before, after and between its entries. Negative padding cuts entries off."""
     shape, places, kept = [], [], []
     for size, widths in zip(x.shape, padding_config):

@@ -51,7 +51,7 @@ def run_as_loop(
         totals=epilogue.inputs,
         reverse=reverse,
     )
-    _refuse_if_slower(loop)
+    refuse_if_slower(loop)
     # Loops are equal only to themselves. With the same one, a function that is traced again reuses its code.
     roles = tuple(port.role for port in (*loop.inputs, *loop.outputs))
     loop = remembered((run_as_loop, loop.step.key, roles, reverse), lambda: loop)
@@ -67,7 +67,7 @@ def run_as_loop(
     return [*[by_position[i] for i in range(len(init))], *ys]
 
 
-def _refuse_if_slower(loop: Loop) -> None:
+def refuse_if_slower(loop: Loop) -> None:
     """Raise ``Unsupported`` for a step that XLA runs faster. As totals, the same operations are fast."""
     totals, varying = {port.node for port in loop.totals}, loop.varying_in(loop.step)
     for node in loop.step.nodes:
