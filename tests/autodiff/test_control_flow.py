@@ -80,6 +80,16 @@ def test_each_example_stops_by_itself():
     assert_close(lg.jit(lg.grad(lambda ws: lg.vmap(compiled)(ws, ENDS).sum()))(ws), expected[1])
 
 
+@pytest.mark.parametrize("max_steps", [3000, 8 * 509])
+def test_rows_stop_in_any_order_across_blocks_and_passes(max_steps):
+    def steps_to_reach(target):
+        return lg.while_loop(lambda n: n < target, lambda n: n + 1, np.float32(0), max_steps=max_steps)
+
+    targets = np.random.default_rng(0).integers(0, 2500, 1001).astype(np.float32)
+    targets[::7] = 0
+    np.testing.assert_array_equal(lg.jit(lg.vmap(steps_to_reach))(targets), targets)
+
+
 def test_one_example_or_none():
     gradients = lg.vmap(lg.grad(lambda a: newton(lg.while_loop, a)))
     assert_close(gradients(np.array([4.0])), np.array([lg.grad(lambda a: newton(plain_while, a))(4.0)]))

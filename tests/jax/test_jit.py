@@ -217,8 +217,9 @@ STAYS = {
     "does not compute in bfloat16": scan_of(lambda x: x.astype(jnp.bfloat16).astype(x.dtype)),
     "in place": scan_of(lambda x: x + jnp.zeros(5000).at[x.argmax()].set(x[0])[:3]),
     "XLA does in place": scan_of(lambda x: x + jnp.ones(5000).at[x.argmax()].add(x[0])[:3]),
+    "large Fourier": scan_of(lambda x: x + jnp.fft.irfft(jnp.fft.rfft(x, 2048))[:3]),
     "large matrices": scan_of(lambda x: x + jnp.trace(jnp.linalg.matrix_power(x[0] * jnp.eye(64), 2)) / 64),
-    "while loop no faster": lambda xs: xs.sum() * lax.while_loop(lambda n: n < 5, lambda n: n + 2, 0),
+    "while loop over tiny arrays": lambda xs: xs.sum() * lax.while_loop(lambda n: n < 5, lambda n: n + 2, 0),
 }
 
 
@@ -251,6 +252,67 @@ def test_a_scan_inside_a_loop_that_stays_is_still_ours():
     with warnings.catch_warnings(action="ignore"):
         assert native_calls(jit(f), draw(4, 3)) == 1
         assert_same(jit(f)(draw(4, 3)), jax.jit(f)(draw(4, 3)))
+
+
+def newton_root(a):
+    """Solves x + sinh(x) = a, in as many steps as the worst entry needs."""
+
+    def residual(x):
+        return x + jnp.sinh(x) - a
+
+    def improve(state):
+        count, x = state
+        for _ in range(4):
+            x = x - residual(x) / (1 + jnp.cosh(x))
+        return count + 1, x
+
+    return lax.while_loop(lambda state: jnp.abs(residual(state[1])).max() > 1e-3, improve, (0, a))
+
+
+def positive(xs):
+    return xs.T @ xs + jnp.eye(xs.shape[1])
+
+
+WHILE_LOOPS = {
+    "alone": lambda xs: newton_root(5 * xs),
+    "never entered": lambda xs: newton_root(0 * xs),
+    "each example stops by itself": lambda xs: jax.vmap(newton_root)(xs * jnp.arange(4.0)[:, None] ** 1.5),
+    "in a scan": lambda xs: lax.scan(lambda h, x: newton_root(h + 3 * x)[::-1], xs[0], xs),
+    "forward mode": lambda xs: jax.jvp(lambda xs: newton_root(xs)[1], (xs,), (jnp.cos(xs),)),
+    "many passes": lambda xs: lax.fori_loop(0, 2500 + (xs[0, 0] > 9), lambda i, x: x + i % 3, jnp.round(xs)),
+    "draws": lambda xs: jax.random.poisson(jax.random.key(0), jnp.abs(xs) + 1),
+    "implicit gradient": jax.grad(lambda xs: jax.scipy.sparse.linalg.cg(positive(xs / 9), xs[0])[0].sum()),
+}
+
+
+@pytest.mark.quick_cases(1)
+@pytest.mark.parametrize("case", WHILE_LOOPS)
+def test_while_loops(case):
+    f, xs = WHILE_LOOPS[case], draw(4, 40)
+    with warnings.catch_warnings(action="error"):
+        assert_same(jit(f)(xs), jax.jit(f)(xs))
+    assert native_calls(jit(f), xs) >= 1
+
+
+@pytest.mark.slow
+def test_a_while_loop_is_transformed_from_outside_as_in_jax():
+    def f(xs):
+        return newton_root(xs)[1]
+
+    xs = draw(4, 40)
+    assert_same(jax.vmap(jit(f))(xs), jax.vmap(f)(xs))
+    assert_same(jax.jvp(jit(f), (xs,), (xs,)), jax.jvp(f, (xs,), (xs,)))
+    with pytest.raises(ValueError, match="Reverse-mode differentiation does not work"):
+        jax.grad(lambda xs: jit(f)(xs).sum())(xs)
+
+
+@pytest.mark.slow
+def test_an_endless_while_loop_in_a_branch_that_is_not_taken_never_runs():
+    def step(h, x):
+        return lax.cond(x[0] > 99, lambda h: newton_root(h + jnp.float32(1e30))[1], jnp.cos, h), None
+
+    xs = draw(4, 40)
+    assert "conditional" in report(lambda xs: lax.scan(step, xs[0], xs)[0], xs)[0].reason
 
 
 def test_the_options_of_jax_jit():

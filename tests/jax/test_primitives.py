@@ -62,9 +62,33 @@ def window_gather(mode, x, i, j):
     return lax.gather(x, jnp.array([[i, j], [j, 1], [0, 0]]), numbers, (2, 1, 2), mode=mode)
 
 
+def convolutions():
+    """Convolutions of (2, 4, 7, 6) images, each with its two gradients, which are convolutions too."""
+    options = {
+        "plain": {},
+        "strided": {"window_strides": (2, 3), "padding": [(2, 0), (-1, 1)]},
+        "dilated": {"lhs_dilation": (2, 1), "rhs_dilation": (1, 2), "padding": [(1, 1), (0, 2)]},
+        "feature groups": {"feature_group_count": 2},
+        "batch groups": {"batch_group_count": 2},
+        "other axes": {"dimension_numbers": ("NCWH", "OIHW", "HCWN")},
+    }
+
+    def convolve(given, x, w):
+        w = w[:, : 4 // given.get("feature_group_count", 1)]
+        f = partial(lax.conv_general_dilated, **{"window_strides": (1, 1), "padding": "SAME"} | given)
+        y, pullback = jax.vjp(f, x, w)
+        return y, pullback(jnp.cos(y) / 8)
+
+    for name, given in options.items():
+        yield name, partial(convolve, given)
+
+
 SQUARE = draw(6, 3, 3)
 POSITIVE = SQUARE @ SQUARE.transpose(0, 2, 1) + np.eye(3, dtype="f4")
 NOT_POSITIVE = np.array([-np.eye(3), np.ones((3, 3)), np.diag([1, 1, 0]), np.diag([1, 1, -1])], "f4")
+LARGE = draw(3, 26, 26) / 4 + 2 * np.eye(26, dtype="f4")
+LARGE_FAILING = np.array([-np.eye(26), np.diag(np.arange(26)[::-1]), np.full((26, 26), np.nan)], "f4")
+SPREAD = draw(4, 5, 5) / 2 + np.diag(np.arange(1, 6, dtype="f4") * 2)  # with well separated spectra
 INDEXED = (draw(64, 3, 4, 3), *pairs(STARTS))
 COMPARISONS = "eq ne lt le gt ge max min add sub mul div rem"
 
@@ -175,6 +199,50 @@ FAMILIES = {
         | {"slogdet": lambda a: tuple(jnp.linalg.slogdet(a))},
     ),
     "solve": ((SQUARE,), {"gradient": jax.grad(lambda a: jnp.linalg.solve(a, a[0] ** 2).sum())}),
+    "large cholesky": (
+        (np.concatenate([LARGE @ LARGE.transpose(0, 2, 1), LARGE_FAILING]),),
+        {
+            "cholesky": jnp.linalg.cholesky,
+            "of a constant": lambda a: a * jnp.linalg.cholesky(2 * jnp.eye(26)),
+        },
+    ),
+    "large triangles": ((LARGE, LARGE[::-1]), dict(triangular_solves())),
+    "large lu": (
+        (np.concatenate([LARGE[:, ::-1], LARGE_FAILING[:2]]),),
+        {"lu": lax.linalg.lu, "stack": lambda a: lax.linalg.lu(jnp.stack([a, a[::-1]]))},
+    ),
+    "spectra": (
+        (np.concatenate([SPREAD, np.full((1, 5, 5), np.nan, "f4")]),),
+        {
+            f"eigh {lower}": partial(lax.linalg.eigh, lower=lower, symmetrize_input=False)
+            for lower in (False, True)
+        }
+        | {
+            "svd": lambda a: [tuple(jnp.linalg.svd(x, full_matrices=False)) for x in (a, a[:3], a[:, :3])],
+            "values": lambda a: jnp.linalg.svdvals(a[:2]),
+            "gradient": jax.grad(lambda a: jnp.sum(jnp.linalg.eigh(a)[1][0] ** 3)),
+        },
+    ),
+    "qr": (
+        (LARGE,),
+        {"qr": lambda a: [tuple(jnp.linalg.qr(x)) for x in (a, a[:4, :4], a[:5, :2], a[:2, :5])]},
+    ),
+    "fourier": (
+        (draw(3, 6, 5) / 4,),
+        {name: getattr(jnp.fft, name) for name in ("fft", "ifft2", "rfft", "rfft2", "irfft")}
+        | {
+            "odd": lambda x: jnp.fft.irfft2(x * (1 + 2j), (6, 9)),
+            "gradient": jax.grad(lambda x: jnp.sum(jnp.fft.irfft(jnp.fft.rfft(x, axis=0) ** 2, axis=0) * x)),
+        },
+    ),
+    "convolutions": ((draw(2, 2, 4, 7, 6) / 2, draw(2, 6, 4, 3, 2) / 2), dict(convolutions())),
+    "long sorts": (
+        (np.round(spoiled(draw(6, 100))), draw(6, 100, 1)[..., 0]),
+        {
+            "argsort": lambda a, b: [jnp.argsort(x) for x in (a, a > 0, a.astype("i1"), b.astype("u4"))],
+            "two keys": lambda a, b: lax.sort((a, b), num_keys=2),
+        },
+    ),
     "keys": (
         (jax.random.split(jax.random.key(3), 3),),
         {

@@ -118,7 +118,7 @@ def check_canaries(plan, space):
 @contextmanager
 def guarded(at_end):
     """Each array of a call gets guard pages, and each value in a kernel's scratch memory a canary."""
-    call, plan_for, pages, used = executable.Executable.__call__, executable.Executable._plan, [], []
+    call, plan_for, pages, used = executable.Executable.__call__, executable.Executable.runnable, [], []
 
     def offsets(lives, bytes_of, top):
         places, top = {}, top + -top % PAGE

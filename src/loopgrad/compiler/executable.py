@@ -81,7 +81,7 @@ class Executable:
         self._to_convert: tuple[int, ...] = ()  # the inputs that have come in a form that the driver refused
         self._plans: dict[int, _Runnable] = {}  # by the number of threads
         self._make_plan: Callable[[int], Plan] = partial(Plan, self._lowered, self._tuning)
-        first = self._plan()
+        first = self.runnable()
         self._run, self._worker_address = as_callable(run.address), worker.address
         if any(_calls_lapack(x.unit) for x in first.plan.commands if isinstance(x, Command)):
             self._run = threads.serial_blas()(self._run)  # our own threads share the rows
@@ -112,11 +112,11 @@ class Executable:
 
         short, lowered = copy(self), LoweredGraph(cut(whole.inputs), cut(whole.outputs), whole.units)
         short._lowered, short._plans = lowered, {}
-        short._make_plan = lambda _: self._plan().plan.shortened(lowered, steps)
-        short._only_plan = short._plan() if self._only_plan else None
+        short._make_plan = lambda _: self.runnable().plan.shortened(lowered, steps)
+        short._only_plan = short.runnable() if self._only_plan else None
         return short
 
-    def _plan(self, host: team.OpenMP | None = None) -> _Runnable:
+    def runnable(self, host: team.OpenMP | None = None) -> _Runnable:
         """Return the plan for the present number of threads, making it on first use."""
         count = min(threads.get_threads(), host.count()) if host else threads.get_threads()
         if count not in self._plans:
@@ -134,7 +134,7 @@ class Executable:
             ValueError: If an argument has another shape or dtype than its input.
         """
         # Every jitted call comes through here, so the usual path makes as few Python calls as it can.
-        plan, allocations = self._only_plan or self._plan(host)
+        plan, allocations = self._only_plan or self.runnable(host)
         if len(args) != self._input_count:
             raise TypeError(f"this program takes {self._input_count} arrays, not {len(args)}")
         if self._to_convert:
@@ -172,7 +172,7 @@ class Executable:
         return tuple(converted)
 
     def __str__(self) -> str:
-        plan = self._plan().plan
+        plan = self.runnable().plan
         head = f"{len(plan.commands)} commands, {plan.tasks} threads, {plan.bytes:,} bytes of workspace"
         return "\n".join([head, *map(str, self._lowered.units)])
 

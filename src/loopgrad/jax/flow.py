@@ -23,7 +23,11 @@ from loopgrad.jax.translation.rules import Unsupported, apply_rule, as_array, is
 from loopgrad.pytree import PyTree
 from loopgrad.show.flow.follow import Flow
 
-_DIFFERENTIATED_BY_JAX = CUSTOM_CALLS | {"custom_linear_solve", "abs"}  # JAX gives abs the slope 1 at 0
+_DIFFERENTIATED_BY_JAX = CUSTOM_CALLS | {
+    "abs",  # JAX gives it the slope 1 at 0
+    *("cholesky", "triangular_solve", "lu", "qr", "eigh", "svd"),  # LAPACK's routines have no rules of ours
+    "while",
+}
 
 
 def gradient_flow(f: Callable[..., PyTree], /, *args: PyTree, **kwargs: PyTree) -> tuple[Flow, ...]:

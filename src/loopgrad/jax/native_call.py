@@ -71,7 +71,7 @@ class NativeCall:
     def __init__(self, graph: Graph) -> None:
         self.graph, self._registered = graph, _registered()
         self.executable = executable_for(graph)
-        self._plan = self.executable._plan().plan
+        self._plan = self.executable.runnable().plan
         commands = [x for x in self._plan.commands if isinstance(x, Command)]
         self.may_enter_python = any(x.checks or not x.function for x in commands)
         self._words = self._plan.words.copy()

@@ -7,9 +7,10 @@ equations stay as they are::
     h, ys = scan[step] w h0 a        ->        h, ys = loopgrad_substitute[native call] w h0 a
     loss = reduce_sum ys                       loss = reduce_sum ys
 
-If a scan cannot be taken, the loops inside it still may be.
+If a loop cannot be taken, the loops inside it still may be.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -26,7 +27,7 @@ from loopgrad.autodiff.hoisting import stepping
 from loopgrad.graph.core import Graph, placeholder
 from loopgrad.graph.trace import to_graph
 from loopgrad.jax.native_call import NativeCall, jax_has, native_call
-from loopgrad.jax.translation.control import is_loop
+from loopgrad.jax.translation.control import all_equations, is_loop
 from loopgrad.jax.translation.rules import (
     Unsupported,
     is_key,
@@ -40,9 +41,13 @@ AnyJaxpr = TypeVar("AnyJaxpr", ClosedJaxpr, Jaxpr)
 
 CONTAINERS = frozenset({"jit", "pjit", "closed_call", "remat2", "checkpoint", "cond", "while", "scan"})
 """The primitives whose inner jaxprs may be replaced by equivalent ones."""
-CUSTOM_CALLS = frozenset({"custom_jvp_call", "custom_vjp_call", "custom_vjp_call_jaxpr"})
+CUSTOM_CALLS = frozenset(
+    {"custom_jvp_call", "custom_vjp_call", "custom_vjp_call_jaxpr", "custom_linear_solve"}
+)
 """Those that also hold derivative rules, which are traced only when JAX differentiates them."""
 REGION_NAME = "loopgrad_region"
+TINY = 32  # entries
+FEW_EQUATIONS = 30
 
 
 @dataclass(frozen=True)
@@ -62,7 +67,7 @@ class LoopReport:
         ...     return jax.lax.while_loop(lambda x: x > 1, lambda x: x / 2, x)
         >>> (loop,) = loopgrad.jax.report(halve, 10.0)
         >>> loop.kind, loop.reason
-        ('while', 'loopgrad would run a while loop no faster')
+        ('while', 'it is a while loop over tiny arrays, which XLA runs as fast')
     """
 
     kind: str
@@ -110,24 +115,25 @@ def map_inside(equation: JaxprEqn, change: Callable[[JaxprEqn], JaxprEqn]) -> Ja
     """An equation with ``map_equations`` applied to the jaxprs among its parameters."""
     changed: dict[str, object] = {}
     for name, value in equation.params.items():
-        if name == "branches":
-            branches = tuple(map_equations(branch, change) for branch in value)
-            if any(new is not old for new, old in zip(branches, value)):
-                changed[name] = branches
+        if name in ("branches", "jaxprs"):  # the second is a named tuple, in which some may be None
+            jaxprs = [None if old is None else map_equations(old, change) for old in value]
+            if any(new is not old for new, old in zip(jaxprs, value)):
+                changed[name] = tuple(jaxprs) if name == "branches" else type(value)(*jaxprs)
         elif type(value) in (ClosedJaxpr, Jaxpr) and (jaxpr := map_equations(value, change)) is not value:
             changed[name] = jaxpr
     return equation.replace(params=equation.params | changed) if changed else equation
 
 
 def offload(jaxpr: ClosedJaxpr) -> tuple[ClosedJaxpr, list[LoopReport]]:
-    """Compile the scans that can be. Gives the jaxpr that calls them, and a report on each loop."""
+    """Compile the loops that can be. Gives the jaxpr that calls them, and a report on each loop."""
     reports: list[LoopReport] = []
 
-    def change(equation: JaxprEqn) -> JaxprEqn:
+    def change(equation: JaxprEqn, in_loop: bool = False) -> JaxprEqn:
         name = equation.primitive.name
+        change_inner = partial(change, in_loop=in_loop or is_loop(equation))
         if is_loop(equation):
             try:
-                call = _compile(equation)
+                call = _compile(equation, in_loop)
             except Unsupported as error:
                 reports.append(loop_report(equation, str(error)))
             except Exception as error:  # XLA can still run what we fail on
@@ -136,9 +142,9 @@ def offload(jaxpr: ClosedJaxpr) -> tuple[ClosedJaxpr, list[LoopReport]]:
                 reports.append(loop_report(equation, plan=str(call.executable)))
                 return _substituted(equation, call)
         if name == REGION_NAME:
-            inner = map_equations(equation.params["jaxpr"], change)
+            inner = map_equations(equation.params["jaxpr"], change_inner)
             return _substitute(equation, equation.invars, jaxpr_as_fun(inner))
-        return map_inside(equation, change) if name in CONTAINERS | CUSTOM_CALLS else equation
+        return map_inside(equation, change_inner) if name in CONTAINERS | CUSTOM_CALLS else equation
 
     return map_equations(jaxpr, change), reports
 
@@ -168,9 +174,28 @@ def jaxpr_of(equation: JaxprEqn) -> ClosedJaxpr:
     return ClosedJaxpr(Jaxpr([], operands, results, equations, debug_info=debug_info), [])
 
 
-def _compile(equation: JaxprEqn) -> NativeCall:
+def _refuse_slower_while_loops(equation: JaxprEqn, in_loop: bool) -> None:
+    """Raise ``Unsupported`` if the equation is, or holds, a while loop that XLA runs faster.
+
+    XLA makes one function of a loop over tiny arrays, as we do, and needs no call to enter it. And a loop
+    in each step of another usually takes few steps, which must then do enough to repay their calls.
+    """
+    for loop in all_equations([equation]):
+        if loop.primitive.name != "while":
+            continue
+        inside = list(all_equations([loop]))
+        subject = "it is" if loop is equation else "it holds"
+        if all(math.prod(type_of(y).shape) <= TINY for x in inside for y in x.outvars):
+            raise Unsupported(f"{subject} a while loop over tiny arrays, which XLA runs as fast")
+        if (in_loop or loop is not equation) and len(inside) < FEW_EQUATIONS:
+            raise Unsupported(f"{subject} an inner while loop of few operations, which XLA runs as fast")
+
+
+def _compile(equation: JaxprEqn, in_loop: bool) -> NativeCall:
+    """Compile a loop. ``in_loop`` says whether it lies in another, which stays in XLA."""
     if reason := obstacle(equation):
         raise Unsupported(reason)
+    _refuse_slower_while_loops(equation, in_loop)
     for aval in map(type_of, (*variables_of(equation), *equation.outvars)):
         if not is_key(aval.dtype) and not jax_has(aval.dtype):
             raise Unsupported(f"it takes or gives {aval.dtype}, but is compiled while JAX's x64 mode is off")
@@ -185,7 +210,7 @@ def _compile(equation: JaxprEqn) -> NativeCall:
 
 
 def _substituted(equation: JaxprEqn, call: NativeCall) -> JaxprEqn:
-    """The equation of the native call that replaces a scan. Keys go in and out as their raw words."""
+    """The equation of the native call that replaces a loop. Keys go in and out as their raw words."""
     avals = list(map(type_of, equation.outvars))
 
     def run(*args: jax.Array) -> list[jax.Array]:

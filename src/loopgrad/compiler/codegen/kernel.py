@@ -14,6 +14,8 @@ runs one task's rows through one span of steps::
             add the chunk's partial sums to their totals
         store the carries
 
+If the program stops, a chunk is a single step, and a block ends as soon as none of its rows is running.
+
 The parts are emitted by ``loop_nests.py``, ``tiles.py`` and ``calls.py``. ``scheduling/schedule.py`` defines
 the terms.
 """
@@ -154,10 +156,30 @@ def _emit_block(frame: Frame, first_row: Int, rows: Int, start: Register, stop: 
                 _emit_part(frame, nest, Position(t, first_row + running, 0, rows - running))
     for nest in schedule.load_states:
         _emit_part(frame, nest, Position(0, first_row, 0, rows))
-    for done in f.dynamic_loop(0, block.stop - start, chunk_steps):
-        _emit_chunk(block, done, (block.stop - start - done).at_most(chunk_steps))
+    if schedule.program.stops:
+        _emit_steps_while_running(block)
+    else:
+        for done in f.dynamic_loop(0, block.stop - start, chunk_steps):
+            _emit_chunk(block, done, (block.stop - start - done).at_most(chunk_steps))
     for nest in schedule.store_states:
         _emit_part(frame, nest, Position(0, first_row, 0, rows))
+
+
+def _emit_steps_while_running(block: _Block) -> None:
+    """Emit the steps of a program that stops, for as long as the flag of any row of the block is true."""
+    frame, f = block.frame, block.frame.f
+    flags = frame.schedule.lowered.load_states[0].target.base
+    # A row that has stopped never starts again, so it is enough to watch one row at a time.
+    watched, done = Variable(f.constant(0)), Variable(f.constant(0))
+    with f.forever() as break_if:
+        row, steps_done = watched.get(), done.get()
+        break_if(row.equals(block.rows) | steps_done.equals(block.stop - block.start))
+        flag = frame.address(flags, Position(0, block.first_row, 0, block.rows), row).load(Type(I8))
+        with f.when(flag.equals(0)):
+            watched.set(row + 1)
+        with f.when(flag > 0):
+            _emit_chunk(block, steps_done, f.constant(1))
+            done.set(steps_done + 1)
 
 
 def _emit_chunk(block: _Block, done: Register, size: Register) -> None:

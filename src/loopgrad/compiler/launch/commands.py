@@ -34,6 +34,7 @@ LINE_PAIR = (
 LEAST_TERMS = 4  # that a task adds to each entry of its own copy of a sum; with fewer, the copy is the cost
 LEAST_MATRICES = 4  # for each thread, for a stack of products to be shared out whole
 WIDTH_PREFERENCE = 3  # tasks that share a product's height would each pack all of its right factor
+LIKELY_STEPS_TO_STOP = 16  # a guess for a loop that stops, by which its threads are counted
 
 
 class Address(NamedTuple):
@@ -244,7 +245,8 @@ class CommandList:
         most = min(ceil_divide(rows, schedule.row_grain), step_cycles / self.tuning.step_cycles)
         if Convention.WHOLE_BLOCK in schedule.conventions:  # callbacks stay on the caller's thread
             most = 1
-        tasks = self._count_tasks(step_cycles * steps, most)
+        likely_steps = min(steps, LIKELY_STEPS_TO_STOP) if schedule.program.stops else steps
+        tasks = self._count_tasks(step_cycles * likely_steps, most)
 
         for state, initial in unit.initial_states.items():
             self._add_region(unit, [Write(state.squeezed(), [initial.squeezed()])])

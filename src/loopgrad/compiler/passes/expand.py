@@ -5,8 +5,8 @@
     z = cumsum(h)                              z = h + place(slice(h))       (see simplify.py)
 
 A scan whose step holds another scan becomes a ``REPEAT`` node, with kernels in its step. So does a loop that
-stops, whose kernels run a few steps in each pass. A scan or operation that cannot be compiled stays as it is,
-for NumPy to run. ``Executable`` hands the result to ``absorb.py``.
+stops, whose kernels run several steps in each pass. A scan or operation that cannot be compiled stays as it
+is, for NumPy to run. ``Executable`` hands the result to ``absorb.py``.
 """
 
 from collections.abc import Sequence
@@ -27,6 +27,8 @@ from loopgrad.graph.check import after_rewrite
 from loopgrad.graph.core import CONSTANT, Graph, Node, Op, ancestors, constant, make_node, placeholder
 from loopgrad.graph.loop import Loop, Port, Role, with_nodes
 from loopgrad.graph.trace import to_graph
+
+LONGEST_PASS = 1024  # steps, for a kernel that stops by itself
 
 
 def expand(graph: Graph) -> Graph:
@@ -149,6 +151,8 @@ class _Expander(Builder):
         size, inner = loop.steps_per_pass(steps), _Expander(in_loop=True)
         inputs = [placeholder(port.node.shape, port.node.dtype) for port in loop.inputs]
         if size > 1:
+            if _split_and_decompose(loop)[0].pieces[0].program.stops:  # it runs no idle steps
+                size = max(count for count in range(1, LONGEST_PASS + 1) if steps % count == 0)
             outputs = inner._as_kernels(loop, inputs, size)
         else:
             args = loop.named_operands(inputs)
@@ -212,8 +216,32 @@ def _split_and_decompose(loop: Loop) -> tuple[SplitLoop, Graph]:
             piece.bundle = bundle_size(piece.program, loop.rows.size if loop.rows else 1)
             if piece.bundle > 1:
                 piece.program = bundled(piece.program, piece.bundle)
+        if loop.stops is not None and len(cut.pieces) == 1:
+            _let_kernel_stop(cut.pieces[0], [port.name for port in loop.outputs].index(loop.stops))
         loop.memo[_split_and_decompose] = cut, decompose_for_compiler(cut.prelude)
     return loop.memo[_split_and_decompose]
+
+
+def _let_kernel_stop(piece: Piece, flag_result: int) -> None:
+    """Have the only piece of a loop that stops look at its own flag, if each row has a single one.
+
+    ``flag_result`` is the flag's place among the loop's results. It moves to the front of the states.
+    """
+    program, graph = piece.program, piece.program.graph
+    place = [output.result for output in piece.outputs].index(flag_result)
+    if graph.outputs[place].shape or any(scope is not Scope.STATE for scope in program.outputs):
+        return
+    # The states are the first inputs, so the flag has the same place on both sides.
+    input_order = moved_to_front((place,), len(graph.inputs))
+    output_order = moved_to_front((place,), len(graph.outputs))
+    graph = Graph([graph.inputs[i] for i in input_order], [graph.outputs[i] for i in output_order])
+    if program.one_row:  # the flag is then true in any step that runs
+        builder = _Expander()
+        outputs = builder.inline(graph, [builder.make_constant(np.array(True)), *graph.inputs[1:]])
+        graph = Graph(graph.inputs, outputs)
+    piece.inputs = [piece.inputs[i] for i in input_order]
+    piece.outputs = [piece.outputs[i] for i in output_order]
+    piece.program = replace(program, graph=graph, stops=True)
 
 
 def _decompose_piece(piece: Piece, prelude: Graph) -> None:

@@ -54,6 +54,9 @@ class StepProgram:
     """Whether the loop has no batch axis, so that its operands lack B."""
     zero_padded: tuple[int, ...]
     """The stacked outputs that must be 0 past a row's length. Nothing reads the padding of the others."""
+    stops: bool = False
+    """Whether the first state is a flag, and a row's steps do nothing once that is false. The kernel then
+    leaves a block of rows as soon as all their flags are."""
 
     @property
     def sorts_rows(self) -> bool:

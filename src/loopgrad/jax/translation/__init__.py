@@ -10,7 +10,8 @@ it. Each primitive that we know has a rule, written in NumPy calls:
 - ``linalg``: factorizations and solves;
 - ``signals``: Fourier transforms and convolutions;
 - ``keys``: random bits;
-- ``control``: calls, conditionals and loops, with ``totals`` for a scan's accumulating carries.
+- ``control``: calls, conditionals and loops, with ``totals`` for a scan's accumulating carries;
+- ``profit``: which of the loops that can be translated XLA would run faster.
 
 No rule makes a graph that can raise an error when it runs, since no JAX program does.
 """

@@ -19,11 +19,11 @@ from loopgrad.autodiff.step_tracing import remembered
 from loopgrad.graph.core import Graph, Value, placeholder
 from loopgrad.graph.numpy_api.operands import cast
 from loopgrad.graph.trace import innermost_trace, to_graph
-from loopgrad.graph.numpy_api.operands import cast
 from loopgrad.graph.tracer import Tracer
 from loopgrad.jax.translation.arithmetic import select
+from loopgrad.jax.translation.profit import refuse_if_slower
 from loopgrad.jax.translation.rules import Unsupported, rule, stored_dtype, translate, type_of
-from loopgrad.jax.translation.totals import refuse_if_slower, run_as_loop
+from loopgrad.jax.translation.totals import run_as_loop
 
 MOST_WASTED = 20_000  # entries that the branches of a conditional may compute, since all of them run
 

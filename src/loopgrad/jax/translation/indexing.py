@@ -18,7 +18,6 @@ from loopgrad.graph.numpy_api.sorting import ORDER
 from loopgrad.jax.translation.layout import integers
 from loopgrad.jax.translation.rules import Unsupported, rule
 
-MOST_COPIED = 1024  # entries of an array that an update of a small part may copy; XLA writes in place
 _CLAMPED_WHEN_READ = (GatherScatterMode.CLIP, GatherScatterMode.PROMISE_IN_BOUNDS)
 _DROPPED_WHEN_WRITTEN = (GatherScatterMode.FILL_OR_DROP, GatherScatterMode.PROMISE_IN_BOUNDS)
 
@@ -95,7 +94,6 @@ class _Windows:
 
     def write(self, x: Value, rows: Value, drop: bool) -> Value:
         """``x`` with its windows replaced by ``rows``, which are shaped as ``read`` gives them."""
-        refuse_large_copy(self.table_shape, rows.shape, self.batch)
         table, ids, batch_shape = self.to_table(x), self.ids, self.table_shape[: self.batch]
         leading = (slice(None),) * self.batch
         if drop:  # windows that are out of range go into a spare row
@@ -105,13 +103,6 @@ class _Windows:
         ids = np.reshape(ids, batch_shape + count)
         table = ops.UPDATE(table, ids, np.reshape(rows, ids.shape + self.row_shape), batch=self.batch)
         return self.from_table(table[(*leading, slice(self.row_count))])
-
-
-def refuse_large_copy(table: Shape, rows: Shape, batch: int) -> None:
-    """Raise ``Unsupported`` if writing these rows would copy a large table, which XLA changes in place."""
-    size = math.prod(table[batch:])
-    if size > max(MOST_COPIED, 4 * math.prod(rows[batch:])):
-        raise Unsupported(f"it updates a part of an array of {size:,} entries, which XLA does in place")
 
 
 def _is_zero(x: Value) -> bool:

@@ -59,11 +59,13 @@ def _triangular_solve(
         a = np.where(np.eye(a.shape[-1], dtype=bool), 1, a)
     if not left_side:
         b = _transposed(b)
-    if lower:  # an upper triangle, with its rows and columns reversed
-        x = _solve_upper(a[..., ::-1, ::-1], b[..., ::-1, :])[..., ::-1, :]
-    else:
-        x = _solve_upper(a, b)
+    x = _solve_lower(a, b) if lower else _solve_upper(a, b)
     return x if left_side else _transposed(x)
+
+
+def _solve_lower(a: Value, b: Value) -> Value:
+    """A lower triangle is an upper one with its rows and columns reversed."""
+    return _solve_upper(a[..., ::-1, ::-1], b[..., ::-1, :])[..., ::-1, :]
 
 
 def _solve_upper(a: Value, b: Value) -> Value:

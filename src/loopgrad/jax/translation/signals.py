@@ -1,7 +1,7 @@
 """Rules for Fourier transforms and convolutions."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from jax import lax
@@ -12,7 +12,12 @@ from loopgrad.jax.translation.rules import Unsupported, rule
 
 MOST_TAPS = 64  # slices of the input that a convolution may stack
 
-_TRANSFORMS = {"FFT": np.fft.fftn, "IFFT": np.fft.ifftn, "RFFT": np.fft.rfftn, "IRFFT": np.fft.irfftn}
+_TRANSFORMS: dict[str, Callable[..., Value]] = {
+    "FFT": np.fft.fftn,
+    "IFFT": np.fft.ifftn,
+    "RFFT": np.fft.rfftn,
+    "IRFFT": np.fft.irfftn,
+}
 
 
 @rule("fft", takes_complex=True)
@@ -59,7 +64,7 @@ def _convolve(
     axes = zip(x.shape[1:-1], kernel_sizes, window_strides, rhs_dilation)
     sizes = [int((size - (width - 1) * gap - 1) // stride + 1) for size, width, stride, gap in axes]
     # Entry k of window p is x[p * stride + k * gap]. The two play the same part, so the slices may be taken
-    # for whichever has fewer positions. That is the result, in the convolution that gives a kernel's gradient.
+    # for whichever has fewer positions. That is the result, where it is the gradient of a kernel.
     positions, groups = "ABCDEFGH"[: len(sizes)], feature_group_count * batch_group_count
     by_kernel = math.prod(kernel_sizes) <= math.prod(sizes)
     if by_kernel:

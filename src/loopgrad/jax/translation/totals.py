@@ -8,7 +8,6 @@ steps become one. Whatever only rearranges such a product moves out of the loop,
                                                            epilogue:  g_w = g_w + transpose(total)
 """
 
-import math
 from collections import Counter
 from collections.abc import Sequence
 from functools import partial, reduce
@@ -17,12 +16,10 @@ from loopgrad.autodiff.scan_args import DEFAULT_MEMORY
 from loopgrad.autodiff.scan_op import SCAN
 from loopgrad.autodiff.step_tracing import remembered
 from loopgrad.graph import ops
-from loopgrad.graph.core import Graph, Node, Value, ancestors, axis_labels, make_node
+from loopgrad.graph.core import Graph, Node, Value, ancestors, make_node
 from loopgrad.graph.loop import Loop
-from loopgrad.jax.translation.indexing import refuse_large_copy
-from loopgrad.jax.translation.rules import Unsupported
+from loopgrad.jax.translation.profit import refuse_if_slower
 
-LARGE_PRODUCT = 1 << 18
 _SUMS = (ops.EINSUM, ops.SUM, ops.SCATTER)
 _REARRANGING = (ops.ADD, ops.SLICE, ops.TRANSPOSE, ops.RESHAPE, ops.BROADCAST, ops.PLACE, ops.CONCATENATE)
 
@@ -65,26 +62,6 @@ def run_as_loop(
     for i, own in terms.items():
         by_position[i] = reduce(ops.ADD, [total_of[term] for term in own], init[i])
     return [*[by_position[i] for i in range(len(init))], *ys]
-
-
-def refuse_if_slower(loop: Loop) -> None:
-    """Raise ``Unsupported`` for a step that XLA runs faster. As totals, the same operations are fast."""
-    totals, varying = {port.node for port in loop.totals}, loop.varying_in(loop.step)
-    for node in loop.step.nodes:
-        if node in totals:
-            continue
-        if node.op is ops.SCATTER:
-            refuse_large_copy(node.shape, node.args[0].shape, node.params["batch"])
-        if node.op is ops.EINSUM and varying.issuperset(node.args) and _is_large_product(node):
-            raise Unsupported("each step multiplies large matrices of its own, which XLA does faster")
-
-
-def _is_large_product(node: Node) -> bool:
-    """Whether each matrix product in a stack of them takes ``LARGE_PRODUCT`` multiplications or more."""
-    (left, right), out = axis_labels(node)
-    size_of = dict(zip([*left, *right], node.args[0].shape + node.args[1].shape))
-    stack = set(left) & set(right) & set(out)
-    return math.prod(size for label, size in size_of.items() if label not in stack) >= LARGE_PRODUCT
 
 
 def _rearranged_sums(nodes: Sequence[Node]) -> set[Node]:
