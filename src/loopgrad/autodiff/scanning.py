@@ -32,7 +32,7 @@ from loopgrad.autodiff.scan_args import (
     make_request,
 )
 from loopgrad.autodiff.scan_op import SCAN, warn_not_compiled
-from loopgrad.autodiff.step_tracing import TracedStep, trace_step
+from loopgrad.autodiff.step_tracing import MOST_UNROLLED, TracedStep, trace_step
 from loopgrad.autodiff.stepwise import uncompiled
 from loopgrad.graph.core import Shape, Value, placeholder
 from loopgrad.graph.loop import Loop
@@ -41,8 +41,6 @@ from loopgrad.graph.source import NeedsValues
 from loopgrad.graph.trace import Trace, innermost_trace, to_graph
 from loopgrad.graph.tracer import Tracer, is_explaining
 from loopgrad.pytree import PyTree
-
-MOST_UNROLLED = 500  # operations that a scan inside a step may add to it; at 1,000 a loop is faster
 
 Runner = Callable[[Request], ScanResult]
 _runner: ContextVar[Runner | None] = ContextVar("runner", default=None)

@@ -25,6 +25,7 @@ from loopgrad.graph.source import NeedsValues, tracing_error, user_line, warn
 from loopgrad.graph.trace import Trace, same_values
 from loopgrad.graph.tracer import is_array, watch
 
+MOST_UNROLLED = 500  # operations that a scan inside a step may add to it; at 1,000 a loop is faster
 MOST_LOOPS = 256
 _loops: OrderedDict[Hashable, Loop] = OrderedDict()
 

@@ -19,7 +19,8 @@ from loopgrad import pytree
 from loopgrad.autodiff.batching import Batching, moved
 from loopgrad.autodiff.forward import Forward
 from loopgrad.autodiff.hoisting import has_custom_rule
-from loopgrad.autodiff.tape import Cotangents, Tape, backward_pass
+from loopgrad.autodiff.rolling.taping import RollingTape
+from loopgrad.autodiff.tape import Cotangents, backward_pass
 from loopgrad.graph import ops
 from loopgrad.graph.core import Graph, Node, Value, constant
 from loopgrad.graph.numpy_api.operands import cast, inexact, is_weak, operand
@@ -97,7 +98,7 @@ class _Recording:
         self._is_one_argument = not isinstance(argnums, Sequence)
         self._structures: list[pytree.Structure] = []
         self._is_0d: list[bool] = []
-        with Tape() as self.tape:
+        with RollingTape() as self.tape:
             for i in positions:
                 leaves, structure = flatten_weights(args[i])
                 traced = []
@@ -112,6 +113,7 @@ class _Recording:
             for leaf in pytree.leaves(self.result):
                 if type(leaf) is Tracer and not leaf.interpreter.open:
                     leaf.interpreter.refuse()
+            self.result = self.tape.rolled(self.result)
 
     def untraced(self, tree: PyTree) -> PyTree:
         """Part of the result, with this tape's traced values replaced by their values."""

@@ -6,6 +6,7 @@ A ``Trace`` hands the function ``Tracer``s in place of arrays, and records each 
 
 import sys
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from types import FrameType
 from typing import Any, NamedTuple, Protocol, Self
 
@@ -17,6 +18,8 @@ from loopgrad.graph.source import NeedsValues, catches_errors, is_ours, tracing_
 from loopgrad.graph.tracer import Interpreter, Tracer, concrete
 
 MOST_OPERATIONS = 20_000
+MOST_TRACED = 500_000
+"""The most nodes in the trace of a whole function. Each takes some 30 microseconds and 1 kB."""
 MOST_COMPARED = 1024  # entries of a constant that is merged with equal ones
 _FACTORIZATIONS = frozenset(
     f"linalg.{name}" for name in ("cholesky", "solve", "solve_triangular", "inv", "eigh", "svd")
@@ -26,6 +29,9 @@ _MAY_RAISE = _FACTORIZATIONS | {"check", "check_index", "scan"}
 _MAY_SIGNAL = frozenset({"divide", "log", "log1p", "sqrt", "exp", "power"})
 """The operations that users guard with ``np.errstate(...="raise")``."""
 _NEED_A_LOOK = _MAY_RAISE | _MAY_SIGNAL
+_entered: ContextVar["Trace | None"] = ContextVar("entered", default=None)
+current_trace = _entered.get
+"""Gives the innermost trace whose function is running, or None."""
 
 
 class Shaped(Protocol):
@@ -93,10 +99,13 @@ class Trace(Interpreter):
 
     def __enter__(self) -> Self:
         self._entered_from = sys._getframe(1)
+        self._outer_trace = _entered.get()
+        _entered.set(self)
         return super().__enter__()
 
     def __exit__(self, *error: object) -> None:
-        self._entered_from = None
+        _entered.set(self._outer_trace)
+        self._entered_from = self._outer_trace = None
         super().__exit__(*error)
 
     def input(self, shape: Shape, dtype: np.dtype, weak: bool = False) -> Tracer:
@@ -141,10 +150,8 @@ class Trace(Interpreter):
         """Record ``op(*args, **params)``, and give its result, or its list of results."""
         if not self.open:
             self.refuse()
-        if len(self.nodes) >= MOST_OPERATIONS and not (self.fixed or self.keeps_loops):
-            raise tracing_error(
-                f"a step may have at most {MOST_OPERATIONS:,} operations; work on whole arrays"
-            )
+        if len(self.nodes) >= MOST_OPERATIONS:
+            self._check_length()
         if op.stage is not None:
             args, params = op.stage(args, params)
         nodes = tuple([x.node if type(x) is Tracer and x.interpreter is self else self.node(x) for x in args])
@@ -159,6 +166,19 @@ class Trace(Interpreter):
         if op.name in _NEED_A_LOOK:
             self._note_errors(op, [result.node for result in results])
         return results
+
+    def _check_length(self) -> None:
+        """Refuse a trace that is longer than its limit."""
+        if not (self.fixed or self.keeps_loops):
+            raise tracing_error(
+                f"a step may have at most {MOST_OPERATIONS:,} operations; work on whole arrays, or write a "
+                "loop in it with lg.scan"
+            )
+        if self.keeps_loops and len(self.nodes) >= MOST_TRACED:
+            raise tracing_error(
+                f"a traced function may have at most {MOST_TRACED:,} operations, and a Python loop adds some "
+                "with every iteration; write the loop with lg.scan, which traces its step only once"
+            )
 
     def _record(self, node: Node) -> Tracer:
         self.nodes.append(node)

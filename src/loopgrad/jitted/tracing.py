@@ -13,10 +13,11 @@ from typing import Self
 import numpy as np
 
 from loopgrad import outside
+from loopgrad.autodiff.rolling import roll
 from loopgrad.graph import ops
-from loopgrad.graph.core import CONSTANT, Graph, Node, Value, ancestors, make_node, placeholder
+from loopgrad.graph.core import CONSTANT, INPUT, Graph, Node, Value, ancestors, make_node, placeholder
 from loopgrad.graph.numpy_api.operands import is_weak, operand
-from loopgrad.graph.source import TracingError, call_user, tracing_error
+from loopgrad.graph.source import TracingError, call_user, tracing_error, warn
 from loopgrad.graph.trace import same_values
 from loopgrad.graph.tracer import Tracer
 from loopgrad.jitted.signature import STATIC, Tree
@@ -26,6 +27,7 @@ from loopgrad.outside.snapshots import is_atom
 from loopgrad.outside.trust import is_trusted
 from loopgrad.pytree import PyTree
 
+SLOW_TO_COMPILE = 20_000  # operations outside scans, which take some ten seconds
 _RUN_TIME = (
     "Under jit, arrays and numbers among the arguments are run-time values: choose between values with "
     "np.where, and list an argument that is a size or a switch in static_argnums."
@@ -118,10 +120,30 @@ def _trace_once(f: Callable[..., PyTree], call: Tree, watch: outside.Watch | Non
         results = [whole.node(x) for x in result.leaves() if type(x) is Tracer]
         new_states = [whole.node(x) for state in states for x in state.outputs]
     checks = [node for check in whole.unused_checks(results + new_states) for node in check.results]
-    outputs = results + checks + new_states
+    inputs += [node for state in states for node in state.inputs]
+    outputs = _with_loops_rolled(whole, inputs, results + checks + new_states)
     constants = pack_constants(whole.captured, outputs)
-    graph = Graph([*constants, *inputs, *[node for state in states for node in state.inputs]], outputs)
+    graph = Graph([*constants, *inputs], outputs)
     return Traced(graph, list(constants.values()), result, states)
+
+
+def _with_loops_rolled(whole: WholeTrace, inputs: list[Node], outputs: list[Node]) -> list[Node]:
+    """The trace's outputs with its Python loops as scans. New constants are added to ``whole.captured``.
+
+    Rolling must compare the values that the function closes over, so for a while they are constant nodes.
+    """
+    for node, value in whole.captured.items():
+        node.op, node.value = CONSTANT, value
+    graph = roll(Graph(inputs, outputs), whole.nodes).graph
+    whole.captured.update({node: node.value for node in graph.nodes if node.op is CONSTANT})
+    for node in whole.captured:
+        node.op, node.value = INPUT, None
+    if len(graph.nodes) > SLOW_TO_COMPILE:
+        warn(
+            f"this function has over {SLOW_TO_COMPILE:,} operations that do not repeat in the same way, so "
+            "it is slow to compile; if they come from a Python loop, write it with lg.scan"
+        )
+    return graph.outputs
 
 
 def _check_result(result: Tree, watch: outside.Watch) -> None:

@@ -1,0 +1,15 @@
+"""Rolls the trace of a Python loop into a scan, whichever front end recorded it.
+
+- ``sweep`` has ``roll``, which runs the other stages.
+- ``buffers`` turns writes such as ``h[t] = ...`` into lists of rows.
+- ``indexed`` lists the operations in running order, and ``repeats`` finds the stretches of them that repeat.
+- ``matching`` makes one step of such a stretch, or says where its iterations differ.
+- ``assembling`` makes a scan of the step, and ``stacking`` makes its ``xs`` and joins its ``ys``.
+- ``building`` makes the nodes.
+- ``taping`` rolls what ``grad`` has recorded under ``jit``, before the backward pass.
+"""
+
+from loopgrad.autodiff.rolling.sweep import Rolled, roll
+from loopgrad.graph.trace import MOST_TRACED
+
+__all__ = ["MOST_TRACED", "Rolled", "roll"]

@@ -1,0 +1,229 @@
+"""``roll``, which copies a graph from its start to its end and puts a scan in the place of each repeat.
+
+Inner loops are rolled first, and a further sweep then finds the loops round them. An inner loop that is short
+stays unrolled in the step of the outer one, as a short ``scan`` in a step does.
+"""
+
+from collections.abc import Container, Hashable, Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from loopgrad.autodiff.rolling.assembling import assemble
+from loopgrad.autodiff.rolling.buffers import without_buffers
+from loopgrad.autodiff.rolling.building import Builder
+from loopgrad.autodiff.rolling.indexed import Indexed, in_running_order
+from loopgrad.autodiff.rolling.matching import Mismatch, Step
+from loopgrad.autodiff.rolling.repeats import Repeat, find_repeats, numbered, without_overlap
+from loopgrad.autodiff.rolling.stacking import joined
+from loopgrad.autodiff.step_tracing import MOST_UNROLLED
+from loopgrad.graph import ops
+from loopgrad.graph.check import after_rewrite
+from loopgrad.graph.core import CONSTANT, Graph, Node
+from loopgrad.graph.loop import Loop
+
+LEAST_STEPS = 8
+_MOST_SWEEPS = 4  # and so the deepest nest of loops
+_MOST_ATTEMPTS = 10  # on any one iteration, which keeps the time linear
+_MANY_PARTS = 32  # of a concatenation, from which it is worth joining at once even where no loop is rolled
+
+
+class RolledLoop(NamedTuple):
+    """A scan that was made from a Python loop."""
+
+    loop: Loop
+    steps: int
+
+
+class Rolled(NamedTuple):
+    """A graph with its repeats rolled, and the outermost of the new scans."""
+
+    graph: Graph
+    loops: list[RolledLoop]
+
+
+def roll(graph: Graph, order: Sequence[Node] | None = None, least_steps: int = LEAST_STEPS) -> Rolled:
+    """Turn the stretches of a graph that repeat, as a Python loop leaves them, into scans.
+
+    Args:
+        graph: The graph, which is not changed. An operation that must run for the error that it may raise has
+            to be among its outputs.
+        order: Its nodes in the order in which they were recorded, with those that it does not use. Without
+            this, fewer loops may be found.
+        least_steps: The fewest iterations that are made a scan, from 2 up.
+
+    Returns:
+        A graph with the same input nodes and equal outputs, which is ``graph`` itself if nothing repeats.
+    """
+    nodes = _computable(graph, order or ())
+    if len(nodes) < least_steps:
+        return Rolled(graph, [])
+    builder = Builder()
+    outputs = without_buffers(builder, nodes, graph.outputs)
+    loops: list[Node] = []
+    has_changed = False
+    for _ in range(_MOST_SWEEPS):
+        sweep = _Sweep(Indexed(builder.order, outputs), Builder(), least_steps)
+        if not sweep.run():
+            break
+        has_changed = True
+        builder, outputs = sweep.builder, [sweep.new[y] for y in outputs]
+        loops += sweep.loops
+    if not has_changed:
+        return Rolled(graph, [])
+    rolled = after_rewrite(Graph(graph.inputs, outputs))
+    made = {id(scan.params) for scan in loops}  # the copies of a node share its parameters
+    scans = [node.params for node in rolled.nodes if id(node.params) in made]
+    return Rolled(rolled, [RolledLoop(params["loop"], params["steps"]) for params in scans])
+
+
+def _computable(graph: Graph, order: Sequence[Node]) -> list[Node]:
+    """The nodes in running order, without any that read an input which the graph lacks."""
+    if any(x.args for x in graph.inputs):
+        raise ValueError("a graph that is cut out of a larger one cannot be rolled; copy it first")
+    known, nodes = set(graph.inputs), []
+    for node in in_running_order([*order, *graph.outputs]):
+        if known.issuperset(node.args) if node.args else node.op is CONSTANT:
+            known.add(node)
+            nodes.append(node)
+    return nodes
+
+
+class _Sweep:
+    """One pass over a graph.
+
+    Attributes:
+        new: The copy of each node. Unused work on values that a loop does not keep has none.
+        loops: The scans that it has made.
+    """
+
+    def __init__(self, trace: Indexed, builder: Builder, least_steps: int) -> None:
+        self.trace, self.builder, self.least_steps = trace, builder, least_steps
+        self.new = {node: node for node in trace.nodes if not node.args}
+        self.loops: list[Node] = []
+        self._done = 0  # how many of the nodes have been copied
+        self._has_joined = False
+
+    def run(self) -> bool:
+        """Copy the graph, unless there is nothing to gain. Says whether the copy is better."""
+        trace = self.trace
+        self._roll_between(0, len(trace.operations), len(trace.operations), 0)
+        if self.loops or any(len(node.args) >= _MANY_PARTS for node in trace.operations):
+            self._copy_until(len(trace.operations))
+        return bool(self.loops) or self._has_joined
+
+    def _roll_between(self, start: int, stop: int, most_period: int, attempts: int) -> None:
+        """Roll the repeats among the operations from ``start`` to ``stop``."""
+        if not most_period or stop - start < self.least_steps or attempts >= _MOST_ATTEMPTS:
+            return
+        repeats = find_repeats(self.trace.tokens[start:stop], self.least_steps)
+        repeats = [repeat for repeat in repeats if repeat.period <= most_period]
+        repeats.sort(key=lambda x: (0, x.period) if x.length > MOST_UNROLLED else (1, -x.length))
+        for first, last, period in without_overlap(repeats, stop - start, self.least_steps):
+            self._roll(self._aligned(Repeat(start + first, start + last, period)), attempts)
+
+    def _roll(self, repeat: Repeat, attempts: int) -> None:
+        """Roll whole periods into one scan, or else as much of them as can be."""
+        start, stop, period = repeat
+        if attempts >= _MOST_ATTEMPTS or not self.trace.is_live[start:stop].any():
+            return
+        if repeat.steps >= self.least_steps:
+            self._copy_until(start)
+            made = len(self.builder.order)
+            try:
+                step = Step(self.trace, repeat, self.builder, self.new)
+            except Mismatch as mismatch:
+                del self.builder.order[made:]
+                if parts := self._alike_parts(repeat, mismatch.kinds):
+                    for part in parts:
+                        self._roll(part, attempts + 1)
+                    return
+            else:
+                if (rolled := assemble(step, self.least_steps)) is not None:
+                    self.loops.append(rolled)
+                    self._copy_until(stop, {node for place in step.values for node in step.family(place)})
+                    return
+                del self.builder.order[made:]
+        self._roll_between(start, stop, period // self.least_steps, attempts + 1)
+
+    def _alike_parts(self, repeat: Repeat, kinds: Sequence[Hashable]) -> list[Repeat]:
+        """What to try next where iterations are of several kinds: a longer period, or shorter stretches."""
+        start, _, period = repeat
+        numbers = numbered(kinds)
+        changes = (np.flatnonzero(np.diff(numbers)) + 1).tolist()
+        if not changes:
+            return []
+        for cycle in find_repeats(numbers, 2):
+            longer = cycle.period * period
+            steps = repeat.length // longer
+            is_short = longer <= MOST_UNROLLED or len(changes) * self.least_steps > len(kinds)
+            if cycle.period > 1 and 2 * cycle.length > len(kinds) and steps >= self.least_steps and is_short:
+                return [Repeat(start, start + steps * longer, longer)]
+        # A single odd iteration may only take its state from elsewhere, and can then begin the next stretch.
+        cuts = [0]
+        for t in changes:
+            if t != cuts[-1] + 1 or len(changes) == 1:
+                cuts.append(t)
+        edges = [start + t * period for t in [*cuts, repeat.steps]]
+        return [Repeat(first, last, period) for first, last in pairwise(edges)]
+
+    def _aligned(self, repeat: Repeat) -> Repeat:
+        """The whole periods of a repeat, cut where the fewest values pass from one iteration to the next.
+
+        The code before and after a loop may look like a part of its body, so a repeat can begin anywhere.
+        """
+        start, stop, period = repeat
+        operations, position = self.trace.operations, self.trace.position
+        spare = repeat.length % period
+        if not spare:
+            return repeat
+        # The cost of each cut, as the steps of a running sum: every value that is read across it counts.
+        middle = start + (repeat.steps - 1) // 2 * period
+        last_read: dict[int, int] = {}
+        for i in range(middle, min(middle + 2 * period, stop)):
+            last_read.update((position[arg], i) for arg in operations[i].args if position[arg] >= start)
+        changes = np.zeros(period + 2)
+        for made, read in last_read.items():
+            for shift in (0, period):
+                if middle <= made < middle + period:
+                    changes[np.clip(made + 1 - middle - shift, 0, period + 1)] += 1
+                    changes[np.clip(read + 1 - middle - shift, 0, period + 1)] -= 1
+        costs = np.cumsum(changes)[: spare + 1]
+        if repeat.steps >= 3:  # what reads other weights than the iterations do is no part of them
+            for i in range(spare):
+                if self._reads_other_weights(start + i, period):
+                    costs[: i + 1] += period
+                if self._reads_other_weights(stop - 1 - i, -period):
+                    costs[spare - i :] += period
+        start += spare - int(np.argmin(costs[::-1]))
+        return Repeat(start, start + repeat.steps * period, period)
+
+    def _reads_other_weights(self, position: int, stride: int) -> bool:
+        """Whether an operation lacks an operand that is the same in those one and two strides away."""
+        own, second, third = (self.trace.operations[position + i * stride].args for i in range(3))
+        return any(b is c and a is not b for a, b, c in zip(own, second, third))
+
+    def _copy_until(self, position: int, replaced: Container[Node] = ()) -> None:
+        """Copy the nodes up to the operation at ``position``, except those that a loop has ``replaced``."""
+        new, live, stop = self.new, self.trace.live, self.trace.place(position)
+        for node in self.trace.nodes[self._done : stop]:
+            if node in new or node in replaced:
+                continue
+            try:
+                args = tuple([new[arg] for arg in node.args])
+            except KeyError:
+                continue
+            if node.op is ops.CONCATENATE and len(args) >= self.least_steps and node in live:
+                new[node] = self._joined(node, args)
+            else:
+                new[node] = self.builder.copy(node, args)
+        self._done = max(self._done, stop)
+
+    def _joined(self, node: Node, parts: tuple[Node, ...]) -> Node:
+        """A concatenation, with the parts that are slices of one array taken at once."""
+        made = len(self.builder.order)
+        whole = joined(self.builder, parts, node.params["axis"])
+        left = sum(len(x.args) for x in self.builder.order[made:])
+        self._has_joined |= len(parts) - left >= _MANY_PARTS // 2
+        return whole
