@@ -8,7 +8,7 @@ into a ``_Staged``. Back ends see only the function's own graph.
 
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TypeVar
@@ -150,6 +150,12 @@ class _Call:
         )
         self._positions = [i for i, leaf in enumerate(self._leaves) if isinstance(leaf, Tracer | np.ndarray)]
         self.operands = [self._leaves[i] for i in self._positions]
+
+    @property
+    def signature(self) -> Hashable:
+        """A key that is equal for calls of one function which differ in their operands alone."""
+        fixed = [x for i, x in enumerate(self._leaves) if i not in self._positions] + self._settings
+        return self.function, self._structure, *[x if isinstance(x, Hashable) else id(x) for x in fixed]
 
     def _run(self, f: Callable[..., PyTree], operands: Sequence[Value]) -> PyTree:
         """Call ``f`` on the user's arguments, with copies of ``operands``, which it is free to change."""

@@ -56,12 +56,14 @@ class PlainStep(NamedTuple):
 class Scanned:
     """One call of ``scan``, and what it became: one ``node``, or the ``plain`` steps of a Python loop.
 
-    It has neither where a transformation has made several loops of it.
+    It has neither where a transformation has made several loops of it. A scan that ``show`` has made of the
+    user's own Python loop has a ``title``.
     """
 
     request: Request
     node: Node | None = None
     plain: list[PlainStep] = field(default_factory=list)
+    title: str = ""
 
 
 class Recorder(Tape):

@@ -11,6 +11,7 @@ import bisect
 import copy
 import dis
 import functools
+import itertools
 import linecache
 import os
 import re
@@ -32,8 +33,10 @@ from loopgrad.graph.tracer import Tracer, watch
 from loopgrad.nn import cells
 from loopgrad.nn.layer import Layer
 from loopgrad.pytree import PyTree
+from loopgrad.show.loops.places import Place, Places
 
 MOST_LEAVES = 500  # in a pytree whose leaves are still named
+_LAST_ENTRIES = 8  # of a longer list or dict, which are enough to name what a loop put into it
 _LIBRARIES = tuple(os.path.dirname(str(module.__file__)) + os.sep for module in (functions, np, optree))
 _CONTAINERS = (dict, list, tuple, Layer)
 _PLAIN = (np.ndarray, np.generic, float, int)
@@ -65,6 +68,8 @@ class Line:
     """How many nodes were recorded before this one."""
     call: Call | None = field(default=None, compare=False)
     """The call of a loopgrad function that the node is part of, if any."""
+    place: Place = field(default=Place(), compare=False)
+    """The instructions and the iterations of Python loops that were running."""
 
     @property
     def text(self) -> str:
@@ -126,6 +131,8 @@ class Names:
     def __init__(self) -> None:
         self.bindings: list[Binding] = []
         """Every name that any node has had, in order."""
+        self.variables: dict[Node, str] = {}
+        """The first variable to hold each node, which is its name only if no outer function has one."""
         self.operands: dict[Node, list[Operand]] = {}
         """The plain values in the expression that made a node."""
         self.plain: dict[str, object] = {}
@@ -135,6 +142,7 @@ class Names:
         self._ranks: dict[Node, _Rank] = {}
         self._count = 0  # of the nodes recorded so far
         self._visits: dict[FrameType, _Visit] = {}
+        self._places = Places()
         self._named: dict[CodeType, set[str]] = {}
         self._call: tuple[FrameType, Call] | None = None
         self._base: FrameType | None = None
@@ -156,7 +164,7 @@ class Names:
                     self.pytrees = {
                         name: x for name, x in frame.f_locals.items() if isinstance(x, _CONTAINERS)
                     }
-            self._visits, self._call, self._base = {}, None, None
+            self._visits, self._call, self._base, self._places = {}, None, None, Places()
 
     def stand_in(self, line: tuple[str, int], variables: Mapping[str, object]) -> None:
         """For a typed formula, which has no frames: set the next line and the variables it reads.
@@ -192,8 +200,8 @@ class Names:
         if library_call is not None:
             call = self._call_in(library_call)
             call.nodes.append(node)
-        place = (innermost.f_code.co_filename, innermost.f_lineno) if innermost else self._stand_in_line
-        node.line = Line(*place, self._count, call)
+        line = (innermost.f_code.co_filename, innermost.f_lineno) if innermost else self._stand_in_line
+        node.line = Line(*line, self._count, call, self._places.now(stack[::-1]))
         self._count += 1
         if stack and (node.op is SLICE or any(self._is_plain(arg) for arg in node.args)):
             self._note_operands(node, stack[0], depth=len(stack) - 1)
@@ -249,7 +257,7 @@ class Names:
         for name in reads.direct + reads.nested:
             value = frame.f_locals.get(name, frame.f_globals.get(name))
             # A single number from a subexpression is too often equal to an operand by chance.
-            if _is_numbers(value) and (name in reads.direct or np.size(value) > 1):
+            if is_numbers(value) and (name in reads.direct or np.size(value) > 1):
                 variables.append((name, value))
         if not variables:
             return
@@ -272,8 +280,8 @@ class Names:
             visit.last_held[name] = held
             if type(value) is Tracer:
                 self._bind(name, value, visit, is_path=False)
-            elif isinstance(value, _CONTAINERS) and (isinstance(value, Layer) or len(value) <= MOST_LEAVES):
-                for path, leaf in _traced_paths(name, value):
+            elif isinstance(value, _CONTAINERS):
+                for path, leaf in _traced_paths(name, _shortened(value)):
                     self._bind(path, leaf, visit, is_path=True)
 
     def _bind(self, name: str, value: object, visit: _Visit, is_path: bool) -> None:
@@ -286,6 +294,8 @@ class Names:
             if is_own or name in visit.named:
                 self.bindings.append(Binding(name, visit.depth, node))
                 visit.named.add(name)
+            if is_own and not is_path:
+                self.variables.setdefault(node, name)
             if is_own and (node not in self._ranks or rank < self._ranks[node]):
                 self._ranks[node], node.name = rank, name
 
@@ -297,6 +307,14 @@ def _snapshot(x: object) -> object:
     finished.
     """
     return Tracer(x.interpreter, x.node) if type(x) is Tracer else copy.copy(x)
+
+
+def _shortened(container: PyTree) -> PyTree:
+    """A container as it is, or if it is too long to name all its entries, a dict of the last few."""
+    if isinstance(container, Layer) or len(container) <= MOST_LEAVES:
+        return container
+    keys = container if isinstance(container, dict) else range(len(container))
+    return {key: container[key] for key in itertools.islice(reversed(keys), _LAST_ENTRIES)}
 
 
 def _traced_paths(root: str, tree: PyTree) -> list[tuple[str, Tracer]]:
@@ -311,7 +329,7 @@ def _traced_paths(root: str, tree: PyTree) -> list[tuple[str, Tracer]]:
     return [(path, leaf) for path, leaf in zip(paths, leaves) if type(leaf) is Tracer]
 
 
-def _is_numbers(x: object) -> TypeGuard[ArrayLike]:
+def is_numbers(x: object) -> TypeGuard[ArrayLike]:
     """Whether ``x`` is an untraced number or array, or a short list or tuple of numbers."""
     if type(x) is list or type(x) is tuple:
         return len(x) <= MOST_LEAVES and all(type(item) in (int, float) for item in x)

@@ -6,7 +6,7 @@ each argument a name, and then ``run`` or ``run_for_all`` to get a ``Run``.
 
 import inspect
 from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -62,6 +62,10 @@ class Run:
     nodes: list[Node]
     output: Node
     scans: list[Scanned]
+    by_step: dict[str, Node] = field(default_factory=dict)
+    """For the variables of Python loops that have become scans (``loops``): each one's node in the step."""
+    replaced: Cotangents = field(default_factory=dict)
+    """The recorded nodes that such scans now stand for, with the cotangents that they had, or None."""
 
     @cached_property
     def weights(self) -> dict[Node, str]:

@@ -26,6 +26,7 @@ from loopgrad.show.circuit.gates import is_float
 from loopgrad.show.circuit.variables import Circuit
 from loopgrad.show.circuit.wiring import Wiring
 from loopgrad.show.formulas.styles import MARKED, PLAIN, Style
+from loopgrad.show.loops.scans import as_scans
 from loopgrad.show.marking.checking import check
 from loopgrad.show.marking.marks import Marks
 from loopgrad.show.nonfinite.origin import search
@@ -97,6 +98,7 @@ class Work(Mapping[str, Quantity]):
         self.title = title
         self._settings = settings
         self._run = running.run_for_all(f, arguments)
+        self._run = as_scans(running.run_for_all(f, arguments))
         self._wiring = Wiring(self._run)
         self.value = _copied(self._run.output.value)
         origin = search(self._run)
@@ -149,7 +151,8 @@ class Work(Mapping[str, Quantity]):
     def __iter__(self) -> Iterator[str]:
         """The names of the arguments, and then of the function's own variables."""
         arguments = [argument.name for argument in self._run.arguments]
-        variables = [*filter(str.isidentifier, self._gates_by_name), *self._pytrees, *self._run.names.plain]
+        variables = [*filter(str.isidentifier, self._gates_by_name), *self._run.by_step]
+        variables += [*self._pytrees, *self._run.names.plain]
         return iter(dict.fromkeys(arguments + variables))
 
     def _ipython_key_completions_(self) -> list[str]:
@@ -172,8 +175,9 @@ class Work(Mapping[str, Quantity]):
         """The value and the gradient of an argument or a variable.
 
         An argument gives its value as it was passed. A variable gives the last value that it held; if several
-        functions use the name, the outermost one's counts. A variable in a scan's step gives arrays with time
-        as the first axis, and the gradient of a state is its delta.
+        functions use the name, the outermost one's counts. A variable in a scan's step, or in a ``for`` loop
+        that is shown as a scan, gives arrays with time as the first axis, and the gradient of a state is its
+        delta. So does "h" for a state that the loop keeps in ``hs[t]``, and "H" for one in ``H[t]``.
 
         Args:
             name: A name in the function or in one that it calls, or one that the derivation shows, such as
@@ -193,6 +197,8 @@ class Work(Mapping[str, Quantity]):
         for argument in self._run.arguments:
             if argument.name == name:
                 return self._argument_quantity(argument)
+        if gate := self._wiring.of.get(self._run.by_step.get(name)):
+            return self._quantity(gate)
         if name in self._run.names.plain:
             return Quantity(_copied(self._run.names.plain[name]), None)
         if name in self._pytrees:

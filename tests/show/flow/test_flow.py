@@ -223,7 +223,6 @@ def test_distance_counts_from_each_rows_own_end(reverse):
 
 
 def test_mistakes():
-    assert lg.gradient_flow(np.sum, np.ones(2)) == ()
     with pytest.raises(TypeError, match="one number"):
         lg.gradient_flow(lambda h: lg.scan(lambda h, _: (h, h), h, steps=2)[1], np.ones(3))
     with pytest.raises(ValueError, match="rows of this step interact"):

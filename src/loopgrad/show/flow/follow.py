@@ -8,10 +8,17 @@ from loopgrad import nn
 from loopgrad.autodiff.record import Scanned
 from loopgrad.autodiff.scan_args import Request
 from loopgrad.graph.loop import Loop
+from loopgrad.graph.source import warn
 from loopgrad.pytree import PyTree
 from loopgrad.show import running
 from loopgrad.show.flow.result import FlowData
 from loopgrad.show.flow.scans import Tapped, Unrolled
+from loopgrad.show.loops.scans import as_scans
+
+_NO_LOOP = (
+    "gradient_flow found no loop to follow. It needs a scan, a recurrent layer, or a Python loop of two or "
+    "more similar iterations, each of which hands the next a state that depends on the weights"
+)
 
 
 class Flow(FlowData):
@@ -86,7 +93,16 @@ def gradient_flow(loss: Callable[..., object], /, *args: PyTree, **kwargs: PyTre
         args, kwargs = bound.args, bound.kwargs
     f, given = running.by_name(loss, args, kwargs)
     weights = running.numbers(given, "fc", names=list(given)[:1] if args else [])
-    run = running.run(f, given, weights, wide=True)
+    return flows_of(running.run(f, given, weights, wide=True))
+
+
+def flows_of(run: running.Run) -> tuple[Flow, ...]:
+    """A ``Flow`` for each loop of a run that was recorded in float64, or a warning if it has none."""
+    run = as_scans(run)
+    if not run.scans:
+        run = as_scans(run, any_state=True)
+    if not run.scans:
+        warn(_NO_LOOP)
     titles = _numbered([_title(scanned) for scanned in run.scans])
     has_python_loop = any(scanned.plain for scanned in run.scans)
     grads = run.grads if has_python_loop else _cotangents_of_scans(run)
@@ -139,6 +155,8 @@ def _is_as_written(request: Request, loop: Loop, steps: int, **options: object) 
 
 def _title(scanned: Scanned) -> str:
     """A name for a scan: that of its cell's class or of its step function, with its direction."""
+    if scanned.title:
+        return scanned.title
     step = scanned.request.step
     owner, step_name = getattr(step, "__self__", None), getattr(step, "__name__", "")
     if isinstance(owner, nn.Cell):

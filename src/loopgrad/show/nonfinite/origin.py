@@ -18,6 +18,7 @@ from loopgrad.graph import ops
 from loopgrad.graph.core import CONSTANT, INPUT, ITEM, Node, constant
 from loopgrad.pytree import PyTree
 from loopgrad.show import running
+from loopgrad.show.loops.scans import as_scans
 from loopgrad.show.names import Line
 from loopgrad.show.nonfinite.blame import Blame, Position, Site
 
@@ -86,7 +87,7 @@ def find_origin(
     """
     function, given = running.by_name(f, args, {})
     names = [list(given)[i] for i in (argnums if isinstance(argnums, Sequence) else [argnums])]
-    return search(running.run(function, given, running.numbers(given, names=names)), first_row)
+    return search(as_scans(running.run(function, given, running.numbers(given, names=names))), first_row)
 
 
 def search(run: running.Run, first_row: int = 0) -> Origin | None:
