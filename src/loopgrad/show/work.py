@@ -97,7 +97,6 @@ class Work(Mapping[str, Quantity]):
     ) -> None:
         self.title = title
         self._settings = settings
-        self._run = running.run_for_all(f, arguments)
         self._run = as_scans(running.run_for_all(f, arguments))
         self._wiring = Wiring(self._run)
         self.value = _copied(self._run.output.value)
@@ -144,7 +143,8 @@ class Work(Mapping[str, Quantity]):
             with suppress(RecursionError):  # a list that holds itself
                 leaves, structure = pytree.flatten(tree)
                 nodes = [x.node for x in leaves if type(x) is Tracer]
-                if name != "_" and nodes and all(node in self._wiring.of for node in nodes):
+                is_own = name != "_" and name not in self._run.by_step
+                if is_own and nodes and all(node in self._wiring.of for node in nodes):
                     found[name] = leaves, structure
         return found
 
@@ -197,9 +197,7 @@ class Work(Mapping[str, Quantity]):
         for argument in self._run.arguments:
             if argument.name == name:
                 return self._argument_quantity(argument)
-        if gate := self._wiring.of.get(self._run.by_step.get(name)):
-            return self._quantity(gate)
-        if name in self._run.names.plain:
+        if name in self._run.names.plain and name not in self._run.by_step:
             return Quantity(_copied(self._run.names.plain[name]), None)
         if name in self._pytrees:
             leaves, structure = self._pytrees[name]
@@ -245,10 +243,12 @@ class Work(Mapping[str, Quantity]):
         """
         if name not in self._gates_by_name and name in list(self):
             return [self[name]]
-        return list(map(self._quantity, self._gates(name)))
+        return list(map(self._quantity, self._gates_by_name.get(name) or self._gates(name)))
 
     def _gates(self, name: str) -> list[Node]:
         """The gates that a name has held: one of the user's names, or one that the derivation made up."""
+        if name in self._run.by_step:
+            return [self._wiring.of[self._run.by_step[name]]]
         if name in self._gates_by_name:
             return self._gates_by_name[name]
         if shown := [x.gate for x in self._circuit.variables if name in (x.name, f"{x.name}#{x.version}")]:

@@ -51,10 +51,19 @@ def test_a_loop_that_stacks_its_outputs_has_the_very_page_of_its_scan():
     assert plain.html() == scan.html()
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("f", textbook.LOOPS)
+def test_the_deltas_of_a_textbook_loop_are_marked(f):
+    work = lg.explain(f, **textbook.WEIGHTS)
+    assert work.check({"H": [-0.634360, -0.069837, -1.076809], "w_H": -0.550972, "L": 1}).passed
+    assert work.check({"H": [-0.591638, 0.791488, -1.076809], "w2": 0.052697}).wrong == ["H"]
+
+
 def test_containers_and_histories_keep_every_value():
     work = lg.explain(textbook.in_lists, **textbook.WEIGHTS)
     assert work["Hs"].grad[0] is None
     np.testing.assert_allclose(work["Hs"].grad[1:], work["H"].grad)
+    assert work.check({"Hs": [None, *work["H"].grad]}).passed
     work = lg.explain(textbook.running_total, **textbook.WEIGHTS)
     np.testing.assert_allclose([H.grad for H in work.history("H")], work["H"].grad)
     np.testing.assert_allclose([L.value for L in work.history("L")], np.cumsum(work["l"].value))

@@ -70,7 +70,9 @@ class Wiring:
         self.grads[self.output] = np.ones(self.output.shape, self.output.dtype)[()]
         self._unname_loop_counters()
         for node, g in run.replaced.items():  # they are no part of the circuit, but can be asked for by name
-            self.of[node], self.grads[node] = node, g
+            self.of[node] = node
+            if g is not None:
+                self.grads[node] = g
 
     def _add_arguments(self) -> None:
         """Add a gate for each differentiated leaf, and note the paths of other arrays, to name them later."""
