@@ -28,17 +28,21 @@ COLLECTIONS = (list, tuple, set, frozenset, collections.deque)
 ENTRY = "{0}.get({1}, MISSING)"
 
 
-def looks_into(x: Any) -> list[Look]:
-    """The looks that cover the contents of ``x``. There are none for an ordinary instance."""
+def looks_into(x: Any, few: int = FEW) -> list[Look]:
+    """The looks that cover the contents of ``x``. There are none for an ordinary instance.
+
+    A container with more than ``few`` entries gets one look for all of them, which compares their identities.
+    """
     if is_a(x, np.ndarray):
         if not x.dtype.hasobject:
             return [Look(Kind.CONTENTS, "{0}")]
-        return [Look(Kind.STATE, "{0}.shape"), *_looks_into_sequence(x.flat, "{0}.flat", "{0}.flat[{1}]")]
+        entries = _looks_into_sequence(x.flat, "{0}.flat", "{0}.flat[{1}]", few)
+        return [Look(Kind.STATE, "{0}.shape"), *entries]
     if is_a(x, dict):
-        return _looks_into_dict(x)
+        return _looks_into_dict(x, few)
     for kind in COLLECTIONS:
         if is_a(x, kind):
-            return _looks_into_collection(x)
+            return _looks_into_collection(x, few)
     if is_a(x, (MappingProxyType, *DICT_VIEWS)):
         return _links(gc.get_referents(x))
     if is_a(x, (operator.itemgetter, operator.methodcaller)):
@@ -75,7 +79,7 @@ def _sources_of(x: object) -> list[object]:
     return [y for y in held if is_a(y, GeneratorType | FunctionType)]
 
 
-def _looks_into_dict(x: dict[object, object]) -> list[Look]:
+def _looks_into_dict(x: dict[object, object], few: int) -> list[Look]:
     """Looks at a dict's keys, in order, and at its values. A long dict's plain data share one look."""
     # The methods of dict itself are used, since those of a subclass are Python code that is followed anyway.
     keys = list(dict.keys(x))
@@ -84,7 +88,7 @@ def _looks_into_dict(x: dict[object, object]) -> list[Look]:
         looks = [Look(Kind.STRUCTURE, f"tuple({in_order})")]
     else:  # == would take the keys 1, 1.0 and True for the same
         looks = [Look(Kind.STRUCTURE, f"Entries({in_order})"), *_links(keys, suffix="'s key")]
-    if len(keys) > FEW:
+    if len(keys) > few:
         looks.append(Look(Kind.ENTRIES, "Entries(dict.values({0}))"))
         keys = [keys[position] for position in Entries(dict.values(x)).others]
     expression = ENTRY if type(x) is dict else "dict.get({0}, {1}, MISSING)"
@@ -95,24 +99,24 @@ def _looks_into_dict(x: dict[object, object]) -> list[Look]:
     return looks
 
 
-def _looks_into_collection(x: Any) -> list[Look]:
+def _looks_into_collection(x: Any, few: int) -> list[Look]:
     """Looks at the entries of a list, tuple, set or deque. A list's or tuple's overrides are bypassed."""
     if type(x) in (list, tuple):
-        return _looks_into_sequence(x, "{0}", "{0}[{1}]")
+        return _looks_into_sequence(x, "{0}", "{0}[{1}]", few)
     for kind in (list, tuple):  # past whatever a subclass has overridden
         if is_a(x, kind):
             whole = f"{kind.__name__}.__getitem__({{0}}, slice(None))"
-            return _looks_into_sequence(kind.__getitem__(x, slice(None)), whole, whole + "[{1}]")
-    return _looks_into_sequence(x, "{0}", "tuple({0})[{1}]")
+            return _looks_into_sequence(kind.__getitem__(x, slice(None)), whole, whole + "[{1}]", few)
+    return _looks_into_sequence(x, "{0}", "tuple({0})[{1}]", few)
 
 
-def _looks_into_sequence(entries: Any, whole: str, one: str) -> list[Look]:
+def _looks_into_sequence(entries: Any, whole: str, one: str, few: int) -> list[Look]:
     """Looks at ``entries``, for which ``whole`` is the expression, and ``one`` that of a single entry.
 
     A short sequence gets a look for its length and one for each entry. A long one's plain data share one
     look, which is quicker to check.
     """
-    if len(entries) > FEW:
+    if len(entries) > few:
         summary, positions = Look(Kind.ENTRIES, f"Entries({whole})"), Entries(entries).others
     else:
         summary, positions = Look(Kind.STRUCTURE, f"len({whole})"), list(range(len(entries)))

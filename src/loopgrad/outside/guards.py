@@ -13,7 +13,7 @@ from types import BuiltinFunctionType, CodeType, FunctionType, MethodType
 from typing import Any
 
 from loopgrad.outside.reads import LINK, NAMES, Kind, Read
-from loopgrad.outside.snapshots import is_atom
+from loopgrad.outside.snapshots import MISSING, is_atom
 
 
 class Source:
@@ -31,6 +31,10 @@ class Source:
         self._globals[name] = x
         return name
 
+    def is_constant(self, name: str) -> bool:
+        """Whether ``name`` came from ``constant``, and so stands for the same object in every call."""
+        return name in self._globals
+
     def variable(self, expression: str | None = None) -> str:
         """The name of a new local variable, which is assigned ``expression`` if there is one."""
         self._variables += 1
@@ -39,9 +43,9 @@ class Source:
             self.lines.append(f"{name} = {expression}")
         return name
 
-    def require(self, condition: str) -> None:
-        """Add a line that returns MISSING unless ``condition`` holds."""
-        self.lines.append(f"if not ({condition}): return MISSING")
+    def require(self, condition: str, otherwise: object = MISSING) -> None:
+        """Add a line that returns ``otherwise`` unless ``condition`` holds."""
+        self.lines.append(f"if not ({condition}): return {self.constant(otherwise)}")
 
     def catch_errors(self) -> None:
         """Make an error in any line so far count as a condition that failed."""
@@ -64,16 +68,26 @@ def _compiled(text: str) -> CodeType:
 def require_unchanged(reads: Iterable[Read], source: Source) -> None:
     """Add to ``source`` the conditions that every read still gives what it gave."""
     for read in reads:
-        if read.holder is None or read.look.kind is Kind.APPENDED or read.look.expression == LINK:
-            continue
-        is_immutable = type(read.holder.value) in (tuple, MethodType, BuiltinFunctionType)
-        if is_immutable and read.look.kind is not Kind.ENTRIES:  # a long tuple's arrays can still change
-            continue
-        now = read.look.expression.format(source.constant(read.holder.value), source.constant(read.look.key))
-        then = source.constant(read.value)
-        if read.look.kind is not Kind.OBJECT:
-            source.require(f"{then} == {now}")
-        elif is_atom(read.value):
-            source.require(f"{now} is {then} or same({now}, {then})")
-        else:
-            source.require(f"{now} is {then}")
+        if read.holder is not None:
+            require_same(read, source.constant(read.holder.value), source)
+
+
+def require_same(read: Read, holder: str, source: Source, otherwise: object = MISSING) -> None:
+    """Add the condition that a read gives what it gave, when it is taken of the object named ``holder``."""
+    assert read.holder is not None
+    if read.look.kind is Kind.APPENDED or read.look.expression == LINK:
+        return
+    is_immutable = type(read.holder.value) in (tuple, MethodType, BuiltinFunctionType)
+    # A long tuple's arrays can still change.
+    if is_immutable and source.is_constant(holder) and read.look.kind is not Kind.ENTRIES:
+        return
+    now, then = (
+        read.look.expression.format(holder, source.constant(read.look.key)),
+        source.constant(read.value),
+    )
+    if read.look.kind is not Kind.OBJECT:
+        source.require(f"{then} == {now}", otherwise)
+    elif is_atom(read.value):
+        source.require(f"{now} is {then} or same({now}, {then})", otherwise)
+    else:
+        source.require(f"{now} is {then}", otherwise)

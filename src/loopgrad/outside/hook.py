@@ -20,8 +20,22 @@ _OUTPUT_FUNCTIONS = (print, breakpoint)
 _ENTROPY_SOURCES = ("urandom", "getrandom")
 
 
+class Role(Enum):
+    """What a piece of code is to the watcher."""
+
+    TRUSTED = auto()  # NumPy's or ours: ignored, though the user's code that it calls is not
+    IMPURE = auto()  # the same, but a blind spot if the user's code calls it, as np.load
+    MACHINERY = auto()  # our compiler: ignored with all that it calls, unless the user passed that in
+    OUTPUT = auto()  # logging and the like: the same, but a blind spot if it returns a value
+    STANDARD = auto()  # the standard library's: heard if it works for the user's code
+    USER = auto()  # everything else, third-party packages included
+
+
 class Listener(Protocol):
     """Whoever is told what the hook hears."""
+
+    def role_of(self, module: str, function: str) -> Role | None:
+        """The role of a function, if the listener has allow-lists of its own that cover it."""
 
     def expects(self, code: CodeType, as_method: bool) -> bool:
         """Whether the user's code leads to a function (or, if ``as_method``, a method) with this code."""
@@ -45,17 +59,6 @@ class Listener(Protocol):
         """The operating system is asked for random bits."""
 
 
-class _Role(Enum):
-    """What a piece of code is to the watcher."""
-
-    TRUSTED = auto()  # NumPy's or ours: ignored, though the user's code that it calls is not
-    IMPURE = auto()  # the same, but a blind spot if the user's code calls it, as np.load
-    MACHINERY = auto()  # our compiler: ignored with all that it calls, unless the user passed that in
-    OUTPUT = auto()  # logging and the like: the same, but a blind spot if it returns a value
-    STANDARD = auto()  # the standard library's: heard if it works for the user's code
-    USER = auto()  # everything else, third-party packages included
-
-
 class _Silence(NamedTuple):
     """A stretch in which calls are ignored. It ends when ``frame`` has the event ``until``."""
 
@@ -64,19 +67,19 @@ class _Silence(NamedTuple):
 
 
 @lru_cache(1 << 14)
-def _role_of(module: str, function: str) -> _Role:
+def _role_of(module: str, function: str) -> Role:
     """Classifies a function by its module and name, which decides whether the hook reports its calls."""
     if trust.is_trusted(module) and trust.reaches_the_world(module, function):
-        return _Role.IMPURE
+        return Role.IMPURE
     if trust.is_own_machinery(module) or function == "__del__":  # a finalizer is no part of any result
-        return _Role.MACHINERY
+        return Role.MACHINERY
     if trust.is_trusted(module):
-        return _Role.TRUSTED
+        return Role.TRUSTED
     if module.startswith("namedtuple_"):  # the __new__ that collections.namedtuple writes
-        return _Role.TRUSTED
+        return Role.TRUSTED
     if trust.is_output(module):
-        return _Role.OUTPUT
-    return _Role.STANDARD if trust.is_standard(module) else _Role.USER
+        return Role.OUTPUT
+    return Role.STANDARD if trust.is_standard(module) else Role.USER
 
 
 class Hook:
@@ -86,7 +89,7 @@ class Hook:
         """``entry`` is the code of ours by which a further watch starts inside this one."""
         self._listener = listener
         self._previous: Any = sys.getprofile()
-        self._roles: dict[int, _Role] = {id(entry): _Role.TRUSTED}  # by the id of the code
+        self._roles: dict[int, Role] = {id(entry): Role.TRUSTED}  # by the id of the code
         self._alive: list[CodeType] = []  # so that no id is used twice
         self._checked: set[int] = set()  # the code whose calls of built-in functions are told
         self._muted: list[_Silence] = []  # one at most; a list, so that the hook can test it quickly
@@ -124,13 +127,14 @@ class Hook:
         """The function for ``sys.setprofile``. It hands each event to any earlier profiler, then to us."""
         # This runs for every call in the trace, so it does as little as it can for trusted code.
         previous = self._previous if callable(self._previous) else None
-        role_of, muted, trusted = self._roles.get, self._muted, _Role.TRUSTED
+        role_of, muted, trusted, user = self._roles.get, self._muted, Role.TRUSTED, Role.USER
 
         def hook(frame: FrameType, event: str, arg: Any) -> None:
             if previous is not None:
                 previous(frame, event, arg)
             if muted:
-                self._while_muted(frame, event, arg)
+                if frame is muted[0].frame or (event == "call" and role_of(id(frame.f_code), user) is user):
+                    self._while_muted(frame, event, arg)
             elif event == "call":
                 if role_of(id(frame.f_code)) is not trusted:
                     self._on_call(frame)
@@ -139,19 +143,20 @@ class Hook:
 
         return hook
 
-    def _role(self, frame: FrameType) -> _Role:
+    def _role(self, frame: FrameType) -> Role:
         """Whose code this frame runs (the user's, trusted, the standard library's...), cached by its code."""
         code = frame.f_code
         if id(code) not in self._roles:
             self._alive.append(code)
-            self._roles[id(code)] = _role_of(str(frame.f_globals.get("__name__")), code.co_name)
+            names = str(frame.f_globals.get("__name__")), code.co_name
+            self._roles[id(code)] = self._listener.role_of(*names) or _role_of(*names)
         return self._roles[id(code)]
 
     def _serves_user(self, frame: FrameType | None) -> bool:
         """Whether this frame is the user's, or one of the standard library's that works for such a frame."""
-        while frame is not None and self._role(frame) is _Role.STANDARD:
+        while frame is not None and self._role(frame) is Role.STANDARD:
             frame = frame.f_back
-        return frame is not None and self._role(frame) is _Role.USER
+        return frame is not None and self._role(frame) is Role.USER
 
     def _on_call(self, frame: FrameType) -> None:
         """Handles the call of a Python function by its role: mutes the hook during it, or tells the listener.
@@ -159,13 +164,13 @@ class Hook:
         The standard library is reported only where it works for the user's code.
         """
         role, code, listener = self._role(frame), frame.f_code, self._listener
-        if role in (_Role.MACHINERY, _Role.OUTPUT):
+        if role in (Role.MACHINERY, Role.OUTPUT):
             self._muted.append(_Silence(frame, "return"))
-        elif role is _Role.IMPURE and self._serves_user(frame.f_back):
+        elif role is Role.IMPURE and self._serves_user(frame.f_back):
             listener.world_reached(code.co_qualname)
-        elif role is _Role.USER:
+        elif role is Role.USER:
             self._tell(frame)
-        elif role is _Role.STANDARD:
+        elif role is Role.STANDARD:
             if code.co_qualname == "Random.seed" and frame.f_locals.get("a", 0) is None:
                 listener.entropy_drawn()
             if self._serves_user(frame) or listener.expects(code, as_method=True):
@@ -195,7 +200,7 @@ class Hook:
         silence = self._muted[-1]
         if frame is silence.frame and event.replace("c_exception", "c_return") == silence.until:
             self._muted.pop()
-            is_output = silence.until == "return" and self._role(frame) is _Role.OUTPUT
+            is_output = silence.until == "return" and self._role(frame) is Role.OUTPUT
             if is_output and arg is not None and self._serves_user(frame.f_back):
                 self._listener.output_returned(frame, arg)
         elif event == "call" and self._is_expected(frame):
@@ -204,4 +209,4 @@ class Hook:
 
     def _is_expected(self, frame: FrameType) -> bool:
         """Whether ignored code is calling back into a function that the user's traced code leads to."""
-        return self._role(frame) is _Role.USER and self._listener.expects(frame.f_code, as_method=False)
+        return self._role(frame) is Role.USER and self._listener.expects(frame.f_code, as_method=False)

@@ -47,8 +47,8 @@ from loopgrad.outside.snapshots import MISSING, is_atom, same
 from loopgrad.outside.trust import is_a, package
 
 MOST_READS = 200_000
-_ATTRIBUTE = "getattr({0}, {1}, MISSING)"
-_OWN_ATTRIBUTE = "{0}.__dict__.get({1}, MISSING)"
+ATTRIBUTE = "getattr({0}, {1}, MISSING)"
+OWN_ATTRIBUTE = "{0}.__dict__.get({1}, MISSING)"
 _TYPE = Look(Kind.OBJECT, "type({0})", suffix=".__class__")
 _WRAPPED = ("__self__", "__func__", "__wrapped__", "func", "args", "keywords", "fget", "fset", "fdel")
 """The attributes through which a method, a property or a decorator calls something else."""
@@ -200,7 +200,7 @@ class Objects:
         if via is not Via.ATTRIBUTE:
             return False
         if type(x) is np.ndarray and key in ("shape", "dtype", "ndim", "size"):
-            self.take(read, Look(Kind.STATE, _ATTRIBUTE, key))
+            self.take(read, Look(Kind.STATE, ATTRIBUTE, key))
             return True
         if type(x) is list and key == "append":
             self.take(read, Look(Kind.APPENDED, "{0}.__len__()"))
@@ -229,7 +229,7 @@ class Objects:
         the function is read from the class, and what it reads in turn is found when it runs.
         """
         x, kind = read.value, type(read.value)
-        attribute = Look(Kind.OBJECT, _ATTRIBUTE, key, f".{key}")
+        attribute = Look(Kind.OBJECT, ATTRIBUTE, key, f".{key}")
         if is_a(x, (io.IOBase, *trust.LOCKS)):
             if key not in trust.HARMLESS_METHODS:
                 self.cannot_follow(f"reads {read.name}.{key}, the state of a {kind.__name__}")
@@ -250,11 +250,11 @@ class Objects:
 
         # A method, a property or __getattr__ decides. Read where Python looks for it, so that it escapes.
         if not is_a(x, type) and _own_attributes(x) is not None:
-            self.add(self.take(read, attribute._replace(expression=_OWN_ATTRIBUTE)))
+            self.add(self.take(read, attribute._replace(expression=OWN_ATTRIBUTE)))
         for cls in (*(x.__mro__ if is_a(x, type) else ()), *kind.__mro__):
             if trust.is_users_class(cls) or (trust.can_be_changed(cls) and key in vars(cls)):
                 self.add(
-                    self.take(self.root(cls, cls.__name__), attribute._replace(expression=_OWN_ATTRIBUTE))
+                    self.take(self.root(cls, cls.__name__), attribute._replace(expression=OWN_ATTRIBUTE))
                 )
         if is_a(member, MemberDescriptorType) or (is_a(x, type) and is_a(own, trust.BUILT_IN_METHODS)):
             self._follow_built_in_member(read, attribute, member)
@@ -317,7 +317,7 @@ class Objects:
             self.cannot_follow("looks into sys.modules")
             return
         self._check_trust(read)
-        looks = looks_into(x)
+        looks = self._looks_into(x)
         for look in looks:
             part = self.take(read, look)
             if look.kind is Kind.OBJECT:
@@ -335,6 +335,14 @@ class Objects:
             self._escape_class(read)
         elif type(x) not in (dict, *COLLECTIONS):
             self._escape_instance(read)
+
+    def _looks_into(self, x: object) -> list[Look]:
+        """The looks that cover the contents of an object that escapes."""
+        return looks_into(x)
+
+    def is_harmless_call(self, function: object) -> bool:
+        """Whether a compiled function or class depends on its arguments alone. A subclass knows of more."""
+        return trust.is_harmless_call(function)
 
     def function_escaped(self, read: Read) -> None:
         """Called for each Python function that escapes. ``Reach`` overrides it to follow the closure."""
@@ -365,7 +373,7 @@ class Objects:
 
     def _check_call(self, read: Read, function: object) -> None:
         """Records a blind spot unless this compiled function or class depends on its arguments alone."""
-        if not trust.is_harmless_call(function):
+        if not self.is_harmless_call(function):
             what = f"uses {read.name}, which may depend on more than its arguments"
             self.cannot_follow(what, trust.home_of(function))
 

@@ -21,6 +21,7 @@ import numpy as np
 from loopgrad.graph.tracer import Tracer
 from loopgrad.outside import trust
 from loopgrad.outside.contents import ENTRY
+from loopgrad.outside.hook import Role
 from loopgrad.outside.objects import Objects
 from loopgrad.outside.paths import ANY_ATTRIBUTE, UNDERSTOOD_BUILTINS, Paths, Step, Via, paths_of, tails
 from loopgrad.outside.reads import Kind, Look, Read, attempt, look_at
@@ -28,6 +29,7 @@ from loopgrad.outside.snapshots import MISSING
 from loopgrad.outside.trust import is_a, package
 
 Namespace = dict[str, Any]
+CELL = "{0}.__closure__[{1}].cell_contents"
 _REAL_BUILTINS = {name: vars(builtins)[name] for name in UNDERSTOOD_BUILTINS}
 _CONSTRUCTORS = ("__new__", "__init__", "__post_init__")
 _MAKE_ANY_CLASS = frozenset({"type", "__class__", "cls", "replace"})  # as in type(self)()
@@ -65,6 +67,10 @@ class Reach(Objects):
     def has_users_code(self) -> bool:
         """Whether any code but loopgrad's and NumPy's has been entered."""
         return bool(self._scopes)
+
+    def role_of(self, module: str, function: str) -> Role | None:
+        """What a function is to the hook. A subclass answers for its framework, and None leaves it open."""
+        return None
 
     def leads_to(self, code: CodeType) -> bool:
         """Whether the paths so far lead to a function with this code, or to the code that defines one."""
@@ -214,7 +220,7 @@ class Reach(Objects):
         function = read.value
         module = function.__globals__.get("__name__")
         self.take(read, Look(Kind.OBJECT, "{0}.__code__"))
-        if trust.is_pure(module):
+        if trust.is_pure(module) or self.role_of(str(module), function.__code__.co_name):
             # What it wraps lies in its closure, as for grad(f). The set that guards a repr against
             # recursion is left out, since it is full at the time when it is first seen.
             for index, name in enumerate(function.__code__.co_freevars):
@@ -247,7 +253,7 @@ class Reach(Objects):
 
     def _cell(self, function: Read, index: int) -> Read:
         """The read of a function's closed-over variable number ``index``."""
-        look = Look(Kind.OBJECT, "{0}.__closure__[{1}].cell_contents", index)
+        look = Look(Kind.OBJECT, CELL, index)
         if look_at(function.value, look) is MISSING:  # not assigned yet, so that reading it raises
             look = look._replace(expression=f"attempt(lambda: {look.expression})")
         read = self.take(function, look)

@@ -16,6 +16,7 @@ from loopgrad import pytree
 from loopgrad.graph.source import tracing_error, warn
 from loopgrad.graph.tracer import Tracer
 from loopgrad.outside.hidden_state import RANDOM_GENERATORS, is_random_generator
+from loopgrad.outside.reach import Reach
 from loopgrad.outside.reads import Kind, Read
 from loopgrad.outside.trust import is_a
 from loopgrad.outside.watching import Root, Watch
@@ -81,14 +82,14 @@ def trace_repeatably(
             return first, watch
         foreign, first_blind_spot = watch.reach.foreign, watch.blind_spot
 
-    watch = Watch(roots, foreign)
+    watch = Watch(roots, Reach(foreign))
     second = trace(watch)
     if watch.blind_spot and first_blind_spot:  # the first run saw more of it, and so tells it better
         watch.reach.blind_spot = first_blind_spot
     changes = watch.changes()
     logs: list[Read] = []
     if subject.is_step:
-        logs = [change for change in changes if _is_log(change, watch)]
+        logs = [change for change in changes if is_log(change, watch)]
         changes = [change for change in changes if change not in logs and not _is_leak(change)]
     drawn = watch.drawn or _generator_among(changes)
     is_reused = subject.is_step or watch.blind_spot is None
@@ -108,7 +109,7 @@ def trace_repeatably(
     raise tracing_error(f"{subject.name} {fault}, but {subject.advice}")
 
 
-def _is_log(change: Read, watch: Watch) -> bool:
+def is_log(change: Read, watch: Watch) -> bool:
     """Whether this change appended to a list that the function never reads.
 
     That cannot change a step's result, so it gets a warning and not a refusal.

@@ -17,7 +17,7 @@ import numpy as np
 
 from loopgrad.outside import trust
 from loopgrad.outside.hidden_state import is_random_generator
-from loopgrad.outside.hook import Hook
+from loopgrad.outside.hook import Hook, Role
 from loopgrad.outside.paths import LENT, Step, Via
 from loopgrad.outside.reach import Reach
 from loopgrad.outside.reads import Kind, Look, Read
@@ -41,11 +41,11 @@ class Watch:
 
     Args:
         roots: The objects that the run starts from: the function and its arguments.
-        foreign: Packages that an earlier run found to hold a blind spot; see ``Objects.foreign``.
+        reach: The record of reads to fill. A subclass of ``Reach`` can follow another framework's objects.
     """
 
-    def __init__(self, roots: Iterable[Root], foreign: Iterable[str] = ()) -> None:
-        self.reach = Reach(foreign)
+    def __init__(self, roots: Iterable[Root], reach: Reach | None = None) -> None:
+        self.reach = reach or Reach()
         self.drawn: str | None = None
         """Where random numbers came from, if no outside object's state shows the draw."""
         self._roots = list(roots)
@@ -212,6 +212,10 @@ class _Watches:
                 watch._error = watch._error or error
         return answer
 
+    def role_of(self, module: str, function: str) -> Role | None:
+        """The role that the outermost watch, which started the hook, gives to a framework's function."""
+        return _thread.watches[0].reach.role_of(module, function)
+
     def expects(self, code: CodeType, as_method: bool) -> bool:
         """Whether any watch has found a way to this code from the user's, so that its call must be heard.
 
@@ -227,7 +231,7 @@ class _Watches:
 
     def builtin_called(self, function: Any) -> None:
         """Records a blind spot if the user's code calls a compiled function that is not known to be pure."""
-        if not trust.is_harmless_call(function):
+        if not all(watch.reach.is_harmless_call(function) for watch in _thread.watches):
             what = f"calls {function.__qualname__}, which may depend on more than its arguments"
             self._each(lambda watch: watch.reach.cannot_follow(what, trust.home_of(function)))
 
