@@ -354,16 +354,61 @@ def test_a_packed_sequence_needs_a_state_for_each_row():
 
 def dual(layer, xs):
     with torch.autograd.forward_ad.dual_level(), torch.no_grad():
-        layer(torch.autograd.forward_ad.make_dual(xs, xs))
+        ys, _ = layer(torch.autograd.forward_ad.make_dual(xs, xs))
+        return torch.autograd.forward_ad.unpack_dual(ys).tangent
+
+
+def custom():
+    return lt.Recurrent(lg.nn.GRUCell, 3, 5)
+
+
+def under_autocast(layer, xs):
+    with torch.autocast("cpu"):
+        return layer(xs)
+
+
+def on_meta(layer, xs):
+    ys, h = layer.to("meta")(xs.to("meta"))
+    return torch.tensor([ys.is_meta, *ys.shape, *h.shape])
+
+
+def functional_gradient(layer, xs):
+    def loss(weights):
+        return torch.func.functional_call(layer, weights, xs)[0].sum()
+
+    return torch.func.grad(loss)(dict(layer.named_parameters()))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.quick_cases(3)
+@pytest.mark.parametrize(
+    "use",
+    [
+        on_meta,
+        under_autocast,
+        lambda layer, xs: layer.bfloat16()(xs.bfloat16()),
+        dual,
+        functional_gradient,
+        lambda layer, xs: torch.jit.trace(layer, xs)(2 * xs),
+        lambda layer, xs: torch.export.export(layer, (xs,)).module()(2 * xs),
+    ],
+)
+def test_pytorchs_own_code_runs_where_machine_code_cannot(use):
+    xs = torch.randn(9, 4, 3)
+    ours, theirs = pair("GRU", 3, 5)
+    close(use(ours, xs), use(theirs, xs), rtol=0, atol=0)
 
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
     ("misuse", "words"),
     [
-        (lambda layer, xs: layer(xs.to("meta")), "CPU.*meta"),
         (lambda layer, xs: layer.to("meta")(xs), "CPU.*meta"),
-        (lambda layer, xs: layer.half()(xs.half()), "float16"),
+        (lambda layer, xs: custom().to("meta")(xs.to("meta")), "CPU.*meta"),
+        (lambda layer, xs: custom().half()(xs.half()), "float16"),
+        (lambda layer, xs: lt.Recurrent(torch.nn.GRUCell, 3, 5), r"GRUCell.*loopgrad\.torch\.jit"),
+        (lambda layer, xs: lt.Recurrent(torch.nn.GRUCell(3, 5), 3, 5), r"loopgrad\.torch\.jit"),
+        (lambda layer, xs: lt.Recurrent(lambda *_: torch.nn.GRUCell(3, 5), 3, 5), r"loopgrad\.torch\.jit"),
         (lambda layer, xs: layer(xs.double()), "float64.*float32"),
         (lambda layer, xs: layer(xs[..., :2]), "input_size of 3"),
         (lambda layer, xs: layer(xs[None]), "2 or 3 axes"),
@@ -375,11 +420,11 @@ def dual(layer, xs):
         (lambda layer, xs: lt.wrap(np.sum)(xs.bfloat16()), "bfloat16"),
         (lambda layer, xs: lt.wrap(np.sum)(xs.to_sparse()), "sparse"),
         (lambda layer, xs: lt.wrap(lambda x: x * layer.bias_hh_l0[0])(xs), "Tensor|torch"),
-        (lambda layer, xs: torch.func.vmap(layer)(xs), r"torch\.func"),
-        (lambda layer, xs: torch.jit.trace(layer, xs), r"torch\.jit\.trace"),
+        (lambda layer, xs: torch.func.vmap(custom())(xs), r"torch\.func"),
+        (lambda layer, xs: torch.jit.trace(custom(), xs), r"torch\.jit\.trace"),
         (lambda layer, xs: torch.jit.script(torch.nn.Sequential(layer)), r"torch\.jit\.script"),
         (lambda layer, xs: torch.autograd.functional.jacobian(layer, xs, vectorize=True), "vectorize"),
-        (dual, "forward mode"),
+        (lambda layer, xs: dual(custom(), xs), "forward mode"),
     ],
 )
 def test_what_cannot_be_done_is_refused_by_name(misuse, words):

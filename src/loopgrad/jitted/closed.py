@@ -5,7 +5,7 @@ with the saved intermediate values (*residuals*) passing from one to the other. 
 pair, and ``Closed.vmap`` the batched form. Each is compiled when it is first called.
 """
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Container, Hashable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -31,7 +31,7 @@ class Closed:
     def __init__(self, graph: Graph, constants: Sequence[Value]) -> None:
         self.graph, self.constants = graph, [np.ascontiguousarray(x) for x in constants]
         self.inputs, self.outputs = graph.inputs[len(constants) :], graph.outputs
-        self._vjps: dict[tuple[bool, ...], Vjp] = {}
+        self._vjps: dict[Hashable, Vjp] = {}
         self._derived: dict[Hashable, Closed] = {}
 
     @cached_property
@@ -48,6 +48,16 @@ class Closed:
         if wanted not in self._vjps:
             self._vjps[wanted] = _derive_vjp(self, wanted)
         return self._vjps[wanted]
+
+    def vjp_of_some(self, wanted: tuple[bool, ...], seeded: tuple[int, ...]) -> "Vjp":
+        """``vjp(wanted)`` for when only the results at the positions ``seeded`` get a cotangent.
+
+        Its ``backward`` takes the residuals of ``vjp(wanted).forward``, which has run before anyone knows
+        which results the loss will use.
+        """
+        if (wanted, seeded) not in self._vjps:
+            self._vjps[wanted, seeded] = _derive_vjp(self, wanted, seeded, self.vjp(wanted))
+        return self._vjps[wanted, seeded]
 
     def vmap(self, mapped: tuple[bool, ...], size: int) -> "Closed":
         """The function for ``size`` examples, along a new first axis of ``mapped`` inputs and all outputs."""
@@ -88,6 +98,8 @@ class Vjp:
     """The positions of the results that depend on a wanted argument, and so take a cotangent."""
     reached: list[int]
     """The positions of the wanted arguments on which a result depends, and which so get a gradient."""
+    saved_nodes: list[int]
+    """The positions of the residuals among the nodes of the forward trace."""
 
 
 def _closed(f: Callable[..., Sequence[Value]], like: Sequence[Node]) -> Closed:
@@ -100,10 +112,13 @@ def _closed(f: Callable[..., Sequence[Value]], like: Sequence[Node]) -> Closed:
     return Closed(Graph([*constants, *inputs], outputs), list(constants.values()))
 
 
-def _derive_vjp(function: Closed, wanted: tuple[bool, ...]) -> Vjp:
+def _derive_vjp(
+    function: Closed, wanted: tuple[bool, ...], seeded: Sequence[int] = (), full: Vjp | None = None
+) -> Vjp:
     """Trace the value and its backward pass as one graph, and cut that graph where the value was complete.
 
-    The nodes from before the cut that the backward part reads are the residuals.
+    The nodes from before the cut that the backward part reads are the residuals. With ``full``, only the
+    results at ``seeded`` take a cotangent, and the forward program and its residuals are those of ``full``.
     """
     with WholeTrace() as whole:
         args = [whole.input(x.shape, x.dtype) for x in function.inputs]
@@ -112,9 +127,11 @@ def _derive_vjp(function: Closed, wanted: tuple[bool, ...]) -> Vjp:
             taped = {i: tape.input(x) for i, x in enumerate(args) if wanted[i]}
             ys = function.traced(*[taped.get(i, x) for i, x in enumerate(args)])
         results = [whole.node(y.node.value if tape.owns(y) else y) for y in ys]
-        forward_nodes = set(whole.nodes)
+        forward_nodes = {node: position for position, node in enumerate(whole.nodes)}
 
-        cotangents = {i: whole.input(y.shape, y.dtype) for i, y in enumerate(ys) if tape.owns(y)}
+        if full is None:
+            seeded = [i for i, y in enumerate(ys) if tape.owns(y)]
+        cotangents = {i: whole.input(ys[i].shape, ys[i].dtype) for i in seeded}
         cotangent_nodes = [g.node for g in cotangents.values()]
         seeds = [(ys[i].node, g) for i, g in cotangents.items()]
         found = backward_pass(tape.nodes, seeds, [x.node for x in taped.values()])
@@ -125,22 +142,29 @@ def _derive_vjp(function: Closed, wanted: tuple[bool, ...]) -> Vjp:
     def closed(more_inputs: list[Node], outputs: list[Node]) -> Closed:
         return Closed(Graph([*constants, *inputs, *more_inputs], outputs), list(constants.values()))
 
-    worth_saving = forward_nodes - _cheap_to_recompute(whole.nodes, forward_nodes)
-    backward_nodes = ancestors(grad_nodes, worth_saving)
-    read_by_backward = grad_nodes + [arg for node in backward_nodes for arg in node.args]
-    residuals = [node for node in dict.fromkeys(read_by_backward) if node in worth_saving]
+    if full is None:
+        worth_saving = forward_nodes.keys() - _cheap_to_recompute(whole.nodes, forward_nodes)
+        backward_nodes = ancestors(grad_nodes, worth_saving)
+        read_by_backward = grad_nodes + [arg for node in backward_nodes for arg in node.args]
+        residuals = [node for node in dict.fromkeys(read_by_backward) if node in worth_saving]
+    else:
+        residuals = [whole.nodes[position] for position in full.saved_nodes]
     outputs = results + [node for node in residuals if node not in results]
+    assert full is None or [(y.op, y.shape) for y in outputs] == [
+        (y.op, y.shape) for y in full.forward.outputs
+    ]
     return Vjp(
-        forward=closed([], outputs),
+        forward=closed([], outputs) if full is None else full.forward,
         backward=closed(residuals + cotangent_nodes, grad_nodes),
         whole=closed(cotangent_nodes, grad_nodes),
         residuals=[outputs.index(node) for node in residuals],
         seeded=list(cotangents),
         reached=list(grads),
+        saved_nodes=[forward_nodes[node] for node in residuals],
     )
 
 
-def _cheap_to_recompute(nodes: Sequence[Node], forward_nodes: set[Node]) -> set[Node]:
+def _cheap_to_recompute(nodes: Sequence[Node], forward_nodes: Container[Node]) -> set[Node]:
     """The nodes that are cheaper to compute again than to save: views, and arithmetic on the arguments."""
     views: set[Node] = set()
     arithmetic: set[Node] = set()

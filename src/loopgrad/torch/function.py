@@ -6,12 +6,13 @@ arrays in, flat arrays out, one native call. This module calls that program from
 come out of the forward program as extra outputs, and PyTorch keeps them.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
 import torch
 
+from loopgrad import outside
 from loopgrad.compiler.launch.team import OpenMP
 from loopgrad.jitted.closed import Closed
 from loopgrad.jitted.function import static_arguments
@@ -71,10 +72,12 @@ class Wrapped(Staging):
         """
         if torch.jit.is_tracing():
             refuse_recording("torch.jit.trace")
+        if watch := outside.current():  # loopgrad.torch.jit would take the results for constants
+            watch.reach.cannot_follow("calls a function of NumPy arrays, through wrap or Recurrent")
         staged, leaves = self.stage(args, kwargs, _as_numpy)
         # A NumPy array is copied, since autograd would not notice a change to it before the backward pass.
         tensors = [x if isinstance(x, torch.Tensor) else torch.from_numpy(np.array(x)) for x in leaves]
-        return staged.unflatten(_run_with_autograd(staged.function, tensors), torch.from_numpy)
+        return staged.unflatten(run_with_autograd(staged.function, tensors), torch.from_numpy)
 
 
 def refuse_recording(tool: str) -> NoReturn:
@@ -116,13 +119,29 @@ def _run(program: Closed, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]
     return [torch.from_numpy(y) for y in program(*arrays, host=_PYTORCH_THREADS)]
 
 
-def _run_with_autograd(program: Closed, tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+def run_with_autograd(program: Closed, tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
     """Calls a program, and records the call in autograd's graph."""
     if not program.outputs:
         return ()
     grad_enabled = torch.is_grad_enabled()
     needs_grad = tuple([grad_enabled and x.requires_grad for x in tensors])
     return _NativeCall.apply(program, needs_grad, *tensors)
+
+
+class _Spare:
+    """The arguments of a call, kept after a backward pass that used only some of its results.
+
+    In plain PyTorch, ``a.backward()`` and then ``b.backward()`` work if ``a`` and ``b`` were computed apart.
+    Here they share one node, whose residuals the first pass frees, so the second computes them again.
+    """
+
+    def __init__(self, args: Sequence[torch.Tensor]) -> None:
+        self.args, self._versions = args, [x._version for x in args]
+        self.used: set[int] = set()
+
+    def can_serve(self, results: Iterable[int]) -> bool:
+        """Whether these results have had no backward pass yet, and no argument was changed in place."""
+        return self.used.isdisjoint(results) and self._versions == [x._version for x in self.args]
 
 
 class _NativeCall(torch.autograd.Function):
@@ -135,7 +154,9 @@ class _NativeCall(torch.autograd.Function):
         """Runs the program, and saves its arguments and residuals if any argument needs a gradient."""
         if not any(needs_grad):
             return tuple(_run(program, args))
-        ctx.programs = vjp = program.vjp(needs_grad)
+        vjp = program.vjp(needs_grad)
+        ctx.program, ctx.needs_grad, ctx.spare = program, needs_grad, None
+        ctx.set_materialize_grads(False)
         outputs = _run(vjp.forward, args)
         ctx.save_for_backward(*args, *[outputs[i] for i in vjp.residuals])
         results = outputs[: len(program.outputs)]
@@ -148,17 +169,32 @@ class _NativeCall(torch.autograd.Function):
         return tuple(results)
 
     @staticmethod
-    def backward(ctx: Any, *cotangents: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        """The gradient of each argument of ``forward``, or None, from one cotangent for each result."""
-        vjp, saved = ctx.programs, ctx.saved_tensors
-        arg_count = len(vjp.forward.inputs)
-        seeds = [cotangents[i] for i in vjp.seeded]
-        if torch.is_grad_enabled():
+    def backward(ctx: Any, *cotangents: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        """The gradient of each argument of ``forward``, from the cotangents of the results that were used.
+
+        An argument that none of those results depends on gets None, so that optimizers pass it over.
+        """
+        vjp, arg_count = ctx.program.vjp(ctx.needs_grad), len(ctx.needs_grad)
+        seeds = {i: g for i in vjp.seeded if (g := cotangents[i]) is not None}
+        if not seeds:
+            return (None,) * (2 + arg_count)
+        try:
+            saved, has_residuals = ctx.saved_tensors, True
+        except RuntimeError:
+            if ctx.spare is None or not ctx.spare.can_serve(seeds):
+                raise
+            saved, has_residuals = ctx.spare.args, False
+        if len(seeds) < len(vjp.seeded):
+            vjp = ctx.program.vjp_of_some(ctx.needs_grad, tuple(seeds))
+            ctx.spare = ctx.spare or _Spare(saved[:arg_count])
+            ctx.spare.used.update(seeds)
+
+        if torch.is_grad_enabled() or not has_residuals:
             # With create_graph, the gradient is differentiated in its turn. Autograd does not know how the
             # residuals depend on the arguments, so this runs the program that computes them again.
-            gradients = _run_with_autograd(vjp.whole, [*saved[:arg_count], *seeds])
+            gradients = run_with_autograd(vjp.whole, [*saved[:arg_count], *seeds.values()])
         else:
-            gradients = _run(vjp.backward, [*saved, *seeds])
+            gradients = _run(vjp.backward, [*saved, *seeds.values()])
         by_position = dict(zip(vjp.reached, gradients))
         return None, None, *map(by_position.get, range(arg_count))
 

@@ -2,7 +2,8 @@
 
 A module here owns its weights as ordinary parameters. On each call it puts those tensors into loopgrad cells,
 and ``torch.sequences`` runs the cells through ``wrap``. Nothing is copied or cached in between, so whatever
-changes or replaces a parameter takes effect at once.
+changes or replaces a parameter takes effect at once. Where machine code cannot serve, as on a GPU, ``RNN``,
+``GRU`` and ``LSTM`` run the ``forward`` that they inherit from PyTorch.
 """
 
 import weakref
@@ -19,6 +20,7 @@ from loopgrad.graph.trace import unchanged
 from loopgrad.graph.types import Array
 from loopgrad.nn.cells import GRUCell, LSTMCell, RNNCell, StandardCell
 from loopgrad.pytree import PyTree
+from loopgrad.torch import modes
 from loopgrad.torch.function import refuse_recording
 from loopgrad.torch.sequences import Runner
 
@@ -159,6 +161,9 @@ class _StandardModule(_CompiledModule, torch.nn.RNNBase, metaclass=_EqualToPyTor
     def forward(self, input: Sequences, hx: PyTree = None) -> tuple[Sequences, PyTree]:
         """Runs the layer, as PyTorch's does.
 
+        PyTorch's own code runs on a GPU, in half precision, under autocast and forward-mode autograd, and
+        under ``torch.export``, ``torch.jit.trace`` and ``torch.func``.
+
         Args:
             input: A batch (T, B, input_size), or (B, T, input_size) with ``batch_first``; one sequence
                 (T, input_size); or a ``PackedSequence``.
@@ -172,8 +177,9 @@ class _StandardModule(_CompiledModule, torch.nn.RNNBase, metaclass=_EqualToPyTor
         Raises:
             ValueError: If the input has the wrong number of axes, or not the weights' dtype.
             RuntimeError: If the input has the wrong size or no steps, or the state does not fit it.
-            TypeError: If the weights are neither float32 nor float64.
         """
+        if self._needs_pytorch(input):
+            return self._replaces.forward(self, input, hx)
         cell_class = ProjectedLSTMCell if self.proj_size else self._cell
         options = {name: getattr(self, name) for name in cell_class.fixed_fields}
         cells = []
@@ -181,6 +187,15 @@ class _StandardModule(_CompiledModule, torch.nn.RNNBase, metaclass=_EqualToPyTor
             weights = {name.partition("_l")[0]: getattr(self, name) for name in names}
             cells.append(cell_class.from_fields({"bias_ih": None, "bias_hh": None, **options, **weights}))
         return self._run_cells(tuple(cells), self.proj_size or self.hidden_size, input, hx)
+
+    def _needs_pytorch(self, input: object) -> bool:
+        """Whether this call is one that PyTorch's layer can serve and our machine code cannot."""
+        if modes.is_recorded() or modes.unsupported_mode():
+            return True
+        xs = input.data if isinstance(input, PackedSequence) else input
+        if not isinstance(xs, torch.Tensor):
+            return False
+        return xs.dtype not in _NUMPY_FLOATS or modes.unsupported_tensor(xs) is not None
 
 
 class RNN(_StandardModule, torch.nn.RNN):
@@ -237,6 +252,16 @@ class LSTM(_StandardModule, torch.nn.LSTM):
     _replaces = torch.nn.LSTM
 
 
+def _refuse_module(cell: object) -> None:
+    """Raises TypeError if a cell, or its class, is written in PyTorch."""
+    kind = cell if isinstance(cell, type) else type(cell)
+    if issubclass(kind, torch.nn.Module):
+        raise TypeError(
+            f"Recurrent takes a cell that is written in NumPy, but {kind.__name__} is a torch.nn.Module; "
+            "call it in a Python loop over time, and give the module that has the loop to loopgrad.torch.jit"
+        )
+
+
 class Recurrent(_CompiledModule):
     """A PyTorch layer made from a cell of your own, with the options and the call of ``torch.nn.GRU``.
 
@@ -255,7 +280,7 @@ class Recurrent(_CompiledModule):
         dtype: ``torch.float32`` or ``torch.float64``. None stands for PyTorch's default.
 
     Raises:
-        TypeError: For any other dtype.
+        TypeError: For any other dtype, or for a cell that is a ``torch.nn.Module``; ``jit`` takes those.
         ValueError: If a size is below 1, or ``dropout`` is no rate.
 
     Examples:
@@ -279,6 +304,7 @@ class Recurrent(_CompiledModule):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
+        _refuse_module(cell)
         dtype = dtype or torch.get_default_dtype()
         if dtype not in _NUMPY_FLOATS:
             raise TypeError(f"Recurrent computes in float32 or float64, not {dtype}")
@@ -287,8 +313,14 @@ class Recurrent(_CompiledModule):
 
         real_type = _NUMPY_FLOATS[dtype]
         complex_type = np.promote_types(real_type, np.complex64)
+
+        def make_cell(input_size: int, hidden_size: int, rng: np.random.Generator) -> nn.Cell:
+            made = cell(input_size, hidden_size, rng)
+            _refuse_module(made)
+            return made
+
         layer = nn.Recurrent(
-            cell,
+            make_cell,
             input_size,
             hidden_size,
             num_layers,
