@@ -8,6 +8,7 @@ import itertools
 import math
 import re
 from contextlib import suppress
+from types import SimpleNamespace
 
 import numpy as np
 import scipy.special
@@ -27,6 +28,12 @@ FUNCTIONS = {
     "softplus": lambda x: np.logaddexp(0, x),
     "relu": lambda x: np.maximum(x, 0),
     "stop": lambda x: x,
+    "chol": np.linalg.cholesky,
+    "tr": np.trace,
+    "diag": lambda x: np.diagflat(x) if x.shape[1:] in ((), (1,)) or len(x) == 1 else np.diag(x),
+    "tril": lambda x, k=0: np.tril(x, int(k)),
+    "triu": np.triu,
+    "Phi": lambda x: np.tril(x) - np.diag(np.diag(x)) / 2,
 }
 RELATIONS = {
     "<": np.less,
@@ -45,7 +52,8 @@ BRACKETS = [
     (r"\sqrt{", "}", np.sqrt),
 ]
 NUMBER = r"\d+(?:\.\d+)?(?: \\times 10\^\{-?\d+\})?|\\infty|\\mathrm\{NaN\}"
-LETTER = r"\\tau |[a-z]'*"
+LETTER = r"(?:\\tau |[a-z])'*"
+STEP = r"(?:\\tau |t)'*="
 MOST_ENTRIES = 40  # of one equation that are worked out
 
 
@@ -101,8 +109,13 @@ def times(a, b):
 
 
 def side_by_side(a, b):
-    """Two arrays make a product of matrices, in which vectors are rows."""
-    return np.atleast_2d(a) @ np.atleast_2d(b) if np.ndim(a) and np.ndim(b) else times(a, b)
+    """Two arrays make a product of matrices, in which an array with one axis is a row."""
+    if not (np.ndim(a) and np.ndim(b)):
+        return times(a, b)
+    a, b = np.atleast_2d(a, b)
+    assert a.shape[1] == len(b), f"{a.shape} by {b.shape} is not a product"
+    product = times(a[:, :, None], b[None]).sum(1)
+    return product[0, 0] if product.size == 1 else product
 
 
 class Reader:
@@ -115,6 +128,12 @@ class Reader:
         self.steps = max((cell.steps for cell in work._circuit.cells), default=None)
         self.cuts = next((cell.cuts for cell in work._circuit.cells if cell.cuts is not None), None)
         self.slopes = {}
+        self.columns = False  # until the derivation says so
+        self.size = None  # of an identity matrix: that of the equation's left side
+
+    def oriented(self, array):
+        array = np.squeeze(array)[()]
+        return array[:, None] if self.columns and array.ndim == 1 else array
 
     def take(self, text):
         self.rest = self.rest.lstrip()
@@ -162,13 +181,23 @@ class Reader:
         return a
 
     def power(self):
-        base = self.atom()
+        base = self.entry(self.atom())
+        if inverse := self.match(r"\^\{-(1|\\top)\}"):
+            return lambda at: np.linalg.inv(base(at) if inverse[1] == "1" else base(at).T)
         if self.take(r"^{\top}"):
             return lambda at: np.atleast_2d(base(at)).T
         if self.take("^{"):
             exponent = self.until("}")
             return lambda at: np.float64(base(at)) ** exponent(at)
         return base
+
+    def entry(self, matrix):
+        """Indices after a bracket or a function pick an entry of the square matrix that it gives."""
+        if not self.rest.startswith("_{"):
+            return matrix
+        size = self.last_table.array.shape[-1]
+        index = self.indices(SimpleNamespace(origins=[0, 0], array=np.empty((size, size))))
+        return lambda at: matrix(at)[index(at)] if all(0 <= i < size for i in index(at)) else np.nan
 
     def until(self, end):
         inner = self.sum()
@@ -182,10 +211,19 @@ class Reader:
             return lambda at: value
         if matrix := self.match(r"\\begin\{pmatrix\}(.*?)\\end\{pmatrix\}"):
             self.rounded = True
-            array = np.squeeze([[figure(x) for x in row.split("&")] for row in matrix[1].split(r"\\")])
-            return lambda at: array
+            array = [[figure(x) for x in row.split("&")] for row in matrix[1].split(r"\\")]
+            return lambda at: self.oriented(array)
         if reference := self.reference():
-            return lambda at: np.squeeze(reference[1][0][reference[2](at)])[()]
+            self.last_table = reference[1][0]
+            return lambda at: self.oriented(reference[1][0][reference[2](at)])
+        if self.take("I"):
+            return lambda at: np.eye(self.size)
+        if self.take(r"\det"):
+            square = self.power()
+            return lambda at: np.linalg.det(square(at))
+        if self.match(r"\\log (?=\\det|\\left\|)"):
+            positive = self.atom()
+            return lambda at: np.log(positive(at))
         for start, end, f in BRACKETS:
             if self.take(start):
                 inner = self.until(end)
@@ -201,7 +239,7 @@ class Reader:
             return lambda at: float(
                 0 < (i := index(at))[0] <= self.steps and not self.cuts[(i[0] - 1, *i[1:])].any()
             )
-        if letter := self.match(r"(?:[a-zT]'*|\\tau )"):  # an index, inside an indicator
+        if letter := self.match(rf"T|{LETTER}"):  # an index, inside an indicator
             return lambda at: self.steps if letter[0] == "T" else at[letter[0]]
         return self.fraction() or self.indicator() or self.big() or self.function()
 
@@ -221,7 +259,10 @@ class Reader:
 
     def indices(self, table):
         found = []
-        while self.take("," if found else "_{"):
+        while self.match("[,;]" if found else r"_\{"):
+            is_step = bool(table) and table.origins[len(found)] == 1
+            says_step = self.match(STEP) or re.match(r"[^,;}]*?(?<![a-z{])(t|T|\\tau)\b", self.rest)
+            assert says_step or not is_step, f"a step reads as an entry before {self.rest}"
             start = self.rest
             found.append(self.index())
             written = start[: len(start) - len(self.rest)]
@@ -238,9 +279,9 @@ class Reader:
         if span := self.match(r"(\d*):(\d*)"):
             return lambda at: slice(*[int(end) if end else None for end in span.groups()])
         terms = []
-        while not re.match(r"\s*([,}=)]|\\le|\\right)", self.rest):
+        while not re.match(r"\s*([,;}=)]|\\le|\\right)", self.rest):
             sign, count = self.match(r"([-+]?)\s*(\d*)").groups()
-            alone = count and re.match(r"\s*([-+,}=)]|\\le|\\right)", self.rest)
+            alone = count and re.match(r"\s*([-+,;}=)]|\\le|\\right)", self.rest)
             terms.append((int(sign + (count or "1")), (lambda at: 1) if alone else self.atom()))
         # An index that is read from a step past the last is NaN, and so lies outside every table.
         return lambda at: int(np.nan_to_num(sum(count * term(at) for count, term in terms), nan=10**9))
@@ -250,7 +291,7 @@ class Reader:
         if self.take(rf"\frac{{\mathrm{{d}}{self.output}}}{{\mathrm{{d}}"):
             _, (_, grads), index = self.reference()
             self.need("}")
-            return lambda at: np.squeeze(grads[index(at)])[()]
+            return lambda at: self.oriented(grads[index(at)])
         if self.take(r"\frac{\partial"):
             top = self.reference()
             self.need(r"}{\partial")
@@ -297,7 +338,7 @@ class Reader:
         return lambda at: getattr(np, kind)([body(at | {letter: i}) for i in values], axis=0)
 
     def function(self):
-        name = self.match(r"\\text\{(.+?)\}|\\([a-z]+?)(?=\(|\\left)")
+        name = self.match(r"\\text\{(.+?)\}|\\([A-Za-z]+?)(?=\(|\\left)")
         assert name, f"cannot read {self.rest}"
         end = r"\right)" if self.take(r"\left(") else self.need("(") or ")"
         args = []
@@ -308,7 +349,8 @@ class Reader:
         def apply(at):
             if (f := FUNCTIONS.get((name[1] or name[2]).replace("-", "_"))) is None:
                 raise Unstated
-            return np.float64(f(*[arg(at) for arg in args]))
+            value = np.float64(f(*[arg(at) for arg in args]))
+            return self.oriented(value) if name[1] == "diag" else value
 
         return apply
 
@@ -327,7 +369,9 @@ def equations(latex):
 def check(work, latex=None, exact=1e-6, rounded=3e-4):
     """Raises AssertionError at a false equation. Gives the counts of true and of unstated forms."""
     reader, verified, unstated = Reader(work), 0, 0
-    for text in equations(latex or work.latex()):
+    latex = latex or work.latex()
+    reader.columns = "Vectors are columns" in latex
+    for text in equations(latex):
         forms, ranges = reader.equation(text := text.replace("\n", " "))
         places = [dict(zip(ranges, at)) for at in itertools.product(*ranges.values())]
         # An equation that holds a lone slope states it, for later lines to use.
@@ -340,7 +384,9 @@ def check(work, latex=None, exact=1e-6, rounded=3e-4):
             unstated += 1
             with suppress(Unstated), np.errstate(all="ignore"):
                 for at in places:
-                    left, right = forms[0][0](at), form(at)
+                    left = forms[0][0](at)
+                    reader.size = np.shape(left)[-1] if np.ndim(left) else None
+                    right = form(at)
                     limit = (rounded if is_rounded else exact) * (1 + np.max(np.abs(np.nan_to_num(left))))
                     true = np.allclose(right, left, rtol=0, atol=limit, equal_nan=True)
                     assert true, f"{right} is not {left} at {at} in\n{text}"

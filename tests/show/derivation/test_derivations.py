@@ -19,10 +19,9 @@ from tests.support.numpy_calls import FAMILIES, function
 CALLS = [call for calls in FAMILIES.values() for call in calls if not re.search(r"\dj|fft2?\(", call)]
 NO_FORMULA = (
     "bincount",
-    *("linalg.solve", "linalg.inv", "linalg.det", "cholesky", "linalg.qr", "solve_triangular"),
-    *("eigh", "svd", "pinv", "lstsq", "'nuc'", "norm(a, 2, (", "matrix_power"),
+    "linalg.qr",
+    *("eigh", "svd", "pinv", "lstsq", "'nuc'", "norm(a, 2, ("),
     *("sort(", "partition(", "median(", "put(a, np.argmax"),  # whose order or index a step cannot know
-    "slogdet(a[..., :3] - 5 * eye)",
     *("np.diag(a.ravel", "np.diagflat"),
     "2, 6)",
     "(2, -1)",
@@ -269,8 +268,8 @@ def test_truncation_is_written_with_the_rows_letter():
 
 
 def test_what_has_no_formula_says_so():
-    work = lg.explain(lambda A: np.sum(np.linalg.inv(A) ** 2), normal(2, 2))
-    assert "The slope of u is not written out" in work.text()
+    work = lg.explain(lambda A: np.sum(np.linalg.qr(A).R ** 2), normal(2, 2))
+    assert "is not written out" in work.text()
     assert check(work)[0] > 4
 
 

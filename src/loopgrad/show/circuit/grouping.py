@@ -9,7 +9,7 @@ The aim is formulas of textbook size. For example, ``h = tanh(x @ W + b)`` gives
 A *stop* is a gate that formulas refer to by name: a kept gate, an input, a constant or a port.
 
 A *view*, such as a transpose or a slice, only changes the indices in a formula. An *opaque* gate, such as
-``solve``, has no formula. A *fold* hides the middle of a computation that has too many variables to show.
+``sort``, has no formula. A *fold* hides the middle of a computation that has too many variables to show.
 """
 
 from collections import Counter
@@ -21,7 +21,9 @@ from loopgrad.graph.core import Node
 from loopgrad.show.circuit import gates as kinds
 from loopgrad.show.circuit.gates import Cell, is_float, nearest_stops
 from loopgrad.show.circuit.wiring import Wiring
+from loopgrad.show.formulas.idioms import matrix_operand
 from loopgrad.show.formulas.lifting import is_opaque, is_view
+from loopgrad.show.formulas.linear_algebra import MATRIX_OPS
 
 MOST_SINGLE = 24  # in a circuit of single numbers with up to this many operations, each becomes a variable
 MOST_IN_FORMULA = 7  # operations, not counting views
@@ -37,6 +39,8 @@ _ON_VARIABLES |= {kinds.LOGSUMEXP, kinds.CROSS_ENTROPY}
 # Operations that may share a formula with whatever computes their arguments.
 _ARITHMETIC = {ops.ADD, ops.SUBTRACT, ops.NEGATIVE, ops.MULTIPLY, ops.SCALE, ops.DIVIDE, ops.WHOLE_POWER}
 _ARITHMETIC |= {ops.SUM, ops.WHERE}
+# The parts of a product of several matrices.
+_PRODUCTS = {ops.EINSUM, *MATRIX_OPS}
 
 
 @dataclass(eq=False)
@@ -77,6 +81,7 @@ class Grouping:
         needed = set(self.gates)
         self.cells = [cell for cell in wiring.cells if needed.intersection(cell.inner.keys() - cell.currents)]
         self.uses = _count_uses(self.gates)
+        self.has_linear_algebra = any(gate.op in MATRIX_OPS for gate in self.gates)
 
         # The output, the states and the steps' outputs are variables even inside a fold.
         essential = {wiring.output}
@@ -125,6 +130,8 @@ class Grouping:
             stands_alone = not is_view(gate) and (gate.op in _ALONE or self.uses[gate] > 1)
             if stands_alone or _is_named(gate) or is_opaque(gate):
                 self._keep(gate)
+            if gate.op in MATRIX_OPS:
+                self._keep(matrix_operand(gate))
 
     def _split_long_formulas(self) -> None:
         """Keep further gates, in running order, wherever a formula would grow too long or too deep."""
@@ -161,6 +168,8 @@ class Grouping:
             return True
         if gate.op in _ARITHMETIC or is_view(gate) or not operations or not is_float(gate):
             return False
+        if self.has_linear_algebra and operations <= 2 and {gate.op, arg.op} <= _PRODUCTS:
+            return False  # H P Hᵀ stays whole, as the books write it
         if operations > 2 or (gate.op is ops.EINSUM and operations > 1):
             return True
         inner = nearest_stops(arg, self.is_stop).inner

@@ -59,6 +59,15 @@ def name_with_free_letter(nameless: Sequence[Symbol], letters: str, symbols: Seq
         symbol.name = f"{letter}{i}" if len(nameless) > 1 else letter
 
 
+def name_identities(symbols: Sequence[Symbol]) -> str:
+    """Call nameless identity matrices I, or Id if I means something else, and return that name."""
+    name = "Id" if "I" in _taken_bases([x for x in symbols if not x.is_identity]) else "I"
+    nameless = [x for x in symbols if x.is_identity and not x.name]
+    for symbol in nameless:
+        symbol.name = f"{name}{symbol.shape[0]}" if len(nameless) > 1 else name
+    return name
+
+
 def name_pre_activations(activation_of: Mapping[Symbol, Symbol], symbols: Sequence[Symbol]) -> None:
     """Name the input of an activation a, or z if a is taken. Several are tagged by activation: a_i, a_f."""
     taken = _taken_bases(symbols)

@@ -4,7 +4,7 @@ It is built from a ``Wiring``, and is what the table, the derivation and the pic
 
 A *gate* is a graph node with its value, and a *variable* is a gate that the reader sees under a name. A
 *cell* is a scan whose step is shown, and its *ports* are the gates by which values enter and leave that step.
-A *fold* hides the middle of a long computation. An *opaque* gate, such as ``solve``, has no formula.
+A *fold* hides the middle of a long computation. An *opaque* gate, such as ``sort``, has no formula.
 """
 
 import re
@@ -34,6 +34,7 @@ from loopgrad.show.formulas.expressions import (
     number,
     refs_in,
 )
+from loopgrad.show.formulas.idioms import is_identity
 from loopgrad.show.formulas.lifting import Indices, Lifter, is_opaque
 from loopgrad.show.formulas.printing import Notation
 from loopgrad.show.formulas.simplify import Piece
@@ -101,6 +102,8 @@ class Circuit:
             used = [variable_of(ref) for piece in variable.pieces for ref in _operands(piece.expr)]
             for source in dict.fromkeys(used):
                 source.users.append(variable)
+        for variable in self.variables:
+            variable.in_linear_algebra = grouping.has_linear_algebra
         self.notation = self._assign_names()
 
     def _is_only_stacked(self, port: Node) -> bool:
@@ -265,6 +268,7 @@ class Circuit:
         shown = [variable for variable in self.variables if not variable.stands_for]
         if any(x.name == self.output.name and not x.pieces for x in shown):  # as in x = f(x); return x
             self.output.name = ""
+        identity = naming.name_identities(shown)
         self._invent_names(shown)
         given: set[Symbol] = {variable for variable in shown if not variable.pieces}
         naming.tell_apart(shown, given | {self.output})
@@ -274,7 +278,7 @@ class Circuit:
         naming.letter_axes({variable: variable.pieces for variable in self.variables}, taken)
         has_one_length = len({cell.steps for cell in self.cells}) == 1
         state_count = sum(variable.is_state for variable in self.variables)
-        return Notation(self.output, taken, has_one_length and "T" not in taken, state_count)
+        return Notation(self.output, taken, has_one_length and "T" not in taken, state_count, identity)
 
     def _invent_names(self, shown: list[Variable]) -> None:
         """Give each nameless variable a customary letter for its role, such as h for a state."""
@@ -343,7 +347,7 @@ class Circuit:
 def _new_variable(gate: Node, cell: Cell | None) -> Variable:
     """A variable for ``gate`` that has no name or definition yet."""
     if cell is None:
-        return Variable("", gate.shape, gate=gate)
+        return Variable("", gate.shape, is_identity=is_identity(gate), gate=gate)
     return Variable(
         "", (cell.steps, *gate.shape), times={0}, is_state=gate in cell.states, gate=gate, cell=cell
     )

@@ -4,7 +4,7 @@ The engine's graph is changed in three ways, to match what the user wrote:
 
 - A scan is *opened*: its one node gives way to the gates of its step, joined to the rest by ports.
   ``ys = scan(step, h0, xs)`` becomes ``h = step(PREVIOUS(START(h0)), CURRENT(xs))`` and ``ys = STACKED(h)``.
-- The many nodes of a call such as ``softmax(x)`` become one gate.
+- The many nodes of a call such as ``softmax(x)`` or ``np.diag(v)`` become one gate.
 - Equal constants become one gate, under the user's name for them.
 
 A *gate* is a graph node with its value, and a *cell* is an opened scan.
@@ -25,6 +25,7 @@ from loopgrad.graph.tracer import Tracer
 from loopgrad.graph.types import Array
 from loopgrad.show.circuit import gates as kinds
 from loopgrad.show.circuit.gates import Cell
+from loopgrad.show.formulas.idioms import recognised
 from loopgrad.show.formulas.lifting import squeezed
 from loopgrad.show.running import Run
 
@@ -120,8 +121,8 @@ class Wiring:
         operation = self._as_composite(node)
         if operation is None:
             args = [self._gate_for(arg, user=node) for arg in node.args]
-            operation = _Operation(node.op, args, node.params)
-            if node.op is ops.SLICE and (named := self._named_positions(node)):
+            operation = _Operation(*recognised(node, node.op, args, node.params))
+            if operation.op is ops.SLICE and (named := self._named_positions(node)):
                 operation = _Operation(
                     kinds.PICK, [*args, *named.values()], node.params | {"axes": tuple(named)}
                 )

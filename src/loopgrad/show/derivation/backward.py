@@ -11,7 +11,7 @@ with respect to it. ``side`` is the entry whose gradient is the left side of an 
 from loopgrad.show.circuit import gates as kinds
 from loopgrad.show.circuit.variables import Circuit, Variable, variable_of
 from loopgrad.show.derivation import numbers
-from loopgrad.show.derivation.entries import Entry, Equation, Words, joined_with_and
+from loopgrad.show.derivation.entries import Entry, Equation, Words
 from loopgrad.show.derivation.links import (
     Link,
     covers_all_entries,
@@ -22,12 +22,20 @@ from loopgrad.show.derivation.links import (
 )
 from loopgrad.show.derivation.numbers import Working
 from loopgrad.show.derivation.recursion import write_recursion
-from loopgrad.show.derivation.slopes import rule_phrase, slope_equations, slope_lines, slope_remarks
+from loopgrad.show.derivation.slopes import (
+    needs_quotient_rule,
+    slope_equations,
+    slope_lines,
+    slope_remarks,
+    user_names,
+)
 from loopgrad.show.formulas.expressions import (
     ONE,
     Add,
+    Delta,
     Expr,
     Index,
+    MatrixCall,
     Opaque,
     Partial,
     Ref,
@@ -49,7 +57,7 @@ def backward(circuit: Circuit) -> list[Entry]:
     """An entry for each variable that has a gradient: computed ones in reverse order, and then the inputs."""
     output = circuit.output
     start = Equation([Ref(output, grad=True), ONE])
-    entries = [Entry(output, [["The backward pass starts at the output:"], start])]
+    entries = [Entry(output, [Words("The backward pass starts at the output:"), start])]
     wanted = [x for x in circuit.variables if x.has_gradient and x is not output]
     computed = [x for x in reversed(wanted) if x.pieces]
     inputs = [x for x in wanted if not x.pieces]
@@ -82,7 +90,8 @@ class _GradientWriter:
         write = self._by_paths if self.circuit.is_scalar else self._by_users
         workings = [write(side, block) for side, block in zip(sides, links_by_block)]
 
-        sentence = self._introduction(variable, links, len(blocks))
+        template = self._introduction(variable, links, len(blocks))
+        sentence = Words(template, name=Ref(variable), users=user_names(links))
         if all(link.user is self.circuit.output for link in links):  # the slopes are the gradient itself
             entry.parts += [sentence, *slope_remarks(links)]
         elif self.circuit.is_scalar:
@@ -91,7 +100,9 @@ class _GradientWriter:
             entry.parts += [*slope_lines(self.circuit, links), sentence]
         entry.parts += [working.equation for working in workings]
         if not covers_all_entries(variable, blocks):
-            entry.parts.append(["The other entries of ", Ref(variable), " are not used, and get 0."])
+            entry.parts.append(
+                Words("The other entries of {name} are not used, and get 0.", name=Ref(variable))
+            )
         cell = variable.cell
         steps = cell.shown[:: -cell.direction] if cell else []
         numbers.attach_numbers(self.circuit, entry, workings, steps, grad=True)
@@ -150,26 +161,28 @@ class _GradientWriter:
             return [slopes, tidy(slopes)]
         return [slopes]
 
-    def _introduction(self, variable: Variable, links: list[Link], block_count: int) -> Words:
-        """The sentence that says how a variable gets its gradient."""
-        name = Ref(variable)
+    def _introduction(self, variable: Variable, links: list[Link], block_count: int) -> str:
+        """The template of the sentence that says how a variable gets its gradient."""
         users = list(dict.fromkeys(link.user for link in links))
-        user_names = joined_with_and([Ref(user) for user in users])
         if not users:
-            return ["No gradient reaches ", name, ":"]
+            return "No gradient reaches {name}:"
         if variable.gate.op is kinds.START:
-            return ["The first state gets what the first step carries back:"]
+            return "The first state gets what the first step carries back:"
         if any(map(_sums_over_time, links)) and not is_timed(variable) and not variable.times:
-            return ["Every step uses the same ", name, ", so its gradient is a sum over time:"]
+            return "Every step uses the same {name}, so its gradient is a sum over time:"
         if block_count > 1:
-            return ["Each part of ", name, " gets its gradient from where it is used:"]
+            return "Each part of {name} gets its gradient from where it is used:"
         if len(users) > 1:
-            return ["Since ", name, " is used by ", *user_names, ", their gradients add:"]
+            return "Since {name} is used by {users}, their gradients add:"
         if users == [self.circuit.output]:
-            return ["Straight from the formula for ", *user_names, f"{rule_phrase(links)}:"]
+            if needs_quotient_rule(links):
+                return "Straight from the formula for {users}, by the quotient rule:"
+            return "Straight from the formula for {users}:"
         if self.circuit.is_scalar:
-            return ["Back through ", *user_names, " to ", name, f"{rule_phrase(links)}:"]
-        return ["By the chain rule:"]
+            if needs_quotient_rule(links):
+                return "Back through {users} to {name}, by the quotient rule:"
+            return "Back through {users} to {name}:"
+        return "By the chain rule:"
 
 
 def _links_with_gradient(side: Ref) -> list[Link]:
@@ -200,9 +213,11 @@ def _is_product(variable: Variable) -> bool:
     if len(variable.pieces) != 1 or not _is_whole(variable, variable.pieces[0].indices):
         return False
     expr = variable.pieces[0].expr
-    if isinstance(expr, Add | Opaque | Ref):
+    if isinstance(expr, Add | Opaque | Ref | MatrixCall):
         return False
-    coefficient, _ = powers_of(expr)
+    coefficient, powers = powers_of(expr)
+    if any(isinstance(base, Delta) for base in powers):  # a diagonal or a triangle reads better by its name
+        return False
     return coefficient == 1 and complexity(expr) <= LONGEST_CLOSED
 
 

@@ -1,14 +1,41 @@
 """The parts of a derivation before they are printed: sentences, equations, and an entry for each variable."""
 
 import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from string import Formatter
 
 from loopgrad.show.circuit.variables import Variable
 from loopgrad.show.formulas.expressions import Expr, Partial, Ref, as_ref
 from loopgrad.show.formulas.matrices import as_matrices
 
-Words = list[str | Expr]
-"""A sentence, with formulas in it."""
+
+class Words:
+    """A whole sentence: one template with named fields, so that a translation can put them in its own order.
+
+    A field holds a formula, a list of formulas, which is printed as "a, b and c", or text such as a count.
+    """
+
+    def __init__(self, template: str, **fields: Expr | list[Expr] | str) -> None:
+        self.template, self.fields = template, fields
+
+    def pieces(self) -> Iterator[str | Expr]:
+        """Yield the sentence's text and formulas, in reading order."""
+        for text, name, _, _ in Formatter().parse(self.template):
+            yield text
+            if name is not None:
+                value = self.fields[name]
+                yield from _listed(value) if isinstance(value, list) else [value]
+
+
+def _listed(items: list[Expr]) -> Iterator[str | Expr]:
+    """Yield the pieces of "a, b and c"."""
+    for item in items[:-2]:
+        yield from (item, ", ")
+    if len(items) > 1:
+        yield from Words("{first} and {second}", first=items[-2], second=items[-1]).pieces()
+    else:
+        yield from items
 
 
 @dataclass
@@ -82,13 +109,3 @@ class Entry:
 def _is_local_slope(part: Part | None) -> bool:
     """Whether a part is an equation ``∂y/∂x = ...``, which an entry in matrix form leaves out."""
     return isinstance(part, Equation) and isinstance(part.forms[0], Partial)
-
-
-def joined_with_and(items: list[Expr]) -> Words:
-    """The items as a list in a sentence: "a, b and c"."""
-    words: Words = []
-    for i, item in enumerate(items):
-        if i > 0:
-            words.append(" and " if i == len(items) - 1 else ", ")
-        words.append(item)
-    return words

@@ -27,8 +27,6 @@ def definitions(variable: Variable, matrix: bool = False) -> list[Equation]:
 
     There is one for each piece: a concatenation has a piece for each joined array, and any other computed
     variable has one. With ``matrix``, an equation is written on whole arrays if it can do without indices.
-
-    With ``matrix``, in matrix form if possible.
     """
     equations = []
     for piece in variable.pieces:
@@ -53,10 +51,10 @@ def forward(circuit: Circuit) -> list[Entry]:
         entry = Entry(variable)
         if variable.cell is not cell:
             cell = variable.cell
-            entry.parts.append(["Outside the scan:"] if cell is None else _introduce_scan(circuit, cell))
+            entry.parts += [Words("Outside the scan:")] if cell is None else _introduce_scan(circuit, cell)
         fold = circuit.grouping.folded.get(variable.gate)
         if fold and fold not in mentioned_folds:
-            entry.parts.append([f"Here {fold} are folded into one link:"])
+            entry.parts.append(Words("Here {operations} are folded into one link:", operations=str(fold)))
             mentioned_folds.add(fold)
         equations = definitions(variable)
         entry.parts += equations
@@ -67,11 +65,19 @@ def forward(circuit: Circuit) -> list[Entry]:
     return entries
 
 
-def _introduce_scan(circuit: Circuit, cell: Cell) -> Words:
-    """The sentence that comes before the formulas of a scan's step."""
-    order = "from the last to the first" if cell.reverse else "in turn"
-    words = f" steps {order}, with the same weights every time"
+def _introduce_scan(circuit: Circuit, cell: Cell) -> list[Words]:
+    """The sentences that come before the formulas of a scan's step."""
+    sentences = []
     if cell.lengths is not None:
-        words += " (each row runs for its own length; beyond it, its outputs and gradients are 0)"
-    horizon: Words = [Ref(Symbol("T", ())), " = "] if circuit.notation.has_horizon else []
-    return ["At each of the ", *horizon, f"{cell.steps:,}{words}:"]
+        sentences.append(
+            Words("Each row runs for its own length. Beyond it, its outputs and gradients are 0.")
+        )
+    if circuit.notation.has_horizon and cell.reverse:
+        template = "At each of the {T} = {count} steps, last to first, with the same weights every time:"
+    elif circuit.notation.has_horizon:
+        template = "At each of the {T} = {count} steps in turn, with the same weights every time:"
+    elif cell.reverse:
+        template = "At each of the {count} steps, last to first, with the same weights every time:"
+    else:
+        template = "At each of the {count} steps in turn, with the same weights every time:"
+    return [*sentences, Words(template, T=Ref(Symbol("T", ())), count=f"{cell.steps:,}")]

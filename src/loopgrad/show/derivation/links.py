@@ -13,7 +13,7 @@ A *counter* is an index variable, such as that k. A *piece* is a variable's defi
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from loopgrad.show.circuit.variables import Variable, variable_of
 from loopgrad.show.formulas.calculus import differentiate, only_nonzero_index, sum_over
@@ -25,6 +25,7 @@ from loopgrad.show.formulas.expressions import (
     Expr,
     Index,
     Lookup,
+    MatrixCall,
     Partial,
     Ref,
     Sum,
@@ -34,6 +35,7 @@ from loopgrad.show.formulas.expressions import (
     complexity,
     delta,
     fresh_index,
+    map_parts,
     multiply,
     refs_in,
     replace_part,
@@ -163,8 +165,21 @@ def _at_step(piece: Piece, step: Index | None) -> Piece:
 
 def _in_terms_of_result(slope: Expr, user: Variable, piece: Piece) -> Expr:
     """Name the user's own value where it appears in its slope: ``1 - tanh(a)²`` becomes ``1 - h²``."""
+    if (
+        isinstance(piece.expr, MatrixCall)
+        and piece.expr.function == "chol"
+        and piece.expr.at == piece.indices[-2:]
+    ):
+        return _with_matrix_named(slope, replace(piece.expr, at=()), Ref(user, piece.indices[:-2]))
     is_function = isinstance(piece.expr, Apply) or (isinstance(piece.expr, Sum) and piece.expr.kind != "sum")
     return replace_part(slope, piece.expr, Ref(user, piece.indices)) if is_function else slope
+
+
+def _with_matrix_named(expr: Expr, matrix: MatrixCall, name: Ref) -> Expr:
+    """``expr`` with ``name`` in place of ``matrix``, both as a whole and in each of its entries."""
+    if isinstance(expr, MatrixCall) and replace(expr, at=()) == matrix:
+        return Ref(name.symbol, name.indices + expr.at)
+    return map_parts(expr, lambda part: _with_matrix_named(part, matrix, name))
 
 
 def _reduced_link(top: Ref, bottom: Ref, counters: list[Counter], slope: Expr, plain: Expr) -> Link:

@@ -25,6 +25,7 @@ from loopgrad.show.formulas.expressions import (
     Expr,
     Index,
     Lookup,
+    MatrixCall,
     Multiply,
     Number,
     Opaque,
@@ -121,7 +122,7 @@ def _fill(circuit: Circuit, expr: Expr) -> Expr:
             if kind != "sum":
                 return Apply(kind, tuple(items))
             return Add(tuple(term for item in items for term in terms_of(item)))
-        case Sum() | Partial() | Opaque():
+        case Sum() | Partial() | Opaque() | MatrixCall():
             raise _NoNumber
         case Brace(body):
             return _fill(circuit, body)

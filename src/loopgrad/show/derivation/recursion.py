@@ -53,7 +53,8 @@ def write_recursion(circuit: Circuit, entry: Entry, upstream: Callable[[Link], E
     step_jacobians = jacobians(side, ends) or []
 
     delta, gradient = Ref(state, at[:1], grad=True), TotalDerivative(Ref(state, at[:1]))
-    entry.parts.append(["Write ", delta, " for ", gradient, ", the whole gradient of the state."])
+    template = "Write {delta} for {gradient}, the whole gradient of the state."
+    entry.parts.append(Words(template, delta=delta, gradient=gradient))
     entry.parts += slope_lines(circuit, own_links)
 
     # The carried part is stated with the Jacobians of a whole step, or failing that with the state's direct
@@ -62,9 +63,7 @@ def write_recursion(circuit: Circuit, entry: Entry, upstream: Callable[[Link], E
     are_short = all(complexity(link.slope) <= LONGEST_PUT_IN for link in step_jacobians)
     worked_out = stated if are_short else next_links
     if stated:
-        following = "one that runs next" if cell.reverse else "next"
-        how = ", multiplying the slopes along each path and adding the paths" if step_jacobians else ""
-        entry.parts.append([f"From one step to the {following}{how}:"])
+        entry.parts.append(_introduce_step(cell, bool(step_jacobians)))
         entry.parts += [Equation([link.partial]).also(link.slope) for link in stated]
     if not are_short:
         entry.parts += [Equation([x.partial]).also(x.slope) for x in next_links if x.user not in ends]
@@ -82,7 +81,7 @@ def write_recursion(circuit: Circuit, entry: Entry, upstream: Callable[[Link], E
         [Ref(state, at, grad=True), _captioned_sum(own_partials, caption, carried_partials)],
         for_matrices=_captioned_sum(own_slopes, caption, carried_slopes),
     )
-    entry.parts += [_introduction(cell, bool(next_links), mask), equation.also(slopes)]
+    entry.parts += [*_introduction(cell, bool(next_links), mask), equation.also(slopes)]
     if remark := _long_range_remark(side, step_jacobians):
         entry.parts.append(remark)
     for t in cell.shown[:: -cell.direction]:
@@ -122,15 +121,35 @@ def _truncation_mask(state: Variable, at: tuple[Index, ...]) -> Expr | None:
     return Ref(symbol, (at[0] + cell.direction, *at[1 : kept.ndim]))
 
 
-def _introduction(cell: Cell, is_carried: bool, mask: Expr | None) -> Words:
-    """The sentence that comes before the recursion."""
+def _introduce_step(cell: Cell, spans_whole_step: bool) -> Words:
+    """The sentence that comes before the slopes from one step to the next."""
+    if spans_whole_step and cell.reverse:
+        return Words(
+            "From one step to the one that runs next, multiplying the slopes along each path and adding the "
+            "paths:"
+        )
+    if spans_whole_step:
+        return Words(
+            "From one step to the next, multiplying the slopes along each path and adding the paths:"
+        )
+    return Words("From one step to the one that runs next:" if cell.reverse else "From one step to the next:")
+
+
+def _introduction(cell: Cell, is_carried: bool, mask: Expr | None) -> list[Words]:
+    """The sentences that come before the recursion."""
     if not is_carried:
-        return ["No later step passes a gradient to this state, so"]
-    last = "At the step that runs last" if cell.reverse else "At the last step"
-    opening = f"This gives a recursion that runs backward. {last} nothing is carried back"
-    if mask is None:
-        return [f"{opening}:"]
-    return [f"{opening}, and ", mask, " is 0 where truncation cuts the gradient and 1 elsewhere:"]
+        return [Words("No later step passes a gradient to this state, so")]
+    sentences = []
+    if mask is not None:
+        template = "The factor {mask} is 0 where truncation cuts the gradient, and 1 elsewhere."
+        sentences.append(Words(template, mask=mask))
+    if cell.reverse:
+        template = (
+            "This gives a recursion that runs backward. At the step that runs last nothing is carried back:"
+        )
+    else:
+        template = "This gives a recursion that runs backward. At the last step nothing is carried back:"
+    return [*sentences, Words(template)]
 
 
 def _long_range_remark(side: Ref, step_jacobians: list[Link]) -> Words | None:
@@ -139,21 +158,19 @@ def _long_range_remark(side: Ref, step_jacobians: list[Link]) -> Words | None:
         if link.user is not side.symbol or link.counters:
             continue
         if isinstance(link.slope, Ref) and variable_of(link.slope).cell is not None:  # such as a forget gate
-            return [
-                "The direct path from ",
-                Ref(side.symbol, side.indices[:1]),
-                " to ",
-                Ref(side.symbol, link.top.indices[:1]),
-                " passes no weight matrix and no squashing function: "
-                "each step only multiplies the gradient by ",
-                Ref(link.slope.symbol, link.slope.indices[:1]),
-                ". While that stays near 1, the gradient travels far.",
-            ]
-        return [
-            "Along this path, each step back multiplies the gradient by one more ",
-            link.partial,
-            ". It vanishes if these factors stay below 1 in size, and explodes if they stay above.",
-        ]
+            return Words(
+                "The direct path from {state} to {next_state} passes no weight matrix and no squashing "
+                "function: each step only multiplies the gradient by {factor}. While that stays near 1, the "
+                "gradient travels far.",
+                state=Ref(side.symbol, side.indices[:1]),
+                next_state=Ref(side.symbol, link.top.indices[:1]),
+                factor=Ref(link.slope.symbol, link.slope.indices[:1]),
+            )
+        return Words(
+            "Along this path, each step back multiplies the gradient by one more {factor}. It vanishes if "
+            "these factors stay below 1 in size, and explodes if they stay above.",
+            factor=link.partial,
+        )
     return None
 
 

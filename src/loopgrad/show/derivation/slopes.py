@@ -6,7 +6,7 @@ A *link* is the local slope ∂top/∂bottom of one variable, the *user*, with r
 from collections.abc import Iterator
 
 from loopgrad.show.circuit.variables import Circuit, Variable
-from loopgrad.show.derivation.entries import Equation, Part, Words, joined_with_and
+from loopgrad.show.derivation.entries import Equation, Part, Words
 from loopgrad.show.derivation.links import Link
 from loopgrad.show.formulas.expressions import (
     Apply,
@@ -29,13 +29,16 @@ def slope_lines(circuit: Circuit, links: list[Link]) -> list[Part]:
         return [*slope_remarks(links)]
     bottom = links[0].bottom
     time_index = bottom.indices[:1] if bottom.symbol.is_state else ()
-    sentence: Words = [
-        "The local slopes of " if len(equations) > 1 else "The local slope of ",
-        *joined_with_and([Ref(user) for user in dict.fromkeys(link.user for link in links)]),
-        " with respect to ",
-        Ref(bottom.symbol, time_index),
-        f"{rule_phrase(links)}:",
-    ]
+    is_quotient = needs_quotient_rule(links)
+    if len(equations) > 1 and is_quotient:
+        template = "The local slopes of {users} with respect to {variable}, by the quotient rule:"
+    elif len(equations) > 1:
+        template = "The local slopes of {users} with respect to {variable}:"
+    elif is_quotient:
+        template = "The local slope of {users} with respect to {variable}, by the quotient rule:"
+    else:
+        template = "The local slope of {users} with respect to {variable}:"
+    sentence = Words(template, users=user_names(links), variable=Ref(bottom.symbol, time_index))
     return [sentence, *equations, *slope_remarks(links)]
 
 
@@ -52,16 +55,22 @@ def slope_remarks(links: list[Link]) -> list[Words]:
     """Sentences that warn of ties in a maximum or minimum, and of slopes that have no formula."""
     found: list[Words] = []
     if any(map(_has_tied_extremum, links)):
-        found.append(["(Values that tie for a maximum or minimum share its gradient equally.)"])
-    if unwritten := [Ref(link.user) for link in links if isinstance(link.slope, Partial)]:
-        users = joined_with_and(list(dict.fromkeys(unwritten)))
-        found.append(["(The slope of ", *users, " is not written out; the numbers include it.)"])
+        found.append(Words("(Values that tie for a maximum or minimum share its gradient equally.)"))
+    if unwritten := user_names([link for link in links if isinstance(link.slope, Partial)]):
+        found.append(
+            Words("(The slope of {users} is not written out; the numbers include it.)", users=unwritten)
+        )
     return found
 
 
-def rule_phrase(links: list[Link]) -> str:
-    """A phrase that names the quotient rule if any of the links needed it, and otherwise nothing."""
-    return ", by the quotient rule" if any(map(_is_quotient, links)) else ""
+def user_names(links: list[Link]) -> list[Expr]:
+    """The users of the links, once each, for a sentence."""
+    return [Ref(user) for user in dict.fromkeys(link.user for link in links)]
+
+
+def needs_quotient_rule(links: list[Link]) -> bool:
+    """Whether the slope of any of the links comes from the quotient rule."""
+    return any(map(_is_quotient, links))
 
 
 def _is_quotient(link: Link) -> bool:

@@ -11,10 +11,11 @@ from typing import NamedTuple
 from loopgrad.show.circuit.variables import Circuit
 from loopgrad.show.derivation import forward
 from loopgrad.show.derivation.backward import backward
+from loopgrad.show.derivation.conventions import conventions
 from loopgrad.show.derivation.entries import Entry, Equation, Part, Words
-from loopgrad.show.formulas.expressions import Apply, ArrayValue, Delta, Expr, Ref, walk
+from loopgrad.show.formulas.expressions import ArrayValue, Expr
 from loopgrad.show.formulas.printing import Printer
-from loopgrad.show.formulas.styles import LATEX, PLAIN, RELATIONS, Style
+from loopgrad.show.formulas.styles import LATEX, PLAIN, Style
 
 MOST_STEPS_IN_PRINT = 4  # with more, a printed derivation has the numbers of one step only
 _LEFT_SIDE_WIDTH = 16  # characters that plain text reserves for the indent and an equation's left side
@@ -49,27 +50,8 @@ class Derivation:
 
     @cached_property
     def conventions(self) -> list[Words]:
-        """A paragraph that explains the notation, as far as this derivation uses it."""
-        used: list[Expr] = []
-        for entry in self.forward + self.backward:
-            for part in entry.parts:
-                if isinstance(part, Equation):
-                    used += [expr for form in part.forms for expr in walk(form)]
-
-        sentences = ["A slope written with ∂ is local: it holds the other variables of its formula fixed."]
-        indicator = "The indicator 1(…) is 1 where its condition holds and 0 elsewhere"
-        if not self.circuit.notation.states and any(isinstance(x, Delta) and x.is_kronecker for x in used):
-            sentences.append(f"{indicator}; Kronecker's δ is the same for two equal indices.")
-        elif any(isinstance(x, Delta) or (isinstance(x, Apply) and x.function in RELATIONS) for x in used):
-            sentences.append(f"{indicator}.")
-        if not self.circuit.is_scalar:
-            has_steps = bool(self.circuit.cells)
-            sentences.append(
-                "Steps count from 1, and other indices from 0." if has_steps else "Indices count from 0."
-            )
-        if self.matrix and any(isinstance(x, Ref) and len(x.indices) < len(x.symbol.shape) for x in used):
-            sentences.append("Vectors are rows. Functions, powers, fractions and ⊙ act entry by entry.")
-        return [[" ".join(sentences)]]
+        """The sentences that explain the notation, as far as this derivation uses it."""
+        return conventions(self.circuit, self.forward + self.backward, self.matrix)
 
     def _printed_parts(self, entries: list[Entry]) -> list[Part]:
         """The parts of the entries, with their numbers at every step, or at one step of a long scan."""
@@ -87,8 +69,9 @@ class Derivation:
         self, words: Words, style: Style, text: Callable[[str], str], math: Callable[[str], str]
     ) -> str:
         """Print a sentence. ``text`` escapes its words, and ``math`` wraps its printed formulas."""
-        printer = Printer(self.circuit.notation, style, [word for word in words if isinstance(word, Expr)])
-        return "".join(math(printer(word)) if isinstance(word, Expr) else text(word) for word in words)
+        pieces = list(words.pieces())
+        printer = Printer(self.circuit.notation, style, [x for x in pieces if isinstance(x, Expr)])
+        return "".join(math(printer(x)) if isinstance(x, Expr) else text(x) for x in pieces)
 
     def rows(self, equation: Equation, style: Style, width: float) -> Rows:
         """Print an equation, breaking its right side into rows of about ``width`` characters.

@@ -21,6 +21,7 @@ from loopgrad.show.formulas.expressions import (
     Delta,
     Expr,
     Index,
+    MatrixCall,
     Multiply,
     Number,
     Opaque,
@@ -34,12 +35,14 @@ from loopgrad.show.formulas.expressions import (
     divide,
     factors_of,
     free_counters,
+    fresh_index,
     multiply,
     power,
     powers_of,
     substitute,
     subtract,
 )
+from loopgrad.show.formulas.linear_algebra import entry_of, matrix_slope, size_of
 
 
 def differentiate(expr: Expr, by: Ref, inner: Callable[[Ref], Expr] = lambda ref: ZERO) -> Expr:
@@ -69,6 +72,8 @@ def differentiate(expr: Expr, by: Ref, inner: Callable[[Ref], Expr] = lambda ref
                 return sum_over([counter], slope(body))
             case Sum():
                 return _extremum_rule(part, slope)
+            case MatrixCall():
+                return _matrix_rule(part, slope)
             case Opaque(_, args, result):
                 return Partial(result, by) if any(slope(arg) != ZERO for arg in args) else ZERO
         raise AssertionError(part)
@@ -92,6 +97,16 @@ def _product_rule(product: Multiply, slope: Callable[[Expr], Expr]) -> Expr:
         return multiply(coefficient, numerator, power(bottom, -2))
     factors = product.factors
     return add(*[multiply(*factors[:i], *factors[i + 1 :], slope(x)) for i, x in enumerate(factors)])
+
+
+def _matrix_rule(function: MatrixCall, slope: Callable[[Expr], Expr]) -> Expr:
+    """Differentiate a function of a matrix, by the chain rule through each entry of that matrix."""
+    row, column = (fresh_index(size_of(function.matrix)) for _ in range(2))
+    inner = slope(entry_of(function.matrix, row, column))
+    if inner == ZERO:
+        return ZERO
+    outer = matrix_slope(function, row, column, sum_over)
+    return sum_over([row.counter, column.counter], multiply(outer, inner))
 
 
 def _extremum_rule(extremum: Sum, slope: Callable[[Expr], Expr]) -> Expr:

@@ -18,7 +18,7 @@ from fractions import Fraction
 
 import numpy as np
 
-from loopgrad.graph.core import Node
+from loopgrad.graph.core import Node, Op
 
 Scalar = Fraction | float
 """A coefficient or an exponent. Whole numbers and ratios are fractions, so that they stay exact."""
@@ -41,7 +41,11 @@ class Symbol:
     is_state: bool = False
     """Whether this is a scan's carry, whose gradient is printed as δ."""
     stands_for: Ref | None = None
-    """What to print in place of the name. An initial state, for example, is printed as ``H[0]``."""
+    """What to print in place of the name. An initial state, for example, is printed as ``H[t=0]``."""
+    is_identity: bool = False
+    """Whether this is an identity matrix."""
+    in_linear_algebra: bool = False
+    """Whether its function solves, inverts or factors a matrix. Vectors are then written as columns."""
 
     def __repr__(self) -> str:
         return self.name
@@ -223,8 +227,25 @@ class Apply(Expr):
 
 
 @dataclass(frozen=True)
+class MatrixCall(Expr):
+    """A function of a whole square matrix, such as ``det S[t]``, or an entry of one, such as ``(S⁻¹)[i,j]``.
+
+    ``linear_algebra`` builds and differentiates it.
+    """
+
+    function: str
+    """One of "inv", "chol", "det", "sign det", "log abs det" and, for a positive determinant, "log det"."""
+    matrix: Expr
+    """The argument, in matrix form."""
+    at: tuple[Index, ...]
+    """The row and the column of the result. There are none for a single number, or in matrix form."""
+    op: Op
+    """The operation whose derivative rule supplies the slopes."""
+
+
+@dataclass(frozen=True)
 class Opaque(Expr):
-    """The entry ``result`` of an operation with no formula, such as ``solve``.
+    """The entry ``result`` of an operation with no formula, such as ``sort``.
 
     It prints as ``label(args)``.
     """
@@ -306,6 +327,8 @@ class ArrayValue(Expr):
 ZERO, ONE = Number(Fraction(0)), Number(Fraction(1))
 TRANSPOSED = Expr()
 """The exponent that marks a transpose: ``Power(W, TRANSPOSED)`` is Wᵀ."""
+IDENTITY = Ref(Symbol("I", (), is_identity=True))
+"""An identity matrix of whatever size a formula in matrix form needs."""
 
 # Constructors, which fold constants and flatten nested sums and products
 
@@ -411,6 +434,17 @@ def divide(a: Expr | Scalar, b: Expr | Scalar) -> Expr:
     return multiply(a, power(b, -1))
 
 
+def transposed(matrix: Expr) -> Expr:
+    """The transpose of an expression in matrix form."""
+    if isinstance(matrix, Power) and matrix.exponent is TRANSPOSED:
+        return matrix.base
+    return matrix if is_identity_matrix(matrix) else Power(matrix, TRANSPOSED)
+
+
+def is_identity_matrix(expr: Expr) -> bool:
+    return isinstance(expr, Ref) and expr.symbol.is_identity and not expr.indices
+
+
 def divisor(expr: Expr) -> Expr | None:
     """The denominator of a factor with a negative exponent, such as x² for x⁻². None for any other factor."""
     if isinstance(expr, Power) and isinstance(expr.exponent, Number) and expr.exponent.value < 0:
@@ -456,7 +490,7 @@ def parts_of(expr: Expr) -> tuple[Expr, ...]:
             return (*parts, result)
         case Power(a, b) | Partial(a, b):
             return a, b
-        case Sum(_, body) | Brace(body) | TotalDerivative(body):
+        case Sum(_, body) | Brace(body) | TotalDerivative(body) | MatrixCall(_, body):
             return (body,)
     return ()
 
@@ -467,6 +501,8 @@ def indices_of(expr: Expr) -> tuple[Index, ...]:
         return expr.indices
     if isinstance(expr, Delta):
         return expr.left, expr.right
+    if isinstance(expr, MatrixCall):
+        return expr.at
     return ()
 
 
@@ -505,10 +541,14 @@ def axes_of(counter: Counter, exprs: Sequence[Expr]) -> list[tuple[Symbol, int]]
     """
     axes = []
     for expr in exprs:
-        for ref in refs_in(expr):
-            for axis, index in enumerate(ref.indices):
-                if index.terms == ((counter, 1),) and ref.symbol.shape[axis] == counter.size:
-                    axes.append((ref.symbol, axis))
+        for part in walk(expr):
+            if isinstance(part, MatrixCall):  # its rows and columns run along those of its matrix
+                matrix = refs_in(part.matrix)[0]
+                part = Ref(matrix.symbol, matrix.indices + part.at)
+            if isinstance(part, Ref):
+                for axis, index in enumerate(part.indices):
+                    if index.terms == ((counter, 1),) and part.symbol.shape[axis] == counter.size:
+                        axes.append((part.symbol, axis))
     return axes
 
 
@@ -532,6 +572,8 @@ def map_parts(expr: Expr, change: Callable[[Expr], Expr], tidy: bool = True) -> 
         return Partial(as_ref(parts[0]), as_ref(parts[1]))
     if isinstance(expr, Opaque):
         return Opaque(expr.label, parts[:-1], as_ref(parts[-1]))
+    if isinstance(expr, MatrixCall):
+        return replace(expr, matrix=parts[0])
     if isinstance(expr, Sum | Brace):
         return replace(expr, body=parts[0])
     return expr
@@ -565,6 +607,9 @@ def substitute(expr: Expr, to: Mapping[Counter, Index]) -> Expr:
         case Delta(left, right, up_to):
             left, right = substitute_in_index(left, to), substitute_in_index(right, to)
             return Delta(left, right, True) if up_to else delta(left, right)
+        case MatrixCall(_, matrix, at):
+            at = tuple(substitute_in_index(index, to) for index in at)
+            return replace(expr, matrix=substitute(matrix, to), at=at)
         case Sum(counter, body):
             own = Counter(counter.size)  # a new counter, so that this sum cannot capture a substituted one
             return replace(expr, counter=own, body=substitute(body, {**to, counter: Index.of(own)}))
@@ -585,5 +630,5 @@ def complexity(expr: Expr) -> float:
             return 2
         case Delta():
             return 1
-    has_operator = isinstance(expr, Apply | Sum) or expr is TRANSPOSED
+    has_operator = isinstance(expr, Apply | Sum | MatrixCall) or expr is TRANSPOSED
     return sum(map(complexity, parts_of(expr))) + (1.5 if has_operator else 0)

@@ -5,7 +5,7 @@
     f[k] = Σ_i x[i] W[i,k] + b[k]
 
 A *view*, such as a transpose or a slice, leaves no trace but a change of indices. An *opaque* gate, such as
-``solve``, has no formula, and is shown by its name and its numbers.
+``sort``, has no formula, and is shown by its name and its numbers.
 """
 
 import itertools
@@ -13,15 +13,16 @@ import math
 from collections.abc import Callable, Container, Sequence
 from dataclasses import replace
 from fractions import Fraction
+from typing import NamedTuple
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from loopgrad.graph import ops
+from loopgrad.graph import linalg, ops
 from loopgrad.graph.core import Node, Op, Shape
 from loopgrad.graph.numerics import labels
 from loopgrad.show.circuit import gates as kinds
-from loopgrad.show.formulas import elementwise
+from loopgrad.show.formulas import elementwise, idioms
 from loopgrad.show.formulas.elementwise import call
 from loopgrad.show.formulas.expressions import (
     Apply,
@@ -30,15 +31,28 @@ from loopgrad.show.formulas.expressions import (
     Expr,
     Index,
     Lookup,
+    MatrixCall,
     Number,
+    Ref,
     Sum,
     as_ref,
+    delta,
     divide,
+    factors_of,
     free_counters,
     fresh_index,
     multiply,
     powers_of,
     subtract,
+    transposed,
+)
+from loopgrad.show.formulas.linear_algebra import (
+    FUNCTIONS,
+    MATRIX_OPS,
+    SOLVES,
+    in_triangle,
+    matrix_call,
+    of_one_entry,
 )
 from loopgrad.show.formulas.simplify import Piece
 
@@ -46,6 +60,7 @@ Indices = Sequence[Index]
 Axis = int | tuple[int, ...] | None
 MOST_PIECES = 12  # arrays in a concatenation that still has a formula
 _VIEWS = {ops.TRANSPOSE, ops.SLICE, ops.BROADCAST, ops.CAST, ops.CHECK_INDEX, ops.GATHER, kinds.PICK}
+_VIEWS |= {idioms.DIAGONAL}
 
 
 def squeezed(shape: Shape) -> Shape:
@@ -81,6 +96,8 @@ def is_opaque(gate: Node) -> bool:
         return True  # the calculus here is that of real numbers
     if gate.op is ops.RESHAPE and not is_view(gate):
         return common_strides(gate.shape, gate.args[0].shape) is None
+    if gate.op in MATRIX_OPS:
+        return 0 in gate.args[0].shape
     if gate.op in STRUCTURED or gate.op is ops.CONCATENATE:
         return len(gate.args) > MOST_PIECES
     return not elementwise.has_formula(gate)
@@ -112,6 +129,18 @@ def _with_fresh_indices(at: Indices, shape: Shape, axes: Container[int]) -> list
 def _axis_tuple(axis: Axis, ndim: int) -> Sequence[int]:
     """NumPy's ``axis`` argument as non-negative axes."""
     return range(ndim) if axis is None else normalize_axis_tuple(axis, ndim)
+
+
+def _reversed(index: Index, size: int) -> Index:
+    """The same position, counted from the other end of an axis of ``size`` entries."""
+    return index.scaled(-1, size - 1)
+
+
+class _Matrix(NamedTuple):
+    """A gate's matrix in matrix form, and whether the gate has its rows and columns in reverse order."""
+
+    expr: Expr
+    is_reversed: bool
 
 
 class Lifter:
@@ -239,6 +268,53 @@ class Lifter:
         inner = [*at, self.as_index(labels, at, x.shape[-1])]
         return subtract(call(ops.LOG, self._sum_of_exps(x, inner, -1)), self.entry(x, inner))
 
+    def _diag(self, gate: Node, at: Indices, v: Node) -> Expr:
+        """``diag(v)[i, j] = 1(i = j) v[i]``."""
+        return multiply(delta(at[-2], at[-1]), self.entry(v, at[:-1]))
+
+    def _triangle(self, gate: Node, at: Indices, x: Node) -> Expr:
+        """``tril(x)[i, j] = 1(j ≤ i) x[i, j]``, and likewise ``triu``."""
+        return multiply(in_triangle(gate.op.name, at[-2], at[-1]), self.entry(x, at))
+
+    def _matrix_function(self, gate: Node, at: Indices, a: Node) -> Expr:
+        """The rule for an inverse, a determinant or a Cholesky factor."""
+        function = self._function_of(gate.op, a, at)
+        if isinstance(function, MatrixCall) and gate.op is linalg.LOGDET:
+            with np.errstate(all="ignore"):
+                is_positive = all(np.all(linalg.DET_SIGN(value) > 0) for value in self.samples(a))
+            return replace(function, function="log det") if is_positive else function
+        return function
+
+    def _solve(self, gate: Node, at: Indices, a: Node, b: Node) -> Expr:
+        """``solve(a, b)[i, k] = Σ_j (a⁻¹)[i, j] b[j, k]``."""
+        inner = fresh_index(a.shape[-1])
+        row = _reversed(inner, a.shape[-1]) if inner.terms and self._matrix(a, at[:-2]).is_reversed else inner
+        inverse = self._function_of(linalg.INV, a, [*at[:-1], row])
+        return reduce_over([inner], multiply(inverse, self.entry(b, [*at[:-2], row, at[-1]])))
+
+    def _function_of(self, op: Op, a: Node, at: Indices) -> Expr:
+        """The entry ``at`` of ``op(a)``, for a stack of square matrices ``a``."""
+        stack = at[: len(a.shape) - 2]
+        if a.shape[-1] == 1:
+            return of_one_entry(op, self.entry(a, [*stack, Index(), Index()]))
+        matrix, is_reversed = self._matrix(a, stack)
+        entry = [_reversed(index, a.shape[-1]) if is_reversed else index for index in at[len(stack) :]]
+        return matrix_call(op, matrix, entry)
+
+    def _matrix(self, gate: Node, stack: Indices) -> _Matrix:
+        """The matrix at the indices ``stack`` of a gate, in matrix form.
+
+        ``grouping`` has made a variable of the ``idioms.matrix_operand`` behind it.
+        """
+        at = [*stack, *map(fresh_index, gate.shape[-2:])]
+        *masks, ref = factors_of(self.entry(gate, at))  # each triangle puts an indicator in front
+        *outer, row, column = as_ref(ref).indices
+        matrix: Expr = Ref(as_ref(ref).symbol, tuple(outer))
+        for mask in masks:
+            matrix = Apply("tril" if mask == in_triangle("tril", row, column) else "triu", (matrix,))
+        ((counter, stride),) = row.terms
+        return _Matrix(matrix if counter is at[-2].counter else transposed(matrix), is_reversed=stride < 0)
+
     def _concatenation_pieces(self, gate: Node) -> list[Piece]:
         """One piece for each joined array that is not empty: ``z[k] = x[k]``, ``z[k + 3] = h[k]``."""
         pieces, start, axis = [], 0, gate.params["axis"]
@@ -286,4 +362,10 @@ STRUCTURED: dict[Op, Callable[..., Expr]] = {
     kinds.LOG_SOFTMAX: Lifter._log_softmax,
     kinds.LOGSUMEXP: Lifter._logsumexp,
     kinds.CROSS_ENTROPY: Lifter._cross_entropy,
+    idioms.DIAGONAL: lambda lifter, gate, at, x: lifter.entry(x, [*at, at[-1]]),
+    idioms.DIAG: Lifter._diag,
+    idioms.TRIL: Lifter._triangle,
+    idioms.TRIU: Lifter._triangle,
+    **dict.fromkeys(FUNCTIONS, Lifter._matrix_function),
+    **dict.fromkeys(SOLVES, Lifter._solve),
 }

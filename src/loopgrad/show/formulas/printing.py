@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from loopgrad.show.figures import entry_grid, format_number
 from loopgrad.show.formulas.expressions import (
+    IDENTITY,
     ONE,
     TRANSPOSED,
     Add,
@@ -25,6 +26,7 @@ from loopgrad.show.formulas.expressions import (
     Expr,
     Index,
     Lookup,
+    MatrixCall,
     Multiply,
     Number,
     Opaque,
@@ -46,7 +48,7 @@ from loopgrad.show.formulas.expressions import (
 from loopgrad.show.formulas.styles import GREEK, RELATIONS, Style
 
 MOST_ARGUMENTS = 6  # that are printed of an opaque operation
-_TIME_LETTERS = "tτsr"
+_TIME_LETTERS = "tτ"  # no other index gets these, so that a step is never taken for an entry
 _SPARE_LETTERS = "jlkimprsuvwabcdefghqxyz"
 
 
@@ -62,6 +64,19 @@ class Notation:
     """Whether the letter T can stand for the number of time steps."""
     states: int
     """How many scan states there are. If there is any, δ means a state's gradient, and not Kronecker's δ."""
+    identity: str = "I"
+    """The name of an identity matrix."""
+
+    @property
+    def step_letter(self) -> str:
+        """The letter of a time index."""
+        return _first_unused(_TIME_LETTERS, self.taken)
+
+
+def _first_unused(letters: str, used: set[str]) -> str:
+    """The first of ``letters`` that is not used, with as many primes as that takes."""
+    candidates = (c + "′" * primes for primes in itertools.count() for c in letters)
+    return next(name for name in candidates if name not in used)
 
 
 class Level(IntEnum):
@@ -140,15 +155,14 @@ class Printer:
         """An unused letter for ``counter``: preferably its axis's, and at worst a primed one."""
         axes = axes_of(counter, exprs)
         is_time = any(axis in symbol.times for symbol, axis in axes)
-        preferred = "k"
+        used = self.notation.taken.union(letter.name for letter in self.letters.values())
         if is_time:
-            preferred = _TIME_LETTERS
-        elif axes:
+            return _Letter(_first_unused(_TIME_LETTERS, used), origin=1)
+        preferred = "k"
+        if axes:
             symbol, axis = axes[0]
             preferred = symbol.letters.get(axis, preferred)
-        used = self.notation.taken.union(letter.name for letter in self.letters.values())
-        candidates = (c + "′" * primes for primes in itertools.count() for c in preferred + _SPARE_LETTERS)
-        return _Letter(next(name for name in candidates if name not in used), origin=int(is_time))
+        return _Letter(_first_unused(preferred + _SPARE_LETTERS, used), origin=0)
 
     def _at_least(self, level: Level, expr: Expr) -> str:
         """Print ``expr``, in brackets if its precedence is below ``level``."""
@@ -167,6 +181,8 @@ class Printer:
                 return style.array(entry_grid(array)), Level.ATOM
             case _Written(text):
                 return text, Level.PRODUCT
+            case Ref() if expr == IDENTITY:
+                return style.symbol(Symbol(self.notation.identity, ()), []), Level.ATOM
             case Ref():
                 return self._ref(expr)
             case TotalDerivative(ref):
@@ -187,6 +203,8 @@ class Printer:
                 return style.indicator(self(a), function, self(b)), Level.ATOM
             case Apply(function, args):
                 return style.function(function, [self(arg) for arg in args]), Level.ATOM
+            case MatrixCall():
+                return self._matrix_call(expr)
             case Opaque(label, args):
                 texts = [self(arg) for arg in args[:MOST_ARGUMENTS]]
                 if len(args) > MOST_ARGUMENTS:
@@ -200,12 +218,31 @@ class Printer:
                 return style.brace(self(body), words), Level.ATOM
         raise AssertionError(expr)
 
-    def _power(self, expr: Power) -> str:
-        """Print a power. A base that has a superscript of its own gets brackets."""
-        if isinstance(expr.base, Ref) and self.style.has_superscript(_resolve_alias(expr.base)):
-            base = self.style.brackets(self(expr.base))
+    def _base(self, expr: Expr) -> str:
+        """Print the base of a power. One that has a superscript of its own gets brackets."""
+        if isinstance(expr, Ref) and self.style.has_superscript(_resolve_alias(expr)):
+            return self.style.brackets(self(expr))
+        return self._at_least(Level.ATOM, expr)
+
+    def _matrix_call(self, expr: MatrixCall) -> Text:
+        """Print an inverse, a Cholesky factor or an entry of either, or a determinant."""
+        style = self.style
+        if expr.function == "inv":
+            text, level = style.inverse(self._base(expr.matrix), is_transposed=False), Level.POWER
+        elif expr.function == "chol":
+            text, level = style.function(expr.function, [self(expr.matrix)]), Level.ATOM
         else:
-            base = self._at_least(Level.ATOM, expr.base)
+            return style.determinant(expr.function, self._at_least(Level.POWER, expr.matrix)), Level.OPEN
+        if not expr.at:
+            return text, level
+        whole = text if level == Level.ATOM else style.brackets(text)
+        return style.entry(whole, [self._index(index, origin=0) for index in expr.at]), Level.ATOM
+
+    def _power(self, expr: Power) -> str:
+        """Print a power or a transpose."""
+        if expr.exponent is TRANSPOSED and isinstance(expr.base, MatrixCall) and expr.base.function == "inv":
+            return self.style.inverse(self._base(expr.base.matrix), is_transposed=True)
+        base = self._base(expr.base)
         if expr.exponent is TRANSPOSED:
             return self.style.power(base, self.style.transposed, is_tight=True)
         exponent, level = self._text(expr.exponent)
@@ -229,7 +266,8 @@ class Printer:
         texts = [self._at_least(Level.PRODUCT if _is_gradient(x) else Level.POWER, x) for x in expr.factors]
         if expr.sign == "⊙":
             return self.style.entrywise.join(texts), Level.OPEN
-        separator = self.style.dot if any(map(_needs_dot, expr.factors)) else self.style.times
+        has_dots = any(map(_needs_dot, expr.factors)) or any(map(self.style.starts_with_digit, texts[1:]))
+        separator = self.style.dot if has_dots else self.style.times
         return separator.join(texts), Level.PRODUCT
 
     def _product(self, factors: Sequence[Expr], separator: str | None = None) -> Text:
@@ -240,10 +278,13 @@ class Printer:
         for i, factor in enumerate(factors):
             text, level = self._text(factor)
             is_last = i == len(factors) - 1  # only there can a Σ do without brackets
-            if level < (Level.OPEN if is_last else Level.PRODUCT):
+            is_inner_product = isinstance(factor, Chain) and factor.sign == "@" and not is_last
+            if is_inner_product or level < (Level.OPEN if is_last else Level.PRODUCT):
                 text = self.style.brackets(text)
             if i > 0:
-                has_dot = isinstance(factor, Number) or _needs_dot(factors[i - 1]) or _needs_dot(factor)
+                # Without a dot, 2 · 1(t = 30) would read as 21, and x · 1(x > 0) as a variable x1.
+                is_figure = isinstance(factor, Number) or self.style.starts_with_digit(text)
+                has_dot = is_figure or _needs_dot(factors[i - 1]) or _needs_dot(factor)
                 parts.append(separator or (self.style.dot if has_dot else self.style.times))
             parts.append(text)
         return "".join(parts), Level.OPEN if level == Level.OPEN else Level.PRODUCT
@@ -287,16 +328,25 @@ class Printer:
         symbol = ref.symbol
         indices = []
         for axis, index in enumerate(ref.indices):
-            is_time = axis in symbol.times
-            if symbol.shape[axis] != 1 or is_time:
+            if axis in symbol.times:
+                indices.append(self._step(index))
+            elif symbol.shape[axis] != 1:
                 is_whole_axis = index == Span((), stop=symbol.shape[axis])
-                indices.append(":" if is_whole_axis else self._index(index, origin=int(is_time)))
+                indices.append(":" if is_whole_axis else self._index(index, origin=0))
         if ref.grad and symbol.is_state:
             which = symbol if self.notation.states > 1 else None
             return self.style.state_gradient(which, indices), Level.ATOM
         if ref.grad:
             return self._text(TotalDerivative(Ref(symbol, ref.indices)))
         return self.style.symbol(symbol, indices), Level.ATOM
+
+    def _step(self, index: Index) -> str:
+        """Print a time index. One with no time letter gets ``t=``, so that no step reads as an entry."""
+        text = self._index(index, origin=1)
+        has_letter = any(isinstance(term, Counter) and self.letters[term].origin for term, _ in index.terms)
+        if has_letter or (index.label and self.notation.has_horizon):
+            return text
+        return f"{self.style.letter(self.notation.step_letter)}={text}"
 
     def _index(self, index: Index, origin: int) -> str:
         """Print an index such as ``2k+1``, for an axis whose positions are counted from ``origin``."""
@@ -350,7 +400,7 @@ class Printer:
 
 
 def _resolve_alias(ref: Ref) -> Ref:
-    """``ref`` in terms of what its symbol stands for, if anything: an initial state becomes ``H[0]``."""
+    """``ref`` in terms of what its symbol stands for, if anything: a first state becomes ``H[t=0]``."""
     alias = ref.symbol.stands_for
     return ref if alias is None else Ref(alias.symbol, alias.indices + ref.indices, ref.grad)
 

@@ -26,6 +26,7 @@ from loopgrad.show.formulas.expressions import (
     Delta,
     Expr,
     Index,
+    MatrixCall,
     Multiply,
     Partial,
     Ref,
@@ -108,7 +109,7 @@ def simplify(expr: Expr, products: Mapping[Symbol, Piece]) -> Expr:
     def inline(part: Expr, symbol: Symbol) -> Expr:
         if isinstance(part, Ref) and not part.grad and part.symbol is symbol:
             return products[symbol].at(part.indices)
-        if isinstance(part, Partial):  # ∂y/∂x names two variables, and is no formula in them
+        if isinstance(part, Partial | MatrixCall):  # ∂y/∂x and S⁻¹ need their variables by name
             return part
         return map_parts(part, lambda inner: inline(inner, symbol))
 

@@ -27,6 +27,7 @@ def _greek_letter(name: str) -> str:
 GREEK = {name: _greek_letter(name) for name in _GREEK_NAMES.split()}
 """The variable names that are typeset as Greek letters."""
 _GREEK_COMMANDS = {letter: f"\\{name} " for name, letter in GREEK.items()}
+_FUNCTION_LETTERS = {"sigmoid": "σ", "Phi": "Φ"}
 
 SUBSCRIPT, SUPERSCRIPT, ITALIC, END = "\x01\x02\x03\x04"
 """The control characters of *marked text*. Each of the first three opens a stretch that an END closes."""
@@ -38,6 +39,12 @@ def _is_indexed(symbol: Symbol) -> bool:
     If so, the indices take the subscript, and a tag such as the hh of W_hh has to move up.
     """
     return bool(symbol.times) or any(n != 1 for n in symbol.shape)
+
+
+def _joined(indices: Sequence[str]) -> str:
+    """Indices with commas between them, but a semicolon after a numbered step: ``t=3;0,1``."""
+    marks = [";" if re.match(r"[^\[_\x01]*=", index) else "," for index in indices[:-1]]
+    return "".join(index + mark for index, mark in zip(indices, [*marks, ""]))
 
 
 class Style:
@@ -57,21 +64,34 @@ class Style:
 
     def symbol(self, symbol: Symbol, indices: Sequence[str]) -> str:
         """A variable with its version and its indices, such as ``h#2[t,k]``."""
-        return self._indexed(symbol.name + (f"#{symbol.version}" if symbol.version else ""), indices)
+        return self.entry(symbol.name + (f"#{symbol.version}" if symbol.version else ""), indices)
 
     def state_gradient(self, state: Symbol | None, indices: Sequence[str]) -> str:
         """δ, the gradient of a scan's state.
 
         ``state`` is given only where there are several to tell apart.
         """
-        return self._indexed("δ" + (f"_{self.symbol(state, [])}" if state else ""), indices)
+        return self.entry("δ" + (f"_{self.symbol(state, [])}" if state else ""), indices)
 
     def kronecker(self, left: str, right: str) -> str:
         """Kronecker's δ with two printed indices, which is 1 where they are equal."""
-        return self._indexed("δ", [left, right])
+        return self.entry("δ", [left, right])
 
-    def _indexed(self, head: str, indices: Sequence[str]) -> str:
-        return f"{head}[{','.join(indices)}]" if indices else head
+    def entry(self, array: str, indices: Sequence[str]) -> str:
+        """A printed array with indices, if there are any."""
+        return f"{array}[{_joined(indices)}]" if indices else array
+
+    def starts_with_digit(self, text: str) -> bool:
+        """Whether the first thing that a reader sees of printed text is a digit."""
+        return text[:1].isdigit()
+
+    def inverse(self, base: str, is_transposed: bool) -> str:
+        """The inverse of a matrix, or the transpose of that."""
+        return base + ("⁻ᵀ" if is_transposed else "⁻¹")
+
+    def determinant(self, function: str, matrix: str) -> str:
+        """A determinant, its sign or its logarithm. ``function`` is that of a ``MatrixCall``."""
+        return f"log |det {matrix}|" if function == "log abs det" else f"{function} {matrix}"
 
     def has_superscript(self, ref: Ref) -> bool:
         """Whether ``ref`` is printed with a superscript, and so needs brackets before an exponent."""
@@ -106,7 +126,7 @@ class Style:
         """A function call. A few functions, such as abs and sigmoid, have signs of their own."""
         if name in ("abs", "norm"):
             return f"|{args[0]}|" if name == "abs" else f"‖{args[0]}‖"
-        return f"{'σ' if name == 'sigmoid' else name}({', '.join(args)})"
+        return f"{_FUNCTION_LETTERS.get(name, name)}({', '.join(args)})"
 
     def indicator(self, left: str, relation: str, right: str) -> str:
         return f"1({left} {RELATIONS[relation]} {right})"
@@ -161,11 +181,17 @@ class Typeset(Style):
             return self.scripts(head, version, tag)
         if is_number:
             tag = f"({tag})"  # so that it is not read as an exponent
-        return self.scripts(head, tag + version, ",".join(indices))
+        return self.scripts(head, tag + version, _joined(indices))
 
     def state_gradient(self, state: Symbol | None, indices: Sequence[str]) -> str:
         """δ, the gradient of a scan's state. If there are several, ``state`` becomes its superscript."""
-        return self.scripts(self.letter("δ"), self.symbol(state, []) if state else "", ",".join(indices))
+        return self.scripts(self.letter("δ"), self.symbol(state, []) if state else "", _joined(indices))
+
+    def entry(self, array: str, indices: Sequence[str]) -> str:
+        return self.scripts(array, "", _joined(indices))
+
+    def inverse(self, base: str, is_transposed: bool) -> str:
+        return self.scripts(base, self.minus + (self.transposed if is_transposed else "1"), "")
 
     def kronecker(self, left: str, right: str) -> str:
         return self.scripts(self.letter("δ"), "", left + right)
@@ -255,11 +281,24 @@ class Latex(Typeset):
         if name in around:
             opening, closing = around[name]
             return opening + args[0] + closing
-        if name in self._COMMANDS or name == "sigmoid":
-            head = "\\" + name.replace("sigmoid", "sigma")
+        if name in self._COMMANDS:
+            head = "\\" + name
+        elif name in _FUNCTION_LETTERS:
+            head = _GREEK_COMMANDS[_FUNCTION_LETTERS[name]].rstrip()
         else:
             head = rf"\text{{{name.replace('_', '-')}}}"
         return head + self.brackets(", ".join(args))
+
+    def starts_with_digit(self, text: str) -> bool:
+        return text.removeprefix(r"\mathbf{")[:1].isdigit()
+
+    def determinant(self, function: str, matrix: str) -> str:
+        det = rf"\det {matrix}"
+        if function == "sign det":
+            return self.function("sign", [det])
+        if function == "log abs det":
+            return r"\log " + self.function("abs", [det])
+        return det if function == "det" else rf"\log {det}"
 
     def indicator(self, left: str, relation: str, right: str) -> str:
         return r"\mathbf{1}" + self.brackets(f"{left} {self._RELATIONS[relation]} {right}")
