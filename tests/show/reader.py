@@ -69,6 +69,8 @@ class Table:
         self.array = np.asarray(array, float).reshape([variable.shape[k] for k in kept])
         self.origins = [int(k in variable.times) for k in kept]
         self.outside, self.first = outside, first
+        own = [n for k, n in enumerate(variable.shape) if k not in variable.times]
+        self.is_row = len(own) == 2 and own[0] == 1
 
     def __getitem__(self, printed):
         at = tuple(i if isinstance(i, slice) else i - origin for i, origin in zip(printed, self.origins))
@@ -129,11 +131,13 @@ class Reader:
         self.cuts = next((cell.cuts for cell in work._circuit.cells if cell.cuts is not None), None)
         self.slopes = {}
         self.columns = False  # until the derivation says so
-        self.size = None  # of an identity matrix: that of the equation's left side
+        self.shape = ()  # of the equation's left side, and so of its arrays of figures and of an I
 
-    def oriented(self, array):
+    def oriented(self, array, is_row=False):
         array = np.squeeze(array)[()]
-        return array[:, None] if self.columns and array.ndim == 1 else array
+        if self.columns and array.ndim == 1:
+            return array[None] if is_row else array[:, None]
+        return array
 
     def take(self, text):
         self.rest = self.rest.lstrip()
@@ -212,12 +216,12 @@ class Reader:
         if matrix := self.match(r"\\begin\{pmatrix\}(.*?)\\end\{pmatrix\}"):
             self.rounded = True
             array = [[figure(x) for x in row.split("&")] for row in matrix[1].split(r"\\")]
-            return lambda at: self.oriented(array)
+            return lambda at: np.reshape(array, self.shape) if self.columns else np.squeeze(array)
         if reference := self.reference():
             self.last_table = reference[1][0]
-            return lambda at: self.oriented(reference[1][0][reference[2](at)])
+            return lambda at: self.oriented(reference[1][0][reference[2](at)], reference[1][0].is_row)
         if self.take("I"):
-            return lambda at: np.eye(self.size)
+            return lambda at: np.eye(self.shape[-1])
         if self.take(r"\det"):
             square = self.power()
             return lambda at: np.linalg.det(square(at))
@@ -291,7 +295,7 @@ class Reader:
         if self.take(rf"\frac{{\mathrm{{d}}{self.output}}}{{\mathrm{{d}}"):
             _, (_, grads), index = self.reference()
             self.need("}")
-            return lambda at: self.oriented(grads[index(at)])
+            return lambda at: self.oriented(grads[index(at)], grads.is_row)
         if self.take(r"\frac{\partial"):
             top = self.reference()
             self.need(r"}{\partial")
@@ -385,7 +389,7 @@ def check(work, latex=None, exact=1e-6, rounded=3e-4):
             with suppress(Unstated), np.errstate(all="ignore"):
                 for at in places:
                     left = forms[0][0](at)
-                    reader.size = np.shape(left)[-1] if np.ndim(left) else None
+                    reader.shape = np.shape(left)
                     right = form(at)
                     limit = (rounded if is_rounded else exact) * (1 + np.max(np.abs(np.nan_to_num(left))))
                     true = np.allclose(right, left, rtol=0, atol=limit, equal_nan=True)

@@ -47,9 +47,8 @@ def test_a_filter_is_followed_from_its_loss_to_its_weights(name):
 def test_the_filters_of_the_examples():
     rng = np.random.default_rng(0)
     ys = rng.normal(size=(3, kalman.N))
-    assert_holds(
-        lg.explain(lambda p: kalman.loss(p, ys), {**kalman.weights(rng), "ar": np.array([0.5, 0.2])})
-    )
+    work = lg.explain(lambda p: kalman.loss(p, ys), {**kalman.weights(rng), "ar": np.array([0.5, 0.2])})
+    assert check(work, work.latex(matrix=True))[1] == 0 and "not written out" not in text(work)
     starts, ys = (x.astype(float) for x in extended_kalman.batch(rng, T=2, B=2))
     work = lg.explain(lambda p: extended_kalman.loss(p, starts, ys), {"log_sd": np.log([0.2, 0.5, 1, 0.1])})
     assert "log det S" in text(work)
@@ -91,6 +90,8 @@ def test_every_equation_holds(name):
         ("joseph", "J[t] = I - K[t] H"),
         ("cholesky", "C[t] = chol(S[t])"),
         ("cholesky", "C[t]⁻ᵀ Φ(C[t]ᵀ tril(dL/dC[t])) C[t]⁻¹"),
+        ("one observation", "S[t] = H P_pred[t] Hᵀ + R"),
+        ("vmap", "z[t] = v[t] tril(C[t])⁻ᵀ"),
         ("stacks", "K[t,n] = P_pred[t,n] Hᵀ S[t,n]⁻¹"),
     ],
 )

@@ -51,12 +51,14 @@ def recognised(node: Node, op: Op, args: Sequence[Node], params: Mapping[str, An
 
 def _takes_diagonal(index: Sequence[range | None], n: int) -> bool:
     """Whether ``index`` picks the whole diagonal from each flattened matrix of ``n`` rows."""
-    return n > 1 and list(index) == [None] * (len(index) - 1) + [range(0, n * n, n + 1)]
+    *stack, entries = index
+    taken = range(n * n) if entries is None else entries
+    return all(part is None for part in stack) and taken == range(0, n * n, n + 1)
 
 
 def _diagonal(flat: Node, index: Sequence[range | None]) -> Operation | None:
     (x,) = flat.args
-    if len(x.shape) < 2:
+    if len(x.shape) < 2 or not index:
         return None
     n = x.shape[-1]
     is_flattened = x.shape[-2] == n and flat.shape == (*x.shape[:-2], n * n)

@@ -90,6 +90,8 @@ def as_matrices(side: Ref, forms: Sequence[Expr]) -> list[Expr] | None:
     for form in forms:
         with suppress(_NeedsIndices):
             converted.append(converter.array_or_transpose([form], axes))
+    if isinstance(converted[0], Power):  # the left side is a row
+        converted = list(map(_transposed_by_parts, converted))
     return list(dict.fromkeys(converted)) if len(converted) > 1 else None
 
 
@@ -100,6 +102,28 @@ def _has_local_slope(form: Expr) -> bool:
 def _array_axes(ref: Ref) -> list[int]:
     """The axes of a symbol that can be rows or columns: all but time and those of size 1."""
     return [axis for axis, size in enumerate(ref.symbol.shape) if size != 1 and axis not in ref.symbol.times]
+
+
+def _is_row(vector: Expr) -> bool:
+    """Whether a vector is a matrix of one row, like the H of a filter with one observation."""
+    if not isinstance(vector, Ref):
+        return False
+    shape = [size for axis, size in enumerate(vector.symbol.shape) if axis not in vector.symbol.times]
+    return len(shape) == 2 and shape[0] == 1
+
+
+def _transposed_by_parts(array: Expr) -> Expr:
+    """The transpose of an array in matrix form, taken inside its sums and products."""
+    match array:
+        case Add() | Brace() | Chain(_, "⊙"):
+            return map_parts(array, _transposed_by_parts, tidy=False)
+        case Chain(_, "@"):
+            return _matrix_chain([transposed(array)])
+        case Multiply((*scalars, last)) if divisor(last) is None:
+            return Multiply((*scalars, _transposed_by_parts(last)))
+        case Sum(_, body, "sum"):
+            return replace(array, body=_transposed_by_parts(body))
+    return transposed(array)
 
 
 def _stack_counters(exprs: Sequence[Expr]) -> set[Counter]:
@@ -127,7 +151,8 @@ class _Converter:
             return transposed(self.array(expr, own))
         match expr:
             case Ref():
-                return _ref_to_matrix(expr, own)
+                array = _ref_to_matrix(expr, own)
+                return transposed(array) if self.columns and len(own) == 1 and _is_row(array) else array
             case MatrixCall():
                 return _call_to_matrix(expr, own)
             case Multiply() | Chain() | Delta():
