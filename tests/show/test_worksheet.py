@@ -75,7 +75,7 @@ def test_a_worksheet_tells_of_no_constant_gradient_and_no_nan():
 
 def test_the_parts_of_a_delta_are_blanks():
     sheet = lg.explain(bptt.rnn, **bptt.WEIGHTS).text(worksheet=True)
-    assert f"δ[2] = [own: {BLANK}] + [carried back: {BLANK}] = {BLANK}" in sheet
+    assert f"δ[t=2] = [own: {BLANK}] + [carried back: {BLANK}] = {BLANK}" in sheet
     assert not re.search(r"\.\d\d", sheet)
 
 

@@ -145,7 +145,7 @@ def test_no_figure_runs_into_the_one_before():
         return np.sum(2 * lg.scan(lambda h, _: (w * h, None), np.ones(2), steps=30)[0])
 
     work = lg.explain(f, 0.9)
-    assert "2 · 1(t = 30)" in work.text() and r"2 \cdot \mathbf{1}(t = 30)" in work.latex()
+    assert "2 · 1(t = T)" in work.text() and r"2 \cdot \mathbf{1}(t = T)" in work.latex()
 
 
 @pytest.mark.slow

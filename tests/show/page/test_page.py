@@ -104,7 +104,7 @@ def test_the_time_step_changes_the_picture_and_the_derivation(tab, pages):
     assert "at step 2 of 3" in tab.text("#picture")
     assert "carried back" in tab.text(".entry.now") and "carried back" not in tab.text("#picture")
     tab.choose("#view", "unrolled")
-    assert "H3 = tanh(a3)" in tab.text("#picture")
+    assert "Ht=3 = tanh(at=3)" in tab.text("#picture")
 
 
 @pytest.mark.quick_cases(1)
@@ -271,7 +271,7 @@ def test_after_back_the_menus_agree_with_the_content(tab, pages):
     before = tab.text("main")
     tab.leave_and_return(pages("circuit"))
     assert tab.run("() => [...document.querySelectorAll('select')].map((x) => x.value)") == ["1", "unrolled"]
-    assert tab.text("main") == before and "H3 = tanh(a3)" in before
+    assert tab.text("main") == before and "Ht=3 = tanh(at=3)" in before
 
 
 @pytest.mark.slow

@@ -100,7 +100,12 @@ def test_a_cell_is_drawn_once_or_unrolled():
     once, unrolled = lines(work.svg(step=1)), lines(work.svg(unroll=True))
     assert once.count("Ht = tanh(at)") == once.count("next step") == 1
     assert "= -0.634360" in once and "= -0.069837" not in once
-    assert [unrolled.count(x) for x in ("H1 = tanh(a1)", "H3 = tanh(a3)", "wH", "to wH")] == [1, 1, 1, 3]
+    assert [unrolled.count(x) for x in ("Ht=1 = tanh(at=1)", "Ht=3 = tanh(at=3)", "wH", "to wH")] == [
+        1,
+        1,
+        1,
+        3,
+    ]
 
 
 @pytest.mark.slow
