@@ -1,4 +1,4 @@
-"""Compares the translation of a PyTorch function with PyTorch itself, on other values than it was recorded on."""
+"""Compares the translation of a PyTorch function with PyTorch, on other values than it was recorded on."""
 
 import numpy as np
 import torch

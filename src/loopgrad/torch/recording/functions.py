@@ -52,9 +52,16 @@ def recording_functions(recording: Recording) -> Iterator[None]:
 
 def _apply(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """``Function.apply``, followed by a recording of the backward if the results have one."""
-    result = super(_SingleLevelFunction, function).apply(*args, **kwargs)  # type: ignore[misc]
+    apply = super(_SingleLevelFunction, function).apply  # type: ignore[misc]
     recording: Recording | None = getattr(_thread, "recording", None)
-    if recording is not None and recording.refusal is None and torch.is_grad_enabled():
+    if recording is None:
+        return apply(*args, **kwargs)
+    recording.open_functions += 1
+    try:
+        result = apply(*args, **kwargs)
+    finally:
+        recording.open_functions -= 1
+    if recording.refusal is None and torch.is_grad_enabled():
         try:
             if kwargs:
                 raise NotCompiled(f"it calls {function.__name__}.apply with keyword arguments")

@@ -65,6 +65,16 @@ def _check_kind(tensor: torch.Tensor) -> None:
         raise NotCompiled(f"it uses {tensor.dtype}, which loopgrad does not translate")
 
 
+def _check_has_no_history(tensor: torch.Tensor) -> None:
+    """Refuse a tensor that got its history unseen, as from an ``autograd.Function`` in C++."""
+    try:
+        history = tensor.grad_fn
+    except RuntimeError:
+        raise NotCompiled("it uses a view made under no_grad, whose base has changed since") from None
+    if history is not None:
+        raise NotCompiled(f"it uses {history.name()}, whose derivative is not written in Python")
+
+
 class Recording:
     """One run of a function.
 
@@ -86,6 +96,8 @@ class Recording:
         self.random_states = [torch.get_rng_state()]
         self.watcher = watcher
         self.call_count = 0
+        self.open_functions = 0
+        """How many calls of an ``autograd.Function`` have begun and not returned."""
         self.forward_events = self.events
         """The run's own list of events. ``events`` is another while a backward function is recorded."""
         self.backward_storages: set[int] | None = None
@@ -121,8 +133,8 @@ class Recording:
         variable = self._variables.get(id(tensor))
         if variable is None or variable.tensor() is not tensor:
             return self._add_input(tensor)
-        if not variable.may_have_grad_fn and tensor.grad_fn is not None:
-            raise NotCompiled(f"it uses {tensor.grad_fn.name()}, whose derivative is not written in Python")
+        if not variable.may_have_grad_fn and not self.open_functions and torch.is_grad_enabled():
+            _check_has_no_history(tensor)
         return variable
 
     def _add_input(self, tensor: torch.Tensor) -> Variable:

@@ -134,9 +134,9 @@ class Operators(TorchDispatchMode):
         )
         if recording.backward_storages is not None:
             self._check_in_backward(call, args, kwargs)
-        if traits.writes and recording.shared:
-            if any(storage_id(x) in recording.shared for x in _written(operator, args, kwargs)):
-                raise NotCompiled("it changes memory that a tensor shares with NumPy")
+        is_at_risk = traits.writes and recording.shared
+        if is_at_risk and any(storage_id(x) in recording.shared for x in _written(operator, args, kwargs)):
+            raise NotCompiled("it changes memory that a tensor shares with NumPy")
         if traits.changes_shape and not recording.made(args[0]):
             raise NotCompiled(f"it changes the shape or memory of an outside tensor, by {traits.name}")
         if traits.is_special:
@@ -150,11 +150,8 @@ class Operators(TorchDispatchMode):
             raise NotCompiled("the backward of an autograd.Function draws random numbers")
         if call.is_differentiated:
             raise NotCompiled("the backward of an autograd.Function turns gradients on")
-        if call.operator._schema.is_mutable:
-            if any(storage_id(x) not in own for x in _written(call.operator, args, kwargs)):
-                raise NotCompiled(
-                    "the backward of an autograd.Function changes a tensor that it did not make"
-                )
+        if any(storage_id(x) not in own for x in _written(call.operator, args, kwargs)):
+            raise NotCompiled("the backward of an autograd.Function changes a tensor that it did not make")
         call.grad_enabled = True  # as it is when a second derivative is wanted
 
     def _read_arguments(self, call: Call, name: str, args: Sequence[Any]) -> None:
@@ -177,8 +174,9 @@ class Operators(TorchDispatchMode):
                     call.args[1][i] = recording.read(x).astype(bool)
         elif name == "select" and recording.index_reads_from is not None:
             # PyTorch has just read the tensor `i` of `x[i]` as a number, which Python never sees.
-            if len(recording.events) > recording.index_reads_from and type(recording.events[-1]) is Read:
-                call.args[2] = recording.events[-1].variable
+            last = recording.events[-1] if len(recording.events) > recording.index_reads_from else None
+            if type(last) is Read:
+                call.args[2] = last.variable
                 recording.events.pop()
 
     def _end(self, call: Call, traits: _Traits, args: Sequence[Any], result: Any) -> None:

@@ -131,11 +131,17 @@ class PythonCalls(TorchFunctionMode):
             recording.share(args[0], recording.read(args[0]))
         elif name in _READ_BY_OPERATORS or name in _GIVE_NO_ENTRIES or name == "requires_grad=":
             pass
-        elif next(_tensors_in(result), None) is None and next(_tensors_in(args), None) is not None:
-            if result is not NotImplemented and result != ():
-                raise NotCompiled(
-                    f"it uses Tensor.{name.replace('=', ' = ...')}, which loopgrad cannot follow"
-                )
+        elif _has_tensors(args) and not _has_tensors(result) and not _is_nothing(result):
+            raise NotCompiled(f"it uses Tensor.{name.replace('=', ' = ...')}, which loopgrad cannot follow")
+
+
+def _has_tensors(x: object) -> bool:
+    return next(_tensors_in(x), None) is not None
+
+
+def _is_nothing(result: object) -> bool:
+    """Whether an operator has declined its other operand, or has split an empty tensor into no parts."""
+    return result is NotImplemented or (isinstance(result, tuple) and not result)
 
 
 def _refuse(recording: Recording, name: str, args: Sequence[Any], kwargs: Any) -> None:

@@ -1,7 +1,7 @@
 """The rules of operators that read or write at positions which a tensor gives.
 
 A bad index raises an error when the graph runs. Negative ones count from the end only where PyTorch lets
-them. The recording has fixed the entries of any mask that a shape depends on, so such a mask is a plain array.
+them. The recording has fixed the entries of any mask that a shape depends on, so that is a plain array.
 """
 
 from collections.abc import Callable, Sequence

@@ -15,7 +15,7 @@ from loopgrad.graph.core import Shaped, Value
 from loopgrad.graph.numpy_api.linalg import solve_triangular
 from loopgrad.graph.numpy_api.operands import broadcast
 from loopgrad.torch.translation.pointwise import times
-from loopgrad.torch.translation.rules import Number, argument_of, reshape, rule, with_gradient_of
+from loopgrad.torch.translation.rules import Number, argument_of, checked, reshape, rule, with_gradient_of
 
 
 def _unmerged(x: Value, kept: int) -> Value:
@@ -136,8 +136,10 @@ def _solve_triangular(
 
 @rule("cholesky_solve")
 def _cholesky_solve(out: Shaped, b: Value, factor: Value, upper: bool = False) -> Value:
+    """PyTorch reads one triangle, but differentiates ``solve(factor @ factor.T, b)``, which reads both."""
     lower = _transposed(factor) if upper else factor
-    return solve_triangular(lower, solve_triangular(lower, b, lower=True), "T", lower=True)
+    lower = checked(lower == np.tril(lower), lower, "a Cholesky factor must be triangular")
+    return np.linalg.solve(lower @ _transposed(lower), b)
 
 
 @rule("_linalg_det")

@@ -143,7 +143,7 @@ def translate(
         inputs = [trace.input(x.shape, x.dtype) for x in recording.input_variables]
         for variable, tensor, value in zip(recording.input_variables, recording.inputs, inputs):
             translator.define(variable, value)
-            if tensor.requires_grad:
+            if has_gradients and tensor.requires_grad:
                 translator.tensors.sources.add(value.node)
         stacks = [trace.input((count, *fill.shape), fill.dtype) for fill, count in draws.groups]
         translator.draws = (_row(stacks[group], row) for group, row in draws.rows)

@@ -32,7 +32,7 @@ Reduce = Callable[[Value, Shape], Value]
 
 
 def _define(names: str, reduce: Reduce, in_result_dtype: bool = True) -> None:
-    """Define the rules of a reduction. ``keepdim`` and ``dtype`` need no look, since ``out`` reflects them."""
+    """Define the rules of a reduction. ``keepdim`` and ``dtype`` go unread, since ``out`` reflects them."""
 
     def reducing(
         out: Shaped, x: Value, dim: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None

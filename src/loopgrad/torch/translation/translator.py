@@ -173,7 +173,8 @@ class Translator:
         return values
 
     def _compute(self, name: str, writes: bool, outs: list[str], ignores_first: bool, call: Call) -> None:
-        is_saved = call.is_differentiated and name not in _SAVE_NOTHING
+        is_scaling = name in ("mul.Tensor", "div.Tensor") and type(call.args[1]) is not Variable
+        is_saved = call.is_differentiated and name not in _SAVE_NOTHING and not is_scaling
         out = call.results[0] if call.results else None
         if out is not None and len(call.results) == 1 and 0 in out.shape:
             self.define(out, np.zeros(out.shape, out.dtype))
