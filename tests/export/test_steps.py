@@ -272,7 +272,7 @@ def test_sizes_inside_a_function_stay_free():
     "f",
     [
         lambda x: x / np.sqrt(len(x)),
-        lambda x: sum(x),
+        lambda x: sum(row * np.sqrt(t) for t, row in enumerate(x)),
         lambda x: x[-50:].mean(0),
         lambda x: x.T * np.sin(np.arange(len(x))),
     ],

@@ -16,19 +16,20 @@ import numpy as np
 
 from loopgrad.autodiff.masking import Spare, without_lengths, zeros_for_xs
 from loopgrad.autodiff.promotion import promotion_matters
+from loopgrad.autodiff.rolling import roll
 from loopgrad.autodiff.scan_args import Request, ScanResult
 from loopgrad.autodiff.scan_op import SCAN
 from loopgrad.autodiff.scanning import compiled, intercept, run_traced
-from loopgrad.autodiff.step_tracing import trace_step
+from loopgrad.autodiff.step_tracing import MOST_UNROLLED, trace_step
 from loopgrad.graph import numerics, ops
 from loopgrad.graph.check import check_graph
-from loopgrad.graph.core import CONSTANT, ITEM, Graph, Node, Op, Value, placeholder
+from loopgrad.graph.core import CONSTANT, ITEM, Graph, Node, Op, Value, make_node, placeholder
 from loopgrad.graph.loop import Loop, LoopBuilder, Role
 from loopgrad.graph.numpy_api.operands import operand
 from loopgrad.graph.pairs import as_real_pairs, has_complex, is_complex
 from loopgrad.graph.rewrite import decomposing, rewrite
 from loopgrad.graph.source import NeedsValues, call_user
-from loopgrad.graph.trace import to_graph
+from loopgrad.graph.trace import Trace
 
 Replacements: TypeAlias = Mapping[Op, Callable[..., Value | list[Value] | None]]
 """For an operation, a function of its operands and parameters that computes its result in other traced
@@ -50,13 +51,56 @@ def exporting(format_name: str) -> Iterator[None]:
         raise ValueError(f"cannot export to {format_name}: {error}") from None
 
 
-def trace(f: Callable[..., Sequence[Value]], examples: Sequence[Value]) -> Graph:
-    """The graph of ``f`` for arguments shaped like ``examples``. What ``f`` closes over becomes constants."""
+def trace(f: Callable[..., Sequence[Value]], examples: Sequence[Value], always_rolls: bool = False) -> Graph:
+    """The graph of ``f`` for arguments shaped like ``examples``. What ``f`` closes over becomes constants.
 
-    def with_array_results(*args: Value) -> list[Value]:
-        return [operand(result) for result in call_user(f, *args)]
+    Python loops become scans if the graph is long, or with ``always_rolls``.
+    """
+    with Trace(fixed=True, keeps_loops=True) as whole:
+        args = [whole.input(x.shape, x.dtype) for x in examples]
+        inputs = [arg.node for arg in args]
+        outputs = [whole.node(operand(result)) for result in call_user(f, *args)]
+    graph = Graph([*whole.captured, *inputs], outputs)
+    if always_rolls or len(graph.nodes) > MOST_UNROLLED:
+        graph = _reading_final_states(roll(graph, whole.nodes).graph)
+    for node in graph.nodes:
+        if node.op is SCAN and len(node.params["loop"].step.nodes) > MOST_UNROLLED:
+            node.params = node.params | {"loop": _with_rolled_step(node)}
+    return graph
 
-    return to_graph(with_array_results, examples, fixed=True, keeps_loops=True)[0]
+
+def _reading_final_states(graph: Graph) -> Graph:
+    """Reads a state's last step as the scan's final state, which is there even if the scan has no steps."""
+    for node in graph.nodes:
+        if node.op is not ops.SLICE or (ys := node.args[0]).op is not ITEM or ys.args[0].op is not SCAN:
+            continue
+        (scan,), (times, *rest) = ys.args, node.params["index"]
+        loop = scan.params["loop"]
+        port, states = loop.outputs[ys.params["index"]], [state.node for state in loop.new_carries]
+        is_last = times is not None and list(times) == [0 if loop.reverse else scan.params["steps"] - 1]
+        if is_last and port.role is Role.Y and port.node in states and not loop.masked and loop.stops is None:
+            final = Node(ITEM, (scan,), {"index": states.index(port.node)}, port.node.shape, ys.dtype)
+            node.args = (make_node(ops.RESHAPE, final, shape=(1, *final.shape)),)
+            node.params = {"index": (None, *rest)}
+    return Graph(graph.inputs, graph.outputs)
+
+
+def _with_rolled_step(scan: Node) -> Loop:
+    """The loop of a scan, with the Python loops in its step as scans."""
+    loop = scan.params["loop"]
+    if loop.masked:  # which rows run is followed through a step's operations, but not through a scan in it
+        return loop
+    # Each use of a number is a const of its own, and only their values show that the iterations are alike.
+    known = {
+        i: x.value
+        for i, x in enumerate(loop.split_inputs(scan.args).consts)
+        if x.op is CONSTANT and not x.shape
+    }
+
+    def with_numbers(*inputs: Value) -> list[Value]:
+        return loop.step(*[known.get(i, x) for i, x in enumerate(inputs)])
+
+    return loop.with_step(trace(with_numbers, loop.step.inputs))
 
 
 def scan_as_one_loop(request: Request) -> ScanResult:

@@ -2,13 +2,15 @@
 
 The function is traced at five sizes. ``lowering`` rewrites each graph into operations that ONNX has,
 ``sizes`` merges the five into one whose time and batch sizes are free, and ``writer`` makes the ONNX model.
+A Python loop over time is first rolled into a scan, and ``short`` checks it where it is too short for that.
 
 A *stream* (``export.streams``) is a model, a layer or a step as a function that reads some steps of input and
 carries a state on to its next call.
 """
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -16,8 +18,9 @@ from numpy.typing import ArrayLike
 
 from loopgrad import nn, pytree
 from loopgrad.export import streams
-from loopgrad.export.onnx.lowering import trace_and_lower
-from loopgrad.export.onnx.sizes import TRIAL_SIZES, merge_graphs
+from loopgrad.export.onnx.lowering import count_operations, trace_and_lower
+from loopgrad.export.onnx.short import check_short_sequences
+from loopgrad.export.onnx.sizes import LOOP_TRIAL_SIZES, TRIAL_SIZES, merge_graphs
 from loopgrad.export.onnx.writer import make_model
 from loopgrad.export.program import exporting
 from loopgrad.export.streams import Step, Stream, named_leaves
@@ -116,7 +119,7 @@ def function_to_onnx(
     *,
     axes: Mapping[str, Sequence[str | None]],
 ) -> "ModelProto":
-    """Exports any function of arrays to ONNX, with the scans inside it.
+    """Exports any function of arrays to ONNX, with the scans and the Python loops over time inside it.
 
     Args:
         f: Is called as ``f(*inputs.values())``, and gives any pytree of real arrays.
@@ -197,17 +200,32 @@ def _export(
         output_names[:] = outputs.keys()
         return list(outputs.values())
 
+    def examples(T: int, B: int) -> list[Array]:
+        return list(example_inputs(T, B).values())
+
     with exporting("ONNX"):
-        graphs = []
-        for T, B in TRIAL_SIZES:
-            try:
-                graphs.append(trace_and_lower(on_flat_arrays, list(example_inputs(T, B).values())))
-            except (ValueError, IndexError) as error:
-                error.add_note(
-                    f"This was on tracing {T} steps of {B} rows: an export must work for any number."
-                )
-                raise
-        model = make_model(merge_graphs(graphs), input_names, output_names, metadata)
+        counts, graphs = set(), []
+        for T in (3, 4):
+            with _tracing(T, 2):
+                counts.add(count_operations(on_flat_arrays, examples(T, 2)))
+        loops_over_time = len(counts) > 1
+        trials = LOOP_TRIAL_SIZES if loops_over_time else TRIAL_SIZES
+        for T, B in trials:
+            with _tracing(T, B):
+                graphs.append(trace_and_lower(on_flat_arrays, examples(T, B), always_rolls=loops_over_time))
+        model = make_model(merge_graphs(trials, graphs), input_names, output_names, metadata)
+        if loops_over_time:
+            check_short_sequences(model, on_flat_arrays, examples)
     if path is not None:
         write_atomically(path, model.SerializeToString())
     return model
+
+
+@contextmanager
+def _tracing(T: int, B: int) -> Iterator[None]:
+    """Surrounds a trace at a trial size, and says in an error where those sizes came from."""
+    try:
+        yield
+    except (ValueError, IndexError) as error:
+        error.add_note(f"This was on tracing {T} steps of {B} rows: an export must work for any number.")
+        raise

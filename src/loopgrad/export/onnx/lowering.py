@@ -27,6 +27,8 @@ from loopgrad.graph.core import Graph, Op, Shape, Value
 from loopgrad.graph.numerics import Index
 from loopgrad.graph.numpy_api.indexing import take
 from loopgrad.graph.numpy_api.operands import cast
+from loopgrad.graph.source import call_user
+from loopgrad.graph.trace import Trace
 
 _BAD_INDEX = 1 << 40  # outside every table, so that the run-time refuses it too
 
@@ -41,11 +43,20 @@ RAW_MIN = replace(ops.MIN, name="raw_min")
 """``ReduceMin``, which may too."""
 
 
-def trace_and_lower(f: Callable[..., Sequence[Value]], examples: Sequence[Value]) -> Graph:
+def trace_and_lower(
+    f: Callable[..., Sequence[Value]], examples: Sequence[Value], always_rolls: bool
+) -> Graph:
     """The graph of ``f`` for arguments shaped like ``examples``, in operations that ``writer`` knows."""
     with intercept(scan_for_onnx):
-        graph = trace(f, examples)
+        graph = trace(f, examples, always_rolls)
     return lower(graph, lambda node: False, REPLACEMENTS)
+
+
+def count_operations(f: Callable[..., Sequence[Value]], examples: Sequence[Value]) -> int:
+    """How many operations ``f`` makes on arguments shaped like ``examples``, with its loops written out."""
+    with intercept(scan_for_onnx), Trace(fixed=True, keeps_loops=True) as whole:
+        call_user(f, *[whole.input(x.shape, x.dtype) for x in examples])
+    return len(whole.nodes)
 
 
 def _via_integers(op: Op, *args: Value, **params: object) -> Value | None:

@@ -223,6 +223,10 @@ class _Writer:
         if op is SHIFT:
             return self._emit("BitShift", *args, direction="LEFT" if params["left"] else "RIGHT")
         if op is SCAN:
+            steps = params["steps"]
+            may_be_empty = isinstance(steps, Size) and steps.coefficients and steps.coefficients.fixed < 0
+            if may_be_empty:
+                return self._scan_of_any_length(args, params["loop"], steps)
             return self._scan(args, params["loop"])
         if op is RECURRENT:
             return self._recurrent(args, **params)
@@ -290,6 +294,27 @@ class _Writer:
         return self._emit_many(
             "Scan", init + xs, len(loop.outputs), outermost=False, body=body, num_scan_inputs=len(xs)
         )
+
+    def _scan_of_any_length(self, args: list[str], loop: Loop, steps: Size) -> list[str]:
+        """A loop that may have no steps, as one of T - 1 has at T = 1. Run-times fail on such a ``Scan``.
+
+        So it is then given one step of zeros, whose results are dropped.
+        """
+        consts, init, xs = loop.split_inputs(args)
+        zero, count = self._vector(0), self._vector(steps)
+        is_empty = self._emit("LessOrEqual", count, zero)
+        added = self._emit("Cast", is_empty, to=self._onnx_type(ops.INT))
+        padded = []
+        for x, port in zip(xs, loop.xs):
+            shape = self._emit("Concat", added, self._vector(*port.node.shape), axis=0)
+            zeros = self._emit("Expand", self._constant(port.node.dtype.type(0)), shape)
+            padded.append(self._emit("Concat", x, zeros, axis=0))
+        finals, ys, _ = loop.split_outputs(self._scan(consts + init + padded, loop))
+        which = self._emit("Squeeze", added)
+        for i, pair in enumerate(zip(finals, init)):  # Gather takes any type, which Where does not
+            both = self._emit("Concat", *[self._emit("Unsqueeze", x, zero) for x in pair], axis=0)
+            finals[i] = self._emit("Gather", both, which)
+        return finals + [self._emit("Slice", y, zero, count, zero) for y in ys]
 
     def _recurrent(self, args: list[str], kind: str, states: int, **attributes: object) -> list[str]:
         """ONNX's RNN, GRU or LSTM. The empty name leaves out its optional ``sequence_lens``."""
