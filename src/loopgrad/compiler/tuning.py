@@ -83,6 +83,10 @@ class Tuning:
     """The least work that is worth waking a thread for."""
     step_cycles: int = 100
     """The least work of a thread in each step. With less, threads fight over the cache lines of a row."""
+    share_cycles: int = 2_000
+    """The least work in a share of one loop nest or product, for a thread that is awake already."""
+    copy_cycles: float = 16
+    """The time to clear and to combine one vector of a share's own copy of a sum."""
     call_cycles: int = 200_000_000
     """The most work in one native call, after which Ctrl-C is seen."""
 

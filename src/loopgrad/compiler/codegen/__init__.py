@@ -11,6 +11,8 @@ The kernels of a scan, in which the sizes of one row are constants:
 - ``loop_nests.py``: fused elementwise work and reductions.
 - ``tiles.py``: matrix products, one register tile at a time.
 - ``calls.py``: calls of other functions, such as LAPACK's or the sort in ``argsort.py``.
+- ``shares.py``: divides a large loop nest or product among threads, if the scan has too few rows for them.
+- ``subnormals.py``: has the CPU flush subnormal numbers to zero meanwhile.
 - ``sort_rows.py``: sorts the rows by length beforehand, if they have lengths.
 
 The kernels outside any scan, which are told their sizes when they run:

@@ -21,6 +21,9 @@ class Header(IntEnum):
     ROW = 3
     TASK = 4  # which task this call is, from 0
     TASKS = 5  # how many tasks share the work
+    # These two are set only for a task that has helpers: further threads, which take shares of its work.
+    HELPERS = 6  # the address of their mailboxes
+    RUN_SHARES = 7  # the address of the driver's function of that name
 
 
 def load_word(words: Register, index: Int, dtype: np.dtype = I64) -> Register:

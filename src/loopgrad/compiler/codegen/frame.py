@@ -5,8 +5,10 @@
 block, chunk and item.
 """
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
+from typing import NamedTuple
 
 from loopgrad.compiler.codegen.argument_table import Header, load_word
 from loopgrad.compiler.codegen.ir import I8, I64, POINTER, Function, Int, Register, Type, Variable
@@ -24,19 +26,20 @@ class Slot(IntEnum):
     STEPS = len(Header)  # T
     BATCH = STEPS + 1  # B
     SPAN = STEPS + 2  # the steps of one call
+    THREADS = STEPS + 3  # how many work on this task: its own, and its helpers
     # The kernel fills in these two itself.
-    ROWS = STEPS + 3  # how many rows this task runs
-    FIRST_ROW = STEPS + 4
+    ROWS = STEPS + 4  # how many rows this task runs
+    FIRST_ROW = STEPS + 5
     # The rest are addresses.
-    SPANS_DONE = STEPS + 5  # of the number of calls so far
-    SCRATCH = STEPS + 6
-    ORDER = STEPS + 7  # with lengths: of the rows' numbers, task by task, longest first
-    LENGTHS = STEPS + 8  # of their lengths, in that order
-    OPERANDS = STEPS + 9  # of the first operand; the others follow
+    SPANS_DONE = STEPS + 6  # of the number of calls so far
+    SCRATCH = STEPS + 7
+    SHARE_MEMORY = STEPS + 8  # of what each share but the first has to itself
+    ORDER = STEPS + 9  # with lengths: of the rows' numbers, task by task, longest first
+    LENGTHS = STEPS + 10  # of their lengths, in that order
+    OPERANDS = STEPS + 11  # of the first operand; the others follow
 
 
-@dataclass
-class Position:
+class Position(NamedTuple):
     """Where the loops over steps and blocks stand. For hoisted work, it covers a whole chunk."""
 
     t: Int
@@ -45,7 +48,30 @@ class Position:
     first_item: Int
     """Where this step's rows start among the items of the chunk."""
     rows: Int
-    """How many of the block's rows run this step. For hoisted work, the items of the chunk."""
+    """How many of the block's rows run this step. For hoisted work, the items of the chunk. For a share of a
+    loop nest, which covers one row, that row's number."""
+
+    def passed_as(self, parameters: Sequence[Register]) -> "Position":
+        """Return the position as a function sees it that is given its fields. Constants stay constants."""
+        return Position(*[x if isinstance(x, int) else passed for x, passed in zip(self, parameters)])
+
+
+@dataclass
+class Share:
+    """One thread's piece of a large part: number ``number`` of ``count``. ``shares.py`` makes these."""
+
+    number: Register
+    count: Register
+    header: Register
+    """Where to record a check that fails."""
+    sums: dict[Value, Register] = field(default_factory=dict)
+    """The addresses of its own copies of what all shares add to. The first share adds to the real ones."""
+
+    def loop(self, span: range) -> Iterator[Register]:
+        """Emit a loop over this share's piece of a range."""
+        first, stop = ((i * len(span)).quotient(self.count) for i in (self.number, self.number + 1))
+        f = self.number.function
+        return f.dynamic_loop(first * span.step + span.start, stop * span.step + span.start, span.step)
 
 
 @dataclass
@@ -55,6 +81,8 @@ class Frame:
     f: Function
     table: Register
     schedule: Schedule
+    share: Share | None = None
+    """If ``f`` computes only one share of a part, which that is."""
     _words: dict[int, Register] = field(default_factory=dict)
     _variables: dict[Value, Variable] = field(default_factory=dict)
 
@@ -65,6 +93,10 @@ class Frame:
             with self.f.at_entry():
                 self._words[slot] = load_word(self.table, slot, dtype)
         return self._words[slot]
+
+    def shared_loop(self, span: range) -> Iterator[Int]:
+        """Emit the loop that the shares of a part divide among them, or all of it if there are none."""
+        return self.share.loop(span) if self.share else self.f.loop(span.start, span.stop, span.step)
 
     def start_of(self, value: Value) -> Register:
         """Emit the address at which a value's memory starts."""
@@ -82,10 +114,11 @@ class Frame:
         """Whether to keep a value in a local variable, and so in a register, and not in scratch memory.
 
         That is done for the scalars of a loop with no batch axis, where a trip through memory would double a
-        carry's latency. It cannot be if the kernel is cut into several functions (``is_outlined``).
+        carry's latency. It cannot be if several functions need it: those of a large kernel, or of shares.
         """
         is_scalar = value.size == 1 and value.memory_space in (Scratch.STATE, Scratch.LOCAL)
-        return is_scalar and self.schedule.program.one_row and not self.schedule.is_outlined
+        in_one_function = not self.schedule.is_outlined and value not in self.schedule.values_in_shares
+        return is_scalar and self.schedule.program.one_row and in_one_function
 
     def address(self, value: Value, at: Position, r: Int, batch_row: Int = 0) -> Register:
         """Emit the address of a value for row ``r`` of the block, at the current step.

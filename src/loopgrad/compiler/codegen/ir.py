@@ -342,6 +342,10 @@ class Function:
         head = f"define {linkage}{result} @{self.name}({', '.join(map(str, self.parameters))}) #0 {{"
         return "\n".join([head, *self._entry, *self._lines, end, "}"])
 
+    def address_in(self, user: Function) -> Register:
+        """Return this function's address, as a constant of another function of the module."""
+        return Register(user, Type(POINTER), f"@{self.name}")
+
     def _new_name(self, prefix: str) -> str:
         self._names_used += 1
         return f"{prefix}{self._names_used}"

@@ -16,12 +16,11 @@ runs one task's rows through one span of steps::
 
 If the program stops, a chunk is a single step, and a block ends as soon as none of its rows is running.
 
-The parts are emitted by ``loop_nests.py``, ``tiles.py`` and ``calls.py``. ``scheduling/schedule.py`` defines
-the terms.
+The parts are emitted by ``loop_nests.py``, ``tiles.py`` and ``calls.py``, and ``shares.py`` divides the large
+ones among threads. ``scheduling/schedule.py`` defines the terms.
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import lru_cache, partial
 
 from loopgrad.compiler.codegen.argument_table import load_word, store_word, task_range
@@ -30,6 +29,8 @@ from loopgrad.compiler.codegen.frame import Frame, Position, Slot
 from loopgrad.compiler.codegen.ir import I8, I32, I64, POINTER, Int, Module, Register, Type, Variable
 from loopgrad.compiler.codegen.loop_nests import emit_nest
 from loopgrad.compiler.codegen.native import NativeFunction
+from loopgrad.compiler.codegen.shares import emit_shared
+from loopgrad.compiler.codegen.subnormals import subnormals_flushed
 from loopgrad.compiler.codegen.tiles import emit_outer_product, emit_product
 from loopgrad.compiler.lowering.instructions import Call, Scratch
 from loopgrad.compiler.lowering.lower_step import lower_step
@@ -41,8 +42,6 @@ from loopgrad.compiler.tuning import Tuning
 
 MOST_KERNELS = 512  # kept in memory
 ROW_GRAIN = 16  # blocks are multiples of this where they can be, so that rows fill whole vectors
-X86_FLUSH_TO_ZERO = 1 << 15  # in MXCSR. It affects results only: a subnormal input still counts as itself.
-ARM_FLUSH_TO_ZERO = 1 << 24  # in FPCR
 
 
 class Kernel:
@@ -79,7 +78,7 @@ def _emit_kernel(schedule: Schedule) -> str:
     for offset in f.loop(0, schedule.scratch_bytes, CACHE_LINE):
         frame.word(Slot.SCRATCH).at(offset, I8).store(f.constant(0, Type(I32, CACHE_LINE // 4)))
 
-    with _subnormals_flushed(frame):
+    with subnormals_flushed(f, schedule.tuning.target):
         if schedule.program.one_row:
             _emit_block(frame, 0, 1, start, stop)
         else:  # make the blocks about equal, so that the last is not nearly empty
@@ -89,34 +88,6 @@ def _emit_kernel(schedule: Schedule) -> str:
             for first in f.loop(0, rows, block):
                 _emit_block(frame, first, (rows - first).at_most(block), start, stop)
     return str(module)
-
-
-@contextmanager
-def _subnormals_flushed(frame: Frame) -> Iterator[None]:
-    """Have the CPU flush subnormal results to zero in the code that the block emits, and restore its mode.
-
-    Vanishing gradients end as subnormal numbers, on which many CPUs are a hundred times slower.
-    """
-    f, target = frame.f, frame.schedule.tuning.target
-    if target.is_x86:
-        mode = Variable(f.constant(0, Type(I32)))
-        f.call_void("llvm.x86.sse.stmxcsr", mode.slot)
-        before = mode.get()
-
-        def set_mode(value: Register) -> None:
-            mode.set(value)
-            f.call_void("llvm.x86.sse.ldmxcsr", mode.slot)
-
-        set_mode(before | X86_FLUSH_TO_ZERO)
-        yield
-        set_mode(before)
-    elif target.is_arm:
-        before = f.call(Type(I64), "llvm.aarch64.get.fpcr")
-        f.call_void("llvm.aarch64.set.fpcr", before | ARM_FLUSH_TO_ZERO)
-        yield
-        f.call_void("llvm.aarch64.set.fpcr", before)
-    else:
-        yield
 
 
 class _Block:
@@ -214,18 +185,24 @@ def _emit_chunk(block: _Block, done: Register, size: Register) -> None:
 
 def _emit_part(frame: Frame, part: Part, at: Position, hoisted: bool = False) -> None:
     """Emit one loop nest, product or call. In a large kernel it goes in a function of its own."""
-    if frame.schedule.is_outlined:
-        module, fields = frame.f.module, [at.t, at.first_row, at.first_item, at.rows]
-        callee = module.function(f"part_{len(module.functions)}", [POINTER] + [I64] * len(fields))
-        frame.f.call_void(callee.name, frame.table, *fields)
+
+    def emit(frame: Frame, at: Position) -> None:
+        if isinstance(part, LoopNest):
+            emit_nest(frame, part, at)
+        elif isinstance(part, Call):
+            emit_call(frame, part, at)
+        elif part.outer:
+            emit_outer_product(frame, part, at)
+        else:
+            emit_product(frame, part, at, hoisted)
+
+    if part in frame.schedule.shared:
+        emit_shared(frame, part, at, emit)
+    elif frame.schedule.is_outlined:
+        module = frame.f.module
+        callee = module.function(f"part_{len(module.functions)}", [POINTER] + [I64] * len(at))
+        frame.f.call_void(callee.name, frame.table, *at)
         table, *parameters = callee.parameters
-        frame = Frame(callee, table, frame.schedule)
-        at = Position(*[x if isinstance(x, int) else passed for x, passed in zip(fields, parameters)])
-    if isinstance(part, LoopNest):
-        emit_nest(frame, part, at)
-    elif isinstance(part, Call):
-        emit_call(frame, part, at)
-    elif part.outer:
-        emit_outer_product(frame, part, at)
+        emit(Frame(callee, table, frame.schedule), at.passed_as(parameters))
     else:
-        emit_product(frame, part, at, hoisted)
+        emit(frame, at)

@@ -41,6 +41,8 @@ class Axis(NamedTuple):
 
     number: int
     length: int
+    is_shared: bool = False
+    """Whether this function runs only its share of the loop (see ``shares.py``)."""
 
 
 def emit_nest(frame: Frame, nest: LoopNest, at: Position) -> None:
@@ -52,8 +54,11 @@ def emit_nest(frame: Frame, nest: LoopNest, at: Position) -> None:
         return
     views = [view for instruction in nest.body for view in (instruction.target, *instruction.args)]
     axes = _loop_order(nest, views, lanes)
+    if frame.share:
+        shared = _loop_that_walks(frame.schedule.shared[nest].axis, [axis.number for axis in axes])
+        axes = [axis._replace(is_shared=axis.number == shared) for axis in axes]
     reduced = _reduced_outer_axis(nest, axes)
-    for r in frame.f.loop(0, at.rows):
+    for r in [at.rows] if frame.share else frame.f.loop(0, at.rows):
         row = _Row(frame, at, r, frame.batch_row(at, r))
         for view in views:  # compute the row's addresses here, outside the inner loops
             if view.base.memory_space is not None:
@@ -61,7 +66,7 @@ def emit_nest(frame: Frame, nest: LoopNest, at: Position) -> None:
         if reduced:
             _emit_tiled_loops(row, nest, [axis for axis in axes if axis != reduced], reduced, lanes)
         elif axes:
-            for index in _nested_loops(frame.f, [(axis, range(length)) for axis, length in axes[:-1]]):
+            for index in _nested_loops(frame, [(axis, range(axis.length)) for axis in axes[:-1]]):
                 _emit_inner_loop(row, nest, index, axes[-1], lanes)
         else:
             _Body(row, [], 1).emit(nest)
@@ -87,7 +92,7 @@ def _loop_order(nest: LoopNest, views: list[View], lanes: int) -> list[Axis]:
         return axes
 
     def cost_per_entry(candidate: Axis) -> float:
-        axis, length = candidate
+        axis, length, _ = candidate
         in_memory = [view for view in views if view.base.memory_space is not None]
         gathers = sum(view.strides[axis] not in (0, 1) for view in in_memory)
         reductions = sum(isinstance(x, Write) and x.target.strides[axis] == 0 for x in nest.body)
@@ -96,6 +101,11 @@ def _loop_order(nest: LoopNest, views: list[View], lanes: int) -> list[Axis]:
 
     best = min(axes[::-1], key=cost_per_entry)
     return [axis for axis in axes if axis != best] + [best]
+
+
+def _loop_that_walks(axis: int, loops: list[int]) -> int:
+    """Find the loop for an axis of a nest. One that walks several axes has the number of the last."""
+    return min(number for number in loops if number >= axis)
 
 
 def _has_scatter(nest: LoopNest) -> bool:
@@ -122,15 +132,20 @@ def _reduced_outer_axis(nest: LoopNest, axes: list[Axis]) -> Axis | None:
     return max(reduced, key=lambda axis: axis.length, default=None)
 
 
-def _nested_loops(f: Function, loops: list[tuple[int, range]]) -> Iterator[Index]:
+def _loop(frame: Frame, axis: Axis, span: range) -> Iterator[Int]:
+    """Emit a loop over a range of an axis."""
+    return frame.shared_loop(span) if axis.is_shared else frame.f.loop(span.start, span.stop, span.step)
+
+
+def _nested_loops(frame: Frame, loops: list[tuple[Axis, range]]) -> Iterator[Index]:
     """Emit a loop for each axis and range, one inside another, and yield their counters."""
     if not loops:
         yield []
         return
     axis, span = loops[0]
-    for i in f.loop(span.start, span.stop, span.step):
-        for inner in _nested_loops(f, loops[1:]):
-            yield [(axis, i), *inner]
+    for i in _loop(frame, axis, span):
+        for inner in _nested_loops(frame, loops[1:]):
+            yield [(axis.number, i), *inner]
 
 
 def _cut_into_vectors(f: Function, length: int, lanes: int) -> Iterator[tuple[range, Register | None]]:
@@ -164,7 +179,7 @@ def _emit_inner_loop(row: "_Row", nest: LoopNest, outer: Index, along: Axis, lan
     totals: dict[Write, Register] = {}
     for starts, mask in _cut_into_vectors(f, along.length, lanes):
         accumulators = _new_accumulators(f, reductions, starts.step)
-        for j in f.loop(starts.start, starts.stop, starts.step):
+        for j in _loop(row.frame, along, starts):
             _Body(row, [*outer, (along.number, j)], starts.step, mask, accumulators).emit(nest)
         for write, accumulator in accumulators.items():
             combine = partial(elementwise.accumulate, reductions[write])
@@ -182,7 +197,7 @@ def _emit_tiled_loops(row: "_Row", nest: LoopNest, axes: list[Axis], reduced: Ax
     largest = min(max(row.frame.schedule.tuning.tile_cost // nest.cost, 1), LARGEST_TILE)
     for starts, mask in _cut_into_vectors(f, along.length, lanes):
         width = starts.step
-        loops = [(axis, range(length)) for axis, length in outer] + [(along.number, starts)]
+        loops = [(axis, range(axis.length)) for axis in outer] + [(along, starts)]
         # Take the largest tile that divides one of the loops, and the innermost such loop.
         tile_size, tiled = max(
             (size, k)
@@ -192,10 +207,10 @@ def _emit_tiled_loops(row: "_Row", nest: LoopNest, axes: list[Axis], reduced: Ax
         )
         tiled_axis, span = loops[tiled]
         loops[tiled] = tiled_axis, span[::tile_size]
-        for corner in _nested_loops(f, loops):
-            tile = [_shifted(corner, tiled_axis, place * span.step) for place in range(tile_size)]
+        for corner in _nested_loops(row.frame, loops):
+            tile = [_shifted(corner, tiled_axis.number, place * span.step) for place in range(tile_size)]
             sums = [_new_accumulators(f, reductions, width) for _ in tile]
-            for k in f.loop(0, reduced.length):
+            for k in _loop(row.frame, reduced, range(reduced.length)):
                 for index, accumulators in zip(tile, sums):
                     _Body(row, [(reduced.number, k), *index], width, mask, accumulators).emit(nest)
             for index, accumulators in zip(tile, sums):
@@ -217,7 +232,10 @@ class _Row:
 
     def address(self, value: Value) -> Register:
         if value not in self._addresses:
-            self._addresses[value] = self.frame.address(value, self.at, self.r, self.batch_row)
+            address, share = self.frame.address(value, self.at, self.r, self.batch_row), self.frame.share
+            if share and value in share.sums:
+                address = (share.number > 0).select(share.sums[value], address)
+            self._addresses[value] = address
         return self._addresses[value]
 
 
@@ -312,7 +330,8 @@ class _Body:
             row = lane_numbers + row
         if self.mask is not None:
             bad = bad & self.mask
-        report_failure(self.frame.table, schedule.checks.index(instruction), bad, value, step, row)
+        header = self.frame.share.header if self.frame.share else self.frame.table
+        report_failure(header, schedule.checks.index(instruction), bad, value, step, row)
 
     # Memory
 

@@ -186,7 +186,7 @@ def emit_product(frame: Frame, product: Product, at: Position, hoisted: bool) ->
             next_panel.at(_prefetch_share(i, tile, dtype) * depth * CACHE_LINE, I8),
         )
 
-    for j in f.loop(0, width, tile.width):
+    for j in frame.shared_loop(range(0, width, tile.width)):
         panel = frame.start_of(weights.base).at(j * depth, dtype)
         next_panel = panel.at(tile.width * depth, dtype)
         for i in f.loop(0, rows - most_left_over, tile.rows):
@@ -215,7 +215,7 @@ def emit_outer_product(frame: Frame, product: Product, at: Position) -> None:
     code = TileCode(tile, dtype, (1, a_stride), b_stride, total_stride, None, prefetch_stride, product.guard)
     for k in f.loop(0, rows, rows_per_pass):
         depth = f.integer(rows - k).at_most(rows_per_pass)
-        for j in f.loop(0, width, tile.width):
+        for j in frame.shared_loop(range(0, width, tile.width)):
             panel = b.at(k * b_stride + j, dtype)
             for i in f.loop(0, height, tile.rows):
                 next_panel = panel.at(tile.width, dtype).at(_prefetch_share(i, tile, dtype) * CACHE_LINE, I8)

@@ -63,6 +63,8 @@ class Command:
     """The estimated time of one task."""
     checks: list[Compute] = field(default_factory=list)
     """The instructions that may fail, in the order in which the kernel numbers them."""
+    helpers: int = 0
+    """The further threads of each task, which take shares of its large loop nests and products."""
 
 
 @dataclass(eq=False)
@@ -247,6 +249,7 @@ class CommandList:
             most = 1
         likely_steps = min(steps, LIKELY_STEPS_TO_STOP) if schedule.program.stops else steps
         tasks = self._count_tasks(step_cycles * likely_steps, most)
+        helpers = self._count_helpers(unit, likely_steps, tasks)
 
         for state, initial in unit.initial_states.items():
             self._add_region(unit, [Write(state.squeezed(), [initial.squeezed()])])
@@ -263,26 +266,27 @@ class CommandList:
         span = min(max(int(self.tuning.call_cycles * tasks / step_cycles), 1), steps)
         spans_done = Value(1, I64) if span < steps else self._zero
         scratch = self._new_scratch(schedule.scratch_bytes, tasks)
-        words: list[Word] = [
-            steps,
-            rows,
-            span,
-            0,
-            0,
-            Address(spans_done),
-            scratch,
-            order,
-            lengths,
-        ]  # see `Slot`
+        share_memory = self._new_scratch(schedule.share_bytes * helpers, tasks) if helpers else 0
+        words: list[Word] = [steps, rows, span, 1 + helpers, 0, 0]  # see `Slot`
+        words += Address(spans_done), scratch, share_memory, order, lengths
         for operand in schedule.operands:
             view = unit.operands[operand]
             words.append(_address(view, per_task=view.base in copied))
         cycles = step_cycles * span / tasks
-        self.commands.append(Command(unit, unit.kernel.native, words, tasks, cycles, schedule.checks))
+        self.commands.append(
+            Command(unit, unit.kernel.native, words, tasks, cycles, schedule.checks, helpers)
+        )
         if span < steps:
             self.commands.append(Jump(len(self.commands) - 1, ceil_divide(steps, span), spans_done))
         for base in copied:
             self._combine_copies(unit, base, ops.ADD)
+
+    def _count_helpers(self, unit: KernelCall, tasks: int) -> int:
+        """Decide how many of the threads that a scan's rows leave over are to help each of its tasks."""
+        schedule = unit.kernel.schedule
+        cycles = sum(map(schedule.cycles_of, schedule.shared)) * unit.rows * unit.steps / tasks
+        most = max([sharing.most for sharing in schedule.shared.values()], default=1)
+        return min(self._count_tasks(cycles, most), self.threads // tasks) - 1
 
     def _add_sort(self, unit: KernelCall, lengths: Word, tasks: int) -> tuple[Address, Address]:
         """Add the command that sorts a scan's rows. Returns where their order and their lengths will be."""

@@ -23,7 +23,7 @@ from loopgrad.compiler.codegen.argument_table import Header, TableReader, load_w
 from loopgrad.compiler.codegen.ir import BOOL, I8, I32, I64, POINTER, Int, Module, Register, Type, Variable
 from loopgrad.compiler.codegen.native import NativeFunction
 from loopgrad.compiler.launch import mailbox
-from loopgrad.compiler.launch.mailbox import BOX_WORDS, HostWord
+from loopgrad.compiler.launch.mailbox import Box, HostWord
 from loopgrad.compiler.target import Target
 
 
@@ -47,14 +47,15 @@ array (or 0), and its rank. Its shape follows."""
 
 
 class CommandWord(IntEnum):
-    """The words of a command. A jump has ``JUMP``, its times, its counter, its target and ``NEXT``."""
+    """The words of a command. A jump has ``JUMP``, its times, its counter, its target, 0 and ``NEXT``."""
 
     FUNCTION = 0  # the kernel's address, or IN_PYTHON
     TASKS = 1
     ARGUMENT_COUNT = 2
     CYCLES = 3
-    NEXT = 4  # the position of the next command, or 0
-    ARGUMENTS = 5  # here the arguments start
+    HELPERS = 4  # of each task
+    NEXT = 5  # the position of the next command, or 0
+    ARGUMENTS = 6  # here the arguments start
 
 
 IN_PYTHON, JUMP = 0, 1  # in place of a kernel's address
@@ -104,9 +105,8 @@ def _field(pointer: Register, offset: int, dtype: np.dtype = I64) -> Register:
     return pointer.at(offset, I8).load(Type(dtype))
 
 
-def _module_with_task(target: Target) -> Module:
-    """Start a module with ``task(command, workspace, table, task)``, which fills a table and runs it."""
-    module = Module(target.vector_bytes)
+def _define_task(module: Module) -> None:
+    """Define ``task(command, workspace, table, task)``, which fills a table and runs the kernel on it."""
     f = module.function("task", [POINTER, POINTER, POINTER, I64])
     command, workspace, table, task = f.parameters
     tasks = load_word(command, CommandWord.TASKS)
@@ -118,11 +118,10 @@ def _module_with_task(target: Target) -> Module:
         array, offset, per_task = argument.integers(WORDS_PER_ARGUMENT)
         store_word(table, i + len(Header), load_word(workspace, array) + offset + task * per_task)
     f.call_pointer(load_word(command, CommandWord.FUNCTION, POINTER), table)
-    return module
 
 
 def _emit_worker(target: Target) -> str:
-    module = _module_with_task(target)
+    module = Module(target.vector_bytes)
     mailbox.define_worker(module, target)
     return str(module)
 
@@ -131,8 +130,10 @@ class _Emitter:
     """Writes the driver's LLVM text."""
 
     def __init__(self, target: Target) -> None:
-        self.target, module = target, _module_with_task(target)
-        mailbox.define_openmp_body(module)
+        self.target, module = target, Module(target.vector_bytes)
+        _define_task(module)
+        mailbox.define_run_shares(module, target)
+        mailbox.define_openmp_body(module, target)
         self.f = module.function("kernel", [POINTER, I64], returns_int=True)
         self.objects = self.f.parameters[0].at(TUPLE_ITEMS, I8)
         self.plan, self.boxes, self.workspace = (
@@ -151,10 +152,10 @@ class _Emitter:
             break_if(here.equals(0))
             command = plan.at(here, I64)
             words = TableReader(command, 0).integers(CommandWord.ARGUMENTS)
-            function, tasks, _, cycles, following = words
+            function, tasks, _, cycles, helpers, following = words
             position.set(following)
             with f.when(function.equals(JUMP)):
-                _, times, counter, start, _ = words
+                _, times, counter, start, _, _ = words
                 passes = load_word(self.workspace, counter) + 1
                 store_word(self.workspace, counter, (passes < times).select(passes, 0))
                 position.set((passes < times).select(start, following))
@@ -164,7 +165,7 @@ class _Emitter:
                 with f.when(for_numpy | time_to_pause):
                     f.return_early(here)
                 spent.set(spent.get() + cycles)
-                with f.when(self._run_command(command, tasks).differs(0)):
+                with f.when(self._run_command(command, tasks, helpers).differs(0)):
                     f.return_early(here + 1)
         return str(f.module)
 
@@ -216,30 +217,43 @@ class _Emitter:
         offset = load_word(self.plan, PlanWord.TABLES) + load_word(self.plan, PlanWord.TABLE_BYTES) * task
         return self.workspace.at(offset, I8)
 
-    def _run_command(self, command: Register, tasks: Register) -> Register:
+    def _run_command(self, command: Register, tasks: Register, helpers: Register) -> Register:
         """Emit code that runs a command's tasks and waits for them. Its result is 0 unless a check failed.
 
         Normally this thread runs task 0, and mailbox ``i`` gets task ``i``. Under OpenMP every task is
-        posted, one mailbox further on, and this thread takes one as a member of OpenMP's team.
+        posted, one mailbox further on, and this thread takes one as a member of OpenMP's team. The mailboxes
+        of the tasks' helpers follow.
         """
         f, boxes, workspace = self.f, self.boxes, self.workspace
-        uses_openmp = load_word(boxes, HostWord.PARALLEL).differs(0) & (tasks > 1)
+        task_function, run_shares = (
+            f.module.functions[name].address_in(f) for name in ("task", "run_shares")
+        )
+        uses_openmp = load_word(boxes, HostWord.PARALLEL).differs(0) & (tasks + helpers > 1)
         kept = uses_openmp.select(f.constant(0), 1)  # the tasks that are not posted
-        for task in f.loop(kept, tasks):
-            box = boxes.at((task + 1 - kept) * BOX_WORDS, I64)
-            mailbox.post(box, command, workspace, self._table(task), task)
+        first_helper = tasks + 1 - kept
+        with f.when(helpers > 0):
+            for task in f.loop(0, tasks):
+                table = self._table(task)
+                table.at(Header.HELPERS, I64).store(mailbox.box_at(boxes, first_helper + task * helpers))
+                table.at(Header.RUN_SHARES, I64).store(run_shares)
+        for task in f.dynamic_loop(kept, tasks):
+            box = mailbox.box_at(boxes, task + 1 - kept)
+            mailbox.post(box, task_function, [command, workspace, self._table(task), task])
         with f.when(uses_openmp):
             # The whole team is asked for, since GNU's OpenMP ends the threads that a smaller one leaves out.
             store_word(boxes, HostWord.TASKS, tasks)
+            store_word(boxes, HostWord.HELPERS, helpers)
             parallel = load_word(boxes, HostWord.PARALLEL, POINTER)
-            f.statement(f"call void {parallel.name}(ptr @share, {boxes}, i32 0, i32 0)")
+            f.statement(f"call void {parallel.name}(ptr @in_team, {boxes}, i32 0, i32 0)")
+            for i in f.loop(0, tasks * helpers):
+                store_word(mailbox.box_at(boxes, first_helper + i), Box.STATE, mailbox.IDLE)
         with f.when(kept.equals(1)):
             f.call_void("task", command, workspace, self._table(0), 0)
         fault = Variable(load_word(self._table(0), Header.FAULT))
         for task in f.loop(1, tasks):
-            box = boxes.at(task * BOX_WORDS, I64)
+            box = mailbox.box_at(boxes, task)
             with f.when(mailbox.claim(box, mailbox.IDLE)):  # its worker is late, or gone
                 f.call_void("task", command, workspace, self._table(task), task)
-            mailbox.wait_for(box, mailbox.IDLE, mailbox.CALLER, self.target)
+            mailbox.wait_until_idle(box, self.target)
             fault.set(fault.get() | load_word(self._table(task), Header.FAULT))
         return fault.get()

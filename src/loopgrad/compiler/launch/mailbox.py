@@ -1,14 +1,16 @@
-"""The machine code by which the driver hands tasks to other threads. ``driver.py`` builds on it.
+"""The machine code by which work is handed to other threads. ``driver.py`` builds on it.
 
 Each worker thread has a *mailbox* of a few words, whose state goes round::
 
-    IDLE  --the caller posts a task-->  POSTED  --a thread claims it-->  RUNNING  --it is done-->  IDLE
+    IDLE  --the caller posts a job-->  POSTED  --a thread claims it-->  RUNNING  --it is done-->  IDLE
 
-Claiming is atomic, so any thread may do it: the caller takes back a task whose worker is late or gone. A
-thread that waits spins for a short while, and then sleeps on a lock. ``team.py`` owns the mailboxes and the
-threads.
+A *job* is a call of a function: a task, which the driver posts, or a share of one large part of a step, which
+a task posts to its helpers. Claiming is atomic, so any thread may do it: the caller takes back a job whose
+worker is late or gone. A thread that waits spins for a short while, and then sleeps on a lock. ``team.py``
+owns the mailboxes and the threads.
 """
 
+from collections.abc import Callable, Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -18,26 +20,25 @@ from loopgrad.compiler.target import Target
 
 SPINS = 4096  # of a waiting thread before it sleeps: about a tenth of a millisecond
 BOX_WORDS = 16  # so that no two mailboxes share a pair of cache lines
-IDLE, POSTED, RUNNING = range(3)
+JOB_ARGUMENTS = 6  # the most that a job has
+IDLE, POSTED, RUNNING, DISMISSED = range(4)  # the last sends one of OpenMP's threads back to its owner
 ARM_FULL_BARRIER = 15  # the operand of `isb`, which serves there as a pause
 
 
 class Box(IntEnum):
     """The words of a mailbox."""
 
+    # The first cache line has all that a job needs, so that it moves to the other core in one piece.
     STATE = 0
-    WORKER_ASLEEP = 1
-    WORKER_LOCK = 2
-    CALLER_ASLEEP = 3
-    CALLER_LOCK = 4
-    # The posted task, as the arguments of the driver's function `task`.
-    COMMAND = 5
-    WORKSPACE = 6
-    TABLE = 7
-    TASK = 8
+    FUNCTION = 1
+    ARGUMENTS = 2
+    WORKER_ASLEEP = 8
+    WORKER_LOCK = 9
+    CALLER_ASLEEP = 10
+    CALLER_LOCK = 11
     # The addresses of CPython's functions for locks, since our code may link to nothing.
-    ACQUIRE = 9
-    RELEASE = 10
+    ACQUIRE = 12
+    RELEASE = 13
 
 
 class HostWord(IntEnum):
@@ -46,6 +47,7 @@ class HostWord(IntEnum):
     PARALLEL = 0  # the address of GOMP_parallel
     THREAD_NUMBER = 1  # the address of omp_get_thread_num
     TASKS = 2
+    HELPERS = 3  # of each task
 
 
 class Sleeper(NamedTuple):
@@ -67,19 +69,24 @@ def _atomic_swap(box: Register, word: Box, value: int) -> Register:
     return box.function.emit(Type(I64), f"atomicrmw xchg {box.at(word, I64)}, i64 {value} seq_cst")
 
 
+def box_at(boxes: Register, number: Int) -> Register:
+    """Emit the address of a mailbox."""
+    return boxes.at(number * BOX_WORDS, I64)
+
+
 def claim(box: Register, new_state: int) -> Register:
-    """Emit an attempt to take the posted task. The result is true for the one thread that gets it."""
+    """Emit an attempt to take the posted job. The result is true for the one thread that gets it."""
     f, state = box.function, box.at(Box.STATE, I64)
     pair = f.emit(Type(I64), f"cmpxchg {state}, i64 {POSTED}, i64 {new_state} seq_cst seq_cst")
     return f.emit(Type(BOOL), f"extractvalue {{ i64, i1 }} {pair.name}, 1")
 
 
-def wait_for(box: Register, state: int, who: Sleeper, target: Target) -> None:
-    """Emit a wait until the mailbox is in this state."""
+def _wait(box: Register, until: Callable[[Register], Register], who: Sleeper, target: Target) -> None:
+    """Emit a wait until the mailbox's state meets a condition."""
     f = box.function
     spins = Variable(f.constant(0))
     with f.forever() as break_if:
-        break_if(_atomic_load(box, Box.STATE).equals(state))
+        break_if(until(_atomic_load(box, Box.STATE)))
         if target.is_x86:
             f.call_void("llvm.x86.sse2.pause")
         elif target.is_arm:
@@ -89,52 +96,100 @@ def wait_for(box: Register, state: int, who: Sleeper, target: Target) -> None:
             _atomic_swap(box, who.asleep, 1)
             # The state may have changed meanwhile. If the other side has already cleared the flag, it is
             # about to release the lock, which must then be taken all the same.
-            with f.when(_atomic_load(box, Box.STATE).equals(state)):
+            with f.when(until(_atomic_load(box, Box.STATE))):
                 break_if(_atomic_swap(box, who.asleep, 0).equals(1))
             acquire, lock = load_word(box, Box.ACQUIRE, POINTER), load_word(box, who.lock, POINTER)
             f.call_pointer(acquire, lock, f.constant(1, Type(I32)))  # 1 means to block
             spins.set(f.constant(0))
 
 
+def wait_until_idle(box: Register, target: Target) -> None:
+    """Emit the caller's wait for a job that another thread has claimed."""
+    _wait(box, lambda state: state.equals(IDLE), CALLER, target)
+
+
 def _set_state(box: Register, state: int, wake: Sleeper) -> None:
     """Emit a change of state, and wake the other side if it sleeps."""
+    f = box.function
     _atomic_swap(box, Box.STATE, state)
-    with box.function.when(_atomic_swap(box, wake.asleep, 0).equals(1)):
-        box.function.call_pointer(load_word(box, Box.RELEASE, POINTER), load_word(box, wake.lock, POINTER))
-
-
-def post(box: Register, command: Register, workspace: Register, table: Register, task: Int) -> None:
-    """Emit code that puts a task in a mailbox, and wakes its worker."""
-    for word, value in zip(
-        (Box.COMMAND, Box.WORKSPACE, Box.TABLE, Box.TASK), (command, workspace, table, task)
+    # Reading the flag first keeps its cache line from moving between the cores.
+    with (
+        f.when(_atomic_load(box, wake.asleep).equals(1)),
+        f.when(_atomic_swap(box, wake.asleep, 0).equals(1)),
     ):
-        store_word(box, word, value)
+        f.call_pointer(load_word(box, Box.RELEASE, POINTER), load_word(box, wake.lock, POINTER))
+
+
+def post(box: Register, function: Register, arguments: Sequence[Register]) -> None:
+    """Emit code that puts a job in a mailbox, and wakes its worker. Each argument is one word."""
+    assert len(arguments) <= JOB_ARGUMENTS
+    for i, word in enumerate([function, *arguments]):
+        store_word(box, Box.FUNCTION + i, word)
     _set_state(box, POSTED, wake=WORKER)
 
 
-def _run_posted_task(box: Register) -> None:
-    """Emit code that runs the posted task, unless another thread has claimed it."""
-    with box.function.when(claim(box, RUNNING)):
-        pointers = [load_word(box, word, POINTER) for word in (Box.COMMAND, Box.WORKSPACE, Box.TABLE)]
-        box.function.call_void("task", *pointers, load_word(box, Box.TASK))
-        _set_state(box, IDLE, wake=CALLER)
+def _run_claimed_job(box: Register) -> None:
+    """Emit the call of a job. A function with fewer parameters ignores the rest, as C's conventions allow."""
+    arguments = [load_word(box, Box.ARGUMENTS + i) for i in range(JOB_ARGUMENTS)]
+    box.function.call_pointer(load_word(box, Box.FUNCTION, POINTER), *arguments)
+    _set_state(box, IDLE, wake=CALLER)
+
+
+def _serve(box: Register, target: Target) -> None:
+    """Emit a loop that runs the jobs of one mailbox, until the thread is dismissed."""
+    f = box.function
+    with f.forever() as break_if:
+        _wait(box, lambda state: state.equals(POSTED) | state.equals(DISMISSED), WORKER, target)
+        is_claimed = claim(box, RUNNING)
+        with f.when(is_claimed):
+            _run_claimed_job(box)
+        with f.when(~is_claimed):
+            break_if(_atomic_load(box, Box.STATE).equals(DISMISSED))
 
 
 def define_worker(module: Module, target: Target) -> None:
-    """Define ``kernel(box)``, the endless loop of a worker thread. The module must have ``task``."""
-    f = module.function("kernel", [POINTER])
-    (box,) = f.parameters
-    with f.forever():
-        wait_for(box, POSTED, WORKER, target)
-        _run_posted_task(box)
+    """Define ``kernel(box)``, the loop of a worker thread. Our own workers are never dismissed."""
+    (box,) = module.function("kernel", [POINTER]).parameters
+    _serve(box, target)
 
 
-def define_openmp_body(module: Module) -> None:
-    """Define ``share(boxes)``, in which each OpenMP thread runs its own task, and then any that are left."""
-    f = module.function("share", [POINTER])
+def define_run_shares(module: Module, target: Target) -> None:
+    """Define ``run_shares(boxes, count, function, share, *rest)``, which a scan's kernel calls.
+
+    It calls ``function(share + i, *rest)`` for each ``i`` below ``count``, and returns when all are done. The
+    first call is this thread's, and the others are offered to the helpers whose mailboxes start at ``boxes``.
+    """
+    f = module.function("run_shares", [POINTER, I64, POINTER] + [I64] * JOB_ARGUMENTS)
+    boxes, count, function, share, *rest = f.parameters
+    for i in f.loop(1, count):
+        post(box_at(boxes, i - 1), function, [share + i, *rest])
+    f.call_pointer(function, share, *rest)
+    for i in f.loop(1, count):
+        box = box_at(boxes, i - 1)
+        with f.when(_atomic_load(box, Box.STATE).equals(POSTED)), f.when(claim(box, IDLE)):
+            f.call_pointer(function, share + i, *rest)
+    for i in f.loop(1, count):
+        wait_until_idle(box_at(boxes, i - 1), target)
+
+
+def define_openmp_body(module: Module, target: Target) -> None:
+    """Define ``in_team(boxes)``, which each of OpenMP's threads runs.
+
+    The first threads run their own tasks, and then any that are left. The next are helpers, each until the
+    task that it serves has ended. Thread 0 tries every task, so none waits for a thread that OpenMP lacks.
+    """
+    f = module.function("in_team", [POINTER])
     (boxes,) = f.parameters
     thread_number = load_word(boxes, HostWord.THREAD_NUMBER, POINTER)
     thread = f.emit(Type(I32), f"call i32 {thread_number.name}()").astype(I64)
-    tasks = load_word(boxes, HostWord.TASKS)
-    for i in f.loop(0, tasks):
-        _run_posted_task(boxes.at(((thread + i).modulo(tasks) + 1) * BOX_WORDS, I64))
+    tasks, helpers = (load_word(boxes, word) for word in (HostWord.TASKS, HostWord.HELPERS))
+    with f.when(thread < tasks):
+        for i in f.loop(0, tasks):
+            task = (thread + i).modulo(tasks)
+            box = box_at(boxes, task + 1)
+            with f.when(claim(box, RUNNING)):
+                _run_claimed_job(box)
+                for j in f.loop(0, helpers):
+                    _set_state(box_at(boxes, tasks + 1 + task * helpers + j), DISMISSED, wake=WORKER)
+    with f.when((thread >= tasks) & (thread < tasks * (helpers + 1))):
+        _serve(box_at(boxes, thread + 1), target)

@@ -48,7 +48,7 @@ class Plan:
     Attributes:
         words: What the driver reads.
         commands: The same commands, as objects.
-        tasks: The most tasks that any command has.
+        tasks: The most threads that any command uses, for its tasks and their helpers.
         wants_threads: Whether more threads could make another plan.
         outputs: The results, which the caller must allocate.
         bytes: The size of the workspace.
@@ -57,7 +57,8 @@ class Plan:
     def __init__(self, lowered: LoweredGraph, tuning: Tuning, threads: int) -> None:
         listed = CommandList(lowered.units, tuning, threads)
         self.commands, self.wants_threads = listed.commands, listed.wants_threads
-        self.tasks = max([x.tasks for x in self.commands if isinstance(x, Command)], default=1)
+        calls = [x for x in self.commands if isinstance(x, Command)]
+        self.tasks = max([x.tasks * (1 + x.helpers) for x in calls], default=1)
         lives = workspace.lifetimes(self.commands)
         self.outputs = lowered.outputs
         self._place_arrays(lowered, listed, lives)
@@ -138,11 +139,11 @@ class Plan:
         for i, x in enumerate(self.commands):
             if isinstance(x, Jump):
                 counter = self.places[x.counter].offset // WORD
-                words += JUMP, x.times, counter, positions[x.start], positions[i + 1]
+                words += JUMP, x.times, counter, positions[x.start], 0, positions[i + 1]
                 continue
             function = x.function.address if x.function else IN_PYTHON
             cycles = int(min(x.cycles, MOST_CYCLES)) + COMMAND_CYCLES
-            words += function, x.tasks, len(x.words), cycles, positions[i + 1]
+            words += function, x.tasks, len(x.words), cycles, x.helpers, positions[i + 1]
             for word in x.words:
                 if isinstance(word, Address):
                     array, offset = self.places[word.base]

@@ -6,7 +6,7 @@ one. The workers run only machine code (see ``mailbox.py``), and never take the 
 
 import ctypes
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
@@ -41,26 +41,31 @@ class Team:
         workspace: Memory for calls that need at most ``KEPT_BYTES``.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, host_words: Mapping[HostWord, int] = {}) -> None:
+        """With ``host_words``, OpenMP's threads read the mailboxes, and the team starts none of its own."""
         self.workspace = pool.aligned((KEPT_BYTES,), np.dtype(np.uint8))
         words = np.zeros(
             (threads.MOST_THREADS + 2) * BOX_WORDS, np.int64
         )  # with mailbox 0, and room to align
         misalignment = -words.ctypes.data % (BOX_WORDS * words.itemsize)
         self.boxes = words[misalignment // words.itemsize :]
-        self.size = 1
+        for word, address in host_words.items():
+            self.boxes[word] = address
+        self.size, self._is_hosted = 1, bool(host_words)
 
     def grow(self, size: int, worker_address: int) -> None:
         """Start workers until the team has this size. If one cannot start, the driver does its tasks."""
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self.boxes))  # workers outlive the interpreter
         while self.size < size:
-            box = self.boxes[self.size * BOX_WORDS :]
+            # Under OpenMP the calling thread has a mailbox too, so the others' lie one further on.
+            box = self.boxes[(self.size + int(self._is_hosted)) * BOX_WORDS :]
             for word in (Box.WORKER_LOCK, Box.CALLER_LOCK):
                 box[word] = lock = _new_lock()
                 _acquire(lock, 0)
             box[Box.ACQUIRE], box[Box.RELEASE] = _address_of(_acquire), _address_of(_release)
             self.size += 1
-            _start_thread(worker_address, box.ctypes.data)
+            if not self._is_hosted:
+                _start_thread(worker_address, box.ctypes.data)
 
 
 class OpenMP:
@@ -92,12 +97,7 @@ class OpenMP:
         self.idle, self._host_words = [], {}
 
     def new_team(self) -> Team:
-        team = Team()
-        for word, address in self._host_words.items():
-            team.boxes[word] = address
-        if self._host_words:
-            team.size = threads.MOST_THREADS  # so that it never starts a worker
-        return team
+        return Team(self._host_words)
 
 
 IDLE: list[Team] = []

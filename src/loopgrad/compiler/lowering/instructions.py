@@ -196,6 +196,11 @@ class Compute(Statement):
         return self.op is ops.GATHER
 
     @property
+    def reads_elsewhere(self) -> bool:
+        """Whether it reads other entries of its first argument than those at which the loop stands."""
+        return self.is_indexed
+
+    @property
     def name(self) -> str:
         return self.op.name if self.op else "copy"
 

@@ -2,7 +2,8 @@
 
 The terms that the later stages use:
 
-- A *task* is one thread's share of the rows.
+- A *task* is the rows that one thread runs. If threads are left over, they are its *helpers*, and each takes
+  a *share* of every large loop nest and product.
 - A *block* is the rows of a task that go through time together, few enough to stay in the cache.
 - A *chunk* is a run of steps of one block. An *item* is one row at one step of it.
 - A *stage* is a part of the step that runs for the whole chunk before the next stage starts.
@@ -16,8 +17,10 @@ Printing a schedule shows its loops. For ``h = tanh(x @ w + h @ u)``, in outline
     stage 1, each step: loop over (32,): add, tanh, write
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -26,9 +29,11 @@ from loopgrad.compiler.lowering.instructions import Call, Compute, Convention, P
 from loopgrad.compiler.lowering.lowered_step import LoweredStep
 from loopgrad.compiler.passes.step_program import StepProgram
 from loopgrad.compiler.tuning import Tuning
-from loopgrad.graph.core import Shape, cached_property
+from loopgrad.graph.core import Op, Shape, cached_property
 
 PRODUCT_CALL_COST = 20  # instructions that a product or call adds to its caller, beside its own function
+MULTIPLY_ADDS_PER_CYCLE = 2  # vectors
+ACROSS_ROWS_PENALTY = 2  # a vector of rows takes about twice the time of one along a row
 
 
 @dataclass(eq=False)
@@ -44,6 +49,28 @@ class LoopNest:
 
 
 Part = LoopNest | Product | Call
+
+
+class OwnSum(NamedTuple):
+    """A value that all shares of a nest would add to, and where its copy lies in the memory of a share."""
+
+    base: Value
+    combine: Op
+    start: int
+    end: int
+
+
+@dataclass
+class Sharing:
+    """How a large part is divided among the threads of a task."""
+
+    worth: float
+    """The number of shares that the work of one row is worth."""
+    most: int
+    """The most shares that it can usefully be cut into."""
+    axis: int = 1
+    """The axis that they divide. For a product, that is the columns."""
+    sums: list[OwnSum] = field(default_factory=list)
 
 
 @dataclass
@@ -79,11 +106,32 @@ class Schedule:
     """The scratch memory of each task."""
     cycles: float = 0
     """The estimated time of one step of one row."""
+    # `sharing.py` fills in these two.
+    shared: dict[Part, Sharing] = field(default_factory=dict)
+    share_bytes: int = 0
+    """The memory that each share but the first needs for itself."""
 
     def parts(self) -> Iterator[Part]:
         """Yield the loop nests and products of all stages, in running order."""
         for stage in self.stages:
             yield from (*stage.hoisted, *stage.stepped)
+
+    def cycles_of(self, part: Part) -> float:
+        """Estimate a part's time for one row and step. It decides how many threads to use, and is rough."""
+        lanes = self.tuning.target.lanes(np.dtype(np.float32))
+        if isinstance(part, Call):
+            return part.cycles
+        if isinstance(part, Product):
+            return math.prod(part.args[0].shape) * part.args[1].shape[1] / lanes / MULTIPLY_ADDS_PER_CYCLE
+        if not part.shape and not self.program.one_row:
+            return part.cost * (ACROSS_ROWS_PENALTY / lanes)
+        return part.cost * math.ceil(math.prod(part.shape) / lanes)
+
+    @cached_property
+    def values_in_shares(self) -> set[Value]:
+        """The values that the shared parts read or write."""
+        bodies = [part.body if isinstance(part, LoopNest) else [part] for part in self.shared]
+        return {view.base for body in bodies for x in body for view in (x.target, *x.args)}
 
     @cached_property
     def checks(self) -> list[Compute]:
@@ -114,8 +162,10 @@ class Schedule:
         sizes = f"blocks of {self.block_rows} rows, chunks of {self.chunk_items}"
         lines = [f"{sizes}, {self.scratch_bytes} bytes of scratch"]
         for number, stage in enumerate(self.stages):
-            lines += [f"stage {number}, for a chunk: {_describe(part)}" for part in stage.hoisted]
-            lines += [f"stage {number}, each step: {_describe(part)}" for part in stage.stepped]
+            for when, parts in (("for a chunk", stage.hoisted), ("each step", stage.stepped)):
+                for part in parts:
+                    how = ", in shares" if part in self.shared else ""
+                    lines.append(f"stage {number}, {when}{how}: {_describe(part)}")
         return "\n".join(lines)
 
 

@@ -3,18 +3,12 @@
 ``codegen/kernel.py`` calls ``make_schedule`` between lowering a step and emitting it.
 """
 
-import math
-
-from loopgrad.compiler.lowering.instructions import Call, Instruction, Product
+from loopgrad.compiler.lowering.instructions import Instruction, Product
 from loopgrad.compiler.lowering.lowered_step import LoweredStep
-from loopgrad.compiler.passes.compilable import F32
 from loopgrad.compiler.passes.step_program import StepProgram
-from loopgrad.compiler.scheduling import fusion, layout, stages
-from loopgrad.compiler.scheduling.schedule import LoopNest, Part, Schedule, Stage
+from loopgrad.compiler.scheduling import fusion, layout, sharing, stages
+from loopgrad.compiler.scheduling.schedule import LoopNest, Schedule, Stage
 from loopgrad.compiler.tuning import Tuning
-
-MULTIPLY_ADDS_PER_CYCLE = 2  # vectors
-ACROSS_ROWS_PENALTY = 2  # a vector of rows takes about twice the time of one along a row
 
 
 def make_schedule(program: StepProgram, lowered: LoweredStep, tuning: Tuning) -> Schedule:
@@ -45,7 +39,8 @@ def make_schedule(program: StepProgram, lowered: LoweredStep, tuning: Tuning) ->
         flushes=[LoopNest(flush.add_to_total.target.shape, body=list(flush)) for flush in lowered.flushes],
     )
     layout.lay_out(schedule)
-    schedule.cycles = 1 + sum(_estimate_cycles(part, schedule) for part in schedule.parts())
+    schedule.cycles = 1 + sum(map(schedule.cycles_of, schedule.parts()))
+    sharing.choose_shared_parts(schedule)
     return schedule
 
 
@@ -58,15 +53,3 @@ def _widen_tile_of_one_row(instruction: Instruction, tuning: Tuning) -> None:
         instruction.tile = tuning.tile(
             instruction.target.shape[1], instruction.target.base.dtype, one_row=True
         )
-
-
-def _estimate_cycles(part: Part, schedule: Schedule) -> float:
-    """Estimate a part's time for one row and step. It decides how many threads to use, and is rough."""
-    lanes = schedule.tuning.target.lanes(F32)
-    if isinstance(part, Call):
-        return part.cycles
-    if isinstance(part, Product):
-        return math.prod(part.args[0].shape) * part.args[1].shape[1] / lanes / MULTIPLY_ADDS_PER_CYCLE
-    if not part.shape and not schedule.program.one_row:
-        return part.cost * (ACROSS_ROWS_PENALTY / lanes)
-    return part.cost * math.ceil(math.prod(part.shape) / lanes)
