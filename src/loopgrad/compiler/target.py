@@ -42,6 +42,11 @@ class Target:
         """The number of SIMD registers."""
         return 32 if self.is_arm or self.vector_bytes == 64 else 16
 
+    @property
+    def has_masked_loads(self) -> bool:
+        """Whether one instruction loads only some lanes of a vector. Without, each lane takes a branch."""
+        return self.has("avx2")
+
     def lanes(self, dtype: np.dtype) -> int:
         """The entries in one vector. Types narrower than 32 bits get no more lanes than float32."""
         return self.vector_bytes // max(dtype.itemsize, 4)

@@ -71,6 +71,8 @@ class Tuning:
     """The rows summed in one pass of a weight's gradient, so that they stay in the nearer caches."""
     called_product: int = 32
     """In a step, two varying matrices are packed for their product if its three sizes all reach this."""
+    window_entries: int = 32
+    """A shifted or padded array of so many entries is read where its pieces lie, and not copied."""
     prefetch_bytes: int = 256
     """Rows of up to this size are fetched two steps ahead. The CPU streams longer ones by itself."""
     nest_cost: int = 400
@@ -83,7 +85,7 @@ class Tuning:
     """The least work that is worth waking a thread for."""
     step_cycles: int = 100
     """The least work of a thread in each step. With less, threads fight over the cache lines of a row."""
-    share_cycles: int = 2_000
+    share_cycles: int = 3_000
     """The least work in a share of one loop nest or product, for a thread that is awake already."""
     copy_cycles: float = 16
     """The time to clear and to combine one vector of a share's own copy of a sum."""

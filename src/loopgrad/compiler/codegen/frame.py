@@ -5,7 +5,7 @@
 block, chunk and item.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import NamedTuple
@@ -67,11 +67,12 @@ class Share:
     sums: dict[Value, Register] = field(default_factory=dict)
     """The addresses of its own copies of what all shares add to. The first share adds to the real ones."""
 
-    def loop(self, span: range) -> Iterator[Register]:
-        """Emit a loop over this share's piece of a range."""
-        first, stop = ((i * len(span)).quotient(self.count) for i in (self.number, self.number + 1))
-        f = self.number.function
-        return f.dynamic_loop(first * span.step + span.start, stop * span.step + span.start, span.step)
+    def piece_of(self, span: range) -> tuple[Register, Register]:
+        """Emit the start and the stop of this share's piece of a range. They are whole steps apart."""
+        # Rounding up gives the first share, which starts soonest, the larger piece.
+        ends = (i * len(span) + (self.count - 1) for i in (self.number, self.number + 1))
+        first, stop = (end.quotient(self.count) for end in ends)
+        return first * span.step + span.start, stop * span.step + span.start
 
 
 @dataclass
@@ -94,9 +95,9 @@ class Frame:
                 self._words[slot] = load_word(self.table, slot, dtype)
         return self._words[slot]
 
-    def shared_loop(self, span: range) -> Iterator[Int]:
-        """Emit the loop that the shares of a part divide among them, or all of it if there are none."""
-        return self.share.loop(span) if self.share else self.f.loop(span.start, span.stop, span.step)
+    def piece_of(self, span: range) -> tuple[Int, Int]:
+        """Return the start and the stop of this share's piece of a range. With no share, that is all."""
+        return self.share.piece_of(span) if self.share else (span.start, span.start + len(span) * span.step)
 
     def start_of(self, value: Value) -> Register:
         """Emit the address at which a value's memory starts."""

@@ -84,8 +84,10 @@ def _emit_across_rows(frame: Frame, nest: LoopNest, at: Position, rows: Register
 def _loop_order(nest: LoopNest, views: list[View], lanes: int) -> list[Axis]:
     """Choose the loops, with the one to vectorize last. Axes that every view walks as one are merged."""
     axes: list[Axis] = []
+    bounds = [x.params["bounds"] for x in nest.body if isinstance(x, Compute) and x.is_window]
     for axis, length in enumerate(nest.shape):
-        if axes and all(view.strides[axis - 1] == view.strides[axis] * length for view in views):
+        may_merge = bool(axes) and all(len(ranges[axis]) == length for ranges in bounds)
+        if may_merge and all(view.strides[axis - 1] == view.strides[axis] * length for view in views):
             length *= axes.pop().length
         axes.append(Axis(axis, length))
     if len(axes) < 2 or _has_scatter(nest):
@@ -134,7 +136,8 @@ def _reduced_outer_axis(nest: LoopNest, axes: list[Axis]) -> Axis | None:
 
 def _loop(frame: Frame, axis: Axis, span: range) -> Iterator[Int]:
     """Emit a loop over a range of an axis."""
-    return frame.shared_loop(span) if axis.is_shared else frame.f.loop(span.start, span.stop, span.step)
+    start, stop = frame.piece_of(span) if axis.is_shared else (span.start, span.stop)
+    return frame.f.loop(start, stop, span.step)
 
 
 def _nested_loops(frame: Frame, loops: list[tuple[Axis, range]]) -> Iterator[Index]:
@@ -223,6 +226,26 @@ def _shifted(index: Index, along: int, distance: int) -> Index:
     return [(axis, i + distance if distance and axis == along else i) for axis, i in index]
 
 
+def _bounds_of_loops(window: Compute, loops: list[int]) -> dict[int, range]:
+    """Find the values of each loop's counter at which a window is open, for the loops that it limits.
+
+    Of the axes that one loop walks, only the first may have bounds (see ``_loop_order``).
+    """
+    shape, found = window.target.shape, {}
+    for axis, span in enumerate(window.params["bounds"]):
+        if len(span) < shape[axis]:
+            loop = _loop_that_walks(axis, loops)
+            inner = math.prod(shape[axis + 1 : loop + 1])
+            found[loop] = range(span.start * inner, span.stop * inner)
+    return found
+
+
+def _is_within(position: Register, start: int, count: Int) -> Register:
+    """Emit ``start <= position < start + count``, as one comparison of unsigned numbers."""
+    distance, limit = position - start, position.like(count)
+    return position.function.emit(Type(BOOL, position.lanes), f"icmp ult {distance}, {limit.name}")
+
+
 class _Row:
     """The address of each value for row ``r`` of the block, or for a vector of rows that starts there."""
 
@@ -271,12 +294,36 @@ class _Body:
     def compute(self, instruction: Compute) -> Register:
         if instruction.op is ops.GATHER:
             return self.load(instruction.args[0], self.table_offset(instruction))
+        if instruction.is_window:
+            return self.window(instruction)
         args = [self.read(arg) for arg in instruction.args]
         if instruction.op is None:  # a copy
             return args[0]
         if instruction.op is ops.SCALE and self.across_rows and self.rows_share(instruction.args[1]):
             return elementwise.scale_by_shared(*args)
         return elementwise.emit(instruction.op, partial(self.fail, instruction), args, instruction.params)
+
+    def window(self, instruction: Compute) -> Register:
+        """Emit a window: the first argument in the lanes that are within its bounds, and else the second."""
+        (view, otherwise), f = instruction.args, self.f
+        bounds = _bounds_of_loops(instruction, [axis for axis, _ in self.index])
+        along, j = self.index[-1]
+        # Outside its bounds, a counter is replaced by one inside them. The address is then always a good one,
+        # but for the lanes of a vector, which are masked.
+        inside, safe_index = f.constant(True, Type(BOOL)), Index()
+        for axis, i in self.index:
+            if axis in bounds and (axis != along or self.lanes == 1):
+                is_within = _is_within(f.integer(i), bounds[axis].start, len(bounds[axis]))
+                inside, i = inside & is_within, is_within.select(f.integer(i), bounds[axis].start)
+            safe_index.append((axis, i))
+        if along in bounds and self.lanes > 1:  # these bounds also mask the end of the row
+            positions = f.vector(range(self.lanes), I32) + f.integer(j).astype(I32)
+            count = inside.select(f.constant(len(bounds[along]), Type(I32)), 0)
+            inside = _is_within(positions, bounds[along].start, count)
+            value = _Body(self.row, safe_index, self.lanes, inside).load(view, may_overrun=False)
+        else:
+            value = _Body(self.row, safe_index, self.lanes, self.mask).load(view)
+        return inside.select(value, self.read(otherwise))
 
     def rows_share(self, view: View) -> bool:
         """Whether every lane reads the same number from memory."""
@@ -374,7 +421,7 @@ class _Body:
             self.registers[view] = self.load(view)
         return self.registers[view]
 
-    def load(self, view: View, table_offset: Register | None = None) -> Register:
+    def load(self, view: View, table_offset: Register | None = None, may_overrun: bool = True) -> Register:
         """Emit a load of a view's entries as a vector. ``table_offset`` is where a gather's indices move it.
 
         A literal is a constant, and an entry that all lanes share is loaded once and broadcast.
@@ -385,8 +432,8 @@ class _Body:
         pointer = self.pointer(view, table_offset)
         if pointer.lanes == 1 and self.lane_stride(view) == 0:
             return pointer.load(Type(kind.dtype)).splat(self.lanes)
-        may_overrun = pointer.lanes == 1 and view.base.is_private  # scratch memory has room to spare
-        return pointer.load(kind, None if may_overrun else self.mask)
+        has_room = pointer.lanes == 1 and view.base.is_private  # scratch memory has some to spare
+        return pointer.load(kind, None if may_overrun and has_room else self.mask)
 
     def store(self, view: View, value: Register, table_offset: Register | None = None) -> None:
         """Emit a store of a vector into a view. ``table_offset`` is where a scatter's indices move it.

@@ -64,7 +64,10 @@ def _run_shares(
         f.call_void(callee.name, *arguments)
     with f.when(count > 1):
         run_shares, boxes = (load_word(frame.table, x, POINTER) for x in (Header.RUN_SHARES, Header.HELPERS))
-        f.call_pointer(run_shares, boxes, count, callee.address_in(f), *arguments)
+        cycles = f.integer(1 if isinstance(part, LoopNest) else at.rows) * int(
+            frame.schedule.shared[part].cycles
+        )
+        f.call_pointer(run_shares, boxes, count, cycles.quotient(count), callee.address_in(f), *arguments)
 
 
 def _memory_of_share(frame: Frame, number: Int) -> Register:

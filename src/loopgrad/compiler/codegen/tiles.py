@@ -172,7 +172,7 @@ def emit_product(frame: Frame, product: Product, at: Position, hoisted: bool) ->
     depth, width = weights.shape
     rows = at.rows * product.target.shape[0]
     is_large = depth * width * dtype.itemsize > frame.schedule.tuning.large_weights
-    prefetch_stride = CACHE_LINE if is_large else 0
+    prefetch_stride = CACHE_LINE if is_large and tile.rows > 1 else 0
     full = TileCode(tile, dtype, (x_stride, 1), tile.width, out_stride, depth, prefetch_stride, product.guard)
     *low_heights, _ = _tile_heights(frame, tile, rows, hoisted)
     most_left_over = max(low_heights, default=0)
@@ -186,7 +186,11 @@ def emit_product(frame: Frame, product: Product, at: Position, hoisted: bool) ->
             next_panel.at(_prefetch_share(i, tile, dtype) * depth * CACHE_LINE, I8),
         )
 
-    for j in frame.shared_loop(range(0, width, tile.width)):
+    start, stop = frame.piece_of(range(0, width, tile.width))
+    for j in f.loop(start, stop, tile.width):
+        if is_large and tile.rows == 1:
+            # Odd steps take the panels backwards, and so begin with those that are still in the cache.
+            j = (f.integer(at.t) & 1).equals(1).select(f.integer(start + stop - tile.width - j), j)
         panel = frame.start_of(weights.base).at(j * depth, dtype)
         next_panel = panel.at(tile.width * depth, dtype)
         for i in f.loop(0, rows - most_left_over, tile.rows):
@@ -215,7 +219,7 @@ def emit_outer_product(frame: Frame, product: Product, at: Position) -> None:
     code = TileCode(tile, dtype, (1, a_stride), b_stride, total_stride, None, prefetch_stride, product.guard)
     for k in f.loop(0, rows, rows_per_pass):
         depth = f.integer(rows - k).at_most(rows_per_pass)
-        for j in frame.shared_loop(range(0, width, tile.width)):
+        for j in f.loop(*frame.piece_of(range(0, width, tile.width)), tile.width):
             panel = b.at(k * b_stride + j, dtype)
             for i in f.loop(0, height, tile.rows):
                 next_panel = panel.at(tile.width, dtype).at(_prefetch_share(i, tile, dtype) * CACHE_LINE, I8)

@@ -22,7 +22,17 @@ SPINS = 4096  # of a waiting thread before it sleeps: about a tenth of a millise
 BOX_WORDS = 16  # so that no two mailboxes share a pair of cache lines
 JOB_ARGUMENTS = 6  # the most that a job has
 IDLE, POSTED, RUNNING, DISMISSED = range(4)  # the last sends one of OpenMP's threads back to its owner
+LOCK_ACQUIRED = 1  # as PyThread_acquire_lock_timed returns it
 ARM_FULL_BARRIER = 15  # the operand of `isb`, which serves there as a pause
+
+SPIN_CYCLES = 100  # roughly, of one spin
+WAKE_CYCLES = SPINS * SPIN_CYCLES  # what a woken helper wastes, at worst, before it sleeps again
+NAP_CYCLES = 1_500_000  # of a caller that waits for a job: half a millisecond
+# The first spins of a wait show how far apart the two cores are. Each is charged several times over, since the
+# cache lines of a share's data have to go the same way. A longer wait only means that the shares are uneven.
+HANDOVER_SPINS, HANDOVER_CYCLES = 32, 3 * SPIN_CYCLES
+MOST_DEBT, MOST_CREDIT = 2 * WAKE_CYCLES, 8 * NAP_CYCLES
+REST_FACTOR = 8  # a helper rests for so many times its debt, so that trying it again costs little
 
 
 class Box(IntEnum):
@@ -39,6 +49,9 @@ class Box(IntEnum):
     # The addresses of CPython's functions for locks, since our code may link to nothing.
     ACQUIRE = 12
     RELEASE = 13
+    # The caller's account of what this helper has been worth lately, in cycles: see `define_run_shares`.
+    DEBT = 14
+    REST = 15
 
 
 class HostWord(IntEnum):
@@ -55,10 +68,19 @@ class Sleeper(NamedTuple):
 
     asleep: Box
     lock: Box
+    nap: int
+    """The longest sleep in microseconds, or -1 for no limit. Counting naps tells how long a wait was."""
 
 
-WORKER = Sleeper(Box.WORKER_ASLEEP, Box.WORKER_LOCK)
-CALLER = Sleeper(Box.CALLER_ASLEEP, Box.CALLER_LOCK)
+WORKER = Sleeper(Box.WORKER_ASLEEP, Box.WORKER_LOCK, nap=-1)
+CALLER = Sleeper(Box.CALLER_ASLEEP, Box.CALLER_LOCK, nap=500)
+
+
+class Waited(NamedTuple):
+    """How long a wait took."""
+
+    spins: Register
+    naps: Register
 
 
 def _atomic_load(box: Register, word: Box) -> Register:
@@ -81,10 +103,12 @@ def claim(box: Register, new_state: int) -> Register:
     return f.emit(Type(BOOL), f"extractvalue {{ i64, i1 }} {pair.name}, 1")
 
 
-def _wait(box: Register, until: Callable[[Register], Register], who: Sleeper, target: Target) -> None:
+def _wait(
+    box: Register, until: Callable[[Register], Register], who: Sleeper, target: Target, patience: Int = SPINS
+) -> Waited:
     """Emit a wait until the mailbox's state meets a condition."""
     f = box.function
-    spins = Variable(f.constant(0))
+    spins, naps = Variable(f.constant(0)), Variable(f.constant(0))
     with f.forever() as break_if:
         break_if(until(_atomic_load(box, Box.STATE)))
         if target.is_x86:
@@ -92,20 +116,24 @@ def _wait(box: Register, until: Callable[[Register], Register], who: Sleeper, ta
         elif target.is_arm:
             f.call_void("llvm.aarch64.isb", f.constant(ARM_FULL_BARRIER, Type(I32)))
         spins.set(spins.get() + 1)
-        with f.when(spins.get() > SPINS):
+        with f.when(spins.get() > patience):
             _atomic_swap(box, who.asleep, 1)
             # The state may have changed meanwhile. If the other side has already cleared the flag, it is
             # about to release the lock, which must then be taken all the same.
             with f.when(until(_atomic_load(box, Box.STATE))):
                 break_if(_atomic_swap(box, who.asleep, 0).equals(1))
             acquire, lock = load_word(box, Box.ACQUIRE, POINTER), load_word(box, who.lock, POINTER)
-            f.call_pointer(acquire, lock, f.constant(1, Type(I32)))  # 1 means to block
+            with f.forever() as awake_if:
+                naps.set(naps.get() + 1)
+                status = f.emit(Type(I32), f"call i32 {acquire.name}({lock}, i64 {who.nap}, i32 0)")
+                awake_if(status.equals(LOCK_ACQUIRED))
             spins.set(f.constant(0))
+    return Waited(spins.get(), naps.get())
 
 
-def wait_until_idle(box: Register, target: Target) -> None:
+def wait_until_idle(box: Register, target: Target, patience: Int = SPINS) -> Waited:
     """Emit the caller's wait for a job that another thread has claimed."""
-    _wait(box, lambda state: state.equals(IDLE), CALLER, target)
+    return _wait(box, lambda state: state.equals(IDLE), CALLER, target, patience)
 
 
 def _set_state(box: Register, state: int, wake: Sleeper) -> None:
@@ -154,22 +182,46 @@ def define_worker(module: Module, target: Target) -> None:
 
 
 def define_run_shares(module: Module, target: Target) -> None:
-    """Define ``run_shares(boxes, count, function, share, *rest)``, which a scan's kernel calls.
+    """Define ``run_shares(boxes, count, cycles, function, share, *rest)``, which a scan's kernel calls.
 
-    It calls ``function(share + i, *rest)`` for each ``i`` below ``count``, and returns when all are done. The
-    first call is this thread's, and the others are offered to the helpers whose mailboxes start at ``boxes``.
+    It calls ``function(share + i, *rest)``, of about ``cycles``, for each ``i`` below ``count``, and returns
+    when all are done. The first call is this thread's, and the others are offered to the helpers whose
+    mailboxes start at ``boxes``.
+
+    A helper can do harm. On a busy machine it spins on the core that the caller needs, or loses its own in
+    the middle of a share, and on a distant core a small share is not worth the trip. So each has an account.
+    Waking it and waiting for it add to its debt, and the shares that it runs pay that off. With too much debt
+    it rests for a while, and the caller runs its shares.
     """
-    f = module.function("run_shares", [POINTER, I64, POINTER] + [I64] * JOB_ARGUMENTS)
-    boxes, count, function, share, *rest = f.parameters
+    f = module.function("run_shares", [POINTER, I64, I64, POINTER] + [I64] * JOB_ARGUMENTS)
+    boxes, count, cycles, function, share, *rest = f.parameters
+
+    def add_to(box: Register, word: Box, amount: Int) -> None:
+        store_word(box, word, (load_word(box, word) + amount).at_least(-MOST_CREDIT))
+
     for i in f.loop(1, count):
-        post(box_at(boxes, i - 1), function, [share + i, *rest])
+        box = box_at(boxes, i - 1)
+        with f.when(load_word(box, Box.REST) <= 0):
+            add_to(box, Box.DEBT, _atomic_load(box, Box.WORKER_ASLEEP) * WAKE_CYCLES)
+            post(box, function, [share + i, *rest])
     f.call_pointer(function, share, *rest)
     for i in f.loop(1, count):
         box = box_at(boxes, i - 1)
-        with f.when(_atomic_load(box, Box.STATE).equals(POSTED)), f.when(claim(box, IDLE)):
+        is_mine = Variable(load_word(box, Box.REST) > 0)
+        with f.when(_atomic_load(box, Box.STATE).equals(POSTED)):
+            is_mine.set(claim(box, IDLE))
+        with f.when(is_mine.get()):
             f.call_pointer(function, share + i, *rest)
+            add_to(box, Box.REST, 0 - cycles)
+        with f.when(~is_mine.get()):
+            add_to(box, Box.DEBT, 0 - cycles)
     for i in f.loop(1, count):
-        wait_until_idle(box_at(boxes, i - 1), target)
+        box = box_at(boxes, i - 1)
+        spins, naps = wait_until_idle(box, target, patience=cycles.quotient(SPIN_CYCLES) + SPINS)
+        add_to(box, Box.DEBT, spins.at_most(HANDOVER_SPINS) * HANDOVER_CYCLES + naps * NAP_CYCLES)
+        with f.when(load_word(box, Box.DEBT) > MOST_DEBT):
+            store_word(box, Box.REST, load_word(box, Box.DEBT).at_most(MOST_CREDIT) * REST_FACTOR)
+            store_word(box, Box.DEBT, 0)
 
 
 def define_openmp_body(module: Module, target: Target) -> None:

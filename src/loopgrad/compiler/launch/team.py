@@ -23,7 +23,9 @@ KEPT_BYTES = 4 << 20  # of workspace that a team keeps; a call that needs more g
 # CPython's own threads and locks work on every system, and need no interpreter.
 _api, _pointer = ctypes.pythonapi, ctypes.c_void_p
 _new_lock = ctypes.PYFUNCTYPE(_pointer)(("PyThread_allocate_lock", _api))
-_acquire = ctypes.PYFUNCTYPE(ctypes.c_int, _pointer, ctypes.c_int)(("PyThread_acquire_lock", _api))
+_acquire = ctypes.PYFUNCTYPE(ctypes.c_int, _pointer, ctypes.c_longlong, ctypes.c_int)(
+    ("PyThread_acquire_lock_timed", _api)
+)
 _release = ctypes.PYFUNCTYPE(None, _pointer)(("PyThread_release_lock", _api))
 _start_thread = ctypes.PYFUNCTYPE(ctypes.c_ulong, _pointer, _pointer)(("PyThread_start_new_thread", _api))
 
@@ -61,7 +63,7 @@ class Team:
             box = self.boxes[(self.size + int(self._is_hosted)) * BOX_WORDS :]
             for word in (Box.WORKER_LOCK, Box.CALLER_LOCK):
                 box[word] = lock = _new_lock()
-                _acquire(lock, 0)
+                _acquire(lock, 0, 0)
             box[Box.ACQUIRE], box[Box.RELEASE] = _address_of(_acquire), _address_of(_release)
             self.size += 1
             if not self._is_hosted:

@@ -14,5 +14,6 @@ most reshapes only make new views, and so cost nothing. For ``np.sum(np.tanh(x.T
 - ``calls.py``, ``lapack.py`` and ``fourier.py``: the operations of a step that have no instructions.
 - ``lower_graph.py``: lowers all that is outside scans, and the calls of their kernels.
 - ``units.py``: the units of work that a whole graph becomes.
+- ``windows.py``: reads the shifted and padded arrays of a step, as in a stencil, without copying them.
 - ``in_place.py``: finds the carries that a step can update in place.
 """

@@ -109,6 +109,11 @@ def _may_overlap(a: numerics.Index, b: numerics.Index) -> bool:
     return all(p is None or q is None or meet(p, q) for p, q in zip(a, b))
 
 
+def pieces_overlap(indices: Sequence[numerics.Index]) -> bool:
+    """Whether any two pieces of a ``place`` may share an entry."""
+    return len(indices) > MOST_PIECES_COMPARED or any(_may_overlap(a, b) for a, b in combinations(indices, 2))
+
+
 def indexed_views(table: View, ids: View, shape: Shape, batch: int) -> tuple[View, View, Params]:
     """Set up a gather from, or a scatter into, axis ``batch`` of ``table``. ``shape`` is what is moved.
 
@@ -235,8 +240,7 @@ class Lowering(ABC):
     def _lower_place(self, node: Node, pieces: list[View]) -> View:
         """Write each piece into its slice of a new array. Zeros go first if there are gaps or overlaps."""
         indices, out = node.params["indices"], new_array(node.shape, node.dtype)
-        too_many = len(indices) > MOST_PIECES_COMPARED
-        overlap = too_many or any(_may_overlap(a, b) for a, b in combinations(indices, 2))
+        overlap = pieces_overlap(indices)
         covered = sum(math.prod(piece.shape) for piece in pieces) == out.base.size
         after = [self.fill(out, node.dtype.type(0))] if out.base.size and (overlap or not covered) else []
         for piece, index in zip(pieces, indices):

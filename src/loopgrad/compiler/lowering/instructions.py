@@ -183,6 +183,9 @@ class Compute(Statement):
 
     For a gather, ``args`` are the table and the indices. Each index moves ``params["stride"]`` elements along
     an axis of the table, whose length is ``params["size"]``.
+
+    With the operation ``PLACE`` it is a *window*: ``args[0]`` inside ``params["bounds"]``, which has a range
+    for each axis, and ``args[1]`` outside them. There, the first view may lie outside its memory.
     """
 
     target: View
@@ -196,12 +199,18 @@ class Compute(Statement):
         return self.op is ops.GATHER
 
     @property
+    def is_window(self) -> bool:
+        return self.op is ops.PLACE
+
+    @property
     def reads_elsewhere(self) -> bool:
         """Whether it reads other entries of its first argument than those at which the loop stands."""
-        return self.is_indexed
+        return self.is_indexed or self.is_window
 
     @property
     def name(self) -> str:
+        if self.is_window:
+            return "window"
         return self.op.name if self.op else "copy"
 
 

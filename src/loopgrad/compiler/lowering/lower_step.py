@@ -30,6 +30,7 @@ from loopgrad.compiler.lowering.instructions import (
 )
 from loopgrad.compiler.lowering.lapack import Lapack, has_routine
 from loopgrad.compiler.lowering.lowered_step import Flush, LoweredStep, Packing
+from loopgrad.compiler.lowering.windows import Windows
 from loopgrad.compiler.passes.compilable import can_be_called, has_code
 from loopgrad.compiler.passes.scalarize import scalarize
 from loopgrad.compiler.passes.simplify import simplify
@@ -77,6 +78,7 @@ class _StepLowering(CallLowering):
         after_rewrite(self.program.graph)
         self.result = LoweredStep(tables=self.tables)
         self._lapack = Lapack(self)
+        self._windows = Windows(self, self.program.graph, tuning.window_entries)
         self._state_operands: list[View] = []
         self._states: list[View] = []  # in scratch memory
         self._matrices: dict[tuple[View, int], View] = {}
@@ -90,6 +92,8 @@ class _StepLowering(CallLowering):
 
     def lower(self, node: Node) -> View:
         """Lower a node to instructions if it has them, and otherwise as ``calls.py`` describes."""
+        if self.tuning.target.has_masked_loads and (shifted := self._windows.lower(node)):
+            return shifted
         if has_code(node):
             return super().lower(node)
         if node.op is ORDER:
@@ -194,6 +198,7 @@ class _StepLowering(CallLowering):
 
     def _change_in_place(self, node: Node, change: Change) -> View:
         """Make the next version of a state in that state's memory, after all that reads the last version."""
+        self._windows.forget()
         old = self.views[change.old]
         state = old.base.version_of or old.base
         new = replace(old, base=Value(state.size, state.dtype, Scratch.VERSION, version_of=state))

@@ -103,6 +103,8 @@ class Windows:
                 args = [replace(view, shape=shape, offset=offset), zeros if patchwork.overlaps else result]
                 bounds = tuple(part for part, length in zip(box, shape) if length != 1)
                 view = self._lowering.compute(ops.PLACE, args, shape, dtype, bounds=bounds)
+            else:  # a mere view could lie in a carry, of which `in_place.py` would not know
+                view = self._lowering.copy(view)
             if patchwork.overlaps and result is not zeros:
                 view = self._lowering.compute(ops.ADD, [result, view], shape, dtype)
             result = view

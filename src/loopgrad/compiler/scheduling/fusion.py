@@ -48,7 +48,7 @@ def passes_in_register(user: Statement, i: int) -> bool:
     """
     if not isinstance(user, Compute | Write):
         return False
-    if isinstance(user, Compute) and user.is_indexed and i == 0:  # the table of a gather
+    if isinstance(user, Compute) and user.reads_elsewhere and i == 0:
         return False
     producers = user.args[i].base.producers
     return len(producers) == 1 and isinstance(producers[0], Compute) and producers[0].target == user.args[i]
@@ -119,7 +119,7 @@ class Fuser:
         self.parts, self.tuning = parts, tuning
         self._position: dict[Statement, int] = {}  # in `parts`
         self._latest_nest: dict[tuple[Shape, bool], tuple[int, LoopNest]] = {}  # by its shape and `serial`
-        self._reads: dict[Value, list[tuple[int, View | None]]] = {}  # where, and the view unless by a gather
+        self._reads: dict[Value, list[tuple[int, View | None]]] = {}  # where, and the view if entry for entry
         self._after_gather: set[Statement] = set()  # gathers, and what follows from one in its loop nest
 
     def place(self, instruction: Instruction) -> None:
@@ -135,8 +135,9 @@ class Fuser:
         is_gather = isinstance(instruction, Compute) and instruction.is_indexed
         if is_gather or any(self._position[x] == position for x in self._gathers_before(instruction)):
             self._after_gather.add(instruction)
+        reads_elsewhere = isinstance(instruction, Compute) and instruction.reads_elsewhere
         for arg in instruction.args:
-            self._reads.setdefault(arg.base, []).append((position, None if is_gather else arg))
+            self._reads.setdefault(arg.base, []).append((position, None if reads_elsewhere else arg))
 
     def _gathers_before(self, instruction: Instruction) -> list[Statement]:
         """The producers of an instruction's arguments that are gathers, or follow from one in their nest.

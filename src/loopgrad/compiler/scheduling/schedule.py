@@ -33,6 +33,7 @@ from loopgrad.graph.core import Op, Shape, cached_property
 
 PRODUCT_CALL_COST = 20  # instructions that a product or call adds to its caller, beside its own function
 MULTIPLY_ADDS_PER_CYCLE = 2  # vectors
+FETCHED_BYTES_PER_CYCLE = 32  # from the second-level cache
 ACROSS_ROWS_PENALTY = 2  # a vector of rows takes about twice the time of one along a row
 
 
@@ -64,6 +65,8 @@ class OwnSum(NamedTuple):
 class Sharing:
     """How a large part is divided among the threads of a task."""
 
+    cycles: float
+    """The estimated time of one row."""
     worth: float
     """The number of shares that the work of one row is worth."""
     most: int
@@ -122,7 +125,10 @@ class Schedule:
         if isinstance(part, Call):
             return part.cycles
         if isinstance(part, Product):
-            return math.prod(part.args[0].shape) * part.args[1].shape[1] / lanes / MULTIPLY_ADDS_PER_CYCLE
+            terms = math.prod(part.args[0].shape) * part.args[1].shape[1]
+            if part.tile.rows == 1 and not part.outer:  # each weight is fetched for a single use
+                return terms * part.target.base.dtype.itemsize / FETCHED_BYTES_PER_CYCLE
+            return terms / lanes / MULTIPLY_ADDS_PER_CYCLE
         if not part.shape and not self.program.one_row:
             return part.cost * (ACROSS_ROWS_PENALTY / lanes)
         return part.cost * math.ceil(math.prod(part.shape) / lanes)

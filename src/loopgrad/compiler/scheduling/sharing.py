@@ -12,6 +12,7 @@ axis::
 """
 
 import math
+from statistics import fmean
 
 from loopgrad.compiler.codegen.argument_table import Header
 from loopgrad.compiler.lowering.instructions import Compute, Product, Value, View, Write
@@ -20,6 +21,7 @@ from loopgrad.compiler.scheduling.schedule import LoopNest, OwnSum, Part, Schedu
 from loopgrad.compiler.target import CACHE_LINE
 from loopgrad.compiler.tuning import ceil_divide, round_up
 
+INSTRUCTIONS_PER_CYCLE = 2  # the estimate for a loop nest counts instructions
 LONG_AXIS = 16  # an axis of this length divides evenly enough
 HEADER_BYTES = round_up(8 * len(Header), CACHE_LINE)  # where a share records a check that has failed
 
@@ -29,34 +31,44 @@ def choose_shared_parts(schedule: Schedule) -> None:
     tuning = schedule.tuning
     for stage in schedule.stages:
         # Between the hoisted parts of two chunks, the other threads may well have gone to sleep.
-        for part in stage.hoisted:
-            _consider(schedule, part, schedule.chunk_items, tuning.thread_cycles)
-        for part in stage.stepped:
-            _consider(schedule, part, 1, tuning.share_cycles)
+        _choose_among(schedule, stage.hoisted, schedule.chunk_items, tuning.thread_cycles)
+        _choose_among(schedule, stage.stepped, 1, tuning.share_cycles)
 
 
-def _consider(schedule: Schedule, part: Part, rows: int, least_cycles: int) -> None:
-    """Add a part to ``schedule.shared``, if so many of its rows make two shares of ``least_cycles``."""
-    cycles = schedule.cycles_of(part)
-    if isinstance(part, Product):
-        panels = ceil_divide(part.target.shape[1], part.tile.width)
+def _choose_among(schedule: Schedule, parts: list[Part], rows: int, least_cycles: int) -> None:
+    """Share those of these parts that make two shares of ``least_cycles``, if they run on so many rows."""
+    for product in [part for part in parts if isinstance(part, Product)]:
+        cycles = schedule.cycles_of(product)
+        panels = ceil_divide(product.target.shape[1], product.tile.width)
         if panels > 1 and cycles * rows >= 2 * least_cycles:
-            schedule.shared[part] = Sharing(cycles / least_cycles, panels)
-    elif isinstance(part, LoopNest) and cycles >= 2 * least_cycles:  # its rows are shared one at a time
-        # The outermost axis comes first, so that each thread meets the same entries in every nest.
-        for axis in sorted(range(len(part.shape)), key=lambda axis: -min(part.shape[axis], LONG_AXIS)):
-            sums = _own_sums(part, axis)
-            if sums is None:
-                continue
-            # Each further share adds copies to clear and to combine, which must not eat up the gain.
-            vectors = sum(x.base.size / schedule.tuning.target.lanes(x.base.dtype) for x in sums)
-            most = min(
-                part.shape[axis], int(math.sqrt(cycles / max(vectors * schedule.tuning.copy_cycles, 1)))
-            )
-            if most > 1:
-                schedule.shared[part] = Sharing(cycles / least_cycles, most, axis, sums)
-                schedule.share_bytes = max(schedule.share_bytes, sums[-1].end if sums else HEADER_BYTES)
-                return
+            schedule.shared[product] = Sharing(cycles, cycles / least_cycles, panels)
+
+    # Nests of about one size work on the same arrays, so they are shared alike, by their mean cost. A cheap
+    # one that ran alone would pull those arrays into one core's cache, and the next would pull them back.
+    sizes = {part: math.prod(part.shape) for part in parts if isinstance(part, LoopNest) and part.shape}
+    for size in set(sizes.values()):
+        alike = [nest for nest in sizes if size / 2 < sizes[nest] < size * 2]
+        worth = fmean(map(schedule.cycles_of, alike)) / INSTRUCTIONS_PER_CYCLE / least_cycles
+        for nest in alike:
+            if sizes[nest] == size and worth >= 2:  # for one row, since a nest's rows are shared one by one
+                _share_nest(schedule, nest, worth)
+
+
+def _share_nest(schedule: Schedule, nest: LoopNest, worth: float) -> None:
+    """Share a nest along the first axis that allows it, if there is one."""
+    tuning = schedule.tuning
+    # The outermost long axis comes first, so that each thread meets the same entries in every nest.
+    for axis in sorted(range(len(nest.shape)), key=lambda axis: -min(nest.shape[axis], LONG_AXIS)):
+        if (sums := _own_sums(nest, axis)) is None:
+            continue
+        # Each further share adds copies to clear and to combine, which must not eat up the gain.
+        copying = sum(x.base.size / tuning.target.lanes(x.base.dtype) for x in sums) * tuning.copy_cycles
+        most = min(nest.shape[axis], int(math.sqrt(schedule.cycles_of(nest) / max(copying, 1))))
+        if most > 1:
+            cycles = schedule.cycles_of(nest) / INSTRUCTIONS_PER_CYCLE
+            schedule.shared[nest] = Sharing(cycles, worth, most, axis, sums)
+            schedule.share_bytes = max(schedule.share_bytes, sums[-1].end if sums else HEADER_BYTES)
+            return
 
 
 def _own_sums(nest: LoopNest, axis: int) -> list[OwnSum] | None:
