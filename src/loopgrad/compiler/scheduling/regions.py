@@ -101,14 +101,9 @@ def _fuse(dependencies: dict[Statement, list[Dependency]], tuning: Tuning) -> li
 
 
 def _running_order(needs: dict[Unit, dict[Unit, None]]) -> list[Unit]:
-    """Put each unit just before the first that needs it, longest chain first, so that little waits in memory.
-
-    Regions that nothing needs come last.
-    """
+    """Put each unit just before the first that needs it, longest chain first, so that few arrays wait."""
     depth: dict[Unit, int] = {}
     for unit in ancestors(needs, (), needs.__getitem__):
         depth[unit] = 1 + max((depth[x] for x in needs[unit]), default=0)
     deepest_first = {unit: sorted(before, key=lambda x: -depth[x]) for unit, before in needs.items()}
-    order = ancestors(sorted(needs, key=lambda x: -depth[x]), (), deepest_first.__getitem__)
-    needed = {x for before in needs.values() for x in before}
-    return sorted(order, key=lambda unit: isinstance(unit, Region) and unit not in needed)
+    return ancestors(sorted(needs, key=lambda x: -depth[x]), (), deepest_first.__getitem__)
