@@ -37,13 +37,18 @@ for _ in range(3):
 
 @pytest.mark.slow
 @posix
-def test_ctrl_c_ends_a_scan_that_would_take_days():
-    code = """
+@pytest.mark.parametrize(
+    "scan",
+    ["run(10**12)", "lg.scan(lambda h, _: (np.sin(np.roll(h, 1)), None), np.ones(50_000), steps=10**12)"],
+    ids=["rows", "shares of one row"],
+)
+def test_ctrl_c_ends_a_scan_that_would_take_days(scan):
+    code = f"""
 import signal, time
 signal.signal(signal.SIGINT, signal.default_int_handler)
 try:
     print("running", flush=True)
-    run(10**12)
+    {scan}
 except KeyboardInterrupt:
     assert np.array_equal(run(2000), right)
     time.sleep(0.1)

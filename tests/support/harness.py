@@ -60,7 +60,7 @@ def runnable():
 
 @cache
 def tuning(target, strained=False, guards=None):
-    """Strained, even a small scan has several threads, blocks, chunks, calls and functions.
+    """Strained, even a small scan has several threads, shares, blocks, chunks, calls and functions.
 
     Plans are kept by their tuning, so each kind of guards has its own.
     """
@@ -70,6 +70,9 @@ def tuning(target, strained=False, guards=None):
     return Tuning(
         target,
         step_cycles=1e-9,
+        share_cycles=1,
+        copy_cycles=0,
+        window_entries=2,
         panel_depth=16,
         panel_columns=8,
         large_weights=0,

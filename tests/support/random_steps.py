@@ -216,7 +216,7 @@ def main(check_seed=lambda seed: check(generate(seed, calls=True))):
     graph_check.checks_every_rewrite = True
     seeds, failed, blunt = range(*options.seeds), [], []
     for seed in seeds:
-        trial = generate(seed)
+        trial = generate(seed, calls=True)
         print(
             f"seed {seed}", end="\r", file=sys.stderr, flush=True
         )  # the last one shown, should a kernel crash

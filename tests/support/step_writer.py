@@ -53,6 +53,18 @@ CALLED = [
     f"np.linalg.eigvalsh({_UNTIED}) / 9", f"np.linalg.svdvals({_UNTIED}) / 9", "np.linalg.pinv({a})",
     "np.fft.irfft(np.fft.rfft({v}, 6) ** 2) / 6", "np.fft.fft2({v} + 1j, norm='ortho').imag",
 ]  # fmt: skip
+# {v} is too long to be sorted by comparing all pairs.
+LONG_SORTS = [
+    "np.sort({v} + {w}, axis=-1)", "np.take_along_axis({v}, np.argsort({v} + {w}, axis=-1), axis=-1)",
+    "np.median({v} + {w}, axis=-1)",
+]  # fmt: skip
+# Shifted copies of a grid {v}. {p} is the grid with a border of one entry.
+STENCILS = [
+    "np.roll({v}, 1, -1) + np.roll({v}, -1, -2) * {v}", "np.roll({v}, (1, -2), (-2, -1)) * {u}",
+    "{p}[..., 2:, 1:-1] * {p}[..., 1:-1, :-2] - {p}[..., :-2, 2:]", "np.sin({p})[..., 1:, :-1]",
+    "put({v}, np.s_[..., 1:, :], np.sin({v}[..., :-1, :]))", "{v}[..., 1:] * {v}[..., :-1]",
+    "np.concatenate([{v}[..., 1:, :], {w}[:1] + {v}[..., :1, :]], -2)", "{p}[..., 0, 1:] + {p}[..., 1, :-1]",
+]  # fmt: skip
 ACROSS_ROWS = [
     "{v} - {v}.mean(axis=0)", "{v} * np.sin(np.sum({v}) / {v}.size)", "np.roll({v}, 1, axis=0)",
     "{v} * {v}[0]", "{v}[::-1] + {v}", "np.cumsum({v}, axis=0)", "lg.softmax({v}, axis=0)",
@@ -119,8 +131,9 @@ class StepWriter:
 
     def __init__(self, rng, T, rows, dtypes, apart, calls=False):
         """``rows`` is ``(B,)`` or ``()``. With ``apart``, the step is one that ``lengths`` allows. With
-        ``calls``, it may use the operations in ``CALLED``.
+        ``calls``, it may use the operations in ``CALLED``, and arrays of the sizes that need calls.
         """
+        self.calls = calls
         self.matrix_functions = FACTORED + CALLED if calls else FACTORED
         self.rng, self.T, self.rows, self.dtypes, self.apart = rng, T, rows, dtypes, apart
         self.widths = [self.choose(WIDTHS), self.choose(WIDTHS[:9]), *(rows if 0 < sum(rows) < 40 else ())]
@@ -296,9 +309,29 @@ class StepWriter:
 
     def factored(self):
         v = self.pick(lambda v: len(v.shape) == 2 and v.shape[0] < 6) or self.like((3, 2))
+        self.factor(v)
+
+    def large_matrix(self):
+        self.factor(self.like((self.choose([25, 28, 33]), 2)))
+
+    def factor(self, v):
         a = f"({v.name} @ {v.name}.mT / {v.shape[1]} + 4 * np.eye({v.shape[0]}, dtype={v.name}.dtype))"
         self.fill(self.choose(self.matrix_functions).replace("{a}", a), v)
         self.factorizations.append(self.values[-1].name)
+
+    def long_sort(self):
+        self.fill(self.choose(LONG_SORTS), self.like((self.choose([65, 100, 131]),)))
+
+    def binned(self):
+        v, bins = self.of_rank(1), self.choose(self.widths)
+        count = f"lambda ids, terms: np.bincount(ids, terms, minlength={bins}).astype(terms.dtype)"
+        self.write(f"{'each' if self.rows else ''}({count})({self.indices(bins, v.shape)}, {v.name})")
+
+    def stencil(self):
+        v = self.like((self.choose([4, 8, 17]), self.choose([8, 9, 20, 33])))
+        border = [(0, 0)] * len(self.rows) + [(1, 1), (1, 1)]
+        mode = self.choose(["", "", ", constant_values=0.5", ", 'wrap'", ", 'edge'"])
+        self.fill(self.choose(STENCILS).replace("{p}", f"np.pad({{v}}, {border}{mode})"), v)
 
     def look_up(self):
         v, form = self.of_rank(1), self.rng.integers(5)
@@ -448,6 +481,8 @@ class StepWriter:
         kinds += [self.joined, self.rearranged, self.assigned, self.complex_valued]
         kinds += [self.factored] * self.chance(0.5)
         kinds += [self.custom_rule, self.masked_nan_rows, self.transformed, self.noise] * 2 * self.chance(0.5)
+        if self.calls and self.chance(0.5):
+            kinds += [self.large_matrix, self.long_sort, self.binned, self.stencil, self.stencil]
         kinds += [self.converted] * self.chance(0.4)
         kinds += [self.across_rows] * 2 * (bool(self.rows) and not self.apart and self.chance(0.3))
         if self.chance(0.3):  # a step of few kinds goes deeper into each

@@ -74,7 +74,9 @@ class Tuning:
     window_entries: int = 32
     """A shifted or padded array of so many entries is read where its pieces lie, and not copied."""
     prefetch_bytes: int = 256
-    """Rows of up to this size are fetched two steps ahead. The CPU streams longer ones by itself."""
+    """Rows of up to this size are fetched two steps ahead."""
+    stream_bytes: int = 4096
+    """Rows of at least this size, such as the saved states of a grid, are fetched so far ahead."""
     nest_cost: int = 400
     """The instructions in one loop body. LLVM's time grows faster than the size of a basic block."""
     tile_cost: int = 40

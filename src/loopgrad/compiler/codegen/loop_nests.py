@@ -17,7 +17,7 @@ from typing import NamedTuple
 from loopgrad.compiler.codegen import elementwise
 from loopgrad.compiler.codegen.argument_table import report_failure
 from loopgrad.compiler.codegen.frame import Frame, Position, Slot
-from loopgrad.compiler.codegen.ir import BOOL, F32, F64, I32, I64, Function, Int, Register, Type, Variable
+from loopgrad.compiler.codegen.ir import BOOL, F32, F64, I8, I32, I64, Function, Int, Register, Type, Variable
 from loopgrad.compiler.lowering.instructions import Compute, Value, View, Write, neutral
 from loopgrad.compiler.passes.step_program import Scope
 from loopgrad.compiler.scheduling.fusion import passes_in_register
@@ -404,13 +404,18 @@ class _Body:
         if table_offset is not None:
             return pointer.at(table_offset, dtype)
         if pointer.lanes == 1 and stride:
-            self._prefetch_later_step(view.base, pointer)
+            self._prefetch(view.base, pointer)
         return pointer
 
-    def _prefetch_later_step(self, value: Value, pointer: Register) -> None:
-        """Prefetch a short row of a (T, B, ...) operand. Its steps are too far apart for the CPU to guess."""
-        schedule = self.frame.schedule
-        is_short = value.size * value.dtype.itemsize <= schedule.tuning.prefetch_bytes
+    def _prefetch(self, value: Value, pointer: Register) -> None:
+        """Prefetch what comes later of a (T, B, ...) operand, where the CPU does that badly by itself.
+
+        The steps of a short row are too far apart for it to guess. In a long one it stops at each page.
+        """
+        schedule, row_bytes = self.frame.schedule, value.size * value.dtype.itemsize
+        if value.memory_space in (Scope.BOTH, Scope.STEP) and row_bytes >= schedule.tuning.stream_bytes:
+            pointer.at(schedule.tuning.stream_bytes, I8).prefetch(1)
+        is_short = row_bytes <= schedule.tuning.prefetch_bytes
         if value.memory_space is Scope.BOTH and is_short and not schedule.program.one_row:
             steps = -PREFETCH_STEPS if schedule.program.reverse else PREFETCH_STEPS
             pointer.at(self.frame.word(Slot.BATCH) * (steps * value.row_stride), value.dtype).prefetch(2)
