@@ -344,7 +344,6 @@ def test_a_traced_value_that_escapes_raises_when_used():
 @pytest.mark.parametrize(
     ("name", "f"),
     [
-        ("float16", lambda h, x: h * np.round(x).astype(np.float16)),
         ("boolean|mask", lambda h, x: h * np.sum(h[x > 0]) / 9),
         (r"lg\.take", lambda h, x: h * normal(H, H)[np.argmax(x, axis=1)]),
     ],

@@ -22,6 +22,14 @@ OTHER_COST = 3  # instructions of a copy, a look-up or a write
 Fail = Callable[[Register, Register | None], None]
 """``fail(bad, value)`` has Python raise the operation's error if a lane that holds real data is ``bad``."""
 
+ROUND_TO_FLOAT16 = Op(
+    "round_to_float16",
+    lambda x: x.astype(np.float16).astype(x.dtype),
+    lambda x: (x.shape, x.dtype),
+    elementwise=True,
+)
+"""The nearest float16 to each entry, in the entry's own dtype. Only ``passes/half.py`` makes it."""
+
 
 class Emitter(NamedTuple):
     """The machine code of one operation."""
@@ -156,6 +164,7 @@ PLAIN: dict[Op, Emitter] = {
     ops.NOT: Emitter(lambda x: ~x, 1),
     ops.LEFT_SHIFT: Emitter(_left_shift, 3),
     ops.RIGHT_SHIFT: Emitter(_right_shift, 3),
+    ROUND_TO_FLOAT16: Emitter(rounding.to_float16, 10),
     ops.CAST: Emitter(lambda x, dtype: x.astype(dtype), 1),
 }
 """The operations that cannot fail."""

@@ -1,7 +1,7 @@
-"""The bits of floats, ``floor`` and ``divmod``, as vector code.
+"""The bits of floats, ``floor``, ``divmod`` and rounding to float16, as vector code.
 
 LLVM would call the C library for some of these, and our kernels may call nothing outside themselves.
-``elementwise.py`` uses the last two, and ``exp_log.py`` and ``trigonometry.py`` use the helpers.
+``elementwise.py`` uses the last three, and ``exp_log.py`` and ``trigonometry.py`` use the helpers.
 """
 
 import numpy as np
@@ -42,6 +42,16 @@ def floor(x: Register) -> Register:
     large = 2.0 ** mantissa_bits(x)  # from here on, every float is whole
     nearest = ((abs(x) + large) - large).intrinsic("copysign", x)
     return (abs(x) < large).select((nearest > x).select(nearest - 1, nearest), x)
+
+
+def to_float16(x: Register) -> Register:
+    """Round to the nearest number that a float16 can hold, or to infinity. The result keeps its dtype."""
+    half = np.finfo(np.float16)
+    size = abs(x).at_least(float(half.smallest_normal)).at_most(float(half.max))
+    # Beside this number, the last bit of a sum is worth as much as the last bit of a float16 of that size.
+    large = power_of_two((bits_of(size) >> mantissa_bits(x)) + (mantissa_bits(x) - half.nmant), x)
+    nearest = (abs(x) + large) - large
+    return (nearest > float(half.max)).select(np.inf, nearest).intrinsic("copysign", x)
 
 
 def floor_divmod(a: Register, b: Register) -> tuple[Register, Register]:

@@ -281,10 +281,10 @@ class CommandList:
         for base in copied:
             self._combine_copies(unit, base, ops.ADD)
 
-    def _count_helpers(self, unit: KernelCall, tasks: int) -> int:
+    def _count_helpers(self, unit: KernelCall, steps: int, tasks: int) -> int:
         """Decide how many of the threads that a scan's rows leave over are to help each of its tasks."""
         schedule = unit.kernel.schedule
-        cycles = sum(x.cycles for x in schedule.shared.values()) * unit.rows * unit.steps / tasks
+        cycles = sum(x.cycles for x in schedule.shared.values()) * unit.rows * steps / tasks
         most = max([sharing.most for sharing in schedule.shared.values()], default=1)
         return min(self._count_tasks(cycles, most), self.threads // tasks) - 1
 

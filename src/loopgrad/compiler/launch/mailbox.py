@@ -28,8 +28,8 @@ ARM_FULL_BARRIER = 15  # the operand of `isb`, which serves there as a pause
 SPIN_CYCLES = 100  # roughly, of one spin
 WAKE_CYCLES = SPINS * SPIN_CYCLES  # what a woken helper wastes, at worst, before it sleeps again
 NAP_CYCLES = 1_500_000  # of a caller that waits for a job: half a millisecond
-# The first spins of a wait show how far apart the two cores are. Each is charged several times over, since the
-# cache lines of a share's data have to go the same way. A longer wait only means that the shares are uneven.
+# The first spins of a wait show how far apart the two cores are. Each is charged several times over, since
+# the cache lines of a share's data have to go the same way. A longer wait only means that shares are uneven.
 HANDOVER_SPINS, HANDOVER_CYCLES = 32, 3 * SPIN_CYCLES
 MOST_DEBT, MOST_CREDIT = 2 * WAKE_CYCLES, 8 * NAP_CYCLES
 REST_FACTOR = 8  # a helper rests for so many times its debt, so that trying it again costs little

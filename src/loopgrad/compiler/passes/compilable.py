@@ -2,7 +2,7 @@
 
 An operation without machine code is decomposed into others where it can be. What is left is a call: of
 NumPy outside a scan, and inside one as ``lowering/calls.py`` describes. Only a dtype that kernels cannot hold
-leaves a whole scan to NumPy's evaluator.
+leaves a whole scan to NumPy's evaluator; float16 is held as float32 (``half.py``).
 """
 
 from collections.abc import Iterator
@@ -12,6 +12,7 @@ import numpy as np
 
 from loopgrad.compiler.codegen import elementwise
 from loopgrad.compiler.codegen.native import forbidden_reason
+from loopgrad.compiler.passes.half import has_float16, widened_loop
 from loopgrad.graph import ops
 from loopgrad.graph.core import CONSTANT, ITEM, Graph, Node, placeholder
 from loopgrad.graph.loop import Loop
@@ -72,10 +73,12 @@ def unsupported_reason(loop: Loop) -> str | None:
 
 def _obstacles(loop: Loop) -> Iterator[str]:
     """Yield a description of each thing in the loop's step that has no machine code."""
+    if loop.masked and holds_scan(loop):  # it has no rows of its own, and will be run without lengths
+        loop = replace(loop, masked=False)
     if has_complex(loop.flat):
-        if loop.masked and holds_scan(loop):  # it has no rows of its own, and will be run without lengths
-            loop = replace(loop, masked=False)
         loop = paired_loop(loop)
+    if has_float16(loop):
+        loop = widened_loop(loop)
     for node in (*loop.flat.inputs, *loop.flat.nodes):
         if node.dtype is not None and not is_native(node.dtype):
             yield f"{node.dtype} has no machine code"

@@ -18,7 +18,8 @@ from loopgrad.compiler.lowering.instructions import Params
 from loopgrad.compiler.lowering.lower_step import is_native_only_in_kernel
 from loopgrad.compiler.passes.axes import inverse_permutation, moved_to_front
 from loopgrad.compiler.passes.bundle import bundle_size, bundled
-from loopgrad.compiler.passes.compilable import decompose_for_compiler, holds_scan, is_compiled
+from loopgrad.compiler.passes.compilable import F32, decompose_for_compiler, holds_scan, is_compiled
+from loopgrad.compiler.passes.half import F16, has_float16, widened_loop
 from loopgrad.compiler.passes.simplify import Builder
 from loopgrad.compiler.passes.split import Connection, Piece, SplitLoop, split
 from loopgrad.compiler.passes.step_program import KERNEL, REPEAT, Scope, StepProgram, widened_total
@@ -49,11 +50,23 @@ class _Expander(Builder):
         loop = node.params.get("loop")
         if loop is None or not is_compiled(loop, node.params["steps"]):
             return super().copy_with_results(node, args)
+        if has_float16(loop):
+            return self._in_float32(loop, args, node.params["steps"])
+        return self._compiled(loop, args, node.params["steps"])
+
+    def _compiled(self, loop: Loop, operands: Sequence[Node], steps: int) -> list[Node]:
+        """Build whatever runs a loop in machine code. Returns the loop's results."""
         if loop.stops is not None:
-            return self._as_stopping_repeat(loop, args, node.params["steps"])
+            return self._as_stopping_repeat(loop, operands, steps)
         if holds_scan(loop):
-            return self._as_repeat(loop, args, node.params["steps"])
-        return self._as_kernels(loop, args, node.params["steps"])
+            return self._as_repeat(loop, operands, steps)
+        return self._as_kernels(loop, operands, steps)
+
+    def _in_float32(self, loop: Loop, operands: Sequence[Node], steps: int) -> list[Node]:
+        """Build the widened form of a loop with float16 values, between conversions that NumPy makes."""
+        wide = [self.make(ops.CAST, x, dtype=F32) if x.dtype == F16 else x for x in operands]
+        results = zip(self._compiled(widened_loop(loop), wide, steps), loop.outputs)
+        return [self.make(ops.CAST, y, dtype=F16) if port.node.dtype == F16 else y for y, port in results]
 
     def _as_kernels(self, loop: Loop, operands: Sequence[Node], steps: int) -> list[Node]:
         """Build the prelude, a kernel for each piece, and the epilogues. Returns the loop's results."""
