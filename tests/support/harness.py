@@ -159,7 +159,7 @@ def guarded(at_end):
 
     with (
         patch.multiple(executable, Plan=GuardedPlan, workspace=space),
-        patch.multiple(executable.Executable, __call__=fenced_call, _plan=fenced_plan),
+        patch.multiple(executable.Executable, __call__=fenced_call, runnable=fenced_plan),
         patch.object(workspace, "offsets", offsets),
     ):
         yield
