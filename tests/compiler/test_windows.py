@@ -65,7 +65,7 @@ def test_a_stencil_and_its_derivative_copy_no_shifted_array():
         def step(u, _):
             return np.pad(u, 1)[2:, 1:-1] + np.roll(u, 1, 1) + np.roll(u, 1, 0), None
 
-        return lg.scan(step, u, steps=3)[0].sum()
+        return np.sin(lg.scan(step, u, steps=3)[0]).sum()
 
     plan = lg.jit(lg.grad(loss)).program(normal(20, 30)).plan
     shapes = {line.split("loop over ")[1].split(":")[0] for line in plan.splitlines() if "each step" in line}
