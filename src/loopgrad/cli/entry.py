@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from loopgrad import parallel
 from loopgrad.cli.app import app
 from loopgrad.cli.progress import signs_of_life
+from loopgrad.readers.arguments import in_the_command
 from loopgrad.runtime.extras import MissingExtra
 from loopgrad.tasks.cells import MODULE_PREFIX
 
@@ -41,7 +42,7 @@ def main(args: Sequence[str] | None = None) -> None:
     try:
         if "train" in args[:2]:
             world = parallel.connect()
-        with contextlib.ExitStack() as stack:
+        with in_the_command(), contextlib.ExitStack() as stack:
             if world.rank > 0:
                 nowhere = stack.enter_context(open(os.devnull, "w", encoding="utf-8"))
                 stack.enter_context(contextlib.redirect_stdout(nowhere))

@@ -10,7 +10,7 @@ A table passes through these modules in order:
 5. For series, ``times`` finds the time of each row, and puts the rows in order.
 
 Nothing is passed over in silence. What is left out gets a note in ``Table.notes``, and what cannot be told
-safely is a *question*: a ``ValueError`` that names the option which answers it.
+safely is a *question*: a ``ValueError`` that names the option which answers it, as ``arguments`` spells it.
 """
 
 from loopgrad.readers.table import Column, Table, as_table

@@ -17,6 +17,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from loopgrad.readers.arguments import option
 from loopgrad.readers.numbers import parse_number
 from loopgrad.readers.table import CleaningPlan, Column, Table, counted, kind_of, listed
 from loopgrad.runtime.activity import tracked
@@ -201,10 +202,12 @@ def _question(table: Table, doubts: list[tuple[str, float, int]]) -> str:
     """Asks about each doubt, which is a column's name, a value and its number of rows."""
     found = [f"column {name!r} has {value:.10g} in {counted(rows, 'row')}" for name, value, rows in doubts]
     name, value, _ = doubts[0]
+    code = f"{value:.10g}"
     return (
-        f"{table.origin}: {'; '.join(found[:20])}, unlike the other values. Pass --missing {value:.10g} if "
-        "that means missing, or --missing '' if it is a value. To answer for one column alone, pass "
-        f"--missing '{name}={value:.10g}' or --missing '{name}='"
+        f"{table.origin}: {'; '.join(found[:20])}, unlike the other values. Pass "
+        f"{option('missing', [code])} if that means missing, or {option('missing', [''])} if it is a value. "
+        f"To answer for one column alone, pass {option('missing', [name + '=' + code])} or "
+        f"{option('missing', [name + '='])}"
     )
 
 
@@ -235,7 +238,7 @@ def _find_unit(table: Table, column: Column) -> list[str] | None:
     if is_amount and not all(FLAG.search(m[0]) for m in with_unit):
         names = [before + after for before, after in units] + (["none"] if bare else [])
         raise ValueError(
-            f"{table.origin}: column {column.name!r} has numbers in several units ({listed(names)}); "
-            "write them in one, or --ignore the column"
+            f"{table.origin}: column {column.name!r} has numbers in several units ({listed(names)}); write "
+            f"them in one, or leave the column out with {option('ignore')}"
         )
     return None

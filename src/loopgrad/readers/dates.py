@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from loopgrad.readers.arguments import option
 from loopgrad.runtime.extras import require
 
 # What a date's parts can mean (in strptime's letters), by their shapes. In a shape, Y is a number of four
@@ -176,7 +177,7 @@ def parse_dates(
         if is_swapped or _splits_at_the_12th(values, rest):
             raise ValueError(
                 f"{name}: some dates have the day first and some the month, such as {cells[rest[0]]!r}; "
-                "spell them alike, or name the right form with --date-format"
+                f"spell them alike, or name the right form with {option('date_format')}"
             )
         if ("%q" in spelling) != ("%q" in other_spelling):
             raise ValueError(f"{name}: quarters are mixed with other dates; keep the rows of one kind")
@@ -225,8 +226,8 @@ def _best_reading(
         # A two-digit year seldom comes first, so that reading counts only if it draws the dates together.
         if differ.any() and (not rival.startswith("%y") or _span(other) < _span(dates)):
             raise ValueError(
-                f"{name}: {days[differ][0]!r} can be read in two ways; "
-                f"say which with --date-format '{best}' or --date-format '{rival}'"
+                f"{name}: {days[differ][0]!r} can be read in two ways; say which with "
+                f"{option('date_format', best)} or {option('date_format', rival)}"
             )
     return best, dates
 

@@ -9,6 +9,7 @@ from typing import TypedDict
 
 import numpy as np
 
+from loopgrad.readers.arguments import option
 from loopgrad.readers.cleaning import FEW_VALUES
 from loopgrad.readers.columns import fits_date_format, id_kind, needed
 from loopgrad.readers.levels import MISSING, UNSEEN, find_levels, level_codes
@@ -76,8 +77,8 @@ def _as_feature(table: Table, column: Column, training: np.ndarray) -> Feature |
         return "the same in every training row"
     if words:
         table.note(
-            f"column {column.name!r} is read as categories, since it has {listed(words)} among numbers; "
-            "a word that means missing can be named with --missing"
+            f"column {column.name!r} is read as categories, since it has {listed(words)} among numbers; a "
+            f"word that means missing can be named with {option('missing')}"
         )
     kept = np.sort(np.argsort(-counts, kind="stable")[:MOST_LEVELS])
     return Feature(name=column.name, kind="category", spelling=None, levels=[levels[i] for i in kept])

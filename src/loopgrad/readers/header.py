@@ -19,6 +19,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from loopgrad.readers.arguments import option
 from loopgrad.readers.cleaning import FLAG
 from loopgrad.readers.numbers import is_no_number, is_number
 from loopgrad.readers.records import Record
@@ -170,7 +171,8 @@ class HeaderFinder:
         if len(late) == 5 and all(self._fits(i) and not any(self._fits(i)) for i in late):
             raise ValueError(
                 f"{self.origin}: line {self.records[late[0]].line} is unlike the first {len(self.rows):,} "
-                "lines, so the table may begin far down; give the line of its header with --header-line"
+                "lines, so the table may begin far down; give the line of its header with "
+                f"{option('header_line')}"
             )
 
     def _ask_if_unsure(self, header: int, data: int) -> None:
@@ -179,7 +181,8 @@ class HeaderFinder:
         if sum(self._fits_wholly(i) and len(self._fits(i)) > 1 for i in range(header)) >= _MANY_ROWS:
             raise ValueError(
                 f"{self.origin}: line {line} seems to name the columns, but rows of data stand above it; "
-                f"pass --header-line {line} to leave those out, or give the line that does name the columns"
+                f"pass {option('header_line', line)} to leave those out, or give the line that does name "
+                "the columns"
             )
         after_units = header + 1 + self._is_units(header + 1)
         rivals = [i for i in range(after_units, len(self.rows) - 1) if self._is_rival(i, header, data)]
@@ -188,8 +191,8 @@ class HeaderFinder:
             likelier = rival.line if rivals[-1] + 1 >= data else line
             raise ValueError(
                 f"{self.origin}: line {line} ({_preview(self.rows[header])}) and line {rival.line} "
-                f"({_preview(rival.cells)}) may each name the columns; say which line does, "
-                f"as in --header-line {likelier}"
+                f"({_preview(rival.cells)}) may each name the columns; say which line does, as in "
+                f"{option('header_line', likelier)}"
             )
 
     def _is_rival(self, i: int, header: int, data: int) -> bool:

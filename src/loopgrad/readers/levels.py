@@ -12,6 +12,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from loopgrad.readers.arguments import option
 from loopgrad.readers.numbers import is_missing, is_number, parse_number
 from loopgrad.readers.table import Column, Rows, Table, listed
 
@@ -37,7 +38,8 @@ def find_levels(table: Table, column: Column, rows: Rows = slice(None), labels: 
             if not _is_a_value_after_all(cell, column, count_of, labels):
                 continue
             table.note(
-                f"column {column.name!r}: {cell!r} is a value like the others; else pass --missing {cell}"
+                f"column {column.name!r}: {cell!r} is a value like the others; else pass "
+                f"{option('missing', [cell])}"
             )
         spellings.setdefault(_key(cell), []).append(cell)
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from loopgrad.readers.arguments import option
 from loopgrad.readers.table import StatedHeader, Table
 from loopgrad.readers.table_file import read_table
 
@@ -48,12 +49,12 @@ class Source:
             raise ValueError(f"there is no text encoding called {encoding!r}") from None
         except UnicodeError as error:
             raise ValueError(
-                f"{self.path} is binary, or is not {encoding} text ({error}); if it is text, "
-                "name its encoding with --encoding, such as utf-16, cp949 or cp1252"
+                f"{self.path} is binary, or is not {encoding} text ({error}); if it is text, name its "
+                f"encoding with {option('encoding')}, such as utf-16, cp949 or cp1252"
             ) from None
         if "\0" in text:
             raise ValueError(
-                f"{self.path} holds NUL bytes, so it is binary, or is not {encoding} text; "
-                "if it is text, name its encoding with --encoding, such as utf-16-le"
+                f"{self.path} holds NUL bytes, so it is binary, or is not {encoding} text; if it is text, "
+                f"name its encoding with {option('encoding')}, such as utf-16-le"
             )
         return text.removeprefix("\ufeff")

@@ -19,6 +19,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict
 import numpy as np
 from numpy.typing import DTypeLike
 
+from loopgrad.readers.arguments import option
 from loopgrad.readers.dates import Dates, is_date, parse_dates, time_of_day
 from loopgrad.readers.numbers import decimal_mark, is_no_number, is_number, parse_number
 
@@ -292,7 +293,7 @@ class Table:
             return ""
         if self.has_header and self.lines[0] == 2 and len(self.columns) > 1:  # Only one line could be it.
             return ""
-        return "; if another line names the columns, give its number with --header-line"
+        return f"; if another line names the columns, give its number with {option('header_line')}"
 
     def numbers(self, column: Column, usual_decimal: str | None = None) -> np.ndarray:
         """Reads a column as numbers. A stray word is taken as missing, with a note.
@@ -332,8 +333,8 @@ class Table:
             row = has_comma.argmax()
             raise ValueError(
                 f"{self.origin}, {self.place(row)}: the comma in {column.cell(row)!r} (column "
-                f"{column.name!r}) may mark decimals or thousands; train with --decimal , or "
-                "--decimal . or save the file with decimal points"
+                f"{column.name!r}) may mark decimals or thousands; train with {option('decimal', ',')} or "
+                f"{option('decimal', '.')} or save the file with decimal points"
             )
         return "."
 
@@ -347,7 +348,7 @@ class Table:
             if dotted and any(re.fullmatch(r"-?\d{3}", cell) for cell in column.distinct):  # 998, 1.002
                 raise ValueError(
                     f"{self.origin}: the dot in {dotted[0]!r} (column {column.name!r}) may mark thousands; "
-                    "pass --decimal , if it does, or --decimal . if not"
+                    f"pass {option('decimal', ',')} if it does, or {option('decimal', '.')} if not"
                 )
         return mark if mark == "," or any("," in cell for cell in column.distinct) else None
 
@@ -362,7 +363,9 @@ class Table:
         name = f"{self.origin}, column {column.name!r}"
         values, spelling, offsets = parse_dates(column.distinct, self.date_format, usual_format, name)
         if self.date_format and np.isnat(values).all():
-            raise ValueError(f"{name}: {column.cell(0)!r} does not fit --date-format '{self.date_format}'")
+            raise ValueError(
+                f"{name}: {column.cell(0)!r} does not fit {option('date_format', self.date_format)}"
+            )
         self._note_strays(column, np.isnat(values)[column.codes], f"date of the form {spelling}")
         return Dates(values[column.codes], spelling, offsets[column.codes])
 

@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from loopgrad.readers.arguments import option
 from loopgrad.readers.cleaning import FLAG
 from loopgrad.readers.header import SAMPLED_COLUMNS, SAMPLED_ROWS, HeaderFinder, Top
 from loopgrad.readers.numbers import is_no_number
@@ -103,15 +104,19 @@ def read_table(
         (['year', 'kwh'], [5.5, 6.0])
     """
     if decimal not in (None, ".", ","):
-        raise ValueError(f"--decimal is . or , but {decimal!r} was given")
+        raise ValueError(f"{option('decimal')} is . or , but {decimal!r} was given")
     if header_line is not None and (not isinstance(header_line, int | np.integer) or header_line < 1):
-        raise ValueError(f"--header-line is the number of a line, counted from 1, not {header_line!r}")
+        raise ValueError(
+            f"{option('header_line')} is the number of a line, counted from 1, not {header_line!r}"
+        )
     kind = format_of(path)
     if kind in _UNREAD:
         raise ValueError(f"{path} is {_UNREAD[kind]}, which is not read as a table; convert it to CSV")
     if kind in (".parquet", ".pq"):
         if header_line is not None:
-            raise ValueError(f"{path} is Parquet, which names its own columns; leave --header-line out")
+            raise ValueError(
+                f"{path} is Parquet, which names its own columns; leave {option('header_line')} out"
+            )
         table = as_table(_read_with_pandas("read_parquet", path))
         return replace(table, origin=str(path), date_format=date_format)
 
@@ -150,7 +155,8 @@ def read_table(
             names = ["", *names]
     if sheet.separator == "," and not (names or decimal or expected) and _ends_in_cents(rows):
         raise ValueError(
-            f"{path}: put numbers with decimal commas in quotes, or pass --decimal . if it has none"
+            f"{path}: put numbers with decimal commas in quotes, or pass {option('decimal', '.')} if it has "
+            "none"
         )
     return Table(
         _cut_into_columns(path, rows, names, len(names) if len(names) == width - 1 else width, wide),
@@ -257,7 +263,9 @@ def _check_records(path: str | Path, sheet: _Sheet) -> None:
         following = (
             f"the next one with text is {sheet.records[0].line}" if sheet.records else "so is the rest"
         )
-        raise ValueError(f"{path}: --header-line is {sheet.header_line}, but that line is empty; {following}")
+        raise ValueError(
+            f"{path}: {option('header_line')} is {sheet.header_line}, but that line is empty; {following}"
+        )
     if not sheet.records:
         raise ValueError(f"{path} is empty")
     for line, cells in sheet.records:
@@ -383,8 +391,8 @@ def _is_one_column(
     is_label = not any(pair and int(pair[2] or 0) > 4 for pair in pairs)
     if not is_counter and not is_label:
         raise ValueError(
-            f"{path}: {first!r} may be one number or two; pass --decimal , for one column, "
-            "or --decimal . for two"
+            f"{path}: {first!r} may be one number or two; pass {option('decimal', ',')} for one column, or "
+            f"{option('decimal', '.')} for two"
         )
     return False
 
@@ -404,7 +412,8 @@ def _cut_into_columns(
                 raise ValueError(
                     f"{path}, line {row.line} has {counted(len(row.cells), 'field')} where the table has "
                     f"{count}: {listed(row.cells, 8)}. Look for a lost separator, or for a text or 1,5 "
-                    "without quotes. If the table begins on another line, give its header with --header-line"
+                    "without quotes. If the table begins on another line, give its header with "
+                    f"{option('header_line')}"
                 )
 
     columns, times_used = [], Counter[str]()

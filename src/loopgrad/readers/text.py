@@ -11,6 +11,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Any
 
+from loopgrad.readers.arguments import option
+
 LONGEST_TEXT = 2**30  # characters, once unpacked
 
 
@@ -45,15 +47,17 @@ def read_text(path: str | Path, encoding: str | None = None) -> str:
             text = file.read(LONGEST_TEXT)
     except UnicodeError:
         raise ValueError(
-            f"{path} is not {encoding or 'UTF-8'} text. Name its encoding with --encoding "
-            "(such as cp1252, cp949 or utf-16)"
+            f"{path} is not {encoding or 'UTF-8'} text. Name its encoding with {option('encoding')} (such "
+            "as cp1252, cp949 or utf-16)"
         ) from None
     except LookupError:
-        raise ValueError(f"--encoding {encoding}: there is no such text encoding") from None
+        raise ValueError(f"{option('encoding', encoding)}: there is no such text encoding") from None
     except (EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, RuntimeError) as error:
         raise ValueError(f"{path} cannot be unpacked: {error}") from None
     if len(text) == LONGEST_TEXT:
         raise ValueError(f"{path} is past the limit of {LONGEST_TEXT:,} characters")
     if "\0" in text[:4]:
-        raise ValueError(f"{path} is not plain text; if it is UTF-16, pass --encoding utf-16-le or utf-16-be")
+        raise ValueError(
+            f"{path} is not plain text; if it is UTF-16, pass {option('encoding', 'utf-16-le')} or utf-16-be"
+        )
     return unicodedata.normalize("NFC", text.removeprefix("\ufeff"))

@@ -11,17 +11,18 @@ import numpy as np
 
 from loopgrad import nn
 from loopgrad.readers import Column, Table, columns
+from loopgrad.readers.arguments import option
 from loopgrad.readers.table import listed
 from loopgrad.tasks.model import Meta, Model
 
 T = TypeVar("T")
 
 
-def kept(option: str, given: T | None, earlier: T) -> T:
+def kept(name: str, given: T | None, earlier: T) -> T:
     """The earlier model's value of an option that a run cannot change.
 
     Args:
-        option: The option's name in the command, such as ``--target``.
+        name: The option's name in Python, such as ``"target"``.
         given: What the user gave now, or None if they left the option out.
         earlier: What the earlier model was trained with.
 
@@ -30,8 +31,9 @@ def kept(option: str, given: T | None, earlier: T) -> T:
     """
     if given is not None and given != earlier:
         raise ValueError(
-            f"{option} is {_shown(given)} here, but {_shown(earlier)} in the model of --from, whose weights "
-            f"depend on it; leave {option} out, or train a new model without --from"
+            f"{option(name)} is {_shown(given)} here, but {_shown(earlier)} in the model of "
+            f"{option('start_from')}, whose weights depend on it; leave {option(name)} out, or train a new "
+            f"model without {option('start_from')}"
         )
     return earlier
 
@@ -67,8 +69,11 @@ def kept_kind(classes: bool | None, start: Model) -> bool:
     """Whether the earlier model is a classifier, which ``--classes`` and ``--regression`` cannot change."""
     is_classifier = "labels" in start.meta
     if classes is not None and classes != is_classifier:
-        given, kind = ("--classes", "regression") if classes else ("--regression", "classifier")
-        raise ValueError(f"the model of --from is a {kind}; leave {given} out, or train without --from")
+        given, kind = option("classes", bool(classes)), "regression" if classes else "classifier"
+        raise ValueError(
+            f"the model of {option('start_from')} is a {kind}; leave {given} out, or train without "
+            f"{option('start_from')}"
+        )
     return is_classifier
 
 
@@ -82,20 +87,20 @@ def check_columns(
 
     Args:
         table: The new data.
-        roles: For each option such as ``--target``, the column that the user gave or None, and the earlier
+        roles: For each option such as ``"target"``, the column that the user gave or None, and the earlier
             one.
         used: The other columns that the earlier model reads.
         ignore: The columns that the user wants left out.
     """
-    for option, (given, earlier) in roles.items():
+    for role, (given, earlier) in roles.items():
         if given is not None and table.column(given) is not table.find(earlier):
-            kept(option, table.column(given).name, earlier)
+            kept(role, table.column(given).name, earlier)
     ignored = columns.other_columns(table, [], ignore)[1]
     needed = [table.find(name) for name in (*used, *(earlier for _, earlier in roles.values()))]
     if clashing := [name for name in ignored if table.find(name) in needed]:
         raise ValueError(
-            f"--ignore names {listed(clashing)}, which the model of --from reads; "
-            "to drop a column, train without --from"
+            f"{option('ignore')} names {listed(clashing)}, which the model of {option('start_from')} reads; "
+            f"to drop a column, train without {option('start_from')}"
         )
     return ignored
 
@@ -111,7 +116,7 @@ def with_missing_codes(layout: columns.Layout, missing: Iterable[str | float]) -
         return layout
     untouched: Meta = {"codes": [], "unit": None, "guesses": False, "flags": False}
     plans = {name: dict(layout.get("cleaning", {}).get(name, untouched)) for name in layout["names"]}
-    header = Table([Column(name, [""]) for name in plans], origin="the model of --from")
+    header = Table([Column(name, [""]) for name in plans], origin=f"the model of {option('start_from')}")
     for entry in given:
         name, _, code = entry.rpartition("=")
         for plan in [plans[header.column(name).name]] if name else plans.values():

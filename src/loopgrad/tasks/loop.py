@@ -24,6 +24,7 @@ import numpy as np
 from loopgrad import optim, storage
 from loopgrad.nn.checks import under
 from loopgrad.parallel import World
+from loopgrad.readers.arguments import option
 from loopgrad.storage import PathLike
 from loopgrad.tasks.continuing import kept
 from loopgrad.tasks.file_format import Checkpoint, StoredModel, read_file, write_file
@@ -143,7 +144,7 @@ class _Training(Generic[M]):
         has_more_epochs = self.settings.epochs > saved.settings.epochs
         epochs_are_over = done >= self.last_epoch or (self._has_stalled() and not has_more_epochs)
         if epochs_are_over and (validated or not self.has_last_fit):
-            advice = "; raise --epochs to go on" if self.last_epoch else ""
+            advice = f"; raise {option('epochs')} to go on" if self.last_epoch else ""
             self.watcher.note(f"{self.path} has finished training, at epoch {done}{advice}")
             return self._result(saved, self.path, self.best if validated else None)
         self.watcher.start(self.task, done)
@@ -213,7 +214,9 @@ def _run_epoch(number: int, learner: Learner, watcher: Watcher) -> Epoch:
             loss = learner.step(batch, lr, [settings.seed, _DROPOUT, number, index])
         except FloatingPointError as error:
             advice = (
-                "\nEarlier batches were sound, so a lower --lr may help." if learner.optimizer.steps else ""
+                f"\nEarlier batches were sound, so a lower {option('lr')} may help."
+                if learner.optimizer.steps
+                else ""
             )
             raise FloatingPointError(f"in epoch {number}, batch {index + 1}, {error}{advice}") from None
         count = float(batch.counts.sum())
@@ -222,10 +225,12 @@ def _run_epoch(number: int, learner: Learner, watcher: Watcher) -> Epoch:
         watcher.step(loss, count)
     score = learner.world.broadcast(task.validate(learner.result, learner.world))
     if not math.isfinite(optim.global_norm(learner.weights)):
-        raise FloatingPointError(f"after epoch {number} the weights are NaN or infinite; try a lower --lr")
+        raise FloatingPointError(
+            f"after epoch {number} the weights are NaN or infinite; try a lower {option('lr')}"
+        )
     if not math.isfinite(score.objective):
         raise FloatingPointError(
-            f"after epoch {number} the validation loss is NaN or infinite; try a lower --lr"
+            f"after epoch {number} the validation loss is NaN or infinite; try a lower {option('lr')}"
         )
     return Epoch(number, summed_loss / items if items else None, score, time.perf_counter() - began)
 
@@ -285,13 +290,18 @@ def _check_path(path: Path | None, resume: bool, force: bool, start_from: Model 
     """Refuses, before any work, an output file that cannot be resumed or may not be written."""
     if path is None:
         if resume:
-            raise ValueError("--resume needs --out, naming the model to go on with")
+            raise ValueError(
+                f"{option('resume', True)} needs {option('out')}, naming the model to go on with"
+            )
         return
     if resume and not path.exists():
         raise ValueError(f"there is no model at {path} to resume")
     check_output(path, [] if start_from is None or isinstance(start_from, Model) else [Path(start_from)])
     if path.is_file() and not (resume or force):
-        raise ValueError(f"{path} exists; pass --resume to go on training it, or --force to replace it")
+        raise ValueError(
+            f"{path} exists; pass {option('resume', True)} to go on training it, or {option('force', True)} "
+            "to replace it"
+        )
 
 
 def _open_start(given: Model | PathLike, classes: Sequence[type[Model]], cell: CellChoice) -> Model:
@@ -323,11 +333,13 @@ def _open_resumed(
     if checkpoint is None:
         raise ValueError(
             f"{path} was saved without its optimizer's state, so it cannot be resumed; "
-            "--from trains it further"
+            f"{option('start_from')} trains it further"
         )
     start = None if checkpoint.start is None else restore(path, checkpoint.start, None, classes, cell)
     if given_start is not None and (start is None or not _have_same_arrays(start, given_start)):
-        raise ValueError(f"cannot resume {path}: it did not start from the model of --from; leave that out")
+        raise ValueError(
+            f"cannot resume {path}: it did not start from the model of {option('start_from')}; leave that out"
+        )
     return Earlier(start, resumed=saved), checkpoint
 
 
@@ -347,7 +359,7 @@ def _with_earlier_settings(choices: Choices, earlier: Earlier) -> Choices:
     if earlier.start is None:
         return choices
     for name in ("hidden", "layers"):
-        kept(f"--{name}", choices.get(name), getattr(earlier.start.settings, name))
+        kept(name, choices.get(name), getattr(earlier.start.settings, name))
     return vars(earlier.start.settings) | choices
 
 
@@ -356,16 +368,16 @@ def _check_resumable(path: Path | None, saved: Model, checkpoint: Checkpoint, ta
     if saved.format_version != task.model.format_version:
         raise ValueError(
             f"cannot resume {path}: it holds an earlier release's {saved.kind} model, which still predicts; "
-            "train a new one without --resume"
+            f"train a new one without {option('resume', True)}"
         )
     for name in _FIXED_ON_RESUMING:
         before, now = getattr(saved.settings, name), getattr(task.model.settings, name)
         if before != now:
             raise ValueError(
-                f"cannot resume {path} with --{name} {now}: it was trained with --{name} {before}"
+                f"cannot resume {path} with {option(name, now)}: it was trained with {option(name, before)}"
             )
     if checkpoint.fingerprint != task.fingerprint:
         raise ValueError(
-            f"cannot resume {path}: the data, or the options for reading them, have changed since; "
-            "to train it further on new data, give it as --from"
+            f"cannot resume {path}: the data, or the options for reading them, have changed since; to train "
+            f"it further on new data, give it as {option('start_from')}"
         )

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import safetensors
 
+from loopgrad.readers.arguments import option
+
 
 def fresh_path(stem: str | Path, suffix: str) -> Path:
     """The first of ``stem.suffix``, ``stem-2.suffix``, ... that does not exist."""
@@ -41,7 +43,9 @@ def check_output(path: Path, inputs: Iterable[Path | None] = (), force: bool = T
                 f"{path} is an input of this command, and is never written over; choose another name"
             )
         if not force:
-            raise ValueError(f"{path} exists; choose another name, or pass --force to replace it")
+            raise ValueError(
+                f"{path} exists; choose another name, or pass {option('force', True)} to replace it"
+            )
         if not path.is_file():  # A device or a pipe is written in place, so its folder does not matter.
             return
     folder = Path(os.path.realpath(path)).parent

@@ -12,6 +12,7 @@ import numpy as np
 
 from loopgrad import nn, storage
 from loopgrad.nn.checks import under
+from loopgrad.readers.arguments import option
 from loopgrad.storage import PathLike
 from loopgrad.tasks.file_format import Checkpoint, StoredModel
 from loopgrad.tasks.migrate import migrate
@@ -69,8 +70,8 @@ def with_cell(path: PathLike, saved: Settings, cell: CellChoice) -> Settings:
         if not saved.has_own_cell:
             return saved
         raise ValueError(
-            f"{path} was trained with the cell {saved.cell_name}, and opening a model never runs code: "
-            f"name the cell again, with --cell FILE.py:{saved.cell_name}"
+            f"{path} was trained with the cell {saved.cell_name}, and opening a model never runs code: name "
+            f"the cell again, with {option('cell', 'FILE.py:' + saved.cell_name)}"
         )
     settings = dataclasses.replace(saved, cell=cell)
     if (settings.cell_name, settings.has_own_cell) != (saved.cell_name, saved.has_own_cell):

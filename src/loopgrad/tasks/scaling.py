@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from loopgrad.readers.arguments import option
 from loopgrad.readers.table import listed
 
 FAR = 6.0  # standard deviations of the earlier data, beyond which new data are worth a note
@@ -41,6 +42,9 @@ def far_note(names: Sequence[str], standard_scores: np.ndarray) -> list[str]:
     if not is_far.any():
         return []
     return [
-        f"{listed([name for name, far in zip(names, is_far) if far])}: far from the earlier model's values, "
-        "whose scaling is kept; if the units have changed, convert them or train without --from"
+        (
+            f"{listed([name for name, far in zip(names, is_far) if far])}: far from the earlier model's values, "
+            "whose scaling is kept; if the units have changed, convert them or train without "
+            f"{option('start_from')}"
+        )
     ]

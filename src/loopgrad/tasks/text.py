@@ -23,6 +23,7 @@ from loopgrad.functions import cross_entropy, logsumexp, softmax
 from loopgrad.graph.types import Array
 from loopgrad.parallel import World
 from loopgrad.pytree import PyTree
+from loopgrad.readers.arguments import option
 from loopgrad.readers.source import Source
 from loopgrad.readers.table import counted
 from loopgrad.tasks.continuing import grown
@@ -170,7 +171,7 @@ class TextModel(Model):
         """
         if target is not None or last is not None:
             raise ValueError(
-                "a text model is scored on the whole of one file: --last and TARGET do not apply"
+                f"a text model is scored on the whole of one file: {option('last')} and TARGET do not apply"
             )
         return self.evaluate(read_text(source))
 
@@ -304,7 +305,7 @@ class TextTask(Task):
             notes.append(f"the vocabulary gains {counted(added, 'new character')}")
         for name, value in fitting.items():
             if choices.get(name, value) != value:
-                notes.append(f"the text is too short for --{name} {choices[name]}, so it is {value}")
+                notes.append(f"the text is too short for {option(name, choices[name])}, so it is {value}")
         self.notes = notes
 
     def first_weights(self, rng: np.random.Generator) -> Weights:

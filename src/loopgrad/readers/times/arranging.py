@@ -11,6 +11,7 @@ from datetime import tzinfo
 
 import numpy as np
 
+from loopgrad.readers.arguments import option
 from loopgrad.readers.columns import needed
 from loopgrad.readers.levels import find_levels, level_codes
 from loopgrad.readers.table import Column, Table, counted
@@ -244,20 +245,30 @@ def _repeat_message(
     """Says that sorted rows ``i`` and ``i + 1`` have the same time, and which options may tell them apart."""
     row, other = data.rows[i], data.rows[i + 1]
     time_names = list(clock.roles.values())
-    fixes = ["if the table holds several series, name each column that tells them apart with --group"]
+    fixes = [
+        f"if the table holds several series, name each column that tells them apart with {option('group')}"
+    ]
     if "number" in clock.roles or not (data.instants % DAY).any():
         unused = [c for c in table.columns if c.name not in time_names and c not in (*keys, target)]
         counters = [
             c.name for c in unused if c.holds == "numbers" and abs(c.numbers[other] - c.numbers[row]) == 1
         ]
-        options = questions.time_options([*time_names, *(counters[:1] or ["COLUMN"])])
+        options = option("time", [*time_names, *(counters[:1] or ["COLUMN"])])
         subject = counters[0] if counters else "another column"
         fix = f"if {subject} holds a smaller part of the time, such as a period of the day, pass {options}"
         fixes.insert(0 if counters else 1, fix)
     if "number" in clock.roles:
-        fixes.append(f"if {clock.roles['number']} is not the time, --ignore it or name the time with --time")
+        fixes.append(
+            f"if {clock.roles['number']} is not the time, leave it out with {option('ignore')} or name the "
+            f"time with {option('time')}"
+        )
     elif table.lines is not None and table.lines[row] == table.lines[other]:
-        fixes = ["with --wide, the header must tell the times apart; else give each time a row of its own"]
+        fixes = [
+            (
+                f"with {option('wide', True)}, the header must tell the times apart; else give each time a "
+                "row of its own"
+            )
+        ]
 
     time = replace(clock, step=DAY).label(data.instants[i])
     within = "".join(f" for {key.name} {key.cell(row)}" for key in keys)
@@ -272,7 +283,8 @@ def _find_step(table: Table, clock: Clock, data: _Sorted, sparse: bool) -> Clock
     clock = with_step(clock, data.times, data.follows, sparse)
     if clock.spelling and not clock.freq and not data.follows.any():
         table.note(
-            f"no series has two times, so a step is taken to be {clock.describe_step()}; else pass --freq"
+            f"no series has two times, so a step is taken to be {clock.describe_step()}; else pass "
+            f"{option('freq')}"
         )
     questions.ask_about_drift(table, clock, data.times, data.follows)
     return clock
@@ -330,10 +342,10 @@ def _check_stated_step(table: Table, clock: Clock, distances: np.ndarray, sparse
     if crowded > len(distances) / 10:
         raise ValueError(
             f"{table.origin}: {counted(crowded, 'row')} would share a step of {clock.describe_step()} with "
-            f"the row before. --freq {clock.freq} does not resample, so give the table's own step"
+            f"the row before. {option('freq', clock.freq)} does not resample, so give the table's own step"
         )
     if not sparse and len(distances) >= _FEWEST_DISTANCES and np.median(distances) > 3:
         raise ValueError(
             f"{table.origin}: its rows are usually {np.median(distances):.0f} steps of "
-            f"{clock.describe_step()} apart, so --freq {clock.freq} would leave most steps empty"
+            f"{clock.describe_step()} apart, so {option('freq', clock.freq)} would leave most steps empty"
         )

@@ -5,13 +5,13 @@ the option which settles it; otherwise it returns.
 """
 
 import re
-import shlex
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import NoReturn
 
 import numpy as np
 
+from loopgrad.readers.arguments import option
 from loopgrad.readers.table import Column, Table, counted
 from loopgrad.readers.times.clock import Clock
 from loopgrad.readers.times.date_math import DAY, MONTH, months_of, seconds
@@ -27,20 +27,15 @@ _RANGES_OF_TIMES = [(1500, 2100, 1), (15_000, 80_000, 92), (2.3e6, 2.5e6, 92), (
 _LAST_PARTS = (12, 23, 31, 52, 53, 365, 366)  # the last month, hour, day and week of a larger part
 
 
-def time_options(names: Iterable[str]) -> str:
-    """The options that name those columns as the time, as the user would type them."""
-    return " ".join(f"--time {shlex.quote(name)}" for name in names)
-
-
 def ask_about_unread(table: Table, column: Column) -> NoReturn:
     """Asks for the format of a column that seems to hold dates.
 
     Taking the rows in their order instead would run backwards in a file that has the newest first.
     """
     raise ValueError(
-        f"{table.origin}: cannot read {column.cell(0)!r} in column {column.name!r} as a date; "
-        "give its form with --date-format (such as '%d/%m/%Y', or '%qQ%y' for 1Q24), or --ignore the "
-        "column to take the rows in their order"
+        f"{table.origin}: cannot read {column.cell(0)!r} in column {column.name!r} as a date; give its form "
+        f"with {option('date_format')} (such as '%d/%m/%Y', or '%qQ%y' for 1Q24), or leave the column out "
+        f"with {option('ignore')} to take the rows in their order"
     )
 
 
@@ -65,9 +60,10 @@ def ask_about_unnamed_time(table: Table, columns: Sequence[Column]) -> None:
         if len(names) == 1 and not _moves_like_a_time(column.numbers):
             continue
         raise ValueError(
-            f"{table.origin}: no column of times was found, but {', '.join(map(repr, names))} may tell "
-            f"the time. Name it with --time, once for each part and largest first ({time_options(names)}), "
-            "or --ignore such columns to take the rows in their order"
+            f"{table.origin}: no column of times was found, but {', '.join(map(repr, names))} may tell the "
+            f"time. Name it with {option('time')}, once for each part and largest first "
+            f"({option('time', list(names))}), or leave such columns out with {option('ignore')} to take "
+            "the rows in their order"
         )
 
 
@@ -113,13 +109,21 @@ def ask_about_periods(table: Table, column: Column) -> None:
     where = f"{table.origin}: {cells[0]!r} in column {column.name!r} may be"
     if all(re.fullmatch(rf"{_YEAR}[-./ ]?[1-4](/4)?", cell) for cell in cells):
         form = re.sub(r"^\d{4}(\D?)\d", r"%Y\1%q", cells[0])
-        raise ValueError(f"{where} a quarter; say so with --date-format '{form}', or put %m for a month")
+        raise ValueError(
+            f"{where} a quarter; say so with {option('date_format', form)}, or put %m for a month"
+        )
     if all(re.fullmatch(rf"{_YEAR}[-/]\d\d", c) and (int(c[:4]) + 1) % 100 == int(c[5:]) for c in cells):
-        raise ValueError(f"{where} a span of two years; write one of the years, or --ignore the column")
+        raise ValueError(
+            f"{where} a span of two years; write one of the years, or leave the column out with "
+            f"{option('ignore')}"
+        )
     if all(re.fullmatch(rf"{_MONTH}-([0-2]\d|3[01])", cell, re.IGNORECASE) for cell in cells):
         changes_of_month = sum(a[:3] != b[:3] for a, b in pairwise(cells))
         if changes_of_month < len(cells) / 2:
-            raise ValueError(f"{where} a day or a month; pass --date-format '%b-%d' or --date-format '%b-%y'")
+            raise ValueError(
+                f"{where} a day or a month; pass {option('date_format', '%b-%d')} or "
+                f"{option('date_format', '%b-%y')}"
+            )
 
 
 def ask_about_digits(table: Table, column: Column) -> None:
@@ -139,7 +143,7 @@ def ask_about_years(table: Table, year: np.ndarray, month: np.ndarray) -> None:
         raise ValueError(
             f"{table.origin}, {table.place(turns[month_runs_on][0] + 1)}: the year turns in another month "
             "than January, as fiscal and water years do; write the calendar's years, or in a long table "
-            "--ignore the columns of the date, to take the rows in their order"
+            f"leave out the columns of the date with {option('ignore')}, to take the rows in their order"
         )
 
 
@@ -148,7 +152,11 @@ def ask_about_lacking(table: Table, lacking: np.ndarray, what: str, columns: Seq
     if lacking.sum() > max(3, len(lacking) / 10):
         row = lacking.argmax()
         cells = ", ".join(f"{column.name} {column.cell(row)!r}" for column in columns)
-        fix = "give the form of the dates with --date-format" if what == "time" else "add keys with --group"
+        fix = (
+            f"give the form of the dates with {option('date_format')}"
+            if what == "time"
+            else f"add keys with {option('group')}"
+        )
         raise ValueError(
             f"{table.origin}: {counted(lacking.sum(), 'row')} of {len(lacking):,} have no {what}, such as "
             f"{table.place(row)} ({cells}); {fix}, fill in every row, or remove those rows"
@@ -173,8 +181,9 @@ def ask_about_drift(table: Table, clock: Clock, times: np.ndarray, follows: np.n
         count = round(clock.step / MONTH)
         alias = "SMS" if per_month == 2 else {1: "MS", 3: "QS", 12: "YS"}.get(count, f"{count}MS")
         days = "two days" if per_month == 2 else "one day"
+        fixed = f"{round(clock.step / DAY)}D"
         raise ValueError(
-            f"{table.origin}: the dates keep near {days} of the month, "
-            f"but are not evenly spaced; pass --freq {alias} if they follow the months, or "
-            f"--freq {round(clock.step / DAY)}D for a fixed number of days"
+            f"{table.origin}: the dates keep near {days} of the month, but are not evenly spaced; pass "
+            f"{option('freq', alias)} if they follow the months, or {option('freq', fixed)} for a fixed "
+            "number of days"
         )

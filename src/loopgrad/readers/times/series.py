@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from loopgrad.readers import columns
+from loopgrad.readers.arguments import option
 from loopgrad.readers.cleaning import cleaned
 from loopgrad.readers.source import Source
 from loopgrad.readers.table import Column, Table, as_table
@@ -57,18 +58,23 @@ def read_series(
     table = data.table(wide=wide) if isinstance(data, Source) else data
     gaps = "missing" if gaps is None else gaps
     if gaps not in ("missing", "zero"):
-        raise ValueError(f"--gaps is 'missing' or 'zero', not {gaps!r}")
+        raise ValueError(f"{option('gaps')} is 'missing' or 'zero', not {gaps!r}")
     keys = [column.name for column in _columns_named(table, group)]
     stated_time = _columns_named(table, time)
     if wide:
         if target is not None or stated_time:
-            raise ValueError("with --wide a row is a series, so --target and --time do not apply")
+            raise ValueError(
+                f"with {option('wide', True)} a row is a series, so {option('target')} and {option('time')} "
+                "do not apply"
+            )
         ignored_in_wide = columns.other_columns(table, [], ignore)[1]
         table, ignore = long_table(table, ignored_in_wide, keys), ()
     target_name = table.column(target).name
     others, ignored = columns.other_columns(table, map(table.column, [target_name, *keys]), ignore)
     if target_name in keys or any(column.name in (target_name, *keys) for column in stated_time):
-        raise ValueError(f"{table.origin}: the target, the time and the keys must differ; see --target")
+        raise ValueError(
+            f"{table.origin}: the target, the time and the keys must differ; see {option('target')}"
+        )
 
     if len(stated_time) > 1:
         clock = clock_of_parts(table, stated_time, freq)

@@ -14,6 +14,7 @@ from typing import NoReturn
 
 import numpy as np
 
+from loopgrad.readers.arguments import option
 from loopgrad.readers.table import Column, Table
 from loopgrad.readers.times.clock import Clock
 from loopgrad.readers.times.date_math import DAY
@@ -160,6 +161,6 @@ def _whole_numbers(table: Table, column: Column) -> np.ndarray:
 def _refuse(table: Table, column: Column, reason: str) -> NoReturn:
     """Raises the error for a column that cannot be a part of the time, and says how to name the parts."""
     raise ValueError(
-        f"{table.origin}: column {column.name!r} {reason}. A repeated --time names the parts of the time, "
-        "largest first: year, month and day; or a date and a numbered period of that day"
+        f"{table.origin}: column {column.name!r} {reason}. A repeated {option('time')} names the parts of "
+        "the time, largest first: year, month and day; or a date and a numbered period of that day"
     )

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from loopgrad.readers.arguments import option
 from loopgrad.readers.times.clock import CYCLES, Clock
 from loopgrad.readers.times.date_math import (
     ANCHORS,
@@ -70,8 +71,8 @@ def parse_frequency(alias: str) -> Frequency:
     plain = re.sub(r"LWOM-\w+", "ME", str(alias).strip())
     plain = re.sub(r"(?<![-A-Za-z])[A-Za-z]+", lambda name: _SAME_STEP.get(name[0], name[0]), plain)
     unknown = ValueError(
-        f"--freq {alias} is not a step that loopgrad knows; give a pandas offset such as 30min, h, D, "
-        "B (weekdays), W, SMS (twice a month), MS, QS or YS"
+        f"{option('freq', alias)} is not a step that loopgrad knows; give a pandas offset such as 30min, h, "
+        "D, B (weekdays), W, SMS (twice a month), MS, QS or YS"
     )
     to_offset = require("pandas", "data").tseries.frequencies.to_offset
     with warnings.catch_warnings():
@@ -82,7 +83,7 @@ def parse_frequency(alias: str) -> Frequency:
             raise unknown from None
     name, count = offset.rule_code.split("-")[0], offset.n
     if count < 1:
-        raise ValueError(f"--freq must be a step forward in time, not {alias}")
+        raise ValueError(f"{option('freq')} must be a step forward in time, not {alias}")
     if name in _SECONDS:
         return Frequency("second", count * _SECONDS[name])
     if months := re.fullmatch(r"B?([MQY])[SE]|WO(M)", name):
@@ -137,8 +138,8 @@ def _with_stated_step(clock: Clock, frequency: Frequency, times: np.ndarray, fol
             return replace(clock, step=size / 12)
         found = f"{', '.join(clock.roles.values())} holds plain numbers" if clock.roles else "none were found"
         raise ValueError(
-            f"--freq {clock.freq} needs dates, but {found}; name their column with --time and their form "
-            "with --date-format, or leave --freq out"
+            f"{option('freq', clock.freq)} needs dates, but {found}; name their column with "
+            f"{option('time')} and their form with {option('date_format')}, or leave {option('freq')} out"
         )
 
     moments = np.unique(times)

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from loopgrad.readers.arguments import option
 from loopgrad.readers.columns import fits_date_format, name_words
 from loopgrad.readers.dates import parse_dates, possible_formats
 from loopgrad.readers.table import Column, Table, name_key
@@ -82,7 +83,7 @@ def _find_dates(table: Table, columns: Sequence[Column], given: Column | None) -
     if "hour" in found and np.nanmax(table.numbers(found["hour"])) > 24:
         raise ValueError(
             f"{table.origin}: column {names['hour']!r} goes past 24; if it numbers the periods of a day or "
-            f"holds times such as 1330, pass {questions.time_options(names.values())}, or write 1330 as 13:30"
+            f"holds times such as 1330, pass {option('time', list(names.values()))}, or write 1330 as 13:30"
         )
     return names
 
@@ -90,7 +91,9 @@ def _find_dates(table: Table, columns: Sequence[Column], given: Column | None) -
 def _find_numbers(table: Table, columns: Sequence[Column], given: Column | None) -> dict[str, str]:
     """A column of plain numbers, of times of day, or of dates that are kept as a count of days or seconds."""
     if table.date_format:
-        raise ValueError(f"{table.origin}: no column of times fits --date-format '{table.date_format}'")
+        raise ValueError(
+            f"{table.origin}: no column of times fits {option('date_format', table.date_format)}"
+        )
     candidates = [column for column in columns if column.holds == "numbers" and _counts_time(column)]
     if not candidates and table.indexed == 1:
         candidates = [column for column in columns if _is_running_index(column)]

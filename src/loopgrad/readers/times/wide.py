@@ -14,6 +14,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from loopgrad.readers.arguments import option
 from loopgrad.readers.cleaning import FLAG
 from loopgrad.readers.table import Column, Table, kind_of, listed, name_key
 from loopgrad.readers.times.row_times import MONTH_NUMBERS
@@ -43,7 +44,8 @@ def refuse_wide(table: Table, others: Sequence[Column], has_time: bool, has_targ
     if has_times_across or is_folded or (has_row_names and has_counted_values and not has_time):
         raise ValueError(
             f"{table.origin} seems to have its times across ({listed(table.names[1:], 3)}); pass "
-            "--wide to read a series from each row, or name the column of times with --time"
+            f"{option('wide', True)} to read a series from each row, or name the column of times with "
+            f"{option('time')}"
         )
 
 
@@ -53,7 +55,9 @@ def long_table(table: Table, ignored: Sequence[str], keys: Sequence[str]) -> Tab
     first, timed, numbered = _value_columns(table, kept, keys)
     across = timed or numbered or kept[first:]
     if all(column.holds == "nothing" for column in across):
-        raise ValueError(f"{table.origin} has no values: with --wide, a row has a name and then its values")
+        raise ValueError(
+            f"{table.origin} has no values: with {option('wide', True)}, a row has a name and then its values"
+        )
     first = kept.index(across[0])
     names = kept[:first] or [Column("series", np.arange(len(table)) + 1)]
 
@@ -71,7 +75,7 @@ def long_table(table: Table, ignored: Sequence[str], keys: Sequence[str]) -> Tab
         key_columns = [table.column(key) for key in keys] or names[:1]
         if len(set(zip(*(column.codes for column in key_columns)))) < len(table):
             raise ValueError(
-                f"{table.origin}: rows share a name; give each column that names them as --group"
+                f"{table.origin}: rows share a name; give each column that names them as {option('group')}"
             )
     elif header.name in ("month", "quarter") and not any(
         name_key(c.name) in PART_NAMES["year"] for c in names

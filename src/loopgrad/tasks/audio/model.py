@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 from loopgrad import nn
 from loopgrad.graph.types import Array
 from loopgrad.readers import Sound, read_wav
+from loopgrad.readers.arguments import option
 from loopgrad.readers.source import Source
 from loopgrad.readers.table import counted
 from loopgrad.runtime.activity import tracked
@@ -86,7 +87,7 @@ class AudioModel(Model):
         inputs = shifted(inputs, targets, delay)[0]
         outputs, targets = shifted(outputs, targets, delay)
         if last is not None and not 1 <= last <= len(inputs):
-            raise ValueError(f"--last must be from 1 to the {len(inputs):,} samples that there are")
+            raise ValueError(f"{option('last')} must be from 1 to the {len(inputs):,} samples that there are")
         scored = slice(-(last or len(inputs)), None)
         score = error_to_signal(inputs[scored], outputs[scored], targets[scored], delay)
         return replace(score, remarks=[describe_delay(delay)] if delay else [])
@@ -232,7 +233,8 @@ def check_lengths(inputs: np.ndarray, targets: np.ndarray) -> None:
     if abs(len(inputs) - len(targets)) > len(inputs) / 10:
         raise ValueError(
             f"the lengths differ: {len(inputs):,} samples of input and {len(targets):,} of target, and no "
-            "delay lines them up; if they are of one performance, cut them to match, or train with --delay N"
+            "delay lines them up; if they are of one performance, cut them to match, or train with "
+            f"{option('delay', metavar='N')}"
         )
 
 

@@ -19,6 +19,7 @@ from loopgrad.graph.types import Array
 from loopgrad.parallel import World
 from loopgrad.pytree import PyTree
 from loopgrad.readers import Sound
+from loopgrad.readers.arguments import option
 from loopgrad.readers.table import counted
 from loopgrad.tasks.audio.alignment import measure_delay, shifted
 from loopgrad.tasks.audio.model import (
@@ -210,14 +211,19 @@ def _line_up(source: Sound, target: Sound, delay: int | None, start: AudioModel 
         delay = measure_delay(inputs[:, 0], targets[:, 0], LONGEST_DELAY * source.rate)
         if delay is None:
             check_lengths(inputs, targets)
-            notes.append("no delay between the recordings could be measured; if there is one, give --delay N")
+            notes.append(
+                "no delay between the recordings could be measured; if there is one, give "
+                f"{option('delay', metavar='N')}"
+            )
         elif start is not None:
             delay = _continued_delay(start, inputs, targets, delay)
     elif not isinstance(delay, Integral) or not -len(inputs) < delay < len(targets):
-        raise ValueError(f"--delay must be a whole number of samples, within the recordings, not {delay!r}")
+        raise ValueError(
+            f"{option('delay')} must be a whole number of samples, within the recordings, not {delay!r}"
+        )
     delay = int(delay or 0)
     if delay:
-        notes.append(f"{describe_delay(delay)}; --delay 0 keeps it")
+        notes.append(f"{describe_delay(delay)}; {option('delay', 0)} keeps it")
     inputs, targets = shifted(inputs, targets, delay)
     if len(given_inputs) != len(given_targets):
         notes.append(f"the lengths differ, so the {len(inputs):,} samples that both cover are used")

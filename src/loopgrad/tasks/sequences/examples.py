@@ -15,6 +15,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from loopgrad.readers import Column, Table, columns, read_ts
+from loopgrad.readers.arguments import option
 from loopgrad.readers.cleaning import cleaned
 from loopgrad.readers.levels import find_levels, level_codes
 from loopgrad.readers.source import Source
@@ -57,14 +58,17 @@ class Examples:
         """Reads the file of ``loopgrad train sequences``, with an ``earlier`` model's columns if given."""
         if is_ts(source.path):
             if target or text or ignore:
-                raise ValueError("a .ts file has no columns, so --target, --text and --ignore do not apply")
+                raise ValueError(
+                    f"a .ts file has no columns, so {option('target')}, {option('text')} and "
+                    f"{option('ignore')} do not apply"
+                )
             return cls.from_ts(source)
         layout = earlier.get("layout") if earlier else None
         if earlier is None or layout is None:
             return cls.from_table(source.table(), target, text, ignore)
         if "text" in earlier:
             table = columns.read_like(source, layout)
-            roles = {"--target": (target, layout["target"]), "--text": (text, earlier["text"])}
+            roles = {"target": (target, layout["target"]), "text": (text, earlier["text"])}
             check_columns(table, roles, [], ignore)
             texts, labels = columns.needed(table, [earlier["text"], layout["target"]])
             return cls(texts.cells(), replace(table, columns=[labels]), {})
@@ -72,7 +76,7 @@ class Examples:
         # position.
         table = source.table(expected_header=layout.get("stated_header"))
         if layout["has_header"] and table.has_header:
-            check_columns(table, {"--target": (target, layout["target"])}, [], ignore)
+            check_columns(table, {"target": (target, layout["target"])}, [], ignore)
             target, ignore = layout["target"], [*ignore, *filter(table.find, layout["ids"])]
         elif target is None and layout["target"] in (layout["names"][0], layout["names"][-1]):
             target = table.names[0 if layout["target"] == layout["names"][0] else -1]
@@ -156,7 +160,9 @@ def _find_texts(table: Table, candidates: Sequence[Column]) -> Column:
     texts = [c for c in varied if not columns.id_kind(table, c)] or varied or worded
     if len(texts) != 1:
         choice = f"which of {', '.join(c.name for c in texts)}" if texts else "which column"
-        raise ValueError(f"{table.origin}: say {choice} holds the texts with --text COLUMN")
+        raise ValueError(
+            f"{table.origin}: say {choice} holds the texts with {option('text', metavar='COLUMN')}"
+        )
     return texts[0]
 
 
@@ -183,7 +189,10 @@ def _rows_as_cases(
     else:
         found = [c for c in ends if c.holds == "words"] or [c for c in ends if could_be_codes(c)]
     if len(found) > 1 or not (found or labels):
-        raise ValueError(f"{table.origin}: name the column to predict with --target, such as --target 1")
+        raise ValueError(
+            f"{table.origin}: name the column to predict with {option('target')}, such as "
+            f"{option('target', 1)}"
+        )
     return _cases_across(table, [c for c in kept if c not in found], found[0] if found else None)
 
 

@@ -22,6 +22,7 @@ from loopgrad.graph.types import Array
 from loopgrad.parallel import World
 from loopgrad.pytree import PyTree
 from loopgrad.readers import Table
+from loopgrad.readers.arguments import option
 from loopgrad.readers.cleaning import cleaned, cleaned_like
 from loopgrad.readers.table import as_column, counted
 from loopgrad.tasks import ragged
@@ -90,7 +91,9 @@ class SequencesTask(Task):
         texts = [case for case in training if isinstance(case, str)]
         numbers = [case for case in training if not isinstance(case, str)]
         if texts and convolutions:
-            raise ValueError("--convolutions is for sequences of numbers; a model of texts has none")
+            raise ValueError(
+                f"{option('convolutions')} is for sequences of numbers; a model of texts has none"
+            )
         if texts:
             meta, notes = _text_meta(meta, texts, start)
         else:
@@ -296,10 +299,8 @@ def _has_convolutions(wanted: bool | None, earlier: Earlier) -> bool:
     if not isinstance(before, SequencesNet):
         return wanted is not False
     if wanted is not None and wanted != before.has_convolutions:
-        has, option = (
-            ("no convolutions", "--convolutions") if wanted else ("convolutions", "--no-convolutions")
-        )
-        raise ValueError(f"the earlier model has {has}; leave {option} out, or train a new model")
+        has, given = "no convolutions" if wanted else "convolutions", option("convolutions", bool(wanted))
+        raise ValueError(f"the earlier model has {has}; leave {given} out, or train a new model")
     return before.has_convolutions
 
 

@@ -5,6 +5,7 @@ from numbers import Integral
 from typing import Any
 
 from loopgrad.readers import Table
+from loopgrad.readers.arguments import option
 from loopgrad.readers.source import Source
 from loopgrad.readers.times.series import read_series
 from loopgrad.tasks.continuing import kept, kept_kind
@@ -49,16 +50,19 @@ def series_task(
     """
     start, known = earlier.start, [known] if isinstance(known, str) else list(known)
     if start is not None:
-        horizon = kept("--horizon", horizon, start.meta["horizon"])
+        horizon = kept("horizon", horizon, start.meta["horizon"])
     horizon = 1 if horizon is None else horizon
     if not isinstance(horizon, Integral) or not 0 <= horizon <= LONGEST_HORIZON:
         raise ValueError(f"the horizon must be from 0 to {LONGEST_HORIZON} steps, not {horizon}")
     if season is not None and (not isinstance(season, Integral) or season < 1):
-        raise ValueError(f"--season must be a whole number of steps, or 1 for none, not {season}")
+        raise ValueError(f"{option('season')} must be a whole number of steps, or 1 for none, not {season}")
     if horizon == 0 and (known or season or quantiles is not None):
-        raise ValueError("--known, --season and --quantiles are for forecasts, so not for --horizon 0")
+        raise ValueError(
+            f"{option('known')}, {option('season')} and {option('quantiles')} are for forecasts, so not for "
+            f"{option('horizon', 0)}"
+        )
     if horizon > 0 and classes:
-        raise ValueError("classes cannot be forecast; --horizon 0 gives a class at each step")
+        raise ValueError(f"classes cannot be forecast; {option('horizon', 0)} gives a class at each step")
 
     if isinstance(start, Stepwise):
         kept_kind(classes, start)
@@ -66,19 +70,19 @@ def series_task(
             stepwise_data.prepare_like(start, read_new_rows(start, data, target, reading)), choices
         )
     if isinstance(start, Smoother):
-        kept("--season", season, start.meta["season"] or 1)
+        kept("season", season, start.meta["season"] or 1)
         kept(
-            "--quantiles",
+            "quantiles",
             None if quantiles is None else forecast_data.checked_quantiles(quantiles),
             start.meta["written"],
         )
         rows = read_new_rows(start, data, target, reading)
-        kept_columns("--known", rows.table, known, start.meta["known_columns"])
+        kept_columns("known", rows.table, known, start.meta["known_columns"])
         return _forecast_task(forecast_data.prepare_like(start, rows), choices, net_alone=False)
     if start is not None:
         raise ValueError(
-            "the model of --from is a forecaster of format 1, which still predicts but cannot be trained "
-            "further; train a new one without --from"
+            f"the model of {option('start_from')} is a forecaster of format 1, which still predicts but "
+            f"cannot be trained further; train a new one without {option('start_from')}"
         )
 
     series = read_series(data, target, **reading)
@@ -104,7 +108,7 @@ def _forecast_task(data: forecast_data.ForecastData, choices: Meta, net_alone: b
         window = classical.history_length(data.meta["season"] or 1)
         return SmoothingTask(data, default_settings(1, {"window": window} | choices))
     if isinstance(start, Forecaster):
-        kept("--window", choices.get("window"), start.settings.window)
+        kept("window", choices.get("window"), start.settings.window)
     elif start is not None and choices.get("window") == start.settings.window:
         choices = choices | {"window": None}  # That was the window of smoothing; the net chooses its own.
     return ForecastTask(

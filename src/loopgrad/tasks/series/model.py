@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 
 from loopgrad.readers import Table
+from loopgrad.readers.arguments import option
 from loopgrad.readers.features import Feature, feature_matrix
 from loopgrad.readers.levels import level_codes
 from loopgrad.readers.source import Source
@@ -189,7 +190,9 @@ class SeriesModel(Model):
         """
         rows = np.bincount(timeline.series[timeline.rows >= 0])
         if last is not None and not 1 <= last <= rows.max():
-            raise ValueError(f"--last must be from 1 to the {rows.max():,} rows that a series here has")
+            raise ValueError(
+                f"{option('last')} must be from 1 to the {rows.max():,} rows that a series here has"
+            )
         is_future = np.arange(len(actual)) > last_known(timeline, actual)[timeline.series]
         future_rows = np.bincount(timeline.series, is_future & (timeline.rows >= 0)).astype(int)
         return timeline.last_rows((last or rows) + future_rows)
@@ -213,7 +216,7 @@ class SeriesModel(Model):
         if overlap:
             table.note(
                 f"training saw {overlap:,} of the {counted(int(scored.sum()), 'scored row')}, so the score "
-                "flatters the model; for a clean one, score only later rows, with --last"
+                f"flatters the model; for a clean one, score only later rows, with {option('last')}"
             )
         return overlap
 

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from loopgrad.readers import Table
+from loopgrad.readers.arguments import option
 from loopgrad.readers.source import Source
 from loopgrad.readers.table import listed
 from loopgrad.readers.times.timeline import Timeline
@@ -38,22 +39,24 @@ def read_new_rows(
     meta = json.loads(json.dumps(start.meta, default=lambda array: array.tolist()))
     meta["layout"] = with_missing_codes(meta["layout"], reading.get("missing", ()))
     if isinstance(meta["gaps"], str):
-        kept("--gaps", reading.get("gaps"), meta["gaps"])
+        kept("gaps", reading.get("gaps"), meta["gaps"])
     else:  # A forecaster of format 2 lost this option, so the user has to say it again.
         meta["gaps"] = reading.get("gaps") or "missing"
-    kept("--freq", reading.get("freq"), meta["clock"].get("freq"))
+    kept("freq", reading.get("freq"), meta["clock"].get("freq"))
     if reading.get("wide") and "wide" not in meta:
-        raise ValueError("the model of --from was trained without --wide; leave that out")
+        raise ValueError(
+            f"the model of {option('start_from')} was trained without {option('wide', True)}; leave that out"
+        )
     table, timeline, inputs = dataclasses.replace(start, meta=meta).read(data)
 
     keys, times = meta["group"] or [], list(timeline.clock.roles.values())
     features = [feature["name"] for feature in meta["features"]]
-    kept_columns("--group", table, _as_list(reading.get("group")), keys)
+    kept_columns("group", table, _as_list(reading.get("group")), keys)
     if not {table.column(name).name for name in _as_list(reading.get("time"))} <= set(times):
-        kept_columns("--time", table, _as_list(reading["time"]), times)
+        kept_columns("time", table, _as_list(reading["time"]), times)
     ignore = [name for name in reading.get("ignore", ()) if name not in meta.get("wide", ())]
     ignored = check_columns(
-        table, {"--target": (target, meta["layout"]["target"])}, [*features, *keys, *times], ignore
+        table, {"target": (target, meta["layout"]["target"])}, [*features, *keys, *times], ignore
     )
 
     known = [table.find(name) for name in (*meta["layout"]["names"], *ignored)]
@@ -64,10 +67,10 @@ def read_new_rows(
     return NewRows(table, timeline, inputs, meta)
 
 
-def kept_columns(option: str, table: Table, given: Sequence[str | int], earlier: Sequence[str]) -> None:
+def kept_columns(role: str, table: Table, given: Sequence[str | int], earlier: Sequence[str]) -> None:
     """Refuses an option that is given, and names other columns than the earlier model's did."""
     if given:
-        kept(option, sorted({table.column(name).name for name in given}), sorted(earlier))
+        kept(role, sorted({table.column(name).name for name in given}), sorted(earlier))
 
 
 def _as_list(names: str | int | Iterable[str | int] | None) -> list[str | int]:

@@ -17,6 +17,7 @@ from loopgrad.graph.types import Array
 from loopgrad.parallel import World
 from loopgrad.pytree import PyTree
 from loopgrad.readers import Column, Table, as_table, columns
+from loopgrad.readers.arguments import option
 from loopgrad.readers.cleaning import cleaned
 from loopgrad.readers.features import Feature, choose_features, feature_matrix, input_names, number_inputs
 from loopgrad.readers.source import Source
@@ -198,7 +199,10 @@ def _read(
         classes = holds_labels(table, column)
     is_guessed_number = not classes and target is None and labels is None
     if is_guessed_number and (kind := columns.id_kind(table, column)):
-        raise ValueError(f"{table.origin}: its last column, {column.name!r}, is {kind}; name the --target")
+        raise ValueError(
+            f"{table.origin}: its last column, {column.name!r}, is {kind}; name the column to predict with "
+            f"{option('target')}"
+        )
     order, order_notes = time_order(table, column, classes)
     goal = (Labelled if classes else Measured)(table, column, seed, order)
     others, ignored = columns.other_columns(table, [column], ignore)

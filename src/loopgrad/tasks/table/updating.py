@@ -47,7 +47,7 @@ def read_new_rows(
         labels, target = table.column(target), None
         known.append(labels)
     used = [feature["name"] for feature in start.meta["features"]]
-    ignored = check_columns(table, {"--target": (target, layout["target"])}, used, ignore)
+    ignored = check_columns(table, {"target": (target, layout["target"])}, used, ignore)
     if new := [column.name for column in table.columns if column not in known and column.name not in ignored]:
         table.note(f"{listed(new)}: left out, since the earlier model has no such column")
     if labels is None:

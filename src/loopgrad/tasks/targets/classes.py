@@ -8,6 +8,7 @@ import loopgrad as lg
 from loopgrad import nn
 from loopgrad.graph.types import Array
 from loopgrad.readers import Column, Table
+from loopgrad.readers.arguments import option
 from loopgrad.readers.levels import MISSING, UNSEEN, find_levels, level_codes
 from loopgrad.readers.table import as_column, counted, listed
 from loopgrad.tasks.continuing import grown
@@ -60,7 +61,7 @@ class Labelled:
         if len(self.names) > MOST_CLASSES or len(new) > counts.sum() / 2:
             raise ValueError(
                 f"{where} has {len(new):,} {'new' if old else 'different'} values in {counts.sum():,} rows, "
-                "too many to be classes; name the column of labels with --target"
+                f"too many to be classes; name the column of labels with {option('target')}"
             )
         if counts.sum() < 2:
             raise ValueError(f"{where} has {counted(counts.sum(), 'label')}; training needs at least 2")
@@ -80,7 +81,7 @@ class Labelled:
 
         self.notes = [f"{column.name}: the target, with {len(self.names):,} classes ({listed(self.names)})"]
         if column.holds == "numbers" and len(self.names) > 2 and not old:
-            self.notes[0] += "; if these are measurements, pass --regression"
+            self.notes[0] += f"; if these are measurements, pass {option('classes', False)}"
         if old and new:
             self.notes.append(f"classes that are new to the model: {listed(new)}")
         if absent := [name for name, count in zip(self.names, counts) if not count]:

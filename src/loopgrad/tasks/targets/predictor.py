@@ -8,6 +8,7 @@ import numpy as np
 
 from loopgrad.graph.types import Array
 from loopgrad.readers import Column, Table
+from loopgrad.readers.arguments import option
 from loopgrad.readers.source import Source
 from loopgrad.readers.table import counted
 from loopgrad.tasks.model import Data, Meta, Model, Weights
@@ -115,7 +116,9 @@ class Predictor(Model):
     def refuse_options(self, target: Source | None, last: int | None) -> None:
         """Refuses the arguments of ``evaluate_file`` that are for audio and series."""
         if target is not None or last is not None:
-            raise ValueError(f"a {self.kind} model is scored on one whole file: no second file and no --last")
+            raise ValueError(
+                f"a {self.kind} model is scored on one whole file: no second file and no {option('last')}"
+            )
 
 
 def split(

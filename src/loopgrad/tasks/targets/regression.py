@@ -9,6 +9,7 @@ import numpy as np
 from loopgrad import nn
 from loopgrad.graph.types import Array
 from loopgrad.readers import Column, Table, columns
+from loopgrad.readers.arguments import option
 from loopgrad.readers.features import Feature
 from loopgrad.tasks.model import Data, Meta
 from loopgrad.tasks.pictures import Curves
@@ -49,7 +50,8 @@ def number_target(table: Table, column: Column) -> Feature:
     """Checks that a column can be the target of a regression, and records how its numbers are written."""
     if column.holds != "numbers":
         raise ValueError(
-            f"{table.origin}: column {column.name!r} has no numbers to predict; name the target with --target"
+            f"{table.origin}: column {column.name!r} has no numbers to predict; name the target with "
+            f"{option('target')}"
         )
     return Feature(name=column.name, kind="number", spelling=table.decimal_to_keep(column), levels=[])
 
@@ -112,7 +114,7 @@ class Measured:
         elif not spread:
             raise ValueError(f"{where} has {mean:g} in every training row, so there is nothing to learn")
         elif not (values[known] % 1).any():
-            self.notes[0] += "; if these are labels, pass --classes"
+            self.notes[0] += f"; if these are labels, pass {option('classes', True)}"
         self.notes.append(f"{len(self.training):,} rows train and {len(self.validation):,} validate")
         self.wanted = ((values - mean) / spread).astype(np.float32)
         self.meta = {

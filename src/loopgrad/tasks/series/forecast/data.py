@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from loopgrad.readers import Table
+from loopgrad.readers.arguments import option
 from loopgrad.readers.features import Feature, choose_features, input_names, number_inputs
 from loopgrad.readers.table import counted, listed
 from loopgrad.readers.times.series import SeriesData
@@ -77,8 +78,8 @@ def prepare(
     table, column, timeline = data.table, data.target, data.timeline
     if column.holds != "numbers":
         raise ValueError(
-            f"{table.origin}: column {column.name!r} has no numbers to forecast; use --target, "
-            "or --horizon 0 for a class at each step"
+            f"{table.origin}: column {column.name!r} has no numbers to forecast; use {option('target')}, or "
+            f"{option('horizon', 0)} for a class at each step"
         )
     actual = timeline.spread(table.numbers(column)[:, None])[:, 0]
     _check_has_values(table, actual, column.name)
@@ -92,7 +93,7 @@ def prepare(
         if not seasons and not net_alone:
             seasons = barely_seen_season(timeline)
     elif season > max(longest := int(timeline.age.max()) + 1, LONGEST_SEASON):
-        raise ValueError(f"--season {season} is too long: no series has more than {longest} steps")
+        raise ValueError(f"{option('season', season)} is too long: no series has more than {longest} steps")
     else:
         seasons = [season] if season > 1 else []
     written = checked_quantiles(QUANTILES if quantiles is None else quantiles)
@@ -133,8 +134,8 @@ def checked_quantiles(quantiles: Sequence[float]) -> list[float]:
     levels = sorted({float(f"{level:g}") for level in quantiles})
     if not 0 < len(levels) <= MOST_QUANTILES or not all(0 < level < 1 for level in levels):
         raise ValueError(
-            f"--quantiles takes 1 to {MOST_QUANTILES} numbers between 0 and 1, such as 0.05,0.5,0.95, "
-            f"not {listed([f'{level:g}' for level in levels]) or 'none'}"
+            f"{option('quantiles')} takes 1 to {MOST_QUANTILES} numbers between 0 and 1, such as "
+            f"0.05,0.5,0.95, not {listed([f'{level:g}' for level in levels]) or 'none'}"
         )
     return levels
 
@@ -171,7 +172,9 @@ def _describe_inputs(
             why = next(
                 (line for line in readings if name in line), "it is the target, a time, a key or ignored"
             )
-            raise ValueError(f"{table.origin}: --known names {name!r}, which the model does not read ({why})")
+            raise ValueError(
+                f"{table.origin}: {option('known')} names {name!r}, which the model does not read ({why})"
+            )
     is_known = [feature["name"] in in_advance for feature in others for _ in input_names([feature])]
     known_inputs = np.array(input_names(others), object)[is_known]
     ahead = [f"{name} +{lead}" for lead in range(1, horizon + 1) for name in known_inputs]

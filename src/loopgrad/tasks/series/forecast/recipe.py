@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from loopgrad.readers.arguments import option
 from loopgrad.tasks.model import Meta
 from loopgrad.tasks.series.data import LARGEST_BATCH
 from loopgrad.tasks.series.forecast.data import ForecastData
@@ -41,8 +42,8 @@ def net_recipe(data: ForecastData, choices: Meta) -> Recipe:
     rows = min(settings.batch, origins)
     if rows * width > LARGEST_BATCH:
         raise ValueError(
-            f"a batch of {rows:,} windows of {shape.length:,} steps would take "
-            f"gigabytes: it may hold {LARGEST_BATCH:,} values at most; lower --batch or --window"
+            f"a batch of {rows:,} windows of {shape.length:,} steps would take gigabytes: it may hold "
+            f"{LARGEST_BATCH:,} values at most; lower {option('batch')} or {option('window')}"
         )
     return Recipe(settings, shape, int(np.clip(origins // settings.batch, 4, MOST_BATCHES)))
 

@@ -16,6 +16,7 @@ import loopgrad as lg
 from loopgrad.graph.types import Array
 from loopgrad.pytree import PyTree
 from loopgrad.readers import Table
+from loopgrad.readers.arguments import option
 from loopgrad.readers.table import counted, listed
 from loopgrad.readers.times.timeline import Timeline
 from loopgrad.tasks.model import Data, FlowCase, Weights
@@ -202,7 +203,7 @@ class Smoother(Forecasting):
         if later.max() > horizon:
             table.note(
                 f"{counted(later.max(), 'step')} follow the last known target, but the model forecasts "
-                f"{horizon}; train with --horizon {later.max()} to forecast them all"
+                f"{horizon}; train with {option('horizon', int(later.max()))} to forecast them all"
             )
         if not self.meta["known"]:
             return origins, np.full(len(origins), horizon)

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from loopgrad.pytree import PyTree
+from loopgrad.readers.arguments import option
 from loopgrad.readers.table import counted
 from loopgrad.tasks.model import FlowCase, Meta, Model, Weights
 from loopgrad.tasks.score import Score
@@ -58,7 +59,7 @@ class SmoothingTask(Task):
         if len(meta["features"]) > 1 + len(meta["known_columns"]):
             self.notes = [
                 *self.notes,
-                "smoothing reads no other columns than the target and those named by --known",
+                f"smoothing reads no other columns than the target and those named by {option('known')}",
             ]
 
     def with_scales(self, meta: Meta, chosen: np.ndarray) -> Meta:
@@ -101,7 +102,11 @@ class SmoothingTask(Task):
     def describe_season(self) -> str:
         """The note on the season."""
         season = self.data.meta["season"]
-        return f"the season is {season} steps" if season else "no season was found or named (--season)"
+        return (
+            f"the season is {season} steps"
+            if season
+            else f"no season was found or named ({option('season')})"
+        )
 
     def batches(self, rng: np.random.Generator) -> Iterator[Batch]:
         """No batches, so that the shared training loop takes no gradient step."""

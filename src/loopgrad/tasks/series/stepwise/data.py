@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from loopgrad.readers import Table, columns
+from loopgrad.readers.arguments import option
 from loopgrad.readers.features import choose_features, input_names
 from loopgrad.readers.levels import find_levels
 from loopgrad.readers.table import counted, listed
@@ -67,7 +68,8 @@ def prepare(data: SeriesData, classes: bool | None) -> StepwiseData:
         if not 2 <= len(labels) <= min(MOST_CLASSES, len(table) / 2):
             raise ValueError(
                 f"{table.origin}: column {column.name!r} has {counted(len(labels), 'value')} in "
-                f"{len(table):,} rows, which cannot be classes; name the column to predict with --target"
+                f"{len(table):,} rows, which cannot be classes; name the column to predict with "
+                f"{option('target')}"
             )
         meta |= {"labels": labels, "numeric_labels": column.floats is not None}
         target_note = (
@@ -84,8 +86,8 @@ def prepare(data: SeriesData, classes: bool | None) -> StepwiseData:
     )
     if not features:
         problem = (
-            f"{table.origin} has no other column to predict {column.name!r} from, and --horizon 0 never "
-            "reads the target itself"
+            f"{table.origin} has no other column to predict {column.name!r} from, and "
+            f"{option('horizon', 0)} never reads the target itself"
         )
         raise ValueError("; ".join([problem, *readings]))
     waves = timeline.clock.calendar_names()

@@ -14,6 +14,7 @@ from loopgrad import nn
 from loopgrad.graph.types import Array
 from loopgrad.pytree import PyTree
 from loopgrad.readers import Table, columns
+from loopgrad.readers.arguments import option
 from loopgrad.readers.features import feature_matrix
 from loopgrad.readers.levels import MISSING, level_codes
 from loopgrad.readers.source import Source
@@ -227,7 +228,7 @@ class Stepwise(SeriesModel, Predictor):
     def _evaluate(self, data: Data | Source, last: int | None, by: str | None) -> Score:
         """Scores each series' ``last`` rows, or all, for ``evaluate``; ``by="series"`` adds a table."""
         if by not in (None, "series"):
-            raise ValueError(f"a model of --horizon 0 can be scored by series, but not by {by}")
+            raise ValueError(f"a model of {option('horizon', 0)} can be scored by series, but not by {by}")
         table, timeline, outputs = self._run(data)
         actual, groups = self.targets(table, timeline), self.groups(timeline)
         chosen = self.last_rows(timeline, actual, last) & ~np.isnan(actual)

@@ -14,6 +14,7 @@ import numpy as np
 import loopgrad as lg
 from loopgrad.graph.types import Array
 from loopgrad.pytree import PyTree
+from loopgrad.readers.arguments import option
 from loopgrad.readers.times.date_math import as_dates
 from loopgrad.tasks.continuing import grown
 from loopgrad.tasks.model import FlowCase, Meta, Model, Weights
@@ -62,7 +63,7 @@ class StepwiseTask(Task):
         if self.rows * self.window * MEMBERS * (2 * data.inputs.shape[1] + settings.hidden) > LARGEST_BATCH:
             raise ValueError(
                 f"a batch of {self.rows:,} windows of {self.window:,} steps takes gigabytes: it may hold "
-                f"{LARGEST_BATCH:,} values at most; lower --batch or --window"
+                f"{LARGEST_BATCH:,} values at most; lower {option('batch')} or {option('window')}"
             )
         # Noise keeps a net from learning a short record by heart; a long one needs less.
         self.noise = NOISE * min(1, math.sqrt(5000 / training_count))
