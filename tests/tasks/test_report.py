@@ -31,7 +31,7 @@ class Page(HTMLParser):
         ("table classes.csv --target x", ["Predictions on the validation part", "RMSE"]),
         ("sequences classes.csv --target x", ["Predictions on the validation part", "Gradient flow"]),
         ("sequences classes.csv", ["Confusion matrix", "Gradient flow", MARKUP]),
-        ("series series.csv --horizon 3", ["Forecasts", "forecast from the end", "Gradient flow", MARKUP]),
+        ("series series.csv --horizon 3", ["Forecasts", "forecast from the end", MARKUP]),
         ("audio a.wav a.wav --window 16", ["Waveform", "Gradient flow"]),
         ("text classes.csv", ["Gradient flow"]),
     ],

@@ -185,7 +185,7 @@ def test_convolutions_keep_their_kernels_and_learn_a_new_class():
     model = train_sequences(waves(speeds[new], 1), names[new], start_from=first).model
     np.testing.assert_array_equal(model.fitted["kernels"], first.fitted["kernels"])
     assert model.evaluate(waves(speeds[new], 2), names[new]).value == 1
-    with pytest.raises(ValueError, match="has convolutions; leave --no-convolutions out"):
+    with pytest.raises(ValueError, match="has convolutions; leave convolutions=False out"):
         train_sequences(waves(speeds[new], 1), names[new], start_from=first, convolutions=False)
     with pytest.raises(ValueError, match="reads sequences of numbers"):
         train_sequences(["a", "b"] * 5, names[old[:10]], start_from=first)

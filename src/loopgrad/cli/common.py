@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
-from loopgrad.tasks.score import Score
+from loopgrad.tasks.score import Score, figure
 
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
@@ -29,11 +29,6 @@ def print_json(result: Mapping[str, object]) -> None:
     """Prints strict JSON on standard output. Arrays become lists, and NaN and infinity become null."""
     loose = json.dumps(result, default=lambda array: array.tolist())
     print(json.dumps(json.loads(loose, parse_constant=lambda _: None)))
-
-
-def figure(value: float) -> str:
-    """A number for people: four significant digits, and no exponent for everyday sizes."""
-    return f"{value:,.0f}" if 999.95 <= abs(value) < 1e12 else f"{value:#.4g}"
 
 
 def measure(score: Score) -> str:

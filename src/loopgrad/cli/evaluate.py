@@ -5,12 +5,13 @@ from typing import Annotated
 
 import typer
 
-from loopgrad.cli.common import CellOption, JsonOption, ModelArgument, figure, print_json, say, score_lines
+from loopgrad.cli.common import CellOption, JsonOption, ModelArgument, print_json, say, score_lines
 from loopgrad.cli.option_groups import with_option_groups
 from loopgrad.cli.reading import ReadingOptions
 from loopgrad.readers.source import Source
 from loopgrad.tasks.model import Model
 from loopgrad.tasks.model_file import load_model
+from loopgrad.tasks.score import figure
 from loopgrad.tasks.series import SeriesModel
 
 

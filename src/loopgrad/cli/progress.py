@@ -12,9 +12,10 @@ import numpy as np
 from rich.progress import BarColumn, Progress, TextColumn
 
 from loopgrad import pytree
-from loopgrad.cli.common import console, figure, measure, say
+from loopgrad.cli.common import console, measure, say
 from loopgrad.runtime import activity
 from loopgrad.tasks.run import Epoch, Watcher
+from loopgrad.tasks.score import figure
 from loopgrad.tasks.task import Task
 
 _LOG_SECONDS = 15  # between lines of progress, where there is no terminal for a bar

@@ -41,14 +41,25 @@ _STYLE = """
 @container (min-width: 640px) {
   .lg figure .wide { display: block } .lg .wide + .narrow { display: none } .lg .half { width: 49% }
 }
-.lg .table { overflow: auto; max-height: 85vh } .lg table { border-collapse: collapse }
+.lg .table { overflow: auto; max-height: 40em } .lg table { border-collapse: collapse }
 .lg td, .lg th { padding: .2em .5em; text-align: right; overflow-wrap: break-word }
 .lg td { border: 1px solid #ddd; white-space: nowrap; font-variant-numeric: tabular-nums }
+.lg th[scope=row] { position: sticky; left: 0; background: #fff; text-align: left; overflow-wrap: anywhere }
+.lg th[scope=row] { min-width: min(9em, 35cqw) } .lg h3 { font-size: 1.05em; margin: 1.8em 0 .2em }
+.lg .terms { border-left: 3px solid #ddd; padding-left: .8em; margin: .6em 0 1em }
+.lg .terms :is(dt, dd) { display: inline; margin: 0 } .lg .terms dt::after { content: ":" }
+@container (max-width: 480px) { .lg table { font-size: .8em } .lg td, .lg th { padding: .2em .35em } }
 .lg .shaded { font-size: 1.3em; line-height: 1.9; white-space: break-spaces }
 .lg .shaded span { padding: .12em .06em } .lg .few { font-size: 2em; margin: .3em 0 }
 .lg .few span { padding: .12em .2em } .lg .words { font-size: .8em }
 .lg .words span, .lg .key span { display: inline-block; padding: 0 .4em }
 .lg .key span { border: 1px solid #ccc } .lg .unseen { outline: 2px dashed #b42318; outline-offset: -2px }
+.lg { print-color-adjust: exact; -webkit-print-color-adjust: exact }
+@media print {
+  .lg .table { overflow: visible; max-height: none } .lg :is(h2, h3, .score) { break-after: avoid }
+  .lg :is(figure, tr, .terms div) { break-inside: avoid } .lg th[scope=row] { position: static }
+  .lg table { font-size: 9pt } .lg td, .lg th { padding: .15em .3em }
+}
 """
 
 
@@ -170,6 +181,6 @@ def document(title: str, body: str) -> bytes:
     return (
         '<!doctype html>\n<html lang="en"><meta charset="utf-8">\n'
         '<meta name="viewport" content="width=device-width, initial-scale=1">\n'
-        f'<title>{escape(title)}</title><body style="margin: 1rem">\n'
+        f'<title>{escape(title)}</title><body style="margin: 1rem; background: #fff">\n'
         f"{fragment(f'<h1>{escape(title)}</h1>{body}')}</body></html>\n"
     ).encode()

@@ -11,6 +11,8 @@ from loopgrad.show import plots
 from loopgrad.show.plots import Panel, line, short
 
 COLOURS = ["#222222", "#0072b2", "#e69f00", "#009e73"]  # told apart with any colour vision
+BASELINE_STYLE: dict[str, Any] = {"color": "#a0509a", "linestyle": "--", "linewidth": 1, "markersize": 2}
+LONGEST_HEADING = 12  # characters of a class's name over a column; with a longer one, classes are numbered
 MOST_CLASSES = 24  # that a confusion matrix shows one by one
 _RIGHT_RGB, _WRONG_RGB = "86, 180, 233", "230, 159, 0"
 
@@ -23,21 +25,29 @@ class Picture(Protocol):
 
 @dataclass(frozen=True)
 class Curves:
-    """A plot of up to four lines, each given by its name as ``(x, y)``."""
+    """A plot of up to four lines, each given by its name as ``(x, y)``, under a ``note``.
+
+    A ``baseline`` is one more line, which is dashed.
+    """
 
     title: str
     x_label: str
     y_label: str
     lines: dict[str, tuple[np.ndarray, np.ndarray]]
+    baseline: tuple[np.ndarray, np.ndarray] | None = None
+    note: str = ""
 
     def html(self) -> str:
         def draw(axes: Any) -> None:
             for (name, (x, y)), colour in zip(self.lines.items(), COLOURS):
                 line(axes, x, y, color=colour, label=short(name, 44))
+            if self.baseline is not None:
+                line(axes, *self.baseline, label="baseline", **BASELINE_STYLE)
             axes.set(xlabel=short(self.x_label, 40), ylabel=short(self.y_label, 30))
             few_ticks(axes)
 
-        return plots.figures([Panel(self.title, 3.0, draw)])
+        note = f'<p class="score">{escape(self.note)}</p>' if self.note else ""
+        return note + plots.figures([Panel(self.title, 3.0, draw)])
 
 
 @dataclass(frozen=True)
@@ -50,18 +60,21 @@ class Confusion:
 
     def html(self) -> str:
         row_names, column_names, counts = self._counts()
+        key = "Blue is right, orange is wrong; darker is a larger share of the row."
+        classes = range(min(len(self.labels), MOST_CLASSES))
+        if any(len(row_names[i]) > LONGEST_HEADING for i in classes):
+            key += " A column has the number of its class's row."
+            for i in classes:
+                row_names[i], column_names[i] = f"{i + 1}. {row_names[i]}", str(i + 1)
         rows = []
         for i, (name, row) in enumerate(zip(row_names, counts)):
-            cells = [f"<th>{escape(name)}</th>"]
+            cells = [f'<th scope="row">{escape(name)}</th>']
             for j, count in enumerate(row):
                 rgb, opacity = _RIGHT_RGB if i == j else _WRONG_RGB, np.sqrt(count / max(row.sum(), 1))
                 cells.append(f'<td style="background: rgba({rgb}, {opacity:.2f})">{count or ""}</td>')
             rows.append("".join(cells))
         table = html_table("The confusion matrix", ["actual \\ predicted", *map(escape, column_names)], rows)
-        return (
-            f"<h2>Confusion matrix, on the validation part</h2>{table}"
-            '<p class="note">Blue is right, orange is wrong; darker is a larger share of the row.</p>'
-        )
+        return f'<h2>Confusion matrix, on the validation part</h2>{table}<p class="note">{key}</p>'
 
     def _counts(self) -> tuple[list[str], list[str], np.ndarray]:
         """The names of the rows and of the columns, and the matrix, with the rarer classes pooled.

@@ -7,6 +7,7 @@ from typing import Generic, TypeVar
 from loopgrad.tasks.file_format import Epoch
 from loopgrad.tasks.model import Model, Weights
 from loopgrad.tasks.score import Score
+from loopgrad.tasks.summary import in_a_notebook
 from loopgrad.tasks.task import Task
 
 __all__ = ["Epoch", "Run", "Watcher", "best_of"]
@@ -21,7 +22,7 @@ def best_of(history: list[Epoch]) -> Epoch:
 
 @dataclass(frozen=True, repr=False)
 class Run(Generic[M_co]):
-    """The result of a ``train_*`` function. It can be pickled.
+    """The result of a ``train_*`` function. It can be pickled. A notebook shows its scores and curves.
 
     Attributes:
         model: The model with the best epoch's weights, trained further by the last fit if the task has one.
@@ -57,6 +58,11 @@ class Run(Generic[M_co]):
             f"Run({self.model.kind} model, {score.metric}={score.value:.4g}, baseline={score.baseline:.4g}, "
             f"best_epoch={self.best_epoch} of {self.history[-1].number}, path={path!r})"
         )
+
+    def _repr_html_(self) -> str:
+        """What a notebook shows: the verdict, the scores and the learning curves."""
+        title = f"A run of the {self.model.kind} task"
+        return in_a_notebook(title, self.history, best_of(self.history), fallback=repr(self))
 
 
 class Watcher:

@@ -41,10 +41,9 @@ def far_note(names: Sequence[str], standard_scores: np.ndarray) -> list[str]:
     is_far = np.sum(np.abs(standard_scores) > FAR, axis=0) > np.sum(~np.isnan(standard_scores), axis=0) / 2
     if not is_far.any():
         return []
-    return [
-        (
-            f"{listed([name for name, far in zip(names, is_far) if far])}: far from the earlier model's values, "
-            "whose scaling is kept; if the units have changed, convert them or train without "
-            f"{option('start_from')}"
-        )
-    ]
+    far = listed([name for name, is_own_far in zip(names, is_far) if is_own_far])
+    note = (
+        f"{far}: far from the earlier model's values, whose scaling is kept; if the units have changed, "
+        f"convert them or train without {option('start_from')}"
+    )
+    return [note]

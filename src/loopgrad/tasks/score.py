@@ -13,6 +13,11 @@ SLIGHT = 0.02
 _METRIC_NAMES = {"nats_per_char": "nats per character", "rmse": "RMSE", "esr": "error to signal"}
 
 
+def figure(value: float) -> str:
+    """A number for people: four significant digits, and no exponent for everyday sizes."""
+    return f"{value:,.0f}" if 999.95 <= abs(value) < 1e12 else f"{value:#.4g}"
+
+
 @dataclass(frozen=True)
 class Verdict:
     """Whether a model is worth using, as the first sentence of a report: ``headline: reason``."""
@@ -94,9 +99,8 @@ class Score:
         if self.metric == "accuracy":
             own, rule, error = 1 - own, 1 - rule, "error rate"
         if not self.is_conclusive:
-            reason = (
-                f"its {error} is {own:.4g}, and that of {self.baseline_name} {rule:.4g}, which may be chance."
-            )
+            rules = f"that of {self.baseline_name} {figure(rule)}"
+            reason = f"its {error} is {figure(own)}, and {rules}, which may be chance."
             headline = "These rows cannot tell whether this model beats the baseline"
             return Verdict(False, headline, reason if self.count else "none is left to test it on.")
         if not self.beats_baseline:

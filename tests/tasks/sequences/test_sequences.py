@@ -75,7 +75,7 @@ def test_one_long_text_pads_no_other():
 def test_two_text_columns_need_a_choice():
     texts, labels = reviews(40)
     table = as_table({"title": texts, "body": texts, "label": labels})
-    with pytest.raises(ValueError, match="which of title, body holds the texts with --text"):
+    with pytest.raises(ValueError, match="which of title, body holds the texts with text="):
         Examples.from_table(table)
     assert Examples.from_table(table, text="body").meta["layout"]["target"] == "label"
 

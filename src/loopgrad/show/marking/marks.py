@@ -15,7 +15,8 @@ from rich.table import Table
 from loopgrad.show.marking import messages
 
 # Styles are inline, and set no text colour, so they touch nothing else in a notebook and suit a dark theme.
-_CELL = "padding: .2em .7em; white-space: pre; vertical-align: top; font-variant-numeric: tabular-nums"
+_TABLE = "border-collapse: collapse; margin: 0; width: auto; font-size: min(1em, 2.9vw)"
+_CELL = "padding: .2em .5em; white-space: pre; vertical-align: top; font-variant-numeric: tabular-nums"
 _GREEN, _AMBER, _RED = "rgba(0, 158, 115, .2)", "rgba(230, 159, 0, .2)", "rgba(213, 60, 0, .25)"
 
 
@@ -119,7 +120,7 @@ class Marks:
                     style += f"; background: {tints.get(text, _AMBER)}"
                 written.append(f'<{tag} style="{style}">{escape(text)}</{tag}>')
             rows.append(f"<tr>{''.join(written)}</tr>")
-        table = f'<table style="border-collapse: collapse; margin: 0; width: auto">{"".join(rows)}</table>'
+        table = f'<table style="{_TABLE}">{"".join(rows)}</table>'
         comments = "".join(f'<p style="margin: .5em 0">{escape(text)}</p>' for text in self._sentences())
         return (
             '<div class="tex2jax_ignore mathjax_ignore">'  # a $ in a name is not mathematics

@@ -9,6 +9,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from loopgrad.tasks.score import figure
+
 FEW = 100
 """Fewer independent errors than this are few: their score is given an interval, and a win needs a margin."""
 SQUARED_T, RELATIVE_T = 3.0, 4.0
@@ -45,9 +47,8 @@ def rmse_interval(squares: np.ndarray, rmse: float, count: float) -> list[float]
 
 def describe_interval(interval: list[float]) -> str:
     """The remark that goes under a score from few errors."""
-    return (
-        f"with so few independent errors, the RMSE could be from {interval[0]:.4g} to {interval[1]:.4g} (95%)"
-    )
+    low, high = map(figure, interval)
+    return f"with so few independent errors, the RMSE could be from {low} to {high} (95%)"
 
 
 def is_conclusive(errors: np.ndarray, baseline_errors: np.ndarray, is_better: bool) -> bool:

@@ -1,6 +1,6 @@
 """The forecasts in a training report, as plots and as tables.
 
-A task calls ``picture_forecasts``, and ``tasks.report`` puts the result's ``html()`` into the page.
+A task calls ``picture_forecasts``, and ``tasks.report`` puts each result's ``html()`` into the page.
 """
 
 from dataclasses import dataclass
@@ -10,12 +10,13 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from loopgrad.readers.times.date_math import as_dates
-from loopgrad.readers.times.timeline import Timeline
 from loopgrad.show import plots
 from loopgrad.show.plots import Panel, line, short
-from loopgrad.tasks.pictures import COLOURS, few_ticks, html_table
+from loopgrad.tasks.model import Meta
+from loopgrad.tasks.pictures import BASELINE_STYLE, COLOURS, Picture, few_ticks, html_table
+from loopgrad.tasks.score import figure
 from loopgrad.tasks.series.forecast.base import Forecasting
-from loopgrad.tasks.series.forecast.scores import ForecastAt
+from loopgrad.tasks.series.forecast.scores import ForecastAt, Scorer
 from loopgrad.tasks.series.steps import last_known
 
 if TYPE_CHECKING:
@@ -24,7 +25,9 @@ if TYPE_CHECKING:
 PICTURED = 6
 """The series that a report shows, at most."""
 CLOSE_UP = 120
-"""The steps that are drawn before a forecast, at least."""
+"""The validation steps that a close-up has before the forecast, at least."""
+CONTEXT = 1 / 3
+"""The training steps that a plot starts with, for each later step. They take a quarter of its width."""
 CHECKED_STEPS = 500
 """The latest steps whose validation forecasts are drawn, at least."""
 
@@ -43,6 +46,10 @@ class Forecast:
     """An index into ``times``."""
     checked: dict[int, np.ndarray]
     """For some leads, each time's forecast from that many steps before; NaN outside the validation part."""
+    baseline: np.ndarray | None
+    """The same as the longest lead of ``checked``, by the baseline."""
+    score: Meta | None
+    """This series' own row of scores, if it has a validation part."""
     ahead: np.ndarray
     """The times after the end, at which ``mean``, ``low`` and ``high`` are forecast."""
     mean: np.ndarray
@@ -57,50 +64,59 @@ class Forecast:
         low, high = self.band
         return f"{100 * (high - low):.3g}% band" if high > low else ""
 
+    def html(self) -> str:
+        """The series' own score, a plot of its forecast, and a table of that.
+
+        A long validation part gets two plots: a close-up of its end, and the whole of it.
+        """
+        count, start = len(self.times), self.validation_start
+        subject = f"{self.target} of {self.name}" if self.name else self.target
+        close_up = max(0, count - max(CLOSE_UP, 3 * len(self.ahead)))
+        first = max(0, start - max(1, int(CONTEXT * (count - start + len(self.ahead)))))
+        if start == count:  # With nothing to check, the history is all that there is to see.
+            first = close_up
+        panels = [_plot(self, f"The forecast of {subject}", close_up if start < close_up else first)]
+        if start < close_up:
+            panels.append(_plot(self, f"The whole validation part, for {subject}", first))
+        heading = f"<h3>{escape(self.name)}</h3>" if self.name else ""
+        return f"{heading}{_own_score(self)}{plots.figures(panels)}{_table(self)}"
+
 
 @dataclass(frozen=True)
-class Forecasts:
-    """The report's section on forecasts."""
+class _Introduction:
+    """The start of the report's section on forecasts. ``baseline`` is empty if nothing was scored."""
 
-    shown: list[Forecast]
+    shown: int
     series_count: int
-    """Of all series, shown or not."""
+    baseline: str
 
     def html(self) -> str:
-        """The section as HTML: for each series, a close-up of its forecast, and a table of it.
-
-        A second plot shows the whole validation part, if that does not fit into the close-up.
-        """
-        parts = ["<h2>Forecasts</h2>"]
-        if len(self.shown) < self.series_count:
-            parts.append(
-                f"<p>Shown are {len(self.shown)} of the {self.series_count:,} series. The score covers them "
-                "all, and <code>loopgrad predict</code> writes the forecasts of all.</p>"
+        words = "Each plot ends with the forecast from the last known value, and with its band."
+        if self.baseline:
+            words += (
+                " Before that, it compares the validation part with the forecasts that were made for it, by "
+                f"the model and by the baseline ({escape(self.baseline)})."
             )
-        for series in self.shown:
-            count, start = len(series.times), series.validation_start
-            close_up_start = max(0, count - max(CLOSE_UP, 3 * len(series.ahead)))
-            subject = f"{series.target} of {series.name}" if series.name else series.target
-            panels = [_plot(series, f"The forecast of {subject}", close_up_start)]
-            if start <= close_up_start:
-                first = max(0, start - (count - start) // 4 - 1)
-                panels.append(_plot(series, f"The whole validation part, for {subject}", first))
-            parts += [plots.figures(panels), _table(series)]
-        return "\n".join(parts)
+        if self.shown < self.series_count:
+            words += (
+                f" Shown are {self.shown} of the {self.series_count:,} series. The score above covers them "
+                "all, and <code>loopgrad predict</code> writes the forecasts of all."
+            )
+        return f"<h2>Forecasts</h2><p>{words}</p>"
 
 
 def picture_forecasts(
-    model: Forecasting, timeline: Timeline, inputs: np.ndarray, validation: np.ndarray, validated: ForecastAt
-) -> Forecasts:
+    model: Forecasting, inputs: np.ndarray, scorer: Scorer, validated: ForecastAt
+) -> list[Picture]:
     """Gathers what the report shows of the first few series, preferring those that validate.
 
     Args:
         model: The final model, which forecasts from each series' end.
-        timeline: The series.
         inputs: (steps, columns + waves), whose first column is the target.
-        validation: A mask of the steps that were scored.
+        scorer: That of the reported score, with the series and the steps that were scored.
         validated: The forecasts that were scored.
     """
+    timeline, validation = scorer.timeline, scorer.chosen
     actual, horizon = inputs[:, 0], model.meta["horizon"]
     ends, final = last_known(timeline, actual), model.forecasting(timeline, inputs, np.ones_like(validation))
     as_axis = as_dates if timeline.clock.spelling else np.asarray
@@ -109,12 +125,12 @@ def picture_forecasts(
     for series in (validating if len(validating) else np.flatnonzero(ends >= 0))[:PICTURED]:
         steps = np.arange(timeline.starts[series], ends[series] + 1)
         origins = steps[-(max(CHECKED_STEPS, 3 * horizon) + horizon + 1) :]
-        means, checked = validated(origins)[..., 0], {}
-        for lead in sorted({1, horizon}):
-            padded = np.r_[np.full(len(steps) + lead, np.nan), means[:, lead - 1]]
-            made = np.where(validation[steps], padded[:-lead][-len(steps) :], np.nan)
-            if not np.isnan(made).all():
-                checked[lead] = made
+        means = validated(origins)[..., 0]
+        checked = {lead: _made_before(means, lead, validation[steps]) for lead in sorted({1, horizon})}
+        checked = {lead: made for lead, made in checked.items() if not np.isnan(made).all()}
+        score, baseline = scorer.of_series(series, validated, model.quantiles), None
+        if checked and score:
+            baseline = _made_before(scorer.baseline_at(origins), max(checked), validation[steps])
         ahead = final(steps[-1:])[0]
         forecast = Forecast(
             name=timeline.names[series],
@@ -124,6 +140,8 @@ def picture_forecasts(
             actual=actual[steps],
             validation_start=int(np.sum(~validation[steps])),
             checked=checked,
+            baseline=baseline,
+            score=score,
             ahead=as_axis(timeline.after(np.full(horizon, steps[-1]), np.arange(1, horizon + 1))),
             mean=ahead[:, 0],
             low=ahead[:, 1],
@@ -131,7 +149,36 @@ def picture_forecasts(
             band=(model.quantiles[0], model.quantiles[-1]),
         )
         shown.append(forecast)
-    return Forecasts(shown, len(timeline.names))
+    rule = scorer.strongest_rule if len(scorer.origins) else ""
+    return [_Introduction(len(shown), len(timeline.names), rule), *shown]
+
+
+def _made_before(forecasts: np.ndarray, lead: int, is_scored: np.ndarray) -> np.ndarray:
+    """For each step of a series, its forecast from ``lead`` steps before; NaN unless it ``is_scored``.
+
+    ``forecasts`` (origins, horizon) are from the series' last steps.
+    """
+    padded = np.r_[np.full(len(is_scored) + lead, np.nan), forecasts[:, lead - 1]]
+    return np.where(is_scored, padded[:-lead][-len(is_scored) :], np.nan)
+
+
+def _own_score(series: Forecast) -> str:
+    """A paragraph with the scores of one series among several. A lone series' are at the top of the page."""
+    row = series.score
+    if not series.name:
+        return ""
+    if row is None:
+        return "<p>This series is too short to have a score of its own.</p>"
+    words = f"This series has RMSE <b>{figure(row['rmse'])}</b>, and its baseline {figure(row['baseline'])}."
+    if np.isfinite(row["mase"]):
+        words += f" Its MASE is {figure(row['mase'])}."
+    if series.band_name:
+        words += f" The {series.band_name} held {row['coverage']:.0%} of its values."
+    return f'<p class="score">{words}</p>'
+
+
+def _before(lead: int) -> str:
+    return "1 step before" if lead == 1 else f"{lead:,} steps before"
 
 
 def _plot(series: Forecast, title: str, first: int) -> Panel:
@@ -141,8 +188,10 @@ def _plot(series: Forecast, title: str, first: int) -> Panel:
         times, start = series.times[first:], series.validation_start
         line(axes, times, series.actual[first:], color=COLOURS[0], label="actual", zorder=3)
         for (lead, values), colour in zip(series.checked.items(), COLOURS[1:]):
-            label = "forecast 1 step before" if lead == 1 else f"forecast {lead:,} steps before"
-            line(axes, times, values[first:], color=colour, label=label, linewidth=1)
+            line(axes, times, values[first:], color=colour, label=f"forecast {_before(lead)}", linewidth=1)
+        if series.baseline is not None:
+            label, style = f"baseline {_before(max(series.checked))}", BASELINE_STYLE
+            line(axes, times, series.baseline[first:], label=label, **style)
         line(axes, series.ahead, series.mean, color=COLOURS[3], label="forecast from the end", zorder=4)
         if series.band_name:
             draw_band, width = (axes.fill_between, 0) if len(series.ahead) > 1 else (axes.vlines, 6)
@@ -156,7 +205,7 @@ def _plot(series: Forecast, title: str, first: int) -> Panel:
                 label=series.band_name,
             )
         if first <= start < len(series.times):
-            axes.axvline(series.times[start], color="0.4", linestyle="--", label="validation starts")
+            axes.axvline(series.times[start], color="0.4", linestyle=":", label="validation starts")
         axes.set(xlabel=short(series.time_label, 40), ylabel=short(series.target, 30))
         few_ticks(axes)
 

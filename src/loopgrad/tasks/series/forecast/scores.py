@@ -15,7 +15,7 @@ import numpy as np
 
 from loopgrad.readers.times.timeline import Timeline
 from loopgrad.tasks.model import Meta
-from loopgrad.tasks.score import Score
+from loopgrad.tasks.score import Score, figure
 from loopgrad.tasks.series.evidence import (
     FEW,
     describe_interval,
@@ -88,7 +88,7 @@ class Scorer:
         most: int | None = None,
     ) -> None:
         self.timeline, self.actual, self.horizon, self.season = timeline, actual, horizon, season
-        self.chosen, self.filled = chosen, filled(timeline, actual)
+        self.chosen, self.most, self.filled = chosen, most, filled(timeline, actual)
         self.wanted = chosen & ~np.isnan(actual)
         self.origins = origins_of(timeline, actual, self.wanted, horizon)
         if most is not None and len(self.origins) > most:
@@ -132,7 +132,7 @@ class Scorer:
         sums, counts = self._error_sums(forecast_at, quantiles), self.counts
         value = math.sqrt(sums["squared"].total / counts.total)
         baselines = {name: math.sqrt(rule.total / counts.total) for name, rule in self._rule_sums.items()}
-        strongest = min(baselines, key=baselines.__getitem__)
+        strongest = self.strongest_rule
         rule = self._rule_sums[strongest]
 
         squares, count = (
@@ -164,7 +164,7 @@ class Scorer:
                 else f"MASE {extra['mase']:.4g}"
             )
             lines.append(f"{mase}; {band}" if len(quantiles) > 1 else mase)
-        others = [f"{name} gives {rmse:.4g}" for name, rmse in baselines.items() if name != strongest]
+        others = [f"{name} gives {figure(rmse)}" for name, rmse in baselines.items() if name != strongest]
         lines.append("; ".join(others))
         if count < FEW:
             lines.append(describe_interval(interval))
@@ -173,6 +173,27 @@ class Scorer:
         return Score(
             "rmse", value, baselines[strongest], len(squares), strongest, loss, extra, [*lines, *remarks]
         )
+
+    @property
+    def strongest_rule(self) -> str:
+        """The name of the plain rule with the lowest RMSE, which is the baseline."""
+        return min(self._rule_sums, key=lambda name: self._rule_sums[name].total)
+
+    def baseline_at(self, origins: np.ndarray) -> np.ndarray:
+        """The baseline's forecasts from those origins, (origins, horizon)."""
+        return np.broadcast_to(self._rules(origins)[self.strongest_rule], (len(origins), self.horizon))
+
+    def of_series(self, series: int, forecast_at: ForecastAt, quantiles: Sequence[float]) -> Meta | None:
+        """One series' row of scores, beside the baseline of all; None if it has no step to score.
+
+        It has origins of its own, since a sample of those of very many series might miss it.
+        """
+        chosen = self.chosen & (self.timeline.series == series)
+        own = Scorer(self.timeline, self.actual, chosen, self.horizon, self.season, self.most)
+        if not len(own.origins):
+            return None
+        sums, rule = own._error_sums(forecast_at, quantiles), own._rule_sums[self.strongest_rule]
+        return own._table("series", sums, rule)[0]
 
     def loss(self, forecast_at: ForecastAt, quantiles: Sequence[float]) -> float:
         """One number for the errors of the median, the quantiles and the mean together; lower is better.

@@ -14,13 +14,14 @@ import numpy as np
 from loopgrad.pytree import PyTree
 from loopgrad.readers.arguments import option
 from loopgrad.readers.table import counted
-from loopgrad.tasks.model import FlowCase, Meta, Model, Weights
+from loopgrad.tasks.model import Meta, Model, Weights
+from loopgrad.tasks.pictures import Picture
 from loopgrad.tasks.score import Score
 from loopgrad.tasks.series.data import later_steps, periods_seen_since, with_new_series
 from loopgrad.tasks.series.forecast import linear
 from loopgrad.tasks.series.forecast.data import ForecastData
 from loopgrad.tasks.series.forecast.past import Past, fit_scales
-from loopgrad.tasks.series.forecast.report import Forecasts, picture_forecasts
+from loopgrad.tasks.series.forecast.report import picture_forecasts
 from loopgrad.tasks.series.forecast.scores import ForecastAt, Scorer
 from loopgrad.tasks.series.forecast.smoother import SMOOTHING, Smoother
 from loopgrad.tasks.series.model import periods_seen
@@ -143,16 +144,11 @@ class SmoothingTask(Task):
         """Tells the user which model training ended with, and why it has no net."""
         return f"{SMOOTHING}, with no net, since the rows are too few to train and test one"
 
-    def pictures(self, model: Model, validated: Weights) -> list[Forecasts]:
+    def pictures(self, model: Model, validated: Weights) -> list[Picture]:
         """The report's plots: the forecasts that were scored, and those from each series' end."""
         assert isinstance(model, Smoother)
         scorer, forecast_at = self.validation_of(model, validated)
-        return [picture_forecasts(model, self.data.timeline, self.data.inputs, scorer.chosen, forecast_at)]
-
-    def flow_example(self, model: Model) -> FlowCase:
-        """The forecast whose gradient the report follows back in time: the last of the training table."""
-        assert isinstance(model, Smoother)
-        return model.flow_at_end(self.data.timeline, self.data.inputs)
+        return picture_forecasts(model, self.data.inputs, scorer, forecast_at)
 
 
 def _scales_after(start: Smoother, own: Meta, index: np.ndarray, afresh: bool) -> Meta:

@@ -18,7 +18,7 @@ import numpy as np
 from loopgrad import pytree
 from loopgrad.graph.types import Array
 from loopgrad.pytree import PyTree
-from loopgrad.tasks.model import Meta, Model, Weights
+from loopgrad.tasks.model import FlowCase, Meta, Model, Weights
 from loopgrad.tasks.score import Score
 from loopgrad.tasks.series.data import FLATTERED, LAST_FIT_SHARE, describe_split, dropout_mask, later_steps
 from loopgrad.tasks.series.evidence import FEW, SHARES, likeliest_share
@@ -290,6 +290,13 @@ class ForecastTask(SmoothingTask):
         share = model.meta["net_share"]
         scorer = self.scorer if share else self._smoothing_scorer()
         return scorer, lambda origins: self.model.blended_at(validated, self.past, origins, share)
+
+    def flow_example(self, model: Model) -> FlowCase | None:
+        """The last forecast of the training table, for the report; None if the recurrent net adds nothing."""
+        assert isinstance(model, Forecaster)
+        if not model.meta["net_share"] or not model.weights["head"].weight.any():
+            return None
+        return model.flow_at_end(self.data.timeline, self.data.inputs)
 
     def describe_result(self, model: Model, best_epoch: int) -> str:
         """Tells the user which forecaster training ended with (smoothing, the net or a blend), and why."""

@@ -19,7 +19,7 @@ from loopgrad.readers.times.date_math import as_dates
 from loopgrad.tasks.continuing import grown
 from loopgrad.tasks.model import FlowCase, Meta, Model, Weights
 from loopgrad.tasks.pictures import Confusion, Curves
-from loopgrad.tasks.score import Score
+from loopgrad.tasks.score import Score, figure
 from loopgrad.tasks.series.data import (
     FLATTERED,
     LARGEST_BATCH,
@@ -221,12 +221,23 @@ class StepwiseTask(Task):
         time_label = ", ".join(timeline.clock.roles.values()) or "row"
         pictures: list[Confusion | Curves] = []
         for series in np.unique(timeline.series[steps])[:PICTURED_SERIES]:
-            own = np.flatnonzero(timeline.series[steps] == series)[-PICTURED_STEPS:]
+            scored = np.flatnonzero(timeline.series[steps] == series)
+            own, at = scored[-PICTURED_STEPS:], steps[scored]
+            training_mean = np.array(self.model.meta["target_mean"])[self.groups[steps[own]]]
+            note = ""
             lines = {"actual": (times[own], actual[steps[own]]), "predicted": (times[own], outputs[own, 0])}
             title = f"Predictions for the last {len(own):,} steps of the validation part"
             if timeline.names[series]:
                 title += f": {timeline.names[series]}, one of {len(timeline.names):,} series"
-            pictures.append(Curves(title, time_label, model.meta["layout"]["target"], lines))
+                score = self.model.score_steps(
+                    outputs[scored], actual[at], timeline.series[at], self.groups[at]
+                )
+                note = (
+                    f"{timeline.names[series]} has RMSE {figure(score.value)}, and its baseline "
+                    f"{figure(score.baseline)}. Its NSE is {figure(score.extra['nse'])}."
+                )
+            target = model.meta["layout"]["target"]
+            pictures.append(Curves(title, time_label, target, lines, (times[own], training_mean), note))
         return pictures
 
     def flow_example(self, model: Model) -> FlowCase:

@@ -87,5 +87,5 @@ def test_the_two_spellings(given, in_python, in_command):
 def test_one_error_in_both_places(command, tmp_path):
     (tmp_path / "a.csv").write_text("y\n" + "\n".join(map(str, range(30))))
     assert "--season 99 is too long" in command("train series a.csv --season 99").err
-    with pytest.raises(ValueError, match="^season=99 is too long"):
+    with pytest.raises(ValueError, match=r"^season=99 is too long"):
         train_series(read_table("a.csv"), season=99)
