@@ -62,6 +62,7 @@ def test_each_option_that_a_message_names_exists_in_both_forms(nodes):
     top = typer.main.get_command(app)
     commands = [*top.commands.values(), *top.commands["train"].commands.values()]
     flags = {flag for command in commands for x in command.params for flag in x.opts + x.secondary_opts}
+    names.remove("channels_first")  # which only Python can give
     with in_the_command():
         assert {*map(option, names), option("classes", False), option("convolutions", False)} <= flags
 
@@ -86,6 +87,6 @@ def test_the_two_spellings(given, in_python, in_command):
 
 def test_one_error_in_both_places(command, tmp_path):
     (tmp_path / "a.csv").write_text("y\n" + "\n".join(map(str, range(30))))
-    assert "--season 99 is too long" in command("train series a.csv --season 99").err
-    with pytest.raises(ValueError, match=r"^season=99 is too long"):
-        train_series(read_table("a.csv"), season=99)
+    assert "not for --horizon 0" in command("train series a.csv --season 2 --horizon 0").err
+    with pytest.raises(ValueError, match=r"^known=, season= and quantiles= .* not for horizon=0"):
+        train_series(read_table("a.csv"), season=2, horizon=0)

@@ -11,7 +11,7 @@ from loopgrad.show import plots
 from loopgrad.show.plots import Panel, line, short
 
 COLOURS = ["#222222", "#0072b2", "#e69f00", "#009e73"]  # told apart with any colour vision
-BASELINE_STYLE: dict[str, Any] = {"color": "#a0509a", "linestyle": "--", "linewidth": 1, "markersize": 2}
+BASELINE_STYLE: dict[str, Any] = {"color": "#a0509a", "linestyle": "dashed", "linewidth": 1, "markersize": 2}
 LONGEST_HEADING = 12  # characters of a class's name over a column; with a longer one, classes are numbered
 MOST_CLASSES = 24  # that a confusion matrix shows one by one
 _RIGHT_RGB, _WRONG_RGB = "86, 180, 233", "230, 159, 0"

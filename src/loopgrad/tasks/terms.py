@@ -102,8 +102,8 @@ TERMS = [
     Term(
         "gradient",
         r"\b[Gg]radient",
-        "How much a result would change with a small change at an earlier step. A net learns only from the "
-        "steps that the gradient reaches.",
+        "How much a result would change with a small change in something earlier. Training learns only from "
+        "what the gradient reaches.",
     ),
 ]
 

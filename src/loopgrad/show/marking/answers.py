@@ -60,13 +60,13 @@ class Tolerance(NamedTuple):
 
 
 class Slot(NamedTuple):
-    """One true gradient. ``step`` counts from 1, as all pages do. ``index`` picks a step of a sequence."""
+    """One true gradient. ``step`` counts from 1, as all pages do. ``part`` picks a step of a sequence."""
 
     place: Place
     value: np.ndarray
     grad: np.ndarray
     step: int | None = None
-    index: tuple[int, ...] = ()
+    part: tuple[int, ...] = ()
 
 
 @dataclass(eq=False)

@@ -45,7 +45,7 @@ class Diagnosis:
         for answer in self._answers:
             pairs = zip(answer.slots, answer.claims)
             if wrong := [slot for slot, x in pairs if not self._tolerance.holds(x, slot.grad).all()]:
-                first_wrong[answer] = max(wrong, key=lambda slot: (order(slot.place), slot.index))
+                first_wrong[answer] = max(wrong, key=lambda slot: (order(slot.place), slot.part))
         in_order = sorted(first_wrong, key=lambda answer: order(first_wrong[answer].place), reverse=True)
         return {answer: self._explain(answer, first_wrong[answer]) for answer in in_order}
 
@@ -91,7 +91,8 @@ class Diagnosis:
             return None
         for count, (earlier, slip) in enumerate(self._made, 1):
             # Going on from the claims also covers a slip that another, with the same numbers, was taken for.
-            for slips in ([x for _, x in self._made[:count]], [slip], [_as_claimed(earlier)]):
+            trials: list[list[Slip]] = [[x for _, x in self._made[:count]], [slip], [_as_claimed(earlier)]]
+            for slips in trials:
                 if self._chain.effort <= MOST_EFFORT and self._is_result(
                     answer, self._chain.gradients(slips)
                 ):
@@ -149,7 +150,7 @@ def _at(gradients: Gradients, slot: Slot) -> np.ndarray:
     """A slot's gradient in a backward pass. It is 0 if the output does not depend on its place."""
     if slot.place not in gradients:
         return np.zeros_like(slot.grad)
-    return np.asarray(gradients[slot.place], np.result_type(gradients[slot.place], slot.grad))[slot.index]
+    return np.asarray(gradients[slot.place], np.result_type(gradients[slot.place], slot.grad))[slot.part]
 
 
 def _as_claimed(answer: Answer) -> AsClaimed:
@@ -157,10 +158,10 @@ def _as_claimed(answer: Answer) -> AsClaimed:
     claims: dict[Place, np.ndarray] = {}
     for slot, claim in zip(answer.slots, answer.claims):
         claim = claim if np.iscomplexobj(slot.grad) else claim.real
-        if not slot.index:
+        if not slot.part:
             claims[slot.place] = claim
             continue
         if slot.place not in claims:  # the steps of a sequence that were not answered stay as they are
             claims[slot.place] = np.stack([x.grad for x in answer.all_slots])
-        claims[slot.place][slot.index] = claim
+        claims[slot.place][slot.part] = claim
     return AsClaimed(claims)
