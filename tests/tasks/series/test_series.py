@@ -201,12 +201,12 @@ def test_exact_series_are_continued(values):
         (noise(30), {"season": 10**9}, "too long"),
         (noise(30), {"horizon": -1}, "horizon must be"),
         (noise(60), {"quantiles": [10, 90]}, "between 0 and 1"),
-        (noise(60), {"season": 0}, "--season must be"),
+        (noise(60), {"season": 0}, "season= must be"),
         ({"x": noise(60), "y": noise(60)}, {"known": "y"}, "does not read"),
-        ({"x": noise(60), "y": noise(60)}, {"horizon": 0, "known": "x"}, "not for --horizon 0"),
+        ({"x": noise(60), "y": noise(60)}, {"horizon": 0, "known": "x"}, "not for horizon=0"),
         (noise(60), {"horizon": 0}, "no other column"),
         ({"y": noise(60), "d": DAYS}, {}, "no numbers to forecast"),
-        ({"date": ["the first"] * 60, "y": noise(60)}, {}, "--date-format"),
+        ({"date": ["the first"] * 60, "y": noise(60)}, {}, "date_format="),
     ],
 )
 def test_mistakes_name_the_cause(data, options, message):
@@ -275,7 +275,7 @@ def test_monthly_dates_keep_their_day_after_february(command, write, predict, da
 
 def test_an_hour_of_the_day_that_is_taken_for_the_time_says_what_to_do(command, write):
     write("a.csv", {"hour": np.arange(60) % 24, "y": noise(60)})
-    assert "if hour is not the time, --ignore it" in command(TRAIN).err
+    assert "if hour is not the time, leave it out with --ignore" in command(TRAIN).err
     assert command(f"{TRAIN} --ignore hour").status == 0
 
 

@@ -85,7 +85,7 @@ def test_smoothing_gains_a_net_once_the_rows_allow_one():
     ids=str,
 )
 def test_an_option_that_contradicts_the_model_is_refused(earlier, option):
-    with pytest.raises(ValueError, match=f"--{next(iter(option))}"):
+    with pytest.raises(ValueError, match=f"{next(iter(option))}="):
         train_series(shops("b", 150, 200), start_from=earlier, **option)
 
 
