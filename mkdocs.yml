@@ -29,6 +29,7 @@ nav:
       - Loops that stop, and branches: control-flow.md
       - Layers, optimizers and files: layers.md
       - A gallery of models: cells.md
+      - Speeding up PyTorch code: pytorch.md
       - Speeding up JAX programs: jax.md
       - With PyTorch or JAX: pytorch-jax.md
       - Showing the work: explain.md

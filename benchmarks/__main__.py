@@ -23,7 +23,7 @@ def parse(arguments):
     )
     add = parser.add_argument
     contenders = [who for who in CONTENDERS if who != "numpy"]
-    families = ["model", "example", "standard", "gallery"]
+    families = ["model", "example", "standard", "gallery", "module"]
     add("suites", nargs="*", metavar="SUITE", help="default: all of them")
     add("--only", nargs="+", default=[], choices=contenders, help="these alone; loopgrad is with jit")
     add("--family", nargs="+", default=[], choices=families, help="these cases alone")

@@ -32,6 +32,8 @@ CONTENDERS = {
     "eager": Contender("eager", "ours", ({"jit": False},)),
     "pytorch": Contender("PyTorch", "pytorch"),
     "loopgrad.torch": Contender("loopgrad.torch", "pytorch", ({"home": "loopgrad.torch"},)),
+    "pytorch-loop": Contender("PyTorch", "torch_modules"),
+    "loopgrad.torch.jit": Contender("loopgrad.torch.jit", "torch_modules"),
     "jax": Contender("JAX", "jax_scan", JAX_FORMS),
     "jax-0.4.31": Contender("JAX 0.4.31", "jax_scan", JAX_FORMS),
     "onnxruntime": Contender("ONNX Runtime", "onnx_runtime", ({"threads": 1}, {"threads": 0})),

@@ -57,7 +57,7 @@ def serve(library):
 
         # The cells import loopgrad, which an older JAX's environment lacks. JAX never calls it.
         sys.modules["loopgrad"] = Mock()
-    if library == "pytorch":
+    if library in ("pytorch", "torch_modules"):
         importlib.import_module("torch").set_flush_denormal(True)  # as XLA and our kernels do
     while sys.stdin.buffer.peek(1):
         name, arguments = pickle.load(sys.stdin.buffer)

@@ -1,6 +1,6 @@
 """A suite is a function of a ``Bench`` that returns a table."""
 
-from . import scaling, science, speed
+from . import modules, scaling, science, speed
 
 SUITES = {
     "training": speed.training,
@@ -18,6 +18,7 @@ SUITES = {
     "text": speed.text_epochs,
     "predict": speed.predict,
     "torch": speed.inside_pytorch,
+    "modules": modules.libraries,
     "stream": speed.stream,
     "c": speed.exported_c,
     "peak": scaling.peak,

@@ -1,5 +1,6 @@
 """loopgrad inside PyTorch. It needs the ``torch`` extra, and ``import loopgrad`` does not import it.
 
+``jit`` compiles an unedited module or function that has a Python loop, and ``report`` says what it took.
 ``RNN``, ``GRU`` and ``LSTM`` replace the layers of ``torch.nn``, and ``Recurrent`` makes such a layer from a
 cell of your own. ``wrap`` turns any function of NumPy arrays into a differentiable function of tensors.
 """
@@ -9,6 +10,7 @@ from loopgrad.runtime.extras import require
 require("torch", "torch")
 
 from loopgrad.torch.function import wrap  # noqa: E402
+from loopgrad.torch.jitted.api import jit, report  # noqa: E402
 from loopgrad.torch.layers import GRU, LSTM, RNN, Recurrent  # noqa: E402
 
-__all__ = ["GRU", "LSTM", "RNN", "Recurrent", "wrap"]
+__all__ = ["GRU", "LSTM", "RNN", "Recurrent", "jit", "report", "wrap"]
