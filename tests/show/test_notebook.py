@@ -51,6 +51,15 @@ def test_without_iframes_the_text_shows_in_the_notebooks_colours(host):
     assert host.run("() => getComputedStyle(document.querySelector('pre')).color") == "rgb(238, 238, 238)"
 
 
+@pytest.mark.slow
+def test_a_pasted_page_whose_script_does_not_run_says_so(host):
+    before = host.run(LOOK)
+    paste = "(html) => { document.body.appendChild(document.createElement('div')).innerHTML = html; }"
+    host.run(paste, lg.explain(circuit.circuit, 3, -1, 3).html())
+    assert host.text("body > div") == "To see this page, trust the notebook or run the cell again."
+    assert host.run(LOOK) == before
+
+
 def test_without_the_extra_a_notebook_gets_the_table(monkeypatch):
     monkeypatch.setitem(sys.modules, "latex2mathml.converter", None)
     assert lg.explain(lambda uncached_name: uncached_name**2, 1.0)._repr_html_() is None

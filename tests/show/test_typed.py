@@ -41,6 +41,15 @@ def test_json_and_a_file(run, tmp_path):
     assert "1210.286380" in (tmp_path / "work.svg").read_text("utf-8")
 
 
+def test_a_worksheet_and_digits(run, tmp_path):
+    code, out, _ = run(*CIRCUIT, "--worksheet", "--out", tmp_path / "sheet.tex")
+    assert code == 0 and "____" in out and "403" not in out + (tmp_path / "sheet.tex").read_text("utf-8")
+    assert "= 806.9\n" in run(*CIRCUIT, "--digits", 4)[1]
+    for options in (["--digits", 0], ["--worksheet", "--json"]):
+        code, out, error = run(*CIRCUIT, *options)
+        assert code != 0 and not out and options[0] in error
+
+
 def test_arrays_and_a_class(run):
     formula = "f = x @ W + b; s = exp(f); q = s / sum(s); L = -log(q[y])"
     values = "x=[1,", "2]", "W=[[0.1,0.2,-0.1],[0.3,-0.2,0.4]]", "b", "=", "[0,0.1,-0.1]", "y=1"

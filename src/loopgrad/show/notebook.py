@@ -13,6 +13,8 @@ _MARK = '<meta name="loopgrad-page">'
 _OWN_ROOT = ':root:has(> head > meta[name="loopgrad-page"])'
 _FRAME_STYLE = "display:block;width:100%;height:0;border:0"
 _FALLBACK_STYLE = "overflow:auto;max-height:40em;white-space:pre;line-height:1.3"
+# Without its style and script, a pasted page would run its numbers together. It shows only this.
+_UNTRUSTED = "To see this page, trust the notebook or run the cell again."
 
 # The iframe's load handler. Until it runs, the iframe has no height and the fallback after it is in view.
 _ON_LOAD = """
@@ -63,10 +65,15 @@ def document(
 {fonts}
 :where({_OWN_ROOT}) {{
 color-scheme: light; background: #fff;
+.loopgrad-untrusted {{ display: none; }}
+.loopgrad-content {{ display: contents !important; }}
 {style}
 }}
 </style>
+<p class="loopgrad-untrusted">{escape(_UNTRUSTED)}</p>
+<div class="loopgrad-content" style="display:none">
 {body}
+</div>
 <script>
 if (document.querySelector('{_OWN_ROOT}')) (() => {{
 {script}

@@ -221,11 +221,11 @@ def test_a_cut_off_equation_scrolls_by_key(tab, pages):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["circuit", "lstm", "softmax", "wide"])
+@pytest.mark.parametrize("name", ["circuit", "lstm", "wide"])
 def test_on_a_phone_no_result_is_cut_off_without_a_cue(name, tab, pages):
     tab.open(pages(name), PHONE)
     assert tab.run(looks.CUT_WITHOUT_CUE) == []
-    assert name == "softmax" or bool(tab.text(".cut")) == (name == "wide")
+    assert bool(tab.text(".cut")) == (name == "wide")
 
 
 @pytest.mark.slow

@@ -12,6 +12,7 @@ const DRAG_THRESHOLD = 5; // pixels that the mouse may move during a click
 const ZOOM_STEP = 1.25;
 const MOST_ZOOM = 3;
 const MOST_FITTED_ZOOM = 1.1;
+const OVERHANG = 8; // pixels by which a term may reach into the margin
 const LEAST_SHRINK = 0.62; // of a term that is too wide; past that it scrolls
 
 const all = (selector, root = document) => [...root.querySelectorAll(selector)];
@@ -188,11 +189,14 @@ function fitWideTerms() {
     term.removeAttribute("tabindex");
     term.classList.remove("cut");
   }
+  // Firefox lets a formula overflow its box by a few pixels, which does no harm unless the box ends the line.
+  const room = (term) => term.closest(".equation").getBoundingClientRect().right - term.getBoundingClientRect().left;
+  const isWide = (term) => term.scrollWidth > room(term) + OVERHANG;
   // Measure all before changing any, so that the page is laid out once.
-  const wide = all(".term").filter((term) => term.scrollWidth > term.clientWidth + 1);
-  const shares = wide.map((term) => (0.97 * term.clientWidth) / term.scrollWidth);
+  const wide = all(".term").filter(isWide);
+  const shares = wide.map((term) => (0.97 * room(term)) / term.scrollWidth);
   wide.forEach((term, i) => term.style.setProperty("--shrink", Math.max(shares[i], LEAST_SHRINK)));
-  for (const term of wide.filter((term) => term.scrollWidth > term.clientWidth + 1)) {
+  for (const term of wide.filter(isWide)) {
     term.classList.add("cut");
     term.tabIndex = 0;
   }
