@@ -82,7 +82,8 @@ def test_the_parts_of_a_delta_are_blanks():
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex")
 def test_the_latex_of_a_worksheet_compiles(tmp_path):
-    lg.explain(*CASES["softmax_of_a_batch"]).save(tmp_path / "sheet.tex", worksheet=True)
+    work = lg.explain(lambda x, W: np.sum(np.tanh(x) ** 2) * np.sum(W), np.arange(8.0), np.ones((2, 6)))
+    work.save(tmp_path / "sheet.tex", worksheet=True)
     command = ["pdflatex", "-halt-on-error", "-interaction=nonstopmode", "sheet.tex"]
     assert "Overfull" not in subprocess.check_output(command, cwd=tmp_path, text=True)
 

@@ -85,7 +85,7 @@ def norm(x: np.ndarray) -> np.floating:
     """
     x = np.asarray(x)
     if x.dtype.kind == "U":
-        return blanks(())[()]
+        return x.flat[0] if x.size else np.float64(0)  # the norm of blanks is a blank
     sizes = np.abs(x.astype(np.result_type(x.dtype, np.float64)))
     peak = sizes.max(initial=0)
     result = peak * np.linalg.norm(sizes.ravel() / peak) if 0 < peak < np.inf else peak

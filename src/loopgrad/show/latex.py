@@ -10,7 +10,7 @@ from loopgrad.show.figures import BLANK
 from loopgrad.show.formulas.styles import LATEX
 
 WIDTH = 70  # characters of a row of mathematics
-_BLANK = r"\rule{0pt}{4ex}\rule[-0.5ex]{5.5em}{0.4pt}"  # a line, with room above it for handwriting
+BLANK_WIDTH, BLANKS_ROOM = 5.5, 36  # em: of one blank, and of all those side by side with their gaps
 _ESCAPES = {c: f"\\{c}" for c in "#$%&_{}"} | {c: rf"\char{ord(c)}{{}}" for c in "\\^~"}
 _ESCAPES |= {"∂": r"$\partial$", "δ": r"$\delta$", "…": r"\ldots{}", "×": r"$\times$", "\n": " "}
 _ESCAPES |= {"⊙": r"$\odot$"}
@@ -45,10 +45,17 @@ def body(derivation: Derivation, notes: list[str]) -> str:
 def _rows(derivation: Derivation, equation: Equation) -> list[str]:
     """An equation as rows of an align* environment."""
     left, rows, remark = derivation.rows(equation, LATEX, WIDTH)
-    rows = [row.replace(BLANK, _BLANK) for row in rows]
+    rows = list(map(_with_lines, rows))
     if remark:
         rows[-1] += rf" \qquad \text{{({_escaped(remark)})}}"
     return [f"{left} &{rows[0].strip()}", *[f" &{row.strip()}" for row in rows[1:]]]
+
+
+def _with_lines(row: str) -> str:
+    """A row in which each blank is a line with room above it for handwriting. Many in a row are shorter."""
+    across = max(1, *[line.count(BLANK) for line in row.split(r"\\")])
+    width = min(BLANK_WIDTH, BLANKS_ROOM / across - 1)
+    return row.replace(BLANK, rf"\rule{{0pt}}{{4ex}}\rule[-0.5ex]{{{width:.1f}em}}{{0.4pt}}")
 
 
 def document(text: str) -> str:

@@ -158,7 +158,8 @@ def test_the_cell_state_runs_straight_through(tab, pages):
         """() => [...document.querySelectorAll(".matrix .box")].map((x) =>
           [x.querySelector("text").textContent.replace("−", "-"), x.getBoundingClientRect().toJSON()])"""
     )
-    lane = sorted((box["x"], box["y"] + box["height"] / 2) for text, box in boxes if text.startswith("ct"))
+    inside = [box for text, box in boxes if text.startswith("ct") and text != "ct=0"]
+    lane = sorted((box["x"], box["y"] + box["height"] / 2) for box in inside)
     assert len(lane) == 3 and np.ptp([y for _, y in lane]) < 4
     assert lane[-1][0] - lane[0][0] > 500
 
@@ -256,11 +257,14 @@ def test_a_printed_worksheet_has_every_step_and_no_controls(tab, pages):
     tab.open(pages("worksheet"), (718, 1000))
     with tab.printing():
         assert "Name:" in tab.text("header") and "Next" not in tab.text("header")
-        assert all(f"δ{t} =" in tab.text("article") for t in (1, 2, 3))
+        assert all(f"δt={t} =" in tab.text("article") for t in (1, 2, 3))
         assert tab.run("() => document.documentElement.scrollHeight") > 2000
         assert tab.run(looks.OUT_OF_REACH) == tab.run(looks.CUT_WITHOUT_CUE) == []
         blank = tab.run("() => document.querySelector('.blank').getBoundingClientRect().toJSON()")
         assert blank["width"] > 70 and blank["height"] > 20
+    tab.open(pages("wide"), (718, 1000)).run("() => dispatchEvent(new Event('beforeprint'))")
+    with tab.printing():
+        assert tab.run("() => document.documentElement.scrollWidth") == 718
 
 
 @pytest.mark.slow

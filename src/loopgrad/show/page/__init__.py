@@ -36,6 +36,8 @@ _CELL_LAYOUTS = [(math.inf, "LR"), (math.inf, "TB"), (13, "LR"), (13, "TB"), (0,
 _VIEWS = {"cell": "cell", "circuit": "circuit", "unrolled": "unrolled", "neurons": "neurons"}
 """The words for each picture in the menu."""
 _SIGN = re.compile("((?:&#x00028;|&#x0003D;)</mo>)<mo>&#x02212;</mo>")  # a minus after ( or =
+_STEP = re.compile("((?:</mi>|</mrow>)<mrow><mi>t</mi>)<mo>&#x0003D;")  # a subscript that begins with t=
+_TRANSPOSE = re.compile("(<mo>&#x02212;</mo>)?<mo>&#x022A4;")
 _BRACE = re.compile("<mo[^>]*>&#x0?23DF;</mo>")
 _BLANK_LINE = '<mspace class="blank" width="5.2em" height="1.4em" depth="0.2em"/>'
 _BLANK = "\N{WHITE SQUARE}"  # stands for a blank while LaTeX is converted
@@ -50,14 +52,17 @@ def _resource(name: str) -> bytes:
 def _mathml(latex: str, display: bool = False) -> str:
     """Convert LaTeX to inline MathML, working round what browsers get wrong.
 
-    They ignore bold, space a leading minus like a subtraction, enlarge ⊙, and do not stretch long braces.
+    They ignore bold, space a leading minus like a subtraction and ⊤ like an operator, enlarge ⊙, and do not
+    stretch long braces.
     """
     latex = latex.replace(r"\mathbf{1}", "\\text{\N{MATHEMATICAL BOLD DIGIT ONE}}")
     latex = latex.replace(r"\mathrm{d}", r"\text{d}")
     latex = latex.replace(BLANK, rf"\text{{{_BLANK}}}")
     markup = require("latex2mathml.converter", "explain").convert(latex, display="block")
     markup = _SIGN.sub(r'\1<mo form="prefix">&#x02212;</mo>', markup)
+    markup = _STEP.sub(r'\1<mo lspace="0" rspace="0">&#x0003D;', markup)
     markup = markup.replace("<mo>&#x0003D;", '<mo lspace="0.28em" rspace="0.28em">&#x0003D;')
+    markup = _TRANSPOSE.sub(lambda found: found[0].replace("<mo>", '<mo lspace="0" rspace="0">'), markup)
     markup = markup.replace("<mo>&#x02299;", '<mo largeop="false">&#x02299;')
     markup = markup.replace(f"<mtext>{_BLANK}</mtext>", _BLANK_LINE)
     markup = _BRACE.sub('<mspace class="brace"/>', markup)  # the style sheet draws a border in its place

@@ -202,6 +202,15 @@ function fitWideTerms() {
   }
 }
 
+// Paper cannot scroll, so the style sheet shrinks a wide term to fit it. For that it needs each term's width in em.
+function measureForPrint() {
+  for (const item of all(".moment.printed")) item.style.display = "block";
+  const formulas = all(".term math");
+  const widths = formulas.map((math) => math.getBoundingClientRect().width / parseFloat(getComputedStyle(math).fontSize));
+  formulas.forEach((math, i) => math.style.setProperty("--ems", Math.max(widths[i], 1)));
+  showTimeStep();
+}
+
 function shiftTimeStep(by) {
   stepMenu.selectedIndex = clamp(stepMenu.selectedIndex + by, 0, stepMenu.length - 1);
   refresh();
@@ -322,6 +331,7 @@ document.onkeydown = (event) => {
 
 for (const [id, action] of Object.entries(buttons)) byId(id).onclick = action;
 stepMenu.onchange = notationSwitch.onchange = window.onresize = refresh;
+window.onbeforeprint = measureForPrint;
 viewMenu.onchange = () => {
   fitRule = readableScale;
   refresh();

@@ -64,10 +64,10 @@ def compact(
     for cell in full.shown:
         assert isinstance(cell, Cell)
         if cell.reverse:
-            title = f"one cell, which runs the {cell.steps:,} steps from the last to the first"
+            words = f"one cell, which runs the {cell.steps:,} steps from the last to the first"
         else:
-            title = f"one cell, which runs the {cell.steps:,} steps in turn"
-        drawing.groups[cell] = {None: [note(cell_title(circuit, cell, title))]}
+            words = f"one cell, which runs the {cell.steps:,} steps in turn"
+        drawing.groups[cell] = {None: [note(cell_title(circuit, cell, words))]}
         drawing.panels[cell] = ways
     # Slopes are not shown any more, and the panel of inputs now says that the weights are shared.
     drawing.captions = [x for x in full.captions if still and x.role in ("value", "grad")]
