@@ -185,7 +185,22 @@ def test_a_plain_loop_has_deltas_too():
 
     work = lg.explain(plain, **WEIGHTS)
     assert work.check(by_hand()).passed
-    assert "is at H, at step 2." in work.check(by_hand(carry=lambda t: 0)).summary
+    marks = work.check(by_hand(carry=lambda t: 0))
+    assert "is at H, at step 2." in marks.summary and "carried back" in marks.comments["H"]
+
+
+def test_a_state_that_is_an_argument_and_is_kept_in_a_list():
+    def plain(w_x, w_H, b1, w2, b2, H):
+        Hs = []
+        for x in X:
+            H = np.tanh(w_x * x + w_H * H + b1)
+            Hs.append(H)
+        return np.sum((w2 * np.stack(Hs) + b2 - Y) ** 2) / 2
+
+    work, first = lg.explain(plain, **WEIGHTS, H=0.0), 0.8 * by_hand()["a"][0]
+    assert all(work.check({"H": form, "Hs": DELTAS}).passed for form in (first, DELTAS, [first, *DELTAS]))
+    marks = work.check({"Hs": by_hand(carry=lambda t: 0)["H"]})
+    assert marks.first_slip == "Hs[1]" and "carried back" in marks.comments["Hs[1]"]
 
 
 @pytest.mark.parametrize(

@@ -136,12 +136,13 @@ def _leaves(work: Named, name: str, given: PyTree) -> list[tuple[str, list[Node]
     except KeyError:
         held = [wiring.of[node] for node, path in wiring.run.weights.items() if path == name]
     nodes: list[Node | None]
+    is_plain = name in wiring.run.names.plain and name not in wiring.run.by_step
     if argument := next((x for x in wiring.run.arguments if x.name == name), None):
         structure, nodes = argument.structure, argument.nodes
-    elif name in work._pytrees and name not in wiring.run.names.plain:
+    elif name in work._pytrees and not is_plain:
         leaves, structure = work._pytrees[name]
         nodes = [leaf.node if type(leaf) is Tracer else None for leaf in leaves]
-    elif name in wiring.run.names.plain:  # such as h = 0.0, which may be the start of a state of that name
+    elif is_plain:  # such as h = 0.0, which may be the start of a state of that name
         return [(name, [], given)]
     elif held:
         return [(name, held, given)]
@@ -153,7 +154,7 @@ def _leaves(work: Named, name: str, given: PyTree) -> list[tuple[str, list[Node]
 
     paths = pytree.leaf_names(structure, name)
     if paths == [name]:
-        return [(name, [*held, wiring.of[nodes[0]]] if nodes[0] else [], given)]
+        return [(name, [*held, wiring.of[nodes[0]]] if nodes[0] else held, given)]
     if given is None or given is ...:
         raise _Unfit(messages.NOT_FILLED)
     try:
@@ -171,10 +172,15 @@ def _readings(work: Named, name: str, gates: list[Node]) -> list[_Reading]:
     """The meanings of a name that has held those gates, the likeliest first."""
     circuit = work._circuit
     gates = [gate for gate in gates if is_float(gate) and gate.op is not CONSTANT]
-    in_steps = [_state_behind(circuit, gate) for gate in gates[-1:]]
-    in_steps += [x.gate for x in circuit.variables if x.is_state and x.name == name and not x.version]
+    # An argument that a loop goes on to assign to, like h in f(w, h), is both itself and that loop's state.
+    in_steps = [x for x in (_state_behind(circuit, gate) for gate in gates) if circuit.cell(x)][-1:]
+    states = [x.gate for x in circuit.variables if x.is_state and x.name == name]
+    if len(states) == 1:
+        in_steps += states
     in_steps = [gate for gate in dict.fromkeys(in_steps) if circuit.cell(gate) and is_float(gate)]
     readings = [_reading_of(circuit, gate) for gate in dict.fromkeys(in_steps + gates[-1:])]
+    if gates and gates[-1] in work._wiring.run.replaced:
+        readings[-1] = _Reading([_in_its_step(circuit, *readings[-1].slots)])
     if history := _history(circuit, gates):
         readings.append(history)
     if gates and _is_sequence(circuit, gates[-1]):
@@ -184,6 +190,22 @@ def _readings(work: Named, name: str, gates: list[Node]) -> list[_Reading]:
             _Reading([Slot(whole.place, whole.value[t], whole.grad[t], t + 1, (t,)) for t in steps])
         )
     return readings
+
+
+def _in_its_step(circuit: Circuit, slot: Slot) -> Slot:
+    """For a value that a plain loop put in a list: its slot in the scan that the loop is shown as.
+
+    That is the one with the same value and gradient. Without one, it is marked but its slips are not found.
+    """
+    for variable in sorted(circuit.variables, key=lambda x: not x.is_state):
+        gate = variable.gate
+        if variable.cell is None or gate.shape != slot.grad.shape or not variable.has_gradient:
+            continue
+        for t in variable.cell.shown:
+            pairs = (circuit.value(gate, t), slot.value), (circuit.grad(gate, t), slot.grad)
+            if all(np.allclose(x, y, rtol=1e-6, atol=0) for x, y in pairs):
+                return slot._replace(place=Place(gate, t))
+    return slot
 
 
 def _state_behind(circuit: Circuit, gate: Node) -> Node:

@@ -132,7 +132,8 @@ class Diagnosis:
         earlier = [slip for _, slip in self._made]
         best, most = None, 0
         for slip in slips:
-            for made in [[*earlier, slip], [slip]] if earlier else [[slip]]:
+            trials: list[list[Slip]] = [[*earlier, slip], [slip]] if earlier else [[slip]]
+            for made in trials:
                 if chain.effort > MOST_EFFORT or most == len(self._answers):
                     return best
                 gradients = chain.gradients(made)
