@@ -94,12 +94,12 @@ class Recorder(Tape):
         self._intercepting.__exit__(None, None, None)
 
     def input(self, value: Value, weak: bool = False) -> Tracer:
-        return super().input(_wide(value) if self.wide else value, weak and not self.wide)
+        return super().input(widened(value) if self.wide else value, weak and not self.wide)
 
     def apply(self, op: Op, args: tuple[Value, ...], params: Params) -> Value:
         """Record as a tape does, and make a comparison the first argument of the ``where`` that it feeds."""
         if self.wide and self.open:
-            args, params = tuple(map(_wide, args)), _wide_params(op, params)
+            args, params = tuple(map(widened, args)), _wide_params(op, params)
         if op.linearize:
             with intercept(None):  # a scan in a custom function is part of that function
                 return super().apply(op, args, params)
@@ -126,7 +126,7 @@ class Recorder(Tape):
     def _scan(self, request: Request) -> ScanResult:
         """The runner for scans: as one node where possible, and otherwise as a Python loop."""
         if self.wide:
-            init, xs = list(map(_wide, request.init)), list(map(_wide, request.xs))
+            init, xs = list(map(widened, request.init)), list(map(widened, request.xs))
             request = replace(request, init=init, xs=xs, memory=min(request.memory, WIDE_MEMORY))
         with intercept(None):  # a scan inside a step is part of that step
             try:
@@ -209,7 +209,7 @@ def _wide_dtype(dtype: np.dtype) -> np.dtype:
     return np.promote_types(dtype, np.float64) if dtype.kind in "fc" else dtype
 
 
-def _wide(x: Value) -> Value:
+def widened(x: Value) -> Value:
     """``x`` in float64 or complex128, if it is of floats."""
     if type(x) is float:
         return np.float64(x)
@@ -241,12 +241,12 @@ def _wide_graph(graph: Graph) -> Graph:
 
     def rule(node: Node, args: list[Value]) -> Value:
         if node.op is CONSTANT:
-            return _wide(node.value)
-        return node.op(*map(_wide, args), **_wide_params(node.op, node.params))
+            return widened(node.value)
+        return node.op(*map(widened, args), **_wide_params(node.op, node.params))
 
     def run(*args: Value) -> list[Value]:
         values = graph.values(args, rule)
-        return [_wide(values[y]) for y in graph.outputs]
+        return [widened(values[y]) for y in graph.outputs]
 
     return to_graph(run, [placeholder(x.shape, _wide_dtype(x.dtype)) for x in graph.inputs], fixed=True)[0]
 

@@ -12,9 +12,10 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, jaxpr_as_fun
 
 import loopgrad as lg
+from loopgrad.autodiff.record import widened
 from loopgrad.autodiff.scanning import intercept
 from loopgrad.graph.core import Value, placeholder
-from loopgrad.graph.numpy_api.operands import cast, operand
+from loopgrad.graph.numpy_api.operands import operand
 from loopgrad.graph.trace import to_graph
 from loopgrad.graph.tracer import Tracer
 from loopgrad.jax.offload import CUSTOM_CALLS, jaxpr_of, variables_of
@@ -93,8 +94,7 @@ def _is_float(x: object) -> bool:
 
 
 def _widened(x: Value) -> Value:
-    x = operand(x)
-    return cast(x, np.promote_types(x.dtype, np.float64)) if x.dtype.kind in "fc" else x
+    return widened(operand(x))
 
 
 def _replay(equation: JaxprEqn, args: list[Value]) -> Sequence[Value]:

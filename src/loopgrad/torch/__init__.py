@@ -9,8 +9,9 @@ from loopgrad.runtime.extras import require
 
 require("torch", "torch")
 
+from loopgrad.torch.flow import gradient_flow  # noqa: E402
 from loopgrad.torch.function import wrap  # noqa: E402
 from loopgrad.torch.jitted.api import jit, report  # noqa: E402
 from loopgrad.torch.layers import GRU, LSTM, RNN, Recurrent  # noqa: E402
 
-__all__ = ["GRU", "LSTM", "RNN", "Recurrent", "jit", "report", "wrap"]
+__all__ = ["GRU", "LSTM", "RNN", "Recurrent", "gradient_flow", "jit", "report", "wrap"]

@@ -7,6 +7,7 @@ come out of the forward program as extra outputs, and PyTorch keeps them.
 """
 
 from collections.abc import Callable, Iterable, Sequence
+from contextvars import ContextVar
 from typing import Any, NoReturn
 
 import numpy as np
@@ -20,6 +21,8 @@ from loopgrad.jitted.staging import Staging
 from loopgrad.pytree import PyTree
 
 _PYTORCH_THREADS = OpenMP(torch._C.__file__, torch.get_num_threads)
+intercepted: ContextVar[Callable[..., PyTree] | None] = ContextVar("intercepted", default=None)
+"""While ``gradient_flow`` records: what runs a wrapped function, given ``(wrapped, args, kwargs)``."""
 
 
 def wrap(
@@ -70,6 +73,8 @@ class Wrapped(Staging):
         The results come back as tensors, in the pytree that the wrapped function returns. This is apart from
         ``__call__`` so that it can be hidden from ``torch.compile``.
         """
+        if (runner := intercepted.get()) is not None:
+            return runner(self, args, kwargs)
         if torch.jit.is_tracing():
             refuse_recording("torch.jit.trace")
         if watch := outside.current():  # loopgrad.torch.jit would take the results for constants

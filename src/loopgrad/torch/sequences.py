@@ -13,7 +13,7 @@ from torch.nn.utils.rnn import PackedSequence
 from loopgrad import nn, pytree
 from loopgrad.graph.types import Array
 from loopgrad.pytree import PyTree
-from loopgrad.torch.function import wrap
+from loopgrad.torch.function import intercepted, wrap
 
 MOST_EXACT = 8  # values of T that get programs of their own, before padding starts
 
@@ -51,6 +51,8 @@ def _check_state(layer: nn.Recurrent, state: PyTree, batch_size: int) -> None:
 
 def _padded_length(steps: int) -> int:
     """Rounds up to a number with three significant bits: 8, 10, 12, 14, 16, 20... That adds under 25%."""
+    if intercepted.get() is not None:  # gradient_flow would show the padding as steps
+        return steps
     multiple = 1 << max(steps.bit_length() - 3, 0)
     return steps + -steps % multiple
 

@@ -117,6 +117,25 @@ def test_every_step_has_its_delta_however_the_iterations_differ(name, washout):
     np.testing.assert_allclose(flow.deltas["h"] if name == "two lags" else flow.deltas, deltas, atol=1e-12)
 
 
+@pytest.mark.parametrize("axis", [0, 1])
+def test_an_array_that_is_filled_in_the_loop_can_be_read_after_it(axis):
+    def loss(w):
+        hs = np.zeros_like(w, shape=(H, T + 1) if axis else (T + 1, H))
+        for t in range(T):
+            if axis:
+                hs[:, t + 1] = np.tanh(w @ hs[:, t] + XS[t])
+            else:
+                hs[t + 1] = np.tanh(w @ hs[t] + XS[t])
+        return np.sum(hs**2)
+
+    def with_scan(w):
+        return np.sum(lg.scan(lambda h, x: (np.tanh(w @ h + x),) * 2, np.zeros(H), XS)[1] ** 2)
+
+    (flow,), (expected,) = lg.gradient_flow(loss, W), lg.gradient_flow(with_scan, W)
+    np.testing.assert_allclose(flow.deltas, expected.deltas)
+    np.testing.assert_allclose(lg.explain(loss, W)["h"].grad, expected.deltas)
+
+
 def test_a_state_that_starts_as_a_plain_number_needs_no_variant():
     def leaky(w):
         h = 2.0
@@ -256,3 +275,18 @@ def test_the_work_grows_no_faster_than_the_loop(view):
 
     calls(5)
     assert calls(400) < 2.1 * calls(200)
+
+
+def test_a_state_that_plain_numpy_computes_at_first_is_there_at_every_step():
+    def spring(k, xs):
+        x, v = 1.0, 0.5
+        for _ in range(4):
+            x, v = x + 0.1 * v, v - k * x
+            xs.append(x)
+        return x**2
+
+    xs = []
+    spring(0.3, xs)
+    (flow,) = lg.gradient_flow(lambda k: spring(k, []), 0.3)
+    np.testing.assert_allclose(flow.states["x"], xs)
+    np.testing.assert_allclose(flow.deltas["x"][0], 2 * xs[-1] * (1 - 3 * 0.1 * 0.3))

@@ -112,4 +112,5 @@ def _stack_rows(program: Program, array: Node, buffer: _Buffer) -> None:
         index = (*[np.s_[:]] * buffer.axis, np.s_[position : position + 1])
         rows.append(buffer.rows.get(position) or program.node(base[index]))
     array.args = tuple(rows)
+    array.line = None  # it no longer belongs to the iteration that wrote last, but to its first reader
     program.removed.discard(array)

@@ -164,7 +164,9 @@ class Columns:
         state = self._state_for(needed)
         first = min(needed)
         like = needed[first]
-        for t in range(self.lag(first + 1, like) or 0):  # these read what the loop began with
+        maker, made_at = self.home[like]
+        # The first steps read what the loop began with, and then any states that plain NumPy could compute.
+        for t in range(first + 1 if made_at == min(maker.nodes) else first + 1 - made_at):
             node = column.nodes.get(t)
             if node is None or node in self.home or (node.shape, node.dtype) != (like.shape, like.dtype):
                 continue

@@ -174,4 +174,5 @@ def _python_loop(frame: FrameType, depth: int) -> PythonLoop:
     variables = {name: frame.f_globals[name] for name in code.co_names if name in frame.f_globals}
     variables |= frame.f_locals
     is_method = code.co_argcount > 0 and code.co_varnames[0] == "self" and "self" in variables
-    return PythonLoop(type(variables["self"]).__name__ if is_method else code.co_name, depth, variables)
+    functions = [name for name in code.co_qualname.split(".") if name.isidentifier()] or [code.co_name]
+    return PythonLoop(type(variables["self"]).__name__ if is_method else functions[-1], depth, variables)

@@ -113,9 +113,13 @@ class _Roller:
         time = {node: t for t, nodes in enumerate(iterations) for node in nodes}
         found = []
         for total in dict.fromkeys(self._totals[node] for node in time if node in self._totals):
-            times = [time.get(term) for term in total.terms]
+            times = {time[term] for term in total.terms if term in time}
             last, _ = total.links[-1]
-            if None not in times and len(set(times)) > 1 and time.keys().isdisjoint(self.program.users[last]):
+            if (
+                len(times) > 1
+                and last not in self.program.removed
+                and time.keys().isdisjoint(self.program.users[last])
+            ):
                 found.append(total)
         return found
 

@@ -85,10 +85,15 @@ def _repeated_links(program: Program, last: Node) -> list[tuple[Node, int]]:
         if counts[program.places[link].site] < 2:
             break
         links.append((link, position))
-    if len(links) > 1 and links[-2][1] == 0:  # the first link has no earlier one to tell its sides by
-        links[-1] = (links[-1][0], 0)
+    if links and links[-1][0].op is ops.ADD:
+        # The first link has no earlier one to tell its sides by. Its term is like that of the next.
+        first, _ = links[-1]
+        terms = [link.args[at] for link, at in links[:-1] if _is_same_statement(program, link, first)]
+        is_term = [bool(terms) and _is_same_statement(program, arg, terms[-1]) for arg in first.args]
+        if is_term == [True, False]:
+            links[-1] = (first, 0)
     return links[::-1]
 
 
 def _is_same_statement(program: Program, a: Node, b: Node) -> bool:
-    return a.op is b.op and program.places[a].site == program.places[b].site
+    return a.op is b.op and bool(a.args) and program.places[a].site == program.places[b].site
