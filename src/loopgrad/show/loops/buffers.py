@@ -11,6 +11,7 @@ import numpy as np
 
 from loopgrad.graph import ops
 from loopgrad.graph.core import CONSTANT, Node, constant
+from loopgrad.show.loops.places import Place
 from loopgrad.show.loops.program import Program, before_reshapes
 
 
@@ -29,6 +30,12 @@ def forward_rows(program: Program) -> None:
         if program.places[node].turns and (write := _written_row(node)):
             array, position, row = write
             axis = node.params["axis"]
+            if (
+                array not in buffers
+                and program.places.get(array, Place()).turns
+                and (first := _first_write(array, axis))
+            ):
+                buffers[array] = first
             before = (
                 buffers[array]
                 if array in buffers and buffers[array].axis == axis
@@ -77,6 +84,17 @@ def _written_row(node: Node) -> tuple[Node, int, Node] | None:
     return kept.pop(), *new[0]
 
 
+def _first_write(array: Node, axis: int) -> _Buffer | None:
+    """``array`` as a buffer, if it is a plain array with one row written into it, as PyTorch allows."""
+    if array.op is not ops.CONCATENATE or array.params["axis"] != axis:
+        return None
+    written = [i for i, part in enumerate(array.args) if part.op is not CONSTANT]
+    if len(written) != 1 or array.args[written[0]].shape[axis] != 1:
+        return None
+    position = sum(part.shape[axis] for part in array.args[: written[0]])
+    return _Buffer(constant(array.value), axis, {position: array.args[written[0]]})
+
+
 def _forward_read(program: Program, read: Node, buffer: _Buffer) -> None:
     """Make a slice that lies within one row read that row's value, and not the whole array."""
     index = list(read.params["index"])
@@ -100,8 +118,8 @@ def _forward_read(program: Program, read: Node, buffer: _Buffer) -> None:
 
 
 def _is_filled_with_constant(array: Node) -> bool:
-    """Whether an array is only traced so that it can be assigned into, as that of ``np.zeros_like`` is."""
-    return array.op is ops.BROADCAST and array.args[0].op is CONSTANT
+    """Whether an array is plain, or only traced so that it can be assigned into, as by ``np.zeros_like``."""
+    return array.op is CONSTANT or (array.op is ops.BROADCAST and array.args[0].op is CONSTANT)
 
 
 def _stack_rows(program: Program, array: Node, buffer: _Buffer) -> None:

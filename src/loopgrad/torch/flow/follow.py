@@ -122,7 +122,7 @@ def _replay(wanted: list[Node], values: dict[Node, Value]) -> dict[Node, Value]:
     lines: dict[Node, Line | None] = {}
     for node in ancestors(wanted, values):
         args = [values[arg] for arg in node.args]
-        # An autograd.Function has no line of its own, and counts as part of the last operator that it reads.
+        # What has no line, such as an autograd.Function, counts as part of the last operator that it reads.
         earlier = filter(None, map(lines.get, node.args))
         lines[node] = line = node.line or max(earlier, key=lambda x: x.order, default=None)
         if node.op is CONSTANT:

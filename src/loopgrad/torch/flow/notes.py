@@ -39,7 +39,7 @@ class Notes:
         base: The frame that calls the user's function.
         results: By the id of each tensor that the run made, its latest entries.
         paths: By the id of each outside tensor that a variable or a module holds, a name for it.
-        nodes: The nodes of all the operators, in running order.
+        nodes: Those to replay even if the loss does not need them: named ones, and results of layers.
     """
 
     base: FrameType
@@ -71,7 +71,7 @@ class Notes:
         self.results.update({id(result.tensor): result for result in results})
         self._count += 1
         # To find the node of out[t], the translation would have to put all of out together at each step.
-        if tensors and all(x._base is not None and x._base.numel() > x.numel() for x in tensors):
+        if tensors and all(x.untyped_storage().nbytes() > x.nbytes for x in tensors):
             return None
         return line, results
 
@@ -105,13 +105,13 @@ class Notes:
     ) -> None:
         """Give the nodes of an operator their line, and its results their names."""
         line, results = note
-        self.nodes += nodes
         for node in nodes:
             node.line = line
         for result, node in zip(results, result_nodes):
             result.node = node
             if node is not None and result.name and not (node.name and node.name.isidentifier()):
                 node.name = result.name
+                self.nodes.append(node)
 
 
 def _variables(frame: FrameType) -> Iterator[tuple[str, object]]:

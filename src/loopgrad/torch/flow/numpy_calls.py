@@ -103,6 +103,7 @@ class NumPyCalls(TorchFunctionMode):
             for i, result in enumerate(results):
                 if result is not None and (node := result.node) is not None:
                     node.op, node.args, node.params, call.line = ITEM, (call,), {"index": i}, node.line
+                    self.notes.nodes.append(node)
 
 
 def node_of(mark: Result) -> Node:
