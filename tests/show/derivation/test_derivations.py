@@ -22,7 +22,6 @@ NO_FORMULA = (
     "linalg.qr",
     *("eigh", "svd", "pinv", "lstsq", "'nuc'", "norm(a, 2, ("),
     *("sort(", "partition(", "median(", "put(a, np.argmax"),  # whose order or index a step cannot know
-    *("np.diag(a.ravel", "np.diagflat"),
     "2, 6)",
     "(2, -1)",
     *("s[..., ids", "s[..., keep]", "put(a, ids", "s[..., np.argmax"),  # an update by arrays of indices

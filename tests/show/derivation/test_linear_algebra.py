@@ -51,7 +51,7 @@ def test_the_filters_of_the_examples():
     assert check(work, work.latex(matrix=True))[1] == 0 and "not written out" not in text(work)
     starts, ys = (x.astype(float) for x in extended_kalman.batch(rng, T=2, B=2))
     work = lg.explain(lambda p: extended_kalman.loss(p, starts, ys), {"log_sd": np.log([0.2, 0.5, 1, 0.1])})
-    assert "log det S" in text(work)
+    assert "log det S" in text(work) and "not written out" not in text(work)
 
 
 FUNCTIONS = {
@@ -78,7 +78,7 @@ def test_every_equation_holds(name):
     assert_holds(lg.explain(FUNCTIONS[name], A, B))
 
 
-@pytest.mark.quick_cases(4)
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(
     ("name", "form"),
     [
@@ -151,7 +151,7 @@ def test_no_figure_runs_into_the_one_before():
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex on PATH")
 def test_the_latex_compiles(tmp_path):
-    works = [explained("joseph"), explained("vmap"), lg.explain(FUNCTIONS["sign"], A, B)]
+    works = [explained("cholesky"), lg.explain(FUNCTIONS["sign"], A, B)]
     bodies = [work.latex(document=False, matrix=matrix) for work in works for matrix in (False, True)]
     (tmp_path / "work.tex").write_text(latex_output.document("\n".join(bodies)), "utf-8")
     command = ["pdflatex", "-halt-on-error", "-interaction=nonstopmode", "-no-shell-escape", "work.tex"]

@@ -23,6 +23,7 @@ from loopgrad.graph.core import Node, Op, Shape
 from loopgrad.graph.numerics import labels
 from loopgrad.show.circuit import gates as kinds
 from loopgrad.show.formulas import elementwise, idioms
+from loopgrad.show.formulas.calculus import sum_over
 from loopgrad.show.formulas.elementwise import call
 from loopgrad.show.formulas.expressions import (
     Apply,
@@ -35,6 +36,7 @@ from loopgrad.show.formulas.expressions import (
     Number,
     Ref,
     Sum,
+    add,
     as_ref,
     delta,
     divide,
@@ -129,6 +131,11 @@ def _with_fresh_indices(at: Indices, shape: Shape, axes: Container[int]) -> list
 def _axis_tuple(axis: Axis, ndim: int) -> Sequence[int]:
     """NumPy's ``axis`` argument as non-negative axes."""
     return range(ndim) if axis is None else normalize_axis_tuple(axis, ndim)
+
+
+def _sliced(at: Indices, slices: Sequence[range | None]) -> list[Index]:
+    """Where the entry ``at`` of a slice lies in the whole array."""
+    return [index if part is None else index.scaled(part.step, part.start) for index, part in zip(at, slices)]
 
 
 def _reversed(index: Index, size: int) -> Index:
@@ -229,7 +236,7 @@ class Lifter:
 
         In a ``PICK``, ``ids`` name the positions on ``axes``.
         """
-        inner = [i if part is None else i.scaled(part.step, part.start) for i, part in zip(at, index)]
+        inner = _sliced(at, index)
         for axis, position in zip(axes, ids):
             inner[axis] = self.as_index(position, [], x.shape[axis])
         return self.entry(x, inner)
@@ -267,6 +274,20 @@ class Lifter:
             return reduce_over(inner[-1:], term)
         inner = [*at, self.as_index(labels, at, x.shape[-1])]
         return subtract(call(ops.LOG, self._sum_of_exps(x, inner, -1)), self.entry(x, inner))
+
+    def _place(
+        self, gate: Node, at: Indices, *parts: Node, shape: Shape, indices: Sequence[Sequence[range | None]]
+    ) -> Expr:
+        """The sum of the parts, each times the indicator of its slice, as in a Jacobian taken in a step."""
+        terms = []
+        for part, slices in zip(parts, indices):
+            if 0 in part.shape:
+                continue
+            own = [fresh_index(size if taken is None else len(taken)) for size, taken in zip(shape, slices)]
+            is_here = map(delta, _sliced(own, slices), at)
+            counters = [index.counter for index in own if index.terms]
+            terms.append(sum_over(counters, multiply(*is_here, self.entry(part, own))))
+        return add(*terms)
 
     def _diag(self, gate: Node, at: Indices, v: Node) -> Expr:
         """``diag(v)[i, j] = 1(i = j) v[i]``."""
@@ -355,6 +376,7 @@ STRUCTURED: dict[Op, Callable[..., Expr]] = {
     ops.BROADCAST: lambda lifter, gate, at, x, *, shape: lifter.entry(x, at),
     ops.TRANSPOSE: Lifter._transpose,
     ops.SLICE: Lifter._slice,
+    ops.PLACE: Lifter._place,
     ops.GATHER: Lifter._gather,
     kinds.START: lambda lifter, gate, at, x, *, state: lifter.entry(x, at),
     kinds.PICK: Lifter._slice,
