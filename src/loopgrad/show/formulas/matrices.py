@@ -220,6 +220,8 @@ class _Converter:
         row, column = map(Index.of, axes)
         others = [x for x in factors if x not in (Delta(row, column), Delta(column, row))]
         if others != factors:
+            if axes[0].size != axes[1].size:  # such an indicator picks a slice, and is no identity
+                raise _NeedsIndices
             diagonal = [substitute(x, {axes[1]: row}) for x in others]
             return Apply("diag", (self._elementwise_product(diagonal, axes[:1]),)) if others else IDENTITY
         if (triangle := self._triangle(factors, axes)) is not None:
