@@ -199,8 +199,9 @@ class Reader:
         """Indices after a bracket or a function pick an entry of the square matrix that it gives."""
         if not self.rest.startswith("_{"):
             return matrix
-        size = self.last_table.array.shape[-1]
+        size, known = self.last_table.array.shape[-1], dict(self.ranges)
         index = self.indices(SimpleNamespace(origins=[0, 0], array=np.empty((size, size))))
+        self.ranges.update(known)  # a letter may run past the matrix, where an indicator is 0
         return lambda at: matrix(at)[index(at)] if all(0 <= i < size for i in index(at)) else np.nan
 
     def until(self, end):

@@ -104,6 +104,10 @@ def _array_axes(ref: Ref) -> list[int]:
     return [axis for axis, size in enumerate(ref.symbol.shape) if size != 1 and axis not in ref.symbol.times]
 
 
+def _is_indicator_of(expr: Expr, axes: Axes) -> bool:
+    return isinstance(expr, Delta) and set(axes) <= set(free_counters(expr))
+
+
 def _is_row(vector: Expr) -> bool:
     """Whether a vector is a matrix of one row, like the H of a filter with one observation."""
     if not isinstance(vector, Ref):
@@ -159,6 +163,8 @@ class _Converter:
                 return self._elementwise_product(_flat_factors(expr), own)
             case Add(terms) if all(set(own) <= set(free_counters(x)) for x in terms):
                 return _flat_sum([self.array_or_transpose([x], own) for x in terms])
+            case Add() if len(own) == 2 and any(_is_indicator_of(part, own) for part in walk(expr)):
+                raise _NeedsIndices  # I - 1/3 would read as I - I/3
             case Sum() if self._can_vanish(expr):
                 with suppress(_NeedsIndices):
                     return self._contraction(_flat_factors(expr.body), [expr.counter], own)
