@@ -134,6 +134,10 @@ class Tensors:
         self._searched = len(self.trace.nodes)
         return x.node in self.sources
 
+    def without_history(self, x: Value) -> Value:
+        """``x`` with no gradient flowing back through it, by a node only if any could."""
+        return stopped(x) if self.has_history(x) else x
+
     def _keeping_history(self, new: Value, old: Value | None) -> Value:
         """The entries of ``new`` with the history of ``old``, as after a write that autograd did not see."""
         return with_gradient_of(new, old) if self.has_history(old) else stopped(new)

@@ -202,8 +202,8 @@ class _Outputs:
         self._view_count = 0
 
     def _add(self, value: Value, requires_grad: bool = False) -> _Place:
-        if not requires_grad and self.translator.tensors.has_history(value):
-            value = stopped(value)
+        if not requires_grad:
+            value = self.translator.tensors.without_history(value)
         self.nodes.append(self.translator.trace.node(value))
         self.requires_grad.append(requires_grad)
         return _Place("outputs", len(self.nodes) - 1)
@@ -295,7 +295,7 @@ class _Outputs:
     def add_reads(self) -> list[_Expected]:
         """The reads of one line are stacked into one output, so that those in a loop roll with it."""
         groups: dict[tuple[Line, Shape, np.dtype], list[tuple[Value, np.ndarray]]] = defaultdict(list)
-        for value, read in self.translator.reads:
+        for value, read in {value.node: (value, read) for value, read in self.translator.reads}.values():
             groups[read.line, value.shape, value.dtype].append((stopped(value), read.value))
         expected = []
         for (line, _, _), group in groups.items():

@@ -167,7 +167,7 @@ class Translator:
                 value = self.read(x)
                 if is_saved:
                     self.view(x).array.memory.is_saved = True
-                values.append(value if call.grad_enabled or not self.has_gradients else stopped(value))
+                values.append(value if call.grad_enabled else self.tensors.without_history(value))
             else:
                 values.append(self._values(x, call, is_saved) if type(x) is list else x)
         return values
