@@ -1,5 +1,6 @@
 """Each translation rule against PyTorch, in value and gradient, at ties, kinks and other edges."""
 
+import re
 import warnings
 
 import pytest
@@ -38,6 +39,7 @@ def tensors(seed):
         "w": normal(5, 4),
         "s": normal(),
         "z": normal(2, 3, 4),
+        "c": torch.complex(normal(3, 4), normal(3, 4)),
         "q": square @ square.mT + torch.eye(3),
     }
     others = {"i": ids(4, 3, 4), "k": ids(3, 5), "y": ids(4, 3), "n": ids(3), "j": ids(9, 3, 4).int() - 4}
@@ -182,13 +184,34 @@ CASES = [
     torch.distributions.Normal(x, p).rsample(), torch.distributions.Normal(x, p).log_prob(a)
     a * torch.equal(a, b), a * torch.allclose(a, a)
     torch._assert_async(p.sum() > 0), a * torch._is_any_true(a > 0)
+    torch.multinomial(p, 1), torch.distributions.Categorical(logits=z).sample()
+    torch.multinomial(p[0], 1, True)
+    F.bilinear(x, a[:, :3], z.mT, v[:2]), torch.linalg.matrix_exp(q / 4), p.digamma()
+    F.scaled_dot_product_attention(z[None], z[None] * 2, z[None].sin(), is_causal=True)
+    F.scaled_dot_product_attention(z[None], z[None], z[None], a[:, :3] > 1, scale=2)
+    c * c, c + x, 1 - c, c / (c + 2), c * 1j, f * 1j, c.cfloat() * s
+    f * c[0, 0], j * c, -c, c**2, c**-1.5, 1 / c
+    c.exp(), c.log(), c.sqrt(), c.sin(), c.cos(), c.tanh(), c.abs(), (c * 0).abs(), torch.where(m, c, 0)
+    torch.complex(x, a), torch.polar(p, x), c.real * 1, c.imag * 1, c.conj() * c, c.conj().imag * 1, c[y % 3]
+    torch.view_as_real(c * 1).mul_(2), torch.view_as_complex(z[..., :2] * 1).mul_(1j)
+    (c * 1).conj().add_(1j) * 1
+    c.sum(), c.mean(0), c.cumsum(1), c @ c.mH
+    c @ c[0], c[0] @ c[1], c[None] @ c.T[None], F.linear(c, c, c[:, 0])
+    torch.cat([c, x]), torch.stack([c, c]), c.flip(0)
+    c.repeat(2, 1), c[0].diag(), torch.zeros_like(c).fill_(1j)
+    torch.heaviside(a.detach(), b.detach()), p.logit(), a.logit(0.5), a.logit(0.1), a.sinc(), a.deg2rad()
+    F.hardshrink(a), F.hardshrink(a, 1), F.softshrink(a), F.softshrink(a, 1), a.rad2deg(), a.logaddexp2(b)
+    torch.addr(x, a[:, 0], v, beta=2), torch.block_diag(x, w), a.rot90(), a.select_scatter(v, 0, 1)
+    a.index_fill(1, y, s), torch.isin(i, k), torch.bucketize(a, v.sort().values), torch.special.log_ndtr(a)
+    torch._safe_softmax(a.masked_fill(a < 2, -INF), 1), F.soft_margin_loss(x, b.detach())
+    F.interpolate(z, 7, mode="linear"), F.interpolate(z, scale_factor=2), x.round(decimals=1)
     """.strip().split("\n    "),
 ]
 
 
 def function_of(case):
     code = compile(f"({case},)", "<case>", "eval")
-    names = [name for name in tensors(0) if name in case]
+    names = [name for name in tensors(0) if re.search(rf"\b{name}\b", case)]
     scope = {"torch": torch, "F": F, "INF": INF, "NAN": NAN}
     return names, lambda *args: eval(code, scope | dict(zip(names, args)))
 

@@ -262,6 +262,58 @@ def test_what_is_an_error_in_pytorch_is_one_in_the_graph(f, bad):
         call(normal(3, 4), torch.tensor([bad]))
 
 
+def resets(x, w):
+    y = x * 1
+    for row in w:
+        fires = y > row
+        y[fires] -= 1
+        y[y < -0.5] = (x[y < -0.5].abs().log() * w[0, 0]).tanh() + y[y < -0.5]
+        y[y[:, 0] > 0] *= row.detach()
+        y[y[:, 1] > 0] = row
+    return y
+
+
+@pytest.mark.quick_cases(1)
+@pytest.mark.parametrize("shift", [-9, -1.5, -1, 0, 1, 1.5, 9])
+def test_a_mask_that_only_selects_what_to_change_may_differ(shift):
+    """The shifts make masks with no entries, with one, and with all."""
+    assert_translates(
+        resets,
+        normal(3, 4, seed=2),
+        normal(3, 4, seed=3),
+        recorded_on=[normal(3, 4) + shift, normal(3, 4, seed=1)],
+    )
+
+
+def assigns(f):
+    def program(x, n):
+        y = x * 1
+        y[n > 0] = f(x[n > 0], x, n)
+        return y
+
+    return program
+
+
+@pytest.mark.quick_cases(1)
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda part, x, n: part * len(part),
+        lambda part, x, n: part - part.mean(0),
+        lambda part, x, n: part + x[:2],
+        lambda part, x, n: part + x[n < 2],
+        lambda part, x, n: part + x[(n > 0) & (n < 5)],
+        lambda part, x, n: F.dropout(part),
+        lambda part, x, n: spike(part, 1.0),
+    ],
+)
+def test_a_mask_whose_count_or_order_shows_is_checked(f):
+    n = torch.tensor([2, 1, 0])
+    call = assert_translates(assigns(f), normal(3, 4), n, recorded_on=[normal(3, 4, seed=1), n])
+    with pytest.raises(Disagrees):
+        call(normal(3, 4), torch.tensor([7, 0, 1]))
+
+
 # autograd.Function
 
 
@@ -277,6 +329,7 @@ class Spike(torch.autograd.Function):
         (x,) = ctx.saved_tensors
         g = g.clone()
         g[x < -1] = 0
+        g[g > 1] *= 2
         return g / (1 + ctx.slope * x.abs()) ** 2, None
 
 
@@ -399,6 +452,7 @@ REFUSED = [
     ("torch.func", lambda x: torch.vmap(torch.tanh)(x)),
     ("subclass", lambda x: x.as_subclass(Tagged) * 1),
     ("nn.Parameter", lambda x: nn.Parameter(x * 1) * x),
+    ("no operator has filled", lambda x: torch.empty(2).isnan() & False),
     ("bfloat16", lambda x: x.bfloat16()),
     ("on meta", lambda x: [x.to("meta"), x]),
     ("not dense", lambda x: x.to_sparse().to_dense()),
@@ -431,6 +485,21 @@ def test_what_cannot_be_followed_is_refused_and_runs_as_before(cause, f):
     torch.manual_seed(0)
     torch.testing.assert_close([x, *leaves(recording.result)], [twin, *leaves(f(twin))])
     assert torch.equal(state, torch.get_rng_state()) and not GRADIENTS
+
+
+@pytest.mark.slow
+def test_an_operator_that_runs_functions_is_refused():
+    def f(x):
+        return torch.ops.higher_order.cond(x.sum() > 0, torch.sin, torch.cos, (x,))
+
+    recording = record(f, [torch.ones(2)])
+    assert "cond" in recording.refusal.cause and torch.equal(recording.result, torch.ones(2).sin())
+
+
+def test_a_history_that_was_made_unseen_is_refused():
+    unseen = torch._C._functions.DelayedError("no backward", 1)
+    with pytest.raises(NotCompiled, match="not written in Python|does not show it"):
+        translated(lambda x: unseen(x * 1) * 2, normal(2))
 
 
 def test_a_refusal_names_the_users_line():

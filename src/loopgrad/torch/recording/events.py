@@ -13,7 +13,18 @@ Operator = Any  # one overload of an ATen operator, such as torch.ops.aten.add.T
 
 DTYPES: dict[torch.dtype, np.dtype] = {
     getattr(torch, name): np.dtype(name)
-    for name in ("float32", "float64", "int64", "int32", "int16", "int8", "uint8", "bool")
+    for name in (
+        "float32",
+        "float64",
+        "complex64",
+        "complex128",
+        "int64",
+        "int32",
+        "int16",
+        "int8",
+        "uint8",
+        "bool",
+    )
 }
 """The dtypes that are translated."""
 
@@ -54,14 +65,21 @@ class Variable:
     in_backward: bool = False
     """Whether the backward of an ``autograd.Function`` made it."""
     may_have_grad_fn: bool = True
-    """False if it was made with gradients off, and nothing that we saw can have given it a history since."""
+    """False if it was made with no history, and no in-place operator on it has given it one since."""
+    has_been_given_history: bool = False
+    """Whether autograd has recorded a write to it or to a view of it, which gives all its views a history."""
     is_data: bool = False
     """Whether it came from ``x.data``, so that autograd does not notice writes through it."""
+    is_measured: bool = False
+    """Whether Python has asked for its size. That is noted only once a size has depended on a mask."""
 
 
 @dataclass(slots=True)
 class Call:
-    """One call of an operator. A ``Variable`` stands for each tensor among the arguments."""
+    """One call of an operator. A ``Variable`` stands for each tensor among the arguments.
+
+    A mask that indexes is a ``Read`` instead, since the result's shape may depend on its entries.
+    """
 
     line: Line
     operator: Operator

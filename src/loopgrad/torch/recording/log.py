@@ -59,20 +59,10 @@ def _check_kind(tensor: torch.Tensor) -> None:
         raise NotCompiled(f"it uses a {type(tensor).__name__}, which is a subclass of Tensor")
     if not tensor.is_cpu:
         raise NotCompiled(f"it uses a tensor on {tensor.device}, and loopgrad runs on the CPU")
-    if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_neg():
+    if tensor.layout is not torch.strided or tensor.is_nested:
         raise NotCompiled("it uses a tensor that is not dense")
     if tensor.dtype not in DTYPES:
         raise NotCompiled(f"it uses {tensor.dtype}, which loopgrad does not translate")
-
-
-def _check_has_no_history(tensor: torch.Tensor) -> None:
-    """Refuse a tensor that got its history unseen, as from an ``autograd.Function`` in C++."""
-    try:
-        history = tensor.grad_fn
-    except RuntimeError:
-        raise NotCompiled("it uses a view made under no_grad, whose base has changed since") from None
-    if history is not None:
-        raise NotCompiled(f"it uses {history.name()}, whose derivative is not written in Python")
 
 
 class Recording:
@@ -96,6 +86,8 @@ class Recording:
         self.random_states = [torch.get_rng_state()]
         self.watcher = watcher
         self.call_count = 0
+        self.has_selections = False
+        """Whether a mask has indexed a tensor."""
         self.open_functions = 0
         """How many calls of an ``autograd.Function`` have begun and not returned."""
         self.forward_events = self.events
@@ -134,11 +126,25 @@ class Recording:
         if variable is None or variable.tensor() is not tensor:
             return self._add_input(tensor)
         if not variable.may_have_grad_fn and not self.open_functions and torch.is_grad_enabled():
-            _check_has_no_history(tensor)
+            self._check_history(tensor)
         return variable
+
+    def _check_history(self, tensor: torch.Tensor) -> None:
+        """Refuse a tensor that got a history unseen, from TorchScript or an ``autograd.Function`` in C++."""
+        try:
+            history = tensor.grad_fn
+        except RuntimeError:
+            raise NotCompiled("it uses a view made under no_grad, whose base has changed since") from None
+        if history is None:
+            return
+        base = None if tensor._base is None else self.find(tensor._base)
+        if base is None or not base.has_been_given_history:
+            raise NotCompiled(f"it uses {history.name()}, whose derivative is not written in Python")
 
     def _add_input(self, tensor: torch.Tensor) -> Variable:
         _check_kind(tensor)
+        if tensor.is_conj() or tensor.is_neg():
+            raise NotCompiled("it is given a lazy conjugate; call resolve_conj() on it first")
         storage = storage_id(tensor)
         # An outside tensor's storage has been there all along, so no result of the run had its address.
         if storage in self.storages and storage not in self._input_storages:

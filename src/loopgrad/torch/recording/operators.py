@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from loopgrad.torch.recording.events import Call, Constant, NotCompiled, Operator, Read, Variable
 from loopgrad.torch.recording.log import MOST_CALLS, Recording, snapshot, storage_id, user_line
 
 aten = torch.ops.aten
-_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_DETACH = aten.detach.default
 _MASK_DTYPES = (torch.bool, torch.uint8)
 _TAKE_MASKS = {"index", "index_put", "index_put_", "_index_put_impl_"}
 _COUNTING = {"nonzero", "repeat_interleave", "_unique2", "unique_consecutive", "bincount"}
@@ -27,8 +28,8 @@ class _Traits(NamedTuple):
     """What recording needs to know of an operator."""
 
     name: str
-    is_composite: bool
-    """Whether it is made of other operators. Only in inference mode does such a one reach us whole."""
+    composite_key: torch._C.DispatchKey | None
+    """If it is made of other operators, which are recorded in its place: the key of that kernel."""
     writes: bool
     changes_shape: bool
     """Whether it turns its argument into a view of itself, as ``unsqueeze_`` does."""
@@ -38,12 +39,18 @@ class _Traits(NamedTuple):
 _traits: dict[int, _Traits] = {}  # by id, since an operator's hash is slow; operators are never freed
 
 
+def _composite_key(operator: Operator) -> torch._C.DispatchKey | None:
+    """ATen's composites reach us whole only in inference mode. ``prims`` are what decompositions call."""
+    keys, has_kernel = torch._C.DispatchKey, operator.has_kernel_for_dispatch_key
+    key = keys.CompositeExplicitAutograd if operator.namespace == "prims" else keys.CompositeImplicitAutograd
+    return key if has_kernel(key) and not has_kernel(keys.CPU) else None
+
+
 def _find_traits(operator: Operator) -> _Traits:
     name = operator.overloadpacket.__name__
     _traits[id(operator)] = traits = _Traits(
         name,
-        operator.has_kernel_for_dispatch_key(_COMPOSITE)
-        and not operator.has_kernel_for_dispatch_key(torch._C.DispatchKey.CPU),
+        _composite_key(operator),
         operator._schema.is_mutable,
         torch.Tag.inplace_view in operator.tags,
         name in _SPECIAL | _TAKE_MASKS | _COUNTING,
@@ -62,6 +69,8 @@ def _written(operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) ->
 class Operators(TorchDispatchMode):
     """Runs each operator as it is, and adds it to the recording."""
 
+    supports_higher_order_operators = True  # or PyTorch would raise an error for torch.cond
+
     def __init__(self, recording: Recording) -> None:
         super().__init__()
         self.recording = recording
@@ -75,12 +84,14 @@ class Operators(TorchDispatchMode):
         self, operator: Operator, types: object, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         recording, kwargs = self.recording, kwargs or {}
+        if operator.__class__ is not OpOverload and not isinstance(operator, OpOverload):
+            recording.refuse(f"it uses the operator {operator}, which runs other functions")
         if recording.refusal is not None:
             return operator(*args, **kwargs)
         traits = _traits[id(operator)] if id(operator) in _traits else _find_traits(operator)
-        if traits.is_composite:
+        if traits.composite_key is not None:
             with self:
-                return operator._op_dk(_COMPOSITE, *args, **kwargs)
+                return operator._op_dk(traits.composite_key, *args, **kwargs)
         with torch._C.DisableTorchFunction():
             try:
                 call = self._begin(operator, traits, args, kwargs)
@@ -133,7 +144,7 @@ class Operators(TorchDispatchMode):
             user_line(), operator, arg_variables, kwarg_variables, [], grad_enabled, is_differentiated
         )
         if recording.backward_storages is not None:
-            self._check_in_backward(call, args, kwargs)
+            self._check_in_backward(call, traits, args, kwargs)
         is_at_risk = traits.writes and recording.shared
         if is_at_risk and any(storage_id(x) in recording.shared for x in _written(operator, args, kwargs)):
             raise NotCompiled("it changes memory that a tensor shares with NumPy")
@@ -143,14 +154,14 @@ class Operators(TorchDispatchMode):
             self._read_arguments(call, traits.name, args)
         return call
 
-    def _check_in_backward(self, call: Call, args: Sequence[Any], kwargs: Any) -> None:
+    def _check_in_backward(self, call: Call, traits: _Traits, args: Sequence[Any], kwargs: Any) -> None:
         """Our own run of a backward function must leave no trace, since the real one is yet to come."""
         own = self.recording.backward_storages or ()
         if torch.Tag.nondeterministic_seeded in call.operator.tags:
             raise NotCompiled("the backward of an autograd.Function draws random numbers")
         if call.is_differentiated:
             raise NotCompiled("the backward of an autograd.Function turns gradients on")
-        if any(storage_id(x) not in own for x in _written(call.operator, args, kwargs)):
+        if traits.writes and any(storage_id(x) not in own for x in _written(call.operator, args, kwargs)):
             raise NotCompiled("the backward of an autograd.Function changes a tensor that it did not make")
         call.grad_enabled = True  # as it is when a second derivative is wanted
 
@@ -164,14 +175,12 @@ class Operators(TorchDispatchMode):
                 if isinstance(x, torch.Tensor):
                     recording.read(x)
         elif name == "masked_select":
-            call.args[1] = recording.read(args[1])
+            call.args[1] = Read(call.line, call.args[1], snapshot(args[1]))
         elif name in _TAKE_MASKS:
-            indices = {i: x for i, x in enumerate(args[1]) if x is not None}
-            for i, x in indices.items():
-                # `x[mask] = 0` needs no count of the mask's entries, so that mask is free to change.
-                is_filling = name != "index" and len(indices) == 1 and args[2].numel() == 1
-                if x.dtype in _MASK_DTYPES and not is_filling:
-                    call.args[1][i] = recording.read(x).astype(bool)
+            for i, x in enumerate(args[1]):
+                if x is not None and x.dtype in _MASK_DTYPES:
+                    call.args[1][i] = Read(call.line, call.args[1][i], snapshot(x))
+                    recording.has_selections = True
         elif name == "select" and recording.index_reads_from is not None:
             # PyTorch has just read the tensor `i` of `x[i]` as a number, which Python never sees.
             last = recording.events[-1] if len(recording.events) > recording.index_reads_from else None
@@ -210,7 +219,7 @@ class Operators(TorchDispatchMode):
             arguments = [x.tensor() for x in call.args if type(x) is Variable]
             if all(x is None or storage_id(x) != storage for x in arguments):
                 recording.backward_storages.add(storage)
-        elif not call.grad_enabled:
+        elif not call.is_differentiated or call.operator is _DETACH:
             variable.may_have_grad_fn = False
         return variable
 
@@ -218,9 +227,9 @@ class Operators(TorchDispatchMode):
         """Note that an in-place operator has given these tensors a history, and their bases with them."""
         for variable in written:
             if variable is not None and (tensor := variable.tensor()) is not None:
-                variable.may_have_grad_fn = True
-                if tensor._base is not None and (base := self.recording.find(tensor._base)) is not None:
-                    base.may_have_grad_fn = True
+                base = None if tensor._base is None else self.recording.find(tensor._base)
+                for changed in (variable, base or variable):
+                    changed.may_have_grad_fn = changed.has_been_given_history = True
 
     def _add_special(self, call: Call, name: str, results: Sequence[Any]) -> bool:
         """Add the events of an operator that is more or less than a ``Call``. False if this one is not."""

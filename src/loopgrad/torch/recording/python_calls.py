@@ -8,29 +8,20 @@ only shapes and types, or be recorded as a ``Read``. All others are refused, and
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
 from loopgrad.torch.recording.events import Call, NotCompiled, Read
 from loopgrad.torch.recording.log import Recording, unrecorded, user_line
 
+_SIZES = {"shape", "size", "numel", "nelement", "__len__", "stride", "nbytes", "is_same_size"}
 _METADATA = {
-    *(
-        "shape",
-        "size",
-        "dim",
-        "ndim",
-        "ndimension",
-        "numel",
-        "nelement",
-        "__len__",
-        "stride",
-        "is_contiguous",
-    ),
-    *("dtype", "is_floating_point", "is_complex", "is_signed", "element_size", "itemsize", "nbytes"),
-    *("device", "get_device", "is_cpu", "is_cuda", "is_mps", "is_xpu", "is_meta", "layout", "is_sparse"),
-    *("is_nested", "is_mkldnn", "is_quantized", "is_conj", "is_neg", "requires_grad", "result_type"),
-    *("is_same_size", "__hash__", "_set_grad_enabled", "cudnn_is_acceptable"),
+    *_SIZES,
+    *("dim", "ndim", "ndimension", "is_contiguous", "requires_grad", "result_type", "layout", "device"),
+    *("dtype", "is_floating_point", "is_complex", "is_signed", "element_size", "itemsize", "get_device"),
+    *("is_cpu", "is_cuda", "is_mps", "is_xpu", "is_meta", "is_sparse", "is_nested", "is_mkldnn"),
+    *("is_quantized", "is_conj", "is_neg", "__hash__", "_set_grad_enabled", "cudnn_is_acceptable"),
 }
 """The functions and attributes that read only what is the same on every call with one signature."""
 _READ_ONE_NUMBER = {"item", "__bool__", "__int__", "__float__", "__index__", "__complex__", "tolist"}
@@ -65,10 +56,10 @@ def _name_of(function: Any) -> str:
 
 
 def _tensors_in(x: object) -> Iterator[torch.Tensor]:
-    """The tensors in nested lists and tuples."""
+    """The tensors in nested lists, tuples and the like."""
     if isinstance(x, torch.Tensor):
         yield x
-    elif isinstance(x, list | tuple):
+    elif isinstance(x, Sequence) and not isinstance(x, str | bytes | range):
         for item in x:
             if type(item) not in (int, float):
                 yield from _tensors_in(item)
@@ -88,6 +79,9 @@ class PythonCalls(TorchFunctionMode):
         if function not in _names:
             _names[function] = _name_of(function)
         name = _names[function]
+        if recording.has_selections and name in _SIZES:
+            for variable in filter(None, map(recording.find, _tensors_in(args))):
+                variable.is_measured = True
         if name in _METADATA or recording.refusal is not None:
             return function(*args, **kwargs)
         if torch._C._are_functorch_transforms_active():
@@ -150,9 +144,11 @@ def _refuse(recording: Recording, name: str, args: Sequence[Any], kwargs: Any) -
 
 def _read_lists(recording: Recording, name: str, args: Sequence[Any], kwargs: Any) -> None:
     for x in (*args, *kwargs.values()):
-        if isinstance(x, list | tuple):
+        if isinstance(x, Sequence):
             for tensor in _tensors_in(x):
                 recording.read(tensor)
+        elif hasattr(x, "__getitem__") and not isinstance(x, torch.Tensor | np.ndarray | np.generic):
+            raise NotCompiled(f"it makes a tensor from a {type(x).__name__}")
 
 
 def _read_integers(recording: Recording, name: str, args: Sequence[Any], kwargs: Any) -> None:

@@ -37,7 +37,10 @@ class Random(NamedTuple):
     args: Callable[..., tuple[Any, ...]]
     """The fill's arguments, from the operator's."""
     finish: Callable[..., Value] | None = None
-    """``finish(drawn, *args)`` is the operator's result, where that is more than what was drawn."""
+    """``finish(drawn, *args)`` is the operator's result, where that is more than what was drawn.
+
+    An in-place operator's target is not among ``args``.
+    """
 
 
 def _below(drawn: Value, p: Value) -> Value:
@@ -49,6 +52,14 @@ def _normal(drawn: Value, mean: Value, std: Value) -> Value:
     return stopped(drawn * as_dtype(std, drawn.dtype) + as_dtype(mean, drawn.dtype))
 
 
+def _race(drawn: Value, weights: Value, count: int, replacement: bool = False) -> Value:
+    """One sample from each row of ``weights``: the entry whose exponential clock runs out first."""
+    if count != 1:
+        raise NotCompiled("it draws several samples from each row with multinomial")
+    is_valid = (weights >= 0) & (weights < np.inf) & (np.sum(weights, -1, keepdims=True) > 0)
+    return np.argmax(checked(is_valid, weights, "these are not the weights of a distribution") / drawn, -1)
+
+
 def _in_place(method: str) -> Random:
     return Random(method, lambda x, *args: args)
 
@@ -57,7 +68,7 @@ RANDOM: dict[str, Random] = {
     "bernoulli_.float": _in_place("bernoulli_"),
     "bernoulli.p": _in_place("bernoulli_"),
     "bernoulli": Random("uniform_", lambda p: (), _below),
-    "bernoulli_.Tensor": Random("uniform_", lambda x, p: (), lambda drawn, x, p: _below(drawn, p)),
+    "bernoulli_.Tensor": Random("uniform_", lambda x, p: (), _below),
     **{name: _in_place(name) for name in ("uniform_", "normal_", "exponential_", "log_normal_", "cauchy_")},
     **dict.fromkeys(["random_", "random_.from", "random_.to"], _in_place("random_")),
     **dict.fromkeys(["rand", "rand_like"], Random("uniform_", lambda size: ())),
@@ -66,6 +77,7 @@ RANDOM: dict[str, Random] = {
     "randint.low": Random("random_", lambda low, high, size: (low, high)),
     "randint_like": Random("random_", lambda x, high: (0, high)),
     "randint_like.low_dtype": Random("random_", lambda x, low, high: (low, high)),
+    "multinomial": Random("exponential_", lambda *args: (), _race),
     "normal.float_float": Random("normal_", lambda mean, std, size: (mean, std)),
     "normal.Tensor_float": Random(
         "normal_", lambda mean, std=1.0: (0.0, std), lambda drawn, mean, std=1.0: stopped(drawn + mean)
@@ -87,7 +99,7 @@ def _is_dense(x: Variable) -> bool:
 
 
 def _fill_of(call: Call, random: Random) -> Fill:
-    out = call.results[0]
+    out = call.args[0] if name_of(call.operator) == "multinomial" else call.results[0]
     assert out is not None
     if call.kwargs.get("generator") is not None or not _OPTIONS.issuperset(call.kwargs):
         raise NotCompiled("it draws random numbers from a generator of its own", call.line)

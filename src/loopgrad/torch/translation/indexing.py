@@ -1,9 +1,10 @@
 """The rules of operators that read or write at positions which a tensor gives.
 
 A bad index raises an error when the graph runs. Negative ones count from the end only where PyTorch lets
-them. The recording has fixed the entries of any mask that a shape depends on, so that is a plain array.
+them. A mask that a shape depends on has been fixed, and so is a plain array.
 """
 
+import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -69,18 +70,24 @@ def _masked_select(out: Shaped, x: Value, mask: np.ndarray) -> Value:
     return getitem(broadcast(x, shape), np.broadcast_to(mask, shape))
 
 
+def fills_alike(x: Shaped, indices: Sequence[object], new: Shaped, mask: Shaped) -> bool:
+    """Whether ``x[mask] = new`` gives all selected entries one value, so that their count is not needed."""
+    axes = [axis for axis, ids in enumerate(indices) if ids is not None]
+    rest = len(x.shape) - axes[0] - len(mask.shape)
+    return len(axes) == 1 and (len(new.shape) <= rest or math.prod(new.shape) == 1)
+
+
 @rule("index_put", "_index_put_impl")
 def _index_put(
     out: Shaped, x: Value, indices: Indices, new: Value, accumulate: bool = False, unsafe: bool = False
 ) -> Value:
     new = cast(new, x.dtype)
-    given = {axis: ids for axis, ids in enumerate(indices) if ids is not None}
-    if len(given) == 1 and new.size == 1:
-        ((axis, mask),) = given.items()
-        if mask.dtype in (bool, np.uint8):
-            mask = reshape(cast(mask, ops.BOOL), mask.shape + (1,) * (x.ndim - axis - mask.ndim))
-            new = reshape(new, ())
-            return np.where(mask, x + new if accumulate else new, x)
+    axis, mask = next((axis, ids) for axis, ids in enumerate(indices) if ids is not None)
+    if mask.dtype in (bool, np.uint8) and fills_alike(x, indices, new, mask):
+        rest = x.ndim - axis - mask.ndim
+        mask = reshape(cast(mask, ops.BOOL), mask.shape + (1,) * rest)
+        new = reshape(new, () if new.size == 1 else new.shape)
+        return np.where(mask, x + new if accumulate else new, x)
     index = _numpy_index(indices)
     return updated(x, index, new, add=True) if accumulate else _assigned(x, index, new)
 

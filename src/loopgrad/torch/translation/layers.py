@@ -171,6 +171,32 @@ def _lstm_layer(
     return [hs, h, c, None]
 
 
+@rule("_scaled_dot_product_flash_attention_for_cpu")
+def _attention(
+    out: Shaped,
+    queries: Value,
+    keys: Value,
+    values: Value,
+    dropout: float = 0.0,
+    is_causal: bool = False,
+    *,
+    attn_mask: Value | None = None,
+    scale: float | None = None,
+) -> list[Value]:
+    """A query from which all keys are masked gives zeros."""
+    if dropout or queries.shape[:-2] != keys.shape[:-2]:
+        raise NotCompiled("it uses attention with dropout, or with keys that heads share")
+    scores = queries @ np.swapaxes(keys, -1, -2) * (queries.shape[-1] ** -0.5 if scale is None else scale)
+    if attn_mask is not None:
+        scores = scores + stopped(attn_mask)
+    if is_causal:
+        scores = np.where(np.tri(*scores.shape[-2:], dtype=bool), scores, -np.inf)
+    if attn_mask is None:
+        return [functions.softmax(scores) @ values, None]
+    sees_nothing = np.all(scores == -np.inf, -1, keepdims=True)
+    return [np.where(sees_nothing, 0, functions.softmax(np.where(sees_nothing, 0, scores))) @ values, None]
+
+
 # Losses
 
 

@@ -5,12 +5,19 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
 
 from loopgrad.graph import ops
 from loopgrad.graph.core import Shaped, Value
 from loopgrad.graph.numpy_api.operands import broadcast, cast
-from loopgrad.torch.translation.rules import RULES, Number, as_dtype, reshape, rule, slice_along
+from loopgrad.torch.translation.rules import (
+    RULES,
+    Number,
+    as_dtype,
+    operator_named,
+    reshape,
+    rule,
+    slice_along,
+)
 
 # The options of a factory name the result's dtype, device and strides, which the recording has checked.
 
@@ -32,8 +39,7 @@ def _full(out: Shaped, *args: Any, **options: object) -> Value:
 
 def _table(name: str, out: Shaped, *args: Number, **options: object) -> Value:
     """A tensor that depends on numbers alone, which PyTorch can make for us."""
-    packet, _, overload = name.partition(".")
-    return getattr(getattr(torch.ops.aten, packet), overload or "default")(*args, **options).numpy()
+    return operator_named(name)(*args, **options).numpy()
 
 
 for _name in ("arange", "arange.start", "arange.start_step", "linspace", "logspace", "eye", "eye.m"):

@@ -31,6 +31,8 @@ class Memory:
     """One allocation, which any number of tensors share."""
 
     writes: int = 0
+    is_empty: bool = False
+    """Whether it came from ``torch.empty``, and has not been written to since."""
     is_saved: bool = False
     """Whether autograd may have saved it for the backward pass."""
     is_read_by_backward: bool = False
@@ -44,7 +46,7 @@ class Memory:
 class Derivation(NamedTuple):
     """How an array's entries follow from those of a view, and back."""
 
-    forward: Callable[[Value], Value]
+    forward: Callable[[Value], Value | Patchwork]
     back: Callable[[Value, Callable[[], Value]], Value] | None
     """``back(new, old)`` is the view after a write to the array, where ``old()`` is the view before it. None
     if such a write cannot be translated."""
@@ -125,10 +127,10 @@ class Tensors:
 
     def has_history(self, x: Value) -> bool:
         """Whether a gradient of ``x`` could reach an input that requires one."""
-        if type(x) is not Tracer or x.dtype.kind != "f":
+        if type(x) is not Tracer or x.dtype.kind not in "fc":
             return False
         for node in self.trace.nodes[self._searched :]:
-            is_float = node.dtype is None or node.dtype.kind == "f"
+            is_float = node.dtype is None or node.dtype.kind in "fc"
             if is_float and node.op is not ops.STOP_GRADIENT and not self.sources.isdisjoint(node.args):
                 self.sources.add(node)
         self._searched = len(self.trace.nodes)
@@ -190,6 +192,7 @@ class Tensors:
             else:
                 new = array.derivation.back(new, lambda: self.read(view))  # noqa: B023
         memory.writes += 1
+        memory.is_empty = False
         for array in changed:
             array.writes = memory.writes
 

@@ -77,11 +77,11 @@ def _divide(out: Shaped, a: Value, b: Value, *, rounding_mode: str | None = None
 def _power_of_number(out: Shaped, x: Value, exponent: Number) -> Value:
     x, n = promoted(x, exponent)
     if exponent in (-1, 0, 1, 2, 3):
-        return ops.WHOLE_POWER(x, n=int(exponent))
+        return ops.WHOLE_POWER(x, n=int(exponent.real))
     if exponent in (4, -2):
         return ops.WHOLE_POWER(ops.WHOLE_POWER(x, n=2), n=2 if exponent == 4 else -1)
     if exponent in (0.5, -0.5):
-        return ops.SQRT(x) if exponent > 0 else _reciprocal_root(x)
+        return ops.SQRT(x) if exponent == 0.5 else _reciprocal_root(x)
     return ops.POWER(x, n)
 
 
@@ -118,6 +118,11 @@ def _of_floats(compute: Callable[[Value], Value]) -> Callable[[Value], Value]:
     return lambda x: compute(x) if x.dtype.kind == "f" else x
 
 
+@rule("round.decimals")
+def _round(out: Shaped, x: Value, *, decimals: int) -> Value:
+    return np.round(x, decimals)
+
+
 def _sign(x: Value) -> Value:
     """Unlike NumPy's, it is 0 for NaN."""
     return x if x.dtype == bool else np.where(x == x, np.sign(x), x.dtype.type(0))
@@ -130,7 +135,7 @@ _define(_with_overloads("fmod"), lambda a, b: np.fmod(a, _divisor(b)))
 _define("pow.Tensor_Tensor pow.Scalar", _power)
 _define(_with_overloads("lerp"), _lerp)
 _define("neg", ops.NEGATIVE)
-_define("abs", ops.ABS)
+_define("abs", np.abs)
 _define("sign sgn", _sign)
 _define("floor", _of_floats(ops.FLOOR))
 _define("ceil", _of_floats(np.ceil))
@@ -152,7 +157,9 @@ _FUNCTIONS: dict[str, Callable[..., Value]] = {
     "erf": special.UFUNCS["erf"],
     "erfc": special.UFUNCS["erfc"],
     "erfinv": special.UFUNCS["erfinv"],
+    "special_log_ndtr": special.UFUNCS["log_ndtr"],
     "lgamma": special.GAMMALN,
+    "digamma": special.digamma,
     "xlogy.Tensor": special.UFUNCS["xlogy"],
     "silu": lambda x: x * ops.SIGMOID(x),
     "mish": lambda x: x * ops.TANH(ops.SOFTPLUS(x)),

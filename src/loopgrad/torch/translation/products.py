@@ -7,12 +7,14 @@ A factorization that fails raises an error when the graph runs, so its ``info`` 
 """
 
 import math
+from string import ascii_lowercase
+from typing import Any
 
 import numpy as np
 
 from loopgrad.graph import ops
 from loopgrad.graph.core import Shaped, Value
-from loopgrad.graph.numpy_api.linalg import solve_triangular
+from loopgrad.graph.numpy_api.linalg import expm, solve_triangular
 from loopgrad.graph.numpy_api.operands import broadcast
 from loopgrad.torch.translation.pointwise import times
 from loopgrad.torch.translation.rules import Number, argument_of, checked, reshape, rule, with_gradient_of
@@ -83,6 +85,14 @@ def _add_batched(
     return _plus_bias(out, _batched_matmul(out, a, b), bias, beta, alpha)
 
 
+@rule("_trilinear")
+def _trilinear(out: Shaped, a: Value, b: Value, c: Value, *dims: Any) -> Value:
+    """``nn.Bilinear``. ``dims`` list the axes that each of the three lacks, then those that are summed."""
+    letters = ascii_lowercase[: a.ndim + len(dims[0])]
+    *operands, result = ("".join(x for i, x in enumerate(letters) if i not in part) for part in dims[:4])
+    return np.einsum(f"{','.join(operands)}->{result}", a, b, c)
+
+
 @rule("linalg_cross")
 def _cross(out: Shaped, a: Value, b: Value, *, dim: int = -1) -> Value:
     return np.cross(a, b, axis=dim)
@@ -140,6 +150,11 @@ def _cholesky_solve(out: Shaped, b: Value, factor: Value, upper: bool = False) -
     lower = _transposed(factor) if upper else factor
     lower = checked(lower == np.tril(lower), lower, "a Cholesky factor must be triangular")
     return np.linalg.solve(lower @ _transposed(lower), b)
+
+
+@rule("linalg_matrix_exp")
+def _matrix_exponential(out: Shaped, a: Value) -> Value:
+    return expm(a)
 
 
 @rule("_linalg_det")

@@ -147,7 +147,7 @@ def translate(
                 translator.tensors.sources.add(value.node)
         stacks = [trace.input((count, *fill.shape), fill.dtype) for fill, count in draws.groups]
         translator.draws = (_row(stacks[group], row) for group, row in draws.rows)
-        translator.run(recording.events)
+        translator.run(recording.events, wanted)
         if not draws.explain_the_state:
             raise NotCompiled("it seeds PyTorch's random generator, or sets its state")
 

@@ -9,10 +9,11 @@ import torch
 
 from loopgrad import functions
 from loopgrad.graph import ops
-from loopgrad.graph.core import Op, Shape, Shaped, Value
+from loopgrad.graph.core import CONSTANT, INPUT, Node, Op, Shape, Shaped, Value
 from loopgrad.graph.numpy_api.operands import cast
 from loopgrad.graph.numpy_api.reductions import NORM
 from loopgrad.graph.numpy_api.sorting import ORDER
+from loopgrad.graph.tracer import Tracer
 from loopgrad.torch.translation.rules import (
     RULES,
     Dims,
@@ -84,8 +85,23 @@ def _all_of_dims(out: Shaped, x: Value, dim: Dims = None, keepdim: bool = False)
     return reshape(cast(np.all(x, () if dim == [] else axes_of(x, dim)), out.dtype), out.shape)
 
 
+def _are_alike(a: Node, b: Node, depth: int = 4) -> bool:
+    """Whether two nodes plainly compute the same, as when a mask such as ``v > 1`` is written out twice."""
+    if a is b:
+        return True
+    if depth == 0 or a.op is not b.op or a.op is INPUT or (a.shape, a.dtype) != (b.shape, b.dtype):
+        return False
+    if a.op is CONSTANT:
+        return a.value.tobytes() == b.value.tobytes()
+    if a.params != b.params or len(a.args) != len(b.args):
+        return False
+    return all(_are_alike(x, y, depth - 1) for x, y in zip(a.args, b.args))
+
+
 @rule("equal")
 def _equal(out: Shaped, a: Value, b: Value) -> Value:
+    if a.dtype == bool and type(a) is type(b) is Tracer and _are_alike(a.node, b.node):
+        return np.True_
     return np.all(ops.EQUAL(*promoted(a, b))) if a.shape == b.shape else np.False_
 
 

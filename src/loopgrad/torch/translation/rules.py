@@ -21,14 +21,14 @@ from loopgrad.graph.tracer import Tracer
 from loopgrad.torch.recording.events import DTYPES, Operator
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
-Number = bool | int | float
+Number = bool | int | float | complex
 Dims = int | Sequence[int] | None
 
 RULES: dict[str, Callable[..., Any]] = {}
 """The rule of each overload, by a name such as ``add.Tensor``, or ``tanh`` for a default overload."""
 
-_NUMBERS = (bool, int, float)
-_CATEGORIES = {"b": 0, "u": 1, "i": 1, "f": 2}
+_NUMBERS = (bool, int, float, complex)
+_CATEGORIES = {"b": 0, "u": 1, "i": 1, "f": 2, "c": 3}
 
 
 def rule(*names: str) -> Callable[[Rule], Rule]:
@@ -41,9 +41,16 @@ def rule(*names: str) -> Callable[[Rule], Rule]:
     return register
 
 
+@cache
 def name_of(operator: Operator) -> str:
     """An overload's name in the tables. Only an operator from outside ATen keeps its namespace."""
     return str(operator).removeprefix("aten.").removesuffix(".default")
+
+
+def operator_named(name: str) -> Operator:
+    """The inverse of ``name_of``."""
+    packet, _, overload = name.partition(".")
+    return getattr(getattr(torch.ops.aten, packet), overload or "default")
 
 
 def _plain_arguments(operator: Operator) -> list[tuple[str, str]]:
@@ -69,7 +76,7 @@ def without_writes(operator: Operator) -> Operator:
 
 def _promote(a: np.dtype, b: np.dtype) -> np.dtype:
     """Unlike NumPy, PyTorch never widens a float because it meets an integer."""
-    if _CATEGORIES[a.kind] != _CATEGORIES[b.kind]:
+    if _CATEGORIES[a.kind] != _CATEGORIES[b.kind] and {a.kind, b.kind} != {"f", "c"}:
         return max(a, b, key=lambda dtype: _CATEGORIES[dtype.kind])
     return np.promote_types(a, b)
 
@@ -87,11 +94,15 @@ def result_type(args: Sequence[Value | Number]) -> np.dtype:
     ranks: list[list[np.dtype]] = [[], [], []]
     for x in args:
         if type(x) in _NUMBERS:
-            ranks[2].append(default_float() if type(x) is float else np.dtype(type(x)))
+            by_default = {float: default_float(), complex: np.promote_types(default_float(), np.complex64)}
+            ranks[2].append(by_default.get(type(x), np.dtype(type(x))))
         else:
             ranks[0 if x.shape else 1].append(x.dtype)  # type: ignore[union-attr]
     candidates = [reduce(_promote, dtypes) for dtypes in ranks if dtypes]
-    return max(candidates, key=lambda dtype: _CATEGORIES[dtype.kind])  # the first of the highest kind
+    highest = max(candidates, key=lambda dtype: _CATEGORIES[dtype.kind])  # the first of the highest kind
+    inexact = [dtype for dtype in candidates if dtype.kind in "fc"]
+    # A complex number of a lower rank makes the result complex, but no more precise.
+    return np.promote_types(inexact[0], np.complex64) if highest.kind == "c" else highest
 
 
 def as_dtype(x: Value | Number, dtype: np.dtype) -> Value:
@@ -103,9 +114,9 @@ def promoted(*args: Value | Number, to_float: bool = False) -> list[Value]:
     """The arguments in the one dtype that PyTorch computes in. ``to_float`` is for ``exp`` and its kin."""
     dtypes = {x.dtype for x in args if type(x) not in _NUMBERS}  # type: ignore[union-attr]
     dtype = dtypes.pop() if len(dtypes) == 1 else None
-    if dtype is None or dtype.kind != "f":
+    if dtype is None or dtype.kind != "f" or complex in map(type, args):
         dtype = result_type(args)
-        if to_float and dtype.kind != "f":
+        if to_float and dtype.kind not in "fc":
             dtype = default_float()
     return [as_dtype(x, dtype) for x in args]
 
@@ -158,7 +169,7 @@ def along(vector: Value, axis: int, ndim: int) -> Value:
 
 def stopped(x: Value) -> Value:
     """``x``, with no gradient flowing back through it."""
-    if type(x) is Tracer and x.dtype.kind == "f" and x.node.op is not ops.STOP_GRADIENT:
+    if type(x) is Tracer and x.dtype.kind in "fc" and x.node.op is not ops.STOP_GRADIENT:
         return ops.STOP_GRADIENT(x)
     return x
 

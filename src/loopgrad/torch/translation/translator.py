@@ -1,13 +1,12 @@
 """Replays the events of a recording on traced values, which leaves their graph in a trace."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from loopgrad.autodiff.custom import CUSTOM, CustomRule
-from loopgrad.graph import ops
 from loopgrad.graph.core import Graph, Node, Value, describe
 from loopgrad.graph.numpy_api.operands import broadcast, cast
 from loopgrad.graph.trace import MOST_COMPARED, Trace
@@ -22,10 +21,13 @@ from loopgrad.torch.recording.events import (
     Read,
     Variable,
 )
+from loopgrad.torch.translation.complex_numbers import TAKE_COMPLEX
 from loopgrad.torch.translation.draws import RANDOM, Random
 from loopgrad.torch.translation.gradients import custom_rule
+from loopgrad.torch.translation.indexing import fills_alike
 from loopgrad.torch.translation.memory import Tensors, View, allocate, derive, is_detached
-from loopgrad.torch.translation.rules import RULES, name_of, stopped, without_writes
+from loopgrad.torch.translation.rules import RULES, name_of, reshape, stopped, without_writes
+from loopgrad.torch.translation.selections import without_selections
 from loopgrad.torch.translation.views import VIEWS
 
 Annotate = Callable[[list[Node], list[Node | None], Any], None]
@@ -41,6 +43,15 @@ _READ_NO_ENTRIES = {"copy", "fill.Scalar", "fill.Tensor", "zero"}
 _UNDECLARED_WRITES = {"native_batch_norm": (3, 4)}
 """The arguments that an operator changes though its schema does not say so. Its rule gives their new values
 after its results, or None."""
+
+
+def _has_complex(args: Sequence[Any]) -> bool:
+    for x in args:
+        if type(x) is complex or (type(x) is Variable and x.dtype.kind == "c"):
+            return True
+        if type(x) is list and _has_complex(x):
+            return True
+    return False
 
 
 class Translator:
@@ -70,7 +81,10 @@ class Translator:
         """A variable's present entries."""
         if 0 in variable.shape:
             return np.zeros(variable.shape, variable.dtype)
-        return self.tensors.read(self.view(variable))
+        view = self.view(variable)
+        if view.array.memory.is_empty:  # compiled code outside the dispatcher may have filled it
+            raise NotCompiled("it uses the entries of torch.empty, which no operator has filled")
+        return self.tensors.read(view)
 
     def define(self, variable: Variable, value: Value) -> None:
         """Give a variable memory of its own, with these entries."""
@@ -78,17 +92,25 @@ class Translator:
             value = Tracer(self.trace, self.trace.node(value))  # or each use would make another constant
         self.views[variable] = allocate(value)
 
-    def run(self, events: Sequence[Event]) -> None:
-        """Translate events, or raise ``NotCompiled`` with the line of the first that cannot be."""
-        for event in events:
+    def fix(self, read: Read) -> np.ndarray:
+        """The value that was read, which the graph must now check."""
+        if type(value := self.read(read.variable)) is Tracer:
+            self.reads.append((value, read))
+        return read.value
+
+    def run(self, events: list[Event], wanted: Collection[Variable]) -> None:
+        """Translate events, or raise ``NotCompiled`` with the line of the first that cannot be.
+
+        ``wanted`` are the variables that will be read afterwards.
+        """
+        for event in without_selections(events, wanted):
             try:
                 if type(event) is Call:
                     self._call(event)
                 elif type(event) is Constant:
                     self.define(event.variable, event.value[()])
                 elif type(event) is Read:
-                    if type(value := self.read(event.variable)) is Tracer:
-                        self.reads.append((value, event))
+                    self.fix(event)
                 elif type(event) is CustomGradient:
                     self._custom_gradient(event)
             except NotCompiled as refusal:
@@ -105,7 +127,9 @@ class Translator:
         count = len(self.trace.nodes)
         handler(call)
         if self.annotate is not None and call.note is not None:
-            results = [self.read(y) if y in self.views else None for y in call.results if y is not None]
+            results = [
+                self.tensors.read(self.views[y]) if y in self.views else None for y in call.results if y
+            ]
             nodes = [y.node if type(y) is Tracer else None for y in results]
             self.annotate(self.trace.nodes[count:], nodes, call.note)
 
@@ -168,17 +192,23 @@ class Translator:
                 if is_saved:
                     self.view(x).array.memory.is_saved = True
                 values.append(value if call.grad_enabled else self.tensors.without_history(value))
+            elif type(x) is Read:
+                values.append(self._mask(x, call))
             else:
                 values.append(self._values(x, call, is_saved) if type(x) is list else x)
         return values
+
+    def _mask(self, read: Read, call: Call) -> Value:
+        """A mask that indexes. Its entries are fixed, unless it only says where one value goes."""
+        is_write = len(call.args) > 2
+        if is_write and fills_alike(call.args[0], call.args[1], call.args[2], read.variable):
+            return self.read(read.variable)
+        return self.fix(read).astype(bool)
 
     def _compute(self, name: str, writes: bool, outs: list[str], ignores_first: bool, call: Call) -> None:
         is_scaling = name in ("mul.Tensor", "div.Tensor") and type(call.args[1]) is not Variable
         is_saved = call.is_differentiated and name not in _SAVE_NOTHING and not is_scaling
         out = call.results[0] if call.results else None
-        if out is not None and len(call.results) == 1 and 0 in out.shape:
-            self.define(out, np.zeros(out.shape, out.dtype))
-            return
         if ignores_first:
             args = [call.args[0], *self._values(call.args[1:], call)]
         else:
@@ -186,13 +216,18 @@ class Translator:
         kwargs = {key: x for key, x in call.kwargs.items() if key not in outs}
         if kwargs:
             kwargs = dict(zip(kwargs, self._values(list(kwargs.values()), call, is_saved)))
-        found = RULES[name](out, *args, **kwargs)
+        if name not in TAKE_COMPLEX and _has_complex([*call.args, *call.results]):
+            raise NotCompiled(f"loopgrad has no translation of {name} for complex numbers")
+        is_empty = out is not None and len(call.results) == 1 and 0 in out.shape
+        found = None if is_empty else RULES[name](out, *args, **kwargs)
         values = found if type(found) is list else [found]
         for result, value in zip(call.results, values):
             if result is not None:
                 self._store(result, value, call, writes)
-                if is_saved and result in self.views:
-                    self.views[result].array.memory.is_saved = True
+                if result in self.views:
+                    memory = self.views[result].array.memory
+                    memory.is_saved |= is_saved
+                    memory.is_empty = "empty" in name
         for position, value in zip(_UNDECLARED_WRITES.get(name, ()), values[len(call.results) :]):
             if value is not None:
                 self.tensors.write(self.view(call.args[position]), value, is_seen_by_autograd=False)
@@ -235,8 +270,16 @@ class Translator:
     def _draw(self, random: Random, writes: bool, call: Call) -> None:
         out, value = call.results[0], next(self.draws)
         assert out is not None
+        if out.dtype.kind == "c":
+            raise NotCompiled("it draws complex random numbers")
         if random.finish is not None and 0 not in out.shape:
-            value = cast(random.finish(value, *self._values(call.args, call)), out.dtype)
+            value = reshape(
+                cast(
+                    random.finish(value, *self._values(call.args[1:] if writes else call.args, call)),
+                    out.dtype,
+                ),
+                out.shape,
+            )
         self._store(out, value, call, writes)
 
     # Custom derivatives
@@ -252,7 +295,11 @@ class Translator:
         key = event.name, backward
         if key not in self._custom_rules:
             self._custom_rules[key] = custom_rule(event.name, backward, len(values))
-        operands = [*values, *inner.residuals, *map(self.read, event.inputs)]
+        operands = [
+            *values,
+            *inner.residuals,
+            *[self.read(x) for x, g in zip(event.inputs, event.gradients) if g],
+        ]
         outputs = self.trace.apply(CUSTOM, tuple(operands), {"rule": self._custom_rules[key]})
         for result, value in zip(event.results, outputs):
             array = self.views[result].array
@@ -278,6 +325,13 @@ class _BackwardTranslator(Translator):
         self.tensors.sources.add(value.node)
         self.define(variable, value)
 
+    def fix(self, read: Read) -> np.ndarray:
+        if read.variable in self.outer.views:
+            return self.outer.fix(read)
+        if type(self.read(read.variable)) is Tracer:
+            raise NotCompiled("a shape in the backward of an autograd.Function depends on a tensor's entries")
+        return read.value
+
     def _is_by_product(self, variable: Variable) -> bool:
         return variable.in_backward and variable not in self.views
 
@@ -294,11 +348,8 @@ class _BackwardTranslator(Translator):
         event = self.event
         for cotangent in event.cotangents:
             self._add_input(cotangent)
-        self.run(event.backward)
-        gradients = [
-            ops.zeros(x.shape, x.dtype) if g is None else self.read(g)
-            for g, x in zip(event.gradients, event.inputs)
-        ]
+        self.run(event.backward, [g for g in event.gradients if g is not None])
+        gradients = [self.read(g) for g in event.gradients if g is not None]
         for result in event.results:
             if result not in self._inputs:
                 self._add_input(result)

@@ -23,7 +23,9 @@ VIEWS: dict[str, Callable[..., list[View]]] = {}
 Shapes = Sequence[Shape]
 
 
-def _view_rule(*names: str) -> Callable[[Rule], Rule]:
+def view_rule(*names: str) -> Callable[[Rule], Rule]:
+    """Register a function as the rule of these overloads."""
+
     def register(function: Rule) -> Rule:
         VIEWS.update(dict.fromkeys(names, function))
         return function
@@ -48,19 +50,19 @@ def _selected(view: View, dim: int, index: int) -> View:
     return View(array, box, axes[:dim] + axes[dim + 1 :])
 
 
-@_view_rule("alias")
+@view_rule("alias")
 def _alias(view: View, shapes: Shapes) -> list[View]:
     return [view]
 
 
-@_view_rule("slice.Tensor")
+@view_rule("slice.Tensor")
 def _slice(
     view: View, shapes: Shapes, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
 ) -> list[View]:
     return [_narrowed(view, dim, slice(start, end, step))]
 
 
-@_view_rule("select.int")
+@view_rule("select.int")
 def _select(view: View, shapes: Shapes, dim: int, index: int | Value) -> list[View]:
     if type(index) is not Tracer:
         return [_selected(view, dim, int(index))]
@@ -69,12 +71,12 @@ def _select(view: View, shapes: Shapes, dim: int, index: int | Value) -> list[Vi
     return [derive(view, shapes[0], derivation)]
 
 
-@_view_rule("unbind.int")
+@view_rule("unbind.int")
 def _unbind(view: View, shapes: Shapes, dim: int = 0) -> list[View]:
     return [_selected(view, dim, i) for i in range(len(shapes))]
 
 
-@_view_rule("split.Tensor", "unsafe_split.Tensor", "split_with_sizes", "unsafe_split_with_sizes")
+@view_rule("split.Tensor", "unsafe_split.Tensor", "split_with_sizes", "unsafe_split_with_sizes")
 def _split(view: View, shapes: Shapes, sizes: object, dim: int = 0) -> list[View]:
     parts, start = [], 0
     for shape in shapes:
@@ -83,17 +85,17 @@ def _split(view: View, shapes: Shapes, sizes: object, dim: int = 0) -> list[View
     return parts
 
 
-@_view_rule("permute")
+@view_rule("permute")
 def _permute(view: View, shapes: Shapes, dims: Sequence[int]) -> list[View]:
     return [View(view.array, view.box, tuple(view.axes[dim] for dim in dims))]
 
 
-@_view_rule("t")
+@view_rule("t")
 def _t(view: View, shapes: Shapes) -> list[View]:
     return [View(view.array, view.box, view.axes[::-1])]
 
 
-@_view_rule("transpose.int")
+@view_rule("transpose.int")
 def _transpose(view: View, shapes: Shapes, first: int, second: int) -> list[View]:
     axes = list(view.axes)
     if axes:
@@ -101,7 +103,7 @@ def _transpose(view: View, shapes: Shapes, first: int, second: int) -> list[View
     return [View(view.array, view.box, tuple(axes))]
 
 
-@_view_rule("view", "_unsafe_view", "_reshape_alias", "unsqueeze", "squeeze", "squeeze.dim", "squeeze.dims")
+@view_rule("view", "_unsafe_view", "_reshape_alias", "unsqueeze", "squeeze", "squeeze.dim", "squeeze.dims")
 def _reshape(view: View, shapes: Shapes, *how: Any) -> list[View]:
     """The result's shape says it all. If only axes of size 1 come and go, it is the same box."""
     old, new = view.shape, shapes[0]
@@ -113,14 +115,14 @@ def _reshape(view: View, shapes: Shapes, *how: Any) -> list[View]:
     return [derive(view, new, Derivation(lambda x: reshape(x, new), lambda x, _: reshape(x, old)))]
 
 
-@_view_rule("expand")
+@view_rule("expand")
 def _expand(view: View, shapes: Shapes, size: object, implicit: bool = False) -> list[View]:
     if math.prod(shapes[0]) == math.prod(view.shape):
         return _reshape(view, shapes)
     return [derive(view, shapes[0], Derivation(lambda x: broadcast(x, shapes[0]), None))]
 
 
-@_view_rule("diagonal")
+@view_rule("diagonal")
 def _diagonal(view: View, shapes: Shapes, offset: int = 0, first: int = 0, second: int = 1) -> list[View]:
     def back(new: Value, old: Callable[[], Value]) -> Value:
         steps = np.arange(new.shape[-1])
@@ -131,7 +133,7 @@ def _diagonal(view: View, shapes: Shapes, offset: int = 0, first: int = 0, secon
     return [derive(view, shapes[0], Derivation(lambda x: np.diagonal(x, offset, first, second), back))]
 
 
-@_view_rule("unfold")
+@view_rule("unfold")
 def _unfold(view: View, shapes: Shapes, dim: int, size: int, step: int) -> list[View]:
     every = (*[slice(None)] * (dim % len(view.axes)), slice(None, None, step))
     return [derive(view, shapes[0], Derivation(lambda x: windows(x, size, dim)[every], None))]
