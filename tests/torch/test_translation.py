@@ -498,7 +498,7 @@ def test_an_operator_that_runs_functions_is_refused():
 
 def test_a_history_that_was_made_unseen_is_refused():
     unseen = torch._C._functions.DelayedError("no backward", 1)
-    with pytest.raises(NotCompiled, match="not written in Python|does not show it"):
+    with pytest.raises(NotCompiled, match=r"not written in Python|does not show it"):
         translated(lambda x: unseen(x * 1) * 2, normal(2))
 
 
