@@ -1,6 +1,7 @@
 """``explain``: values and gradients by name, large functions, and files."""
 
 import functools
+import html
 import math
 import subprocess
 import sys
@@ -298,7 +299,7 @@ def test_files_and_notebooks(tmp_path):
         work.save(tmp_path / f"work.{suffix}")
         assert (tmp_path / f"work.{suffix}").read_text("utf-8").startswith(start)
     assert work._repr_svg_() == work.svg()
-    assert "<svg" in work._repr_html_() and "<math" in work._repr_html_()
+    assert html.escape(work.html()) in work._repr_html_()
     assert f"step {len(XS)}" in work.svg(unroll=True)
 
 
