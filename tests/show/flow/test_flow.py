@@ -181,7 +181,7 @@ def test_step_that_is_not_compiled_gives_the_same_flow(options):
 def test_verdicts():
     fading = decay(0.5, 50)
     assert (fading.trend, fading.reach) == ("vanishes", 6)
-    assert "reaches 6 steps back" in fading.verdict and "about 0.5," in fading.verdict
+    assert "reaches 6 steps back" in fading.verdict and "about 0.5 on average" in fading.verdict
     assert decay(1.5, 50).trend == "explodes"
     assert (decay(1, 50).trend, decay(1, 50).reach) == ("holds", 49)
     assert "would vanish within 7 steps" in decay(0.5, 4).verdict
@@ -213,7 +213,7 @@ def test_loss_at_every_step_hides_no_vanishing_and_feigns_no_explosion():
         return np.sum(lg.scan(lambda h, _: (0.5 * h,) * 2, h, steps=100)[1][30:])
 
     (flow,) = lg.gradient_flow(after_warm_up, 1.0)
-    assert flow.reach == 6 and "the total reaches 76 back" in flow.verdict
+    assert flow.reach == 6 and "the total reaches 76 steps back" in flow.verdict
 
 
 @pytest.mark.parametrize("reverse", [False, True])
@@ -230,3 +230,16 @@ def test_mistakes():
         lg.gradient_flow(lambda h: lg.scan(mixing, h, steps=2, lengths=[1, 2])[0].sum(), np.ones((2, 3)))
     with pytest.raises(KeyError, match="reads no weight"):
         decay(1, 2).terms("w")
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_the_stated_rate_gives_the_stated_reach(seed):
+    rng = np.random.default_rng(seed)
+    factors = np.concatenate([rng.uniform(0.7, 0.85, 60), rng.uniform(0.1, 1.1, seed)])
+
+    def loss(h):
+        return lg.scan(lambda h, factor: (factor * h, None), h, factors)[0]
+
+    (flow,) = lg.gradient_flow(loss, 1.0)
+    rate = float(flow.verdict.partition("by about ")[2].split()[0])
+    assert rate**flow.reach >= 0.01 > rate ** (flow.reach + 1)

@@ -55,13 +55,15 @@ class Fold:
     @cached_property
     def _description(self) -> str:
         """Such as "180 operations (lines 4, 5)", with the source lines that have the most gates."""
-        count = f"{len(self.gates):,} operations"
+        count = len(self.gates)
         gates_by_line = Counter(gate.line for gate in self.gates if gate.line)
         lines = sorted(line for line, _ in gates_by_line.most_common(3))
         numbers = ", ".join(str(line.number) for line in lines if line.number)
         if not numbers:
-            return count
-        return f"{count} (lines {numbers})" if len(lines) > 1 else f"{count} (line {numbers})"
+            return f"{count:,} operations"
+        if len(lines) > 1:
+            return f"{count:,} operations (lines {numbers})"
+        return f"{count:,} operations (line {numbers})"
 
 
 def _is_named(gate: Node) -> bool:

@@ -3,6 +3,7 @@
 import inspect
 import os
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 from loopgrad import nn
 from loopgrad.autodiff.record import Scanned
@@ -53,16 +54,24 @@ class Flow(FlowData):
 
         page.save(path, [self], labels)
 
-    def _repr_html_(self) -> str:
-        """What a notebook shows. The imports wait until now, to keep ``import loopgrad`` quick."""
-        from loopgrad.show import plots
+    def _repr_html_(self) -> str | None:
+        return Flows([self])._repr_html_()
+
+
+class Flows(tuple[Flow, ...]):
+    """A tuple of flows, which a notebook displays as one page."""
+
+    def _repr_html_(self) -> str | None:
+        """The page, if there is one. The imports wait until now, to keep ``import loopgrad`` quick."""
         from loopgrad.show.flow import page
 
-        return plots.fragment(page.body([self]))
+        with suppress(ImportError):
+            return page.inline(self) if self else None
+        return None
 
 
 def gradient_flow(loss: Callable[..., object], /, *args: PyTree, **kwargs: PyTree) -> tuple[Flow, ...]:
-    """Measure how much of a loss's gradient reaches the state at each step of each scan.
+    """Measure how much of a loss's gradient reaches the state at each step of each loop.
 
     The loss is called once, with the weights and every scan in float64; a cast to float32 on the gradient's
     way is skipped. Norms therefore hold down to 1e-300 for a float32 model too, where training would see 0
@@ -74,7 +83,8 @@ def gradient_flow(loss: Callable[..., object], /, *args: PyTree, **kwargs: PyTre
         **kwargs: Its keyword arguments.
 
     Returns:
-        A ``Flow`` for each scan that the loss runs, in order: one for each layer and direction.
+        A ``Flow`` for each scan that the loss runs, in order: one for each layer and direction. A Python
+        loop that hands a state from step to step counts as a scan. If there is none, a warning says so.
 
     Raises:
         TypeError: If ``loss`` does not return one real number, or it runs a scan under ``jvp``, or under
@@ -82,7 +92,9 @@ def gradient_flow(loss: Callable[..., object], /, *args: PyTree, **kwargs: PyTre
 
     Examples:
         >>> def loss(w):
-        ...     h, _ = lg.scan(lambda h, _: (w * h, None), 1.0, steps=20)
+        ...     h = 1.0
+        ...     for _ in range(20):
+        ...         h = w * h
         ...     return h
         >>> (flow,) = lg.gradient_flow(loss, 0.5)
         >>> flow.trend, flow.reach
@@ -106,7 +118,7 @@ def flows_of(run: running.Run) -> tuple[Flow, ...]:
     titles = _numbered([_title(scanned) for scanned in run.scans])
     has_python_loop = any(scanned.plain for scanned in run.scans)
     grads = run.grads if has_python_loop else _cotangents_of_scans(run)
-    return tuple(
+    return Flows(
         Flow(_reader(scanned, run, grads, title), scanned.request, title)
         for scanned, title in zip(run.scans, titles)
     )

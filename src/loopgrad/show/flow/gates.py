@@ -4,7 +4,6 @@ A gate here is an activation inside the step, such as an LSTM's forget gate. Its
 multiplies, since its letter proves nothing.
 """
 
-import math
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
@@ -14,14 +13,8 @@ from loopgrad.graph import ops
 from loopgrad.graph.core import Node, ancestors
 from loopgrad.graph.loop import Loop
 from loopgrad.graph.types import Array
-from loopgrad.show.flow.verdict import FADED
-
-_EFFECTS = {
-    "input gate": "It lets that share of what is new into the state, and that share of the state's gradient "
-    "back to what made it.",
-    "output gate": "It lets that share of the state out, and that share of the output's gradient in.",
-    "reset gate": "It scales what the candidate reads of the old state, and the gradient on that path.",
-}
+from loopgrad.show.flow import messages
+from loopgrad.show.flow.verdict import FADED, reach_at, steps_in_words, written_factor
 
 
 class GateRole(NamedTuple):
@@ -96,36 +89,33 @@ def find_role(gate: Node, loop: Loop, consts: Mapping[Node, Array]) -> GateRole:
     return GateRole("gate")
 
 
-def _steps_to_fade(factor: float) -> str:
-    """In words, after how many steps a gradient has faded if each step multiplies it by ``factor``."""
-    steps = math.log(FADED) / math.log(factor) if 0 < factor < 1 else 0
-    if factor >= 1 or steps >= 1e6:
-        return "over a million steps"
-    return "1 step" if steps < 1 else f"{math.floor(steps) + 1:,} steps"
+def _fading(factor: float) -> dict[str, str]:
+    """As fields of a sentence: a factor, and after how many steps of it a gradient has faded."""
+    steps = reach_at(factor) + 1
+    if steps >= 1e6:
+        return {"factor": f"{factor:.3g}", "distance": messages.COUNTLESS_STEPS}
+    return {"factor": written_factor(factor), "distance": steps_in_words(int(steps))}
 
 
 def describe_effect(name: str, role: GateRole, value: np.ndarray, is_padded: bool) -> str:
     """A gate's mean level and its effect on the gradient. ``value`` has time first, and is 0 in padding."""
     live = np.ma.masked_array(value, (value == 0) & is_padded)
     if not live.count():
-        return "Never runs."
+        return messages.NEVER_RUNS
     if not np.isfinite(value).all():
-        return "Is NaN or infinite at some steps."
+        return messages.GATE_NOT_FINITE
     if role.kind == "candidate":
-        slope = (1 - live**2).mean()
-        return f"Mean size {abs(live).mean():.2g}. Its tanh passes on average {slope:.2g} of the gradient."
-    level = f"Mean level {live.mean():.3g}."
-    if role.kind not in ("forget gate", "update gate"):
-        return f"{level} {_EFFECTS.get(role.kind, '')}".strip()
-    factors, factor_name = (1 - live, f"1 − {name}") if role.is_inverse else (live, name)
-    # The factors multiply over the steps, so what counts is each unit's geometric mean.
-    means = np.ma.exp(np.ma.log(np.ma.maximum(factors, 1e-300)).mean(0))
-    typical, best = float(np.ma.median(means)), float(np.ma.max(means))
-    words = (
-        f"{level} On the direct path through the state, each step back multiplies the gradient by "
-        f"{factor_name}. In a typical unit that compounds to {typical:.3g} a step, which "
-        f"leaves under {FADED:.0%} after {_steps_to_fade(typical)}"
-    )
-    if best > typical * 1.001:
-        words += f"; in the one that keeps most, to {best:.3g} and {_steps_to_fade(best)}"
-    return f"{words}."
+        return messages.CANDIDATE.format(size=abs(live).mean(), slope=(1 - live**2).mean())
+    sentences = [messages.LEVEL.format(level=live.mean())]
+    if role.kind in messages.EFFECTS:
+        sentences.append(messages.EFFECTS[role.kind])
+    elif role.kind in ("forget gate", "update gate"):
+        factors, factor_name = (1 - live, f"1 − {name}") if role.is_inverse else (live, name)
+        # The factors multiply over the steps, so what counts is each unit's geometric mean.
+        means = np.ma.exp(np.ma.log(np.ma.maximum(factors, 1e-300)).mean(0))
+        typical, best = float(np.ma.median(means)), float(np.ma.max(means))
+        sentences.append(messages.DIRECT_PATH.format(factor=factor_name))
+        sentences.append(messages.TYPICAL_UNIT.format(faded=FADED, **_fading(typical)))
+        if best > typical * 1.001:
+            sentences.append(messages.BEST_UNIT.format(**_fading(best)))
+    return " ".join(sentences)

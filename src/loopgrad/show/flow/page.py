@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from loopgrad.show import plots
+from loopgrad.show import notebook, plots
 from loopgrad.show.flow import panels, shading
 from loopgrad.show.flow.panels import Labels
 from loopgrad.show.flow.result import FlowData
@@ -16,6 +16,7 @@ from loopgrad.storage import write_atomically
 SUFFIXES = (".html", ".svg", ".png")
 MOST_LABELS, MOST_FLOWS = 2000, 8
 MOST_LARGE_LETTERS = 40
+TITLE = "Gradient flow"
 _TERMS = {
     "state": "What a cell hands from one step to the next: its memory. Each of its numbers is a unit.",
     "delta": "The gradient of the loss for the state after a step: how much a change there would matter.",
@@ -71,12 +72,15 @@ def save(
     kind = path.suffix.lower().removeprefix(".")
     about = f"The gradient of {shading.printable(description)}." if description else ""
     if kind == "html":
-        content = plots.document(
-            "Gradient flow", f"<p>{escape(about)}</p>{body(flows, labels, details, unseen)}"
-        )
+        content = plots.document(TITLE, f"<p>{escape(about)}</p>{body(flows, labels, details, unseen)}")
     else:
         content = plots.picture(_picture_panels(flows, labels, about, details, unseen), kind)
     write_atomically(path, content)
+
+
+def inline(flows: Sequence[FlowData]) -> str:
+    """The HTML that a notebook shows for these flows: their page in a frame, or else their verdicts."""
+    return notebook.inline(plots.document(TITLE, body(flows)).decode(), TITLE, "\n".join(map(repr, flows)))
 
 
 def _picture_panels(

@@ -40,8 +40,6 @@ def _pooled(values: np.ndarray, reduce: np.ufunc) -> tuple[np.ndarray, np.ndarra
     """Shorten axis 0 to at most ``MOST_POINTS``, so that a long scan still gives a small plot.
 
     Equal stretches are each reduced with ``reduce``. Returns the index at which each starts, and the results.
-
-    Returns their starts and their results.
     """
     starts = np.arange(0, len(values), max(1, math.ceil(len(values) / MOST_POINTS)))
     return starts, reduce.reduceat(values, starts) if len(values) else values
@@ -148,7 +146,7 @@ def distance_panel(flows: Sequence[FlowData]) -> Panel:
 
     title = "How much of the gradient is left, by distance"
     if any(len(flow.by_distance) > MOST_POINTS for flow in flows):
-        title += " (each point is the peak of a stretch)"
+        title = "How much of the gradient is left, by distance (each point is the peak of a stretch)"
     return Panel(title, max(3.0, 0.6 + 0.6 * len(flows)), draw)
 
 
@@ -184,35 +182,36 @@ def detail_panels(flow: FlowData, labels: Labels) -> list[Panel]:
     if flow.shares:
         title = f"{flow.title}: each step's share of a weight's gradient"
         if len(flow.shares) > MOST_WEIGHTS:
-            title += f" ({MOST_WEIGHTS} of {len(flow.shares)} weights)"
+            shown, count = MOST_WEIGHTS, len(flow.shares)
+            title = f"{flow.title}: each step's share of a weight's gradient ({shown} of {count} weights)"
         panels.append(Panel(title, 2.4, partial(_draw_shares, flow, labels), half=True))
     return panels
 
 
-def _units_over_time(flow: FlowData, name: str) -> tuple[np.ndarray, str]:
-    """One of ``flow.values`` as a real ``(T, units)`` matrix with NaN in padding, and a remark for its title.
+def _units_over_time(flow: FlowData, name: str) -> tuple[np.ndarray, list[str]]:
+    """One of ``flow.values`` as a real ``(T, units)`` matrix with NaN in padding, and remarks for its title.
 
     Of a batch, the longest row is taken.
     """
-    value, live, remark = flow.values[name], flow.steps.live, ""
+    value, live, remarks = flow.values[name], flow.steps.live, []
     if value.ndim > 2 and value.shape[1] > 1 and live.shape[1] in (1, value.shape[1]):
         row = int(flow.steps.ends.argmax())
-        value, live, remark = value[:, row], live[:, row : row + 1], f", row {row}"
+        value, live, remarks = value[:, row], live[:, row : row + 1], [f"row {row}"]
     if np.iscomplexobj(value):
-        value, remark = abs(value), f", absolute value{remark}"
+        value, remarks = abs(value), ["absolute value", *remarks]
     value = value.reshape(len(value), -1).astype(float)
     if live.shape != value.shape:
         live = np.any(live, axis=1, keepdims=True)
-    return np.where(live, value, np.nan), remark
+    return np.where(live, value, np.nan), remarks
 
 
 def _heat_map(flow: FlowData, name: str, labels: Labels) -> Panel:
     """A heat map of one of ``flow.values``, with time across and units down."""
-    value, remark = _units_over_time(flow, name)
+    value, remarks = _units_over_time(flow, name)
     count, units = value.shape
     value = _mean_pooled(_mean_pooled(value).T)  # (units, T), as it is drawn
     if value.shape != (units, count):
-        remark += " (averaged to fit)"
+        remarks.append("averaged to fit")
     value = np.where(np.abs(value) < 1e300, value, np.nan)  # Matplotlib overflows on larger ones
     top = np.max(np.abs(value), where=np.isfinite(value), initial=0)
     if top == 0 or 0.3 < top < 1:  # gates all get the same scale
@@ -229,7 +228,7 @@ def _heat_map(flow: FlowData, name: str, labels: Labels) -> Panel:
         axes.set_yticks(sorted({0, units - 1}))
         _format_time_axis(axes, count, labels)
 
-    return Panel(f"{flow.title}: {flow.called(name)}{remark}", 1.6, draw, half=True)
+    return Panel(", ".join([f"{flow.title}: {flow.called(name)}", *remarks]), 1.6, draw, half=True)
 
 
 def _mapped_values(flow: FlowData) -> list[str]:

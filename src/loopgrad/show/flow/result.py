@@ -14,10 +14,11 @@ import numpy as np
 from loopgrad.autodiff.scan_args import Request
 from loopgrad.autodiff.tap import Arrays
 from loopgrad.pytree import PyTree
+from loopgrad.show.flow import messages
 from loopgrad.show.flow.gates import describe_effect
 from loopgrad.show.flow.scans import Tapped, Unrolled
 from loopgrad.show.flow.steps import Steps, lined_up, norms
-from loopgrad.show.flow.verdict import Verdict, judge
+from loopgrad.show.flow.verdict import Verdict, judge, steps_in_words
 
 
 class FlowData:
@@ -29,7 +30,7 @@ class FlowData:
     Attributes:
         title: The name of the cell or the step, such as "LSTMCell 2, reverse".
         states: The state after each step: a pytree like the scan's ``init``, with leaves ``(T, B, ...)``. In
-            padding it stands still.
+            padding it stands still. A Python loop with several states gives a dict, by their names.
         deltas: The total gradient dL/d(state after step t), in the same pytree. Later uses in the same step
             count, so an LSTM's ``c`` gets its share through ``h``. It is 0 in padding and for integer leaves.
         norms: ``(T,)``: the Euclidean norm of each step's deltas, over all leaves and rows.
@@ -194,10 +195,10 @@ class FlowData:
         total = judge(self.by_distance, truncate=self._truncate)
         if self.echo is self.by_distance or not len(self.echo) or not np.isfinite(self.by_distance).all():
             return total
-        last = judge(self.echo, "The gradient that enters at the last step", self._truncate)
+        last = judge(self.echo, self._truncate, is_echo=True)
         if total.reach == last.reach:
             return last
-        more = f"With what enters at earlier steps, the total reaches {total.reach:,} back."
+        more = messages.TOTAL_REACHES.format(reach=steps_in_words(total.reach))
         return replace(last, words=f"{last.words} {more}")
 
     @property

@@ -45,7 +45,7 @@ def unknown(unseen: Collection[str]) -> str:
         return ""
     listed = ", ".join(map(repr, sorted(unseen)[:MOST_LISTED]))
     if len(unseen) > MOST_LISTED:
-        listed += f" and {len(unseen) - MOST_LISTED:,} more"
+        listed = f"{listed} and {len(unseen) - MOST_LISTED:,} more"
     return (
         f"The model never saw {listed} in training, or too seldom to learn. It reads all such characters as "
         "one unknown, so the gradient there tells about the position, not about the character."

@@ -8,9 +8,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from loopgrad.show.flow import messages
+
 FADED = 0.01  # a gradient has vanished below this share of its first size, and exploded above the reciprocal
 _LARGEST_EXPONENT = 700  # exp overflows soon after
 _NEAR_UNDERFLOW = 1e-280
+_MOST_DIGITS = 9
 
 
 @dataclass(frozen=True)
@@ -22,8 +25,26 @@ class Verdict:
     words: str
 
 
-def _steps(count: int) -> str:
-    return "1 step" if count == 1 else f"{count:,} steps"
+def steps_in_words(count: int) -> str:
+    """Such as "1 step" or "1,000 steps"."""
+    return messages.ONE_STEP if count == 1 else messages.STEPS.format(count=count)
+
+
+def reach_at(factor: float) -> float:
+    """The reach of a gradient that each step back multiplies by ``factor``: a whole number, or infinity."""
+    if factor >= 1:
+        return math.inf
+    return math.floor(math.log(FADED) / math.log(factor)) if factor > 0 else 0
+
+
+def written_factor(factor: float) -> str:
+    """A factor with enough digits to tell it from 1, and to let a reader work out the same reach from it."""
+    digits = 3
+    if 0.9 < factor < 1.1 and factor != 1:
+        digits = min(2 - math.floor(math.log10(abs(factor - 1))), _MOST_DIGITS)
+    while digits < _MOST_DIGITS and reach_at(float(f"{factor:.{digits}g}")) != reach_at(factor):
+        digits += 1
+    return f"{factor:.{digits}g}"
 
 
 def _factor(curve: np.ndarray, distance: int) -> float:
@@ -31,31 +52,24 @@ def _factor(curve: np.ndarray, distance: int) -> float:
     return math.exp(min((math.log(curve[distance]) - math.log(curve[0])) / distance, _LARGEST_EXPONENT))
 
 
-def _rate(curve: np.ndarray, distance: int) -> str:
-    """A clause that states ``_factor``, with enough digits to tell a factor near 1 from 1."""
-    factor, digits = _factor(curve, distance), 3
-    if 0.9 < factor < 1.1 and factor != 1:
-        digits = min(2 - math.floor(math.log10(abs(factor - 1))), 9)
-    return f"each step back multiplies it by about {factor:.{digits}g}"
+def judge(curve: np.ndarray, truncate: int | None = None, is_echo: bool = False) -> Verdict:
+    """The verdict on a curve that starts above 0.
 
-
-def judge(curve: np.ndarray, subject: str = "The gradient", truncate: int | None = None) -> Verdict:
-    """The verdict on a curve that starts above 0, in sentences about ``subject``.
-
-    ``truncate`` is the scan's option. A gradient that it cuts off is not said to vanish.
+    ``truncate`` is the scan's option: a gradient that it cuts off is not said to vanish. With ``is_echo`` the
+    curve is that of only the gradient that enters at the last step.
     """
     if not len(curve):
-        return Verdict("none", 0, "No gradient reaches this scan's state.")
+        return Verdict("none", 0, messages.NO_GRADIENT)
     if not np.isfinite(curve[0]):
-        return Verdict("not finite", 0, f"{subject} is NaN or infinite where it arrives.")
-    return _Judge(curve, subject, truncate).verdict()
+        return Verdict("not finite", 0, messages.NOT_FINITE[is_echo])
+    return _Judge(curve, truncate, is_echo).verdict()
 
 
 class _Judge:
     """The landmarks of one curve, and a method that words each possible verdict on it."""
 
-    def __init__(self, curve: np.ndarray, subject: str, truncate: int | None) -> None:
-        self.subject = subject
+    def __init__(self, curve: np.ndarray, truncate: int | None, is_echo: bool) -> None:
+        self.is_echo = is_echo
         not_finite = np.flatnonzero(~np.isfinite(curve))
         self.turns_nonfinite = len(not_finite) > 0
         self.curve = curve[: not_finite[0]] if self.turns_nonfinite else curve
@@ -70,27 +84,35 @@ class _Judge:
             and not self.turns_nonfinite
             and self.last_nonzero < min(truncate, len(curve) - 1)
         )
-        self.ending = ""
+        self.ending: list[str] = []
         """A last sentence that says why the curve stops early, if it does."""
         if self.turns_nonfinite:
-            self.ending = f" It is NaN or infinite from {_steps(self.last_finite + 1)} back."
+            self.ending = [messages.TURNS_NONFINITE.format(distance=steps_in_words(self.last_finite + 1))]
         elif self.is_truncated:
-            self.ending = f" Beyond {_steps(self.last_nonzero)} back, truncate={truncate} cuts it off."
+            distance = steps_in_words(self.last_nonzero)
+            self.ending = [messages.TRUNCATED.format(distance=distance, truncate=truncate)]
+
+    def _opening(self, opening: messages.Opening, reach: int, **fields: object) -> str:
+        """The first sentence of a verdict."""
+        template = opening.last if self.is_echo else opening.whole
+        return template.format(reach=steps_in_words(reach), faded=FADED, **fields)
+
+    def _verdict(self, trend: str, *sentences: str) -> Verdict:
+        return Verdict(trend, self.reach, " ".join([*sentences, *self.ending]))
 
     def verdict(self) -> Verdict:
         """Choose the verdict that applies, taking the worst first."""
-        subject, reach = self.subject, self.reach
         peak = int(self.curve.argmax())
         if self.ratio[peak] > 1 / FADED:
             return self._explodes(peak)
         if self.turns_nonfinite:
-            return Verdict("not finite", reach, f"{subject} reaches {_steps(reach)} back.{self.ending}")
+            return self._verdict("not finite", self._opening(messages.REACHES, self.reach))
         if self._has_plateau():
             return self._levels_off()
-        if reach < (self.last_nonzero if self.is_truncated else self.last_finite):
+        if self.reach < (self.last_nonzero if self.is_truncated else self.last_finite):
             return self._vanishes()
-        if reach == 0:
-            return Verdict("holds", 0, f"{subject} has no earlier step to reach.{self.ending}")
+        if self.reach == 0:
+            return self._verdict("holds", self._opening(messages.NO_EARLIER_STEP, 0))
         return self._holds()
 
     def _has_plateau(self) -> bool:
@@ -106,59 +128,65 @@ class _Judge:
             and self.ratio[last] > max(FADED**2, self.ratio[halfway] / 2)
         )
 
-    def _change(self, distance: int) -> str:
-        """A clause with the rate of change over ``distance`` steps, and the norms at both ends."""
-        return f"{_rate(self.curve, distance)}, from {self.curve[0]:.3g} to {self.curve[distance]:.3g}"
-
     def _explodes(self, peak: int) -> Verdict:
         """The verdict on a gradient that has grown most at the distance ``peak``."""
-        words = (
-            f"{self.subject} explodes: {self._change(peak)} in {_steps(peak)}. "
-            f"It reaches {_steps(self.reach)} back.{self.ending}"
+        opening = self._opening(
+            messages.EXPLODES,
+            self.reach,
+            factor=written_factor(_factor(self.curve, peak)),
+            first=self.curve[0],
+            peak=self.curve[peak],
+            distance=steps_in_words(peak),
         )
-        return Verdict("explodes", self.reach, words)
+        return self._verdict(
+            "explodes", opening, messages.ALSO_REACHES.format(reach=steps_in_words(self.reach))
+        )
 
     def _levels_off(self) -> Verdict:
         """The verdict on a gradient with a plateau. It counts as reaching the first step."""
-        last = self.last_nonzero
-        words = (
-            f"{self.subject} drops under {FADED:.0%} of its size in {_steps(self.reach + 1)}, "
-            "but then holds: "
-            f"it reaches {_steps(last)} back, to the start, "
-            f"where it is {self.ratio[last]:.3g} times its first size."
-        )
+        last, distance = self.last_nonzero, steps_in_words(self.reach + 1)
+        words = self._opening(messages.LEVELS_OFF, last, distance=distance, ratio=self.ratio[last])
         return Verdict("holds", last, words)
 
     def _vanishes(self) -> Verdict:
         """The verdict on a gradient that fades before the first step, and stays faded."""
         last = self.last_nonzero
-        words = (
-            f"{self.subject} vanishes: it reaches {_steps(self.reach)} back, "
-            f"and beyond that stays under {FADED:.0%} of its size."
-        )
+        sentences = [self._opening(messages.VANISHES, self.reach)]
+        if last > self.reach:
+            sentences.append(messages.RATE_UNTIL_FADED.format(factor=written_factor(self._fading_factor())))
         if last:
-            words += f" Over {_steps(last)}, {self._change(last)}."
-        if self.ending:
-            words += self.ending
-        elif last < self.last_finite:
-            underflows = self.curve[last] < _NEAR_UNDERFLOW
-            words += " Further back it is too small for float64." if underflows else " Further back it is 0."
-        return Verdict("vanishes", self.reach, words)
+            ends = {"first": self.curve[0], "last": self.curve[last]}
+            sentences.append(messages.FROM_TO.format(distance=steps_in_words(last), **ends))
+        if not self.ending and last < self.last_finite:
+            sentences.append(
+                messages.UNDERFLOWS if self.curve[last] < _NEAR_UNDERFLOW else messages.THEN_ZERO
+            )
+        return self._verdict("vanishes", *sentences)
+
+    def _fading_factor(self) -> float:
+        """The constant factor at which a gradient would fade just where this one does.
+
+        A gradient often falls fastest at first. Its mean factor over the whole curve would then promise a
+        reach that it does not have.
+        """
+        before, after = np.log(self.curve[self.reach : self.reach + 2]) - np.log(self.curve[0])
+        crossing = self.reach + (before - math.log(FADED)) / (before - after)
+        return math.exp(math.log(FADED) / crossing)
 
     def _holds(self) -> Verdict:
         """The verdict on a gradient that gets all the way, with a forecast if it keeps changing."""
         final, halfway = self.ratio[self.reach], self.ratio[self.reach // 2]
         is_level = 0.5 <= final <= 2 or 0.8 * halfway < final < 1.25 * halfway
-        verb, fate = ("shrinks", "vanish") if final < 1 else ("grows", "explode")
-        how_far = (
-            f"{_steps(self.reach)} back" if self.is_truncated else f"{_steps(self.reach)} back, to the start"
+        opening, fate = (
+            (messages.SHRINKS, messages.WOULD_VANISH)
+            if final < 1
+            else (messages.GROWS, messages.WOULD_EXPLODE)
         )
-        words = (
-            f"{self.subject} {'holds' if is_level else verb}: it reaches {how_far}, "
-            f"where it is {final:.3g} times its first size."
-        )
+        sentences = [self._opening(messages.HOLDS if is_level else opening, self.reach, ratio=final)]
+        if not self.is_truncated:
+            sentences.append(messages.ALL_THE_WAY)
         if not is_level:
-            within = math.ceil(abs(math.log(FADED) / math.log(_factor(self.curve, self.reach))))
-            rate = _rate(self.curve, self.reach)
-            words += f" So far {rate}; at that rate it would {fate} within {_steps(within)}."
-        return Verdict("holds", self.reach, words + self.ending)
+            factor = _factor(self.curve, self.reach)
+            within = math.ceil(abs(math.log(FADED) / math.log(factor)))
+            sentences.append(fate.format(factor=written_factor(factor), distance=steps_in_words(within)))
+        return self._verdict("holds", *sentences)

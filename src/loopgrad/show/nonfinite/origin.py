@@ -20,6 +20,7 @@ from loopgrad.pytree import PyTree
 from loopgrad.show import running
 from loopgrad.show.loops.scans import as_scans
 from loopgrad.show.names import Line
+from loopgrad.show.nonfinite import messages
 from loopgrad.show.nonfinite.blame import Blame, Position, Site
 
 LONGEST_SOURCE = 120  # characters of the user's line that are quoted
@@ -34,7 +35,8 @@ class Origin:
     Attributes:
         operation: The name of the operation, such as "log", or of the one that first read a NaN in the data.
         where: The user's source line as "file:line", if it is known.
-        step: The time step, from 0, if it is known. In a scan inside a step, it is the outer scan's.
+        step: The time step, from 0, of a scan or a Python loop, if it is known. In a scan inside a step,
+            it is the outer scan's.
         row: The row of the batch, from 0, if it is known.
         backward: Whether it began in the operation's derivative, and not in its value.
         words: The whole finding in sentences.
@@ -106,7 +108,7 @@ def search(run: running.Run, first_row: int = 0) -> Origin | None:
         grads, backward, forward_nodes = differentiated(nodes, [(run.output, seed)], list(run.weights))
         nodes, results = nodes + backward, list(grads.values())
     elif run.output.op is CONSTANT:
-        return _without_place("constant", "The result is not finite, whatever the weights are.")
+        return _without_place("constant", messages.RESULT_IS_CONSTANT)
     start = [(y, mask) for y in results if (mask := ~np.isfinite(y.value)).any()]
     return _Reporter(run, Blame(nodes, start, forward_nodes), first_row).origin(is_loss_finite)
 
@@ -119,8 +121,8 @@ def _without_place(operation: str, words: str) -> Origin:
 def _kind(value: complex) -> str:
     """The word for a number that is not finite."""
     if np.isnan(value):
-        return "NaN"
-    return "-infinity" if value.real < 0 else "infinity"
+        return messages.NAN
+    return messages.MINUS_INFINITY if value.real < 0 else messages.INFINITY
 
 
 @dataclass
@@ -136,15 +138,15 @@ class _Reporter:
         blame = self.blame
         site = blame.began or blame.turned or blame.infinity
         if site is None:
-            name = self.run.weights.get(self.run.output, "an argument")
-            return _without_place("argument", f"The result is {name}, which is not finite.")
-        sentences = [self._sentence(site, "began")]
+            name = self.run.weights.get(self.run.output, messages.AN_ARGUMENT)
+            return _without_place("argument", messages.RESULT_IS_ARGUMENT.format(name=name))
+        sentences = [self._sentence(site)]
         if blame.began and blame.turned and not np.isnan(self._value(site)):
-            sentences.append(self._sentence(blame.turned, "came of that"))
+            sentences.append(self._sentence(blame.turned, has_followed=True))
         elif site is blame.turned and blame.infinity:
-            sentences.append(self._sentence(blame.infinity, "began"))
+            sentences.append(self._sentence(blame.infinity))
         if is_loss_finite and not self._is_in_derivative(site):
-            sentences.append("It does not reach the loss, but it does reach the gradient.")
+            sentences.append(messages.ONLY_IN_GRADIENT)
         line, (step, row) = self._line(site), self._step_and_row(site)
         backward = self._is_in_derivative(site) and not site.given
         return Origin(
@@ -221,32 +223,41 @@ class _Reporter:
         outer = self.blame.operands.get(leaf, leaf)
         name = self.run.weights.get(outer) or leaf.name or outer.name
         if not name:
-            name = "an array that was passed in" if leaf.shape else "a constant"
+            name = messages.AN_ARRAY if leaf.shape else messages.A_CONSTANT
         if index and (not is_row_known or outer.op is INPUT):
-            return f"{name} (index {list(index)})"
+            return messages.INDEXED.format(name=name, index=list(index))
         return name
 
-    def _sentence(self, site: Site, verb: str) -> str:
-        """One sentence that says what happened at a site, on which line, and at which step and row."""
-        step, row = self._step_and_row(site)
-        kind, operation = _kind(self._value(site)), self._operation(site)
-        places = []
-        if step is not None:
-            places.append(f"time step {step}")
-        if row is not None:
-            places.append(f"row {row}")
+    def _sentence(self, site: Site, has_followed: bool = False) -> str:
+        """One sentence on a site: where a NaN began, or if it ``has_followed``, what an infinity led to."""
+        fields = {"kind": _kind(self._value(site)), "operation": self._operation(site)}
         if site.given:
-            entry = self._given_entry(*site.given, is_row_known=row is not None)
-            sentence = f"The {kind} was already in {entry}, and is first read by {operation}"
+            _, row = self._step_and_row(site)
+            finding = messages.WAS_GIVEN
+            fields["entry"] = self._given_entry(*site.given, is_row_known=row is not None)
         else:
+            fields["operation"] += self._operands(site)
             if self._is_in_derivative(site):
-                operation = f"the derivative of {operation}"
-            sentence = f"The {kind} {verb} in {operation}{self._operands(site)}"
-            if not places and site.index:
-                places.append(f"index {list(site.index)}")
-        if line := self._line(site):
-            source = textwrap.shorten(line.text, LONGEST_SOURCE, placeholder=" ...")
-            sentence += f", at {line} (`{source}`)" if source else f", at {line}"
-        if places:
-            sentence += f", at {', '.join(places)}"
-        return f"{sentence}."
+                finding = messages.FOLLOWED_IN_DERIVATIVE if has_followed else messages.BEGAN_IN_DERIVATIVE
+            else:
+                finding = messages.FOLLOWED if has_followed else messages.BEGAN
+        place = self._place(site)
+        return finding.placed.format(place=place, **fields) if place else finding.bare.format(**fields)
+
+    def _place(self, site: Site) -> str:
+        """A site's line with its source, and its position in time or in its array; empty if none is known."""
+        position = self._position(site)
+        if not (line := self._line(site)):
+            return position
+        source = textwrap.shorten(line.text, LONGEST_SOURCE, placeholder=" ...")
+        quoted = f"{line} (`{source}`)" if source else str(line)
+        return messages.LINE_AND_POSITION.format(line=quoted, position=position) if position else quoted
+
+    def _position(self, site: Site) -> str:
+        """A site's time step and row, or else its index; empty if it has none."""
+        step, row = self._step_and_row(site)
+        if step is not None:
+            return (messages.STEP if row is None else messages.STEP_AND_ROW).format(step=step, row=row)
+        if row is not None:
+            return messages.ROW.format(row=row)
+        return messages.INDEX.format(index=list(site.index)) if site.index and not site.given else ""
