@@ -1,6 +1,6 @@
 """A suite is a function of a ``Bench`` that returns a table."""
 
-from . import modules, scaling, science, speed
+from . import loops, modules, scaling, science, speed
 
 SUITES = {
     "training": speed.training,
@@ -10,6 +10,7 @@ SUITES = {
     "filters": science.filters,
     "rk4": science.runge_kutta,
     "jacobian": science.tall_jacobian,
+    "loops": loops.against_scans,
     "gradient": speed.gradient,
     "flops": speed.flops,
     "lengths": speed.lengths,

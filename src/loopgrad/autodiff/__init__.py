@@ -5,6 +5,7 @@
   has the user's own rules, and ``check`` compares a gradient with finite differences.
 - ``scan``: start at ``scanning``, which names the stages. ``derive`` makes the backward loop, and
   ``truncation`` and ``masking`` write the options ``truncate`` and ``lengths`` into a step.
+- ``rolling`` turns the trace of a Python loop into a scan.
 - ``while_loop`` and ``cond`` are in ``control``.
 - For ``show``: ``record`` keeps a whole program with its values, and ``tap`` reads inside a scan.
 """

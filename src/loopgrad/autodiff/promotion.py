@@ -20,9 +20,10 @@ import numpy as np
 
 from loopgrad import pytree
 from loopgrad.autodiff.custom import as_python_number
+from loopgrad.autodiff.loop_cache import remembered
 from loopgrad.autodiff.masking import has_rows_first, run_loop, where_running
 from loopgrad.autodiff.scan_args import Request, ScanResult, by_row
-from loopgrad.autodiff.step_tracing import StateType, TracedStep, remembered, trace_once
+from loopgrad.autodiff.step_tracing import StateType, TracedStep, trace_once
 from loopgrad.autodiff.truncation import cut_gradient
 from loopgrad.graph import ops
 from loopgrad.graph.core import CONSTANT, INPUT, Node, Value

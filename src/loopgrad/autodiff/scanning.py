@@ -23,6 +23,7 @@ from loopgrad.autodiff.hoisting import keeping_step
 from loopgrad.autodiff.masking import has_rows_first, is_nested, refuse_interaction, run_loop
 from loopgrad.autodiff.plain_loop import plain_loop
 from loopgrad.autodiff.promotion import peel_first_step, promotion_matters
+from loopgrad.autodiff.rolling import MOST_UNROLLED
 from loopgrad.autodiff.scan_args import (
     DEFAULT_MEMORY,
     Request,
@@ -32,7 +33,7 @@ from loopgrad.autodiff.scan_args import (
     make_request,
 )
 from loopgrad.autodiff.scan_op import SCAN, warn_not_compiled
-from loopgrad.autodiff.step_tracing import MOST_UNROLLED, TracedStep, trace_step
+from loopgrad.autodiff.step_tracing import LEAST_ROLLED, TracedStep, trace_step
 from loopgrad.autodiff.stepwise import uncompiled
 from loopgrad.graph.core import Shape, Value, placeholder
 from loopgrad.graph.loop import Loop
@@ -181,7 +182,7 @@ def run_traced(request: Request, traced: TracedStep) -> ScanResult:
         refuse_interaction(loop)
         outer = innermost_trace(operands + lengths) or keeping_step(SCAN, operands, {"loop": loop})
         if outer is not None and not outer.keeps_loops:  # this scan is inside another's step
-            if _should_unroll(request, loop, outer):
+            if _should_unroll(request, traced, outer):
                 return plain_loop(request)
             lengths = [checked_when_run(n, request.steps) for n in lengths]
     if reason := compiler.unsupported_reason(loop):
@@ -197,11 +198,14 @@ def run_traced(request: Request, traced: TracedStep) -> ScanResult:
     return request.state_structure.unflatten(final), traced.y_structure.unflatten(ys)
 
 
-def _should_unroll(request: Request, loop: Loop, outer: Trace) -> bool:
+def _should_unroll(request: Request, traced: TracedStep, outer: Trace) -> bool:
     """Whether to unroll a scan into the step that ``outer`` records, where it is fused with the rest."""
+    loop = traced.loop
     if request.lengths is not None and not has_rows_first(loop, len(request.lengths)):
         return False  # the plain loop could not leave finished rows out of such an output
-    added, most = request.steps * max(len(loop.step.nodes), 1), MOST_UNROLLED
+    # A step whose own Python loop has been rolled looks small, but each call of it would record all of that.
+    size = traced.operations if traced.operations >= LEAST_ROLLED else len(loop.step.nodes)
+    added, most = request.steps * max(size, 1), MOST_UNROLLED
     if outer.has_lengths and loop.rows and loop.rows.sums:  # only unrolled can these leave idle rows out
         most *= 10
     return 0 < added <= most and len(outer.nodes) + added <= 4 * most

@@ -5,8 +5,7 @@ becomes the loop's consts. Loops are cached by their graph, so a step that compu
 the same loop, with its derivatives and its machine code.
 """
 
-from collections import OrderedDict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -15,6 +14,8 @@ import numpy as np
 
 from loopgrad import outside, pytree
 from loopgrad.autodiff.hoisting import stepping
+from loopgrad.autodiff.loop_cache import remembered
+from loopgrad.autodiff.rolling import MOST_UNROLLED, roll_trace
 from loopgrad.autodiff.scan_args import Request, shape_of
 from loopgrad.graph import ops
 from loopgrad.graph.core import Graph, Node, Value, ancestors, cached_property, fingerprint
@@ -25,9 +26,7 @@ from loopgrad.graph.source import NeedsValues, tracing_error, user_line, warn
 from loopgrad.graph.trace import Trace, same_values
 from loopgrad.graph.tracer import is_array, watch
 
-MOST_UNROLLED = 500  # operations that a scan inside a step may add to it; at 1,000 a loop is faster
-MOST_LOOPS = 256
-_loops: OrderedDict[Hashable, Loop] = OrderedDict()
+LEAST_ROLLED = 2 * MOST_UNROLLED  # operations of a Python loop in a step, from which a scan runs as fast
 
 
 class StateType(NamedTuple):
@@ -52,6 +51,7 @@ class TracedStep:
         types: The types in which the step was given its state.
         returned: The types in which it returned its state.
         key: Equal for traces that make the same loop.
+        operations: How many operations one call of the step records.
         first: The trace for the types of the user's ``init``, if this one is for promoted types.
     """
 
@@ -64,6 +64,7 @@ class TracedStep:
     types: list[StateType]
     returned: list[StateType]
     key: tuple[Hashable, ...]
+    operations: int
     first: "TracedStep | None" = None
 
     def is_same_as(self, other: "TracedStep") -> bool:
@@ -97,8 +98,11 @@ def common_type(a: StateType, b: StateType) -> StateType:
     return StateType(np.result_type(*examples), a.weak and b.weak)
 
 
-def trace_once(request: Request, types: Sequence[StateType], trace: Trace) -> TracedStep:
-    """Call the step once under ``trace``, with a state of these types."""
+def trace_once(request: Request, types: Sequence[StateType], trace: Trace, rolls: bool = False) -> TracedStep:
+    """Call the step once under ``trace``, with a state of these types.
+
+    With ``rolls``, a long Python loop in a step with no lengths becomes a scan.
+    """
     masked = trace.has_lengths = request.lengths is not None
     with trace, stepping(trace):
         state = [trace.input(shape_of(leaf), *kind) for leaf, kind in zip(request.init, types)]
@@ -116,10 +120,19 @@ def trace_once(request: Request, types: Sequence[StateType], trace: Trace) -> Tr
         outputs = [trace.node(leaf) for leaf in new_state + ys]
     if trace.checks:
         _refuse_unused_checks(trace, outputs[: len(state)], outputs)
+    nodes = trace.nodes
+    if rolls and len(nodes) >= LEAST_ROLLED and not masked and trace.watcher is None:
+        rolled = roll_trace(trace, inputs, outputs, LEAST_ROLLED)
+        if rolled.outputs != outputs:
+            used = set(rolled.nodes)
+            outputs, nodes = rolled.outputs, [node for node in rolled.nodes if node not in trace.captured]
+            trace.captured = {node: value for node, value in trace.captured.items() if node in used}
     step, consts = Graph([*trace.captured, *inputs], outputs), list(trace.captured.values())
     init = [cast(leaf, kind.dtype) for leaf, kind in zip(request.init, types)]
-    key = (fingerprint(step.inputs, trace.nodes, outputs), len(consts), len(state), request.reverse, masked)
-    return TracedStep(step, request.reverse, masked, consts, init, y_structure, list(types), returned, key)
+    key = (fingerprint(step.inputs, nodes, outputs), len(consts), len(state), request.reverse, masked)
+    return TracedStep(
+        step, request.reverse, masked, consts, init, y_structure, list(types), returned, key, len(trace.nodes)
+    )
 
 
 def trace_step(request: Request, fresh: bool = False, function: object = None) -> TracedStep:
@@ -130,7 +143,9 @@ def trace_step(request: Request, fresh: bool = False, function: object = None) -
     """
     watched = request.step if function is None else function
     types = [type_of(leaf) for leaf in request.init]
-    first = traced = outside.trace_step_repeatably(watched, lambda: trace_once(request, types, Trace()))
+    first = traced = outside.trace_step_repeatably(
+        watched, lambda: trace_once(request, types, Trace(), rolls=True)
+    )
     warned = False
     while (promoted := list(map(common_type, types, traced.returned))) != types:
         for i, (before, after) in enumerate(zip(types, promoted)):
@@ -138,22 +153,12 @@ def trace_step(request: Request, fresh: bool = False, function: object = None) -
                 _warn_widening(request, types, i)
                 warned = True
         types = promoted
-        traced = trace_once(request, types, Trace())
+        traced = trace_once(request, types, Trace(), rolls=True)
         traced.first = first
     known = remembered(traced.key, lambda: traced.loop)
     if not fresh:
         vars(traced)["loop"] = known  # where ``cached_property`` keeps it
     return traced
-
-
-def remembered(key: Hashable, make: Callable[[], Loop]) -> Loop:
-    """The cached loop for ``key``, or else a new one from ``make``. The least recently used is dropped."""
-    # Each call on the dict is atomic, and a race only costs a second derivation.
-    known = _loops.pop(key, None)
-    known = _loops[key] = make() if known is None else known
-    if len(_loops) > MOST_LOOPS:
-        _loops.popitem(last=False)
-    return known
 
 
 def _warn_widening(request: Request, types: Sequence[StateType], leaf: int) -> None:

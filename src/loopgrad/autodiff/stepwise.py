@@ -11,11 +11,12 @@ from dataclasses import replace
 
 import numpy as np
 
+from loopgrad.autodiff.loop_cache import remembered
 from loopgrad.autodiff.masking import has_rows_first, run_loop, where_running
 from loopgrad.autodiff.plain_loop import needs_rows_first, plain_loop, stack_steps
 from loopgrad.autodiff.promotion import one_step_loop, only_rounding_differs, peel_first_step
 from loopgrad.autodiff.scan_args import Request, ScanResult
-from loopgrad.autodiff.step_tracing import StateType, TracedStep, remembered, trace_once
+from loopgrad.autodiff.step_tracing import StateType, TracedStep, trace_once
 from loopgrad.autodiff.truncation import cut_gradient, cuts
 from loopgrad.graph import ops
 from loopgrad.graph.core import Node, Shape, Value

@@ -291,10 +291,12 @@ class Tracer(metaclass=_HidesMethods):
 
     __slots__ = (
         *("__weakref__", "born", "copied", "dtype", "interpreter", "node", "origin", "stands_for", "views"),
-        "weak",
+        *("row_views", "weak"),
     )
     stands_for: type
     """The class of the plain value, where shape and dtype do not tell it. Only set on some tracers."""
+    row_views: tuple[int, dict[int, list[weakref.ref[Tracer]]]]
+    """An axis, and by row the views of single rows along it. Writes move them here from ``views``."""
     __pandas_priority__ = 5000  # pandas leaves its operators to ours, which refuse it by name
 
     def __init__(self, interpreter: Interpreter, node: Any, weak: bool = False) -> None:

@@ -13,9 +13,9 @@ from typing import Self
 import numpy as np
 
 from loopgrad import outside
-from loopgrad.autodiff.rolling import roll
+from loopgrad.autodiff.rolling import roll_trace
 from loopgrad.graph import ops
-from loopgrad.graph.core import CONSTANT, INPUT, Graph, Node, Value, ancestors, make_node, placeholder
+from loopgrad.graph.core import CONSTANT, Graph, Node, Value, ancestors, make_node, placeholder
 from loopgrad.graph.numpy_api.operands import is_weak, operand
 from loopgrad.graph.source import TracingError, call_user, tracing_error, warn
 from loopgrad.graph.trace import same_values
@@ -128,16 +128,8 @@ def _trace_once(f: Callable[..., PyTree], call: Tree, watch: outside.Watch | Non
 
 
 def _with_loops_rolled(whole: WholeTrace, inputs: list[Node], outputs: list[Node]) -> list[Node]:
-    """The trace's outputs with its Python loops as scans. New constants are added to ``whole.captured``.
-
-    Rolling must compare the values that the function closes over, so for a while they are constant nodes.
-    """
-    for node, value in whole.captured.items():
-        node.op, node.value = CONSTANT, value
-    graph = roll(Graph(inputs, outputs), whole.nodes).graph
-    whole.captured.update({node: node.value for node in graph.nodes if node.op is CONSTANT})
-    for node in whole.captured:
-        node.op, node.value = INPUT, None
+    """The trace's outputs with its Python loops as scans, and a warning if very much is left unrolled."""
+    graph = roll_trace(whole, inputs, outputs)
     if len(graph.nodes) > SLOW_TO_COMPILE:
         warn(
             f"this function has over {SLOW_TO_COMPILE:,} operations that do not repeat in the same way, so "

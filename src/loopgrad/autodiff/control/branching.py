@@ -21,10 +21,11 @@ from loopgrad.autodiff.control.looping import known, predicate
 from loopgrad.autodiff.control.stopping import Iteration, run_stopping, stopping_loop
 from loopgrad.autodiff.custom import as_python_number
 from loopgrad.autodiff.hoisting import current_step
+from loopgrad.autodiff.loop_cache import remembered
 from loopgrad.autodiff.scan_args import DEFAULT_MEMORY, make_request
 from loopgrad.autodiff.scan_op import SCAN
 from loopgrad.autodiff.scanning import intercept
-from loopgrad.autodiff.step_tracing import StateType, common_type, remembered, trace_once, type_of
+from loopgrad.autodiff.step_tracing import StateType, common_type, trace_once, type_of
 from loopgrad.graph import ops
 from loopgrad.graph.core import CONSTANT, Graph, Node, Value, capturing
 from loopgrad.graph.numpy_api.operands import cast, weak_operand

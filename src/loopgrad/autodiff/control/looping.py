@@ -12,11 +12,12 @@ import numpy as np
 from loopgrad import compiler, outside, pytree
 from loopgrad.autodiff.control.stopping import Iteration, run_stopping, stopping_loop
 from loopgrad.autodiff.custom import as_python_number
+from loopgrad.autodiff.loop_cache import remembered
 from loopgrad.autodiff.promotion import promotion_matters
 from loopgrad.autodiff.scan_args import Request, make_request, whole_number
 from loopgrad.autodiff.scan_op import SCAN
 from loopgrad.autodiff.scanning import current_runner, intercept
-from loopgrad.autodiff.step_tracing import TracedStep, remembered, trace_once, trace_step
+from loopgrad.autodiff.step_tracing import TracedStep, trace_once, trace_step
 from loopgrad.graph import ops
 from loopgrad.graph.core import Graph, Value
 from loopgrad.graph.loop import MOST_STEPS_PER_PASS, Loop

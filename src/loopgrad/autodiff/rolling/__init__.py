@@ -5,11 +5,13 @@
 - ``indexed`` lists the operations in running order, and ``repeats`` finds the stretches of them that repeat.
 - ``matching`` makes one step of such a stretch, or says where its iterations differ.
 - ``assembling`` makes a scan of the step, and ``stacking`` makes its ``xs`` and joins its ``ys``.
+- ``mapping`` runs the iterations all at once where they are independent.
+- ``distributing`` keeps an iteration that differs from costing a copy of all the outputs.
 - ``building`` makes the nodes.
 - ``taping`` rolls what ``grad`` has recorded under ``jit``, before the backward pass.
 """
 
-from loopgrad.autodiff.rolling.sweep import Rolled, roll
+from loopgrad.autodiff.rolling.sweep import MOST_UNROLLED, Rolled, roll, roll_trace
 from loopgrad.graph.trace import MOST_TRACED
 
-__all__ = ["MOST_TRACED", "Rolled", "roll"]
+__all__ = ["MOST_TRACED", "MOST_UNROLLED", "Rolled", "roll", "roll_trace"]

@@ -5,28 +5,30 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from loopgrad.autodiff.rolling.building import VIEWS, is_number
+from loopgrad.autodiff.loop_cache import remembered
+from loopgrad.autodiff.rolling.building import VIEWS, Builder, is_number
 from loopgrad.autodiff.rolling.indexed import loop_key
-from loopgrad.autodiff.rolling.matching import Carry, Fixed, Step
-from loopgrad.autodiff.rolling.stacking import direction, root, stacked
+from loopgrad.autodiff.rolling.mapping import mapped
+from loopgrad.autodiff.rolling.matching import Carry, Column, Fixed, Step
+from loopgrad.autodiff.rolling.stacking import direction, root, stacked, window_width
 from loopgrad.autodiff.scan_args import DEFAULT_MEMORY
 from loopgrad.autodiff.scan_op import SCAN
-from loopgrad.autodiff.step_tracing import remembered
 from loopgrad.graph import ops
 from loopgrad.graph.core import ITEM, Node, ancestors, constant, placeholder
 from loopgrad.graph.loop import Loop
 
 _LARGE = 1 << 15  # entries of an array, from which the work on it outside a loop is shared among threads
+_LARGE_WEIGHT = 1024  # entries
 _QUICK_TO_COMPILE = 2000  # operations
 
 Uses = dict[Node, list[tuple[int, Node]]]
 """For nodes of the step: the nodes of the trace, each with its iteration, that are used after the loop."""
 
 
-def assemble(step: Step, least_steps: int) -> Node | None:
+def assemble(step: Step, least_steps: int) -> bool:
     """Build the scan of a step, and enter in ``step.new`` what now stands for each node that is used later.
 
-    Gives the scan's node. If the iterations are better left as they are, it gives None and enters nothing.
+    If the iterations are better left as they are, it gives False and enters nothing.
     """
     outer, steps = step.outer, step.repeat.steps
     uses = _later_uses(step)
@@ -45,12 +47,12 @@ def assemble(step: Step, least_steps: int) -> Node | None:
     consts = [(x, value) for x, value in step.consts if x in read]
     xs = {column: x for column, x in step.xs.items() if x in read}
     if not _may_stack(xs, consts, carries if is_recurrent else [], steps, least_steps):
-        return None
+        return False
     directions = set(map(direction, xs))
     reverse = -1 in directions and 1 not in directions
     loop = Loop.of(consts=[x for x, _ in consts], carries=pairs, xs=xs.values(), ys=ys, reverse=reverse)
-    if uses and _is_better_unrolled(loop, steps):
-        return None
+    if _is_better_unrolled(loop, list(xs), steps):
+        return False
 
     for place, value in step.values.items():
         if isinstance(value, Fixed):
@@ -62,17 +64,22 @@ def assemble(step: Step, least_steps: int) -> Node | None:
 
     operands = [value for _, value in consts] + [carry.init for carry in carries]
     operands += [stacked(outer, column[::-1] if reverse else column) for column in xs]
-    scan = Node(SCAN, tuple(operands), {"loop": loop, "steps": steps, "memory": DEFAULT_MEMORY}, (), None)
-    outer.order.append(scan)
-    items = [Node(ITEM, (scan,), {"index": i}, *kind) for i, kind in enumerate(loop.result_types(steps))]
-    finals, stacks, _ = loop.split_outputs(items)
+    results = mapped(outer, loop, operands, steps) or _scanned(outer, loop, operands, steps)
+    finals, stacks, _ = loop.split_outputs(results)
     for carry, final in zip(carries, finals):
         step.new.update({old: final for _, old in uses.get(carry.output or carry.input, ())})
     for y, whole in zip(ys, stacks):
         for t, old in uses[y]:
             row = steps - 1 - t if reverse else t
             step.new[old] = outer.reshape(outer.slice_along(whole, 0, range(row, row + 1)), y.shape)
-    return scan
+    return True
+
+
+def _scanned(outer: Builder, loop: Loop, operands: list[Node], steps: int) -> list[Node]:
+    """The results of a new scan."""
+    scan = Node(SCAN, tuple(operands), {"loop": loop, "steps": steps, "memory": DEFAULT_MEMORY}, (), None)
+    outer.order.append(scan)
+    return [Node(ITEM, (scan,), {"index": i}, *kind) for i, kind in enumerate(loop.result_types(steps))]
 
 
 def _later_uses(step: Step) -> Uses:
@@ -134,7 +141,7 @@ def _needed_carries(carries: list[Carry], outputs: list[Node]) -> list[Carry]:
 
 
 def _may_stack(
-    xs: dict[tuple[Node, ...], Node],
+    xs: dict[Column, Node],
     consts: list[tuple[Node, Node]],
     carries: list[Carry],
     steps: int,
@@ -156,8 +163,19 @@ def _may_stack(
     return copied <= 2 * sum(math.prod(x.shape) for x in [*weights, *[carry.input for carry in carries]])
 
 
-def _is_better_unrolled(loop: Loop, steps: int) -> bool:
-    """Whether a loop is a few large operations with no batch axis, which a scan would run on one thread."""
+def _is_better_unrolled(loop: Loop, columns: list[Column], steps: int) -> bool:
+    """Whether a loop is quick to compile as it is, and of a kind that runs faster so."""
     work = [node for node in loop.step.nodes if node.op not in VIEWS]
+    if steps * len(work) >= _QUICK_TO_COMPILE:
+        return False
+    if any(
+        window_width(column) > steps for column in columns
+    ):  # the taps of a filter, each a copy if stacked
+        return True
     entries = sum(max(math.prod(x.shape) for x in (node, *node.args)) for node in work)
-    return steps * len(work) < _QUICK_TO_COMPILE and entries > _LARGE * len(work) and loop.rows is None
+    if loop.rows is None:  # a scan would run on one thread
+        return entries > _LARGE * len(work)
+    # The layers of a deep net. A scan's products are tiled only where the steps share their weights.
+    products = [node for node in loop.flat.nodes if node.op is ops.EINSUM and node in loop.rows.axis]
+    weights = [x for node in products for x in node.args if x in loop.varying and x not in loop.rows.axis]
+    return any(math.prod(x.shape) >= _LARGE_WEIGHT for x in weights)

@@ -13,6 +13,7 @@ An array that grows, as by ``out = np.concatenate([out, new])``, is a buffer tha
 from bisect import bisect_right
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
+from itertools import compress
 from typing import NamedTuple
 
 from loopgrad.autodiff.rolling.building import Builder, is_number
@@ -70,13 +71,17 @@ def without_buffers(builder: Builder, nodes: Sequence[Node], outputs: Sequence[N
     copier = _Copier(builder)
     for node in nodes:
         copier.add(node)
-    return [copier.whole(copier.new.get(y, y)) for y in outputs]
+    copies = [copier.whole(copier.new.get(y, y)) for y in outputs]
+    builder.order = [node for node in builder.order if node not in copier.levels]
+    return copies
 
 
 class _Copier:
     def __init__(self, builder: Builder) -> None:
         self.builder = builder
         self.new: dict[Node, Array] = {}
+        self.levels: set[Node] = set()
+        """The concatenations that have been merged into larger ones, and would only interrupt a repeat."""
         self._constants: dict[Hashable, Node] = {}
         self._read: dict[Node, Array] = {}
 
@@ -106,8 +111,11 @@ class _Copier:
     def _concatenated(self, node: Node, args: list[Array]) -> Node:
         """A plain concatenation. One that NumPy's handler made in levels becomes one node."""
         parts, axis = [self.whole(x) for x in args], node.params["axis"]
+        if len(parts) == 1:
+            return parts[0]
         levels = [x.op is ops.CONCATENATE and x.params["axis"] == axis for x in parts]
         if levels[0] and len(parts[0].args) >= MOST_PARTS:
+            self.levels.update(compress(parts, levels))
             parts = [part for x, is_level in zip(parts, levels) for part in (x.args if is_level else [x])]
         return self.builder.copy(node, tuple(parts))
 

@@ -17,6 +17,8 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+
 from loopgrad.autodiff.hoisting import has_custom_rule
 from loopgrad.autodiff.rolling.building import VIEWS, Builder, is_number
 from loopgrad.autodiff.rolling.indexed import Indexed
@@ -89,6 +91,7 @@ class Step:
         self.consts: list[tuple[Node, Node]] = []
         self.carries: list[Carry] = []
         self.xs: dict[Column, Node] = {}
+        self._widening = Builder()
         self._known: dict[Column, Operand] = {}
         self._const_for: dict[Node, Node] = {}
         self._carry_for: dict[Column, Carry] = {}
@@ -123,7 +126,8 @@ class Step:
 
     def _add_family(self, family: Column) -> Operand:
         first = family[0]
-        args = [self._operand(column) for column in zip(*[node.args for node in family])]
+        columns = zip(*[node.args for node in family])
+        args = [self._operand(self._widened(x) if first.op.elementwise else x) for x in columns]
         is_custom = has_custom_rule(first.op, first.params)
         if is_custom and len({node in self.trace.live for node in family}) > 1:
             # The rule would be called with zeros for an unused result, and it need not give zeros back.
@@ -136,6 +140,15 @@ class Step:
             value = self.builder.copy(first, tuple(map(self._as_node, args)))
         self._known[family] = value
         return value
+
+    def _widened(self, column: Column) -> Column:
+        """An elementwise operand's column, with its first entry broadcast, as the 0 of a sum must be."""
+        first, shape = column[0], column[-1].shape
+        if first.shape == shape or np.broadcast_shapes(first.shape, shape) != shape:
+            return column
+        wide = self._widening.view(ops.BROADCAST, first, {"shape": shape})
+        self.trace.position[wide] = self.trace.position[first]
+        return (wide, *column[1:])
 
     def _as_node(self, value: Operand) -> Node:
         """The step's node for a value, which is an input if it comes from outside."""

@@ -4,7 +4,7 @@
 ``matching.py`` then checks operand by operand.
 """
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -22,6 +22,9 @@ class Repeat(NamedTuple):
     @property
     def length(self) -> int:
         return self.stop - self.start
+
+    def shifted(self, offset: int) -> "Repeat":
+        return Repeat(self.start + offset, self.stop + offset, self.period)
 
     @property
     def steps(self) -> int:
@@ -66,14 +69,19 @@ def _likely_periods(items: np.ndarray, least_steps: int) -> list[int]:
     return sorted(periods)
 
 
-def without_overlap(repeats: Iterable[Repeat], size: int, least_steps: int) -> list[Repeat]:
-    """The repeats by their place in a sequence of ``size`` items. Where they overlap, the first wins."""
+def without_overlap(
+    repeats: Iterable[Repeat], size: int, least_steps: int, trim: Callable[[Repeat], Repeat] = lambda x: x
+) -> list[Repeat]:
+    """The repeats by their place in a sequence of ``size`` items. Where they overlap, the first wins.
+
+    ``trim`` gives the part of a repeat that is wanted, which leaves the rest to the others.
+    """
     is_free = np.ones(size, bool)
     chosen = []
     for repeat in repeats:
         free = np.concatenate([[False], is_free[repeat.start : repeat.stop], [False]])
         for start, stop in (np.flatnonzero(free[1:] != free[:-1]).reshape(-1, 2) + repeat.start).tolist():
             if stop - start >= least_steps * repeat.period:
-                chosen.append(Repeat(start, stop, repeat.period))
-                is_free[start:stop] = False
+                chosen.append(trim(Repeat(start, stop, repeat.period)))
+                is_free[chosen[-1].start : chosen[-1].stop] = False
     return sorted(chosen)

@@ -20,12 +20,28 @@ from loopgrad.graph import ops
 from loopgrad.graph.core import CONSTANT, Node, constant
 from loopgrad.graph.numerics import Index
 
+_MOST_COUNTED = 10_000
+
 
 def root(node: Node) -> Hashable:
     """The array that a node is a view of. All known constants count as one."""
     while node.op.view:
         node = node.args[0]
     return CONSTANT if is_number(node) else node
+
+
+def part_count(node: Node) -> int:
+    """How many arrays are copied into a result of ``joined``, through all its levels."""
+    count, pending = 0, [node]
+    while pending and count < _MOST_COUNTED:
+        node = pending.pop()
+        count += 1
+        while node.op.view:
+            node = node.args[0]
+        if node.op is ops.CONCATENATE:
+            count -= 1
+            pending += node.args
+    return count
 
 
 def stacked(builder: Builder, nodes: Sequence[Node]) -> Node:
@@ -134,6 +150,15 @@ def moving_part(builder: Builder, x: Node, indices: Sequence[Index]) -> tuple[No
         ids = ids[..., None] * x.shape[axis] + np.expand_dims(own, tuple(range(1, ids.ndim)))
     shared = tuple(None if axis in axes else part for axis, part in enumerate(indices[0]))
     return builder.slice(x, shared), axes, ids
+
+
+def window_width(nodes: Sequence[Node]) -> int:
+    """The width of the first two nodes, if they are slices of one array that overlap. Otherwise 0."""
+    first, second = (node.args[0] if node.op is ops.RESHAPE else node for node in nodes[:2])
+    if not (first.op is second.op is ops.SLICE and first.args == second.args):
+        return 0
+    pairs = zip(first.params["index"], second.params["index"])
+    return max([len(a) for a, b in pairs if a and b and a != b and (b[0] in a or a[0] in b)], default=0)
 
 
 def direction(nodes: Sequence[Node]) -> int:

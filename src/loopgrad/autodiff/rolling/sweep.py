@@ -1,7 +1,7 @@
 """``roll``, which copies a graph from its start to its end and puts a scan in the place of each repeat.
 
-Inner loops are rolled first, and a further sweep then finds the loops round them. An inner loop that is short
-stays unrolled in the step of the outer one, as a short ``scan`` in a step does.
+Inner loops are rolled first, and a further sweep then finds the loops round them. A short loop inside
+one of more steps stays unrolled in that one's step, as a short ``scan`` in a step does.
 """
 
 from collections.abc import Container, Hashable, Sequence
@@ -13,17 +13,20 @@ import numpy as np
 from loopgrad.autodiff.rolling.assembling import assemble
 from loopgrad.autodiff.rolling.buffers import without_buffers
 from loopgrad.autodiff.rolling.building import Builder
+from loopgrad.autodiff.rolling.distributing import distributed
 from loopgrad.autodiff.rolling.indexed import Indexed, in_running_order
 from loopgrad.autodiff.rolling.matching import Mismatch, Step
 from loopgrad.autodiff.rolling.repeats import Repeat, find_repeats, numbered, without_overlap
-from loopgrad.autodiff.rolling.stacking import joined
-from loopgrad.autodiff.step_tracing import MOST_UNROLLED
+from loopgrad.autodiff.rolling.stacking import joined, part_count
+from loopgrad.autodiff.scan_op import SCAN
 from loopgrad.graph import ops
 from loopgrad.graph.check import after_rewrite
-from loopgrad.graph.core import CONSTANT, Graph, Node
+from loopgrad.graph.core import CONSTANT, INPUT, Graph, Node
 from loopgrad.graph.loop import Loop
+from loopgrad.graph.trace import Trace
 
 LEAST_STEPS = 8
+MOST_UNROLLED = 500  # operations that a scan inside a step may add to it; at 1,000 a loop is faster
 _MOST_SWEEPS = 4  # and so the deepest nest of loops
 _MOST_ATTEMPTS = 10  # on any one iteration, which keeps the time linear
 _MANY_PARTS = 32  # of a concatenation, from which it is worth joining at once even where no loop is rolled
@@ -43,7 +46,12 @@ class Rolled(NamedTuple):
     loops: list[RolledLoop]
 
 
-def roll(graph: Graph, order: Sequence[Node] | None = None, least_steps: int = LEAST_STEPS) -> Rolled:
+def roll(
+    graph: Graph,
+    order: Sequence[Node] | None = None,
+    least_steps: int = LEAST_STEPS,
+    least_operations: int = 0,
+) -> Rolled:
     """Turn the stretches of a graph that repeat, as a Python loop leaves them, into scans.
 
     Args:
@@ -52,6 +60,7 @@ def roll(graph: Graph, order: Sequence[Node] | None = None, least_steps: int = L
         order: Its nodes in the order in which they were recorded, with those that it does not use. Without
             this, fewer loops may be found.
         least_steps: The fewest iterations that are made a scan, from 2 up.
+        least_operations: The fewest operations, over all its iterations, that an innermost loop must have.
 
     Returns:
         A graph with the same input nodes and equal outputs, which is ``graph`` itself if nothing repeats.
@@ -61,21 +70,36 @@ def roll(graph: Graph, order: Sequence[Node] | None = None, least_steps: int = L
         return Rolled(graph, [])
     builder = Builder()
     outputs = without_buffers(builder, nodes, graph.outputs)
-    loops: list[Node] = []
+    stacks: dict[int, Node] = {}  # by the identity of their parameters, which the copies of a node share
     has_changed = False
     for _ in range(_MOST_SWEEPS):
-        sweep = _Sweep(Indexed(builder.order, outputs), Builder(), least_steps)
+        sweep = _Sweep(Indexed(builder.order, outputs), Builder(), least_steps, least_operations)
         if not sweep.run():
             break
-        has_changed = True
+        has_changed, least_operations = True, 0
         builder, outputs = sweep.builder, [sweep.new[y] for y in outputs]
-        loops += sweep.loops
+        stacks.update((id(node.params), node) for node in sweep.stacks if node.op is ops.CONCATENATE)
     if not has_changed:
         return Rolled(graph, [])
-    rolled = after_rewrite(Graph(graph.inputs, outputs))
-    made = {id(scan.params) for scan in loops}  # the copies of a node share its parameters
-    scans = [node.params for node in rolled.nodes if id(node.params) in made]
+    rolled = after_rewrite(distributed(Graph(graph.inputs, outputs), lambda node: id(node.params) in stacks))
+    given = {id(node.params) for node in nodes if node.op is SCAN}
+    scans = [node.params for node in rolled.nodes if node.op is SCAN and id(node.params) not in given]
     return Rolled(rolled, [RolledLoop(params["loop"], params["steps"]) for params in scans])
+
+
+def roll_trace(trace: Trace, inputs: list[Node], outputs: list[Node], least_operations: int = 0) -> Graph:
+    """Roll a trace whose closed-over values are inputs, and add the new constants to ``trace.captured``.
+
+    Rolling must compare those values, so for a while their nodes are made constants. The result lists them
+    among its nodes, and not among its inputs.
+    """
+    for node, value in trace.captured.items():
+        node.op, node.value = CONSTANT, value
+    graph = roll(Graph(inputs, outputs), trace.nodes, least_operations=least_operations).graph
+    trace.captured.update({node: node.value for node in graph.nodes if node.op is CONSTANT})
+    for node in trace.captured:
+        node.op, node.value = INPUT, None
+    return graph
 
 
 def _computable(graph: Graph, order: Sequence[Node]) -> list[Node]:
@@ -90,45 +114,76 @@ def _computable(graph: Graph, order: Sequence[Node]) -> list[Node]:
     return nodes
 
 
+def _innermost(repeats: list[Repeat], size: int) -> list[Repeat]:
+    """Which of the repeats, given by rising period, to roll in this sweep.
+
+    They come back by falling period. Where two loops meet, an iteration of one may look like the start of an
+    iteration of the other, and the longer match is the likelier.
+    """
+    steps_round = np.zeros(size, np.int64)
+    not_unrolled = []
+    for repeat in reversed(repeats):
+        span = steps_round[repeat.start : repeat.stop]
+        if repeat.length > MOST_UNROLLED or span.min() < repeat.steps:
+            not_unrolled.append(repeat)
+            np.maximum(span, repeat.steps, out=span)
+    is_taken = np.zeros(size, bool)
+    innermost = []
+    for repeat in reversed(not_unrolled):
+        middle = repeat.start + repeat.steps // 2 * repeat.period
+        if not is_taken[middle : middle + repeat.period].any():
+            innermost.append(repeat)
+            is_taken[repeat.start : repeat.stop] = True
+    return innermost[::-1]
+
+
 class _Sweep:
     """One pass over a graph.
 
     Attributes:
         new: The copy of each node. Unused work on values that a loop does not keep has none.
-        loops: The scans that it has made.
+        stacks: The concatenations that now have far fewer parts.
     """
 
-    def __init__(self, trace: Indexed, builder: Builder, least_steps: int) -> None:
-        self.trace, self.builder, self.least_steps = trace, builder, least_steps
+    def __init__(self, trace: Indexed, builder: Builder, least_steps: int, least_operations: int) -> None:
+        self.trace, self.builder = trace, builder
+        self.least_steps, self.least_operations = least_steps, least_operations
+        self._many_parts = max(_MANY_PARTS, least_operations)
         self.new = {node: node for node in trace.nodes if not node.args}
-        self.loops: list[Node] = []
+        self.stacks: list[Node] = []
+        self._has_rolled = False
         self._done = 0  # how many of the nodes have been copied
-        self._has_joined = False
 
     def run(self) -> bool:
         """Copy the graph, unless there is nothing to gain. Says whether the copy is better."""
         trace = self.trace
         self._roll_between(0, len(trace.operations), len(trace.operations), 0)
-        if self.loops or any(len(node.args) >= _MANY_PARTS for node in trace.operations):
+        if self._has_rolled or any(len(node.args) >= self._many_parts for node in trace.operations):
             self._copy_until(len(trace.operations))
-        return bool(self.loops) or self._has_joined
+        return self._has_rolled or bool(self.stacks)
 
     def _roll_between(self, start: int, stop: int, most_period: int, attempts: int) -> None:
         """Roll the repeats among the operations from ``start`` to ``stop``."""
         if not most_period or stop - start < self.least_steps or attempts >= _MOST_ATTEMPTS:
             return
         repeats = find_repeats(self.trace.tokens[start:stop], self.least_steps)
-        repeats = [repeat for repeat in repeats if repeat.period <= most_period]
-        repeats.sort(key=lambda x: (0, x.period) if x.length > MOST_UNROLLED else (1, -x.length))
-        for first, last, period in without_overlap(repeats, stop - start, self.least_steps):
-            self._roll(self._aligned(Repeat(start + first, start + last, period)), attempts)
+        repeats = _innermost([repeat for repeat in repeats if repeat.period <= most_period], stop - start)
+
+        def trim(repeat: Repeat) -> Repeat:
+            return self._aligned(repeat.shifted(start)).shifted(-start)
+
+        for repeat in without_overlap(repeats, stop - start, self.least_steps, trim):
+            self._roll(repeat.shifted(start), attempts)
 
     def _roll(self, repeat: Repeat, attempts: int) -> None:
         """Roll whole periods into one scan, or else as much of them as can be."""
         start, stop, period = repeat
-        if attempts >= _MOST_ATTEMPTS or not self.trace.is_live[start:stop].any():
+        (used,) = self.trace.is_live[start:stop].reshape(-1, period).any(axis=1).nonzero()
+        if attempts >= _MOST_ATTEMPTS or not used.size:
             return
-        if repeat.steps >= self.least_steps:
+        start, stop = start + int(used[0]) * period, start + int(used[-1] + 1) * period
+        repeat = Repeat(start, stop, period)
+        if repeat.steps >= self.least_steps and repeat.length >= self.least_operations:
             self._copy_until(start)
             made = len(self.builder.order)
             try:
@@ -140,8 +195,8 @@ class _Sweep:
                         self._roll(part, attempts + 1)
                     return
             else:
-                if (rolled := assemble(step, self.least_steps)) is not None:
-                    self.loops.append(rolled)
+                if assemble(step, self.least_steps):
+                    self._has_rolled = True
                     self._copy_until(stop, {node for place in step.values for node in step.family(place)})
                     return
                 del self.builder.order[made:]
@@ -183,13 +238,12 @@ class _Sweep:
         last_read: dict[int, int] = {}
         for i in range(middle, min(middle + 2 * period, stop)):
             last_read.update((position[arg], i) for arg in operations[i].args if position[arg] >= start)
-        changes = np.zeros(period + 2)
+        changes = [0] * (3 * period)
         for made, read in last_read.items():
-            for shift in (0, period):
-                if middle <= made < middle + period:
-                    changes[np.clip(made + 1 - middle - shift, 0, period + 1)] += 1
-                    changes[np.clip(read + 1 - middle - shift, 0, period + 1)] -= 1
-        costs = np.cumsum(changes)[: spare + 1]
+            if middle <= made < middle + period:
+                changes[made + 1 - middle] += 1
+                changes[read + 1 - middle] -= 1
+        costs = np.cumsum(changes).reshape(3, period).sum(axis=0)[: spare + 1]
         if repeat.steps >= 3:  # what reads other weights than the iterations do is no part of them
             for i in range(spare):
                 if self._reads_other_weights(start + i, period):
@@ -222,8 +276,7 @@ class _Sweep:
 
     def _joined(self, node: Node, parts: tuple[Node, ...]) -> Node:
         """A concatenation, with the parts that are slices of one array taken at once."""
-        made = len(self.builder.order)
         whole = joined(self.builder, parts, node.params["axis"])
-        left = sum(len(x.args) for x in self.builder.order[made:])
-        self._has_joined |= len(parts) - left >= _MANY_PARTS // 2
+        if (self._has_rolled or len(parts) >= self._many_parts) and 2 * part_count(whole) <= len(parts):
+            self.stacks.append(whole)
         return whole

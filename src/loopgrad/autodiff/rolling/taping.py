@@ -26,6 +26,12 @@ class RollingTape(Tape):
         self._trace = trace if trace and trace.keeps_loops and self.watcher is None else None
         self._start = len(self._trace.nodes) if self._trace else 0
         self._staged: dict[Node, Call] = {}
+        self._times: dict[Node, int] = {}
+
+    def _keep(self, node: Node) -> None:
+        super()._keep(node)
+        if self._trace is not None:
+            self._times[node] = len(self._trace.nodes)
 
     def apply(self, op: Op, args: tuple[Value, ...], params: Params) -> Value:
         """Record as a tape does, and also keep a call of a custom function as graphs.
@@ -56,15 +62,17 @@ class RollingTape(Tape):
         if innermost_trace(traced) is not self._trace:
             return result
         merged = _Merged(self, self._trace, self._start)
+        time = self._start
         for node in self.nodes:
-            merged.add(node, self._staged.get(node, (node.args, node.params)))
+            time = self._times.get(node, time)  # a buffer's joined rows enter the tape by themselves
+            merged.add(node, self._staged.get(node, (node.args, node.params)), time)
         outputs = [merged.of_tape(x.node) if self.owns(x) else merged.of_value(x) for x in traced]
-        rolled = roll(Graph(merged.inputs, outputs), merged.order)
-        if not rolled.loops:
+        graph = Graph(merged.inputs, outputs)
+        rolled = roll(graph, sorted(merged.times, key=merged.times.__getitem__)).graph
+        if rolled is graph:
             return result
 
-        outputs = rolled.graph.outputs
-        rest = Graph(list(merged.values), outputs)  # what rolling has not touched is on the tape already
+        rest = Graph(list(merged.values), rolled.outputs)  # what is untouched is on the tape already
         values = iter(rest(*merged.values.values()))
         result = pytree.map_leaves(lambda x: _like(next(values), x) if type(x) is Tracer else x, result)
         used = set(ancestors(x.node for x in pytree.leaves(result) if self.owns(x)))
@@ -87,24 +95,24 @@ class _Merged:
 
     Attributes:
         inputs: The tape's inputs, and the values that were made before it or that cannot be looked into.
-        order: The copies of the tape's nodes.
+        times: For each operation, how long the trace was just after it.
         values: The traced value that each node of the copy already has.
     """
 
     def __init__(self, tape: Tape, trace: Trace, start: int) -> None:
         self.inputs: list[Node] = []
-        self.order: list[Node] = []
+        self.times: dict[Node, int] = {}
         self.values: dict[Node, Value] = {}
         self._tape, self._trace = tape, trace
-        self._recent = set(trace.nodes[start:])
+        self._recent = {node: time for time, node in enumerate(trace.nodes[start:], start + 1)}
         self._copies: dict[Node, Node] = {}
         self._taped: dict[Node, Node] = {}  # the copy of the tape's node, for the trace's node of its value
 
-    def add(self, node: Node, call: Call) -> None:
+    def add(self, node: Node, call: Call, time: int) -> None:
         """Copy one node of the tape."""
         args, params = call
         copy = self._copy(node, tuple(map(self.of_tape, args)), params, Tracer(self._tape, node))
-        self.order.append(copy)
+        self.times[copy] = time
         value = node.value
         while type(value) is Tracer and value.interpreter is not self._trace:
             value = value.node.value
@@ -132,7 +140,8 @@ class _Merged:
                     self._taped[arg] if blocks and arg in self._taped else self._copies[arg]
                     for arg in node.args
                 ]
-                self._copy(node, tuple(args), node.params, Tracer(self._trace, node))
+                copy = self._copy(node, tuple(args), node.params, Tracer(self._trace, node))
+                self.times[copy] = self._recent.get(node, 0)
             elif node.op is CONSTANT or type(self._trace.captured.get(node, x)) is not Tracer:
                 self._copies[node] = constant(self._trace.captured.get(node, node.value))
             else:

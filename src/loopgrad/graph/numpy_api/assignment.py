@@ -167,10 +167,45 @@ def _are_disjoint(a: Tracer, b: Tracer) -> bool:
     return any(p and q and set(p).isdisjoint(q) for p, q in zip(a_params["index"], b_params["index"]))
 
 
-def _rebind(x: Tracer, new: Array | None, written: Tracer | None = None) -> None:
+def _views_to_update(x: Tracer, place: Index | None) -> list[Tracer]:
+    """The views of ``x`` that a write into the slice ``place``, or with None into any part, may change.
+
+    A loop may keep a view of each row that it fills. Those are filed by row, so that a write does not have to
+    look at them all.
+    """
+    rows_written = {axis: part[0] for axis, part in enumerate(place or ()) if part and len(part) == 1}
+    references = x.views or []
+    if hasattr(x, "row_views"):
+        axis, by_row = x.row_views
+        if axis in rows_written:
+            references += by_row.pop(rows_written[axis], [])
+        else:
+            references += [reference for filed in by_row.values() for reference in filed]
+            del x.row_views
+    if rows_written and not hasattr(x, "row_views"):
+        x.row_views = max(rows_written, key=x.shape.__getitem__), {}
+
+    x.views, views = [], []
+    for reference in references:
+        if (view := reference()) is None or view.origin is None:
+            continue
+        _, op, params = view.origin
+        if rows_written and op is ops.SLICE:
+            axis, by_row = x.row_views
+            part = params["index"][axis]
+            if part and len(part) == 1 and part[0] != rows_written[axis]:
+                by_row.setdefault(part[0], []).append(reference)
+                continue
+        x.views.append(reference)
+        views.append(view)
+    return views
+
+
+def _rebind(x: Tracer, new: Array | None, place: Index | None, written: Tracer | None = None) -> None:
     """Make ``x`` stand for ``new``, and its views for the same views of that. None makes them unusable.
 
-    ``written`` is the view of ``x`` through which the change came, and so needs no update.
+    Only the slice ``place`` has changed, if that is given. ``written`` is the view of ``x`` through which the
+    change came, and so needs no update.
     """
     pending: list[tuple[Value, Array | None]] = [(x, new)]
     while pending:
@@ -180,9 +215,8 @@ def _rebind(x: Tracer, new: Array | None, written: Tracer | None = None) -> None
         else:
             traced: Value = new if type(new) is Tracer else traced_like(array, new, array.shape)
             array.interpreter, array.node, array.copied = traced.interpreter, traced.node, True
-        array.views = [view for view in array.views or () if view() is not None]
-        for view in [view() for view in array.views]:
-            if view is None or view.origin is None or view is written:
+        for view in _views_to_update(array, place if array is x and new is not None else None):
+            if view.origin is None or view is written:
                 continue
             if array is x and written is not None and _are_disjoint(view, written):
                 continue
@@ -193,9 +227,9 @@ def _rebind(x: Tracer, new: Array | None, written: Tracer | None = None) -> None
                 pending.append((view, None))
 
 
-def _overwrite(x: Value, new: Array | None) -> None:
+def _overwrite(x: Value, new: Array | None, place: Index | None = None) -> None:
     """Give ``x`` the value ``new``, and pass the change up through each array that it is a view of."""
-    _rebind(x, new)
+    _rebind(x, new, place)
     while x.origin is not None:
         parent, op, params = x.origin
         if new is None or parent.interpreter is _OVERWRITTEN or not _surely_shares_memory(x):
@@ -206,7 +240,7 @@ def _overwrite(x: Value, new: Array | None) -> None:
             new = transposed(x, np.argsort(params["axes"]).tolist())
         else:
             new = reshaped(x, parent.shape) if op is ops.RESHAPE else updated(parent, params["index"], x)
-        _rebind(parent, new, x)
+        _rebind(parent, new, params["index"] if op is ops.SLICE else None, x)
         x = parent
 
 
@@ -232,7 +266,10 @@ def _assign(x: Array | Tracer, index: object, value: ArrayLike, add: bool = Fals
         )
     if not x.interpreter.open:
         x.interpreter.refuse()
-    _overwrite(x, updated(x, index, cast(weak_operand(value), x.dtype), add))
+    new = updated(x, index, cast(weak_operand(value), x.dtype), add)
+    items = index if type(index) is tuple else (index,)
+    is_slice = all(item is ... or isinstance(item, int | np.integer | slice) for item in items)
+    _overwrite(x, new, parse_index(x, index).ranges if is_slice else None)
 
 
 def _view_path(view: object, x: Tracer) -> list[tuple[object, object]] | None:
