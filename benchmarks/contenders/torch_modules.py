@@ -78,7 +78,8 @@ def gradient(case, jit=False, threads=None):
         return value
 
     def read(value):
-        return {"loss": value.item()} | {name: w.grad for name, w in learned.items() if w.grad is not None}
+        gradients = {name: w.grad.numpy() for name, w in learned.items() if w.grad is not None}
+        return {"loss": value.item()} | gradients
 
     return run, read
 

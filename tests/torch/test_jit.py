@@ -171,6 +171,28 @@ def test_globals_classes_and_pytorchs_settings_are_followed(monkeypatch):
     close(outcome(ours.double(), inputs().double()), outcome(theirs.double(), inputs().double()))
 
 
+@pytest.mark.slow
+def test_what_a_custom_backward_reads_is_followed():
+    slope = 1.0
+
+    class Spike(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return (x > 0).float()
+
+        @staticmethod
+        def backward(ctx, g):
+            return g / (1 + slope * ctx.saved_tensors[0].abs())
+
+    ours, theirs = lt.jit(Loop()), Loop()
+    ours.act.forward = theirs.act.forward = Spike.apply
+    agree(ours, theirs, calls=2)
+    slope = 5.0
+    agree(ours, theirs, calls=2)
+    assert served(ours) == [2, 2]
+
+
 def test_arguments_that_are_one_tensor_get_a_program_of_their_own():
     f = lt.jit(lambda a, b: a - 2 * b)
     a, b = torch.ones(3), torch.arange(3.0)
@@ -200,6 +222,37 @@ def test_assignments_buffer_updates_and_draws_are_repeated():
     agree(ours, theirs, calls=5)
     close([ours.state, ours.history, ours.batch_size], [theirs.state, theirs.history, theirs.batch_size])
     assert served(ours) == [4, 1]
+
+
+class Keeping(Loop):
+    def __init__(self, reads):
+        super().__init__()
+        self.last, self.reads = torch.zeros(1), reads
+
+    def gain(self):
+        return len(self.last)
+
+    def forward(self, xs):
+        ys = xs * self.mix.bias * (self.gain() if self.reads else 1)
+        self.last = ys.detach()
+        return ys
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("reads", "programs"), [(False, 2), (True, 4)])
+def test_the_old_value_of_an_attribute_matters_only_if_it_is_read(reads, programs):
+    ours, theirs = lt.jit(Keeping(reads)), Keeping(reads)
+    for T in (2, 3, 3, 2):
+        close([outcome(ours, inputs(T)), ours.last], [outcome(theirs, inputs(T)), theirs.last])
+    assert len(served(ours)) == programs
+
+
+def test_a_cause_that_holds_for_two_shapes_spares_recording_a_third(monkeypatch):
+    f = lt.jit(lambda x: x * (time.time() > 0))
+    with pytest.warns(UserWarning, match="not compiled"):
+        f(torch.ones(1)), f(torch.ones(2))
+    monkeypatch.delattr(function, "record")
+    close(f(torch.ones(3)), torch.ones(3))
 
 
 class Counting(Loop):
@@ -307,12 +360,15 @@ def test_an_attribute_that_keeps_changing_stops_being_recorded():
 
 
 @pytest.mark.slow
-def test_shapes_that_never_recur_stop_being_recorded():
+def test_new_shapes_stop_being_recorded_until_they_recur():
     f = lt.jit(lambda x: x + 1)
     with pytest.warns(UserWarning, match="new in most calls"):
         for size in range(1, 50):
             close(f(torch.zeros(size)), torch.ones(size))
     assert len(served(f)) < 15
+    for size in range(1, 50):  # they do recur after all
+        f(torch.zeros(size))
+    assert len(served(f)) == 49
 
 
 @pytest.mark.slow
@@ -413,6 +469,65 @@ def test_an_unused_result_leaves_gradients_none_and_may_have_a_backward_pass_of_
         assert (ours.other.weight.grad is None) == (head == 0)
     with pytest.raises(RuntimeError, match="second time"):
         results[0][0].sum().backward()
+
+
+@pytest.mark.slow
+def test_a_weight_with_a_slope_of_zero_gets_zeros_and_a_detached_one_none():
+    class Flat(Loop):
+        def forward(self, xs):
+            return xs * self.read.bias.sign() + self.mix.bias.detach()
+
+    agree(lt.jit(Flat()), Flat())
+
+
+def lazy():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.LazyLinear(3))
+
+
+class Standard(Loop):
+    def __init__(self):
+        super().__init__()
+        self.rnn, self.gains = lt.GRU(3, 3), nn.ParameterList([torch.ones(3)])
+
+    def forward(self, xs):
+        start = torch.autograd.Variable(torch.zeros(2, 3, device=next(self.parameters()).device))
+        ys = nn.Softmax(-1)(self.rnn(self.run(xs, start)[0])[0])
+        return torch.distributions.Normal(ys, self.gains[0]).log_prob(xs)
+
+
+def of_library(module, make):
+    def made():
+        torch.manual_seed(0)
+        return make(pytest.importorskip(module))
+
+    return made
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "make",
+    [
+        lazy,
+        Standard,
+        of_library("torchrecurrent", lambda library: library.LiGRU(3, 4, num_layers=2, dropout=0.2)),
+        of_library("ncps.torch", lambda library: library.CfC(3, 4, batch_first=False)),
+        of_library("snntorch", lambda library: library.Leaky(0.9, learn_beta=True)),
+    ],
+)
+def test_pytorchs_own_parts_and_other_libraries_are_followed(make):
+    ours, theirs = lt.jit(make()), make()
+    for module in (ours, theirs):
+        if hasattr(module, "reset_mem"):
+            module.register_forward_pre_hook(lambda module, args: (*args, torch.zeros(12, 2, 3)))
+    agree(ours, theirs, calls=4)
+    assert served(ours)[0] >= 2
+
+
+def test_a_failure_of_the_compiler_leaves_the_call_to_pytorch(monkeypatch):
+    monkeypatch.setattr(program, "roll", None)
+    with pytest.warns(UserWarning, match="not compiled.*failed to compile"):
+        close(lt.jit(lambda x: 2 * x)(torch.ones(2)), torch.full((2,), 2.0))
 
 
 @pytest.mark.slow

@@ -39,6 +39,10 @@ class Closed:
         """The graph as machine code, compiled at the first call, since some graphs are never run."""
         return executable_for(self.graph)
 
+    def compile(self) -> None:
+        """Make the machine code now, and not at the first call."""
+        _ = self._executable
+
     def __call__(self, *args: Value, host: OpenMP | None = None) -> list[np.ndarray]:
         """Run it. ``host`` lends the framework's own threads to the call."""
         return self._executable(*self.constants, *args, host=host)

@@ -90,6 +90,8 @@ class Programs:
     The function comes with each call, since a module's ``forward`` may be replaced.
     """
 
+    _watched = ()  # nothing of it matters to a recorded function, in which ``call`` runs the plain one
+
     def __init__(self, name: str) -> None:
         self._name = name
         # These are replaced and never changed in place, so a race between threads only costs a recording.
@@ -143,7 +145,7 @@ class Programs:
                     self._patience *= 2
                 return f(*args, **kwargs)
 
-        if self._allowance.spend():
+        if self._allowance.spend(_describe(args, kwargs)):
             return self._record(f, args, kwargs, miss)
         if self._allowance.is_mostly_missing:
             what = readable(miss.changed or "what it reads")
@@ -196,14 +198,24 @@ class Programs:
             reason = f"{refusal.cause} (at {line})"
         except NotCompiled as refusal:
             reason = f"{refusal.cause} (at {refusal.line or _first_line(f)})"
+        except Exception as error:  # the real run has succeeded, so this is no fault of the user's
+            reason = (
+                f"loopgrad failed to compile it, with {type(error).__name__}: {error} (at {_first_line(f)})"
+            )
         else:
             self._programs = dict([(program, arguments), *self._programs.items()][:MOST_PROGRAMS])
             return result
 
         outcome = Outcome(arguments, reason, calls=1)
-        refused = _Refusal(write_rough_guards(reach, ignored), outcome, self._patience)
+        # A cause that comes again is unlikely to depend on the shapes, unless it is the length of the trace.
+        any_shape = "lg.scan" not in reason and any(
+            other.outcome.reason == reason for other in self._refusals
+        )
+        refused = _Refusal(write_rough_guards(reach, ignored, any_shape), outcome, self._patience)
         self._refusals = [refused, *self._refusals][:_MOST_REFUSALS]
-        self._programs = {key: x for key, x in self._programs.items() if key not in miss.disagreeing}
+        # Each call would go on trying these, although none has served a second call.
+        useless = [program for program in miss.disagreeing if program.calls == 1]
+        self._programs = {key: x for key, x in self._programs.items() if key not in useless}
         self._changes.clear()
         self._warn(outcome)
         return recording.result
@@ -233,6 +245,9 @@ class Programs:
         Raises:
             NotCompiled, CannotRepeat: If calls like this one must run in PyTorch.
         """
+        if reach.has_lazy_weights and self._may_be_warming_up:
+            self._may_be_warming_up = False
+            return None
         if watch.blind_spot is not None:
             raise CannotRepeat(f"it {readable(watch.blind_spot)}", line=reach.blind_line)
         if recording.refusal is not None:
@@ -288,6 +303,10 @@ def _first_result(program: Program, recording: Recording, random_state: torch.Te
 
 def _value_keeps_changing(program: Program) -> CannotRepeat:
     """The refusal of a function in which Python reads values that are seldom the same twice."""
+    if program.check_line is None:
+        return CannotRepeat(
+            "its program fails a check that PyTorch does not make, as of an index or a matrix"
+        )
     return CannotRepeat(
         "Python reads a value from a tensor, and that value keeps changing", line=program.check_line
     )

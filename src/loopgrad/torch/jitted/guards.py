@@ -23,10 +23,10 @@ import torch
 from loopgrad.outside import Source, trust
 from loopgrad.outside.contents import COLLECTIONS
 from loopgrad.outside.guards import require_same
-from loopgrad.outside.reads import LINK, Kind, Read
+from loopgrad.outside.reads import LINK, Kind, Look, Read
 from loopgrad.outside.snapshots import is_atom
 from loopgrad.outside.trust import is_a
-from loopgrad.torch.jitted.watching import VALUES, TorchReach
+from loopgrad.torch.jitted.watching import TENSOR_CHANGED, VALUES, TorchReach
 
 Guards = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 """``guards(f, args, kwargs)`` gives a tuple of objects if they hold, and else the name of what changed."""
@@ -34,20 +34,33 @@ Guards = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 _READ_IN_FULL = (object, tuple, list, dict, OrderedDict, SimpleNamespace, MethodType, functools.partial)
 """The built-in classes whose objects hold nothing that the watcher's reads leave out."""
 _MOST_READS_OF_A_REFUSAL = 400
+_KIND = Look(Kind.STATE, "({0}.dtype, {0}.is_cpu)")
 
 
 def write_guards(reach: TorchReach, wanted: Sequence[object]) -> Guards:
     """The guards of a run. They give the objects that stand in a later call where ``wanted`` stood in it."""
-    writer = _Writer(reach, reach.reads)
+    needless = _needless_reads(reach, wanted)
+    writer = _Writer(reach, [read for read in reach.reads if read not in needless])
     writer.require_distinct()
     return writer.finish(wanted)
 
 
-def write_rough_guards(reach: TorchReach, ignored: str | None = None) -> Guards:
+def _needless_reads(reach: TorchReach, wanted: Sequence[object]) -> set[Read]:
+    """The reads of old values that the run only overwrote. Their shapes are those of the call before."""
+    needless: set[Read] = set()
+    for read in reach.reads:
+        if read.holder in needless or reach.is_only_overwritten(read):
+            needless.add(read)
+    needed = [*wanted, *[read.value for read in reach.reads if read not in needless]]
+    # An object is followed only from the read that reached it first, and another way may lead to it.
+    return set() if any(reach.first.get(id(x)) in needless for x in needed) else needless
+
+
+def write_rough_guards(reach: TorchReach, ignored: str | None, any_shape: bool) -> Guards:
     """Guards that recognise calls which are much like a run that could not be compiled.
 
     They only save recording such calls again, so they may be wrong, but they must be quick. They leave out
-    what the run itself changed, and the read with the name ``ignored``.
+    what the run itself changed, the read with the name ``ignored``, and with ``any_shape`` all shapes.
     """
     slow = (Kind.CONTENTS, Kind.ENTRIES)
     reads = [read for read in reach.reads[:_MOST_READS_OF_A_REFUSAL] if read.look.kind not in slow]
@@ -58,6 +71,11 @@ def write_rough_guards(reach: TorchReach, ignored: str | None = None) -> Guards:
     }
     containers -= set(reach.roots.values())
     reads = [read for read in reads if read not in changed and read.holder not in containers]
+    if any_shape:
+        reads = [
+            Read.take(read.holder, _KIND) if read.holder and read.look.suffix == TENSOR_CHANGED else read
+            for read in reads
+        ]
     return _Writer(reach, reads).finish([])
 
 

@@ -56,6 +56,10 @@ class JittedModule:
     def forward(self, f: Callable[..., Any]) -> None:
         self._jit_original.forward = f
 
+    @forward.deleter
+    def forward(self) -> None:
+        del self._jit_original.forward
+
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """The original's class. Parametrizations and lazy modules work by changing that."""

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch.autograd.function import BackwardCFunction
+from torch.autograd.graph import get_gradient_edge
 
 from loopgrad.autodiff.rolling import roll
 from loopgrad.graph.core import Graph
@@ -55,7 +57,7 @@ class Program:
         used = {arg for node in self.graph.nodes for arg in node.args}.union(self.graph.outputs)
         self._used = [i for i, node in enumerate(self.graph.inputs) if node in used]
         self._closed = Closed(Graph([self.graph.inputs[i] for i in self._used], self.graph.outputs), [])
-        self._plan_gradients(inputs)
+        self._plan_gradients(inputs, effects.tensors)
 
         self.objects: Sequence[Any] = [*inputs, *effects.objects]
         self.guards = write_guards(reach, self.objects)
@@ -70,16 +72,26 @@ class Program:
         """The line at which Python would have read another value, in the last call that failed so."""
         return self._translation.check_line
 
-    def _plan_gradients(self, inputs: Sequence[torch.Tensor]) -> None:
-        """Decides which inputs autograd's node gets as they are, which detached, and which as copies."""
+    def _plan_gradients(self, inputs: Sequence[torch.Tensor], results: Sequence[torch.Tensor]) -> None:
+        """Decides which inputs autograd's node gets as they are, which detached, and which as copies.
+
+        It also compiles the forward program, so that a failure comes while PyTorch's results can still serve.
+        """
         translation = self._translation
         given = {position: inputs[i] for position, i in enumerate(self._used) if i < len(inputs)}
         wanted = [position for position, x in given.items() if x.requires_grad]
-        # Autograd would go on into the history of any input of its node, and that may have been freed.
         reached: Sequence[int] = ()
         if wanted and any(translation.requires_grad):
             reached = self._closed.vjp(tuple(i in wanted for i in range(len(self._used)))).reached
+        needs_grad = tuple(i in reached for i in range(len(self._used)))
+        (self._closed.vjp(needs_grad).forward if reached else self._closed).compile()
+        # Autograd would go on into the history of any input of its node, and that may have been freed.
         self._detached = [position for position in wanted if position not in reached]
+
+        # Through sign(w) we give w no gradient, while PyTorch gives zeros. An optimizer tells the two apart.
+        with_gradient = {self._used[position] for position in reached}
+        others = {i: x for i, x in enumerate(inputs) if x.requires_grad and i not in with_gradient}
+        self._get_zeros = _in_history(others, results) if others else []
 
         # The node saves all its inputs, where PyTorch may have saved none of them. So that the caller can
         # still change a state or a buffer before the backward pass, the node gets a copy.
@@ -117,10 +129,30 @@ class Program:
             return MISSING
 
         for i, requires_grad in enumerate(translation.requires_grad):
+            for position in self._get_zeros if requires_grad else ():
+                outputs[i] = outputs[i] - inputs[position].flatten()[:0].sum().to(outputs[i].dtype)
             if outputs[i].requires_grad != requires_grad:
                 outputs[i] = outputs[i].detach().requires_grad_(requires_grad)
         self.calls += 1
         return self._finish(objects[self._input_count :], translation.finish(inputs, outputs))
+
+
+def _in_history(inputs: dict[int, torch.Tensor], results: Sequence[torch.Tensor]) -> list[int]:
+    """The keys of the inputs to which PyTorch's own derivatives lead back from ``results``.
+
+    The search stops at an ``autograd.Function``, whose backward may give None.
+    """
+    edges = {get_gradient_edge(x)[:2]: key for key, x in inputs.items() if not x.is_inference()}
+    found, seen = set(), set()
+    waiting = [get_gradient_edge(y)[:2] for y in results if y.requires_grad]
+    while waiting:
+        node, _ = edge = waiting.pop()
+        if edge in edges:
+            found.add(edges[edge])
+        elif node is not None and node not in seen and not isinstance(node, BackwardCFunction):
+            seen.add(node)
+            waiting += node.next_functions
+    return sorted(found)
 
 
 def _share_memory(inputs: Sequence[torch.Tensor], written: Sequence[int]) -> bool:

@@ -19,7 +19,7 @@ from loopgrad.graph.source import user_line
 from loopgrad.outside import trust
 from loopgrad.outside.contents import COLLECTIONS, ENTRY, looks_into
 from loopgrad.outside.hook import Role
-from loopgrad.outside.objects import OWN_ATTRIBUTE
+from loopgrad.outside.objects import ATTRIBUTE, OWN_ATTRIBUTE
 from loopgrad.outside.paths import ANY_NAME, Path, Step, Via
 from loopgrad.outside.reach import Namespace, Reach
 from loopgrad.outside.reads import Kind, Look, Read
@@ -31,7 +31,8 @@ VALUES = (torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Si
 
 _OPERATOR_MODULES = frozenset(
     """torch._tensor torch.functional torch.nn.functional torch._VF torch._ops torch.overrides
-    torch.nn.parameter torch._functorch.utils torch.utils._python_dispatch""".split()  # noqa: SIM905
+    torch.nn.parameter torch._functorch.utils torch.utils._python_dispatch
+    torch.autograd.variable torch._library.simple_registry""".split()  # noqa: SIM905
 )
 """Their functions only call operators, which the recorder sees. The hook ignores all that runs in them."""
 _WRAPPER_MODULES = frozenset(
@@ -55,7 +56,7 @@ _HARMLESS_BUILT_INS = [
     for name in (
         *("is_grad_enabled", "is_inference_mode_enabled", "get_default_dtype", "is_autocast_enabled"),
         *("_has_torch_function", "_has_torch_function_unary", "_has_torch_function_variadic"),
-        *("_get_tracing_state", "_infer_size", "_log_api_usage_once"),
+        *("_get_tracing_state", "_infer_size", "_log_api_usage_once", "_is_any_autocast_enabled"),
     )
 ]
 """Those of ``torch._C`` whose answer is fixed by ``_settings``, or is the same wherever a program may run."""
@@ -67,6 +68,7 @@ _STATELESS = (
 _AUTOGRAD_FUNCTION = torch._C._FunctionBase
 _APPLY = vars(torch.autograd.Function)["apply"].__func__
 
+_MODULE_ATTRIBUTES = frozenset(dir(torch.nn.Module()))
 _REGISTRIES = ("_parameters", "_buffers", "_modules")
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _GLOBAL_HOOKS = [name for name in vars(module_code) if re.fullmatch(r"_global_\w+_hooks", name)]
@@ -85,6 +87,7 @@ def _settings() -> tuple[object, ...]:
         torch.is_inference_mode_enabled(),
         torch.get_default_dtype(),
         torch.is_autocast_enabled(),
+        torch._C._is_any_autocast_enabled(),
     )
 
 
@@ -101,6 +104,9 @@ class TorchReach(Reach):
         super().__init__()
         self.blind_line = ""
         """The line of the user's code that has the blind spot, if there is one."""
+        self.has_lazy_weights = False
+        """Whether it reaches a lazy module that has not run yet, and so has yet to make its weights."""
+        self._read_whole: set[Read] = set()  # objects of which code computes the names of attributes
         self.roots = {name: self.root(x, name) for name, x in (("f", f), ("args", args), ("kwargs", kwargs))}
         """The reads at which each call starts afresh, by the names that the guards give them."""
         self.take(self.root(_settings, "PyTorch's grad mode or default dtype"), Look(Kind.STATE, "{0}()"))
@@ -187,6 +193,26 @@ class TorchReach(Reach):
                 return min(uses, key=lambda use: use[0])[1]
         return None
 
+    def is_only_overwritten(self, read: Read) -> bool:
+        """Whether the run replaced a module's attribute that no code reads, as by ``self.last = ys``."""
+        holder, name = read.holder, read.look.key
+        if holder is None or read.look.expression != ATTRIBUTE or holder in self._read_whole:
+            return False
+        if not is_a(holder.value, torch.nn.Module) or name in _MODULE_ATTRIBUTES:
+            return False
+        if any(trust.is_trusted(cls.__module__) for cls in type(holder.value).__mro__) or read.is_unchanged():
+            return False
+        return not any(
+            instruction.argval == name and instruction.opname != "STORE_ATTR"
+            for code in self.entered
+            if name in code.co_names + code.co_consts
+            for instruction in dis.get_instructions(code)
+        )
+
+    def _read_every_attribute(self, read: Read) -> None:
+        self._read_whole.add(read)
+        super()._read_every_attribute(read)
+
     def take(self, holder: Read, look: Look) -> Read:
         """The read of ``look``. A tensor that it gives is read at once, whatever the code does with it."""
         read = super().take(holder, look)
@@ -216,8 +242,10 @@ class TorchReach(Reach):
     def _step_in_module(self, read: Read, key: str, rest: Path) -> bool:
         """Steps to a parameter, buffer or submodule, as ``Module.__getattr__`` does. False if it is none."""
         x = read.value
-        if key in vars(x) or any(key in vars(cls) for cls in type(x).__mro__):
-            return False
+        owner = next((cls for cls in type(x).__mro__ if key in vars(cls)), None)
+        if key in vars(x) or owner is not None:
+            # Module has some sixty methods, and each is read from the class if it runs.
+            return key not in vars(x) and owner is torch.nn.Module and is_a(vars(owner)[key], FunctionType)
         if type(x).__getattr__ is not torch.nn.Module.__getattr__:
             return False
         for registry in _REGISTRIES:
@@ -236,6 +264,7 @@ class TorchReach(Reach):
         if is_a(x, torch.Tensor):
             if x.layout is not torch.strided or x.is_nested:
                 self.cannot_follow(f"reads {read.name}, which is not a dense tensor")
+            self.has_lazy_weights |= is_a(x, torch.nn.parameter.UninitializedTensorMixin)
             self.take(read, _TENSOR)
             for name in vars(x):
                 self.add(self._own(read, name))
@@ -256,6 +285,7 @@ class TorchReach(Reach):
                 self.add(self._own(read, name))
         self.add(read, (Step(Via.ATTRIBUTE, "forward"),))
         self._read_hooks(read, _HOOKS)
+        self.take(read, Look(Kind.STATE, "len({0}._non_persistent_buffers_set)", suffix="'s buffers"))
         # A class of ours, such as GRU, leads the watcher to none of its bases.
         for cls in filter(trust.is_users_class, type(x).__mro__):
             self.add(self.root(cls, cls.__name__))
