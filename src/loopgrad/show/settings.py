@@ -1,4 +1,4 @@
-"""The settings that decide how a result is presented, such as the digits shown.
+"""The settings that decide how a result is presented, such as the digits shown and the language.
 
 A public method wraps its work in ``with presenting(settings)``. Any code under it that writes a number or a
 word reads ``current()``, so no function in between has to pass the settings on.
@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 MOST_DIGITS = 17  # that a float64 has
+LANGUAGES = {"en": "English", "ko": "Korean"}  # each but English has a catalogue in show/language
 
 
 @dataclass(frozen=True)
@@ -25,10 +26,15 @@ class Settings:
     """Whether blanks stand in place of the computed values and the gradients."""
     digits: int | None = None
     """The significant digits of a number. None gives six decimals, or five digits of a float32."""
+    language: str = "en"
+    """The code of the language of our own words."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.worksheet, bool | np.bool_):
             raise TypeError(f"worksheet must be True or False, not {self.worksheet!r}")
+        if not isinstance(self.language, str) or self.language not in LANGUAGES:
+            choices = " or ".join(f'"{code}" ({name})' for code, name in LANGUAGES.items())
+            raise ValueError(f"language must be {choices}, not {self.language!r}")
         if self.digits is None:
             return
         problem = f"digits must be a whole number from 1 to {MOST_DIGITS}, not {self.digits!r}"
