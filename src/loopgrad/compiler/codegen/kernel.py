@@ -74,10 +74,7 @@ def _emit_kernel(schedule: Schedule) -> str:
     if schedule.program.reverse:
         start, stop = steps - stop, steps - start
 
-    # Clear the scratch memory. Stale bits in spare lanes could be subnormal numbers, which are slow.
-    for offset in f.loop(0, schedule.scratch_bytes, CACHE_LINE):
-        frame.word(Slot.SCRATCH).at(offset, I8).store(f.constant(0, Type(I32, CACHE_LINE // 4)))
-
+    _clear_scratch(frame, items=rows * (stop - start))
     with subnormals_flushed(f, schedule.tuning.target):
         if schedule.program.one_row:
             _emit_block(frame, 0, 1, start, stop)
@@ -88,6 +85,27 @@ def _emit_kernel(schedule: Schedule) -> str:
             for first in f.loop(0, rows, block):
                 _emit_block(frame, first, (rows - first).at_most(block), start, stop)
     return str(module)
+
+
+def _clear_scratch(frame: Frame, items: Register) -> None:
+    """Emit zeros for the scratch memory that a call with so many items uses.
+
+    Partial sums start from those, and stale bits in spare lanes could be subnormal numbers, which are slow. A
+    loop in another's step makes many short calls, which would take longer to clear whole chunks than to run.
+    """
+    f, schedule = frame.f, frame.schedule
+    clear = f.module.function("clear", [POINTER, I64])
+    memory, size = clear.parameters
+    for offset in clear.loop(0, size, CACHE_LINE):
+        memory.at(offset, I8).store(clear.constant(0, Type(I32, CACHE_LINE // 4)))
+
+    chunks = [value for value in schedule.values if value.memory_space is Scratch.CHUNK]
+    starts = [*[value.address for value in chunks], schedule.scratch_bytes]
+    f.call_void(clear.name, frame.word(Slot.SCRATCH), starts[0])
+    unused = schedule.chunk_items - items.at_most(schedule.chunk_items)
+    for value, start, end in zip(chunks, starts, starts[1:]):
+        used_bytes = end - start - unused * (value.row_stride * value.dtype.itemsize)
+        f.call_void(clear.name, frame.start_of(value), used_bytes)
 
 
 class _Block:

@@ -20,6 +20,7 @@ from loopgrad.compiler.target import CACHE_LINE
 from loopgrad.compiler.tuning import MOST_TILE_ROWS, round_up
 
 SLACK_BYTES = 1024  # after each value, since a vector or a tile may run past the last column
+SCALAR_SLACK_BYTES = 64  # after a scalar, which only one vector across the rows can run past
 LEAST_BLOCK, LEAST_BLOCK_WITH_PRODUCTS = 4, 16  # rows, even if they overflow the first-level cache
 LEAST_CHUNK = 64  # items
 
@@ -132,13 +133,15 @@ def _assign_addresses(schedule: Schedule, products: list[Product]) -> None:
             if view.base.memory_space is not Scratch.TASK:
                 spare_entries[view.base.version_of or view.base] = MOST_TILE_ROWS * view.matrix_stride
 
-    # Scratch memory starts with an int64 for each step of a chunk: how many rows run it.
-    end = round_up(8 * schedule.chunk_items, CACHE_LINE)
-    for value in schedule.values:
+    # With lengths, scratch memory starts with an int64 for each step of a chunk: how many rows run it. The
+    # values of a chunk come last, since a short call clears only the start of each.
+    end = round_up(8 * schedule.chunk_items, CACHE_LINE) if schedule.program.sorts_rows else 0
+    for value in sorted(schedule.values, key=lambda value: value.memory_space is Scratch.CHUNK):
         if isinstance(value.memory_space, Scratch) and not value.version_of:
             value.address = end
             entries = copies[value.memory_space] * value.row_stride + spare_entries.get(value, 0)
-            end += round_up(entries * value.dtype.itemsize + SLACK_BYTES, CACHE_LINE)
+            slack = SLACK_BYTES if value.size > 1 or value in spare_entries else SCALAR_SLACK_BYTES
+            end += round_up(entries * value.dtype.itemsize + slack, CACHE_LINE)
             end += CACHE_LINE  # so that values of equal size do not compete for the same cache sets
     schedule.scratch_bytes = end
     for value in schedule.values:
