@@ -15,5 +15,6 @@ most reshapes only make new views, and so cost nothing. For ``np.sum(np.tanh(x.T
 - ``lower_graph.py``: lowers all that is outside scans, and the calls of their kernels.
 - ``units.py``: the units of work that a whole graph becomes.
 - ``windows.py``: reads the shifted and padded arrays of a step, as in a stencil, without copying them.
+- ``planes.py``: lays out an array such as (N, N, 3) so that its long axes fill the vectors.
 - ``in_place.py``: finds the carries that a step can update in place.
 """

@@ -28,6 +28,8 @@ from loopgrad.graph import numerics, ops
 from loopgrad.graph.core import CONSTANT, ITEM, Graph, Node, Op, Shape
 from loopgrad.graph.loop import Loop, Role
 
+FEW_COLUMNS = 8  # of a matrix whose product with itself is left to plain sums
+
 
 @dataclass
 class LoweredGraph:
@@ -147,9 +149,25 @@ class _GraphLowering(Lowering):
         if is_vector and (form.stack or form.guard or not is_given_matrix):
             return None
         a, b = self.as_matrices(form)
+        is_few = max(form.height, form.width) <= FEW_COLUMNS
+        if is_few and a.base is b.base and a.strides[2] == b.strides[1] == 1:
+            return form.result(self._dot_products(a, b, form.guard))
         out = new_array((a.shape[0], form.height, form.width), node.dtype)
         self._add_unit(MatMul([out], [self._contiguous(a) if is_vector else a, b], form.guard))
         return form.result(out)
+
+    def _dot_products(self, a: View, b: View, guard: tuple[int, ...]) -> View:
+        """Multiply stacks of matrices entry by entry, each as one sum along the inner axis.
+
+        For ``J.T @ J`` with a few long columns, packing the factors would cost more than that.
+        """
+        (stack, height, depth), width, dtype = a.shape, b.shape[2], a.base.dtype
+        shape = (stack, height, width, depth)
+        rows = replace(a, shape=shape, strides=(a.strides[0], a.strides[1], 0, a.strides[2]))
+        columns = replace(b, shape=shape, strides=(b.strides[0], 0, b.strides[2], b.strides[1]))
+        products = self.compute(ops.MULTIPLY, [rows, columns], shape, dtype, fuse=True, guard=guard)
+        out = new_array(shape[:-1], dtype)
+        return self.reduce_into(out, Terms(View.of(out.base, (*out.shape, 1)), [products], {}), ops.ADD)
 
     def _call_kernel(self, args: list[View], program: StepProgram, steps: int, rows: int) -> list[View]:
         """Lower a ``KERNEL`` node: give the kernel contiguous inputs, packed weights and room for results."""

@@ -30,6 +30,7 @@ from loopgrad.compiler.lowering.instructions import (
 )
 from loopgrad.compiler.lowering.lapack import Lapack, has_routine
 from loopgrad.compiler.lowering.lowered_step import Flush, LoweredStep, Packing
+from loopgrad.compiler.lowering.planes import lower_in_planes
 from loopgrad.compiler.lowering.windows import Windows
 from loopgrad.compiler.passes.compilable import can_be_called, has_code
 from loopgrad.compiler.passes.scalarize import scalarize
@@ -95,7 +96,7 @@ class _StepLowering(CallLowering):
         if self.tuning.target.has_masked_loads and (shifted := self._windows.lower(node)):
             return shifted
         if has_code(node):
-            return super().lower(node)
+            return lower_in_planes(self, node) or super().lower(node)
         if node.op is ORDER:
             return self.call_argsort(node)
         if has_routine(node):
