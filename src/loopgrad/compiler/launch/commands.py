@@ -21,10 +21,19 @@ from loopgrad.compiler.codegen.matmul import MatMulCode, SharedAxis, matmul_func
 from loopgrad.compiler.codegen.matvec import MatVecCode, matvec_function
 from loopgrad.compiler.codegen.native import NativeFunction
 from loopgrad.compiler.codegen.sort_rows import sort_function
-from loopgrad.compiler.lowering.instructions import Compute, Convention, Value, View, Write, literal, neutral
+from loopgrad.compiler.lowering.instructions import (
+    Compute,
+    Convention,
+    Product,
+    Value,
+    View,
+    Write,
+    literal,
+    neutral,
+)
 from loopgrad.compiler.lowering.units import KernelCall, MatMul, NumPyCall, Region, Repeat, Unit
 from loopgrad.compiler.target import CACHE_LINE
-from loopgrad.compiler.tuning import Tuning, ceil_divide, round_up
+from loopgrad.compiler.tuning import MOST_TILE_ROWS, Tuning, ceil_divide, round_up
 from loopgrad.graph import ops
 from loopgrad.graph.core import Op
 
@@ -34,6 +43,7 @@ LINE_PAIR = (
 LEAST_TERMS = 4  # that a task adds to each entry of its own copy of a sum; with fewer, the copy is the cost
 LEAST_MATRICES = 4  # for each thread, for a stack of products to be shared out whole
 WIDTH_PREFERENCE = 3  # tasks that share a product's height would each pack all of its right factor
+MOSTLY = 3 / 4  # of a step, for its products to decide how it is divided among threads
 LIKELY_STEPS_TO_STOP = 16  # a guess for a loop that stops, by which its threads are counted
 
 
@@ -248,7 +258,7 @@ class CommandList:
         if Convention.WHOLE_BLOCK in schedule.conventions:  # callbacks stay on the caller's thread
             most = 1
         likely_steps = min(steps, LIKELY_STEPS_TO_STOP) if schedule.program.stops else steps
-        tasks = self._count_tasks(step_cycles * likely_steps, most)
+        tasks = min(self._count_tasks(step_cycles * likely_steps, most), self._most_tasks(unit))
         helpers = self._count_helpers(unit, likely_steps, tasks)
 
         for state, initial in unit.initial_states.items():
@@ -280,6 +290,21 @@ class CommandList:
             self.commands.append(Jump(len(self.commands) - 1, ceil_divide(steps, span), spans_done))
         for base in copied:
             self._combine_copies(unit, base, ops.ADD)
+
+    def _most_tasks(self, unit: KernelCall) -> int:
+        """Limit the tasks of a scan whose time goes on fetching large weights, if it has few rows.
+
+        Each task would fetch all the weights for less than a tile of rows. Threads that share one task fetch
+        only their own columns.
+        """
+        schedule = unit.kernel.schedule
+        products = {part: x for part, x in schedule.shared.items() if isinstance(part, Product)}
+        stepped = [part for part in products if any(part in stage.stepped for stage in schedule.stages)]
+        if not stepped or sum(x.cycles for x in products.values()) < MOSTLY * schedule.cycles:
+            return self.threads
+        rows_each = ceil_divide(unit.rows, self.threads) * stepped[0].target.shape[0]
+        together = min(MOST_TILE_ROWS // rows_each, *[products[part].most for part in stepped], self.threads)
+        return self.threads // max(together, 1)
 
     def _count_helpers(self, unit: KernelCall, steps: int, tasks: int) -> int:
         """Decide how many of the threads that a scan's rows leave over are to help each of its tasks."""
