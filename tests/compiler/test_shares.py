@@ -37,6 +37,12 @@ def resampled(p, h, x):
     return lg.softmax(new + x, axis=-2), lg.logsumexp(new, axis=-1)
 
 
+def matrices(p, h, x):
+    square = np.tile(h, (2, 2))
+    product = square @ np.swapaxes(np.tile(x * p["field"], (2, 2)), -1, -2) / 9
+    return np.tanh(product[..., : h.shape[-2], : h.shape[-1]] + x), product
+
+
 def problem(step, rows, shape=(19, 21), T=5):
     """A function of (scan, weights), and its weights."""
     size = shape[0] * shape[1]
@@ -57,7 +63,7 @@ def bits(tree):
 
 @pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("rows", [(), (2,)])
-@pytest.mark.parametrize("step", [grid, pairs, wide, resampled])
+@pytest.mark.parametrize("step", [grid, pairs, wide, resampled, matrices])
 def test_shares_give_the_results_and_gradients_of_the_loop(step, rows):
     run, p = problem(step, rows)
     expected = oracle.results_and_gradients(lambda p: run(oracle.loop, p), p)

@@ -24,13 +24,15 @@ def emit_call(frame: Frame, call: Call, at: Position) -> None:
             words = [f.integer(at.rows), *_parameters(frame, call, at, 0, 0)]
             f.call_pointer(function, _fill_table(frame, call, words))
             return
-        for r in f.loop(0, at.rows):
+        for r in frame.rows(at):
             for i in f.loop(0, call.count):
                 values = _parameters(frame, call, at, r, i)
                 if call.convention is Convention.FORTRAN:
                     f.call_pointer(function, *[_by_reference(x) for x in values])
                 else:
                     header = [f.constant(1 if word is Header.TASKS else 0) for word in Header]
+                    if frame.share:
+                        header[Header.TASK], header[Header.TASKS] = frame.share.number, frame.share.count
                     f.call_pointer(function, _fill_table(frame, call, header + values))
 
 
@@ -69,7 +71,7 @@ def _fill_table(frame: Frame, call: Call, words: list[Register]) -> Register:
     A table is an array of 64-bit words. It is the one argument of our own kernels and of callbacks.
     """
     assert call.table is not None and call.table.base.size >= len(words)
-    table = frame.start_of(call.table.base)
+    table = frame.address(call.table.base, Position(0, 0, 0, 1), 0)
     for i, word in enumerate(words):
         table.at(i, I64).store(word)
     return table

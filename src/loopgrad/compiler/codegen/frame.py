@@ -5,7 +5,7 @@
 block, chunk and item.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import NamedTuple
@@ -49,7 +49,7 @@ class Position(NamedTuple):
     """Where this step's rows start among the items of the chunk."""
     rows: Int
     """How many of the block's rows run this step. For hoisted work, the items of the chunk. For a share of a
-    loop nest, which covers one row, that row's number."""
+    loop nest or call, which covers one row, that row's number."""
 
     def passed_as(self, parameters: Sequence[Register]) -> "Position":
         """Return the position as a function sees it that is given its fields. Constants stay constants."""
@@ -64,8 +64,8 @@ class Share:
     count: Register
     header: Register
     """Where to record a check that fails."""
-    sums: dict[Value, Register] = field(default_factory=dict)
-    """The addresses of its own copies of what all shares add to. The first share adds to the real ones."""
+    copies: dict[Value, Register] = field(default_factory=dict)
+    """The addresses of its own copies of what all shares write to. The first share uses the real ones."""
 
     def piece_of(self, span: range) -> tuple[Register, Register]:
         """Emit the start and the stop of this share's piece of a range. They are whole steps apart."""
@@ -138,7 +138,14 @@ class Frame:
             earlier, row = at.t, r
         else:
             earlier, row = at.t * self.word(Slot.BATCH) if space is Scope.BOTH else 0, batch_row
-        return start.at(earlier * value.row_stride, value.dtype).at(row * value.row_stride, value.dtype)
+        address = start.at(earlier * value.row_stride, value.dtype).at(row * value.row_stride, value.dtype)
+        if self.share and value in self.share.copies:
+            return (self.share.number > 0).select(self.share.copies[value], address)
+        return address
+
+    def rows(self, at: Position) -> Iterator[Int]:
+        """Emit a loop over the rows of a loop nest or call. A share has only one."""
+        return iter([at.rows]) if self.share else self.f.loop(0, at.rows)
 
     def is_uniform(self, value: Value) -> bool:
         """Whether all rows share the value. In a one-row loop, hoisted work treats steps as rows.

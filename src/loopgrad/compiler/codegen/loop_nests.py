@@ -58,7 +58,7 @@ def emit_nest(frame: Frame, nest: LoopNest, at: Position) -> None:
         shared = _loop_that_walks(frame.schedule.shared[nest].axis, [axis.number for axis in axes])
         axes = [axis._replace(is_shared=axis.number == shared) for axis in axes]
     reduced = _reduced_outer_axis(nest, axes)
-    for r in [at.rows] if frame.share else frame.f.loop(0, at.rows):
+    for r in frame.rows(at):
         row = _Row(frame, at, r, frame.batch_row(at, r))
         for view in views:  # compute the row's addresses here, outside the inner loops
             if view.base.memory_space is not None:
@@ -255,10 +255,7 @@ class _Row:
 
     def address(self, value: Value) -> Register:
         if value not in self._addresses:
-            address, share = self.frame.address(value, self.at, self.r, self.batch_row), self.frame.share
-            if share and value in share.sums:
-                address = (share.number > 0).select(share.sums[value], address)
-            self._addresses[value] = address
+            self._addresses[value] = self.frame.address(value, self.at, self.r, self.batch_row)
         return self._addresses[value]
 
 

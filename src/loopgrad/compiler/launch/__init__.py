@@ -8,6 +8,6 @@ of a command.
 - ``workspace.py``: places the temporary arrays in one block of memory, the *workspace*.
 - ``plan.py``: encodes the commands as words, and handles whatever the driver returns to Python for.
 - ``driver.py``: the driver's machine code, and the layout of a plan.
-- ``mailbox.py``: the machine code by which the driver hands tasks to worker threads.
+- ``mailbox.py``: the machine code by which tasks, and shares of a large step, are handed to worker threads.
 - ``team.py``: those threads, or PyTorch's in their place.
 """

@@ -19,7 +19,7 @@ from loopgrad.compiler.codegen.ir import BOOL, I32, I64, POINTER, Int, Module, R
 from loopgrad.compiler.target import Target
 
 SPINS = 4096  # of a waiting thread before it sleeps: about a tenth of a millisecond
-BOX_WORDS = 16  # so that no two mailboxes share a pair of cache lines
+BOX_WORDS = 32  # so that no two mailboxes share a pair of cache lines
 JOB_ARGUMENTS = 6  # the most that a job has
 IDLE, POSTED, RUNNING, DISMISSED = range(4)  # the last sends one of OpenMP's threads back to its owner
 LOCK_ACQUIRED = 1  # as PyThread_acquire_lock_timed returns it
@@ -32,7 +32,7 @@ NAP_CYCLES = 1_500_000  # of a caller that waits for a job: half a millisecond
 # the cache lines of a share's data have to go the same way. A longer wait only means that shares are uneven.
 HANDOVER_SPINS, HANDOVER_CYCLES = 32, 3 * SPIN_CYCLES
 MOST_DEBT, MOST_CREDIT = 2 * WAKE_CYCLES, 8 * NAP_CYCLES
-REST_FACTOR = 8  # a helper rests for so many times its debt, so that trying it again costs little
+REST_FACTOR = 16  # a helper rests for so many times its debt, so that trying it again costs little
 
 
 class Box(IntEnum):
@@ -49,9 +49,10 @@ class Box(IntEnum):
     # The addresses of CPython's functions for locks, since our code may link to nothing.
     ACQUIRE = 12
     RELEASE = 13
-    # The caller's account of what this helper has been worth lately, in cycles: see `define_run_shares`.
-    DEBT = 14
-    REST = 15
+    # The caller's account of what this helper has been worth lately, in cycles: see `define_run_shares`. It
+    # is in a cache line that the helper never reads.
+    DEBT = 16
+    REST = 17
 
 
 class HostWord(IntEnum):

@@ -150,7 +150,7 @@ class CallLowering(Lowering):
             form.height,
             form.depth,
             form.width,
-            SharedAxis.STACK,
+            SharedAxis.HEIGHT,
         ]
         parameters += (
             a,
@@ -161,7 +161,8 @@ class CallLowering(Lowering):
             self.work(code.scratch_for(form.depth, form.width), code.dtype),
         )
         cycles = form.height * form.depth * form.width / code.tile.lanes
-        self.call("matmul", lambda: function.address, Convention.TABLE, parameters, cycles)
+        call = self.call("matmul", lambda: function.address, Convention.TABLE, parameters, cycles)
+        call.most_tasks = form.height // code.tile.rows
         return form.result(c)
 
     def call_numpy(self, node: Node) -> View:

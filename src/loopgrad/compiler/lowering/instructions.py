@@ -291,6 +291,8 @@ class Call(Statement):
     """Its estimated time for one row."""
     table: View | None = None
     """The memory for its table, if its convention has one."""
+    most_tasks: int = 1
+    """If the function reads from its table's header which piece of the work to do, the most pieces."""
 
     @property
     def target(self) -> View:

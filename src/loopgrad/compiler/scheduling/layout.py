@@ -1,4 +1,4 @@
-"""The last pass of ``scheduler.py``: where each value of a step lives, and the sizes of blocks and chunks.
+"""A pass of ``scheduler.py``: where each value of a step lives, and the sizes of blocks and chunks.
 
 A temporary's place follows from how far it travels::
 

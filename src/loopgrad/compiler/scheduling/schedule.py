@@ -52,11 +52,12 @@ class LoopNest:
 Part = LoopNest | Product | Call
 
 
-class OwnSum(NamedTuple):
-    """A value that all shares of a nest would add to, and where its copy lies in the memory of a share."""
+class OwnCopy(NamedTuple):
+    """A value that all shares would write to, and where its copy lies in the memory of a share."""
 
     base: Value
-    combine: Op
+    combine: Op | None
+    """For a reduction, how the copies are combined afterwards. None for the work memory of a call."""
     start: int
     end: int
 
@@ -71,9 +72,9 @@ class Sharing:
     """The number of shares that the work of one row is worth."""
     most: int
     """The most shares that it can usefully be cut into."""
-    axis: int = 1
-    """The axis that they divide. For a product, that is the columns."""
-    sums: list[OwnSum] = field(default_factory=list)
+    axis: int = 0
+    """For a loop nest, the axis that they divide."""
+    copies: list[OwnCopy] = field(default_factory=list)
 
 
 @dataclass
@@ -135,9 +136,9 @@ class Schedule:
 
     @cached_property
     def values_in_shares(self) -> set[Value]:
-        """The values that the shared parts read or write."""
-        bodies = [part.body if isinstance(part, LoopNest) else [part] for part in self.shared]
-        return {view.base for body in bodies for x in body for view in (x.target, *x.args)}
+        """The values that the shared loop nests read or write."""
+        nests = [part for part in self.shared if isinstance(part, LoopNest)]  # the others have no scalars
+        return {view.base for nest in nests for x in nest.body for view in (x.target, *x.args)}
 
     @cached_property
     def checks(self) -> list[Compute]:

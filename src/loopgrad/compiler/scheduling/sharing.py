@@ -1,8 +1,8 @@
 """Finds the parts of a step that are so large that several threads can work on them at once.
 
 Threads normally divide a scan's rows. A scan with too few rows, such as one large grid, has threads to spare,
-and these take *shares* of each large part. A product is cut along its columns, and a loop nest along one
-axis::
+and these take *shares* of each large part. A product with weights is cut along its columns, one of two
+varying matrices along its rows, and a loop nest along one axis::
 
     loop over (256, 256): y = sin(x);  s += y      ->      share 0: rows 0 to 127, adding into s
                                                            share 1: rows 128 to 255, adding into a copy of s
@@ -15,13 +15,15 @@ import math
 from statistics import fmean
 
 from loopgrad.compiler.codegen.argument_table import Header
-from loopgrad.compiler.lowering.instructions import Compute, Product, Value, View, Write
+from loopgrad.compiler.lowering.instructions import Call, Compute, Product, Scratch, Value, View, Write
 from loopgrad.compiler.scheduling.layout import SLACK_BYTES
-from loopgrad.compiler.scheduling.schedule import LoopNest, OwnSum, Part, Schedule, Sharing
+from loopgrad.compiler.scheduling.schedule import LoopNest, OwnCopy, Part, Schedule, Sharing
 from loopgrad.compiler.target import CACHE_LINE
 from loopgrad.compiler.tuning import ceil_divide, round_up
+from loopgrad.graph.core import Op
 
-INSTRUCTIONS_PER_CYCLE = 2  # the estimate for a loop nest counts instructions
+INSTRUCTIONS_PER_CYCLE = 2  # the estimates for loop nests and calls count instructions
+CALL_PENALTY = 4  # each share of a called product packs its whole right factor, from all cores' caches
 LONG_AXIS = 16  # an axis of this length divides evenly enough
 HEADER_BYTES = round_up(8 * len(Header), CACHE_LINE)  # where a share records a check that has failed
 
@@ -33,6 +35,8 @@ def choose_shared_parts(schedule: Schedule) -> None:
         # Between the hoisted parts of two chunks, the other threads may well have gone to sleep.
         _choose_among(schedule, stage.hoisted, schedule.chunk_items, tuning.thread_cycles)
         _choose_among(schedule, stage.stepped, 1, tuning.share_cycles)
+    ends = [copy.end for sharing in schedule.shared.values() for copy in sharing.copies]
+    schedule.share_bytes = max(ends, default=HEADER_BYTES)
 
 
 def _choose_among(schedule: Schedule, parts: list[Part], rows: int, least_cycles: int) -> None:
@@ -42,6 +46,14 @@ def _choose_among(schedule: Schedule, parts: list[Part], rows: int, least_cycles
         panels = ceil_divide(product.target.shape[1], product.tile.width)
         if panels > 1 and cycles * rows >= 2 * least_cycles:
             schedule.shared[product] = Sharing(cycles, cycles / least_cycles, panels)
+
+    for call in [part for part in parts if isinstance(part, Call) and part.most_tasks > 1]:
+        cycles = call.cycles / INSTRUCTIONS_PER_CYCLE
+        if (worth := cycles / least_cycles / CALL_PENALTY) >= 2:
+            sharing = schedule.shared[call] = Sharing(cycles, worth, call.most_tasks)
+            for view in call.all_memory:
+                if view.base.memory_space is Scratch.TASK:  # its table and its work memory
+                    _add_copy(sharing.copies, view.base, None)
 
     # Nests of about one size work on the same arrays, so they are shared alike, by their mean cost. A cheap
     # one that ran alone would pull those arrays into one core's cache, and the next would pull them back.
@@ -67,11 +79,10 @@ def _share_nest(schedule: Schedule, nest: LoopNest, worth: float) -> None:
         if most > 1:
             cycles = schedule.cycles_of(nest) / INSTRUCTIONS_PER_CYCLE
             schedule.shared[nest] = Sharing(cycles, worth, most, axis, sums)
-            schedule.share_bytes = max(schedule.share_bytes, sums[-1].end if sums else HEADER_BYTES)
             return
 
 
-def _own_sums(nest: LoopNest, axis: int) -> list[OwnSum] | None:
+def _own_sums(nest: LoopNest, axis: int) -> list[OwnCopy] | None:
     """List the values that several shares of this axis would add to, so that each needs a copy of its own.
 
     Returns None if the shares would get in each other's way even so.
@@ -84,7 +95,7 @@ def _own_sums(nest: LoopNest, axis: int) -> list[OwnSum] | None:
             is_table = i == 0 and isinstance(instruction, Compute) and instruction.reads_elsewhere
             reads.setdefault(_memory_of(arg), set()).add(None if is_table else arg)
 
-    sums: list[OwnSum] = []
+    sums: list[OwnCopy] = []
     for memory, writers in writes.items():
         targets = {x.target for x in writers}
         is_scatter = any(isinstance(x, Write) and x.is_indexed for x in writers)
@@ -98,12 +109,15 @@ def _own_sums(nest: LoopNest, axis: int) -> list[OwnSum] | None:
         base, *other_bases = {view.base for view in targets}
         if combine is None or other_combines or other_bases or memory in reads:
             return None
-        start = sums[-1].end if sums else HEADER_BYTES
-        end = start + round_up(
-            max(base.size, base.row_stride) * base.dtype.itemsize + SLACK_BYTES, CACHE_LINE
-        )
-        sums.append(OwnSum(base, combine, start, end))
+        _add_copy(sums, base, combine)
     return sums
+
+
+def _add_copy(copies: list[OwnCopy], base: Value, combine: Op | None) -> None:
+    """Place a copy of a value in the memory of a share, after the others."""
+    start = copies[-1].end if copies else HEADER_BYTES
+    size = max(base.size, base.row_stride) * base.dtype.itemsize + SLACK_BYTES
+    copies.append(OwnCopy(base, combine, start, start + round_up(size, CACHE_LINE)))
 
 
 def _memory_of(view: View) -> Value:
