@@ -386,6 +386,7 @@ def test_a_long_trace_that_does_not_roll_points_to_scan(monkeypatch):
         close(lt.jit(lambda x: x.exp().sin().cos())(torch.ones(2)), torch.ones(2).exp().sin().cos())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("where", ["argument", "weights"])
 def test_another_device_runs_in_pytorch(where):
     weight = torch.ones(3, device="meta")
@@ -407,6 +408,7 @@ def test_pytorchs_modes_and_tools_get_the_originals_results():
         close(torch.func.vmap(ours)(xs[None]), theirs(xs)[None])
         close(torch.func.jvp(ours, (xs,), (xs,)), torch.func.jvp(theirs, (xs,), (xs,)))
         close(torch.jit.trace(ours, xs)(2 * xs), theirs(2 * xs))
+        close(torch.export.export(lt.jit(nn.Tanh()), (xs,), strict=True).module()(xs), xs.tanh())
         for reentrant in (True, False):
             x, y = xs.clone().requires_grad_(), xs.clone().requires_grad_()
             checkpoint(ours, x, use_reentrant=reentrant).sum().backward()

@@ -168,15 +168,42 @@ def _no_program(args: Args, kwargs: Kwargs) -> object:
     return MISSING
 
 
-class Jitted:
-    """A function under ``jit``. Call it as you would the function."""
+class Decorated:
+    """What makes an object stand in for the function that it wraps: its name, binding and pickling."""
 
     _watched = ("__wrapped__",)  # all that matters of it to a traced function that calls it
-    _kind: type[Guarded] = Program
     __wrapped__: Function
+    __call__: Function
+
+    def __init__(self, f: Function) -> None:
+        functools.update_wrapper(self, f, updated=())
+
+    def _options(self) -> tuple[object, ...]:
+        """The constructor's arguments after the function."""
+        return ()
+
+    def __get__(self, instance: object, owner: type | None = None) -> Self | MethodType:
+        """Binds ``self`` as a plain function would, so that ``@jit`` works on methods."""
+        return self if instance is None else MethodType(self, instance)
+
+    def __reduce__(self) -> str | tuple[type, tuple[object, ...]]:
+        """Pickle it by name, as a function is, or else as the plain function with its options."""
+        name = getattr(self, "__qualname__", "")
+        if getattr(sys.modules.get(self.__module__), name, None) is self:
+            return name
+        return type(self), (self.__wrapped__, *self._options())
+
+    def __repr__(self) -> str:
+        return f"jit({self.__wrapped__!r})"
+
+
+class Jitted(Decorated):
+    """A function under ``jit``. Call it as you would the function."""
+
+    _kind: type[Guarded] = Program
 
     def __init__(self, f: Function, static: frozenset[int | str]) -> None:
-        functools.update_wrapper(self, f, updated=())
+        super().__init__(f)
         self._traces = 0
         self._static = static
         # Each use of these is atomic, so a race between threads only costs a second trace.
@@ -298,19 +325,8 @@ class Jitted:
             return program.run(args, kwargs)
         return self.__wrapped__(*args, **kwargs)
 
-    def __get__(self, instance: object, owner: type | None = None) -> Self | MethodType:
-        """Binds ``self`` as a plain function would, so that ``@jit`` works on methods."""
-        return self if instance is None else MethodType(self, instance)
-
-    def __reduce__(self) -> str | tuple[type, tuple[object, ...]]:
-        """Pickle it by name, as a function is, or else as the plain function with its options."""
-        name = getattr(self, "__qualname__", "")
-        if getattr(sys.modules.get(self.__module__), name, None) is self:
-            return name
-        return type(self), (self.__wrapped__, self._static)
-
-    def __repr__(self) -> str:
-        return f"jit({self.__wrapped__!r})"
+    def _options(self) -> tuple[object, ...]:
+        return (self._static,)
 
 
 def _follow_autoreload() -> None:

@@ -8,12 +8,9 @@ A call takes the first of these ways that applies:
 4. It runs the plain function under the recorder and the watcher, and makes a program of that run.
 """
 
-import functools
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from types import MethodType
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch.utils._device import DeviceContext
@@ -21,6 +18,8 @@ from torch.utils._device import DeviceContext
 from loopgrad import compiler
 from loopgrad.graph.core import Graph
 from loopgrad.graph.source import user_line, warn
+from loopgrad.jitted.function import Decorated
+from loopgrad.jitted.signature import Args, Kwargs
 from loopgrad.outside import MISSING, Watch
 from loopgrad.torch import modes
 from loopgrad.torch.jitted.effects import CannotRepeat, Effects
@@ -37,7 +36,6 @@ _FEWEST_BRANCHES, _MOST_BRANCHES = 2, 8  # programs that one call may try in vai
 _FIRST_PATIENCE = 128  # calls after which a refusal is looked at again; it doubles each time
 
 Function = Callable[..., Any]
-Args, Kwargs = tuple[Any, ...], dict[str, Any]
 
 
 @dataclass
@@ -347,29 +345,12 @@ def _first_line(f: Function) -> str:
     return user_line() if code is None else f"{code.co_filename}:{code.co_firstlineno}"
 
 
-class JittedFunction:
+class JittedFunction(Decorated):
     """A function under ``jit``. Call it as you would the function."""
 
-    _watched = ("__wrapped__",)  # all that matters of it to a recorded function that calls it
-    __wrapped__: Function
-
     def __init__(self, f: Function) -> None:
-        functools.update_wrapper(self, f, updated=())
+        super().__init__(f)
         self._programs = Programs(getattr(f, "__qualname__", type(f).__name__))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._programs.call(self.__wrapped__, *args, **kwargs)
-
-    def __get__(self, instance: object, owner: type | None = None) -> Self | MethodType:
-        """Binds ``self`` as a plain function would, so that ``@jit`` works on methods."""
-        return self if instance is None else MethodType(self, instance)
-
-    def __reduce__(self) -> str | tuple[type, tuple[object, ...]]:
-        """Pickles it by name, as a function is, or else as the plain function."""
-        name = getattr(self, "__qualname__", "")
-        if getattr(sys.modules.get(self.__module__), name, None) is self:
-            return name
-        return type(self), (self.__wrapped__,)
-
-    def __repr__(self) -> str:
-        return f"jit({self.__wrapped__!r})"

@@ -40,7 +40,9 @@ class JittedModule:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Calls the module. ``torch.compile`` would find the original's ``forward``, and trace its loop."""
-        if torch.compiler.is_compiling() and not torch.compiler.is_exporting():
+        if torch.compiler.is_dynamo_compiling():
+            if torch.compiler.is_exporting():
+                return self._jit_original(*args, **kwargs)
             return torch.compiler.disable(JittedModule.__call__)(self, *args, **kwargs)
         return super().__call__(*args, **kwargs)  # type: ignore[misc]
 
@@ -60,7 +62,7 @@ class JittedModule:
     def forward(self) -> None:
         del self._jit_original.forward
 
-    @property  # type: ignore[misc]
+    @property
     def __class__(self) -> type:
         """The original's class. Parametrizations and lazy modules work by changing that."""
         return type(self._jit_original)
@@ -96,7 +98,7 @@ def _twin_class(cls: type) -> type:
     twin = _twin_classes.get(id(cls))
     if twin is None:
         namespace = {"__module__": __name__, "__qualname__": cls.__qualname__, "__doc__": cls.__doc__}
-        twin = _twin_classes[id(cls)] = type(cls)(cls.__name__, (JittedModule, cls), namespace)  # type: ignore[misc]
+        twin = _twin_classes[id(cls)] = type(cls)(cls.__name__, (JittedModule, cls), namespace)
     return twin
 
 

@@ -91,7 +91,7 @@ class Program:
         # Through sign(w) we give w no gradient, while PyTorch gives zeros. An optimizer tells the two apart.
         with_gradient = {self._used[position] for position in reached}
         others = {i: x for i, x in enumerate(inputs) if x.requires_grad and i not in with_gradient}
-        self._get_zeros = _in_history(others, results) if others else []
+        self._get_zeros = _in_history(others, results) if others and any(translation.requires_grad) else []
 
         # The node saves all its inputs, where PyTorch may have saved none of them. So that the caller can
         # still change a state or a buffer before the backward pass, the node gets a copy.
@@ -144,7 +144,7 @@ def _in_history(inputs: dict[int, torch.Tensor], results: Sequence[torch.Tensor]
     """
     edges = {get_gradient_edge(x)[:2]: key for key, x in inputs.items() if not x.is_inference()}
     found, seen = set(), set()
-    waiting = [get_gradient_edge(y)[:2] for y in results if y.requires_grad]
+    waiting: list[tuple[Any, int]] = [get_gradient_edge(y)[:2] for y in results if y.requires_grad]
     while waiting:
         node, _ = edge = waiting.pop()
         if edge in edges:

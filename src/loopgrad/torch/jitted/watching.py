@@ -147,7 +147,7 @@ class TorchReach(Reach):
     def is_harmless_call(self, function: Any) -> bool:
         """Whether a compiled function is pure, or is an operator, whose call the recorder will see."""
         owner, name = getattr(function, "__self__", None), getattr(function, "__name__", "")
-        kind = getattr(function, "__objclass__", None) or (owner if is_a(owner, type) else type(owner))
+        kind: Any = getattr(function, "__objclass__", None) or (owner if is_a(owner, type) else type(owner))
         return (
             issubclass(kind, (torch._C.TensorBase, _AUTOGRAD_FUNCTION, *VALUES))
             or getattr(torch._C._VariableFunctions, name, None) is function
@@ -264,7 +264,7 @@ class TorchReach(Reach):
         if is_a(x, torch.Tensor):
             if x.layout is not torch.strided or x.is_nested:
                 self.cannot_follow(f"reads {read.name}, which is not a dense tensor")
-            self.has_lazy_weights |= is_a(x, torch.nn.parameter.UninitializedTensorMixin)
+            self.has_lazy_weights |= is_a(x, torch.nn.UninitializedParameter | torch.nn.UninitializedBuffer)
             self.take(read, _TENSOR)
             for name in vars(x):
                 self.add(self._own(read, name))
