@@ -26,6 +26,7 @@ nav:
   - The library:
       - Derivatives: derivatives.md
       - scan and jit: scan.md
+      - Python loops: loops.md
       - Loops that stop, and branches: control-flow.md
       - Layers, optimizers and files: layers.md
       - A gallery of models: cells.md

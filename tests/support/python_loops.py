@@ -307,6 +307,22 @@ def layers_in_time(p, x):
     return np.stack(ys)
 
 
+@loop()
+def weights_by_turns(p, x):
+    h = np.zeros((B, H))
+    for t in range(len(x)):
+        h = np.tanh(x[t] + h @ (p["W"] if t % 2 else p["W"].T))
+    return h
+
+
+@loop()
+def weights_by_regime(p, x):
+    h = np.zeros((B, H))
+    for t, regime in enumerate(ids(len(x))):
+        h = cell(p, h, x[t], "UVWW"[regime])
+    return h
+
+
 @loop(2)
 def bidirectional(p, x):
     forwards, backwards = [np.zeros((B, H))], [np.zeros((B, H))]

@@ -122,27 +122,33 @@ def loss_of(f):
     return lambda p, x: sum(np.sum(np.sin(y)) for y in leaves(f(p, x)))
 
 
+def traced(f, *args):
+    return trace_unwatched(f, Tree.of_call(args, {}, frozenset()))
+
+
 def rolled(f, *args):
     """The graph that ``jit`` makes of ``f``, and the leaves of its result by the NumPy evaluator."""
-    call = Tree.of_call(args, {}, frozenset())
-    traced = trace_unwatched(f, call)
+    found = traced(f, *args)
     with mock.patch.object(compiler, "run", evaluate), np.errstate(all="ignore"):
-        outputs = iter(traced.graph(*traced.constants, *map(np.asarray, call.leaves())))
+        outputs = iter(found.graph(*found.constants, *map(np.asarray, Tree(args).leaves())))
+    results = [np.asarray(next(outputs) if type(y) is Tracer else y) for y in found.result.leaves()]
+    return found.graph, leaves(found.result.filled(iter(results)))
 
-    results = [np.asarray(next(outputs) if type(y) is Tracer else y) for y in traced.result.leaves()]
-    return traced.graph, leaves(traced.result.filled(iter(results)))
+
+def check_one(f, steps, more_steps):
+    """Compares a function with its unrolled form, and sees that its graph does not grow. Gives the graph."""
+    args = python_loops.arguments(steps)
+    graph, results = rolled(f, *args)
+    with mock.patch.object(compiler, "run", evaluate):
+        oracle.assert_same(results, list(map(np.asarray, leaves(f(*args)))), 1e-9)
+    longer = traced(f, *python_loops.arguments(more_steps)).graph
+    assert len(longer.nodes) <= len(graph.nodes) + 4, f"{len(graph.nodes)} nodes become {len(longer.nodes)}"
+    return graph
 
 
 def check(f, steps=39, more_steps=51):
-    """Compares a function and its gradient with the unrolled ones, and sees that the graphs do not grow."""
-    args = python_loops.arguments(steps)
-    for g in (f, lg.value_and_grad(loss_of(f), (0, 1))):
-        graph, results = rolled(g, *args)
-        oracle.assert_same(results, list(map(np.asarray, leaves(g(*args)))), 1e-9)
-        longer, _ = rolled(g, *python_loops.arguments(more_steps))
-        assert len(longer.nodes) <= len(graph.nodes) + 6, (
-            f"{len(graph.nodes)} nodes become {len(longer.nodes)}"
-        )
+    """The same for a function and for its gradient."""
+    return [check_one(g, steps, more_steps) for g in (f, lg.value_and_grad(loss_of(f), (0, 1)))]
 
 
 if __name__ == "__main__":

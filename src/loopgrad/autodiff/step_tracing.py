@@ -124,7 +124,7 @@ def trace_once(request: Request, types: Sequence[StateType], trace: Trace, rolls
     if rolls and len(nodes) >= LEAST_ROLLED and not masked and trace.watcher is None:
         rolled = roll_trace(trace, inputs, outputs, LEAST_ROLLED)
         if rolled.outputs != outputs:
-            used = set(rolled.nodes)
+            used = {*rolled.inputs, *rolled.nodes}
             outputs, nodes = rolled.outputs, [node for node in rolled.nodes if node not in trace.captured]
             trace.captured = {node: value for node, value in trace.captured.items() if node in used}
     step, consts = Graph([*trace.captured, *inputs], outputs), list(trace.captured.values())

@@ -13,9 +13,9 @@ from typing import Self
 import numpy as np
 
 from loopgrad import outside
-from loopgrad.autodiff.rolling import roll_trace
+from loopgrad.autodiff.rolling import LEAST_STEPS, roll_trace
 from loopgrad.graph import ops
-from loopgrad.graph.core import CONSTANT, Graph, Node, Value, ancestors, make_node, placeholder
+from loopgrad.graph.core import CONSTANT, Graph, Node, ShapeAndType, Value, ancestors, make_node, placeholder
 from loopgrad.graph.numpy_api.operands import is_weak, operand
 from loopgrad.graph.source import TracingError, call_user, tracing_error, warn
 from loopgrad.graph.trace import same_values
@@ -119,12 +119,29 @@ def _trace_once(f: Callable[..., PyTree], call: Tree, watch: outside.Watch | Non
         states = list(whole.states.values())
         results = [whole.node(x) for x in result.leaves() if type(x) is Tracer]
         new_states = [whole.node(x) for state in states for x in state.outputs]
-    checks = [node for check in whole.unused_checks(results + new_states) for node in check.results]
+    checks = _stacked_if_many(
+        [x for check in whole.unused_checks(results + new_states) for x in check.results]
+    )
     inputs += [node for state in states for node in state.inputs]
     outputs = _with_loops_rolled(whole, inputs, results + checks + new_states)
     constants = pack_constants(whole.captured, outputs)
     graph = Graph([*constants, *inputs], outputs)
     return Traced(graph, list(constants.values()), result, states)
+
+
+def _stacked_if_many(nodes: list[Node]) -> list[Node]:
+    """The nodes, with those of one type stacked if a loop may have made them, so that they are one output."""
+    by_type: dict[ShapeAndType, list[Node]] = {}
+    for node in nodes:
+        by_type.setdefault((node.shape, node.dtype), []).append(node)
+    outputs = []
+    for (shape, _), alike in by_type.items():
+        if len(alike) < LEAST_STEPS:
+            outputs += alike
+        else:
+            rows = [make_node(ops.RESHAPE, node, shape=(1, *shape)) for node in alike]
+            outputs.append(make_node(ops.CONCATENATE, *rows, axis=0))
+    return outputs
 
 
 def _with_loops_rolled(whole: WholeTrace, inputs: list[Node], outputs: list[Node]) -> list[Node]:

@@ -11,7 +11,7 @@
 - ``taping`` rolls what ``grad`` has recorded under ``jit``, before the backward pass.
 """
 
-from loopgrad.autodiff.rolling.sweep import MOST_UNROLLED, Rolled, roll, roll_trace
+from loopgrad.autodiff.rolling.sweep import LEAST_STEPS, MOST_UNROLLED, Rolled, roll, roll_trace
 from loopgrad.graph.trace import MOST_TRACED
 
-__all__ = ["MOST_TRACED", "MOST_UNROLLED", "Rolled", "roll", "roll_trace"]
+__all__ = ["LEAST_STEPS", "MOST_TRACED", "MOST_UNROLLED", "Rolled", "roll", "roll_trace"]

@@ -13,6 +13,7 @@ Every entry of a column is compared, and any other column raises ``Mismatch``. S
 back the operations that it was made from, on the same operands.
 """
 
+import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -20,16 +21,16 @@ from typing import NamedTuple
 import numpy as np
 
 from loopgrad.autodiff.hoisting import has_custom_rule
-from loopgrad.autodiff.rolling.building import VIEWS, Builder, is_number
+from loopgrad.autodiff.rolling.building import VIEWS, Builder
 from loopgrad.autodiff.rolling.indexed import Indexed
-from loopgrad.autodiff.rolling.repeats import Repeat
-from loopgrad.autodiff.rolling.stacking import moving_part, root
+from loopgrad.autodiff.rolling.repeats import Repeat, find_repeats, numbered
+from loopgrad.autodiff.rolling.stacking import is_table, moving_part
 from loopgrad.graph import ops
 from loopgrad.graph.core import CONSTANT, ITEM, Node, constant, placeholder
 
 MOST_LAG = 64  # iterations; each takes a carry
 _MOST_VIEWS = 32  # of one another, beyond which a column is taken as it is
-_FEW_WEIGHTS, _LEAST_WEIGHT = 8, 64  # so few distinct constants of so many entries are weights, and not data
+_FEW_WEIGHTS, _LEAST_WEIGHT = 8, 64  # so few distinct arrays of so many entries are weights, and not data
 
 Column = tuple[Node, ...]
 
@@ -224,7 +225,7 @@ class Step:
         if isinstance(source, Fixed):
             if not is_moving:
                 return Fixed(self.outer.copy(first, (source.node,)))
-            return Series(tuple([self.outer.copy(node, (source.node,)) for node in column]))
+            return _series(tuple([self.outer.copy(node, (source.node,)) for node in column]))
         if isinstance(source, Series) and first.op is ops.RESHAPE and first.args[0].op is ops.SLICE:
             # This is x[t]. With no axis of size 1 in front, the step's input has its rows first.
             return Series(tuple([self.outer.copy(node, (x,)) for node, x in zip(column, source.nodes)]))
@@ -245,14 +246,7 @@ class Step:
             return Fixed(nodes[0])
         if nodes[0].dtype is None or len({(node.shape, node.dtype) for node in distinct}) > 1:
             raise Mismatch([(node.shape, node.dtype) for node in nodes])
-        if len(distinct) < len(nodes):  # such as the weights of two layers, which a stack would copy T times
-            if all(map(is_number, distinct)):
-                are_weights = len(distinct) <= _FEW_WEIGHTS and nodes[0].value.size >= _LEAST_WEIGHT
-            else:
-                are_weights = len(set(map(root, distinct))) > 1
-            if are_weights:
-                raise Mismatch(nodes)
-        return Series(nodes)
+        return _series(nodes)
 
     def _mismatch(self, column: Column) -> Mismatch:
         """Tell a column's entries apart by the operation that they come from, and by how long ago."""
@@ -266,6 +260,24 @@ class Step:
                 kinds.append((position - t * period, node.op, node.shape, node.params.get("axes")))
         # The column of a carry's next value starts in a later iteration.
         return Mismatch(kinds[:1] * (self.repeat.steps - len(kinds)) + kinds)
+
+
+def _series(nodes: Column) -> Series:
+    """Nodes from outside the loop as an x, unless they are weights that take turns, which that would copy.
+
+    Those of two layers are better told apart by a longer period, and those of an encoder and a decoder by two
+    loops. Weights that are chosen in no such order are an x all the same.
+    """
+    distinct = set(nodes)
+    if len(distinct) == len(nodes):
+        return Series(nodes)
+    if is_table(distinct) and (len(distinct) > _FEW_WEIGHTS or math.prod(nodes[0].shape) < _LEAST_WEIGHT):
+        return Series(nodes)
+    kinds = numbered(nodes)
+    are_turns = any(x.period > 1 and 2 * x.length > len(nodes) for x in find_repeats(kinds, 2))
+    if are_turns or np.count_nonzero(np.diff(kinds)) <= max(2, len(nodes) // _FEW_WEIGHTS):
+        raise Mismatch(nodes)
+    return Series(nodes)
 
 
 def _are_like_views(column: Column) -> bool:

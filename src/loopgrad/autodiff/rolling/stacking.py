@@ -9,7 +9,7 @@ The parts are nearly always views of one array, which are then taken all at once
 That serves the ``xs`` of a new scan, and the user's own ``np.stack`` of what is now one of its ``ys``.
 """
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from itertools import groupby
 
 import numpy as np
@@ -30,6 +30,14 @@ def root(node: Node) -> Hashable:
     return CONSTANT if is_number(node) else node
 
 
+def is_table(nodes: Collection[Node]) -> bool:
+    """Whether the nodes are all known constants, or all slices of one array, so that one operation stacks them."""
+    slices = [node.args[0] if node.op is ops.RESHAPE else node for node in nodes]
+    if all(node.op is ops.SLICE for node in slices):
+        return len({node.args[0] for node in slices}) == 1
+    return all(map(is_number, nodes))
+
+
 def part_count(node: Node) -> int:
     """How many arrays are copied into a result of ``joined``, through all its levels."""
     count, pending = 0, [node]
@@ -45,7 +53,10 @@ def part_count(node: Node) -> int:
 
 
 def stacked(builder: Builder, nodes: Sequence[Node]) -> Node:
-    """``np.stack(nodes)``."""
+    """``np.stack(nodes)``. Where a few arrays come again and again, it is a look-up in the stack of those."""
+    distinct = list(dict.fromkeys(nodes))
+    if 2 * len(distinct) <= len(nodes) and not is_table(distinct):
+        return builder.make(ops.GATHER, stacked(builder, distinct), constant(numbered(nodes)), batch=0)
     return joined(builder, [builder.reshape(node, (1, *node.shape)) for node in nodes], 0)
 
 

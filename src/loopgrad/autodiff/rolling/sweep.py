@@ -24,6 +24,7 @@ from loopgrad.graph.check import after_rewrite
 from loopgrad.graph.core import CONSTANT, INPUT, Graph, Node
 from loopgrad.graph.loop import Loop
 from loopgrad.graph.trace import Trace
+from loopgrad.graph.tracer import Tracer
 
 LEAST_STEPS = 8
 MOST_UNROLLED = 500  # operations that a scan inside a step may add to it; at 1,000 a loop is faster
@@ -90,11 +91,15 @@ def roll(
 def roll_trace(trace: Trace, inputs: list[Node], outputs: list[Node], least_operations: int = 0) -> Graph:
     """Roll a trace whose closed-over values are inputs, and add the new constants to ``trace.captured``.
 
-    Rolling must compare those values, so for a while their nodes are made constants. The result lists them
-    among its nodes, and not among its inputs.
+    Rolling must compare those values, so for a while their nodes are made constants. Only those that are
+    themselves traced are among the inputs of the result.
     """
+    inputs = list(inputs)
     for node, value in trace.captured.items():
-        node.op, node.value = CONSTANT, value
+        if type(value) is Tracer:
+            inputs.append(node)
+        else:
+            node.op, node.value = CONSTANT, value
     graph = roll(Graph(inputs, outputs), trace.nodes, least_operations=least_operations).graph
     trace.captured.update({node: node.value for node in graph.nodes if node.op is CONSTANT})
     for node in trace.captured:

@@ -5,6 +5,8 @@ is in the trace below it. So the two records are merged into one graph, which is
 same tape. The unrolled operations stay in the trace, unused.
 """
 
+from contextlib import suppress
+
 from loopgrad import pytree
 from loopgrad.autodiff.rolling.sweep import LEAST_STEPS, roll
 from loopgrad.autodiff.tape import Params, Tape, is_float
@@ -39,17 +41,11 @@ class RollingTape(Tape):
         Its Python functions could not be run again later, since the variables that they read may change.
         """
         results = super().apply(op, args, params)
-        if op.stage is None or self._trace is None:
-            return results
-        if innermost_trace(args) is not self._trace:  # its rules were given numbers, and may need them
-            self._trace = None
+        if op.stage is None or self._trace is None or innermost_trace(args) is not self._trace:
             return results
         node = next(node for node in reversed(self.nodes) if node.op is op)
-        try:
+        with suppress(Exception):  # a fault in a rule is for the backward pass to report, if that calls it
             args, params = op.stage(args, params)
-        except Exception:  # whatever is wrong with a rule is for the backward pass to report, if it calls it
-            self._trace = None
-        else:
             nodes = [x.node if self.owns(x) else constant(self._snapshot(x)) for x in args]
             self._staged[node] = tuple(nodes), params
         return results
@@ -65,7 +61,11 @@ class RollingTape(Tape):
         time = self._start
         for node in self.nodes:
             time = self._times.get(node, time)  # a buffer's joined rows enter the tape by themselves
-            merged.add(node, self._staged.get(node, (node.args, node.params)), time)
+            call = node.args[0] if node.op is ITEM else node
+            if (
+                call.op.stage is None or call in self._staged
+            ):  # the results of any other call are taken as given
+                merged.add(node, self._staged.get(node, (node.args, node.params)), time)
         outputs = [merged.of_tape(x.node) if self.owns(x) else merged.of_value(x) for x in traced]
         graph = Graph(merged.inputs, outputs)
         rolled = roll(graph, sorted(merged.times, key=merged.times.__getitem__)).graph
