@@ -181,6 +181,17 @@ def test_a_training_step_that_carries_its_state_on():
     assert (step.traces, len(scans(step.program(*state).graph))) == (1, 2)
 
 
+@pytest.mark.slow
+def test_a_wrapped_loop_is_differentiated_by_pytorch():
+    torch = pytest.importorskip("torch")
+    from loopgrad.torch import wrap
+
+    p, x = arguments(20)
+    tensors = {name: torch.tensor(w, requires_grad=True) for name, w in p.items()}
+    wrap(python_loops.running_loss)(tensors, torch.tensor(x)).backward()
+    oracle.assert_same(tensors["W"].grad.numpy(), lg.grad(python_loops.running_loss)(p, x)["W"])
+
+
 def test_a_weight_that_is_also_closed_over_gets_no_gradient_from_there():
     def f(p, x):
         def loss(w):

@@ -274,7 +274,8 @@ def _series(nodes: Column) -> Series:
     if is_table(distinct) and (len(distinct) > _FEW_WEIGHTS or math.prod(nodes[0].shape) < _LEAST_WEIGHT):
         return Series(nodes)
     kinds = numbered(nodes)
-    are_turns = any(x.period > 1 and 2 * x.length > len(nodes) for x in find_repeats(kinds, 2))
+    cycles = find_repeats(kinds, _FEW_WEIGHTS if is_table(distinct) else 2)
+    are_turns = any(cycle.period > 1 and 2 * cycle.length > len(nodes) for cycle in cycles)
     if are_turns or np.count_nonzero(np.diff(kinds)) <= max(2, len(nodes) // _FEW_WEIGHTS):
         raise Mismatch(nodes)
     return Series(nodes)

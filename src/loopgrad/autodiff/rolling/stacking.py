@@ -31,7 +31,7 @@ def root(node: Node) -> Hashable:
 
 
 def is_table(nodes: Collection[Node]) -> bool:
-    """Whether the nodes are all known constants, or all slices of one array, so that one operation stacks them."""
+    """Whether the nodes are all known constants or all slices of one array, which one operation stacks."""
     slices = [node.args[0] if node.op is ops.RESHAPE else node for node in nodes]
     if all(node.op is ops.SLICE for node in slices):
         return len({node.args[0] for node in slices}) == 1
