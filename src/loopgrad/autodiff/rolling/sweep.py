@@ -183,7 +183,7 @@ class _Sweep:
     def _roll(self, repeat: Repeat, attempts: int) -> None:
         """Roll whole periods into one scan, or else as much of them as can be."""
         start, stop, period = repeat
-        (used,) = self.trace.is_live[start:stop].reshape(-1, period).any(axis=1).nonzero()
+        used = np.flatnonzero(self.trace.is_live[start:stop].reshape(-1, period).any(axis=1))
         if attempts >= _MOST_ATTEMPTS or not used.size:
             return
         start, stop = start + int(used[0]) * period, start + int(used[-1] + 1) * period

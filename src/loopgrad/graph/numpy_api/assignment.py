@@ -251,6 +251,14 @@ def _is_writable(x: Tracer) -> bool:
     return x.is_local()
 
 
+def _as_slice(x: Value, index: object) -> Index | None:
+    """The slice of ``x`` that an index of integers and slices takes. None for any other index."""
+    items = index if type(index) is tuple else (index,)
+    if all(item is ... or isinstance(item, int | np.integer | slice) for item in items):
+        return parse_index(x, index).ranges
+    return None
+
+
 def _assign(x: Array | Tracer, index: object, value: ArrayLike, add: bool = False) -> None:
     """Carry out ``x[index] = value`` or, with ``add``, ``np.add.at``. Refuse an array that is not ours to
     change.
@@ -267,9 +275,7 @@ def _assign(x: Array | Tracer, index: object, value: ArrayLike, add: bool = Fals
     if not x.interpreter.open:
         x.interpreter.refuse()
     new = updated(x, index, cast(weak_operand(value), x.dtype), add)
-    items = index if type(index) is tuple else (index,)
-    is_slice = all(item is ... or isinstance(item, int | np.integer | slice) for item in items)
-    _overwrite(x, new, parse_index(x, index).ranges if is_slice else None)
+    _overwrite(x, new, _as_slice(x, index))
 
 
 def _view_path(view: object, x: Tracer) -> list[tuple[object, object]] | None:
