@@ -1,5 +1,6 @@
 """What a translated run keeps of PyTorch's meaning, beyond single operators, and what it refuses."""
 
+import collections
 import copy
 import random
 
@@ -54,15 +55,17 @@ def random_view(rng, x):
     return x.detach() if kind == "detach" else x.reshape(rng.choice([(-1,), (-1, size)]))
 
 
+ACTIONS = ["view"] * 4 + ["copy", "add", "scale", "mask", "select", "no_grad", "data", "read"]
+
+
 def random_program(seed):
-    """Views of views, and writes through them. Nothing here saves a tensor that is later changed."""
+    """Views of views, and writes through them, some of which autograd does not see."""
 
     def program(x, w):
         rng = random.Random(seed)
         tensors = [x, x * 2, torch.zeros(4, 3, 4, dtype=x.dtype)]
-        for _ in range(rng.randint(5, 30)):
-            target, other = rng.choice(tensors), rng.choice(tensors)
-            action = rng.choice(["view", "view", "view", "copy", "add", "scale", "mask", "no_grad", "read"])
+        for _ in range(rng.randint(5, 25)):
+            target, other, action = rng.choice(tensors), rng.choice(tensors), rng.choice(ACTIONS)
             new = (other + 0).sin().sum() * w[: target.numel()].view(target.shape).clone()
             if action == "view":
                 tensors.append(random_view(rng, target))
@@ -74,9 +77,13 @@ def random_program(seed):
                 target.mul_(0.5)
             elif action == "mask":
                 target[new > 0] = 1.5
+            elif action == "select" and target.ndim:
+                target[new > 0] += new[new > 0].tanh()
             elif action == "no_grad":
                 with torch.no_grad():
-                    target.sub_(new)
+                    random_view(rng, target).mul_(-2)
+            elif action == "data":
+                target.data.sub_(new.detach())
             else:
                 tensors.append(target * 3)
         return [y + 0 for y in tensors]
@@ -84,14 +91,41 @@ def random_program(seed):
     return program
 
 
-@pytest.mark.quick_cases(4)
-@pytest.mark.parametrize("seed", range(120))
-def test_random_views_and_writes(seed):
+def is_allowed(program):
+    """PyTorch forbids some writes, such as those through an old view of a detached tensor."""
     try:
-        random_program(seed)(normal(4, 3, 4).clone(), normal(48))
+        program(normal(4, 3, 4).clone(), normal(48))
     except RuntimeError:
-        pytest.skip("PyTorch forbids one of these writes")
+        return False
+    return True
+
+
+@pytest.mark.quick_cases(4)
+@pytest.mark.parametrize("seed", range(60))
+def test_random_views_and_writes(seed):
+    while not is_allowed(random_program(seed)):
+        seed += 1000
     check(random_program(seed), (4, 3, 4), (48,))
+
+
+@pytest.mark.slow
+def test_a_long_chain_of_views_needs_no_recursion():
+    def f(x):
+        for _ in range(600):
+            x = x.detach()
+        return x * 2
+
+    check(f, (2,))
+
+
+def test_empty_tensors_may_be_filled_by_index():
+    def f(x):
+        a, b = torch.empty_like(x), torch.empty_like(x)
+        a[x > 0], a[x <= 0] = x[x > 0] * 2, x[x <= 0]
+        b[torch.tensor([2, 0, 1])] = x
+        return a, b
+
+    check(f, (3, 4))
 
 
 def test_filling_a_buffer_makes_the_graph_of_a_stack():
@@ -217,6 +251,9 @@ READS = {
     "slice": lambda x, n: x[: n[0]] * 1,
     "size": lambda x, n: x.sum() * torch.ones(n[0]),
     "tolist": lambda x, n: x * n.tolist()[0],
+    "tolist of floats": lambda x, n: x * (n + x[0, :3] * 0).tolist()[0],
+    "float": lambda x, n: x * float((n + x[0, :3] * 0).detach()[0]),
+    "deque": lambda x, n: x * torch.tensor(collections.deque(n))[0],
     "numpy": lambda x, n: x * int(n.numpy()[0]),
     "asarray": lambda x, n: x * int(np.asarray(n)[0]),
     "list of tensors": lambda x, n: x * torch.tensor([n[0], n[1]]).sum(),

@@ -52,7 +52,7 @@ def recording_functions(recording: Recording) -> Iterator[None]:
 
 def _apply(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """``Function.apply``, followed by a recording of the backward if the results have one."""
-    apply = super(_SingleLevelFunction, function).apply  # type: ignore[misc]
+    apply = super(_SingleLevelFunction, function).apply
     recording: Recording | None = getattr(_thread, "recording", None)
     if recording is None:
         return apply(*args, **kwargs)
@@ -106,7 +106,7 @@ def _record_gradient(
         if any(y is x for y in results for x in args) or len(set(map(id, results))) < len(results):
             raise NotCompiled(f"{function.__name__} changes an argument in place, or returns a tensor twice")
         ctx: Any = results[0].grad_fn
-        if getattr(ctx, "_forward_cls", None) is not function or any(y.grad_fn is not ctx for y in results):
+        if type(ctx) is not function._backward_cls or any(y.grad_fn is not ctx for y in results):
             raise NotCompiled(f"{function.__name__} returns a tensor that has a history of its own")
         backward = ctx._get_user_fn()
         _check_function(function, backward, len(results))

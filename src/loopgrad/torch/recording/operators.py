@@ -21,7 +21,7 @@ _MASK_DTYPES = (torch.bool, torch.uint8)
 _TAKE_MASKS = {"index", "index_put", "index_put_", "_index_put_impl_"}
 _COUNTING = {"nonzero", "repeat_interleave", "_unique2", "unique_consecutive", "bincount"}
 """The operators whose results, and even their shapes, are fixed only once their arguments' entries are."""
-_SPECIAL = {"_local_scalar_dense", "lift_fresh", "equal", "allclose", "masked_select", "select"}
+_SPECIAL = {"_local_scalar_dense", "lift_fresh", "equal", "allclose", "masked_select", "select", "clone"}
 
 
 class _Traits(NamedTuple):
@@ -75,6 +75,8 @@ class Operators(TorchDispatchMode):
         super().__init__()
         self.recording = recording
         self._requires_grad = False
+        self._resolved: set[Variable] = set()
+        """The copies of lazy conjugates that PyTorch makes below autograd, whose originals need gradients."""
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -119,7 +121,7 @@ class Operators(TorchDispatchMode):
                 continue
             if kind is torch.Tensor or isinstance(x, torch.Tensor):
                 found[i] = self.recording.variable(x)
-                self._requires_grad |= x.requires_grad
+                self._requires_grad |= x.requires_grad or found[i] in self._resolved
             elif kind is list or kind is tuple:
                 found[i] = self._variables(x)
         return found
@@ -206,7 +208,7 @@ class Operators(TorchDispatchMode):
             call.note = recording.watcher([x for x in tensors if isinstance(x, torch.Tensor)])
         if traits.writes and call.is_differentiated:
             self._give_history(call.results)
-        if not traits.is_special or not self._add_special(call, traits.name, tensors):
+        if not traits.is_special or not self._add_special(call, traits.name, args, tensors):
             recording.events.append(call)
 
     def _define_result(self, tensor: torch.Tensor, call: Call) -> Variable:
@@ -231,7 +233,7 @@ class Operators(TorchDispatchMode):
                 for changed in (variable, base or variable):
                     changed.may_have_grad_fn = changed.has_been_given_history = True
 
-    def _add_special(self, call: Call, name: str, results: Sequence[Any]) -> bool:
+    def _add_special(self, call: Call, name: str, args: Sequence[Any], results: Sequence[Any]) -> bool:
         """Add the events of an operator that is more or less than a ``Call``. False if this one is not."""
         recording = self.recording
         if name == "lift_fresh" or name in _COUNTING:
@@ -242,6 +244,8 @@ class Operators(TorchDispatchMode):
                     if not tensor.untyped_storage().resizable():  # it came from torch.from_numpy
                         recording.share(tensor, value)
             return True
+        if name == "clone" and call.is_differentiated and (args[0].is_conj() or args[0].is_neg()):
+            self._resolved.update(filter(None, call.results))
         if name in ("equal", "allclose"):
             if recording.backward_storages is not None:
                 raise NotCompiled("the backward of an autograd.Function compares tensors in Python")

@@ -119,7 +119,7 @@ class PythonCalls(TorchFunctionMode):
                 events = recording.forward_events
                 events[event_count:] = [event for event in events[event_count:] if type(event) is not Read]
         elif name in _READ_ONE_NUMBER:
-            if len(recording.forward_events) == event_count:  # otherwise the dispatcher saw it
+            if Read not in map(type, recording.forward_events[event_count:]):  # the dispatcher saw none
                 recording.read(args[0])
         elif name in _SHARE_WITH_NUMPY:
             recording.share(args[0], recording.read(args[0]))

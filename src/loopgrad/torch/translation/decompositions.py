@@ -30,7 +30,7 @@ class _Tensor(NamedTuple):
     dtype: str
 
 
-def _described(x: Any, values: list[Value]) -> Hashable:
+def _described(x: Any, values: list[Value]) -> Any:
     """An argument in a hashable form. Its arrays are added to ``values``."""
     if hasattr(x, "shape"):
         values.append(x)

@@ -190,7 +190,7 @@ def _attention(
     if attn_mask is not None:
         scores = scores + stopped(attn_mask)
     if is_causal:
-        scores = np.where(np.tri(*scores.shape[-2:], dtype=bool), scores, -np.inf)
+        scores = np.where(np.tri(scores.shape[-2], scores.shape[-1], 0, np.bool_), scores, -np.inf)
     if attn_mask is None:
         return [functions.softmax(scores) @ values, None]
     sees_nothing = np.all(scores == -np.inf, -1, keepdims=True)

@@ -99,12 +99,12 @@ RULES["replication_pad1d"] = RULES["replication_pad2d"] = partial(_padded, "edge
 
 @rule("tril")
 def _lower_triangle(out: Shaped, x: Value, diagonal: int = 0) -> Value:
-    return ops.WHERE(np.tri(*x.shape[-2:], k=diagonal, dtype=bool), x, x.dtype.type(0))
+    return ops.WHERE(np.tri(x.shape[-2], x.shape[-1], diagonal, np.bool_), x, x.dtype.type(0))
 
 
 @rule("triu")
 def _upper_triangle(out: Shaped, x: Value, diagonal: int = 0) -> Value:
-    return ops.WHERE(np.tri(*x.shape[-2:], k=diagonal - 1, dtype=bool), x.dtype.type(0), x)
+    return ops.WHERE(np.tri(x.shape[-2], x.shape[-1], diagonal - 1, np.bool_), x.dtype.type(0), x)
 
 
 @rule("diag_embed")

@@ -136,18 +136,18 @@ class Tensors:
         self._searched = len(self.trace.nodes)
         return x.node in self.sources
 
-    def without_history(self, x: Value) -> Value:
-        """``x`` with no gradient flowing back through it, by a node only if any could."""
-        return stopped(x) if self.has_history(x) else x
-
     def _keeping_history(self, new: Value, old: Value | None) -> Value:
         """The entries of ``new`` with the history of ``old``, as after a write that autograd did not see."""
         return with_gradient_of(new, old) if self.has_history(old) else stopped(new)
 
     def _update(self, array: Array) -> None:
-        """Derive an array again, if its memory has been written since."""
-        if array.parent is not None and array.writes != array.memory.writes:
-            entries = self.read(array.parent)
+        """Derive an array again if its memory has been written since, and before it those that it is from."""
+        stale = []
+        while array.parent is not None and array.writes != array.memory.writes:
+            stale.append((array, array.parent))
+            array = array.parent.array
+        for array, parent in reversed(stale):
+            entries = self.read(parent)
             if array.derivation is not None:
                 array.contents = array.derivation.forward(entries)
             else:

@@ -198,12 +198,12 @@ class _Outputs:
         self.nodes: list[Node] = []
         self.requires_grad: list[bool] = []
         self._places = {x: _Place("inputs", i) for i, x in enumerate(recording.input_variables)}
-        self._steps: list[tuple[_Place, Operator, Sequence[Any], bool]] = []
+        self._steps: list[tuple[_Place, _ViewStep]] = []  # each with its source, whose position comes later
         self._view_count = 0
 
     def _add(self, value: Value, requires_grad: bool = False) -> _Place:
-        if not requires_grad:
-            value = self.translator.tensors.without_history(value)
+        if not requires_grad and self.translator.tensors.has_history(value):
+            value = stopped(value)
         self.nodes.append(self.translator.trace.node(value))
         self.requires_grad.append(requires_grad)
         return _Place("outputs", len(self.nodes) - 1)
@@ -288,7 +288,7 @@ class _Outputs:
     def _add_step(
         self, source: _Place, operator: Operator, args: Sequence[Any], grad_enabled: bool, count: int = 1
     ) -> list[_Place]:
-        self._steps.append((source, operator, args, grad_enabled))
+        self._steps.append((source, _ViewStep(-1, operator, args, grad_enabled)))
         self._view_count += count
         return [_Place("views", i) for i in range(self._view_count - count, self._view_count)]
 
@@ -317,5 +317,5 @@ class _Outputs:
         """The steps and the results' places, as positions in the one list that ``finish`` keeps."""
         input_count = len(self.recording.inputs)
         starts = {"inputs": 0, "outputs": input_count, "views": input_count + len(self.nodes)}
-        steps = [_ViewStep(starts[source.among] + source.position, *rest) for source, *rest in self._steps]
+        steps = [step._replace(source=starts[place.among] + place.position) for place, step in self._steps]
         return steps, [starts[place.among] + place.position for place in results]

@@ -14,8 +14,9 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
+from loopgrad.autodiff.custom import CUSTOM
 from loopgrad.graph import ops
-from loopgrad.graph.core import Op, Shape, Value
+from loopgrad.graph.core import ITEM, Op, Shape, Value
 from loopgrad.graph.numpy_api.operands import cast, reshaped
 from loopgrad.graph.tracer import Tracer
 from loopgrad.torch.recording.events import DTYPES, Operator
@@ -168,10 +169,18 @@ def along(vector: Value, axis: int, ndim: int) -> Value:
 
 
 def stopped(x: Value) -> Value:
-    """``x``, with no gradient flowing back through it."""
-    if type(x) is Tracer and x.dtype.kind in "fc" and x.node.op is not ops.STOP_GRADIENT:
-        return ops.STOP_GRADIENT(x)
-    return x
+    """``x``, with no gradient flowing back through it.
+
+    A spike that is detached becomes the plain comparison again. That is what it is in a loop's first step,
+    where the state needs no gradient yet, so that step need not be peeled off.
+    """
+    if type(x) is not Tracer or x.dtype.kind not in "fc":
+        return x
+    node = x.node
+    if node.op is ITEM and node.args[0].op is CUSTOM:  # which returns its first operands: see gradients.py
+        return stopped(Tracer(x.interpreter, node.args[0].args[node.params["index"]]))
+    is_from_integers = node.op is ops.CAST and node.args[0].dtype.kind not in "fc"
+    return x if is_from_integers or node.op is ops.STOP_GRADIENT else ops.STOP_GRADIENT(x)
 
 
 def with_gradient_of(value: Value, other: Value) -> Value:

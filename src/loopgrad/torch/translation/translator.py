@@ -36,10 +36,13 @@ Annotate = Callable[[list[Node], list[Node | None], Any], None]
 _SAVE_NOTHING = {
     *("add.Tensor", "add.Scalar", "sub.Tensor", "sub.Scalar", "rsub.Scalar", "neg", "sum", "sum.dim_IntList"),
     *("clone", "_to_copy", "copy", "fill.Scalar", "zero", "cat", "stack"),
+    *("fill.Tensor", "index.Tensor", "index_put", "where.self", "masked_fill.Scalar"),
 }
-"""Operators whose derivatives need none of their arguments or results."""
+"""Operators whose derivatives need none of their arguments or results, other than masks and indices."""
 _READ_NO_ENTRIES = {"copy", "fill.Scalar", "fill.Tensor", "zero"}
 """Operators that use only the shape and dtype of their first argument, as ``x_like`` and ``new_x`` do."""
+_FILL_IN_PART = {"index_put", "index_copy", "scatter.src", "masked_fill.Scalar", "where.self"}
+"""Operators by which a tensor from ``torch.empty`` may be filled, though they read its other entries."""
 _UNDECLARED_WRITES = {"native_batch_norm": (3, 4)}
 """The arguments that an operator changes though its schema does not say so. Its rule gives their new values
 after its results, or None."""
@@ -69,6 +72,7 @@ class Translator:
         self.reads: list[tuple[Value, Read]] = []
         self.origins: dict[Variable, Call | CustomGradient] = {}
         self.draws: Iterator[Value] = iter(())
+        self._made_under_no_grad: set[Node] = set()
         self._handlers: dict[int, Callable[[Call], None]] = {}
         self._custom_rules: dict[tuple[str, Graph], CustomRule] = {}
 
@@ -115,7 +119,7 @@ class Translator:
                     self._custom_gradient(event)
             except NotCompiled as refusal:
                 raise NotCompiled(refusal.cause, refusal.line or event.line) from None
-            except (TypeError, ValueError, IndexError, ArithmeticError, RecursionError) as error:
+            except Exception as error:  # PyTorch has run this call, so the fault is not the user's
                 what = name_of(event.operator) if type(event) is Call else "this step"
                 cause = f"loopgrad has no translation of {what} with these arguments"
                 raise NotCompiled(cause, event.line) from error
@@ -189,17 +193,27 @@ class Translator:
         for x in args:
             if type(x) is Variable:
                 value = self.read(x)
-                if is_saved:
+                if is_saved or (call.is_differentiated and x.dtype.kind not in "fc"):
                     self.view(x).array.memory.is_saved = True
-                values.append(value if call.grad_enabled else self.tensors.without_history(value))
+                values.append(value if call.grad_enabled else self._under_no_grad(value, call))
             elif type(x) is Read:
                 values.append(self._mask(x, call))
             else:
                 values.append(self._values(x, call, is_saved) if type(x) is list else x)
         return values
 
+    def _under_no_grad(self, value: Value, call: Call) -> Value:
+        """An argument of a call that autograd does not see.
+
+        It is stopped even if it has no history, since in a loop's later steps its counterparts may have one.
+        """
+        if not self.has_gradients or type(value) is not Tracer or value.node in self._made_under_no_grad:
+            return value
+        return stopped(value) if any(y and y.dtype.kind in "fc" for y in call.results) else value
+
     def _mask(self, read: Read, call: Call) -> Value:
         """A mask that indexes. Its entries are fixed, unless it only says where one value goes."""
+        self.view(read.variable).array.memory.is_saved |= call.is_differentiated
         is_write = len(call.args) > 2
         if is_write and fills_alike(call.args[0], call.args[1], call.args[2], read.variable):
             return self.read(read.variable)
@@ -209,6 +223,8 @@ class Translator:
         is_scaling = name in ("mul.Tensor", "div.Tensor") and type(call.args[1]) is not Variable
         is_saved = call.is_differentiated and name not in _SAVE_NOTHING and not is_scaling
         out = call.results[0] if call.results else None
+        if name in _FILL_IN_PART:
+            self.view(call.args[-1 if name == "where.self" else 0]).array.memory.is_empty = False
         if ignores_first:
             args = [call.args[0], *self._values(call.args[1:], call)]
         else:
@@ -224,6 +240,8 @@ class Translator:
         for result, value in zip(call.results, values):
             if result is not None:
                 self._store(result, value, call, writes)
+                if not call.grad_enabled and type(value) is Tracer and value.dtype == result.dtype:
+                    self._made_under_no_grad.add(value.node)
                 if result in self.views:
                     memory = self.views[result].array.memory
                     memory.is_saved |= is_saved
