@@ -87,6 +87,7 @@ class Call:
     kwargs: dict[str, Any]
     results: list[Variable | None]
     grad_enabled: bool
+    """Whether gradients were on. In a backward function they count as on."""
     is_differentiated: bool
     """Whether autograd recorded it: gradients were on, and an argument required one."""
     note: Any = None

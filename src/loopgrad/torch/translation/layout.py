@@ -118,6 +118,7 @@ def _diagonal_matrices(out: Shaped, x: Value, offset: int = 0, first: int = -2, 
 
 @rule("diagonal_copy")
 def _diagonal(out: Shaped, x: Value, offset: int = 0, first: int = 0, second: int = 1) -> Value:
+    """``torch.diag`` of a matrix."""
     return np.diagonal(x, offset, first, second)
 
 

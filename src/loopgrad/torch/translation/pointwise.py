@@ -245,7 +245,7 @@ def _nan_to_num(
 @rule("hardtanh")
 def _hardtanh(out: Shaped, x: Value, low: Number = -1, high: Number = 1) -> Value:
     """Unlike ``clamp``, it has no gradient at the bounds."""
-    x, low, high = x, as_dtype(low, x.dtype), as_dtype(high, x.dtype)
+    low, high = as_dtype(low, x.dtype), as_dtype(high, x.dtype)
     return ops.WHERE(x <= low, low, ops.WHERE(x >= high, high, x))
 
 

@@ -220,6 +220,15 @@ class Translator:
         return self.fix(read).astype(bool)
 
     def _compute(self, name: str, writes: bool, outs: list[str], ignores_first: bool, call: Call) -> None:
+        """Apply the rule ``name``, and store its results.
+
+        Args:
+            name: That of the operator's twin that writes nothing.
+            writes: Whether the operator itself writes its results into its arguments.
+            outs: The keywords of its ``out=`` arguments.
+            ignores_first: Whether the rule gets the first argument's variable, and not its entries.
+            call: The call.
+        """
         is_scaling = name in ("mul.Tensor", "div.Tensor") and type(call.args[1]) is not Variable
         is_saved = call.is_differentiated and name not in _SAVE_NOTHING and not is_scaling
         out = call.results[0] if call.results else None
@@ -291,13 +300,8 @@ class Translator:
         if out.dtype.kind == "c":
             raise NotCompiled("it draws complex random numbers")
         if random.finish is not None and 0 not in out.shape:
-            value = reshape(
-                cast(
-                    random.finish(value, *self._values(call.args[1:] if writes else call.args, call)),
-                    out.dtype,
-                ),
-                out.shape,
-            )
+            args = self._values(call.args[1:] if writes else call.args, call)
+            value = reshape(cast(random.finish(value, *args), out.dtype), out.shape)
         self._store(out, value, call, writes)
 
     # Custom derivatives
@@ -313,12 +317,10 @@ class Translator:
         key = event.name, backward
         if key not in self._custom_rules:
             self._custom_rules[key] = custom_rule(event.name, backward, len(values))
-        operands = [
-            *values,
-            *inner.residuals,
-            *[self.read(x) for x, g in zip(event.inputs, event.gradients) if g],
-        ]
-        outputs = self.trace.apply(CUSTOM, tuple(operands), {"rule": self._custom_rules[key]})
+        inputs = [self.read(x) for x, g in zip(event.inputs, event.gradients) if g is not None]
+        outputs = self.trace.apply(
+            CUSTOM, (*values, *inner.residuals, *inputs), {"rule": self._custom_rules[key]}
+        )
         for result, value in zip(event.results, outputs):
             array = self.views[result].array
             array.contents, array.writes = value, array.memory.writes
