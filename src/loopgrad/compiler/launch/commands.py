@@ -75,6 +75,15 @@ class Command:
     """The instructions that may fail, in the order in which the kernel numbers them."""
     helpers: int = 0
     """The further threads of each task, which take shares of its large loop nests and products."""
+    repeats: bool = False
+    """Whether it is in the body of a loop that the driver runs."""
+
+    @property
+    def keeps_table(self) -> bool:
+        """Whether it has a table of its own, which is filled once in each call. A tiny kernel in a loop would
+        take less time to run than its table takes to fill.
+        """
+        return self.repeats and self.function is not None and self.tasks == 1 and not self.helpers
 
 
 @dataclass(eq=False)
@@ -152,6 +161,9 @@ class CommandList:
             self.commands.append(skip)
         start = len(self.commands)
         self._add_units(unit.body)
+        for command in self.commands[start:]:
+            if isinstance(command, Command):
+                command.repeats = True
         self.commands.append(Jump(start, unit.times, unit.counter))
         if skip:
             skip.start = len(self.commands)

@@ -32,7 +32,7 @@ class PlanWord(IntEnum):
 
     ARRAYS = 0  # how many there are: the workspace, the inputs and the outputs
     INPUTS = 1
-    COUNTERS = 2  # how many jumps there are
+    COUNTERS = 2  # how many there are, for the jumps and for the tables that are kept
     TABLES = 3  # the offset in the workspace of the first task's table
     TABLE_BYTES = 4  # from one task's table to the next
     BUDGET = 5  # the cycles after which to pause
@@ -47,15 +47,17 @@ array (or 0), and its rank. Its shape follows."""
 
 
 class CommandWord(IntEnum):
-    """The words of a command. A jump has ``JUMP``, its times, its counter, its target, 0 and ``NEXT``."""
+    """The words of a command. A jump has ``JUMP``, its times, its counter, its target and ``NEXT``."""
 
     FUNCTION = 0  # the kernel's address, or IN_PYTHON
     TASKS = 1
     ARGUMENT_COUNT = 2
     CYCLES = 3
     HELPERS = 4  # of each task
-    NEXT = 5  # the position of the next command, or 0
-    ARGUMENTS = 6  # here the arguments start
+    OWN_TABLE = 5  # 0, or the offset in the workspace of a table that it keeps
+    IS_FILLED = 6  # with such a table: the counter that says whether this call has filled it
+    NEXT = 7  # the position of the next command, or 0
+    ARGUMENTS = 8  # here the arguments start
 
 
 IN_PYTHON, JUMP = 0, 1  # in place of a kernel's address
@@ -152,10 +154,10 @@ class _Emitter:
             break_if(here.equals(0))
             command = plan.at(here, I64)
             words = TableReader(command, 0).integers(CommandWord.ARGUMENTS)
-            function, tasks, _, cycles, helpers, following = words
+            function, tasks, _, cycles, helpers, own_table, is_filled, following = words
             position.set(following)
             with f.when(function.equals(JUMP)):
-                _, times, counter, start, _, _ = words
+                _, times, counter, start, *_ = words
                 passes = load_word(self.workspace, counter) + 1
                 store_word(self.workspace, counter, (passes < times).select(passes, 0))
                 position.set((passes < times).select(start, following))
@@ -165,14 +167,19 @@ class _Emitter:
                 with f.when(for_numpy | time_to_pause):
                     f.return_early(here)
                 spent.set(spent.get() + cycles)
-                with f.when(self._run_command(command, tasks, helpers).differs(0)):
+                fault = Variable(f.constant(0))
+                with f.when(own_table.equals(0)):
+                    fault.set(self._run_command(command, tasks, helpers))
+                with f.when(own_table.differs(0)):
+                    fault.set(self._run_with_own_table(command, self.workspace.at(own_table, I8), is_filled))
+                with f.when(fault.get().differs(0)):
                     f.return_early(here + 1)
         return str(f.module)
 
     def _note_addresses(self) -> None:
         """Emit the start of a call: check the inputs, and write the first words of the workspace.
 
-        Those are a 0, the address of each array, and a 0 for each jump's counter.
+        Those are a 0, the address of each array, and a 0 for each counter.
         """
         f, plan, workspace = self.f, self.plan, self.workspace
         store_word(workspace, 0, 0)
@@ -216,6 +223,16 @@ class _Emitter:
         """Emit the address of a task's table."""
         offset = load_word(self.plan, PlanWord.TABLES) + load_word(self.plan, PlanWord.TABLE_BYTES) * task
         return self.workspace.at(offset, I8)
+
+    def _run_with_own_table(self, command: Register, table: Register, is_filled: Register) -> Register:
+        """Emit code that runs a command of one task, and fills its table only the first time in a call."""
+        f, was_filled = self.f, load_word(self.workspace, is_filled).differs(0)
+        with f.when(was_filled):
+            f.call_pointer(load_word(command, CommandWord.FUNCTION, POINTER), table)
+        with f.when(~was_filled):
+            f.call_void("task", command, self.workspace, table, 0)
+            store_word(self.workspace, is_filled, 1)
+        return load_word(table, Header.FAULT)
 
     def _run_command(self, command: Register, tasks: Register, helpers: Register) -> Register:
         """Emit code that runs a command's tasks and waits for them. Its result is 0 unless a check failed.

@@ -3,8 +3,8 @@
 ``Executable`` makes one ``Plan`` for each number of threads, and calls it back whenever the driver returns
 early. ``driver.py`` defines the layout of the words. A call's workspace holds, in this order:
 
-- the address of each array (the driver fills these in), and the counter of each jump;
-- a table for each task;
+- the address of each array (the driver fills these in), and the counters, of jumps and kept tables;
+- a table for each task, and then those that commands in loops keep for themselves;
 - the temporary arrays, as ``workspace.py`` places them.
 """
 
@@ -40,6 +40,13 @@ class Place(NamedTuple):
 
     array: int
     offset: int = 0
+
+
+class OwnTable(NamedTuple):
+    """Where in the workspace a command keeps its table, and the word that says whether it is filled."""
+
+    offset: int
+    counter: int
 
 
 class Plan:
@@ -93,12 +100,21 @@ class Plan:
         addresses = FIRST_INPUT + len(given)
         counters = [x.counter for x in self.commands if isinstance(x, Jump)]
         self.places |= {value: Place(WORKSPACE, WORD * (addresses + i)) for i, value in enumerate(counters)}
-        longest_table = max([len(x.words) for x in self.commands if isinstance(x, Command)], default=0)
-        self._tables = round_up(WORD * (addresses + len(counters)), LINE_PAIR)
+        calls = [x for x in self.commands if isinstance(x, Command)]
+        keepers = [x for x in calls if x.keeps_table]
+        self._counter_count = len(counters) + len(keepers)
+        longest_table = max([len(x.words) for x in calls], default=0)
+        self._tables = round_up(WORD * (addresses + self._counter_count), LINE_PAIR)
         self._table_bytes = round_up(WORD * (len(Header) + longest_table), LINE_PAIR)
 
-        temporaries = {value: life for value, life in lives.items() if value not in self.places}
         start = self._tables + self._table_bytes * self.tasks
+        self._own_tables: dict[Command, OwnTable] = {}
+        for i, command in enumerate(keepers):
+            self._own_tables[command] = OwnTable(start, counter=addresses + len(counters) + i)
+            start += WORD * (len(Header) + len(command.words))
+        start = round_up(start, LINE_PAIR)
+
+        temporaries = {value: life for value, life in lives.items() if value not in self.places}
         offsets, self.bytes = workspace.offsets(temporaries, listed.bytes_of, start)
         self.places |= {value: Place(WORKSPACE, offset) for value, offset in offsets.items()}
 
@@ -109,7 +125,7 @@ class Plan:
         head = {
             PlanWord.ARRAYS: 1 + len(lowered.inputs) + len(self.outputs),
             PlanWord.INPUTS: len(lowered.inputs),
-            PlanWord.COUNTERS: sum(isinstance(x, Jump) for x in self.commands),
+            PlanWord.COUNTERS: self._counter_count,
             PlanWord.TABLES: self._tables,
             PlanWord.TABLE_BYTES: self._table_bytes,
             PlanWord.BUDGET: tuning.call_cycles,
@@ -139,11 +155,12 @@ class Plan:
         for i, x in enumerate(self.commands):
             if isinstance(x, Jump):
                 counter = self.places[x.counter].offset // WORD
-                words += JUMP, x.times, counter, positions[x.start], 0, positions[i + 1]
+                words += JUMP, x.times, counter, positions[x.start], 0, 0, 0, positions[i + 1]
                 continue
             function = x.function.address if x.function else IN_PYTHON
             cycles = int(min(x.cycles, MOST_CYCLES)) + COMMAND_CYCLES
-            words += function, x.tasks, len(x.words), cycles, x.helpers, positions[i + 1]
+            own_table = self._own_tables.get(x, OwnTable(0, 0))
+            words += function, x.tasks, len(x.words), cycles, x.helpers, *own_table, positions[i + 1]
             for word in x.words:
                 if isinstance(word, Address):
                     array, offset = self.places[word.base]
@@ -185,7 +202,8 @@ class Plan:
     def _error(self, command: Command, space: np.ndarray) -> Exception:
         """Build the exception for a failed command. Of its tasks' failures, it names the first in time."""
         shape, strides = (command.tasks, Header.ROW + 1), (self._table_bytes, WORD)
-        headers = np.ndarray(shape, np.int64, space, self._tables, strides).tolist()
+        first = self._own_tables[command].offset if command.keeps_table else self._tables
+        headers = np.ndarray(shape, np.int64, space, first, strides).tolist()
         failures = [header for header in headers if header[Header.FAULT]]
         program = command.unit.kernel.schedule.program if isinstance(command.unit, KernelCall) else None
         direction = -1 if program and program.reverse else 1
