@@ -65,9 +65,8 @@ def _run_shares(
         f.call_void(callee.name, *arguments)
     with f.when(count > 1):
         run_shares, boxes = (load_word(frame.table, x, POINTER) for x in (Header.RUN_SHARES, Header.HELPERS))
-        cycles = f.integer(at.rows if isinstance(part, Product) else 1) * int(
-            frame.schedule.shared[part].cycles
-        )
+        rows = f.integer(at.rows if isinstance(part, Product) else 1)
+        cycles = rows * int(frame.schedule.shared[part].cycles)
         f.call_pointer(run_shares, boxes, count, cycles.quotient(count), callee.address_in(f), *arguments)
 
 
