@@ -356,7 +356,7 @@ def test_an_attribute_that_keeps_changing_stops_being_recorded():
         for call in range(12):
             ours.leak = theirs.leak = 1 / (2 + call)
             agree(ours, theirs, calls=1)
-    assert len(served(ours)) == 3
+    assert len(served(ours)) == 5
 
 
 @pytest.mark.slow

@@ -19,6 +19,7 @@ from loopgrad import compiler
 from loopgrad.graph.core import Graph
 from loopgrad.graph.source import user_line, warn
 from loopgrad.jitted.function import Decorated
+from loopgrad.jitted.retracing import MOST_TRACES
 from loopgrad.jitted.signature import Args, Kwargs
 from loopgrad.outside import MISSING, Watch
 from loopgrad.torch import modes
@@ -31,7 +32,6 @@ from loopgrad.torch.recording import NotCompiled, Recording, record
 
 MOST_PROGRAMS = 256
 _MOST_REFUSALS = 16
-_MOST_CHANGES = 3  # recordings in a row for one cause, with no program used between them
 _FEWEST_BRANCHES, _MOST_BRANCHES = 2, 8  # programs that one call may try in vain, before it is given up
 _FIRST_PATIENCE = 128  # calls after which a refusal is looked at again; it doubles each time
 
@@ -157,7 +157,6 @@ class Programs:
         """Notes that a program served a call, and has it tried first in the next."""
         self._allowance.hit()
         self._changes.clear()
-        self._may_be_warming_up = True
         if position:
             self._programs = {program: ""} | self._programs
 
@@ -202,6 +201,7 @@ class Programs:
             )
         else:
             self._programs = dict([(program, arguments), *self._programs.items()][:MOST_PROGRAMS])
+            self._may_be_warming_up = True
             return result
 
         outcome = Outcome(arguments, reason, calls=1)
@@ -224,11 +224,9 @@ class Programs:
         Sizes do recur: a tensor's shape, and among the arguments an integer or the length of a list.
         """
         name = miss.changed
-        if (
-            name is None
-            or name.endswith(TENSOR_CHANGED)
-            or self._changes[-_MOST_CHANGES:] != [name] * _MOST_CHANGES
-        ):
+        if name is None or name.endswith(TENSOR_CHANGED):
+            return False
+        if self._changes[-MOST_TRACES:] != [name] * MOST_TRACES:
             return False
         is_argument = name.startswith(("args", "kwargs"))
         return not (
