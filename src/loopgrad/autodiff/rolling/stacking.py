@@ -20,8 +20,6 @@ from loopgrad.graph import ops
 from loopgrad.graph.core import CONSTANT, Node, constant
 from loopgrad.graph.numerics import Index
 
-_MOST_COUNTED = 10_000
-
 
 def root(node: Node) -> Hashable:
     """The array that a node is a view of. All known constants count as one."""
@@ -38,10 +36,10 @@ def is_table(nodes: Collection[Node]) -> bool:
     return all(map(is_number, nodes))
 
 
-def part_count(node: Node) -> int:
-    """How many arrays are copied into a result of ``joined``, through all its levels."""
+def part_count(node: Node, most: int) -> int:
+    """How many arrays are copied into a result of ``joined``, through all its levels, up to ``most``."""
     count, pending = 0, [node]
-    while pending and count < _MOST_COUNTED:
+    while pending and count < most:
         node = pending.pop()
         count += 1
         while node.op.view:

@@ -282,6 +282,7 @@ class _Sweep:
     def _joined(self, node: Node, parts: tuple[Node, ...]) -> Node:
         """A concatenation, with the parts that are slices of one array taken at once."""
         whole = joined(self.builder, parts, node.params["axis"])
-        if (self._has_rolled or len(parts) >= self._many_parts) and 2 * part_count(whole) <= len(parts):
+        is_simpler = 2 * part_count(whole, len(parts)) <= len(parts)
+        if is_simpler and (self._has_rolled or len(parts) >= self._many_parts):
             self.stacks.append(whole)
         return whole

@@ -62,9 +62,8 @@ class RollingTape(Tape):
         for node in self.nodes:
             time = self._times.get(node, time)  # a buffer's joined rows enter the tape by themselves
             call = node.args[0] if node.op is ITEM else node
-            if (
-                call.op.stage is None or call in self._staged
-            ):  # the results of any other call are taken as given
+            # A custom function that is not staged cannot be run again, so its results are taken as given.
+            if call.op.stage is None or call in self._staged:
                 merged.add(node, self._staged.get(node, (node.args, node.params)), time)
         outputs = [merged.of_tape(x.node) if self.owns(x) else merged.of_value(x) for x in traced]
         graph = Graph(merged.inputs, outputs)
@@ -161,9 +160,8 @@ class _Merged:
         return [arg for arg in node.args if arg not in self._copies and not (blocks and arg in self._taped)]
 
     def _copy(self, node: Node, args: tuple[Node, ...], params: Params, value: Tracer) -> Node:
-        copy = self._copies[node] = Node(
-            node.op, args, params, () if node.dtype is None else node.shape, node.dtype
-        )
+        shape = () if node.dtype is None else node.shape
+        copy = self._copies[node] = Node(node.op, args, params, shape, node.dtype)
         if node.dtype is not None:
             self.values[copy] = value
         return copy
