@@ -17,6 +17,17 @@ WEIGHTS = {"w_x": 0.5, "w_H": 0.8, "b1": 0.1, "w2": 1.5, "b2": -0.2}
 
 
 def rnn(w_x, w_H, b1, w2, b2):
+    H, L = 0.0, 0.0
+    for t in range(3):
+        a = w_x * X[t] + w_H * H + b1
+        H = np.tanh(a)
+        O = w2 * H + b2
+        l = (O - Y[t]) ** 2 / 2
+        L += l
+    return L
+
+
+def rnn_as_scan(w_x, w_H, b1, w2, b2):
     def step(H, x):
         a = w_x * x + w_H * H + b1
         H = np.tanh(a)
@@ -30,7 +41,9 @@ def rnn(w_x, w_H, b1, w2, b2):
 
 
 def decay(h0, factor):
-    h, _ = lg.scan(lambda h, _: (factor * h, None), h0, steps=100)
+    h = h0
+    for _ in range(100):
+        h = factor * h
     return h
 
 
@@ -49,6 +62,7 @@ def main(folder=None):
     work = lg.explain(rnn, **WEIGHTS)
     print(work, work.text(), sep="\n\n")
     print("\nThe deltas are", work["H"].grad.round(6))
+    print("With lg.scan they are", lg.explain(rnn_as_scan, **WEIGHTS)["H"].grad.round(6))
     for factor in (0.9, 1.1):
         print(f"After 100 steps of h = {factor} h, dL/dh0 is {lg.explain(decay, 1.0, factor)['h0'].grad:.4g}")
     if folder:

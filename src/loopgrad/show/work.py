@@ -24,7 +24,7 @@ from loopgrad.pytree import PyTree
 from loopgrad.show import latex, notebook, page, running
 from loopgrad.show.circuit.gates import is_float
 from loopgrad.show.circuit.variables import Circuit
-from loopgrad.show.circuit.wiring import Wiring
+from loopgrad.show.circuit.wiring import MOST_STATES, Wiring
 from loopgrad.show.formulas.styles import MARKED, PLAIN, Style
 from loopgrad.show.loops.scans import as_scans
 from loopgrad.show.marking.checking import check
@@ -97,7 +97,7 @@ class Work(Mapping[str, Quantity]):
     ) -> None:
         self.title = title
         self._settings = settings
-        self._run = as_scans(running.run_for_all(f, arguments))
+        self._run = as_scans(running.run_for_all(f, arguments), most_states=MOST_STATES)
         self._wiring = Wiring(self._run)
         self.value = _copied(self._run.output.value)
         origin = search(self._run)
@@ -143,7 +143,7 @@ class Work(Mapping[str, Quantity]):
             with suppress(RecursionError):  # a list that holds itself
                 leaves, structure = pytree.flatten(tree)
                 nodes = [x.node for x in leaves if type(x) is Tracer]
-                is_own = name != "_" and name not in self._run.by_step
+                is_own = name != "_" and name not in self._wiring.by_step
                 if is_own and nodes and all(node in self._wiring.of for node in nodes):
                     found[name] = leaves, structure
         return found
@@ -151,7 +151,7 @@ class Work(Mapping[str, Quantity]):
     def __iter__(self) -> Iterator[str]:
         """The names of the arguments, and then of the function's own variables."""
         arguments = [argument.name for argument in self._run.arguments]
-        variables = [*filter(str.isidentifier, self._gates_by_name), *self._run.by_step]
+        variables = [*filter(str.isidentifier, self._gates_by_name), *self._wiring.by_step]
         variables += [*self._pytrees, *self._run.names.plain]
         return iter(dict.fromkeys(arguments + variables))
 
@@ -197,7 +197,7 @@ class Work(Mapping[str, Quantity]):
         for argument in self._run.arguments:
             if argument.name == name:
                 return self._argument_quantity(argument)
-        if name in self._run.names.plain and name not in self._run.by_step:
+        if name in self._run.names.plain and name not in self._wiring.by_step:
             return Quantity(_copied(self._run.names.plain[name]), None)
         if name in self._pytrees:
             leaves, structure = self._pytrees[name]
@@ -247,8 +247,8 @@ class Work(Mapping[str, Quantity]):
 
     def _gates(self, name: str) -> list[Node]:
         """The gates that a name has held: one of the user's names, or one that the derivation made up."""
-        if name in self._run.by_step:
-            return [self._wiring.of[self._run.by_step[name]]]
+        if name in self._wiring.by_step:
+            return [self._wiring.by_step[name]]
         if name in self._gates_by_name:
             return self._gates_by_name[name]
         if shown := [x.gate for x in self._circuit.variables if name in (x.name, f"{x.name}#{x.version}")]:

@@ -290,3 +290,50 @@ def test_a_state_that_plain_numpy_computes_at_first_is_there_at_every_step():
     (flow,) = lg.gradient_flow(lambda k: spring(k, []), 0.3)
     np.testing.assert_allclose(flow.states["x"], xs)
     np.testing.assert_allclose(flow.deltas["x"][0], 2 * xs[-1] * (1 - 3 * 0.1 * 0.3))
+
+
+def test_a_loop_in_a_generator_has_one_state():
+    def loss(w):
+        def states():
+            h = 1.0
+            for _ in range(4):
+                h = w * h
+                yield h
+
+        return sum(2 * h for h in states())
+
+    np.testing.assert_allclose(lg.gradient_flow(loss, 0.5)[0].deltas, [3.75, 3.5, 3, 2])
+
+
+def test_a_sum_is_a_state_only_where_there_is_no_other():
+    def looked_up(table):
+        h, total = np.zeros(H), 0.0
+        for i in IDS:
+            h = np.tanh(table[i] + h)
+            total = total + np.sum(h)
+        return total
+
+    assert lg.gradient_flow(looked_up, W)[0].deltas.shape == (T, H)
+
+    def summed(w):
+        total = 0.0
+        for x in (1.0, 2.0, 3.0):
+            total = total + w * x
+        return total**2
+
+    np.testing.assert_allclose(lg.gradient_flow(summed, 1.0)[0].deltas, [12, 12, 12])
+
+
+@pytest.mark.slow
+def test_a_loop_that_reads_all_its_earlier_states_stays_as_written():
+    def loss(w):
+        hs = [np.ones(H)]
+        for _ in range(8):
+            hs.append(np.tanh(w @ np.mean(np.stack(hs), axis=0)))
+        return np.sum(hs[-1])
+
+    work = lg.explain(loss, W)
+    assert "δ" not in work.text()
+    np.testing.assert_allclose(work["w"].grad, lg.grad(loss)(W))
+    with pytest.warns(UserWarning, match="found no loop"):
+        lg.gradient_flow(loss, W)

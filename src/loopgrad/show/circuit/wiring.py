@@ -70,6 +70,8 @@ class Wiring:
         """The gradient of each gate outside the cells that gets one."""
         self.grads[self.output] = np.ones(self.output.shape, self.output.dtype)[()]
         self._unname_loop_counters()
+        self.by_step = {name: self.of[node] for name, node in run.by_step.items() if node in self.of}
+        """The gate in a cell for each variable of a Python loop that is shown as that cell."""
         for node, g in run.replaced.items():  # they are no part of the circuit, but can be asked for by name
             self.of[node] = node
             if g is not None:

@@ -131,7 +131,8 @@ def body(
         if labels:
             parts.append(_shaded_labels(flow, labels, unseen_steps))
     if labels:
-        parts.append(_colour_key(has_unseen=bool(unseen_steps)))
+        is_finite = all(np.isfinite(flow.norms).all() for flow in flows)
+        parts.append(_colour_key(has_unseen=bool(unseen_steps), is_finite=is_finite))
         parts.append(_note(f"The last {MOST_LABELS:,} steps are shown." if len(labels) > MOST_LABELS else ""))
     parts += [_note(_omitted_flows(flows)), plots.figures([panels.distance_panel(drawn)])]
     for flow in drawn:
@@ -153,12 +154,14 @@ def _details(summary: str, content: str, is_open: bool) -> str:
     return f"{tag}<summary>{escape(summary)}</summary>{content}</details>"
 
 
-def _colour_key(has_unseen: bool) -> str:
+def _colour_key(has_unseen: bool, is_finite: bool) -> str:
     """A paragraph with a sample of each shade, and the share of the gradient that it stands for."""
     key = "".join(
         f'<span style="background:{background};color:{ink}">{share * 100:g}%</span>'
         for share, (background, ink) in zip(shading.KEY, shading.colours(np.array(shading.KEY)))
     )
+    if not is_finite:
+        key += ' <span style="background:{};color:{}">NaN or infinite</span>'.format(*shading.NOT_FINITE)
     if has_unseen:
         key += ' <span class="unseen">unknown</span>'
     return f'<p class="note key">The gradient at a step, as a share of the largest: {key}</p>'

@@ -59,6 +59,18 @@ def _log_curve(axes: "Axes", sizes: np.ndarray, unit: float = 1.0, **style: obje
         line(axes, starts, np.log10(peaks) - np.log10(unit), **style)
 
 
+def _mark_not_finite(axes: "Axes", curves: Sequence[np.ndarray]) -> None:
+    """Tint the steps at which any of these curves is NaN or infinite, and so has no point."""
+    is_spoiled = np.zeros(max(map(len, curves), default=0), bool)
+    for curve in curves:
+        is_spoiled[: len(curve)] |= ~np.isfinite(curve)
+    if is_spoiled.any():
+        starts, spoiled = _pooled(is_spoiled, np.logical_or)
+        edges = np.append(starts, len(is_spoiled)) - 0.5
+        style = {"color": shading.NOT_FINITE[0], "alpha": 0.15, "linewidth": 0, "label": "NaN or infinite"}
+        axes.stairs(spoiled * 1.0, edges, fill=True, transform=axes.get_xaxis_transform(), **style)
+
+
 def _format_log_axis(axes: "Axes", label: str) -> None:
     """Label the y axis of ``_log_curve`` in powers of ten, and widen it to about a decade at least."""
     low, high = axes.get_ylim()
@@ -141,6 +153,7 @@ def distance_panel(flows: Sequence[FlowData]) -> Panel:
             if flow.trend != "none":
                 axes.axvline(flow.reach, color=f"C{i}", linestyle=":", label=f"{title}: reach {flow.reach:,}")
         axes.axhline(math.log10(FADED), color="0.3", linewidth=1, linestyle="-.", label=f"{FADED:.0%}")
+        _mark_not_finite(axes, [flow.by_distance for flow in flows])
         axes.set_xlabel("steps back")
         _format_log_axis(axes, "share left of delta's norm")
 
@@ -155,6 +168,7 @@ def _draw_delta_parts(flow: FlowData, labels: Labels, axes: "Axes") -> None:
     _log_curve(axes, flow.norms, color="0.8", linewidth=4.5, markersize=7, label="delta")
     for name, part, colour in (("own loss", flow.own, "C1"), ("carried back", flow.carried, "C0")):
         _log_curve(axes, norms(pytree.leaves(part), flow.norms.shape), color=colour, label=name)
+    _mark_not_finite(axes, [flow.norms])
     _format_log_axis(axes, "norm")
     _format_time_axis(axes, len(flow.norms), labels)
 

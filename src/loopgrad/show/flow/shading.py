@@ -11,6 +11,7 @@ MOST_LISTED = 20  # unknown characters that a warning names
 _LUMINANCE_WEIGHTS = [0.2126, 0.7152, 0.0722]  # of linear red, green and blue
 _MIDDLE_LUMINANCE = 0.179  # here black and white text have the same contrast, 4.58 to 1
 KEY = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0)  # shares of the largest norm
+NOT_FINITE = ("#b42318", "#ffffff")
 _PALE, _DARK = np.array([255, 255, 255]), np.array([16, 78, 155])
 
 
@@ -58,12 +59,16 @@ def relative(norms: np.ndarray) -> np.ndarray:
 
 
 def colours(norms: np.ndarray) -> list[tuple[str, str]]:
-    """For each norm, a background on a log scale from white to dark blue, and a text colour to go on it."""
+    """For each norm, a background on a log scale from white to dark blue, and a text colour to go on it.
+
+    A norm that is NaN or infinite has a colour of its own, since it is no share of anything.
+    """
     with np.errstate(divide="ignore"):
         depth = np.clip(1 + np.log10(np.nan_to_num(relative(norms), nan=1)) / DECADES, 0, 1)
     shades = np.rint(_PALE + depth[:, None] ** 1.5 * (_DARK - _PALE)).astype(int)
     linear = ((shades / 255 + 0.055) / 1.055) ** 2.4  # sRGB without its gamma
-    return [
+    pairs = [
         ("#{:02x}{:02x}{:02x}".format(*shade), "#ffffff" if luminance < _MIDDLE_LUMINANCE else "#000000")
         for shade, luminance in zip(shades, linear @ _LUMINANCE_WEIGHTS)
     ]
+    return [pair if is_finite else NOT_FINITE for pair, is_finite in zip(pairs, np.isfinite(norms))]

@@ -64,20 +64,25 @@ class Columns:
         """The column of operations and the iteration of each node of the loop."""
         for t, nodes in enumerate(iterations):
             earlier: Counter[Hashable] = Counter()
+            first_turns: dict[PythonLoop, int] = {}
             for node in nodes:
-                kind = self._kind(node)
+                kind = self._kind(node, first_turns)
                 column = columns[kind, earlier[kind]]
                 earlier[kind] += 1
                 column.nodes[t] = node
                 self.home[node] = column, t
         self.operations = list(columns.values())
 
-    def _kind(self, node: Node) -> Hashable:
-        """What the nodes of one column of operations have in common."""
+    def _kind(self, node: Node, first_turns: dict[PythonLoop, int]) -> Hashable:
+        """What the nodes of one column of operations have in common.
+
+        ``first_turns`` has the turn at which each inner loop stood as this iteration came to it. That is not
+        0 for the loop of a generator.
+        """
         site, turns = self.program.places[node]
         loops = [loop for loop, _ in turns]
         inner = turns[loops.index(self.loop) + 1 :] if self.loop in loops else ()
-        inner_turns = tuple(number for _, number in inner)
+        inner_turns = tuple(number - first_turns.setdefault(loop, number) for loop, number in inner)
         params = tuple((name, _comparable(x)) for name, x in node.params.items())
         if node.op is ops.SLICE:  # a single position may change from step to step
             params = tuple("one" if part and len(part) == 1 else part for part in node.params["index"])
@@ -130,6 +135,12 @@ class Columns:
     def is_over_layers(self) -> bool:
         """Whether each iteration brings weights of its own, and no weight serves several."""
         readers: dict[Node, set[int]] = defaultdict(set)
+        for column in self.operations:
+            is_own = self.program.places[column.last].turns[-1].loop is self.loop
+            if is_own and column.last.op is ops.EINSUM and len(column.nodes) > 1:
+                for args in zip(*[node.args for node in column.nodes.values()]):
+                    if args[0].op is CONSTANT and len(set(map(self.identity, args))) == 1:
+                        return False  # a weight that is not differentiated
         for node, (_, t) in self.home.items():
             for arg in node.args:
                 if arg not in self.home and arg.op is not CONSTANT:
@@ -150,6 +161,10 @@ class Columns:
         while pending:
             if more := self._carry(*pending.popleft()):
                 pending.append(more)
+        makers = [{self.home[x][0] for x in state.nodes.values() if x in self.home} for state in self.states]
+        copies = Counter(maker for held in makers for maker in held)
+        if max(copies.values(), default=0) > max(3, self.steps // 2):  # each step reads all the earlier ones
+            raise Irregular
         for state in self.states:
             self._fill(state)
 

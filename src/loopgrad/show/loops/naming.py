@@ -2,13 +2,15 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 import numpy as np
 
 from loopgrad.graph.core import Node
 from loopgrad.show.names import Names, is_numbers
 
+PASSING_NAMES = {"x", "y", "input", "inputs", "out", "output"}
+"""The names that a state often has on its way out of a cell, which say less than its own."""
 _POSITION = re.compile(r"\[-?\d+\]")
 _PLURAL = re.compile(r"(?<=^[^\W\d_])s$|(?<=\w)_(list|seq|hist|history)$")
 
@@ -33,6 +35,13 @@ def column_name(nodes: Iterable[Node], names: Names) -> str | None:
     variables = variables or Counter(names.variables[node] for node in nodes if node in names.variables)
     name, _ = (variables or given).most_common(1)[0]
     return name
+
+
+def state_column_name(nodes: Collection[Node], names: Names) -> str | None:
+    """``column_name`` for a state. After ``state, y = cell(...)``, it is what the cell itself calls y."""
+    name = column_name(nodes, names)
+    own = Counter(names.variables[node] for node in nodes if node in names.variables)
+    return own.most_common(1)[0][0] if own and name in PASSING_NAMES else name
 
 
 def plain_sequence(

@@ -1,6 +1,7 @@
 """``as_scans``: choosing the Python loops of a run that are loops through time, and making scans of them."""
 
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -27,19 +28,19 @@ from loopgrad.show.loops.sums import Total, find_totals
 from loopgrad.show.running import Run
 
 
-def as_scans(run: Run, any_state: bool = False) -> Run:
+def as_scans(run: Run, any_state: bool = False, most_states: float = math.inf) -> Run:
     """The same run, with a scan in place of each Python loop that hands a state from step to step.
 
     A loop that only sums, and a short one over layers, read better as they are, and are left unless
-    ``any_state``. Of nested loops, the outermost one that qualifies is taken. The nodes of ``run`` are
-    changed in place, so only the result may be used from here on.
+    ``any_state``. So is one with more than ``most_states``. Of nested loops, the outermost one that qualifies
+    is taken. The nodes of ``run`` are changed in place, so only the result may be used from here on.
     """
     if not any(node.line.place.turns for node in run.nodes if node.line):
         return run
     with np.errstate(all="ignore"):
         program = Program(run)
         buffers.forward_rows(program)
-        roller = _Roller(program, any_state)
+        roller = _Roller(program, any_state, most_states)
         with program.tape:
             roller.roll_inside(None)
     if not program.removed:
@@ -71,10 +72,10 @@ def _first_node(scanned: Scanned) -> Node | None:
 class _Roller:
     """Rolls the loops of one program, in running order."""
 
-    def __init__(self, program: Program, any_state: bool) -> None:
-        self.program, self.any_state = program, any_state
+    def __init__(self, program: Program, any_state: bool, most_states: float) -> None:
+        self.program, self.any_state, self.most_states = program, any_state, most_states
         self.scans: list[Scanned] = []
-        self._totals = {} if any_state else find_totals(program)
+        self._totals = find_totals(program)
         self._users_scans = {_first_node(scanned) for scanned in program.run.scans}
         self._in_step: dict[Node, tuple[Node, PythonLoop]] = {}  # by the last node of each column
         self._names_in_use = {binding.name.partition("[")[0] for binding in program.run.names.bindings}
@@ -90,6 +91,11 @@ class _Roller:
         if len(iterations) < 2 or has_scan:
             return self.roll_inside(loop)
         columns = Columns(self.program, loop, self._without_totals(iterations))
+        if self.any_state and not columns.has_state:  # so let its totals be its states
+            for total in self._totals_over(iterations):
+                for term in total.terms:
+                    self._totals.pop(term, None)
+            columns = Columns(self.program, loop, iterations)
         if not columns.has_state:
             return self.roll_inside(loop)
         if columns.is_over_layers:
@@ -173,6 +179,8 @@ class _Roller:
         try:
             first_step.restore(columns)
             columns.find_states()
+            if len(columns.states) > self.most_states:
+                raise Irregular
             step = Step(columns)
             scanned, new = self._scan(step)
         except (Irregular, TracingError, np.linalg.LinAlgError, RecursionError):
@@ -212,7 +220,8 @@ class _Roller:
             # As outputs, these variables can be asked for although the step has no use or no name for them.
             for column in columns.operations:
                 x = column.last
-                if x.name and (len(column.nodes) <= last or not program.users[x]):
+                is_hidden = len(column.nodes) <= last or not program.users[x]
+                if x.name and is_hidden and step.holder(x) not in leaving:
                     stacked[step.holder(x)] = None
             ys = [step.trace.node(step.output(column)) for column in stacked]
         if any(y.shape != step.entering[state].shape for state, y in leaving.items()):

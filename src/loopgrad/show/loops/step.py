@@ -61,8 +61,9 @@ class Step:
             self.stands_for[state.last] = value.node
             if before_last := state.nodes.get(self.columns.steps - 2):  # as after h_prev = h
                 self.stands_for.setdefault(before_last, self.entering[state].node)
-            if value.node.args and not value.node.name:
-                value.node.name = naming.column_name(state.nodes.values(), self.program.run.names)
+            if value.node.args and (not value.node.name or value.node.name in naming.PASSING_NAMES):
+                made = [node for node in state.nodes.values() if node in self.columns.home]
+                value.node.name = naming.state_column_name(made, self.program.run.names)
         return self._values[state]
 
     def holder(self, node: Node) -> Column:
@@ -202,7 +203,12 @@ class Step:
                 self.sequence_names[x.node] = variable
                 return x
         rows = [latest := nodes.get(t, latest) for t in range(steps)]  # a step that reads none may get any
-        return self._sequence(self.program.stacked(rows, latest.shape), name)
+        stack, paths = self.program.stacked(rows, latest.shape), self.program.run.weights
+        if all(row in paths for row in rows):  # the entries of an argument, which `for x in xs` has renamed
+            for row in rows:
+                row.name = paths[row]
+            stack.node.name = naming.column_name(rows, self.program.run.names)
+        return self._sequence(stack, name)
 
     def _from_outside(self, nodes: dict[int, Node]) -> Value:
         """The step's value for nodes from outside the loop: a constant of the scan, or an input sequence."""

@@ -10,12 +10,12 @@ import torch
 
 import loopgrad
 from loopgrad.graph.core import Node
+from loopgrad.show.loops.naming import PASSING_NAMES
 from loopgrad.show.loops.places import Places
 from loopgrad.show.names import Line
 
 _OURS, _PYTORCHS = (os.path.dirname(str(package.__file__)) + os.sep for package in (loopgrad, torch))
 _LAST_ENTRIES = 4  # of a list or a tuple, which are named by their positions if no variable holds them
-_PASSING = {"x", "input", "inputs", "out", "output"}  # names that a state has on its way to the next layer
 
 
 @dataclass(eq=False)
@@ -81,7 +81,10 @@ class Notes:
             if frame.f_code.co_filename.startswith(_PYTORCHS):
                 continue
             for name, value in _variables(frame):
-                result, rank = self.results.get(id(value)), (not name.isidentifier(), name in _PASSING, depth)
+                result, rank = (
+                    self.results.get(id(value)),
+                    (not name.isidentifier(), name in PASSING_NAMES, depth),
+                )
                 # A function's parameters do not rename what is passed to it.
                 if result is not None and result.order >= start and rank < result.rank:
                     result.name, result.rank = name, rank
