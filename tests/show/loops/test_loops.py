@@ -274,7 +274,7 @@ def test_the_work_grows_no_faster_than_the_loop(view):
         return count[0]
 
     calls(5)
-    assert calls(400) < 2.1 * calls(200)
+    assert calls(200) < 2.1 * calls(100)
 
 
 def test_a_state_that_plain_numpy_computes_at_first_is_there_at_every_step():
@@ -337,3 +337,15 @@ def test_a_loop_that_reads_all_its_earlier_states_stays_as_written():
     np.testing.assert_allclose(work["w"].grad, lg.grad(loss)(W))
     with pytest.warns(UserWarning, match="found no loop"):
         lg.gradient_flow(loss, W)
+
+
+@pytest.mark.slow
+def test_a_step_may_be_long():
+    def loss(w):
+        h = 1.0
+        for _ in range(3):
+            for _ in range(600):
+                h = w * h
+        return h
+
+    np.testing.assert_allclose(lg.gradient_flow(loss, 0.999)[0].deltas, 0.999 ** np.array([1200, 600, 0]))

@@ -3,24 +3,8 @@
 # ruff: noqa: E741
 import numpy as np
 
-import loopgrad as lg
-
-X = np.array([1.0, 0.0, -1.0])
-Y = np.array([1.0, 0.0, 0.5])
-WEIGHTS = {"w_x": 0.5, "w_H": 0.8, "b1": 0.1, "w2": 1.5, "b2": -0.2}
-
-
-def with_scan(w_x, w_H, b1, w2, b2):
-    def step(H, x):
-        a = w_x * x + w_H * H + b1
-        H = np.tanh(a)
-        O = w2 * H + b2
-        return H, O
-
-    _, O = lg.scan(step, 0.0, X)
-    l = (O - Y) ** 2 / 2
-    L = np.sum(l)
-    return L
+from examples.bptt import WEIGHTS, X, Y  # noqa: F401
+from examples.bptt import rnn_as_scan as with_scan  # noqa: F401
 
 
 def stacked(w_x, w_H, b1, w2, b2):

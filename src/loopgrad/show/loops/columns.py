@@ -52,7 +52,7 @@ class Columns:
         self._line_up(iterations)
         before_loop = self._independent_of_loop()
         remaining = [[node for node in nodes if node not in before_loop] for nodes in iterations]
-        self._line_up([nodes for nodes in remaining if nodes])
+        self._line_up(without_empty_ends(remaining))
         self.states: list[Column] = []
         self.operands: dict[Column, list[Column]] = {}
 
@@ -218,6 +218,12 @@ class Columns:
                 state.nodes[t] = maker.nodes[t]
             else:  # it stays as it is, or if it only delays another state it goes on doing so
                 state.carried[t] = state if makers else state.carried[max(state.carried)]
+
+
+def without_empty_ends(iterations: list[list[Node]]) -> list[list[Node]]:
+    """The iterations from the first to the last that does anything. Those between keep their numbers."""
+    busy = [t for t, nodes in enumerate(iterations) if nodes]
+    return iterations[busy[0] : busy[-1] + 1] if busy else []
 
 
 def _comparable(param: object) -> Hashable:

@@ -154,9 +154,13 @@ def _loop_that_came_round(
     is_called_again = old is not None and new is not None and old is not new and old.f_code is new.f_code
     if now.offset < before.offset or (now.offset == before.offset and is_called_again):
         candidates.append(loops[-1])
+    # All of an inner loop may have run, if either operation lies in it and the other does not.
+    others = [loop for loop in layout.loops if loop not in loops]
+    start = min([before.offset, *[loop.start for loop in others if before.offset in loop]])
+    stop = max([now.offset, *[loop.stop for loop in others if now.offset in loop]])
     for name, value in now.held.items():
         stores = layout.stores[name]
-        if value is not before.held[name] and not any(before.offset < at < now.offset for at in stores):
+        if value is not before.held[name] and not any(start < at < stop for at in stores):
             candidates += [loop for loop in loops if any(at in loop for at in stores)][-1:]
     # In `for x in xs: for layer in layers: x = layer(x)` both loops assign x. The outer one has come round
     # if the inner one is at its first item again.

@@ -20,7 +20,7 @@ from loopgrad.graph.source import TracingError
 from loopgrad.show.circuit.gates import SHORT
 from loopgrad.show.circuit.naming import short_name, state_name
 from loopgrad.show.loops import buffers, first_step
-from loopgrad.show.loops.columns import Column, Columns, Irregular
+from loopgrad.show.loops.columns import Column, Columns, Irregular, without_empty_ends
 from loopgrad.show.loops.places import PythonLoop
 from loopgrad.show.loops.program import Program, before_reshapes
 from loopgrad.show.loops.step import Step
@@ -111,8 +111,10 @@ class _Roller:
 
     def _iterations(self, loop: PythonLoop) -> list[list[Node]]:
         turns = self.program.iterations[loop]
-        remaining = [[x for x in turns[number] if x not in self.program.removed] for number in sorted(turns)]
-        return [nodes for nodes in remaining if nodes]
+        turns_in_order = [turns.get(number, []) for number in range(max(turns) + 1)]
+        return without_empty_ends(
+            [[x for x in nodes if x not in self.program.removed] for nodes in turns_in_order]
+        )
 
     def _totals_over(self, iterations: Sequence[Sequence[Node]]) -> list[Total]:
         """The running totals that add up values of several of these iterations, for use after them."""
@@ -213,6 +215,8 @@ class _Roller:
         program, columns = self.program, step.columns
         last = columns.steps - 1
         with step.trace:
+            for column in columns.operations:  # in running order, so that a long step needs no deep recursion
+                step.value(column)
             leaving = {state: step.leaving(state) for state in columns.states}
             read = {x: step.holder(x) for x in columns.home if self._is_read_later(x, columns)}
             finals = {x for x, column in read.items() if column in leaving and columns.home[x][1] == last}

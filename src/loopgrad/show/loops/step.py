@@ -13,7 +13,7 @@ from dataclasses import replace
 import numpy as np
 
 from loopgrad.graph import ops
-from loopgrad.graph.core import CONSTANT, ITEM, Node, Value, constant, placeholder
+from loopgrad.graph.core import CONSTANT, ITEM, Node, Value, ancestors, constant, placeholder
 from loopgrad.graph.trace import Trace
 from loopgrad.graph.tracer import Tracer
 from loopgrad.show.loops import naming
@@ -48,7 +48,8 @@ class Step:
         }
         self._values: dict[Column, Value] = {}
         self._inputs: dict[Hashable, Value] = {}
-        self._begun: set[Column] = set()
+        self._begun: set[Column] = set()  # and not yet finished
+        self._sources: dict[Column, set[Column]] = {}
 
     def _input(self, like: Node | Value) -> Tracer:
         return Tracer(self.trace, placeholder(like.shape, like.dtype))
@@ -58,6 +59,7 @@ class Step:
         if state not in self._values:
             self._begun.add(state)
             value = self._values[state] = self._operand(state)
+            self._begun.remove(state)
             self.stands_for[state.last] = value.node
             if before_last := state.nodes.get(self.columns.steps - 2):  # as after h_prev = h
                 self.stands_for.setdefault(before_last, self.entering[state].node)
@@ -69,12 +71,26 @@ class Step:
     def holder(self, node: Node) -> Column:
         """The column through which to read a node of the loop.
 
-        That is its state if it has one, so that the state's gradient includes all its uses.
+        That is its state if it has one, so that the state's gradient includes all its uses. The exception is
+        a reader that the state is itself computed from at some step.
         """
         state = self._state_at.get(node)
-        if state is None or (state in self._begun and state not in self._values):
+        if state is None or (state not in self._values and not self._begun.isdisjoint(self._behind(state))):
             return self.columns.home[node][0]
         return state
+
+    def _behind(self, state: Column) -> set[Column]:
+        """A state, and the columns of operations that the step computes it from."""
+        columns = self.columns
+
+        def makers(operands: list[Column]) -> list[Column]:
+            nodes = [x for operand in operands for t, x in operand.nodes.items() if columns.lag(t, x) == 0]
+            return list(dict.fromkeys(columns.home[node][0] for node in nodes))
+
+        if state not in self._sources:
+            behind = ancestors(makers([state]), args_of=lambda column: makers(columns.operands[column]))
+            self._sources[state] = {state, *behind}
+        return self._sources[state]
 
     def value(self, column: Column) -> Value:
         """The step's value for a state or for a column of operations."""
@@ -85,6 +101,7 @@ class Step:
                 raise Irregular
             self._begun.add(column)
             self._values[column] = self._operation(column)
+            self._begun.remove(column)
         return self._values[column]
 
     def output(self, column: Column) -> Value:
