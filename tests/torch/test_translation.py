@@ -483,8 +483,14 @@ REFUSED = [
     ("untyped_storage", lambda x: [x.untyped_storage(), x]),
     ("data = ", lambda x: [setattr(x, "data", x.data + 0), x]),
     ("gradients", lambda x: torch.autograd.grad(x.sum(), x)),
-    ("checkpointing", lambda x: checkpoint(torch.tanh, x, use_reentrant=False)),
-    ("uses autograd itself", lambda x: checkpoint(torch.tanh, x, use_reentrant=True)),
+    pytest.param(
+        "checkpointing", lambda x: checkpoint(torch.tanh, x, use_reentrant=False), marks=pytest.mark.slow
+    ),
+    pytest.param(
+        "uses autograd itself",
+        lambda x: checkpoint(torch.tanh, x, use_reentrant=True),
+        marks=pytest.mark.slow,
+    ),
     ("prints", lambda x: [f"{x}", x]),
     ("torch.func", lambda x: torch.vmap(torch.tanh)(x)),
     ("subclass", lambda x: x.as_subclass(Tagged) * 1),
