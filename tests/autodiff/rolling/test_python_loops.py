@@ -34,7 +34,7 @@ def assert_like_plain(f, *args):
     return jitted.program(*args).graph
 
 
-@pytest.mark.quick_cases(6)
+@pytest.mark.quick_cases(4)
 @pytest.mark.parametrize("name", LOOPS)
 def test_a_loop_becomes_scans_with_its_value_and_gradient(name):
     f, count = LOOPS[name]
@@ -114,7 +114,7 @@ def test_views_of_a_buffer_see_later_writes():
     oracle.assert_same(rolled(kept_views, p, x)[1], [kept_views(p, x)])
 
 
-@pytest.mark.quick_cases(1)
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "f",
     [python_loops.buffer_of_layers, kept_views, python_loops.growing_array, python_loops.window_of_states],
@@ -140,7 +140,7 @@ TRANSFORMATIONS = {
 }
 
 
-@pytest.mark.quick_cases(2)
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("name", TRANSFORMATIONS)
 def test_under_other_transformations(name):
     def f(p, x):
