@@ -349,3 +349,17 @@ def test_a_step_may_be_long():
         return h
 
     np.testing.assert_allclose(lg.gradient_flow(loss, 0.999)[0].deltas, 0.999 ** np.array([1200, 600, 0]))
+
+
+def test_a_variable_that_depends_on_no_argument_has_every_step():
+    def loss(h):
+        for t in range(T):
+            r = lg.sigmoid(XS[t, 0])
+            unread = 2 * r  # noqa: F841
+            h = np.tanh(r * h)
+        return h
+
+    work = lg.explain(loss, 1.0)
+    np.testing.assert_allclose(work["r"].value, lg.sigmoid(XS[:, 0]))
+    np.testing.assert_allclose(work["unread"].value, 2 * work["r"].value)
+    assert list(work["t"].value) == list(range(T)) and work["unread"].grad is None

@@ -19,7 +19,7 @@ STATEMENTS = [
 ]
 
 
-@pytest.mark.quick_cases(4)
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize("seed", range(30))
 def test_a_random_loop(seed):
     rng = np.random.default_rng(seed)

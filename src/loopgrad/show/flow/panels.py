@@ -67,8 +67,16 @@ def _mark_not_finite(axes: "Axes", curves: Sequence[np.ndarray]) -> None:
     if is_spoiled.any():
         starts, spoiled = _pooled(is_spoiled, np.logical_or)
         edges = np.append(starts, len(is_spoiled)) - 0.5
-        style = {"color": shading.NOT_FINITE[0], "alpha": 0.15, "linewidth": 0, "label": "NaN or infinite"}
-        axes.stairs(spoiled * 1.0, edges, fill=True, transform=axes.get_xaxis_transform(), **style)
+        (red, _), whole_height = shading.NOT_FINITE, axes.get_xaxis_transform()
+        axes.stairs(
+            spoiled * 1.0,
+            edges,
+            fill=True,
+            transform=whole_height,
+            color=red,
+            alpha=0.15,
+            label="NaN or infinite",
+        )
 
 
 def _format_log_axis(axes: "Axes", label: str) -> None:

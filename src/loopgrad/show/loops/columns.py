@@ -83,7 +83,7 @@ class Columns:
         loops = [loop for loop, _ in turns]
         inner = turns[loops.index(self.loop) + 1 :] if self.loop in loops else ()
         inner_turns = tuple(number - first_turns.setdefault(loop, number) for loop, number in inner)
-        params = tuple((name, _comparable(x)) for name, x in node.params.items())
+        params: Hashable = tuple((name, _comparable(x)) for name, x in node.params.items())
         if node.op is ops.SLICE:  # a single position may change from step to step
             params = tuple("one" if part and len(part) == 1 else part for part in node.params["index"])
         args = tuple((None if node.op.elementwise else arg.shape, arg.dtype) for arg in node.args)

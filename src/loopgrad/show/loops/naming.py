@@ -3,10 +3,12 @@
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
+from typing import Any
 
 import numpy as np
 
 from loopgrad.graph.core import Node
+from loopgrad.show.loops.places import PythonLoop
 from loopgrad.show.names import Names, is_numbers
 
 PASSING_NAMES = {"x", "y", "input", "inputs", "out", "output"}
@@ -42,6 +44,21 @@ def state_column_name(nodes: Collection[Node], names: Names) -> str | None:
     name = column_name(nodes, names)
     own = Counter(names.variables[node] for node in nodes if node in names.variables)
     return own.most_common(1)[0][0] if own and name in PASSING_NAMES else name
+
+
+def stack_plain_variables(loop: PythonLoop, steps: int, names: Names) -> None:
+    """Give a loop's variables that depend on no argument an entry for each step, as its others have."""
+    if len(loop.assigned) != steps:
+        return
+    for name, final in names.plain.items():
+        held: list[Any] = [variables.get(name) for variables in loop.assigned.values()]
+        if held[-1] is not final or not all(
+            is_numbers(x) and np.shape(x) == np.shape(held[-1]) for x in held
+        ):
+            continue
+        # An array that the loop changes in place no longer has its earlier entries.
+        if not isinstance(final, np.ndarray) or len(set(map(id, held))) == steps:
+            names.plain[name] = np.array(held)
 
 
 def plain_sequence(

@@ -23,11 +23,13 @@ class PythonLoop:
         owner: The name of the function that it is in, or for a method that of its object's class.
         depth: How many of the user's frames lie outside its own.
         variables: What the function's variables held at the loop's first recorded operation.
+        assigned: For each turn, what it had assigned to the function's variables by its last such operation.
     """
 
     owner: str
     depth: int
     variables: dict[str, object]
+    assigned: dict[int, dict[str, object]] = field(default_factory=dict)
 
 
 class Turn(NamedTuple):
@@ -95,6 +97,13 @@ def _layout(code: CodeType) -> _Layout:
     return layout
 
 
+@functools.lru_cache(maxsize=4096)
+def _assigned_by(code: CodeType, loop: range, offset: int) -> list[str]:
+    """The variables that a loop assigns before it comes to ``offset``, and not after."""
+    inside = {name: [at for at in stores if at in loop] for name, stores in _layout(code).stores.items()}
+    return [name for name, stores in inside.items() if stores and max(stores) < offset]
+
+
 @dataclass
 class _Progress:
     """Where one frame stood at its last recorded operation."""
@@ -139,6 +148,10 @@ class Places:
                 is_new = True  # the loops inside it start afresh
             else:
                 now.turns[span] = before.turns[span]
+            loop, number = now.turns[span]
+            loop.assigned[number] = {
+                name: now.held[name] for name in _assigned_by(frame.f_code, span, offset)
+            }
         self._progress[frame] = now
         return list(now.turns.values())
 

@@ -5,6 +5,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -19,7 +20,7 @@ from loopgrad.graph.loop import Loop
 from loopgrad.graph.source import TracingError
 from loopgrad.show.circuit.gates import SHORT
 from loopgrad.show.circuit.naming import short_name, state_name
-from loopgrad.show.loops import buffers, first_step
+from loopgrad.show.loops import buffers, first_step, naming
 from loopgrad.show.loops.columns import Column, Columns, Irregular, without_empty_ends
 from loopgrad.show.loops.places import PythonLoop
 from loopgrad.show.loops.program import Program, before_reshapes
@@ -191,6 +192,7 @@ class _Roller:
             raise Irregular from None
         self.scans.append(scanned)
         self._note_names(step, scanned)
+        naming.stack_plain_variables(columns.loop, columns.steps, program.run.names)
         program.removed.update(columns.home)
         program.replace(new)
         for total in totals:
@@ -284,9 +286,9 @@ class _Roller:
                 held[name].append(node)
         found = dict(self._named)
         for name, nodes in held.items():
-            node, loop = self._in_step.get(nodes[-1], (None, None))
-            if name.isidentifier() and node and loop and len(nodes) > 1 and depths[name] >= loop.depth:
-                found[name] = node
+            in_step, loop = self._in_step.get(nodes[-1], (None, None))
+            if name.isidentifier() and in_step and loop and len(nodes) > 1 and depths[name] >= loop.depth:
+                found[name] = in_step
             elif nodes[-1] not in self.program.filled:
                 found.pop(name, None)
         return found
@@ -313,7 +315,7 @@ def _request(scan: Node, names: list[str]) -> Request:
     loop = scan.params["loop"]
     _, init, xs = loop.split_inputs([arg.value for arg in scan.args])
     _, structure = pytree.flatten(dict.fromkeys(names, 0) if len(names) > 1 else 0)
-    options = {"lengths": None, "reverse": False, "truncate": None, "memory": DEFAULT_MEMORY}
+    options: dict[str, Any] = {"lengths": None, "reverse": False, "truncate": None, "memory": DEFAULT_MEMORY}
     return Request(loop.step, init, structure, xs, pytree.flatten(xs)[1], scan.params["steps"], **options)
 
 

@@ -9,6 +9,7 @@ and any other an input sequence. Where the iterations differ, the step computes 
 from collections import defaultdict
 from collections.abc import Collection, Hashable
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -170,7 +171,7 @@ class Step:
 
     def _operand(self, column: Column) -> Value:
         """The step's value for any column: a choice among its sources, if it has several."""
-        times: dict[Hashable, list[int]] = defaultdict(list)
+        times: dict[tuple[str, Any], list[int]] = defaultdict(list)
         for t in sorted({*column.nodes, *column.carried} - {-1}):
             if t in column.carried:
                 times["entering", column.carried[t]].append(t)
@@ -181,7 +182,7 @@ class Step:
                 times["outside", (node.shape, node.op is CONSTANT)].append(t)
 
         choices: dict[int, tuple[Value, list[int]]] = {}
-        for (kind, source), ts in times.items():  # type: ignore[misc]
+        for (kind, source), ts in times.items():
             if kind == "outside":
                 value = self._from_outside({t: column.nodes[t] for t in ts})
             else:

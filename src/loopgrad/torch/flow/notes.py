@@ -108,8 +108,8 @@ class Notes:
     ) -> None:
         """Give the nodes of an operator their line, and its results their names."""
         line, results = note
-        for node in nodes:
-            node.line = line
+        for new in nodes:
+            new.line = line
         for result, node in zip(results, result_nodes):
             result.node = node
             if node is not None and result.name and not (node.name and node.name.isidentifier()):

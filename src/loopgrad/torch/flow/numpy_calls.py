@@ -85,7 +85,7 @@ class NumPyCalls(TorchFunctionMode):
         def call(*arrays: Value) -> PyTree:
             given = dict(zip(positions, arrays))
             args, kwargs = structure.unflatten([given.get(i, leaf) for i, leaf in enumerate(leaves)])
-            return wrapped.__wrapped__(*args, **kwargs)  # type: ignore[attr-defined]
+            return wrapped.__wrapped__(*args, **kwargs)
 
         with interpreted():  # which spares compiling a loop that runs once
             values, result_structure = pytree.flatten(call(*[snapshot(leaves[i]) for i in positions]))
