@@ -9,11 +9,13 @@ T, B, H = 20, 8, 16
 
 def operations(count):
     """A state that passes through ``count`` elementwise operations in each step."""
+    # In a regular order they would be rolled into an inner loop, and the step would be small.
+    choices = np.random.default_rng(0).integers(3, size=count // 5).tolist()
 
     def loss(p, xs):
         def step(h, x):
-            for k in range(count // 5):
-                h = (np.tanh, np.sin, lg.sigmoid)[k % 3](h * p["a"] + x) * p["b"] + h
+            for k in choices:
+                h = (np.tanh, np.sin, lg.sigmoid)[k](h * p["a"] + x) * p["b"] + h
             return h, h
 
         _, ys = lg.scan(step, np.zeros_like(xs[0]), xs)
