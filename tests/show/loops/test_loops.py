@@ -363,3 +363,13 @@ def test_a_variable_that_depends_on_no_argument_has_every_step():
     np.testing.assert_allclose(work["r"].value, lg.sigmoid(XS[:, 0]))
     np.testing.assert_allclose(work["unread"].value, 2 * work["r"].value)
     assert list(work["t"].value) == list(range(T)) and work["unread"].grad is None
+
+
+def test_what_is_only_added_at_each_step_is_data_and_no_layers_weight():
+    def loss(xs):
+        h = 0.0
+        for x in xs:
+            h = 0.5 * h + x
+        return h
+
+    np.testing.assert_allclose(lg.explain(loss, np.ones(3))["h"].grad, [0.25, 0.5, 1])

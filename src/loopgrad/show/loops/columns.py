@@ -141,11 +141,13 @@ class Columns:
                 for args in zip(*[node.args for node in column.nodes.values()]):
                     if args[0].op is CONSTANT and len(set(map(self.identity, args))) == 1:
                         return False  # a weight that is not differentiated
+        brings_weights = False
         for node, (_, t) in self.home.items():
             for arg in node.args:
                 if arg not in self.home and arg.op is not CONSTANT:
                     readers[arg].add(t)
-        return all(len(ts) == 1 for ts in readers.values()) and any(0 not in ts for ts in readers.values())
+                    brings_weights |= t > 0 and node.op not in (ops.ADD, ops.SUBTRACT)  # or else it is data
+        return brings_weights and all(len(ts) == 1 for ts in readers.values())
 
     def find_states(self) -> None:
         """Fill in ``operands`` and ``states``. Raises ``Irregular`` if one step cannot do for all."""

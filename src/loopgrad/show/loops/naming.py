@@ -52,9 +52,7 @@ def stack_plain_variables(loop: PythonLoop, steps: int, names: Names) -> None:
         return
     for name, final in names.plain.items():
         held: list[Any] = [variables.get(name) for variables in loop.assigned.values()]
-        if held[-1] is not final or not all(
-            is_numbers(x) and np.shape(x) == np.shape(held[-1]) for x in held
-        ):
+        if held[-1] is not final or not all(map(is_numbers, held)) or len(set(map(np.shape, held))) > 1:
             continue
         # An array that the loop changes in place no longer has its earlier entries.
         if not isinstance(final, np.ndarray) or len(set(map(id, held))) == steps:
