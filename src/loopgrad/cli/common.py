@@ -16,6 +16,9 @@ ModelArgument = Annotated[Path, typer.Argument(metavar="MODEL", help="A file tha
 CellOption = Annotated[
     str | None, typer.Option("--cell", metavar="FILE.py:NAME", help="The model's cell, if it is your own.")
 ]
+LanguageOption = Annotated[
+    str, typer.Option(metavar="CODE", help="The language of what is shown: en (English) or ko (Korean).")
+]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
 ForceOption = Annotated[bool, typer.Option("--force", help="Replace the output file if it exists.")]
 

@@ -5,8 +5,9 @@ from typing import Annotated
 
 import typer
 
-from loopgrad.cli.common import JsonOption, print_json, say
-from loopgrad.show.settings import MOST_DIGITS, Settings
+from loopgrad.cli.common import JsonOption, LanguageOption, print_json, say
+from loopgrad.show.language import translate
+from loopgrad.show.settings import MOST_DIGITS, Settings, presenting
 from loopgrad.tasks.paths import check_picture
 
 
@@ -25,6 +26,7 @@ def explain(
     digits: Annotated[
         int | None, typer.Option(metavar="N", min=1, max=MOST_DIGITS, help="Show N significant digits.")
     ] = None,
+    language: LanguageOption = "en",
     as_json: JsonOption = False,
 ) -> None:
     """Differentiate a formula, and show each value, each gradient and the chain rule."""
@@ -38,10 +40,12 @@ def explain(
         raise ValueError("--neurons is for a picture; add --out FILE.svg, .html or .dot")
     if worksheet and as_json:
         raise ValueError("--json prints the answers that --worksheet hides; leave out one of them")
-    work = Work(*parse(formula, values or []), title=formula, settings=Settings(worksheet, digits))
+    settings = Settings(worksheet, digits, language)
+    work = Work(*parse(formula, values or []), title=formula, settings=settings)
     if out is not None:
         work.save(out, **({"neurons": True} if neurons else {}))
-        say(f"Wrote {out}.")
+        with presenting(settings):
+            say(translate("Wrote {path}.", path=out))
     if as_json:
         found = dict(work) | {work.output: work[work.output]}
         grads = {name: x.grad for name, x in found.items() if x.grad is not None}

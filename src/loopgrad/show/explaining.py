@@ -25,7 +25,8 @@ def explain(f: Callable[..., object], /, *args: PyTree, **kwargs: PyTree) -> "Wo
         *args: The arguments of ``f``: numbers, arrays, layers, or pytrees (nested lists, tuples and dicts) of
             them.
         **kwargs: Its keyword arguments, which are treated in the same way. Unless ``f`` can take them,
-            ``worksheet`` and ``digits`` are instead the defaults for all outputs of the result.
+            ``worksheet``, ``digits`` and ``language`` ("en" or "ko") are instead the defaults for all outputs
+            of the result.
 
     Returns:
         A ``Work``. It maps the names in ``f`` to values and gradients, prints as a table, and gives the
@@ -49,6 +50,5 @@ def explain(f: Callable[..., object], /, *args: PyTree, **kwargs: PyTree) -> "Wo
     from loopgrad.show.settings import split_off
     from loopgrad.show.work import Work
 
-    name = getattr(f, "__name__", "<lambda>").replace("<lambda>", "a function")
     settings, kwargs = split_off(f, kwargs)
-    return Work(*by_name(f, args, kwargs), title=f"The gradient of {name}", settings=settings)
+    return Work(*by_name(f, args, kwargs), settings=settings, name=getattr(f, "__name__", None))

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from loopgrad.show import settings
+from loopgrad.show.language import translate
 
 MOST_ROWS, MOST_COLUMNS, MOST_ENTRIES = 6, 6, 24  # of a matrix whose entries are shown
 LONGEST_VECTOR = 8  # whose entries are shown
@@ -94,7 +95,9 @@ def norm(x: np.ndarray) -> np.floating:
 
 def shape_text(shape: tuple[int, ...]) -> str:
     """A shape for readers: "8×64", or "64 entries" for a vector."""
-    return "×".join(f"{size:,}" for size in shape) if len(shape) > 1 else f"{shape[0]:,} entries"
+    if len(shape) > 1:
+        return "×".join(f"{size:,}" for size in shape)
+    return translate("{count:,} entries", count=shape[0])
 
 
 def entry_grid(x: np.ndarray) -> list[list[str]]:
@@ -103,5 +106,7 @@ def entry_grid(x: np.ndarray) -> list[list[str]]:
     A large array gives one cell: its shape and norm.
     """
     if not is_small(np.shape(x)):
-        return [[f"{shape_text(np.shape(x))}, norm {format_number(norm(x))}"]]
+        return [
+            [translate("{shape}, norm {norm}", shape=shape_text(np.shape(x)), norm=format_number(norm(x)))]
+        ]
     return [[format_number(entry) for entry in row] for row in np.atleast_2d(np.squeeze(x))]

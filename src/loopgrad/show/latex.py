@@ -8,6 +8,7 @@ from loopgrad.show.derivation.entries import Equation
 from loopgrad.show.derivation.writing import Derivation
 from loopgrad.show.figures import BLANK
 from loopgrad.show.formulas.styles import LATEX
+from loopgrad.show.language import translate
 
 WIDTH = 70  # characters of a row of mathematics
 BLANK_WIDTH, BLANKS_ROOM = 5.5, 36  # em: of one blank, and of all those side by side with their gaps
@@ -25,10 +26,10 @@ def body(derivation: Derivation, notes: list[str]) -> str:
     """The notes and the derivation, to go inside a document that loads amsmath."""
     lines = list(map(_escaped, notes))
     if settings.current().worksheet:
-        name = rf"{_escaped(worksheet.NAME)} \rule[-0.5ex]{{18em}}{{0.4pt}}\par\bigskip"
-        lines = [name, _escaped(worksheet.INSTRUCTION), *lines]
+        name = rf"{_escaped(translate(worksheet.NAME))} \rule[-0.5ex]{{18em}}{{0.4pt}}\par\bigskip"
+        lines = [name, _escaped(translate(worksheet.INSTRUCTION)), *lines]
     for title, parts in derivation.sections():
-        lines += ["", rf"\subsection*{{{title}}}"]
+        lines += ["", rf"\subsection*{{{translate(title)}}}"]
         # Consecutive equations share one align* environment, so that their equals signs line up.
         for _, group in itertools.groupby(parts, type):
             rows = []
@@ -75,12 +76,15 @@ def document(text: str) -> str:
 def _declare_non_ascii(text: str) -> list[str]:
     """Preamble lines for the non-ASCII letters in ``text``, since pdfLaTeX stops at a letter without a font.
 
-    Each gets a Latin stand-in. Korean uses the kotex package instead, where that is installed.
+    Each gets a Latin stand-in. Korean uses the kotex package instead: always in a Korean document, and for
+    the user's names in any other where it is installed.
     """
     letters = sorted({c for c in text if not c.isascii()})
     korean = [c for c in letters if "HANGUL" in unicodedata.name(c, "")]
     lines = [_stand_in(c) for c in letters if c not in korean]
-    if korean:
+    if settings.current().language == "ko":
+        lines.append(r"\usepackage{kotex}")
+    elif korean:
         lines += [r"\IfFileExists{kotex.sty}{\usepackage{kotex}}{", *map(_stand_in, korean), "}"]
     return [r"\providecommand{\DeclareUnicodeCharacter}[2]{}", *lines] if lines else []
 

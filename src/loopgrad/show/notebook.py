@@ -8,13 +8,16 @@ as ``IPython.display.HTML(work.html())`` does.
 import json
 from html import escape
 
+from loopgrad.show import settings
+from loopgrad.show.language import message, translate
+
 _MARK = '<meta name="loopgrad-page">'
 # The mark lies in the head only if the page is a document of its own. Pasted, it lands in the host's body.
 _OWN_ROOT = ':root:has(> head > meta[name="loopgrad-page"])'
 _FRAME_STYLE = "display:block;width:100%;height:0;border:0"
 _FALLBACK_STYLE = "overflow:auto;max-height:40em;white-space:pre;line-height:1.3"
 # Without its style and script, a pasted page would run its numbers together. It shows only this.
-_UNTRUSTED = "To see this page, trust the notebook or run the cell again."
+_UNTRUSTED = message("To see this page, trust the notebook or run the cell again.")
 
 # The iframe's load handler. Until it runs, the iframe has no height and the fallback after it is in view.
 _ON_LOAD = """
@@ -36,9 +39,7 @@ for (const page of document.querySelectorAll(".loopgrad-page")) {{
 }}"""
 
 
-def document(
-    title: str, body: str, style: str, script: str = "", fonts: str = "", language: str = "en"
-) -> str:
+def document(title: str, body: str, style: str, script: str = "", fonts: str = "") -> str:
     """A whole HTML document whose style and script never reach a page that it is pasted into.
 
     Args:
@@ -48,8 +49,8 @@ def document(
             ``@media`` works but ``@font-face`` and ``@page`` do not.
         script: JavaScript, which runs after the content has been parsed.
         fonts: The ``@font-face`` rules.
-        language: The code of the content's language.
     """
+    language = settings.current().language
     return f"""<!doctype html>
 <html lang="{language}">
 <head>
@@ -65,12 +66,13 @@ def document(
 {fonts}
 :where({_OWN_ROOT}) {{
 color-scheme: light; background: #fff;
+&:lang(ko) {{ word-break: keep-all; }}
 .loopgrad-untrusted {{ display: none; }}
 .loopgrad-content {{ display: contents !important; }}
 {style}
 }}
 </style>
-<p class="loopgrad-untrusted">{escape(_UNTRUSTED)}</p>
+<p class="loopgrad-untrusted">{escape(translate(_UNTRUSTED))}</p>
 <div class="loopgrad-content" style="display:none">
 {body}
 </div>

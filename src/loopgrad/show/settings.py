@@ -5,17 +5,28 @@ word reads ``current()``, so no function in between has to pass the settings on.
 """
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from numbers import Integral
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 
 MOST_DIGITS = 17  # that a float64 has
 LANGUAGES = {"en": "English", "ko": "Korean"}  # each but English has a catalogue in show/language
+
+
+class Options(TypedDict, total=False):
+    """The fields of ``Settings``, as the keyword arguments of an output. None keeps what a field was."""
+
+    worksheet: bool | None
+    digits: int | None
+    language: str | None
+
+
+NAMES = tuple(Options.__annotations__)
 
 
 @dataclass(frozen=True)
@@ -45,6 +56,9 @@ class Settings:
 
     def changed(self, **options: Any) -> "Settings":
         """A copy with each option that is not None."""
+        for name in options:
+            if name not in NAMES:
+                raise TypeError(f"unexpected keyword argument {name!r}; the settings are {', '.join(NAMES)}")
         return replace(self, **{name: value for name, value in options.items() if value is not None})
 
 
@@ -52,10 +66,11 @@ DEFAULTS = Settings()
 _CURRENT = ContextVar("settings", default=DEFAULTS)
 
 
-def split_off(f: Callable[..., object], kwargs: dict[str, Any]) -> tuple[Settings, dict[str, Any]]:
-    """Divide keyword arguments into settings and those for ``f``, which gets any that it can take."""
-    names = [field.name for field in fields(Settings) if field.name in kwargs]
-    ours = {name: kwargs[name] for name in names if not _takes(f, name)}
+def split_off(
+    f: Callable[..., object], kwargs: dict[str, Any], names: Collection[str] = NAMES
+) -> tuple[Settings, dict[str, Any]]:
+    """Divide keyword arguments into these settings and those for ``f``, which gets any that it can take."""
+    ours = {name: x for name, x in kwargs.items() if name in names and not _takes(f, name)}
     return DEFAULTS.changed(**ours), {name: x for name, x in kwargs.items() if name not in ours}
 
 

@@ -16,6 +16,7 @@ from loopgrad.show.figures import answer, entry_grid
 from loopgrad.show.formulas.expressions import Expr, Ref
 from loopgrad.show.formulas.printing import Printer
 from loopgrad.show.formulas.styles import PLAIN
+from loopgrad.show.language import translate
 
 MOST_STEPS = 4  # of a cell; with more, the table has the first and the last
 MOST_ACROSS = 4  # entries of a vector that are printed in a row; a longer one becomes a column
@@ -24,9 +25,10 @@ MOST_ACROSS = 4  # entries of a vector that are printed in a row; a longer one b
 def table(circuit: Circuit, width: int) -> str:
     """The table in at most ``width`` columns of text, with a row for each variable, and any notes."""
     rows = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    rows.add_column("variable", overflow="fold", max_width=46)
-    headings = ["step"] if circuit.cells else []
-    headings += ["value", f"d{_equation_text(circuit, [Ref(circuit.output)])}/d(variable)"]
+    rows.add_column(translate("variable"), overflow="fold", max_width=46)
+    output = _equation_text(circuit, [Ref(circuit.output)])
+    headings = [translate("step")] if circuit.cells else []
+    headings += [translate("value"), translate("d{output}/d(variable)", output=output)]
     for heading in headings:
         rows.add_column(heading, justify="right", overflow="fold")
     for variable in circuit.variables:

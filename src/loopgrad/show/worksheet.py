@@ -23,9 +23,12 @@ from loopgrad.show.formulas.expressions import (
     map_parts,
     walk,
 )
+from loopgrad.show.language import message
 
-INSTRUCTION = "Fill in the blanks: first the values, going forward, and then the gradients, going backward."
-NAME = "Name:"
+INSTRUCTION = message(
+    "Fill in the blanks: first the values, going forward, and then the gradients, going backward."
+)
+NAME = message("Name:")
 
 
 def derive(circuit: Circuit, matrix: bool = False) -> Derivation:

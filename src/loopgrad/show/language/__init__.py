@@ -11,7 +11,9 @@ What goes into a field is never read as a template, so it may be the user's text
 """
 
 import functools
+import textwrap
 import tomllib
+import unicodedata
 from collections.abc import Callable, Mapping
 from importlib import resources
 from string import Formatter
@@ -19,6 +21,8 @@ from typing import Any
 
 from loopgrad.show import settings
 from loopgrad.show.language import korean
+
+_SECOND_COLUMN = "\N{ZERO WIDTH SPACE}"  # follows a wide character, so that textwrap counts two
 
 
 def translate(template: str, /, **fields: object) -> str:
@@ -46,6 +50,18 @@ def pieces(template: str, fields: Mapping[str, Any], plain: Callable[[Any], str]
         if name is not None:
             found.append(format(fields[name], format_spec) if format_spec else fields[name])
     return found
+
+
+def columns(text: str) -> int:
+    """The width of a text in Latin letters, as in a terminal. An East Asian character counts as two."""
+    return sum(2 if unicodedata.east_asian_width(c) in "WF" else 1 for c in text)
+
+
+def wrap(text: str, width: int, indent: str = "", later_indent: str = "") -> list[str]:
+    """Break a paragraph at its spaces into lines of at most ``width`` columns."""
+    padded = "".join(c + _SECOND_COLUMN * (columns(c) - 1) for c in text)
+    lines = textwrap.wrap(padded, width, initial_indent=indent, subsequent_indent=later_indent)
+    return [line.replace(_SECOND_COLUMN, "") for line in lines]
 
 
 @functools.cache

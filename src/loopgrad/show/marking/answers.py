@@ -21,6 +21,7 @@ from loopgrad.show.circuit import gates as kinds
 from loopgrad.show.circuit.gates import Cell, is_float
 from loopgrad.show.circuit.variables import Circuit
 from loopgrad.show.circuit.wiring import Wiring
+from loopgrad.show.language import translate
 from loopgrad.show.marking import messages
 from loopgrad.show.marking.chain import Place
 
@@ -121,8 +122,8 @@ def read_answers(work: Named, name: object, given: PyTree, tolerance: Tolerance)
     for path, gates, claimed in leaves:
         fitted = [_fit(Answer(name, path), claimed, reading) for reading in _readings(work, path, gates)]
         fitted.sort(key=lambda answer: (not answer.is_right(tolerance), bool(answer.problem)))
-        answers.append(fitted[0] if fitted else Answer(name, path, problem=messages.NO_GRADIENT))
-    return answers or [Answer(name, label, problem=messages.NO_GRADIENT)]
+        answers.append(fitted[0] if fitted else Answer(name, path, problem=translate(messages.NO_GRADIENT)))
+    return answers or [Answer(name, label, problem=translate(messages.NO_GRADIENT))]
 
 
 def _leaves(work: Named, name: str, given: PyTree) -> list[tuple[str, list[Node], PyTree]]:
@@ -149,21 +150,21 @@ def _leaves(work: Named, name: str, given: PyTree) -> list[tuple[str, list[Node]
     else:
         names = list(work)
         if near := difflib.get_close_matches(name, names, 1):
-            raise _Unfit(messages.UNKNOWN_NEAR.format(near=near[0]))
-        raise _Unfit(messages.UNKNOWN.format(names=", ".join(names[:MOST_NAMES])))
+            raise _Unfit(translate(messages.UNKNOWN_NEAR, near=near[0]))
+        raise _Unfit(translate(messages.UNKNOWN, names=", ".join(names[:MOST_NAMES])))
 
     paths = pytree.leaf_names(structure, name)
     if paths == [name]:
         return [(name, [*held, wiring.of[nodes[0]]] if nodes[0] else held, given)]
     if given is None or given is ...:
-        raise _Unfit(messages.NOT_FILLED)
+        raise _Unfit(translate(messages.NOT_FILLED))
     try:
         parts = structure.flatten_up_to(given)
     except ValueError:
         # A list, a tuple and an array all serve for a flat sequence.
         is_sequence = isinstance(given, list | tuple) or np.ndim(given) > 0
         if not is_sequence or paths != [f"{name}[{i}]" for i in range(len(given))]:
-            raise _Unfit(messages.WRONG_STRUCTURE.format(names=", ".join(paths[:MOST_NAMES]))) from None
+            raise _Unfit(translate(messages.WRONG_STRUCTURE, names=", ".join(paths[:MOST_NAMES]))) from None
         parts = list(given)
     return [(path, [wiring.of[node]], part) for path, node, part in zip(paths, nodes, parts) if node]
 
@@ -269,17 +270,17 @@ def _by_step(given: Mapping[object, PyTree], reading: _Reading) -> tuple[list[Sl
     """The slots and the claims of a dict from steps to gradients, which may leave steps out."""
     slots = {slot.step: slot for slot in reading.every_slot if slot.step is not None}
     if not given:
-        raise _Unfit(messages.NOT_FILLED)
+        raise _Unfit(translate(messages.NOT_FILLED))
     if not slots:
-        raise _Unfit(messages.NO_STEPS)
+        raise _Unfit(translate(messages.NO_STEPS))
     for step in given:
         if not isinstance(step, Integral) or step not in slots:
-            raise _Unfit(messages.NO_SUCH_STEP.format(step=repr(step), first=min(slots), last=max(slots)))
+            raise _Unfit(translate(messages.NO_SUCH_STEP, step=repr(step), first=min(slots), last=max(slots)))
     chosen, claims = [slot for step, slot in slots.items() if step in given], []
     for slot in chosen:
         claim, shape = _numbers(given[slot.step]), slot.grad.shape
         if not _has_shape(claim, shape):
-            raise _Unfit(messages.WRONG_STEP_SHAPE.format(step=slot.step, given=claim.shape, shape=shape))
+            raise _Unfit(translate(messages.WRONG_STEP_SHAPE, step=slot.step, given=claim.shape, shape=shape))
         claims.append(claim.reshape(shape))
     return chosen, claims
 
@@ -292,13 +293,13 @@ def _as_array(claim: np.ndarray, reading: _Reading) -> tuple[list[Slot], list[np
         if _has_shape(claim, shape):
             return reading.slots, [claim.reshape(shape)]
         if claim.T.shape == shape and np.allclose(claim.T, first.grad, 1e-3, 1e-4):
-            raise _Unfit(messages.TRANSPOSED_ANSWER)
-        raise _Unfit(messages.WRONG_SHAPE.format(given=claim.shape, shape=shape))
+            raise _Unfit(translate(messages.TRANSPOSED_ANSWER))
+        raise _Unfit(translate(messages.WRONG_SHAPE, given=claim.shape, shape=shape))
     for slots in (reading.slots, reading.every_slot):
         if _has_shape(claim, (len(slots), *shape)):
             return slots, list(claim.reshape(len(slots), *shape))
     steps = len(reading.slots)
-    raise _Unfit(messages.WRONG_STEPS.format(given=claim.shape, steps=steps, shape=(steps, *shape)))
+    raise _Unfit(translate(messages.WRONG_STEPS, given=claim.shape, steps=steps, shape=(steps, *shape)))
 
 
 def _has_shape(claim: np.ndarray, shape: Shape) -> bool:
@@ -312,18 +313,18 @@ def _numbers(given: PyTree) -> np.ndarray:
     if isinstance(given, np.ndarray) and given.dtype == object:
         given = given.tolist()
     if _has_blank(given):
-        raise _Unfit(messages.NOT_FILLED)
+        raise _Unfit(translate(messages.NOT_FILLED))
     if any(isinstance(leaf, str | bytes | bool) for leaf in pytree.leaves(given)):
-        raise _Unfit(messages.NOT_NUMBERS)
+        raise _Unfit(translate(messages.NOT_NUMBERS))
     try:
         array = np.asarray(given)
         if array.dtype.kind not in "fciuO":
-            raise _Unfit(messages.NOT_NUMBERS)
+            raise _Unfit(translate(messages.NOT_NUMBERS))
         array = array.astype(complex if array.dtype.kind == "c" else float)
     except (TypeError, ValueError, OverflowError):
-        raise _Unfit(messages.NOT_NUMBERS) from None
+        raise _Unfit(translate(messages.NOT_NUMBERS)) from None
     if np.isnan(array).any():
-        raise _Unfit(messages.IS_NAN)
+        raise _Unfit(translate(messages.IS_NAN))
     return array
 
 

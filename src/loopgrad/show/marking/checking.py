@@ -8,11 +8,13 @@ import numpy as np
 
 from loopgrad.pytree import PyTree
 from loopgrad.show.figures import entry_grid, format_number, is_small
+from loopgrad.show.language import translate
 from loopgrad.show.marking import messages
 from loopgrad.show.marking.answers import Answer, Named, Tolerance, read_answers
 from loopgrad.show.marking.chain import running_order
 from loopgrad.show.marking.diagnosis import Diagnosis, Finding
 from loopgrad.show.marking.marks import Line, Marks, Row
+from loopgrad.show.settings import current
 
 FOUR_DIGITS = Tolerance(relative=5e-4, absolute=5e-5)  # half a unit in the fourth digit, or decimal
 NEAR_ZERO = 1e-12  # under a tolerance of the user's, what still counts as a gradient of 0
@@ -40,7 +42,11 @@ def check(work: Named, answers: Mapping[str, PyTree], rtol: float | None) -> Mar
     rows = [_row(answer, findings.get(answer), answer is first, tolerance) for answer in compared]
     for answer in read:
         if answer.problem:
-            mark = messages.BLANK if answer.problem == messages.NOT_FILLED else messages.WRONG
+            mark = (
+                translate(messages.BLANK)
+                if answer.problem == translate(messages.NOT_FILLED)
+                else translate(messages.WRONG)
+            )
             rows.append(Row(answer.label, [Line("", "", "", mark)], answer.problem))
 
     failed = {answer.name for answer in read if answer.problem or answer in findings}
@@ -49,17 +55,18 @@ def check(work: Named, answers: Mapping[str, PyTree], rtol: float | None) -> Mar
     if first is not None:
         step = findings[first].slot.step
         template = messages.FIRST_AT if step is None else messages.FIRST_AT_STEP
-        summary += " " + template.format(name=first.label, step=step)
-    return Marks(bool(answers) and not wrong, wrong, None if first is None else first.label, summary, rows)
+        summary += " " + translate(template, name=first.label, step=step)
+    first_slip = None if first is None else first.label
+    return Marks(bool(answers) and not wrong, wrong, first_slip, summary, rows, current().language)
 
 
 def _summary(count: int, wrong: int) -> str:
     """The sentence that says how many answers are right."""
     if not count:
-        return messages.NO_ANSWERS
+        return translate(messages.NO_ANSWERS)
     if wrong:
-        return messages.SOME_RIGHT.format(right=count - wrong, count=count)
-    return messages.ONE_RIGHT if count == 1 else messages.ALL_RIGHT.format(count=count)
+        return translate(messages.SOME_RIGHT, right=count - wrong, count=count)
+    return translate(messages.ONE_RIGHT) if count == 1 else translate(messages.ALL_RIGHT, count=count)
 
 
 def _row(answer: Answer, finding: Finding | None, is_first: bool, tolerance: Tolerance) -> Row:
@@ -71,16 +78,16 @@ def _row(answer: Answer, finding: Finding | None, is_first: bool, tolerance: Tol
     for slot, claim in pairs[start : start + MOST_LINES]:
         step, holds = "" if slot.step is None else str(slot.step), tolerance.holds(claim, slot.grad)
         if finding is None or holds.all():
-            lines.append(Line(step, _written(claim), "", messages.RIGHT))
+            lines.append(Line(step, _written(claim), "", translate(messages.RIGHT)))
             continue
-        mark = messages.FOLLOWS if finding.follows else messages.WRONG
+        mark = translate(messages.FOLLOWS) if finding.follows else translate(messages.WRONG)
         if slot is finding.slot and is_first:
-            mark = messages.FIRST_SLIP
+            mark = translate(messages.FIRST_SLIP)
         lines.append(Line(step, _written(claim), _written(slot.grad), mark))
         if slot is finding.slot and not is_small(claim.shape):
             index = tuple(np.argwhere(~holds)[0].tolist())
             given, correct = format_number(claim[index]), format_number(slot.grad[index])
-            comment += " " + messages.FIRST_ENTRY.format(index=list(index), given=given, correct=correct)
+            comment += " " + translate(messages.FIRST_ENTRY, index=list(index), given=given, correct=correct)
     gap = [Line("…", "", "", "")]
     before, after = gap if start else [], gap if start + MOST_LINES < len(pairs) else []
     return Row(answer.label, before + lines + after, comment)

@@ -12,6 +12,7 @@ import numpy as np
 
 from loopgrad.show.circuit.variables import Circuit
 from loopgrad.show.circuit.wiring import Wiring
+from loopgrad.show.language import translate
 from loopgrad.show.marking import messages
 from loopgrad.show.marking.answers import Answer, Slot, Tolerance
 from loopgrad.show.marking.chain import Chain, Gradients, Place, Slip, can_unroll, running_order
@@ -62,17 +63,17 @@ class Diagnosis:
 
     def _explain(self, answer: Answer, slot: Slot) -> Finding:
         if np.isnan(slot.grad).any():
-            return Finding(slot, messages.TRUE_NAN)
+            return Finding(slot, translate(messages.TRUE_NAN))
         if cause := self._cause(answer):
-            return Finding(slot, messages.FOLLOWS_FROM.format(name=cause.label), follows=True)
+            return Finding(slot, translate(messages.FOLLOWS_FROM, name=cause.label), follows=True)
         comment, slip = self._in_writing(answer), None
         if not comment and (slip := self._search(answer, slot)):
             comment = slip.sentence
             if slip.at is not None:
-                comment += " " + messages.AT_ONE_STEP.format(step=slip.at + 1)
+                comment += " " + translate(messages.AT_ONE_STEP, step=slip.at + 1)
         if not comment:
             is_complete = self._chain is not None and self._chain.effort <= MOST_EFFORT
-            comment = messages.UNEXPLAINED if is_complete else messages.UNSEARCHED
+            comment = translate(messages.UNEXPLAINED) if is_complete else translate(messages.UNSEARCHED)
         self._made.append((answer, slip or _as_claimed(answer)))
         return Finding(slot, comment)
 
@@ -102,14 +103,17 @@ class Diagnosis:
     def _in_writing(self, answer: Answer) -> str:
         """The sentence for a slip that needs no backward pass to be seen, or an empty string."""
         grads = [slot.grad for slot in answer.slots]
-        value_given = messages.VALUE_GIVEN.format(name=answer.label)
-        forms = {messages.OPPOSITE_SIGN: [-g for g in grads], value_given: [x.value for x in answer.slots]}
+        value_given = translate(messages.VALUE_GIVEN, name=answer.label)
+        forms = {
+            translate(messages.OPPOSITE_SIGN): [-g for g in grads],
+            value_given: [x.value for x in answer.slots],
+        }
         if grads[0].ndim >= 2 and grads[0].shape[-1] == grads[0].shape[-2]:
-            forms[messages.TRANSPOSED_ANSWER] = [np.swapaxes(g, -1, -2) for g in grads]
-        forms[messages.REVERSED_STEPS] = grads[::-1]
+            forms[translate(messages.TRANSPOSED_ANSWER)] = [np.swapaxes(g, -1, -2) for g in grads]
+        forms[translate(messages.REVERSED_STEPS)] = grads[::-1]
         one_later = {slot.step - 1: slot.grad for slot in answer.all_slots if slot.step is not None}
         if all(slot.step in one_later for slot in answer.slots) and answer.slots[0].step == 0:
-            forms[messages.SHIFTED_STEPS] = [one_later[slot.step or 0] for slot in answer.slots]
+            forms[translate(messages.SHIFTED_STEPS)] = [one_later[slot.step or 0] for slot in answer.slots]
         return next((sentence for sentence, numbers in forms.items() if self._gives(answer, numbers)), "")
 
     def _search(self, answer: Answer, slot: Slot) -> Usual | None:

@@ -2,7 +2,6 @@
 
 import io
 import shutil
-import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
 from html import escape
@@ -12,12 +11,15 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from loopgrad.show.language import translate, wrap
 from loopgrad.show.marking import messages
+from loopgrad.show.settings import Settings, presenting
 
 # Styles are inline, and set no text colour, so they touch nothing else in a notebook and suit a dark theme.
 _TABLE = "border-collapse: collapse; margin: 0; width: auto; font-size: min(1em, 2.9vw)"
 _CELL = "padding: .2em .5em; white-space: pre; vertical-align: top; font-variant-numeric: tabular-nums"
 _GREEN, _AMBER, _RED = "rgba(0, 158, 115, .2)", "rgba(230, 159, 0, .2)", "rgba(213, 60, 0, .25)"
+_TINTS = {messages.RIGHT: _GREEN, messages.WRONG: _RED, messages.FIRST_SLIP: _RED}  # other marks are amber
 
 
 class Line(NamedTuple):
@@ -50,6 +52,7 @@ class Marks:
         first_slip: The name of the wrong gradient that comes first in the backward pass, or None.
         summary: The sentences over the table.
         rows: The table's text, in the order of the backward pass.
+        language: The code of the language that all this is in.
 
     Examples:
         >>> work = lg.explain(lambda x, y: x * y, 2.0, 5.0)
@@ -65,6 +68,7 @@ class Marks:
     first_slip: str | None
     summary: str
     rows: Sequence[Row]
+    language: str = "en"
 
     def __bool__(self) -> bool:
         return self.passed
@@ -74,9 +78,14 @@ class Marks:
         """What is wrong with each answer that did not pass. An array in a pytree goes by its path."""
         return {row.label: row.comment for row in self.rows if row.comment}
 
+    def _translate(self, template: str, **fields: object) -> str:
+        with presenting(Settings(language=self.language)):
+            return translate(template, **fields)
+
     def _grid(self) -> list[list[str]]:
         """The headings and then the lines, without the columns that are empty."""
-        grid = [[messages.VARIABLE, messages.STEP, messages.YOURS, messages.CORRECT, messages.MARK]]
+        headings = messages.VARIABLE, messages.STEP, messages.YOURS, messages.CORRECT, messages.MARK
+        grid = [list(map(self._translate, headings))]
         for row in self.rows:
             grid += [["" if i else row.label, *line] for i, line in enumerate(row.lines)]
         columns = [column for column in zip(*grid) if any(column[1:])]
@@ -85,7 +94,7 @@ class Marks:
     def _sentences(self) -> list[str]:
         """The comments, with that on the first slip in front."""
         names = sorted(self.comments, key=lambda name: name != self.first_slip)
-        return [messages.COMMENT.format(name=name, comment=self.comments[name]) for name in names]
+        return [self._translate(messages.COMMENT, name=name, comment=self.comments[name]) for name in names]
 
     def __str__(self) -> str:
         if not self.rows:
@@ -104,13 +113,15 @@ class Marks:
             file=text, width=width, markup=False, emoji=False, force_jupyter=False, color_system=None
         )
         console.print(table)
-        comments = [textwrap.fill(sentence, width, subsequent_indent="  ") for sentence in self._sentences()]
+        comments = [
+            line for sentence in self._sentences() for line in wrap(sentence, width, later_indent="  ")
+        ]
         return "\n".join([self.summary, *map(str.rstrip, text.getvalue().splitlines()), *comments])
 
     __repr__ = __str__
 
     def _repr_html_(self) -> str:
-        tints = {messages.RIGHT: _GREEN, messages.WRONG: _RED, messages.FIRST_SLIP: _RED, "": "none"}
+        tints = {"": "none"} | {self._translate(mark): tint for mark, tint in _TINTS.items()}
         rows = []
         for i, cells in enumerate(self._grid()):
             tag, written = "td" if i else "th", []
@@ -123,7 +134,8 @@ class Marks:
         table = f'<table style="{_TABLE}">{"".join(rows)}</table>'
         comments = "".join(f'<p style="margin: .5em 0">{escape(text)}</p>' for text in self._sentences())
         return (
-            '<div class="tex2jax_ignore mathjax_ignore">'  # a $ in a name is not mathematics
+            '<div class="tex2jax_ignore mathjax_ignore" '  # a $ in a name is not mathematics
+            f'lang="{self.language}" style="word-break: keep-all">'
             f'<p style="margin: .5em 0"><b>{escape(self.summary)}</b></p>'
             f'<div style="overflow-x: auto" tabindex="0">{table}</div>{comments}</div>'
         )

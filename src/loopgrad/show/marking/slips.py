@@ -14,6 +14,7 @@ from loopgrad.graph.core import Node, Value
 from loopgrad.show.circuit import gates as kinds
 from loopgrad.show.circuit.variables import Circuit
 from loopgrad.show.formulas.lifting import is_view
+from loopgrad.show.language import translate
 from loopgrad.show.marking import messages
 from loopgrad.show.marking.chain import Chain, Link, Place, Slip, use_of
 
@@ -119,11 +120,13 @@ class Catalogue:
             entering = [gate for gate in cell.previous if gate in users]
             groups = [entering, *([gate] for gate in entering)] if len(entering) > 1 else [entering]
             for group in filter(None, groups):
-                sentence = messages.NOT_CARRIED.format(state=", ".join(map(self._name, group)))
+                sentence = translate(messages.NOT_CARRIED, state=", ".join(map(self._name, group)))
                 yield Usual(sentence, on_links=_carries_of(group))
             if cell.steps > 1 and any(link.user.gate in cell.inner and _is_shared(link) for link in links):
                 for t in reversed(cell.shown):
-                    yield Usual(messages.ONE_STEP.format(step=t + 1), on_links=_shared_but_at(cell.inner, t))
+                    yield Usual(
+                        translate(messages.ONE_STEP, step=t + 1), on_links=_shared_but_at(cell.inner, t)
+                    )
 
     def _softmax_signs(self, variables: Sequence[Node]) -> Iterator[Usual]:
         """The gradient of a classifier's scores is taken as ``q + 1(y = k)``."""
@@ -134,7 +137,7 @@ class Catalogue:
                 later for user in users if user.op is ops.SUBTRACT for later, _ in self.uses.get(user, ())
             ]
             if gate.dtype.kind == "f" and any(user.op in _OF_SCORES for user in users):
-                sentence = messages.SOFTMAX_SIGN.format(name=self._name(gate))
+                sentence = translate(messages.SOFTMAX_SIGN, name=self._name(gate))
                 for axis in reversed(range(len(gate.shape))):
                     yield Usual(sentence, on_gate=gate, change_gradient=self._label_added(axis))
 
@@ -166,8 +169,8 @@ class Catalogue:
             if link.user.gate.op is ops.EINSUM:
                 matrix = link.user.gate.args[1 - link.position]
                 if len(matrix.shape) >= 2 and matrix.shape[-1] == matrix.shape[-2] > 1:
-                    sentence = messages.TRANSPOSED_MATRIX.format(
-                        matrix=self._name(matrix), **self._ends(link)
+                    sentence = translate(
+                        messages.TRANSPOSED_MATRIX, matrix=self._name(matrix), **self._ends(link)
                     )
                     yield Usual(sentence, on_links=_copies_of(link), change_term=change)
 
@@ -176,21 +179,23 @@ class Catalogue:
         for link in links:
             uses = self.uses[link.source.gate]
             if len(uses) > 1 and link.user.gate.op is not kinds.PREVIOUS:
-                yield Usual(messages.MISSING_BRANCH.format(**self._ends(link)), on_links=_copies_of(link))
+                yield Usual(translate(messages.MISSING_BRANCH, **self._ends(link)), on_links=_copies_of(link))
         for link in links:
             others = [use for use in self.uses[link.source.gate] if use != use_of(link)]
             if len(others) > 1:
-                yield Usual(messages.ONE_BRANCH.format(**self._ends(link)), on_links=_any_of(others))
+                yield Usual(translate(messages.ONE_BRANCH, **self._ends(link)), on_links=_any_of(others))
 
     def _signs(self, links: Sequence[Link], variables: Sequence[Node]) -> Iterator[Usual]:
         """One term is negated, or the whole gradient of a variable."""
         for link in links:
             ends = self._ends(link)
             template = messages.SIGN_INSIDE if ends["user"] == ends["source"] else messages.SIGN
-            yield Usual(template.format(**ends), on_links=_copies_of(link), change_term=lambda _, g, x: -x)
+            yield Usual(
+                translate(template, **ends), on_links=_copies_of(link), change_term=lambda _, g, x: -x
+            )
         for gate in variables:
             if len(self.uses.get(gate, ())) > 1:
-                yield Usual(messages.SIGN_OF.format(name=self._name(gate)), on_gate=gate)
+                yield Usual(translate(messages.SIGN_OF, name=self._name(gate)), on_gate=gate)
 
     def _slopes(self, links: Sequence[Link], variables: Sequence[Node]) -> Iterator[Usual]:
         """One of the two factors of the chain rule is left out: the local slope, or the incoming gradient."""
@@ -204,20 +209,20 @@ class Catalogue:
             if not is_product and (not user.op.elementwise or user.op in _WITHOUT_SLOPE):
                 continue
             if self._variable(link.source.gate) is not None and ends["user"] != ends["source"]:
-                sentence = messages.FORGOTTEN_FORMULA.format(**ends)
+                sentence = translate(messages.FORGOTTEN_FORMULA, **ends)
             else:
-                sentence = messages.FORGOTTEN_SLOPE.format(operation=user.op.name, **ends)
+                sentence = translate(messages.FORGOTTEN_SLOPE, operation=user.op.name, **ends)
             yield Usual(sentence, on_links=_copies_of(link), change_term=passed_on)
         for gate in variables:  # a formula of several operations, such as a sigmoid that is written out
             inner = self.circuit.sources[gate].inner if gate in self.circuit.sources else []
             own = [link for link in links if link.user.gate in inner]
             if 1 < len(own) == len(inner) and all(x.op.elementwise for x in inner):
-                sentence = messages.FORGOTTEN_FORMULA.format(**self._ends(own[0]))
+                sentence = translate(messages.FORGOTTEN_FORMULA, **self._ends(own[0]))
                 yield Usual(sentence, on_links=_any_of(list(map(use_of, own))), change_term=passed_on)
         for link in links:
             if link.user.gate in self.circuit.of and link.user.gate.op not in kinds.PORTS:
                 yield Usual(
-                    messages.ONLY_SLOPE.format(**self._ends(link)),
+                    translate(messages.ONLY_SLOPE, **self._ends(link)),
                     on_links=_from_gate(link.user.gate),
                     change_term=lambda x, g, term: self.chain.terms(x.user, np.ones_like(g))[x.position],
                 )

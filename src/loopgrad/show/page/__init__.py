@@ -22,6 +22,7 @@ from loopgrad.show.derivation.writing import MOST_STEPS_IN_PRINT, Derivation
 from loopgrad.show.figures import BLANK
 from loopgrad.show.formulas.printing import Printer
 from loopgrad.show.formulas.styles import LATEX
+from loopgrad.show.language import message, translate
 from loopgrad.show.pictures import lettering
 from loopgrad.show.pictures.cells import compact, is_crowded
 from loopgrad.show.pictures.circuits import MOST_UNROLLED, draw
@@ -33,8 +34,14 @@ PANE = (760, 650)  # pixels that the picture has on a small laptop
 MOST_WHOLE = 60  # boxes, past which no drawing fits the pane
 # The layouts to try for a compact cell, best first: the widest formula in a box, in em, and a direction.
 _CELL_LAYOUTS = [(math.inf, "LR"), (math.inf, "TB"), (13, "LR"), (13, "TB"), (0, "LR"), (0, "TB")]
-_VIEWS = {"cell": "cell", "circuit": "circuit", "unrolled": "unrolled", "neurons": "neurons"}
+_VIEWS = {
+    "cell": message("cell"),
+    "circuit": message("circuit"),
+    "unrolled": message("unrolled"),
+    "neurons": message("neurons"),
+}
 """The words for each picture in the menu."""
+_MESSAGE = re.compile(r"\{\{(.+?)\}\}")  # words in page.html, which are translated
 _SIGN = re.compile("((?:&#x00028;|&#x0003D;)</mo>)<mo>&#x02212;</mo>")  # a minus after ( or =
 _STEP = re.compile("((?:</mi>|</mrow>)<mrow><mi>t</mi>)<mo>&#x0003D;")  # a subscript that begins with t=
 _TRANSPOSE = re.compile("(<mo>&#x02212;</mo>)?<mo>&#x022A4;")
@@ -150,15 +157,19 @@ def _derivation_html(matrix: Derivation, indices: Derivation) -> dict[str, str]:
         for position, (a, b) in enumerate(zip(in_matrix, in_indices), 1):
             content = _both_notations(_entry_html(matrix, a), _entry_html(indices, b))
             variable = indices.circuit.variables.index(a.variable)
-            count = status.format(position=position, count=len(in_matrix))
+            count = translate(status, position=position, count=len(in_matrix))
             sections.append(_section(phase, variable, count, content))
         return "".join(sections)
 
     return {
-        "given": _section("given", "", "The inputs", parts(matrix.given, indices.given)),
-        "forward": entries("forward", "Forward, {position} of {count}", matrix.forward, indices.forward),
+        "given": _section("given", "", translate("The inputs"), parts(matrix.given, indices.given)),
+        "forward": entries(
+            "forward", message("Forward, {position} of {count}"), matrix.forward, indices.forward
+        ),
         "conventions": parts(matrix.conventions, indices.conventions),
-        "backward": entries("backward", "Backward, {position} of {count}", matrix.backward, indices.backward),
+        "backward": entries(
+            "backward", message("Backward, {position} of {count}"), matrix.backward, indices.backward
+        ),
     }
 
 
@@ -182,7 +193,7 @@ def _notation_switch(is_checked: bool, is_needed: bool) -> str:
     """The checkbox that switches from matrix form to index notation."""
     checked, hidden = " checked" if is_checked else "", "" if is_needed else " hidden"
     checkbox = f'<input type="checkbox" id="indices" autocomplete="off"{checked}>'
-    return f"<label{hidden}>{checkbox} Index notation</label>"
+    return f"<label{hidden}>{checkbox} {translate('Index notation')}</label>"
 
 
 def _heading(circuit: Circuit, title: str) -> str:
@@ -195,8 +206,8 @@ def _worksheet_heading() -> str:
     """The line for a student's name, and what to do. Empty unless the page is a worksheet."""
     if not settings.current().worksheet:
         return ""
-    name = f'<p id="name">{escape(worksheet.NAME)}</p>'
-    return f'<div id="worksheet">{name}<p>{escape(worksheet.INSTRUCTION)}</p></div>'
+    name = f'<p id="name">{escape(translate(worksheet.NAME))}</p>'
+    return f'<div id="worksheet">{name}<p>{escape(translate(worksheet.INSTRUCTION))}</p></div>'
 
 
 def page(circuit: Circuit, title: str, notes: list[str], view: str, step: int | None) -> str:
@@ -217,12 +228,13 @@ def page(circuit: Circuit, title: str, notes: list[str], view: str, step: int | 
     }
     notations_differ = 'class="matrix"' in content["forward"] + content["backward"]
     choices = [
-        _menu("step", "Time step", {str(t): str(t) for t in steps}, str(step)),
-        _menu("view", "Picture", {name: _VIEWS[name] for name in pictures}, view),
+        _menu("step", translate("Time step"), {str(t): str(t) for t in steps}, str(step)),
+        _menu("view", translate("Picture"), {name: translate(_VIEWS[name]) for name in pictures}, view),
         _notation_switch(is_checked=not is_crowded(circuit), is_needed=notations_differ),
     ]
     title = _heading(circuit, title)
-    body = Template(_resource("page.html").decode()).substitute(
+    template = _MESSAGE.sub(lambda found: escape(translate(found[1])), _resource("page.html").decode())
+    body = Template(template).substitute(
         content, title=escape(title), choices="".join(choices), worksheet=_worksheet_heading()
     )
     font = base64.b64encode(_resource("math.woff2")).decode()

@@ -11,6 +11,7 @@ from dataclasses import replace
 from loopgrad.graph.core import ancestors
 from loopgrad.show.circuit.gates import Cell
 from loopgrad.show.circuit.variables import Circuit
+from loopgrad.show.language import translate
 from loopgrad.show.pictures.circuits import SHARED_WEIGHTS
 from loopgrad.show.pictures.drawing import Arrow, Block, Box, Drawing, note
 from loopgrad.show.pictures.lettering import width, wrapped
@@ -64,15 +65,19 @@ def compact(
     for cell in full.shown:
         assert isinstance(cell, Cell)
         if cell.reverse:
-            words = f"one cell, which runs the {cell.steps:,} steps from the last to the first"
+            words = translate(
+                "one cell, which runs the {count:,} steps from the last to the first", count=cell.steps
+            )
         else:
-            words = f"one cell, which runs the {cell.steps:,} steps in turn"
+            words = translate("one cell, which runs the {count:,} steps in turn", count=cell.steps)
         drawing.groups[cell] = {None: [note(cell_title(circuit, cell, words))]}
         drawing.panels[cell] = ways
     # Slopes are not shown any more, and the panel of inputs now says that the weights are shared.
     drawing.captions = [x for x in full.captions if still and x.role in ("value", "grad")]
-    drawing.captions.append(Block("state", [["state, from step to step"]]))
-    drawing.captions += [x for x in full.captions if x.role == "note" and x != note(SHARED_WEIGHTS)]
+    drawing.captions.append(Block("state", [[translate("state, from step to step")]]))
+    drawing.captions += [
+        x for x in full.captions if x.role == "note" and x != note(translate(SHARED_WEIGHTS))
+    ]
     return drawing
 
 
@@ -102,7 +107,9 @@ def _group_cell_inputs(drawing: Drawing, users: _Users) -> None:
             if groups and None not in groups:
                 panel = ("given", groups[0]) if groups[0] in drawing.shown else groups[0]
                 boxes[key] = replace(boxes[key], group=panel)
-                drawing.groups[panel] = {None: [note("given to the cell; all steps share the weights")]}
+                drawing.groups[panel] = {
+                    None: [note(translate("given to the cell; all steps share the weights"))]
+                }
                 drawing.panels[panel] = ("TB",)
 
 

@@ -22,6 +22,7 @@ from loopgrad.show.circuit.gates import Cell
 from loopgrad.show.circuit.variables import Circuit
 from loopgrad.show.figures import BLANK, answer, format_number
 from loopgrad.show.formulas.styles import MARKED, Style, unmarked
+from loopgrad.show.language import message, translate
 from loopgrad.show.pictures.drawing import (
     NO_VARIABLE,
     Arrow,
@@ -41,7 +42,7 @@ MOST_ADDED = 6  # terms of a gradient that a box shows as a sum
 MOST_ON_ARROW = 4  # entries of a gradient that is written beside an arrow
 SHORT_LABEL = 14  # characters of a slope that fit on one line
 SHARED = "shared"  # the key of the group of boxes that every unrolled step uses
-SHARED_WEIGHTS = "All steps share the weights, whose gradients are sums over time."
+SHARED_WEIGHTS = message("All steps share the weights, whose gradients are sums over time.")
 
 
 class Place(NamedTuple):
@@ -108,10 +109,13 @@ class _Painter:
         drawing = self.drawing
         self.steps[cell] = steps = sorted({*cell.shown, visible})
         if self.unroll:
-            drawing.groups[SHARED] = {None: [note("shared by all steps; a gradient is the sum of theirs")]}
+            drawing.groups[SHARED] = {
+                None: [note(translate("shared by all steps; a gradient is the sum of theirs"))]
+            }
             drawing.panels[SHARED] = ("TB",)
             for t in steps:
-                drawing.groups[cell, t] = {None: [note(cell_title(self.circuit, cell, f"step {t + 1}"))]}
+                title = cell_title(self.circuit, cell, translate("step {step}", step=t + 1))
+                drawing.groups[cell, t] = {None: [note(title)]}
                 drawing.panels[cell, t] = ("TB",)
             drawing.rows.append([(cell, t) for t in steps])
         else:
@@ -201,7 +205,7 @@ class _Painter:
         text: Text = {}
         for key, t in self._text_versions(place).items():
             value = circuit.value(gate, t)
-            text[key] = [array_block("value", answer(value) if is_answer else value, "value")]
+            text[key] = [array_block("value", answer(value) if is_answer else value, translate("value"))]
             if has_gradient:
                 text[key].append(self._gradient_block(place, t))
         kind: BoxKind
@@ -261,7 +265,9 @@ class _Painter:
         arrow = Arrow(start, end)
         if target.op is kinds.PREVIOUS and self.circuit.cell(source):
             arrow.is_state, arrow.is_loop = True, not self.unroll
-            label = Block("formula", [[self.words.name(*start)]]) if self.unroll else note("next step")
+            label = (
+                Block("formula", [[self.words.name(*start)]]) if self.unroll else note(translate("next step"))
+            )
             arrow.text, arrow.summary = {None: [label]}, [label]
         variable, user = self.words.variable(source), self.circuit.of.get(target)
         if target.op not in kinds.PORTS and variable and user and variable.has_gradient and user.has_gradient:
@@ -285,9 +291,10 @@ class _Painter:
             short_forms = [name, BLANK] if shortest == BLANK else [shortest]  # a blank says what it asks for
             arrow.text[key] = _slope_blocks([name, formula, number] if is_roomy else short_forms)
             if shows_term and (term := self._gradient_along(source, end, t)) is not None:
-                arrow.text[key].append(array_block("grad", answer(term), "back"))
+                arrow.text[key].append(array_block("grad", answer(term), translate("back")))
                 if self.unroll and not self.circuit.cell(source) and self.circuit.cell(target):
-                    arrow.summary = [array_block("grad", answer(term), f"to {self.words.name(source, None)}")]
+                    words = translate("to {name}", name=self.words.name(source, None))
+                    arrow.summary = [array_block("grad", answer(term), words)]
 
     def _add_folds(self, wires: list[_Wire]) -> None:
         """Add one box for each fold, and route through it these wires, which end at folded gates."""
@@ -296,7 +303,7 @@ class _Painter:
         for start, end in wires:
             fold, after = folded[end.gate], self.drawing.boxes[end]
             key = fold, end.step
-            text: Text = {None: [note(str(fold)), note("folded")]}
+            text: Text = {None: [note(str(fold)), note(translate("folded"))]}
             self.drawing.add(Box(key, after.variable, "fold", ["⋯"], text, after.group))
             edges.append((key, end))
             if folded.get(start.gate) is not fold:
@@ -307,20 +314,20 @@ class _Painter:
         """Add the legend of colours, and the circuit's notes."""
         output = self.words.name(self.circuit.output.gate, None)
         self.drawing.captions = [
-            Block("value", [["values, forward"]]),
-            Block("grad", [[f"gradients of {output}, backward"]]),
-            Block("slope", [["local slopes"]]),
+            Block("value", [[translate("values, forward")]]),
+            Block("grad", [[translate("gradients of {output}, backward", output=output)]]),
+            Block("slope", [[translate("local slopes")]]),
         ]
         if self.circuit.cells and not self.unroll:
-            self.drawing.captions.append(note(SHARED_WEIGHTS))
+            self.drawing.captions.append(note(translate(SHARED_WEIGHTS)))
         self.drawing.captions += map(note, self.circuit.notes)
 
 
 def _cell_caption(cell: Cell, t: int) -> str:
     """The title of a cell's frame while it shows step ``t``."""
     if cell.reverse:
-        return f"one cell, at step {t + 1:,} of {cell.steps:,}, in reverse"
-    return f"one cell, at step {t + 1:,} of {cell.steps:,}"
+        return translate("one cell, at step {step:,} of {count:,}, in reverse", step=t + 1, count=cell.steps)
+    return translate("one cell, at step {step:,} of {count:,}", step=t + 1, count=cell.steps)
 
 
 def _slope_blocks(forms: list[str]) -> list[Block]:

@@ -12,6 +12,7 @@ import numpy as np
 
 from loopgrad.graph.types import Array
 from loopgrad.show.figures import entry_grid, format_number, is_small, norm, shape_text
+from loopgrad.show.language import translate
 
 Role = Literal["formula", "value", "grad", "slope", "note", "state"]
 """What a piece of text is, which decides its colour and size."""
@@ -143,7 +144,7 @@ def array_block(role: Role, value: Array, label: str = "") -> Block:
     value = np.asarray(value)
     if not is_small(value.shape):
         shape = [[shape_text(value.shape)]] if role == "value" else []
-        return Block(role, [*shape, [f"norm {format_number(norm(value))}"]], label)
+        return Block(role, [*shape, [translate("norm {norm}", norm=format_number(norm(value)))]], label)
     rows = entry_grid(value)
     if len(rows) == 1 and len(rows[0]) > MOST_ACROSS:
         entries = [f"{x}," for x in rows[0][:-1]] + rows[0][-1:]  # commas, so that it is not read as a matrix

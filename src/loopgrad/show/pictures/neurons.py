@@ -29,6 +29,7 @@ from loopgrad.show.formulas.expressions import (
 from loopgrad.show.formulas.lifting import squeezed
 from loopgrad.show.formulas.simplify import Piece
 from loopgrad.show.formulas.styles import MARKED, Style
+from loopgrad.show.language import translate
 from loopgrad.show.pictures.circuits import Place, draw
 from loopgrad.show.pictures.drawing import NO_VARIABLE, Arrow, Block, Box, Drawing, Text, array_block, note
 from loopgrad.show.pictures.wording import Wording
@@ -172,10 +173,11 @@ class _Painter:
         drawing.boxes = {
             key: box for key, box in drawing.boxes.items() if key in linked or box.kind == "heading"
         }
-        legend = Block("slope", [["weights, each with its gradient"]])
+        legend = Block("slope", [[translate("weights, each with its gradient")]])
         drawing.captions = [legend if block.role == "slope" else block for block in drawing.captions]
         if any(len(squeezed(variable.shape)) > 1 for network in networks for variable in network):
-            drawing.captions.append(note("The neurons show row 0. The weights' gradients sum over all rows."))
+            words = translate("The neurons show row 0. The weights' gradients sum over all rows.")
+            drawing.captions.append(note(words))
         return drawing
 
     def _add_panel(self, panel: int, network: list[Variable], layers: dict[Variable, _Layer]) -> None:

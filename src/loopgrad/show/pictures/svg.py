@@ -8,7 +8,9 @@ import math
 import re
 from html import escape
 
+from loopgrad.show import settings
 from loopgrad.show.formulas.styles import unmarked
+from loopgrad.show.language import translate
 from loopgrad.show.pictures import lettering
 from loopgrad.show.pictures.columns import in_columns
 from loopgrad.show.pictures.drawing import Arrow, Block, Box, Drawing, Text, note
@@ -78,22 +80,25 @@ class Picture:
         role = f'role="group" data-least-scale="{self.least_scale:.4f}"' if self.live else 'role="img"'
         background = _rectangle(-MARGIN, -MARGIN, self.width, self.height, 'fill="#fff"')
         attributes = _root_attributes(-MARGIN, self.width, self.height)
+        label = escape(translate("The circuit of {name}", name=self.name))
         return (
             f'<svg xmlns="http://www.w3.org/2000/svg" {attributes} {role} '
-            f'aria-label="The circuit of {escape(self.name)}">\n{style}{background}\n{self.content}\n</svg>\n'
+            f'aria-label="{label}">\n{style}{background}\n{self.content}\n</svg>\n'
         )
 
 
 def _root_attributes(corner: int, width: int, height: int) -> str:
     """The size, view box and font of an svg element whose top left corner is at ``(corner, corner)``."""
+    language = settings.current().language  # by which a viewer chooses a font for letters that ours lack
     size = f'width="{width}" height="{height}" viewBox="{corner} {corner} {width} {height}"'
-    return f'{size} font-family="{lettering.FAMILY}" text-rendering="geometricPrecision"'
+    return f'{size} font-family="{lettering.FAMILY}" text-rendering="geometricPrecision" lang="{language}"'
 
 
 def _card(box: Box) -> str:
     """A hidden SVG with all the numbers of a box, which the page shows when the box is chosen."""
     text = {
-        t: blocks if t is None else [*blocks, note(f"at step {t + 1:,}")] for t, blocks in box.text.items()
+        t: blocks if t is None else [*blocks, note(translate("at step {step:,}", step=t + 1))]
+        for t, blocks in box.text.items()
     }
     label = _Label(text, box.title)
     width, height = map(math.ceil, _box_size(box, label.size))

@@ -18,6 +18,7 @@ from loopgrad.show.figures import BLANK
 from loopgrad.show.formulas.expressions import Counter, Expr, Index, Partial, Ref, substitute
 from loopgrad.show.formulas.printing import Printer
 from loopgrad.show.formulas.styles import Style, unmarked
+from loopgrad.show.language import translate
 from loopgrad.show.worksheet import is_constant
 
 LINE, MOST_LINES = 44, 4  # characters in a line of a box's formula, and lines
@@ -80,7 +81,7 @@ class Wording:
 
     def name(self, gate: Node, t: int | None) -> str:
         """The name of a gate's value."""
-        return self.write(ref) if (ref := self._ref(gate, t)) else "input"
+        return self.write(ref) if (ref := self._ref(gate, t)) else translate("input")
 
     def gradient_name(self, gate: Node, t: int | None) -> str:
         """The label of the gradient in a gate's box.
@@ -88,17 +89,17 @@ class Wording:
         A port has only part of a gradient, and is labelled in words.
         """
         if gate.op is kinds.PREVIOUS:
-            return "to the step before"
+            return translate("to the step before")
         ref = self._ref(gate, t)
         if ref is None or gate.op in (kinds.FINAL, kinds.CURRENT):
-            return "back"
+            return translate("back")
         return self.write(Ref(ref.symbol, ref.indices, grad=True))
 
     def title(self, gate: Node, t: int | None) -> list[str]:
         """The lines at the top of a gate's box: its definition if that is short enough, or else its name."""
         name, variable = self.name(gate, t), self.circuit.of.get(gate)
         if variable is None or not variable.pieces or gate in self.circuit.grouping.folded:
-            return [f"{name}, at every step" if gate.op is kinds.STACKED else name]
+            return [translate("{name}, at every step", name=name) if gate.op is kinds.STACKED else name]
         lines: list[str] = []
         for equation in definitions(variable, self.matrix):
             to = {} if t is None else {equation.side.indices[0].counter: Index((), t)}
