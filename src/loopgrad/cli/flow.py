@@ -10,10 +10,12 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from loopgrad.cli.common import CellOption, ModelArgument, say
+from loopgrad.cli.common import CellOption, LanguageOption, ModelArgument, say
 from loopgrad.cli.option_groups import with_option_groups
 from loopgrad.cli.reading import ReadingOptions
 from loopgrad.show.flow import Flow, gradient_flow, page, shading
+from loopgrad.show.language import translate
+from loopgrad.show.settings import Settings, presenting
 from loopgrad.tasks.model import FlowCase
 from loopgrad.tasks.model_file import load_model
 from loopgrad.tasks.paths import check_picture, fresh_path
@@ -32,37 +34,50 @@ def flow(
         Path | None, typer.Option(metavar="FILE", help="The .html page, or .svg or .png picture, to write.")
     ] = None,
     cell: CellOption = None,
+    language: LanguageOption = "en",
     *,
     reading: ReadingOptions,
 ) -> None:
     """Show how far back in time the gradient of a model's last prediction reaches."""
+    settings = Settings(language=language)
     file = Path(given) if os.path.exists(given) else None
     out = out or fresh_path(f"{path.stem}-flow", ".html")
     page.check_suffix(out)
     check_picture(out, [path, file])
     model = load_model(path, cell)
-    case = model.flow_case(given if file is None else reading.source(file))
-    if file is None and Path(given).suffix.lower() in (".txt", ".csv", ".tsv", ".md"):
-        say(f"there is no file {given}, so that name is taken as the text")
-    flows = gradient_flow(case.loss, *case.args)
+    with presenting(settings):
+        case = model.flow_case(given if file is None else reading.source(file))
+        if file is None and Path(given).suffix.lower() in (".txt", ".csv", ".tsv", ".md"):
+            say(translate("there is no file {path}, so that name is taken as the text", path=given))
+        flows = gradient_flow(case.loss, *case.args, language=language)
+        _print(flows, case)
+        page.save(out, flows, case.labels, case.description, unseen=case.unseen, language=language)
+        say(translate("Wrote {path}", path=out))
 
-    print(f"The gradient of {shading.printable(case.description)}.")
+
+def _print(flows: Sequence[Flow], case: FlowCase) -> None:
+    """Print which gradient this is, its size at each step, and the verdicts."""
+    print(page.about(case.description))
     if case.unseen:
         print(shading.unknown(case.unseen))
     labels = shading.checked_labels(flows, case.labels)
     if labels:
-        which = f"each of the last {MOST_ROWS} steps" if len(labels) > MOST_ROWS else "each step"
-        print(f"Its norm at {which}, as a share of the largest:")
+        if len(labels) > MOST_ROWS:
+            print(
+                translate(
+                    "Its norm at each of the last {count} steps, as a share of the largest:", count=MOST_ROWS
+                )
+            )
+        else:
+            print(translate("Its norm at each step, as a share of the largest:"))
         Console(markup=False, highlight=False, emoji=False).print(_table(flows, labels, case))
     for each in flows:
         print(each)
-    page.save(out, flows, case.labels, case.description, unseen=case.unseen)
-    say(f"Wrote {out}")
 
 
 def _table(flows: Sequence[Flow], labels: Sequence[str], case: FlowCase) -> Table:
     """A row for each of the last steps and a column for each scan, shaded by the size of the gradient."""
-    table = Table("step", "", box=None)
+    table = Table(translate("step"), "", box=None)
     columns = []
     for each in flows:
         table.add_column(each.title, justify="right")
@@ -71,7 +86,7 @@ def _table(flows: Sequence[Flow], labels: Sequence[str], case: FlowCase) -> Tabl
             [Text(f"{100 * share:.3g}%".rjust(9), f"{ink} on {back}") for share, (back, ink) in shares]
         )
     for t in range(len(labels))[-MOST_ROWS:]:
-        mark = " unknown" if case.labels and case.labels[t] in case.unseen else ""
+        mark = " " + translate("unknown") if case.labels and case.labels[t] in case.unseen else ""
         table.add_row(
             str(t),
             Text.assemble((f" {labels[t]} ", columns[0][t].style), mark),

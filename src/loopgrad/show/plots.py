@@ -17,6 +17,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from loopgrad.runtime.extras import require
+from loopgrad.show import settings
+from loopgrad.show.language import columns
 from loopgrad.show.pictures import fonts
 
 if TYPE_CHECKING:
@@ -29,9 +31,18 @@ MOST_DOTS = 40  # a curve of up to this many points marks them all
 MOST_VECTOR_POINTS = 5000  # a longer curve is rasterized, which keeps an SVG small
 # Matplotlib's own font has no Korean, Chinese or Japanese. These are the ones that systems come with.
 _FONTS = ("Noto Sans CJK KR", "Noto Sans CJK JP", "NanumGothic", "Malgun Gothic", "Apple SD Gothic Neo")
+_FONTS += (
+    "Noto Sans KR",
+    "Noto Serif CJK KR",
+    "Noto Serif CJK JP",
+    "AppleGothic",
+    "UnDotum",
+    "Baekmuk Gulim",
+)
 _STYLE = """
 .lg { font: 16px/1.5 system-ui, sans-serif; color: #111; background: #fff; max-width: 960px; margin: auto }
 .lg { overflow-wrap: anywhere; container-type: inline-size } .lg h1 { font-size: 1.5em }
+.lg:lang(ko) { word-break: keep-all } .lg .shaded { word-break: normal }
 .lg h2 { font-size: 1.2em; margin: 1.6em 0 .4em } .lg .note, .lg dl { color: #555; font-size: .875em }
 .lg dt, .lg summary, .lg figcaption { font-weight: 600 } .lg summary { cursor: pointer; margin: .6em 0 }
 .lg .lead { font-size: 1.15em } .lg .warning { background: #fdecc8; padding: .5em 1em; font-weight: bold }
@@ -95,9 +106,17 @@ def short(text: str, most: int = 24) -> str:
 @contextmanager
 def _figure(size: tuple[float, float], salt: str, kind: str = "svg") -> Iterator["Figure"]:
     """A new figure of ``size`` inches, in a context that replaces the user's Matplotlib settings by ours."""
-    present = require("matplotlib.font_manager", "explain").get_font_names()
+    installed = require("matplotlib.font_manager", "explain").get_font_names()
+    present = [name for name in _FONTS if name in installed]
+    if not present and kind == "png" and settings.current().language == "ko":
+        cache = require("matplotlib", "explain").get_cachedir()
+        raise ValueError(
+            "a PNG picture in Korean needs a font with Hangul, and Matplotlib finds none. Save it as .svg or "
+            ".html, which use the viewer's fonts; or install Noto Sans CJK or NanumGothic (on Debian, "
+            f"fonts-noto-cjk or fonts-nanum) and delete Matplotlib's list of fonts, in {cache}"
+        )
     style = {
-        "font.family": ["DejaVu Sans", *[name for name in _FONTS if name in present], "sans-serif"],
+        "font.family": ["DejaVu Sans", *present, "sans-serif"],
         "font.size": 10,
         "axes.titlesize": 11,
         "axes.spines.top": False,
@@ -141,6 +160,7 @@ def picture(stack: Sequence[Panel], kind: str) -> bytes:
                 axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
         if kind == "svg":
             svg = _svg(figure)
+            svg = svg.replace("<svg", f'<svg lang="{settings.current().language}"', 1)
             return svg.replace("</style>", f"{_font_face(svg)}</style>", 1).encode()
         figure.savefig(file := io.BytesIO(), format=kind, dpi=100)
     return file.getvalue()
@@ -153,10 +173,12 @@ def _panel_html(panel: Panel, width: float) -> str:
         panel.draw(axes)
         _, labels = axes.get_legend_handles_labels()
         if labels:
-            entry_width = 0.7 + 0.085 * max(map(len, labels))  # inches, for a sample of the line and the text
-            columns = max(1, int(width / entry_width))
-            figure.legend(loc="outside lower center", ncols=columns)
-            figure.set_figheight(panel.height + 0.22 * math.ceil(len(labels) / columns))
+            entry_width = 0.7 + 0.085 * max(
+                map(columns, labels)
+            )  # inches, for the line's sample and the text
+            across = max(1, int(width / entry_width))
+            figure.legend(loc="outside lower center", ncols=across)
+            figure.set_figheight(panel.height + 0.22 * math.ceil(len(labels) / across))
         svg = _svg(figure).replace("<svg", f'<svg role="img" aria-label="{escape(panel.title)}"', 1)
     return f'<div class="{"wide" if width == WIDE else "narrow"}">{svg}</div>'
 
@@ -179,7 +201,7 @@ def fragment(body: str) -> str:
 def document(title: str, body: str) -> bytes:
     """``body`` as a complete HTML file in UTF-8, with ``title`` as its heading."""
     return (
-        '<!doctype html>\n<html lang="en"><meta charset="utf-8">\n'
+        f'<!doctype html>\n<html lang="{settings.current().language}"><meta charset="utf-8">\n'
         '<meta name="viewport" content="width=device-width, initial-scale=1">\n'
         f'<title>{escape(title)}</title><body style="margin: 1rem; background: #fff">\n'
         f"{fragment(f'<h1>{escape(title)}</h1>{body}')}</body></html>\n"

@@ -26,6 +26,7 @@ from loopgrad.pytree import PyTree
 from loopgrad.readers.arguments import option
 from loopgrad.readers.source import Source
 from loopgrad.readers.table import counted
+from loopgrad.show.language import translate
 from loopgrad.tasks.continuing import grown
 from loopgrad.tasks.loop import train
 from loopgrad.tasks.model import FlowCase, Meta, Model, Weights
@@ -267,7 +268,10 @@ class TextModel(Model):
             ys, _ = weights["rnn"](self.encode(weights, ids[:-1]))
             return np.sum(cross_entropy(weights["head"](ys[-1]), ids[-1]))
 
-        description = f"the loss of predicting the last character, {text[-1]!r}, from those before it"
+        description = translate(
+            "the loss of predicting the last character, {character}, from those before it",
+            character=repr(text[-1]),
+        )
         unseen = frozenset(text) - set(self.meta["vocabulary"])
         return FlowCase(loss, (self.weights, self.ids(text)[:, None]), list(text[:-1]), description, unseen)
 

@@ -17,6 +17,7 @@ from loopgrad.readers.arguments import option
 from loopgrad.readers.source import Source
 from loopgrad.readers.table import counted
 from loopgrad.runtime.activity import tracked
+from loopgrad.show.language import translate
 from loopgrad.tasks.audio.alignment import EARLY, measure_delay, shifted
 from loopgrad.tasks.model import FlowCase, Model, Weights
 from loopgrad.tasks.score import Score
@@ -201,7 +202,8 @@ class AudioModel(Model):
         def output(weights: Weights, inputs: Array) -> Array:
             return np.sum(self.forward(weights, inputs)[0][-1])
 
-        description = f"the output at the loudest sample, {(end - 1) / self.meta['rate']:.3f} s in"
+        seconds = (end - 1) / self.meta["rate"]
+        description = translate("the output at the loudest sample, {seconds:.3f} s in", seconds=seconds)
         return FlowCase(output, (self.weights, samples[end - steps : end, None]), None, description)
 
 

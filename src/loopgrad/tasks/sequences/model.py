@@ -24,6 +24,7 @@ from loopgrad.readers import Table, columns
 from loopgrad.readers.cleaning import cleaned_like
 from loopgrad.readers.source import Source
 from loopgrad.readers.table import as_column, counted
+from loopgrad.show.language import translate
 from loopgrad.tasks import ragged
 from loopgrad.tasks.model import Data, FlowCase, Weights
 from loopgrad.tasks.score import Score
@@ -240,7 +241,7 @@ class SequencesNet(Predictor):
     def flow_case(self, source: str | Source) -> FlowCase:
         """The loss on a typed text or a file's first case, whose gradient ``loopgrad flow`` follows back."""
         if not isinstance(source, str):
-            return self.flow_on(checked(self._read(source)[0])[0], " of the file's first case")
+            return self.flow_on(checked(self._read(source)[0])[0], translate("the file's first case"))
         if not self.reads_text:
             raise ValueError(f"this model reads a .ts file, and there is no file {source!r}")
         return self.flow_on(source)
@@ -251,7 +252,7 @@ class SequencesNet(Predictor):
         It is returned as a function, whose gradient ``loopgrad flow`` and the report follow back through the
         steps.
 
-        ``which`` names the case in the description, as in " of a validation case".
+        ``which`` names the case in the description, as in "a validation case".
         """
         inputs = self.arrays([case])[0][:, None]
         predicted, names = self.forward(self.weights, inputs)[0].argmax(axis=1), self.meta.get("labels")
@@ -261,13 +262,24 @@ class SequencesNet(Predictor):
             logits = self.logits(weights, inputs, ys, None)
             return self.summed_loss(logits, predicted) if names else np.sum(self.in_units(logits))
 
-        whose = "the recurrent net's" if self.has_convolutions else "the"
-        description = f"{whose} prediction{which}"
-        if names:
-            description = f"{whose} loss on the predicted label{which}, {names[predicted[0]]}"
+        description = self._flow_description(which, names[predicted[0]] if names else None)
         characters = list(unicodedata.normalize("NFC", case) or " ") if isinstance(case, str) else None
         unseen = frozenset(characters or ()) - set(self.meta.get("vocabulary", ""))
         return FlowCase(loss, (self.weights, inputs), characters, description, unseen)
+
+    def _flow_description(self, which: str, label: str | None) -> str:
+        """What ``flow_on`` differentiates, in words. ``label`` is the predicted one, if there are labels."""
+        if label is None and self.has_convolutions:
+            words = translate("the recurrent net's prediction")
+        elif label is None:
+            words = translate("the prediction")
+        elif self.has_convolutions:
+            words = translate("the recurrent net's loss on the predicted label")
+        else:
+            words = translate("the loss on the predicted label")
+        if which:
+            words = translate("{what} of {case}", what=words, case=which)
+        return words if label is None else translate("{loss}, {label}", loss=words, label=label)
 
 
 class SequencesModel(SequencesNet, Classifier):

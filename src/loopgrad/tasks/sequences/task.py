@@ -233,7 +233,7 @@ class SequencesTask(Task):
         assert isinstance(model, SequencesNet)
         rows = self.target.validation
         of_median_length = rows[np.argsort(self.lengths[rows])[len(rows) // 2]]
-        return model.flow_on(self.cases[of_median_length], " of a validation case")
+        return model.flow_on(self.cases[of_median_length], translate("a validation case"))
 
 
 def _read_target(examples: Examples, seed: int, start: Model | None) -> tuple[Labelled | Measured, Meta]:

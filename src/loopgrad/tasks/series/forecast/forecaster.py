@@ -19,6 +19,7 @@ from loopgrad.graph.types import Array
 from loopgrad.pytree import PyTree
 from loopgrad.readers import Table
 from loopgrad.readers.times.timeline import Timeline
+from loopgrad.show.language import translate
 from loopgrad.tasks.model import FlowCase, Weights
 from loopgrad.tasks.series.forecast.past import History, Past, in_chunks
 from loopgrad.tasks.series.forecast.scores import ForecastAt
@@ -293,11 +294,17 @@ class Forecaster(Smoother):
             return np.sum(weights["rnn"](patches)[0][-1])
 
         labels, end = step_labels(timeline, origin - shape.patch * np.arange(shape.patches)[::-1])
-        description = f"the net's median forecast after {end}"
+        description = translate("the net's median forecast after {end}", end=end)
         if not is_trained:
-            description = f"the untrained net's state at {end}, since the linear path alone forecast best"
+            description = translate(
+                "the untrained net's state at {end}, since the linear path alone forecast best", end=end
+            )
         if shape.patch > 1:
-            description += f"; each of the net's steps reads {shape.patch} of the series'"
+            description = translate(
+                "{description}; each of the net's steps reads {count} of the series'",
+                description=description,
+                count=shape.patch,
+            )
         return FlowCase(forecast, (self.weights, net_inputs.patches), labels, description)
 
 

@@ -14,6 +14,7 @@ from loopgrad.graph.types import Array
 from loopgrad.pytree import PyTree
 from loopgrad.readers import Table
 from loopgrad.readers.times.timeline import Timeline
+from loopgrad.show.language import translate
 from loopgrad.tasks import ragged
 from loopgrad.tasks.model import FlowCase, Weights
 from loopgrad.tasks.series.forecast.base import Forecasting
@@ -187,7 +188,8 @@ class FirstForecaster(Forecasting):
 
         labels = [timeline.clock.label(time) for time in timeline.times[span][-steps:]]
         end = f"{labels[-1]} {timeline.names[longest]}".strip()
-        description = (
-            f"the net's part of the forecast after {end}" if is_trained else f"the net's state at {end}"
-        )
+        if is_trained:
+            description = translate("the net's part of the forecast after {end}", end=end)
+        else:
+            description = translate("the net's state at {end}", end=end)
         return FlowCase(correction, (self.weights, features[-steps:]), labels, description)

@@ -19,6 +19,7 @@ from loopgrad.readers import Table
 from loopgrad.readers.arguments import option
 from loopgrad.readers.table import counted, listed
 from loopgrad.readers.times.timeline import Timeline
+from loopgrad.show.language import translate
 from loopgrad.tasks.model import Data, FlowCase, Weights
 from loopgrad.tasks.series import classical
 from loopgrad.tasks.series.forecast.base import Forecasting, named
@@ -243,7 +244,9 @@ class Smoother(Forecasting):
 
         steps = np.arange(origin - min(length, classical.SMOOTHED_STEPS), origin) + 1
         labels, end = step_labels(timeline, steps)
-        description = f"the median forecast after {end}, by {SMOOTHING}"
+        description = translate(
+            "the median forecast after {end}, by exponential smoothing and Theta", end=end
+        )
         return FlowCase(forecast, (history.values[:, -length:],), labels, description)
 
 

@@ -20,6 +20,7 @@ from loopgrad.readers.levels import MISSING, level_codes
 from loopgrad.readers.source import Source
 from loopgrad.readers.table import counted, listed
 from loopgrad.readers.times.timeline import Timeline
+from loopgrad.show.language import translate
 from loopgrad.tasks import ragged
 from loopgrad.tasks.model import Data, FlowCase, Meta, Weights
 from loopgrad.tasks.score import Score
@@ -265,7 +266,8 @@ class Stepwise(SeriesModel, Predictor):
 
         labels = [timeline.clock.label(time) for time in timeline.times[steps]]
         end = f"{labels[-1]} {timeline.names[longest]}".strip()
-        return FlowCase(output, (first, features), labels, f"the first net's prediction at {end}")
+        description = translate("the first net's prediction at {end}", end=end)
+        return FlowCase(output, (first, features), labels, description)
 
 
 def members(weights: Weights) -> list[Weights]:
