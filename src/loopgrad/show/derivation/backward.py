@@ -48,6 +48,7 @@ from loopgrad.show.formulas.expressions import (
     walk,
 )
 from loopgrad.show.formulas.simplify import Piece, simplify, tidy
+from loopgrad.show.language import message
 
 MOST_PATHS, MOST_LINKS = 3, 6  # of a gradient that is written as whole paths from the output
 LONGEST_CLOSED = 14  # the greatest complexity of a closed form that later equations reuse
@@ -165,24 +166,24 @@ class _GradientWriter:
         """The template of the sentence that says how a variable gets its gradient."""
         users = list(dict.fromkeys(link.user for link in links))
         if not users:
-            return "No gradient reaches {name}:"
+            return message("No gradient reaches {name}:")
         if variable.gate.op is kinds.START:
-            return "The first state gets what the first step carries back:"
+            return message("The first state gets what the first step carries back:")
         if any(map(_sums_over_time, links)) and not is_timed(variable) and not variable.times:
-            return "Every step uses the same {name}, so its gradient is a sum over time:"
+            return message("Every step uses the same {name}, so its gradient is a sum over time:")
         if block_count > 1:
-            return "Each part of {name} gets its gradient from where it is used:"
+            return message("Each part of {name} gets its gradient from where it is used:")
         if len(users) > 1:
-            return "Since {name} is used by {users}, their gradients add:"
+            return message("Since {name} is used by {users}, their gradients add:")
         if users == [self.circuit.output]:
             if needs_quotient_rule(links):
-                return "Straight from the formula for {users}, by the quotient rule:"
-            return "Straight from the formula for {users}:"
+                return message("Straight from the formula for {users}, by the quotient rule:")
+            return message("Straight from the formula for {users}:")
         if self.circuit.is_scalar:
             if needs_quotient_rule(links):
-                return "Back through {users} to {name}, by the quotient rule:"
-            return "Back through {users} to {name}:"
-        return "By the chain rule:"
+                return message("Back through {users} to {name}, by the quotient rule:")
+            return message("Back through {users} to {name}:")
+        return message("By the chain rule:")
 
 
 def _links_with_gradient(side: Ref) -> list[Link]:

@@ -17,6 +17,7 @@ from loopgrad.show.formulas.expressions import (
 )
 from loopgrad.show.formulas.linear_algebra import matrix_call
 from loopgrad.show.formulas.styles import RELATIONS
+from loopgrad.show.language import message
 
 
 def conventions(circuit: Circuit, entries: list[Entry], matrix: bool) -> list[Words]:
@@ -30,7 +31,9 @@ def conventions(circuit: Circuit, entries: list[Entry], matrix: bool) -> list[Wo
     if not circuit.notation.states and any(isinstance(x, Delta) and x.is_kronecker for x in used):
         sentences.append(Words("Kronecker's δ is 1 where its two indices are equal and 0 elsewhere."))
     if circuit.cells:
-        template = "The index {t} is the step, and counts from 1. Other indices pick entries, from 0."
+        template = message(
+            "The index {t} is the step, and counts from 1. Other indices pick entries, from 0."
+        )
         sentences.append(Words(template, t=_step_letter(circuit)))
     elif not circuit.is_scalar:
         sentences.append(Words("Indices count from 0."))
@@ -61,17 +64,25 @@ def _matrix_functions(circuit: Circuit, used: list[Expr]) -> list[Words]:
         sentences.append(Words("The identity matrix is written {name}.", name=shown or [IDENTITY]))
     if "inv" in names:
         inverse = matrix_call(linalg.INV, x)
-        template = "{inverse} is the inverse of the matrix {x}, and {transpose} is the transpose of that."
+        template = message(
+            "{inverse} is the inverse of the matrix {x}, and {transpose} is the transpose of that."
+        )
         sentences.append(Words(template, inverse=inverse, x=x, transpose=transposed(inverse)))
     if "chol" in names:
-        template = "{factor} is the lower Cholesky factor of {x}. It reads only the lower triangle of {x}."
+        template = message(
+            "{factor} is the lower Cholesky factor of {x}. It reads only the lower triangle of {x}."
+        )
         sentences.append(Words(template, factor=matrix_call(linalg.CHOLESKY, x), x=x))
     templates = {
-        "tr": "{call} is the trace of {x}, the sum of its diagonal.",
-        "diag": "{call} is the diagonal of a matrix {x}, or the diagonal matrix made of a vector {x}.",
-        "tril": "{call} is {x} with zeros above the diagonal, and {strict} has zeros on the diagonal too.",
-        "triu": "{call} is {x} with zeros below the diagonal.",
-        "Phi": "{call} is the lower triangle of {x} with its diagonal halved.",
+        "tr": message("{call} is the trace of {x}, the sum of its diagonal."),
+        "diag": message(
+            "{call} is the diagonal of a matrix {x}, or the diagonal matrix made of a vector {x}."
+        ),
+        "tril": message(
+            "{call} is {x} with zeros above the diagonal, and {strict} has zeros on the diagonal too."
+        ),
+        "triu": message("{call} is {x} with zeros below the diagonal."),
+        "Phi": message("{call} is the lower triangle of {x} with its diagonal halved."),
     }
     for name, template in templates.items():
         if name in names:

@@ -1,10 +1,10 @@
 """The parts of a derivation before they are printed: sentences, equations, and an entry for each variable."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from string import Formatter
 
+from loopgrad.show import language
 from loopgrad.show.circuit.variables import Variable
 from loopgrad.show.formulas.expressions import Expr, Partial, Ref, as_ref
 from loopgrad.show.formulas.matrices import as_matrices
@@ -19,21 +19,26 @@ class Words:
     def __init__(self, template: str, **fields: Expr | list[Expr] | str) -> None:
         self.template, self.fields = template, fields
 
-    def pieces(self) -> Iterator[str | Expr]:
-        """Yield the sentence's text and formulas, in reading order."""
-        for text, name, _, _ in Formatter().parse(self.template):
-            yield text
-            if name is not None:
-                value = self.fields[name]
-                yield from _listed(value) if isinstance(value, list) else [value]
+    def pieces(self, plain: Callable[[Expr], str]) -> Iterator[str | Expr]:
+        """Yield the sentence's text in the current language, and its formulas, in reading order.
+
+        ``plain`` prints a formula as plain text, for a language whose next word depends on how that ends.
+        """
+
+        def ending(value: Expr | list[Expr] | str) -> str:
+            last = value[-1] if isinstance(value, list) else value
+            return last if isinstance(last, str) else plain(last)
+
+        for piece in language.pieces(self.template, self.fields, ending):
+            yield from _listed(piece, plain) if isinstance(piece, list) else [piece]
 
 
-def _listed(items: list[Expr]) -> Iterator[str | Expr]:
+def _listed(items: list[Expr], plain: Callable[[Expr], str]) -> Iterator[str | Expr]:
     """Yield the pieces of "a, b and c"."""
     for item in items[:-2]:
         yield from (item, ", ")
     if len(items) > 1:
-        yield from Words("{first} and {second}", first=items[-2], second=items[-1]).pieces()
+        yield from Words("{first} and {second}", first=items[-2], second=items[-1]).pieces(plain)
     else:
         yield from items
 

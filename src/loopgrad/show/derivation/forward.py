@@ -5,6 +5,7 @@ from loopgrad.show.circuit.variables import Circuit, Variable
 from loopgrad.show.derivation import numbers
 from loopgrad.show.derivation.entries import Entry, Equation, Words
 from loopgrad.show.formulas.expressions import Opaque, Ref, Symbol
+from loopgrad.show.language import message
 
 
 def given(circuit: Circuit) -> list[Equation]:
@@ -73,11 +74,13 @@ def _introduce_scan(circuit: Circuit, cell: Cell) -> list[Words]:
             Words("Each row runs for its own length. Beyond it, its outputs and gradients are 0.")
         )
     if circuit.notation.has_horizon and cell.reverse:
-        template = "At each of the {T} = {count} steps, last to first, with the same weights every time:"
+        template = message(
+            "At each of the {T} = {count} steps, last to first, with the same weights every time:"
+        )
     elif circuit.notation.has_horizon:
-        template = "At each of the {T} = {count} steps in turn, with the same weights every time:"
+        template = message("At each of the {T} = {count} steps in turn, with the same weights every time:")
     elif cell.reverse:
-        template = "At each of the {count} steps, last to first, with the same weights every time:"
+        template = message("At each of the {count} steps, last to first, with the same weights every time:")
     else:
-        template = "At each of the {count} steps in turn, with the same weights every time:"
+        template = message("At each of the {count} steps in turn, with the same weights every time:")
     return [*sentences, Words(template, T=Ref(Symbol("T", ())), count=f"{cell.steps:,}")]

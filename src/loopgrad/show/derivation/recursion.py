@@ -34,6 +34,7 @@ from loopgrad.show.formulas.expressions import (
     terms_of,
     unmerged_sum,
 )
+from loopgrad.show.language import message, translate
 
 LONGEST_PUT_IN = 12  # the greatest complexity of a Jacobian that is written out inside the recursion
 
@@ -53,7 +54,7 @@ def write_recursion(circuit: Circuit, entry: Entry, upstream: Callable[[Link], E
     step_jacobians = jacobians(side, ends) or []
 
     delta, gradient = Ref(state, at[:1], grad=True), TotalDerivative(Ref(state, at[:1]))
-    template = "Write {delta} for {gradient}, the whole gradient of the state."
+    template = message("Write {delta} for {gradient}, the whole gradient of the state.")
     entry.parts.append(Words(template, delta=delta, gradient=gradient))
     entry.parts += slope_lines(circuit, own_links)
 
@@ -76,7 +77,9 @@ def write_recursion(circuit: Circuit, entry: Entry, upstream: Callable[[Link], E
     nonzero = [part for part in (own_slopes, carried_slopes) if part != ZERO]
     slopes = unmerged_sum([term for part in nonzero for term in terms_of(part)])
 
-    caption = "own step" if any(link.user.is_state for link in own_links) else "own loss"
+    caption = (
+        translate("own step") if any(link.user.is_state for link in own_links) else translate("own loss")
+    )
     equation = Equation(
         [Ref(state, at, grad=True), _captioned_sum(own_partials, caption, carried_partials)],
         for_matrices=_captioned_sum(own_slopes, caption, carried_slopes),
@@ -107,7 +110,7 @@ def _masked_sum(terms: list[Expr], mask: Expr | None) -> Expr:
 
 def _captioned_sum(own: Expr, own_caption: str, carried: Expr) -> Expr:
     """``own + carried``, with a captioned brace under each part that is not 0."""
-    parts = Brace(own, own_caption), Brace(carried, "carried back")
+    parts = Brace(own, own_caption), Brace(carried, translate("carried back"))
     return unmerged_sum([part for part in parts if part.body != ZERO])
 
 
@@ -117,7 +120,7 @@ def _truncation_mask(state: Variable, at: tuple[Index, ...]) -> Expr | None:
     if cell.cuts is None:
         return None
     kept = (~cell.cuts).astype(np.int64)
-    symbol = Variable("kept", kept.shape, times={0}, letters=state.letters, gate=constant(kept))
+    symbol = Variable(translate("kept"), kept.shape, times={0}, letters=state.letters, gate=constant(kept))
     return Ref(symbol, (at[0] + cell.direction, *at[1 : kept.ndim]))
 
 
@@ -132,7 +135,11 @@ def _introduce_step(cell: Cell, spans_whole_step: bool) -> Words:
         return Words(
             "From one step to the next, multiplying the slopes along each path and adding the paths:"
         )
-    return Words("From one step to the one that runs next:" if cell.reverse else "From one step to the next:")
+    return Words(
+        message("From one step to the one that runs next:")
+        if cell.reverse
+        else message("From one step to the next:")
+    )
 
 
 def _introduction(cell: Cell, is_carried: bool, mask: Expr | None) -> list[Words]:
@@ -141,14 +148,16 @@ def _introduction(cell: Cell, is_carried: bool, mask: Expr | None) -> list[Words
         return [Words("No later step passes a gradient to this state, so")]
     sentences = []
     if mask is not None:
-        template = "The factor {mask} is 0 where truncation cuts the gradient, and 1 elsewhere."
+        template = message("The factor {mask} is 0 where truncation cuts the gradient, and 1 elsewhere.")
         sentences.append(Words(template, mask=mask))
     if cell.reverse:
-        template = (
+        template = message(
             "This gives a recursion that runs backward. At the step that runs last nothing is carried back:"
         )
     else:
-        template = "This gives a recursion that runs backward. At the last step nothing is carried back:"
+        template = message(
+            "This gives a recursion that runs backward. At the last step nothing is carried back:"
+        )
     return [*sentences, Words(template)]
 
 
@@ -193,6 +202,11 @@ def _numbers_at_step(
         equation.also(numbers.with_numbers(circuit, substitute(form, {at[0].counter: Index((), t)})))
     if t != cell.last:
         equation.also(
-            unmerged_sum([Brace(ArrayValue(own), "own"), Brace(ArrayValue(carried), "carried back")])
+            unmerged_sum(
+                [
+                    Brace(ArrayValue(own), translate("own")),
+                    Brace(ArrayValue(carried), translate("carried back")),
+                ]
+            )
         )
     return equation.also(total)

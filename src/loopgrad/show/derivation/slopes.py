@@ -20,6 +20,7 @@ from loopgrad.show.formulas.expressions import (
     refs_in,
     walk,
 )
+from loopgrad.show.language import message
 
 
 def slope_lines(circuit: Circuit, links: list[Link]) -> list[Part]:
@@ -31,13 +32,13 @@ def slope_lines(circuit: Circuit, links: list[Link]) -> list[Part]:
     time_index = bottom.indices[:1] if bottom.symbol.is_state else ()
     is_quotient = needs_quotient_rule(links)
     if len(equations) > 1 and is_quotient:
-        template = "The local slopes of {users} with respect to {variable}, by the quotient rule:"
+        template = message("The local slopes of {users} with respect to {variable}, by the quotient rule:")
     elif len(equations) > 1:
-        template = "The local slopes of {users} with respect to {variable}:"
+        template = message("The local slopes of {users} with respect to {variable}:")
     elif is_quotient:
-        template = "The local slope of {users} with respect to {variable}, by the quotient rule:"
+        template = message("The local slope of {users} with respect to {variable}, by the quotient rule:")
     else:
-        template = "The local slope of {users} with respect to {variable}:"
+        template = message("The local slope of {users} with respect to {variable}:")
     sentence = Words(template, users=user_names(links), variable=Ref(bottom.symbol, time_index))
     return [sentence, *equations, *slope_remarks(links)]
 

@@ -3,7 +3,6 @@
 ``Derivation.text`` renders it as plain text. ``show.latex`` and ``show.page`` call ``sentence`` and ``rows``.
 """
 
-import textwrap
 from collections.abc import Callable, Collection, Iterator
 from functools import cached_property
 from typing import NamedTuple
@@ -16,6 +15,7 @@ from loopgrad.show.derivation.entries import Entry, Equation, Part, Words
 from loopgrad.show.formulas.expressions import ArrayValue, Expr
 from loopgrad.show.formulas.printing import Printer
 from loopgrad.show.formulas.styles import LATEX, PLAIN, Style
+from loopgrad.show.language import columns, message, translate, wrap
 
 MOST_STEPS_IN_PRINT = 4  # with more, a printed derivation has the numbers of one step only
 _LEFT_SIDE_WIDTH = 16  # characters that plain text reserves for the indent and an equation's left side
@@ -43,10 +43,10 @@ class Derivation:
             self.backward = [entry.in_matrix_form() for entry in self.backward]
 
     def sections(self) -> Iterator[tuple[str, list[Part]]]:
-        """Yield each section's title and parts, for outputs that cannot switch between time steps."""
-        yield "Given", [*self.given]
-        yield "Forward", self._printed_parts(self.forward)
-        yield "Backward", [*self.conventions, *self._printed_parts(self.backward)]
+        """Yield each section's English title and its parts, for outputs that cannot switch between steps."""
+        yield message("Given"), [*self.given]
+        yield message("Forward"), self._printed_parts(self.forward)
+        yield message("Backward"), [*self.conventions, *self._printed_parts(self.backward)]
 
     @cached_property
     def conventions(self) -> list[Words]:
@@ -69,7 +69,7 @@ class Derivation:
         self, words: Words, style: Style, text: Callable[[str], str], math: Callable[[str], str]
     ) -> str:
         """Print a sentence. ``text`` escapes its words, and ``math`` wraps its printed formulas."""
-        pieces = list(words.pieces())
+        pieces = list(words.pieces(lambda x: Printer(self.circuit.notation, PLAIN, [x])(x)))
         printer = Printer(self.circuit.notation, style, [x for x in pieces if isinstance(x, Expr)])
         return "".join(math(printer(x)) if isinstance(x, Expr) else text(x) for x in pieces)
 
@@ -103,17 +103,17 @@ class Derivation:
         for title, parts in self.sections():
             if title not in sections:
                 continue
-            lines += ["", title]
+            lines += ["", translate(title)]
             for part in parts:
                 if isinstance(part, Equation):
                     left, rows, remark = self.rows(part, PLAIN, width - _LEFT_SIDE_WIDTH)
                     if remark:
                         rows[-1] += f"   ({remark})"
                     lines.append(f"    {left}{rows[0]}")
-                    lines += [f"    {' ' * len(left)}{row}" for row in rows[1:]]
+                    lines += [f"    {' ' * columns(left)}{row}" for row in rows[1:]]
                 else:
                     sentence = self.sentence(part, PLAIN, str, str)
-                    lines += textwrap.wrap(sentence, width, initial_indent="  ", subsequent_indent="  ")
+                    lines += wrap(sentence, width, indent="  ", later_indent="  ")
         return "\n".join(lines[1:])
 
 

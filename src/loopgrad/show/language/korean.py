@@ -49,11 +49,11 @@ def _last_sound(text: str) -> str:
 
 def _last_sound_in_latin(letters: str) -> str:
     """The same for an English word, as Korean spells it, or for letters that are read one by one."""
-    is_word = len(letters) > 1 and re.search("[aeiouy]", letters)
+    is_word = len(letters) > 2 and re.search("[aeiouy]", letters)
     if re.search("le?$", letters) or (letters.endswith("r") and not is_word):  # 엘, 스케일, 알
         return _RIEUL
     if re.search("[mn]e?$", letters):  # 엠, 히든, 타임
         return _CONSONANT
-    if is_word and re.search("(ng|ck|out|[^aeiou][aeiou][bckpt]|^[aeiou][bckpt])$", letters):  # 임베딩, 스텝
+    if is_word and re.search("(ng|ck|out|[^aeiou][aeiou][bckpt])$", letters):  # 임베딩, 스텝
         return _CONSONANT
     return _VOWEL

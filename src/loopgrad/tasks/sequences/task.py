@@ -25,6 +25,7 @@ from loopgrad.readers import Table
 from loopgrad.readers.arguments import option
 from loopgrad.readers.cleaning import cleaned, cleaned_like
 from loopgrad.readers.table import as_column, counted
+from loopgrad.show.language import translate
 from loopgrad.tasks import ragged
 from loopgrad.tasks.continuing import grown, kept, kept_kind
 from loopgrad.tasks.loop import train
