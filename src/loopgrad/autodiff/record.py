@@ -57,13 +57,13 @@ class Scanned:
     """One call of ``scan``, and what it became: one ``node``, or the ``plain`` steps of a Python loop.
 
     It has neither where a transformation has made several loops of it. A scan that ``show`` has made of the
-    user's own Python loop has a ``title``.
+    user's own Python loop has a ``loop_owner``: the name of the function or module that it is in.
     """
 
     request: Request
     node: Node | None = None
     plain: list[PlainStep] = field(default_factory=list)
-    title: str = ""
+    loop_owner: str = ""
 
 
 class Recorder(Tape):

@@ -23,6 +23,7 @@ from loopgrad.jax.translation.control import all_equations
 from loopgrad.jax.translation.rules import Unsupported, apply_rule, as_array, is_key, translate
 from loopgrad.pytree import PyTree
 from loopgrad.show.flow.follow import Flow
+from loopgrad.show.settings import split_off
 
 _DIFFERENTIATED_BY_JAX = CUSTOM_CALLS | {
     "abs",  # JAX gives it the slope 1 at 0
@@ -40,7 +41,8 @@ def gradient_flow(f: Callable[..., PyTree], /, *args: PyTree, **kwargs: PyTree) 
     Args:
         f: A function that returns one real number, or a pair ``(number, anything)``.
         *args: Its arguments. The first holds the weights: its leaves that are arrays of floats.
-        **kwargs: Its keyword arguments.
+        **kwargs: Its keyword arguments. Unless ``f`` can take it, ``language`` ("en" or "ko") is instead
+            the language of the flows' verdicts and pages.
 
     Returns:
         A ``Flow`` for each scan that the function runs, in order.
@@ -59,6 +61,7 @@ def gradient_flow(f: Callable[..., PyTree], /, *args: PyTree, **kwargs: PyTree) 
     """
     if not args:
         raise TypeError("gradient_flow needs the weights, as the first argument after the function")
+    settings, kwargs = split_off(f, kwargs, ["language"])
     leaves, structure = jax.tree.flatten(args[0])
     weights = {i: x for i, x in enumerate(leaves) if _is_float(x)}
 
@@ -82,7 +85,8 @@ def gradient_flow(f: Callable[..., PyTree], /, *args: PyTree, **kwargs: PyTree) 
         return translate(jaxpr, weights, _replay)[0]
 
     try:
-        return lg.gradient_flow(loss, list(map(as_array, weights.values(), jaxpr.jaxpr.invars)))
+        arrays = list(map(as_array, weights.values(), jaxpr.jaxpr.invars))
+        return lg.gradient_flow(loss, arrays, language=settings.language)
     except Unsupported as error:
         raise TypeError(f"gradient_flow cannot follow this function, because {error}") from None
 

@@ -24,6 +24,7 @@ from loopgrad.show.circuit.wiring import Wiring
 from loopgrad.show.formulas.idioms import matrix_operand
 from loopgrad.show.formulas.lifting import is_opaque, is_view
 from loopgrad.show.formulas.linear_algebra import MATRIX_OPS
+from loopgrad.show.language import translate
 
 MOST_SINGLE = 24  # in a circuit of single numbers with up to this many operations, each becomes a variable
 MOST_IN_FORMULA = 7  # operations, not counting views
@@ -50,20 +51,21 @@ class Fold:
     gates: list[Node]
 
     def __str__(self) -> str:
-        return self._description
+        """Such as "180 operations (lines 4, 5)"."""
+        count, lines = len(self.gates), self._line_numbers
+        numbers = ", ".join(map(str, lines))
+        if not numbers:
+            return translate("{count:,} operations", count=count)
+        if len(lines) > 1:
+            return translate("{count:,} operations (lines {numbers})", count=count, numbers=numbers)
+        return translate("{count:,} operations (line {numbers})", count=count, numbers=numbers)
 
     @cached_property
-    def _description(self) -> str:
-        """Such as "180 operations (lines 4, 5)", with the source lines that have the most gates."""
-        count = len(self.gates)
+    def _line_numbers(self) -> list[int]:
+        """The source lines that have the most gates, in order."""
         gates_by_line = Counter(gate.line for gate in self.gates if gate.line)
         lines = sorted(line for line, _ in gates_by_line.most_common(3))
-        numbers = ", ".join(str(line.number) for line in lines if line.number)
-        if not numbers:
-            return f"{count:,} operations"
-        if len(lines) > 1:
-            return f"{count:,} operations (lines {numbers})"
-        return f"{count:,} operations (line {numbers})"
+        return [line.number for line in lines if line.number]
 
 
 def _is_named(gate: Node) -> bool:

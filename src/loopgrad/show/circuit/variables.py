@@ -38,6 +38,7 @@ from loopgrad.show.formulas.idioms import is_identity
 from loopgrad.show.formulas.lifting import Indices, Lifter, is_opaque
 from loopgrad.show.formulas.printing import Notation
 from loopgrad.show.formulas.simplify import Piece
+from loopgrad.show.language import translate
 
 MOST_LEAVES = 24  # inputs that are shown although no visible formula needs them
 MOST_REPLAYED = 500  # gates that ``Circuit.pull`` will run again
@@ -122,13 +123,23 @@ class Circuit:
     @property
     def notes(self) -> list[str]:
         """Sentences that tell the reader what has been folded or left out."""
-        notes = [f"Folded: {fold}. Every value and gradient includes them." for fold in self.folds]
+        notes = [
+            translate("Folded: {fold}. Every value and gradient includes them.", fold=fold)
+            for fold in self.folds
+        ]
         for steps in dict.fromkeys(cell.steps for cell in self.cells if cell.steps > SHORT):
-            notes.append(f"Folded: {steps:,} steps into one cell. The gradients outside it include them all.")
+            notes.append(
+                translate(
+                    "Folded: {count:,} steps into one cell. The gradients outside it include them all.",
+                    count=steps,
+                )
+            )
         if any(variable.gate.dtype.kind == "c" for variable in self.variables):
-            notes.append("Complex values have numbers only. The gradient of x + iy is x's plus i times y's.")
+            notes.append(
+                translate("Complex values have numbers only. The gradient of x + iy is x's plus i times y's.")
+            )
         if self.left_out:
-            notes.append(f"Left out: {self.left_out:,} more inputs.")
+            notes.append(translate("Left out: {count:,} more inputs.", count=self.left_out))
         return notes
 
     def cell(self, gate: Node) -> Cell | None:
@@ -251,7 +262,7 @@ class Circuit:
         if not self._is_opaque(gate):
             return [Piece(time + piece.indices, piece.expr) for piece in self._lifter(now).pieces(gate)]
         at = (*time, *map(fresh_index, gate.shape))
-        label = "folded" if gate in self.grouping.folded else _operation_name(gate)
+        label = "" if gate in self.grouping.folded else _operation_name(gate)
         return [Piece(at, Opaque(label, self._opaque_arguments(gate, now), Ref(self.of[gate], at)))]
 
     def _opaque_arguments(self, gate: Node, now: Index) -> tuple[Expr, ...]:

@@ -5,7 +5,6 @@ import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
-from loopgrad import nn
 from loopgrad.autodiff.record import Scanned
 from loopgrad.autodiff.scan_args import Request
 from loopgrad.graph.loop import Loop
@@ -14,7 +13,9 @@ from loopgrad.pytree import PyTree
 from loopgrad.show import running
 from loopgrad.show.flow.result import FlowData
 from loopgrad.show.flow.scans import Tapped, Unrolled
+from loopgrad.show.flow.titles import Title, titles_of
 from loopgrad.show.loops.scans import as_scans
+from loopgrad.show.settings import Settings, presenting, split_off
 
 _NO_LOOP = (
     "gradient_flow found no loop to follow. It needs a scan, a recurrent layer, or a Python loop of two or "
@@ -38,21 +39,29 @@ class Flow(FlowData):
         >>> flow.save("flow.svg", labels=["a", "b", "c"])
     """
 
-    def save(self, path: str | os.PathLike[str], labels: Sequence[str] | None = None) -> None:
+    def save(
+        self,
+        path: str | os.PathLike[str],
+        labels: Sequence[str] | None = None,
+        *,
+        language: str | None = None,
+    ) -> None:
         """Write the flow as a page or a picture. It needs the ``explain`` extra.
 
         Args:
             path: The file, which ends in .html, .svg or .png.
             labels: A name for each of the T steps, such as the words of a sentence. They are shaded by the
                 gradient.
+            language: "en" or "ko". By default it is the one given to ``lg.gradient_flow``.
 
         Raises:
-            ValueError: If the suffix is none of these, or there is not one label for each step.
+            ValueError: If the suffix is none of these, if there is not one label for each step, or if a PNG
+                picture in Korean finds no font.
             ImportError: If the ``explain`` extra is not installed.
         """
         from loopgrad.show.flow import page
 
-        page.save(path, [self], labels)
+        page.save(path, [self], labels, language=language)
 
     def _repr_html_(self) -> str | None:
         return Flows([self])._repr_html_()
@@ -80,7 +89,8 @@ def gradient_flow(loss: Callable[..., object], /, *args: PyTree, **kwargs: PyTre
     Args:
         loss: A function that returns one real number, or a pair ``(number, anything)``.
         *args: The arguments of ``loss``. The first holds the weights: a layer, an array, or a pytree of them.
-        **kwargs: Its keyword arguments.
+        **kwargs: Its keyword arguments. Unless ``loss`` can take it, ``language`` ("en" or "ko") is instead
+            the language of the flows' verdicts and pages.
 
     Returns:
         A ``Flow`` for each scan that the loss runs, in order: one for each layer and direction. A Python
@@ -100,28 +110,30 @@ def gradient_flow(loss: Callable[..., object], /, *args: PyTree, **kwargs: PyTre
         >>> flow.trend, flow.reach
         ('vanishes', 6)
     """
+    settings, kwargs = split_off(loss, kwargs, ["language"])
     if not args and kwargs:  # find out which keyword argument is the first
         bound = inspect.signature(loss).bind(**kwargs)
         args, kwargs = bound.args, bound.kwargs
     f, given = running.by_name(loss, args, kwargs)
     weights = running.numbers(given, "fc", names=list(given)[:1] if args else [])
-    return flows_of(running.run(f, given, weights, wide=True))
+    return flows_of(running.run(f, given, weights, wide=True), settings)
 
 
-def flows_of(run: running.Run) -> tuple[Flow, ...]:
+def flows_of(run: running.Run, settings: Settings) -> tuple[Flow, ...]:
     """A ``Flow`` for each loop of a run that was recorded in float64, or a warning if it has none."""
     run = as_scans(run)
     if not run.scans:
         run = as_scans(run, any_state=True)
     if not run.scans:
         warn(_NO_LOOP)
-    titles = _numbered([_title(scanned) for scanned in run.scans])
+    titles = titles_of(run.scans)
     has_python_loop = any(scanned.plain for scanned in run.scans)
     grads = run.grads if has_python_loop else _cotangents_of_scans(run)
-    return Flows(
-        Flow(_reader(scanned, run, grads, title), scanned.request, title)
-        for scanned, title in zip(run.scans, titles)
-    )
+    readers = [_reader(scanned, run, grads, title) for scanned, title in zip(run.scans, titles)]
+    with presenting(settings):
+        return Flows(
+            Flow(reader, scanned.request, title) for reader, scanned, title in zip(readers, run.scans, titles)
+        )
 
 
 def _cotangents_of_scans(run: running.Run) -> running.Cotangents:
@@ -140,7 +152,7 @@ def _cotangents_of_scans(run: running.Run) -> running.Cotangents:
     return {node: g for node, g in grads.items() if node in scans}
 
 
-def _reader(scanned: Scanned, run: running.Run, grads: running.Cotangents, title: str) -> Tapped | Unrolled:
+def _reader(scanned: Scanned, run: running.Run, grads: running.Cotangents, title: Title) -> Tapped | Unrolled:
     """The reader of one scan's states and deltas.
 
     Raises ``TypeError`` if a transformation has hidden them.
@@ -163,29 +175,3 @@ def _is_as_written(request: Request, loop: Loop, steps: int, **options: object) 
     """
     rows_first = not loop.masked or not any(map(loop.axis, loop.carries))
     return rows_first and (len(loop.carries), steps) == (len(request.init), request.steps)
-
-
-def _title(scanned: Scanned) -> str:
-    """A name for a scan: that of its cell's class or of its step function, with its direction."""
-    if scanned.title:
-        return scanned.title
-    step = scanned.request.step
-    owner, step_name = getattr(step, "__self__", None), getattr(step, "__name__", "")
-    if isinstance(owner, nn.Cell):
-        name = type(owner).__name__
-    elif step_name.isidentifier():
-        name = f"scan of {step_name}"
-    else:
-        name = "scan"
-    return f"{name}, reverse" if scanned.request.reverse else name
-
-
-def _numbered(titles: list[str]) -> list[str]:
-    """Number the titles that repeat, as those of stacked layers do: "LSTMCell 1", "LSTMCell 2"."""
-    numbered = []
-    for i, title in enumerate(titles):
-        if titles.count(title) > 1:
-            name, comma, direction = title.partition(",")
-            title = f"{name} {titles[: i + 1].count(title)}{comma}{direction}"
-        numbered.append(title)
-    return numbered

@@ -15,6 +15,7 @@ from loopgrad.graph.loop import Loop
 from loopgrad.graph.types import Array
 from loopgrad.show.flow import messages
 from loopgrad.show.flow.verdict import FADED, reach_at, steps_in_words, written_factor
+from loopgrad.show.language import translate
 
 
 class GateRole(NamedTuple):
@@ -93,7 +94,7 @@ def _fading(factor: float) -> dict[str, str]:
     """As fields of a sentence: a factor, and after how many steps of it a gradient has faded."""
     steps = reach_at(factor) + 1
     if steps >= 1e6:
-        return {"factor": f"{factor:.3g}", "distance": messages.COUNTLESS_STEPS}
+        return {"factor": f"{factor:.3g}", "distance": translate(messages.COUNTLESS_STEPS)}
     return {"factor": written_factor(factor), "distance": steps_in_words(int(steps))}
 
 
@@ -101,21 +102,21 @@ def describe_effect(name: str, role: GateRole, value: np.ndarray, is_padded: boo
     """A gate's mean level and its effect on the gradient. ``value`` has time first, and is 0 in padding."""
     live = np.ma.masked_array(value, (value == 0) & is_padded)
     if not live.count():
-        return messages.NEVER_RUNS
+        return translate(messages.NEVER_RUNS)
     if not np.isfinite(value).all():
-        return messages.GATE_NOT_FINITE
+        return translate(messages.GATE_NOT_FINITE)
     if role.kind == "candidate":
-        return messages.CANDIDATE.format(size=abs(live).mean(), slope=(1 - live**2).mean())
-    sentences = [messages.LEVEL.format(level=live.mean())]
+        return translate(messages.CANDIDATE, size=abs(live).mean(), slope=(1 - live**2).mean())
+    sentences = [translate(messages.LEVEL, level=live.mean())]
     if role.kind in messages.EFFECTS:
-        sentences.append(messages.EFFECTS[role.kind])
+        sentences.append(translate(messages.EFFECTS[role.kind]))
     elif role.kind in ("forget gate", "update gate"):
         factors, factor_name = (1 - live, f"1 − {name}") if role.is_inverse else (live, name)
         # The factors multiply over the steps, so what counts is each unit's geometric mean.
         means = np.ma.exp(np.ma.log(np.ma.maximum(factors, 1e-300)).mean(0))
         typical, best = float(np.ma.median(means)), float(np.ma.max(means))
-        sentences.append(messages.DIRECT_PATH.format(factor=factor_name))
-        sentences.append(messages.TYPICAL_UNIT.format(faded=FADED, **_fading(typical)))
+        sentences.append(translate(messages.DIRECT_PATH, factor=factor_name))
+        sentences.append(translate(messages.TYPICAL_UNIT, faded=FADED, **_fading(typical)))
         if best > typical * 1.001:
-            sentences.append(messages.BEST_UNIT.format(**_fading(best)))
+            sentences.append(translate(messages.BEST_UNIT, **_fading(best)))
     return " ".join(sentences)

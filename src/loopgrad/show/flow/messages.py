@@ -1,4 +1,4 @@
-"""The sentences of a flow's verdict and of its gates, each as one template with named fields.
+"""The sentences of a flow's verdict, its gates and its terms, each as one template with named fields.
 
 The fields ``reach`` and ``distance`` are filled with ``ONE_STEP`` or ``STEPS``.
 """
@@ -80,6 +80,15 @@ THEN_ZERO = "Further back it is 0."
 TOTAL_REACHES = "With what enters at earlier steps, the total reaches {reach} back."
 
 # The gates.
+CALLED = {
+    "forget gate": "forget gate {name}",
+    "update gate": "update gate {name}",
+    "input gate": "input gate {name}",
+    "output gate": "output gate {name}",
+    "reset gate": "reset gate {name}",
+    "gate": "gate {name}",
+    "candidate": "candidate {name}",
+}
 NEVER_RUNS = "Never runs."
 GATE_NOT_FINITE = "Is NaN or infinite at some steps."
 CANDIDATE = "Mean size {size:.2g}. Its tanh passes on average {slope:.2g} of the gradient."
@@ -95,3 +104,25 @@ TYPICAL_UNIT = (
     "In a typical unit that compounds to {factor} a step, which leaves under {faded:.0%} after {distance}."
 )
 BEST_UNIT = "In the unit that keeps most it compounds to {factor}, which does so after {distance}."
+
+# The terms that a page defines, each with its meaning.
+TERMS = [
+    ("state", "What a cell hands from one step to the next: its memory. Each of its numbers is a unit."),
+    ("delta", "The gradient of the loss for the state after a step: how much a change there would matter."),
+    ("norm", "The size of many numbers as one: the root of the sum of their squares."),
+    (
+        "own loss, carried back",
+        "The parts of a delta: from that step's outputs, and from the steps after it.",
+    ),
+    (
+        "reach",
+        "The most steps back at which the gradient keeps 1% of its size, or has levelled off. What happened"
+        " before that teaches the weights almost nothing.",
+    ),
+    ("gate", "Numbers from 0 (shut) to 1 (open) that the cell computes, and multiplies a signal by."),
+    (
+        "share",
+        "A weight's gradient is a sum over the steps. A step's share is the norm of its term, over the sum "
+        "of those norms.",
+    ),
+]

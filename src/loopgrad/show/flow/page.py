@@ -1,33 +1,25 @@
 """Rendering flows as a self-contained page or as one picture, for ``Flow.save``, the command and reports."""
 
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from html import escape
 from pathlib import Path
 
 import numpy as np
 
 from loopgrad.show import notebook, plots
-from loopgrad.show.flow import panels, shading
+from loopgrad.show.flow import messages, panels, shading
 from loopgrad.show.flow.panels import Labels
 from loopgrad.show.flow.result import FlowData
+from loopgrad.show.language import message, translate
+from loopgrad.show.settings import DEFAULTS, presenting
 from loopgrad.storage import write_atomically
 
 SUFFIXES = (".html", ".svg", ".png")
 MOST_LABELS, MOST_FLOWS = 2000, 8
 MOST_LARGE_LETTERS = 40
-TITLE = "Gradient flow"
-_TERMS = {
-    "state": "What a cell hands from one step to the next: its memory. Each of its numbers is a unit.",
-    "delta": "The gradient of the loss for the state after a step: how much a change there would matter.",
-    "norm": "The size of many numbers as one: the root of the sum of their squares.",
-    "own loss, carried back": "The parts of a delta: from that step's outputs, and from the steps after it.",
-    "reach": "The most steps back at which the gradient keeps 1% of its size, or has levelled off. What "
-    "happened before that teaches the weights almost nothing.",
-    "gate": "Numbers from 0 (shut) to 1 (open) that the cell computes, and multiplies a signal by.",
-    "share": "A weight's gradient is a sum over the steps. A step's share is the norm of its term, over the "
-    "sum of those norms.",
-}
+TITLE = message("Gradient flow")
 
 
 def check_suffix(path: Path) -> None:
@@ -44,6 +36,7 @@ def save(
     *,
     details: bool = True,
     unseen: Collection[str] = (),
+    language: str | None = None,
 ) -> None:
     """Write several flows to one page or picture, to compare them. It needs the ``explain`` extra.
 
@@ -56,9 +49,11 @@ def save(
         details: Whether to show each flow's inner plots. If False, a picture omits them and a page folds
             them.
         unseen: The labels that are not in the model's vocabulary. They get a warning.
+        language: "en" or "ko". By default it is that of the first flow.
 
     Raises:
-        ValueError: If the suffix is none of these, or a flow does not have one step for each label.
+        ValueError: If the suffix is none of these, if a flow does not have one step for each label, or if a
+            PNG picture in Korean finds no font.
 
     Examples:
         >>> def loss(w):
@@ -70,26 +65,47 @@ def save(
     path = Path(path)
     check_suffix(path)
     kind = path.suffix.lower().removeprefix(".")
-    about = f"The gradient of {shading.printable(description)}." if description else ""
-    if kind == "html":
-        content = plots.document(TITLE, f"<p>{escape(about)}</p>{body(flows, labels, details, unseen)}")
-    else:
-        content = plots.picture(_picture_panels(flows, labels, about, details, unseen), kind)
+    with _in_one_language(flows, language) as flows:
+        if kind == "html":
+            page = f"<p>{escape(about(description))}</p>{body(flows, labels, details, unseen)}"
+            content = plots.document(translate(TITLE), page)
+        else:
+            content = plots.picture(_picture_panels(flows, labels, description, details, unseen), kind)
     write_atomically(path, content)
 
 
 def inline(flows: Sequence[FlowData]) -> str:
     """The HTML that a notebook shows for these flows: their page in a frame, or else their verdicts."""
-    return notebook.inline(plots.document(TITLE, body(flows)).decode(), TITLE, "\n".join(map(repr, flows)))
+    with _in_one_language(flows) as flows:
+        title = translate(TITLE)
+        return notebook.inline(
+            plots.document(title, body(flows)).decode(), title, "\n".join(map(repr, flows))
+        )
+
+
+@contextmanager
+def _in_one_language(flows: Sequence[FlowData], language: str | None = None) -> Iterator[list[FlowData]]:
+    """A block that writes in ``language``, or else in that of the first flow. It gives the flows in it."""
+    if language is None and flows:
+        language = flows[0].language
+    with presenting(DEFAULTS.changed(language=language)):
+        yield [flow._translated() for flow in flows]
+
+
+def about(description: str) -> str:
+    """A sentence that says which gradient is shown; empty if there is no description."""
+    if not description:
+        return ""
+    return translate("The gradient of {description}.", description=shading.printable(description))
 
 
 def _picture_panels(
-    flows: Sequence[FlowData], labels: Labels, about: str, details: bool, unseen: Collection[str]
+    flows: Sequence[FlowData], labels: Labels, description: str, details: bool, unseen: Collection[str]
 ) -> list[plots.Panel]:
     """The panels of a picture, from top to bottom: sentences, shaded labels, and then the plots."""
     labels, drawn = shading.checked_labels(flows, labels), flows[:MOST_FLOWS]
     verdicts = [f"{flow.title}: {flow.verdict}" for flow in drawn]
-    sentences = [about, *verdicts, _omitted_flows(flows), shading.unknown(unseen)]
+    sentences = [about(description), *verdicts, _omitted_flows(flows), shading.unknown(unseen)]
     stack = [panels.text_panel(sentence) for sentence in sentences if sentence]
     stack += [*panels.shaded_labels(drawn, labels), panels.distance_panel(drawn)]
     if details:
@@ -103,7 +119,9 @@ def _picture_panels(
 
 def _omitted_flows(flows: Sequence[FlowData]) -> str:
     """A sentence that says how many flows are not drawn; empty if all are."""
-    return f"Only the first {MOST_FLOWS} of {len(flows)} flows are drawn." if len(flows) > MOST_FLOWS else ""
+    if len(flows) <= MOST_FLOWS:
+        return ""
+    return translate("Only the first {shown} of {count} flows are drawn.", shown=MOST_FLOWS, count=len(flows))
 
 
 def _note(words: str) -> str:
@@ -133,18 +151,21 @@ def body(
     if labels:
         is_finite = all(np.isfinite(flow.norms).all() for flow in flows)
         parts.append(_colour_key(has_unseen=bool(unseen_steps), is_finite=is_finite))
-        parts.append(_note(f"The last {MOST_LABELS:,} steps are shown." if len(labels) > MOST_LABELS else ""))
+        if len(labels) > MOST_LABELS:
+            parts.append(_note(translate("The last {count:,} steps are shown.", count=MOST_LABELS)))
     parts += [_note(_omitted_flows(flows)), plots.figures([panels.distance_panel(drawn)])]
     for flow in drawn:
         gates = [f"<li><b>{escape(name)}.</b> {escape(words)}</li>" for name, words in flow.effects.items()]
         if gates:
-            parts.append(
-                f'<p><b>The gates of {escape(flow.title)}</b></p><ul class="gates">{"".join(gates)}</ul>'
-            )
+            heading = translate("The gates of {title}", title=flow.title)
+            parts.append(f'<p><b>{escape(heading)}</b></p><ul class="gates">{"".join(gates)}</ul>')
         figures = plots.figures(panels.detail_panels(flow, labels) + panels.heat_maps(flow, labels))
-        parts.append(_details(f"Inside {flow.title}", figures + _note(panels.omitted_values(flow)), unfolded))
-    terms = "".join(f"<dt>{term}</dt><dd>{meaning}</dd>" for term, meaning in _TERMS.items())
-    parts.append(_details("The terms", f"<dl>{terms}</dl>", unfolded))
+        summary = translate("Inside {title}", title=flow.title)
+        parts.append(_details(summary, figures + _note(panels.omitted_values(flow)), unfolded))
+    terms = "".join(
+        f"<dt>{translate(term)}</dt><dd>{translate(meaning)}</dd>" for term, meaning in messages.TERMS
+    )
+    parts.append(_details(translate("The terms"), f"<dl>{terms}</dl>", unfolded))
     return "\n".join(parts)
 
 
@@ -161,10 +182,12 @@ def _colour_key(has_unseen: bool, is_finite: bool) -> str:
         for share, (background, ink) in zip(shading.KEY, shading.colours(np.array(shading.KEY)))
     )
     if not is_finite:
-        key += ' <span style="background:{};color:{}">NaN or infinite</span>'.format(*shading.NOT_FINITE)
+        background, ink = shading.NOT_FINITE
+        key += f' <span style="background:{background};color:{ink}">{translate("NaN or infinite")}</span>'
     if has_unseen:
-        key += ' <span class="unseen">unknown</span>'
-    return f'<p class="note key">The gradient at a step, as a share of the largest: {key}</p>'
+        key += f' <span class="unseen">{translate("unknown")}</span>'
+    words = translate("The gradient at a step, as a share of the largest:")
+    return f'<p class="note key">{words} {key}</p>'
 
 
 def _shaded_labels(flow: FlowData, labels: Sequence[str], unseen_steps: Collection[int]) -> str:
@@ -174,7 +197,8 @@ def _shaded_labels(flow: FlowData, labels: Sequence[str], unseen_steps: Collecti
     for t in range(len(labels))[-MOST_LABELS:]:
         background, ink = colours[t]
         mark = ' class="unseen"' if t in unseen_steps else ""
-        attributes = f'style="background:{background};color:{ink}" title="step {t}: {flow.norms[t]:.3g}"'
+        hint = translate("step {step}: {norm:.3g}", step=t, norm=flow.norms[t])
+        attributes = f'style="background:{background};color:{ink}" title="{hint}"'
         spans.append(f"<span{mark} {attributes}>{escape(labels[t])}</span>")
     if max(map(len, labels)) > 1:
         kind = "words"

@@ -7,8 +7,6 @@ step.
 """
 
 import math
-import textwrap
-import unicodedata
 from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING
@@ -20,6 +18,7 @@ from loopgrad.show.flow import shading
 from loopgrad.show.flow.result import FlowData
 from loopgrad.show.flow.steps import norms
 from loopgrad.show.flow.verdict import FADED
+from loopgrad.show.language import columns, translate, wrap
 from loopgrad.show.plots import WIDE, Panel, line, short
 
 if TYPE_CHECKING:
@@ -75,7 +74,7 @@ def _mark_not_finite(axes: "Axes", curves: Sequence[np.ndarray]) -> None:
             transform=whole_height,
             color=red,
             alpha=0.15,
-            label="NaN or infinite",
+            label=translate("NaN or infinite"),
         )
 
 
@@ -92,7 +91,7 @@ def _format_log_axis(axes: "Axes", label: str) -> None:
 
 def _widest(labels: Sequence[str]) -> int:
     """The width of the widest label, in Latin letters. An East Asian character counts as two."""
-    return max(sum(2 if unicodedata.east_asian_width(c) in "WF" else 1 for c in label) for label in labels)
+    return max(map(columns, labels))
 
 
 def _format_time_axis(axes: "Axes", count: int, labels: Labels) -> None:
@@ -103,7 +102,7 @@ def _format_time_axis(axes: "Axes", count: int, labels: Labels) -> None:
     are_letters = width <= 2  # single letters say little unless all of them are there
     if not labels or (are_letters and count * (0.8 * width + 0.4) > room):
         axes.locator_params(axis="x", integer=True, nbins=6)
-        axes.set_xlabel("time step")
+        axes.set_xlabel(translate("time step"))
         return
     every = 1 if are_letters else math.ceil(count * (min(width, LONGEST_TICK) + 2) / room)
     ticks = range(count - 1 - every // 2, -1, -every)
@@ -112,7 +111,7 @@ def _format_time_axis(axes: "Axes", count: int, labels: Labels) -> None:
 
 def text_panel(text: str) -> Panel:
     """A panel that holds only a wrapped paragraph."""
-    lines = textwrap.wrap(shading.printable(text), 112)
+    lines = wrap(shading.printable(text), 112)
 
     def draw(axes: "Axes") -> None:
         axes.axis("off")
@@ -144,7 +143,7 @@ def shaded_labels(flows: Sequence[FlowData], labels: Labels) -> list[Panel]:
         axes.set(xlim=(-0.5, across - 0.5), ylim=(len(flows) * pitch - 0.8, -0.5))
         axes.axis("off")
 
-    title = "How much gradient reaches each step: from white, at 0.1% of the largest, to dark blue"
+    title = translate("How much gradient reaches each step: from white, at 0.1% of the largest, to dark blue")
     return [Panel(title, 0.35 + 0.32 * len(flows) * pitch, draw)]
 
 
@@ -156,28 +155,34 @@ def distance_panel(flows: Sequence[FlowData]) -> Panel:
             title, first = short(flow.title, 20), flow.by_distance[0] if len(flow.by_distance) else 1.0
             _log_curve(axes, flow.by_distance, first, color=f"C{i}", label=title)
             if flow.echo is not flow.by_distance and len(flow.echo):
-                label = f"{title}: the last step's alone"
+                label = translate("{title}: the last step's alone", title=title)
                 _log_curve(axes, flow.echo, flow.echo[0], color=f"C{i}", linestyle="--", label=label)
             if flow.trend != "none":
-                axes.axvline(flow.reach, color=f"C{i}", linestyle=":", label=f"{title}: reach {flow.reach:,}")
+                label = translate("{title}: reach {reach:,}", title=title, reach=flow.reach)
+                axes.axvline(flow.reach, color=f"C{i}", linestyle=":", label=label)
         axes.axhline(math.log10(FADED), color="0.3", linewidth=1, linestyle="-.", label=f"{FADED:.0%}")
         _mark_not_finite(axes, [flow.by_distance for flow in flows])
-        axes.set_xlabel("steps back")
-        _format_log_axis(axes, "share left of delta's norm")
+        axes.set_xlabel(translate("steps back"))
+        _format_log_axis(axes, translate("share left of delta's norm"))
 
-    title = "How much of the gradient is left, by distance"
+    title = translate("How much of the gradient is left, by distance")
     if any(len(flow.by_distance) > MOST_POINTS for flow in flows):
-        title = "How much of the gradient is left, by distance (each point is the peak of a stretch)"
+        title = translate(
+            "How much of the gradient is left, by distance (each point is the peak of a stretch)"
+        )
     return Panel(title, max(3.0, 0.6 + 0.6 * len(flows)), draw)
 
 
 def _draw_delta_parts(flow: FlowData, labels: Labels, axes: "Axes") -> None:
     """Plot the norm of the delta at each step, and those of its own and its carried part."""
-    _log_curve(axes, flow.norms, color="0.8", linewidth=4.5, markersize=7, label="delta")
-    for name, part, colour in (("own loss", flow.own, "C1"), ("carried back", flow.carried, "C0")):
+    _log_curve(axes, flow.norms, color="0.8", linewidth=4.5, markersize=7, label=translate("delta"))
+    for name, part, colour in (
+        (translate("own loss"), flow.own, "C1"),
+        (translate("carried back"), flow.carried, "C0"),
+    ):
         _log_curve(axes, norms(pytree.leaves(part), flow.norms.shape), color=colour, label=name)
     _mark_not_finite(axes, [flow.norms])
-    _format_log_axis(axes, "norm")
+    _format_log_axis(axes, translate("norm"))
     _format_time_axis(axes, len(flow.norms), labels)
 
 
@@ -191,7 +196,7 @@ def _draw_shares(flow: FlowData, labels: Labels, axes: "Axes") -> None:
         starts, peaks = _pooled(sizes / (np.sum(sizes, where=np.isfinite(sizes)) or 1), np.fmax)
         label = short(name.removeprefix(shared_prefix))
         line(axes, starts, 100 * peaks, label=label, linestyle=LINE_STYLES[i % len(LINE_STYLES)])
-    axes.set_ylabel("share, in %")
+    axes.set_ylabel(translate("share, in %"))
     axes.set_ylim(bottom=0)
     axes.grid(alpha=0.25)
     _format_time_axis(axes, len(flow.norms), labels)
@@ -199,13 +204,17 @@ def _draw_shares(flow: FlowData, labels: Labels, axes: "Axes") -> None:
 
 def detail_panels(flow: FlowData, labels: Labels) -> list[Panel]:
     """The plot of each delta's two parts, and if the step reads weights, the plot of the steps' shares."""
-    title = f"{flow.title}: each delta, and its two parts"
+    title = translate("{title}: each delta, and its two parts", title=flow.title)
     panels = [Panel(title, 2.4, partial(_draw_delta_parts, flow, labels), half=True)]
     if flow.shares:
-        title = f"{flow.title}: each step's share of a weight's gradient"
+        title = translate("{title}: each step's share of a weight's gradient", title=flow.title)
         if len(flow.shares) > MOST_WEIGHTS:
-            shown, count = MOST_WEIGHTS, len(flow.shares)
-            title = f"{flow.title}: each step's share of a weight's gradient ({shown} of {count} weights)"
+            title = translate(
+                "{title}: each step's share of a weight's gradient ({shown} of {count} weights)",
+                title=flow.title,
+                shown=MOST_WEIGHTS,
+                count=len(flow.shares),
+            )
         panels.append(Panel(title, 2.4, partial(_draw_shares, flow, labels), half=True))
     return panels
 
@@ -218,9 +227,9 @@ def _units_over_time(flow: FlowData, name: str) -> tuple[np.ndarray, list[str]]:
     value, live, remarks = flow.values[name], flow.steps.live, []
     if value.ndim > 2 and value.shape[1] > 1 and live.shape[1] in (1, value.shape[1]):
         row = int(flow.steps.ends.argmax())
-        value, live, remarks = value[:, row], live[:, row : row + 1], [f"row {row}"]
+        value, live, remarks = value[:, row], live[:, row : row + 1], [translate("row {row}", row=row)]
     if np.iscomplexobj(value):
-        value, remarks = abs(value), ["absolute value", *remarks]
+        value, remarks = abs(value), [translate("absolute value"), *remarks]
     value = value.reshape(len(value), -1).astype(float)
     if live.shape != value.shape:
         live = np.any(live, axis=1, keepdims=True)
@@ -233,7 +242,7 @@ def _heat_map(flow: FlowData, name: str, labels: Labels) -> Panel:
     count, units = value.shape
     value = _mean_pooled(_mean_pooled(value).T)  # (units, T), as it is drawn
     if value.shape != (units, count):
-        remarks.append("averaged to fit")
+        remarks.append(translate("averaged to fit"))
     value = np.where(np.abs(value) < 1e300, value, np.nan)  # Matplotlib overflows on larger ones
     top = np.max(np.abs(value), where=np.isfinite(value), initial=0)
     if top == 0 or 0.3 < top < 1:  # gates all get the same scale
@@ -246,7 +255,7 @@ def _heat_map(flow: FlowData, name: str, labels: Labels) -> Panel:
             value, colour_map, aspect="auto", interpolation="nearest", extent=extent, vmin=bottom, vmax=top
         )
         axes.figure.colorbar(image, cax=axes.inset_axes((1.02, 0, 0.025, 1)))
-        axes.set_ylabel("unit")
+        axes.set_ylabel(translate("unit"))
         axes.set_yticks(sorted({0, units - 1}))
         _format_time_axis(axes, count, labels)
 
@@ -269,4 +278,6 @@ def omitted_values(flow: FlowData) -> str:
     """A sentence that names the values without a heat map; empty if there are none."""
     drawn = _mapped_values(flow)
     omitted = [name for name in flow.values if name not in drawn]
-    return f"Not drawn, but in flow.values: {', '.join(omitted)}"[:400] if omitted else ""
+    return (
+        translate("Not drawn, but in flow.values: {names}", names=", ".join(omitted))[:400] if omitted else ""
+    )

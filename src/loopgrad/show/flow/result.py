@@ -6,8 +6,11 @@ A *delta* is the loss's gradient with respect to the state after a step. ``leavi
 the step's outputs (the states, then the ys) get from outside that step.
 """
 
+import copy
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import cached_property
+from typing import Self
 
 import numpy as np
 
@@ -18,7 +21,10 @@ from loopgrad.show.flow import messages
 from loopgrad.show.flow.gates import describe_effect
 from loopgrad.show.flow.scans import Tapped, Unrolled
 from loopgrad.show.flow.steps import Steps, lined_up, norms
+from loopgrad.show.flow.titles import Title
 from loopgrad.show.flow.verdict import Verdict, judge, steps_in_words
+from loopgrad.show.language import translate
+from loopgrad.show.settings import Settings, current, presenting
 
 
 class FlowData:
@@ -29,6 +35,7 @@ class FlowData:
 
     Attributes:
         title: The name of the cell or the step, such as "LSTMCell 2, reverse".
+        language: The code of the language of ``title``, ``verdict``, ``effects`` and the page.
         states: The state after each step: a pytree like the scan's ``init``, with leaves ``(T, B, ...)``. In
             padding it stands still. A Python loop with several states gives a dict, by their names.
         deltas: The total gradient dL/d(state after step t), in the same pytree. Later uses in the same step
@@ -48,14 +55,16 @@ class FlowData:
     """
 
     title: str
+    language: str
     states: PyTree
     deltas: PyTree
     norms: np.ndarray
     gates: list[str]
 
-    def __init__(self, scan: Tapped | Unrolled, request: Request, title: str) -> None:
+    def __init__(self, scan: Tapped | Unrolled, request: Request, title: Title) -> None:
         self._scan, self._structure, self._truncate = scan, request.state_structure, request.truncate
-        self.title, self.steps = title, Steps(request.steps, scan.lengths, request.reverse)
+        self.language, self._title, self.title = current().language, title, str(title)
+        self.steps = Steps(request.steps, scan.lengths, request.reverse)
         self._y_cotangents = scan.given[len(scan.states) :]
         self.states = self._structure.unflatten(
             [np.array(self.steps.fill_padding(*pair)) for pair in zip(scan.states, scan.initial)]
@@ -63,6 +72,22 @@ class FlowData:
         self.deltas = self._as_state_pytree(scan.deltas)
         self.norms = norms(scan.deltas, (self.steps.count,))
         self.gates = list(scan.gates)
+
+    def _in_own_language(self) -> AbstractContextManager[None]:
+        return presenting(Settings(language=self.language))
+
+    def _translated(self) -> Self:
+        """This flow in the current language. A title that the user has set stays."""
+        if current().language == self.language:
+            return self
+        other = copy.copy(self)
+        other.language = current().language
+        vars(other).pop("_judged", None)
+        with self._in_own_language():
+            has_own_title = self.title != str(self._title)
+        if not has_own_title:
+            other.title = str(self._title)
+        return other
 
     def _as_state_pytree(self, deltas: Arrays) -> PyTree:
         """Copies of the deltas as floats, in the structure of the scan's state."""
@@ -114,16 +139,21 @@ class FlowData:
             'forget gate f'
         """
         kind = self._scan.gates[name].kind if name in self._scan.gates else "activation"
-        return name if kind in ("activation", name) else f"{kind} {name}"
+        if kind in ("activation", name):
+            return name
+        with self._in_own_language():
+            return translate(messages.CALLED[kind], name=name)
 
     @property
     def effects(self) -> dict[str, str]:
         """For each gate, such as "forget gate f": its mean level and its effect on the gradient, in words."""
-        return {
-            self.called(name): describe_effect(name, role, self.values[name], not self.steps.live.all())
-            for name, role in self._scan.gates.items()
-            if role.kind != "activation"
-        }
+        is_padded = not self.steps.live.all()
+        with self._in_own_language():
+            return {
+                self.called(name): describe_effect(name, role, self.values[name], is_padded)
+                for name, role in self._scan.gates.items()
+                if role.kind != "activation"
+            }
 
     @cached_property
     def shares(self) -> dict[str, np.ndarray]:
@@ -191,6 +221,10 @@ class FlowData:
 
     @cached_property
     def _judged(self) -> Verdict:
+        with self._in_own_language():
+            return self._judge()
+
+    def _judge(self) -> Verdict:
         """The verdict on ``echo``, with a sentence on the total gradient if that reaches another distance."""
         total = judge(self.by_distance, truncate=self._truncate)
         if self.echo is self.by_distance or not len(self.echo) or not np.isfinite(self.by_distance).all():
@@ -198,12 +232,12 @@ class FlowData:
         last = judge(self.echo, self._truncate, is_echo=True)
         if total.reach == last.reach:
             return last
-        more = messages.TOTAL_REACHES.format(reach=steps_in_words(total.reach))
+        more = translate(messages.TOTAL_REACHES, reach=steps_in_words(total.reach))
         return replace(last, words=f"{last.words} {more}")
 
     @property
     def trend(self) -> str:
-        """What happens to the gradient on its way back, as one of five words.
+        """What happens to the gradient on its way back, as one of five words, always in English.
 
         - "explodes": it grows more than a hundredfold.
         - "vanishes": it falls under 1% of its size and stays there.

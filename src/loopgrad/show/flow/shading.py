@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from loopgrad.show.flow.result import FlowData
+from loopgrad.show.language import translate
 
 DECADES = 3  # powers of ten between the palest shade and the darkest
 MOST_LISTED = 20  # unknown characters that a warning names
@@ -46,10 +47,11 @@ def unknown(unseen: Collection[str]) -> str:
         return ""
     listed = ", ".join(map(repr, sorted(unseen)[:MOST_LISTED]))
     if len(unseen) > MOST_LISTED:
-        listed = f"{listed} and {len(unseen) - MOST_LISTED:,} more"
-    return (
-        f"The model never saw {listed} in training, or too seldom to learn. It reads all such characters as "
-        "one unknown, so the gradient there tells about the position, not about the character."
+        listed = translate("{listed} and {count:,} more", listed=listed, count=len(unseen) - MOST_LISTED)
+    return translate(
+        "The model never saw {listed} in training, or too seldom to learn. It reads all such characters as "
+        "one unknown, so the gradient there tells about the position, not about the character.",
+        listed=listed,
     )
 
 

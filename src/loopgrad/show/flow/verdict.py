@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from loopgrad.show.flow import messages
+from loopgrad.show.language import translate
 
 FADED = 0.01  # a gradient has vanished below this share of its first size, and exploded above the reciprocal
 _LARGEST_EXPONENT = 700  # exp overflows soon after
@@ -27,7 +28,7 @@ class Verdict:
 
 def steps_in_words(count: int) -> str:
     """Such as "1 step" or "1,000 steps"."""
-    return messages.ONE_STEP if count == 1 else messages.STEPS.format(count=count)
+    return translate(messages.ONE_STEP if count == 1 else messages.STEPS, count=count)
 
 
 def reach_at(factor: float) -> float:
@@ -59,9 +60,9 @@ def judge(curve: np.ndarray, truncate: int | None = None, is_echo: bool = False)
     curve is that of only the gradient that enters at the last step.
     """
     if not len(curve):
-        return Verdict("none", 0, messages.NO_GRADIENT)
+        return Verdict("none", 0, translate(messages.NO_GRADIENT))
     if not np.isfinite(curve[0]):
-        return Verdict("not finite", 0, messages.NOT_FINITE[is_echo])
+        return Verdict("not finite", 0, translate(messages.NOT_FINITE[is_echo]))
     return _Judge(curve, truncate, is_echo).verdict()
 
 
@@ -87,15 +88,15 @@ class _Judge:
         self.ending: list[str] = []
         """A last sentence that says why the curve stops early, if it does."""
         if self.turns_nonfinite:
-            self.ending = [messages.TURNS_NONFINITE.format(distance=steps_in_words(self.last_finite + 1))]
+            self.ending = [translate(messages.TURNS_NONFINITE, distance=steps_in_words(self.last_finite + 1))]
         elif self.is_truncated:
             distance = steps_in_words(self.last_nonzero)
-            self.ending = [messages.TRUNCATED.format(distance=distance, truncate=truncate)]
+            self.ending = [translate(messages.TRUNCATED, distance=distance, truncate=truncate)]
 
     def _opening(self, opening: messages.Opening, reach: int, **fields: object) -> str:
         """The first sentence of a verdict."""
         template = opening.last if self.is_echo else opening.whole
-        return template.format(reach=steps_in_words(reach), faded=FADED, **fields)
+        return translate(template, reach=steps_in_words(reach), faded=FADED, **fields)
 
     def _verdict(self, trend: str, *sentences: str) -> Verdict:
         return Verdict(trend, self.reach, " ".join([*sentences, *self.ending]))
@@ -139,7 +140,7 @@ class _Judge:
             distance=steps_in_words(peak),
         )
         return self._verdict(
-            "explodes", opening, messages.ALSO_REACHES.format(reach=steps_in_words(self.reach))
+            "explodes", opening, translate(messages.ALSO_REACHES, reach=steps_in_words(self.reach))
         )
 
     def _levels_off(self) -> Verdict:
@@ -153,13 +154,15 @@ class _Judge:
         last = self.last_nonzero
         sentences = [self._opening(messages.VANISHES, self.reach)]
         if last > self.reach:
-            sentences.append(messages.RATE_UNTIL_FADED.format(factor=written_factor(self._fading_factor())))
+            sentences.append(
+                translate(messages.RATE_UNTIL_FADED, factor=written_factor(self._fading_factor()))
+            )
         if last:
             ends = {"first": self.curve[0], "last": self.curve[last]}
-            sentences.append(messages.FROM_TO.format(distance=steps_in_words(last), **ends))
+            sentences.append(translate(messages.FROM_TO, distance=steps_in_words(last), **ends))
         if not self.ending and last < self.last_finite:
             sentences.append(
-                messages.UNDERFLOWS if self.curve[last] < _NEAR_UNDERFLOW else messages.THEN_ZERO
+                translate(messages.UNDERFLOWS if self.curve[last] < _NEAR_UNDERFLOW else messages.THEN_ZERO)
             )
         return self._verdict("vanishes", *sentences)
 
@@ -184,9 +187,9 @@ class _Judge:
         )
         sentences = [self._opening(messages.HOLDS if is_level else opening, self.reach, ratio=final)]
         if not self.is_truncated:
-            sentences.append(messages.ALL_THE_WAY)
+            sentences.append(translate(messages.ALL_THE_WAY))
         if not is_level:
             factor = _factor(self.curve, self.reach)
             within = math.ceil(abs(math.log(FADED) / math.log(factor)))
-            sentences.append(fate.format(factor=written_factor(factor), distance=steps_in_words(within)))
+            sentences.append(translate(fate, factor=written_factor(factor), distance=steps_in_words(within)))
         return self._verdict("holds", *sentences)

@@ -247,7 +247,7 @@ class MatrixCall(Expr):
 class Opaque(Expr):
     """The entry ``result`` of an operation with no formula, such as ``sort``.
 
-    It prints as ``label(args)``.
+    It prints as ``label(args)``. Operations that are folded into one have no label, and print as "folded".
     """
 
     label: str

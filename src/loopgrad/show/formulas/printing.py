@@ -46,6 +46,7 @@ from loopgrad.show.formulas.expressions import (
     number,
 )
 from loopgrad.show.formulas.styles import GREEK, RELATIONS, Style
+from loopgrad.show.language import translate
 
 MOST_ARGUMENTS = 6  # that are printed of an opaque operation
 _TIME_LETTERS = "tτ"  # no other index gets these, so that a step is never taken for an entry
@@ -206,6 +207,7 @@ class Printer:
             case MatrixCall():
                 return self._matrix_call(expr)
             case Opaque(label, args):
+                label = label or translate("folded")
                 texts = [self(arg) for arg in args[:MOST_ARGUMENTS]]
                 if len(args) > MOST_ARGUMENTS:
                     texts.append(style.dots)

@@ -254,9 +254,7 @@ class _Roller:
             new[x] = program.node(whole[column][t] if column in whole else final[column])
             if not _is_close(new[x].value, x.value):
                 raise Irregular
-        return Scanned(
-            _request(node, sorted(names.values())), node, title=f"loop in {columns.loop.owner}"
-        ), new
+        return Scanned(_request(node, sorted(names.values())), node, loop_owner=columns.loop.owner), new
 
     def _is_read_later(self, node: Node, columns: Columns) -> bool:
         users = self.program.users[node]

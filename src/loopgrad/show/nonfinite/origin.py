@@ -18,6 +18,7 @@ from loopgrad.graph import ops
 from loopgrad.graph.core import CONSTANT, INPUT, ITEM, Node, constant
 from loopgrad.pytree import PyTree
 from loopgrad.show import running
+from loopgrad.show.language import message, translate
 from loopgrad.show.loops.scans import as_scans
 from loopgrad.show.names import Line
 from loopgrad.show.nonfinite import messages
@@ -25,7 +26,11 @@ from loopgrad.show.nonfinite.blame import Blame, Position, Site
 
 LONGEST_SOURCE = 120  # characters of the user's line that are quoted
 # What to call the operations whose own names would mean little to a user.
-_SPOKEN = {ops.EINSUM: "a matrix product", ops.WHOLE_POWER: "power", ops.GATHER: "a look-up"}
+_SPOKEN = {
+    ops.EINSUM: message("a matrix product"),
+    ops.WHOLE_POWER: message("power"),
+    ops.GATHER: message("a look-up"),
+}
 
 
 @dataclass(frozen=True)
@@ -108,7 +113,7 @@ def search(run: running.Run, first_row: int = 0) -> Origin | None:
         grads, backward, forward_nodes = differentiated(nodes, [(run.output, seed)], list(run.weights))
         nodes, results = nodes + backward, list(grads.values())
     elif run.output.op is CONSTANT:
-        return _without_place("constant", messages.RESULT_IS_CONSTANT)
+        return _without_place("constant", translate(messages.RESULT_IS_CONSTANT))
     start = [(y, mask) for y in results if (mask := ~np.isfinite(y.value)).any()]
     return _Reporter(run, Blame(nodes, start, forward_nodes), first_row).origin(is_loss_finite)
 
@@ -121,8 +126,8 @@ def _without_place(operation: str, words: str) -> Origin:
 def _kind(value: complex) -> str:
     """The word for a number that is not finite."""
     if np.isnan(value):
-        return messages.NAN
-    return messages.MINUS_INFINITY if value.real < 0 else messages.INFINITY
+        return translate(messages.NAN)
+    return translate(messages.MINUS_INFINITY if value.real < 0 else messages.INFINITY)
 
 
 @dataclass
@@ -138,15 +143,15 @@ class _Reporter:
         blame = self.blame
         site = blame.began or blame.turned or blame.infinity
         if site is None:
-            name = self.run.weights.get(self.run.output, messages.AN_ARGUMENT)
-            return _without_place("argument", messages.RESULT_IS_ARGUMENT.format(name=name))
+            name = self.run.weights.get(self.run.output, translate(messages.AN_ARGUMENT))
+            return _without_place("argument", translate(messages.RESULT_IS_ARGUMENT, name=name))
         sentences = [self._sentence(site)]
         if blame.began and blame.turned and not np.isnan(self._value(site)):
             sentences.append(self._sentence(blame.turned, has_followed=True))
         elif site is blame.turned and blame.infinity:
             sentences.append(self._sentence(blame.infinity))
         if is_loss_finite and not self._is_in_derivative(site):
-            sentences.append(messages.ONLY_IN_GRADIENT)
+            sentences.append(translate(messages.ONLY_IN_GRADIENT))
         line, (step, row) = self._line(site), self._step_and_row(site)
         backward = self._is_in_derivative(site) and not site.given
         return Origin(
@@ -177,7 +182,7 @@ class _Reporter:
         node = self._user_node(site)
         if node.line and node.line.call:
             return node.line.call.function
-        return _SPOKEN.get(node.op) or operation_name(node)
+        return translate(_SPOKEN[node.op]) if node.op in _SPOKEN else operation_name(node)
 
     def _step_and_row(self, site: Site) -> tuple[int | None, int | None]:
         """The time step and the batch row of a site, as far as they are known."""
@@ -223,9 +228,9 @@ class _Reporter:
         outer = self.blame.operands.get(leaf, leaf)
         name = self.run.weights.get(outer) or leaf.name or outer.name
         if not name:
-            name = messages.AN_ARRAY if leaf.shape else messages.A_CONSTANT
+            name = translate(messages.AN_ARRAY if leaf.shape else messages.A_CONSTANT)
         if index and (not is_row_known or outer.op is INPUT):
-            return messages.INDEXED.format(name=name, index=list(index))
+            return translate(messages.INDEXED, name=name, index=list(index))
         return name
 
     def _sentence(self, site: Site, has_followed: bool = False) -> str:
@@ -242,7 +247,7 @@ class _Reporter:
             else:
                 finding = messages.FOLLOWED if has_followed else messages.BEGAN
         place = self._place(site)
-        return finding.placed.format(place=place, **fields) if place else finding.bare.format(**fields)
+        return translate(finding.placed if place else finding.bare, place=place, **fields)
 
     def _place(self, site: Site) -> str:
         """A site's line with its source, and its position in time or in its array; empty if none is known."""
@@ -251,13 +256,13 @@ class _Reporter:
             return position
         source = textwrap.shorten(line.text, LONGEST_SOURCE, placeholder=" ...")
         quoted = f"{line} (`{source}`)" if source else str(line)
-        return messages.LINE_AND_POSITION.format(line=quoted, position=position) if position else quoted
+        return translate(messages.LINE_AND_POSITION, line=quoted, position=position) if position else quoted
 
     def _position(self, site: Site) -> str:
         """A site's time step and row, or else its index; empty if it has none."""
         step, row = self._step_and_row(site)
         if step is not None:
-            return (messages.STEP if row is None else messages.STEP_AND_ROW).format(step=step, row=row)
+            return translate(messages.STEP if row is None else messages.STEP_AND_ROW, step=step, row=row)
         if row is not None:
-            return messages.ROW.format(row=row)
-        return messages.INDEX.format(index=list(site.index)) if site.index and not site.given else ""
+            return translate(messages.ROW, row=row)
+        return translate(messages.INDEX, index=list(site.index)) if site.index and not site.given else ""

@@ -15,6 +15,7 @@ from loopgrad.pytree import PyTree
 from loopgrad.show import running
 from loopgrad.show.flow.follow import Flow, flows_of
 from loopgrad.show.names import Line, Names
+from loopgrad.show.settings import split_off
 from loopgrad.torch.flow.notes import Notes, Result
 from loopgrad.torch.flow.numpy_calls import NUMPY_CALL, NumPyCalls, node_of
 from loopgrad.torch.function import intercepted
@@ -35,7 +36,8 @@ def gradient_flow(f: Callable[..., PyTree], /, *args: PyTree, **kwargs: PyTree) 
     Args:
         f: A function or a module that returns one real number, or a pair ``(number, anything)``.
         *args: Its arguments.
-        **kwargs: Its keyword arguments.
+        **kwargs: Its keyword arguments. Unless ``f`` can take it, ``language`` ("en" or "ko") is instead
+            the language of the flows' verdicts and pages.
 
     Returns:
         A ``Flow`` for each Python loop that hands a state from step to step, and for each layer and direction
@@ -56,6 +58,8 @@ def gradient_flow(f: Callable[..., PyTree], /, *args: PyTree, **kwargs: PyTree) 
         >>> flow.trend, flow.reach
         ('vanishes', 6)
     """
+    # Calling a module takes any keyword. Its forward method says which it really has.
+    settings, kwargs = split_off(f.forward if isinstance(f, torch.nn.Module) else f, kwargs, ["language"])
     notes = Notes(sys._getframe())
     calls = NumPyCalls(notes)
 
@@ -88,7 +92,7 @@ def gradient_flow(f: Callable[..., PyTree], /, *args: PyTree, **kwargs: PyTree) 
         return _replay([*notes.nodes, loss], values | {x: given[name] for name, x in weights.items()})[loss]
 
     given = {name: values[node] for name, node in weights.items()}
-    return flows_of(running.run(replayed, given, running.numbers(given), wide=True))
+    return flows_of(running.run(replayed, given, running.numbers(given), wide=True), settings)
 
 
 def _loss_in(result: PyTree) -> torch.Tensor:
