@@ -32,6 +32,7 @@ def with_particle(text: str, after: str) -> str:
 
 def _last_sound(text: str) -> str:
     """How a name, a number or a formula ends when it is read aloud. Closing brackets are not read."""
+    text = "".join(filter(str.isprintable, text))  # pictures mark their italics with control characters
     text = text.rstrip(" )]}|'\"_.")
     if text.endswith(("²", "³", "′", "ε")):  # 제곱, 프라임, 엡실론
         return _CONSONANT

@@ -42,6 +42,7 @@ _VIEWS = {
 }
 """The words for each picture in the menu."""
 _MESSAGE = re.compile(r"\{\{(.+?)\}\}")  # words in page.html, which are translated
+_WITH_PARTICLE = re.compile("<math(?:(?!</math>).)*</math>[가-힣]+")  # no line may begin with the particle
 _SIGN = re.compile("((?:&#x00028;|&#x0003D;)</mo>)<mo>&#x02212;</mo>")  # a minus after ( or =
 _STEP = re.compile("((?:</mi>|</mrow>)<mrow><mi>t</mi>)<mo>&#x0003D;")  # a subscript that begins with t=
 _TRANSPOSE = re.compile("(<mo>&#x02212;</mo>)?<mo>&#x022A4;")
@@ -82,7 +83,8 @@ def _part_html(derivation: Derivation, part: Part) -> str:
     Each term of a form is a formula of its own, so that the browser can break lines to suit its width.
     """
     if not isinstance(part, Equation):
-        return f"<p>{derivation.sentence(part, LATEX, escape, _mathml)}</p>"
+        sentence = derivation.sentence(part, LATEX, escape, _mathml)
+        return "<p>" + _WITH_PARTICLE.sub(r'<span class="unbroken">\g<0></span>', sentence) + "</p>"
     left, _, remark = derivation.rows(part, LATEX, math.inf)
     printer = Printer(derivation.circuit.notation, LATEX, part.forms)
     forms = []
