@@ -49,9 +49,11 @@ def in_latex(source):
 
 
 def long_chain(x):
-    for i in range(90):
-        x = np.sin(x) if i % 7 in (0, 2, 3) else np.cos(x * (i + 1) / 90)
-    return np.sum(np.sort(x) * np.arange(12.0))
+    def nested(y, depth):
+        z = np.sin(y)
+        return nested(z, depth - 1) if depth else z
+
+    return np.sum(nested(x, 70))
 
 
 def spoiled(w, xs):
@@ -91,7 +93,8 @@ def test_tables_and_derivations_hold_no_english(name):
     work = lg.explain(*EXPLAINED[name], language="ko")
     texts = [str(work), work.title, work.text(), work.text(matrix=True, worksheet=True)]
     texts.append(in_latex(work.latex(document=False, worksheet=True)))
-    assert english_in(" ".join(texts), [*names_in(work, EXPLAINED[name][0]), "sort"]) == set()
+    assert english_in(" ".join(texts), names_in(work, EXPLAINED[name][0])) == set()
+    assert name != "folded" or ("묶음(" in texts[2] and "하나로 묶은 부분은 연산" in texts[0])
     assert all(word in texts[2] for word in ("순전파", "역전파"))
     assert not re.search(r"은\(는\)|이\(가\)|을\(를\)|과\(와\)|\(으\)로", " ".join(texts))
 
@@ -103,7 +106,7 @@ def test_pictures_and_pages_hold_no_english(name):
     shown = work._repr_html_()
     whole = html.unescape(re.search('srcdoc="([^"]*)"', shown)[1])
     texts = [readable(shown), readable(whole), readable(work.svg()), *re.findall('label="(.*?)"', work.dot())]
-    names = [*names_in(work, EXPLAINED[name][0]), "sort"]
+    names = names_in(work, EXPLAINED[name][0])
     assert english_in(" ".join(texts).replace("\\n", " "), names) == set()
     assert '<html lang="ko">' in whole and 'lang="ko"' in work.svg()
 
@@ -122,6 +125,7 @@ def test_a_function_gets_its_own_argument_called_language():
     assert work.value == 6 and "Forward" in work.text()
 
 
+@pytest.mark.slow
 def test_an_unknown_language_is_refused(command):
     work, (flow,) = lg.explain(np.sin, 1.0), lg.gradient_flow(shrinking, 0.5)
     for call in (
@@ -143,6 +147,7 @@ def test_a_table_lines_up_in_a_terminal():
     assert len(set(map(columns, str(lg.explain(*CASES["두번"], language="ko")).splitlines()))) == 1
 
 
+@pytest.mark.slow
 def test_marks_hold_no_english():
     work = lg.explain(*CASES["python_loop"], language="ko")
     answers = {"h": [1, 2, 3, 4, 5], "w": -work["w"].grad, "u": work["u"].grad, "{q}": 1, "L": ..., "l": [1]}
@@ -155,6 +160,7 @@ def test_marks_hold_no_english():
     assert tints[0] == tints[1]
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize(
     ("w", "trend", "words"),
     [
