@@ -30,8 +30,12 @@ WIDE, NARROW = 9.5, 4.7
 MOST_DOTS = 40  # a curve of up to this many points marks them all
 MOST_VECTOR_POINTS = 5000  # a longer curve is rasterized, which keeps an SVG small
 # Matplotlib's own font has no Korean, Chinese or Japanese. These are the ones that systems come with.
-_FONTS = ("Noto Sans CJK KR", "Noto Sans CJK JP", "NanumGothic", "Malgun Gothic", "Apple SD Gothic Neo")
-_FONTS += (
+_FONTS = (
+    "Noto Sans CJK KR",
+    "Noto Sans CJK JP",
+    "NanumGothic",
+    "Malgun Gothic",
+    "Apple SD Gothic Neo",
     "Noto Sans KR",
     "Noto Serif CJK KR",
     "Noto Serif CJK JP",
@@ -173,9 +177,7 @@ def _panel_html(panel: Panel, width: float) -> str:
         panel.draw(axes)
         _, labels = axes.get_legend_handles_labels()
         if labels:
-            entry_width = 0.7 + 0.085 * max(
-                map(columns, labels)
-            )  # inches, for the line's sample and the text
+            entry_width = 0.7 + 0.085 * max(map(columns, labels))  # inches, for a sample line and the text
             across = max(1, int(width / entry_width))
             figure.legend(loc="outside lower center", ncols=across)
             figure.set_figheight(panel.height + 0.22 * math.ceil(len(labels) / across))

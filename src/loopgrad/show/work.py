@@ -25,11 +25,13 @@ from loopgrad.show.pictures.dot import dot
 from loopgrad.show.pictures.drawing import Drawing, note
 from loopgrad.show.pictures.neurons import draw_neurons
 from loopgrad.show.pictures.svg import Picture
-from loopgrad.show.quantities import Quantities
+from loopgrad.show.quantities import Quantities, Quantity
 from loopgrad.show.settings import DEFAULTS, Options, Settings, current, presenting
 from loopgrad.show.table import table
 from loopgrad.show.worksheet import derive
 from loopgrad.storage import PathLike, write_atomically
+
+__all__ = ["Quantity", "Work", "checked_suffix"]
 
 SUFFIXES = (".svg", ".html", ".tex", ".dot", ".txt")
 CAPTION_WIDTH = 110  # characters in a line of a picture's caption
