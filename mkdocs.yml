@@ -3,7 +3,7 @@ site_name: loopgrad
 site_description: Backpropagation through time for plain NumPy, compiled and shown
 strict: true
 use_directory_urls: false # so that the pages also open from disk
-exclude_docs: /site/hooks.py
+exclude_docs: /site/*.py
 hooks: [docs/site/hooks.py]
 extra_css: [site/extra.css]
 watch: [README.md, CHANGELOG.md, src]
@@ -22,7 +22,13 @@ nav:
       - A circuit: tutorial-circuit.md
       - Softmax: tutorial-softmax.md
       - Through time: tutorial-bptt.md
+      - The vanishing gradient: tutorial-vanishing.md
       - Korean endings: tutorial-korean.md
+      - 한국어:
+          - 회로: ko/tutorial-circuit.md
+          - 소프트맥스: ko/tutorial-softmax.md
+          - 시간에 따른 역전파: ko/tutorial-bptt.md
+          - 기울기 소실: ko/tutorial-vanishing.md
   - The library:
       - Derivatives: derivatives.md
       - scan and jit: scan.md
@@ -75,6 +81,7 @@ theme:
 
 markdown_extensions:
   - admonition
+  - md_in_html
   - pymdownx.highlight
   - pymdownx.superfences
   - toc:

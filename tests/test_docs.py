@@ -13,7 +13,8 @@ PYTHON = re.compile(r"^ *```(?:python|py)\b[^\n]*\n(.*?)^ *```", re.DOTALL | re.
 PAGES = [
     page.relative_to(ROOT).as_posix()
     for page in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
-    if PYTHON.search(page.read_text(encoding="utf-8"))
+    # The Korean tutorials have the code of the English ones, and test_notebooks.py runs it.
+    if page.parent.name != "ko" and PYTHON.search(page.read_text(encoding="utf-8"))
 ]
 
 

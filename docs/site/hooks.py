@@ -2,7 +2,7 @@
 
 The pages link to files by their places in the repository, some of which are outside docs/. These hooks give
 each such file a page, and point the links at it. The README becomes the home page, and a linked source file
-or folder becomes a listing under source/.
+or folder becomes a listing under source/. A notebook is copied there, to be downloaded.
 """
 
 import os
@@ -10,6 +10,7 @@ import posixpath
 import re
 from pathlib import Path
 
+from latex2mathml.converter import convert
 from mkdocs.structure.files import File
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -25,7 +26,8 @@ def site_path(path):
         return ROOT_PAGES[path]
     if path.is_relative_to(DOCS) and path.is_file():
         return path.relative_to(DOCS).as_posix()
-    return f"source/{path.relative_to(ROOT).as_posix().lstrip('.')}.md"
+    suffix = "" if path.suffix == ".ipynb" else ".md"
+    return f"source/{path.relative_to(ROOT).as_posix().lstrip('.')}{suffix}"
 
 
 def listing(path):
@@ -54,8 +56,19 @@ def relink(markdown, path):
     return CODE_OR_LINK.sub(replace, markdown), targets
 
 
+def typeset(block):
+    """Returns a math block as MathML, which browsers draw with no script."""
+    latex = block[1].replace("{aligned}", "{align*}").replace(r"\mathrm{d}", r"\text{d}")
+    latex = latex.replace(r"\mathbf{1}", "\\text{\N{MATHEMATICAL BOLD DIGIT ONE}}")
+    return f'<div class="formula">{convert(latex, display="block")}</div>'
+
+
 def on_page_markdown(markdown, **_):
-    """Unescapes a pipe inside code in a table. GitHub needs the backslash there, and MkDocs would show it."""
+    """Typesets math blocks as GitHub does, and unescapes a pipe inside code in a table.
+
+    GitHub needs the backslash before that pipe, and MkDocs would show it.
+    """
+    markdown = re.sub(r"^```math\n(.*?)```", typeset, markdown, flags=re.MULTILINE | re.DOTALL)
 
     def unescape_row(row):
         return re.sub(r"`[^`]*`", lambda code: code[0].replace("\\|", "|"), row[0])
@@ -69,6 +82,9 @@ def on_files(files, config):
     seen = set(pending)
     while pending:
         path = pending.pop()
+        if path.suffix == ".ipynb":
+            files.append(File.generated(config, site_path(path), abs_src_path=str(path)))
+            continue
         if site_path(path).startswith("source/"):
             markdown = listing(path)
         elif path.suffix == ".md":

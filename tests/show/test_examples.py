@@ -42,6 +42,12 @@ FORMULAS = {
 }
 
 
+def tutorial(name):
+    """The text that goes with an example. That of bptt.py goes on to a second page, for its LSTM."""
+    pages = [name, "vanishing"] if name == "bptt" else [name]
+    return "".join((DOCS / f"tutorial-{page}.md").read_text("utf-8") for page in pages)
+
+
 def words(svg):
     return "".join(
         x for text in ElementTree.fromstring(svg).findall(".//{*}text") for x in text.itertext()
@@ -81,7 +87,7 @@ def test_a_script_makes_the_pictures_in_the_docs(example, printed, tmp_path, cap
     example.main(tmp_path)
     assert printed in capsys.readouterr().out
     name = example.__name__.rpartition(".")[2]
-    pictures = re.findall(r"\(images/(.*?)\)", (DOCS / f"tutorial-{name}.md").read_text("utf-8"))
+    pictures = re.findall(r"\(images/(.*?\.svg)\)", tutorial(name))
     assert sorted(pictures) == sorted(path.name for path in tmp_path.glob("*.svg"))
     for picture in pictures:
         made, kept = (words((folder / picture).read_text("utf-8")) for folder in (tmp_path, DOCS / "images"))
@@ -102,6 +108,6 @@ def test_a_tutorial_quotes_the_derivation(name):
         "bptt": lambda: [bptt.lstm()],
     }[name]()
     printed = bare("".join(work.latex() for work in works))
-    quoted = re.findall(r"```math\n(.*?)```", (DOCS / f"tutorial-{name}.md").read_text("utf-8"), re.S)
+    quoted = re.findall(r"```math\n(.*?)```", tutorial(name), re.S)
     assert len(quoted) > 2
     assert [block for block in quoted if bare(block) not in printed] == []

@@ -11,6 +11,7 @@ from loopgrad.cli import (
     explain,
     export,
     flow,
+    notebooks,
     predict,
     sample,
     train_data,
@@ -36,6 +37,7 @@ app.command("predict")(predict.predict)
 app.command("explain", context_settings={"ignore_unknown_options": True})(explain.explain)  # as in "-x^2"
 app.command("flow")(flow.flow)
 app.command("export")(export.export)
+app.command("notebooks")(notebooks.notebooks)
 
 
 class _Command(TyperCommand):
