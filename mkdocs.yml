@@ -25,7 +25,7 @@ nav:
       - The vanishing gradient: tutorial-vanishing.md
       - Korean endings: tutorial-korean.md
       - 한국어:
-          - 회로: ko/tutorial-circuit.md
+          - 계산 그래프: ko/tutorial-circuit.md
           - 소프트맥스: ko/tutorial-softmax.md
           - 시간에 따른 역전파: ko/tutorial-bptt.md
           - 기울기 소실: ko/tutorial-vanishing.md
