@@ -16,6 +16,9 @@ PAGES = [
     # The Korean tutorials have the code of the English ones, and test_notebooks.py runs it.
     if page.parent.name != "ko" and PYTHON.search(page.read_text(encoding="utf-8"))
 ]
+QUICK_PAGE = (
+    "docs/tutorial-circuit.md"  # named, so that a new page cannot bring a slow one into the quick tier
+)
 
 
 def run_examples(text, name):
@@ -39,8 +42,9 @@ def run_examples(text, name):
     return namespace
 
 
-@pytest.mark.quick_cases(1)
-@pytest.mark.parametrize("page", PAGES)
+@pytest.mark.parametrize(
+    "page", [page if page == QUICK_PAGE else pytest.param(page, marks=pytest.mark.slow) for page in PAGES]
+)
 def test_the_examples_on_a_page_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(lg.runtime.threads, "_chosen", lg.runtime.threads._chosen)  # a page may set it
