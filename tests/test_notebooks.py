@@ -78,7 +78,7 @@ def test_a_notebook_needs_nothing_from_the_repository(language):
         for cell in read(language, path.stem).cells:
             if cell.cell_type == "code":
                 imported = re.findall(r"^ *(?:import|from) (\w+)", cell.source, re.MULTILINE)
-                assert set(imported) <= {"numpy", "loopgrad", "IPython"}
+                assert set(imported) <= {"numpy", "loopgrad", "IPython", "matplotlib"}
             else:
                 assert not re.search("examples/|<details|<!--|```", cell.source)
                 for link in re.findall(r"\]\((.*?)\)", cell.source):
