@@ -293,3 +293,9 @@ def test_check_grad_takes_a_gradient_for_each_argument_or_says_how():
         lg.check_grad(circuit, 3.0, -1.0, 3.0, claimed=claimed)
     with pytest.raises(AssertionError, match="wrong gradient for x"):
         lg.check_grad(circuit, 3, -1, 8, claimed=lambda *_: (1210.3, 1210.3, 806.9), argnums=(0, 1, 2))
+
+
+def test_a_comment_that_several_answers_get_is_shown_once():
+    marks = lg.explain(lambda x, y: x * y, 2.0, 5.0).check({"x": ..., "y": ...})
+    assert list(marks.comments) == ["x", "y"]
+    assert str(marks).endswith("\nx, y: This answer is not filled in yet.")

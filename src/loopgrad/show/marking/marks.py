@@ -2,6 +2,7 @@
 
 import io
 import shutil
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from html import escape
@@ -92,9 +93,14 @@ class Marks:
         return [list(cells) for cells in zip(*columns)]
 
     def _sentences(self) -> list[str]:
-        """The comments, with that on the first slip in front."""
-        names = sorted(self.comments, key=lambda name: name != self.first_slip)
-        return [self._translate(messages.COMMENT, name=name, comment=self.comments[name]) for name in names]
+        """The comments, with that on the first slip in front. One that several answers get is given once."""
+        sharing = defaultdict(list)
+        for name in sorted(self.comments, key=lambda name: name != self.first_slip):
+            sharing[self.comments[name]].append(name)
+        return [
+            self._translate(messages.COMMENT, name=", ".join(names), comment=comment)
+            for comment, names in sharing.items()
+        ]
 
     def __str__(self) -> str:
         if not self.rows:
