@@ -24,7 +24,7 @@ import numpy as np
 
 from loopgrad.autodiff.hoisting import stepping
 from loopgrad.autodiff.liveness import ALL, NONE, Liveness, LoopMasks, Mask, either, port_shape, step_shape
-from loopgrad.autodiff.tape import Tape, backward_pass, is_float
+from loopgrad.autodiff.tape import Tape, backward_pass, cotangent_sources, is_float
 from loopgrad.graph import ops
 from loopgrad.graph.core import CONSTANT, ITEM, Graph, Node, Op, Shape, Value, ancestors, capturing, evaluate
 from loopgrad.graph.loop import Loop, Name, Port, Role, with_nodes
@@ -110,7 +110,7 @@ class Derivative:
     def __init__(self, loop: Loop, wanted: Sequence[bool]) -> None:
         self.loop = loop
         self.wanted = active_inputs(loop, wanted)
-        self._sources = _cotangent_sources(loop)
+        self._sources = _sources_in(loop)
         self._backward_loops: dict[Hashable, Backward] = {}
 
         self._trace = Trace(fixed=True)
@@ -408,19 +408,16 @@ def argument_axes(rows: Rows, node: Node) -> list[int | None]:
 def active_inputs(loop: Loop, wanted: Sequence[bool]) -> list[bool]:
     """For each input, whether it is ``wanted``, or is a carry that comes to depend on one that is."""
     users: dict[Node, list[Node]] = {}
-    for node, sources in _cotangent_sources(loop).items():
+    for node, sources in _sources_in(loop).items():
         for source in sources:
             users.setdefault(source, []).append(node)
     active = reachable([x for x, want in zip(loop.step.inputs, wanted) if want], users)
     return [x in active for x in loop.step.inputs]
 
 
-def _cotangent_sources(loop: Loop) -> dict[Node, list[Node]]:
+def _sources_in(loop: Loop) -> dict[Node, list[Node]]:
     """For each node, those to which it passes a cotangent. A carry passes it to the step before."""
-    sources = {}
-    for node in loop.step.nodes:
-        if node.op.linearize or ((node.op.vjp or node.op is ITEM) and is_float(node)):
-            sources[node] = [arg for arg in node.args if arg.dtype is None or is_float(arg)]
+    sources = {node: cotangent_sources(node) for node in loop.step.nodes}
     for old, new in zip(loop.carries, loop.new_carries):
         if is_float(old.node):
             sources[old.node] = [new.node]

@@ -38,6 +38,13 @@ def is_float(x: Node | Value) -> bool:
     return x.dtype is not None and x.dtype.kind in "fc"
 
 
+def cotangent_sources(node: Node) -> list[Node]:
+    """The operands to which a node of a graph passes its cotangent."""
+    if node.op.linearize or ((node.op.vjp or node.op is ITEM) and is_float(node)):
+        return [arg for arg in node.args if arg.dtype is None or is_float(arg)]
+    return []
+
+
 class Tape(Interpreter):
     """An interpreter that computes each operation at once, and keeps it with its value in ``nodes``.
 

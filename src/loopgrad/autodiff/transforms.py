@@ -91,7 +91,12 @@ class _Recording:
     """
 
     def __init__(
-        self, f: Callable[..., PyTree], args: Sequence[PyTree], kwargs: Mapping[str, PyTree], argnums: Argnums
+        self,
+        f: Callable[..., PyTree],
+        args: Sequence[PyTree],
+        kwargs: Mapping[str, PyTree],
+        argnums: Argnums,
+        has_aux: bool,
     ) -> None:
         positions, args = checked_positions(argnums, len(args)), list(args)
         self.inputs: list[Node] = []
@@ -113,7 +118,7 @@ class _Recording:
             for leaf in pytree.leaves(self.result):
                 if type(leaf) is Tracer and not leaf.interpreter.open:
                     leaf.interpreter.refuse()
-            self.result = self.tape.rolled(self.result)
+            self.result = self.tape.rolled(self.result, _split_aux(self.result, has_aux)[1])
 
     def untraced(self, tree: PyTree) -> PyTree:
         """Part of the result, with this tape's traced values replaced by their values."""
@@ -176,7 +181,7 @@ def value_and_grad(
 
     @functools.wraps(f, updated=())
     def both(*args: Parameters.args, **kwargs: Parameters.kwargs) -> tuple[PyTree, PyTree]:
-        recording = _Recording(f, args, kwargs, argnums)
+        recording = _Recording(f, args, kwargs, argnums, has_aux)
         loss, _ = _split_aux(recording.result, has_aux)
         if not isinstance(loss, _NUMBERS) or np.shape(loss) != ():
             raise TypeError(
@@ -262,7 +267,7 @@ def vjp(f: Callable[..., PyTree], *args: PyTree, has_aux: bool = False) -> tuple
         >>> value, pullback(np.array([1.0, 10.0]))
         (array([1., 4.]), (array([ 2., 40.]),))
     """
-    recording = _Recording(f, args, {}, range(len(args)))
+    recording = _Recording(f, args, {}, range(len(args)), has_aux)
     result, aux = _split_aux(recording.result, has_aux)
     outputs, structure = pytree.flatten(result)
 
@@ -311,7 +316,7 @@ def jacobian(
 
     @functools.wraps(f, updated=())
     def derivatives(*args: Parameters.args, **kwargs: Parameters.kwargs) -> PyTree:
-        recording = _Recording(f, args, kwargs, argnums)
+        recording = _Recording(f, args, kwargs, argnums, has_aux)
         result, aux = _split_aux(recording.result, has_aux)
         mode = _jacobian_by_replay if _forward_is_better(recording, result) else _jacobian_in_reverse
         found = mode(recording, result)
@@ -347,7 +352,7 @@ def jacrev(
 
     @functools.wraps(f, updated=())
     def derivatives(*args: Parameters.args, **kwargs: Parameters.kwargs) -> PyTree:
-        recording = _Recording(f, args, kwargs, argnums)
+        recording = _Recording(f, args, kwargs, argnums, has_aux)
         result, aux = _split_aux(recording.result, has_aux)
         found = _jacobian_in_reverse(recording, result)
         return (found, recording.untraced(aux)) if has_aux else found

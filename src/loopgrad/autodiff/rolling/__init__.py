@@ -4,6 +4,7 @@
 - ``buffers`` turns writes such as ``h[t] = ...`` into lists of rows.
 - ``indexed`` lists the operations in running order, and ``repeats`` finds the stretches of them that repeat.
 - ``matching`` makes one step of such a stretch, or says where its iterations differ.
+- ``idle_rules`` finds the custom rules that get no cotangent, which must stay so.
 - ``assembling`` makes a scan of the step, and ``stacking`` makes its ``xs`` and joins its ``ys``.
 - ``mapping`` runs the iterations all at once where they are independent.
 - ``distributing`` keeps an iteration that differs from costing a copy of all the outputs.

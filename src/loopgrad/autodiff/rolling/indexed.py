@@ -5,6 +5,7 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 
 from loopgrad.autodiff.rolling.building import VIEWS
+from loopgrad.autodiff.rolling.idle_rules import idle_nodes
 from loopgrad.autodiff.rolling.repeats import numbered
 from loopgrad.graph.core import Node, ancestors, cached_property
 from loopgrad.graph.loop import Loop
@@ -14,6 +15,7 @@ class Indexed:
     """A graph in running order.
 
     It includes work that no output needs, so that a last iteration whose state goes unused is like the rest.
+    The last ``aux`` of its outputs may get no cotangent.
 
     Attributes:
         nodes: All its nodes, in running order.
@@ -23,8 +25,8 @@ class Indexed:
         tokens: An integer for each operation, which is equal for those that differ only in their operands.
     """
 
-    def __init__(self, order: Sequence[Node], outputs: Sequence[Node]) -> None:
-        self.outputs = outputs
+    def __init__(self, order: Sequence[Node], outputs: Sequence[Node], aux: int = 0) -> None:
+        self.outputs, self._aux = outputs, aux
         self.nodes = in_running_order([*order, *outputs])
         self.operations: list[Node] = []
         self.position: dict[Node, int] = {}
@@ -57,6 +59,12 @@ class Indexed:
     def is_live(self) -> np.ndarray:
         """Whether each operation is among those."""
         return np.array([node in self.live for node in self.operations], bool)
+
+    @cached_property
+    def idle(self) -> list[set[Node]]:
+        """The idle nodes with and without cotangents for the aux outputs, where there are any."""
+        counts = sorted({len(self.outputs), len(self.outputs) - self._aux})
+        return list(filter(None, [idle_nodes(self.nodes, self.outputs[:count]) for count in counts]))
 
     @cached_property
     def users(self) -> dict[Node, list[Node | None]]:

@@ -130,9 +130,7 @@ class Step:
         columns = zip(*[node.args for node in family])
         args = [self._operand(self._widened(x) if first.op.elementwise else x) for x in columns]
         is_custom = has_custom_rule(first.op, first.params)
-        if is_custom and len({node in self.trace.live for node in family}) > 1:
-            # The rule would be called with zeros for an unused result, and it need not give zeros back.
-            raise Mismatch([node in self.trace.live for node in family])
+        self._check_idle(family)
         fixed = [arg.node for arg in args if isinstance(arg, Fixed)]
         value: Operand
         if len(fixed) == len(args) and not is_custom:
@@ -142,6 +140,12 @@ class Step:
         self._known[family] = value
         return value
 
+    def _check_idle(self, column: Column) -> None:
+        """Refuse a column of which only some nodes are idle, since a scan would give all a cotangent."""
+        for idle in self.trace.idle:
+            if not (idle.isdisjoint(column) or idle.issuperset(column)):
+                raise Mismatch([node in idle for node in column])
+
     def _widened(self, column: Column) -> Column:
         """An elementwise operand's column, with its first entry broadcast, as the 0 of a sum must be."""
         first, shape = column[0], column[-1].shape
@@ -149,6 +153,9 @@ class Step:
             return column
         wide = self._widening.view(ops.BROADCAST, first, {"shape": shape})
         self.trace.position[wide] = self.trace.position[first]
+        for idle in self.trace.idle:
+            if first in idle:
+                idle.add(wide)
         return (wide, *column[1:])
 
     def _as_node(self, value: Operand) -> Node:
@@ -211,6 +218,8 @@ class Step:
         init = self._outside(column[0])
         if init is None or init.dtype is None or len({(node.shape, node.dtype) for node in column}) > 1:
             raise self._mismatch(column)
+        if any(column[0] in idle for idle in self.trace.idle):
+            self._check_idle(column)
         key = column[: lag + 1]
         if key not in self._carry_for:
             self._carry_for[key] = Carry(placeholder(init.shape, init.dtype), init)

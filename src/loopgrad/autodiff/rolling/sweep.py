@@ -52,6 +52,7 @@ def roll(
     order: Sequence[Node] | None = None,
     least_steps: int = LEAST_STEPS,
     least_operations: int = 0,
+    aux: int = 0,
 ) -> Rolled:
     """Turn the stretches of a graph that repeat, as a Python loop leaves them, into scans.
 
@@ -62,6 +63,7 @@ def roll(
             this, fewer loops may be found.
         least_steps: The fewest iterations that are made a scan, from 2 up.
         least_operations: The fewest operations, over all its iterations, that an innermost loop must have.
+        aux: How many of the outputs, from the end, a backward pass may leave without a cotangent.
 
     Returns:
         A graph with the same input nodes and equal outputs, which is ``graph`` itself if nothing repeats.
@@ -74,7 +76,7 @@ def roll(
     stacks: dict[int, Node] = {}  # by the identity of their parameters, which the copies of a node share
     has_changed = False
     for _ in range(_MOST_SWEEPS):
-        sweep = _Sweep(Indexed(builder.order, outputs), Builder(), least_steps, least_operations)
+        sweep = _Sweep(Indexed(builder.order, outputs, aux), Builder(), least_steps, least_operations)
         if not sweep.run():
             break
         has_changed, least_operations = True, 0

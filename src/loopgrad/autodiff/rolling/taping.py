@@ -50,8 +50,11 @@ class RollingTape(Tape):
             self._staged[node] = tuple(nodes), params
         return results
 
-    def rolled(self, result: PyTree) -> PyTree:
-        """The function's result, computed by scans where the record repeats. The tape must still be open."""
+    def rolled(self, result: PyTree, aux: PyTree) -> PyTree:
+        """The function's result, computed by scans where the record repeats. The tape must still be open.
+
+        ``aux`` is the last part of the result, which gets no cotangent from this tape, or None.
+        """
         if self._trace is None or len(self.nodes) < LEAST_STEPS:
             return result
         traced = [x for x in pytree.leaves(result) if type(x) is Tracer]
@@ -67,7 +70,8 @@ class RollingTape(Tape):
                 merged.add(node, self._staged.get(node, (node.args, node.params)), time)
         outputs = [merged.of_tape(x.node) if self.owns(x) else merged.of_value(x) for x in traced]
         graph = Graph(merged.inputs, outputs)
-        rolled = roll(graph, sorted(merged.times, key=merged.times.__getitem__)).graph
+        order = sorted(merged.times, key=merged.times.__getitem__)
+        rolled = roll(graph, order, aux=sum(type(x) is Tracer for x in pytree.leaves(aux))).graph
         if rolled is graph:
             return result
 
