@@ -46,7 +46,7 @@ class Program:
                 raise CannotRepeat(
                     f"it gets a tensor of shape {tuple(x.shape)} by a way that loopgrad cannot follow"
                 )
-        rolled = roll(translation.graph)
+        rolled = roll(translation.graph, translation.order)
         self.graph, self.loops = rolled.graph, [loop.steps for loop in rolled.loops]
         if len(self.graph.nodes) > MOST_UNROLLED:
             raise CannotRepeat(

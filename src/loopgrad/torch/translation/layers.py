@@ -167,6 +167,9 @@ def _lstm_layer(
         h = ops.SIGMOID(o) * np.tanh(c)
         return (h, c), h
 
+    if len(xs) == 1:  # a decoder calls the layer in a loop of its own, whose step should hold no scan
+        (h, c), _ = step((h, c), reshape(xs, xs.shape[1:]))
+        return [reshape(h, out.shape), h, c, None]
     (h, c), hs = scan(step, (h, c), xs, reverse=reverse)
     return [hs, h, c, None]
 

@@ -64,11 +64,14 @@ class Translation:
 
     Attributes:
         graph: Its inputs are the recording's, and then the random draws.
+        order: Its nodes in the order in which they ran, with the unused ones. Loops repeat only in this
+            order: in the graph's own, the first iteration holds whatever it is the first to read.
         requires_grad: For each output of the graph, whether it requires a gradient in PyTorch.
         check_line: The user's line whose read last made ``agrees`` false, or None if none has.
     """
 
     graph: Graph
+    order: list[Node]
     requires_grad: list[bool]
     _draws: Draws
     _updates: list[_Update]
@@ -158,7 +161,7 @@ def translate(
         outputs.add_unused_checks()
     steps, results = outputs.view_steps([positions[recording.variable(x)] for x in tensors])
     graph = Graph([x.node for x in (*inputs, *stacks)], outputs.nodes)
-    return Translation(graph, outputs.requires_grad, draws, updates, expected, steps, results)
+    return Translation(graph, trace.nodes, outputs.requires_grad, draws, updates, expected, steps, results)
 
 
 def _row(stack: Value, i: int) -> Value:
