@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint  # noqa: E402
 from loopgrad.graph import ops  # noqa: E402
 from loopgrad.torch.recording import NotCompiled, operators, record  # noqa: E402
 from loopgrad.torch.translation import translate  # noqa: E402
+from loopgrad.torch.translation.convolution import CONVOLUTION  # noqa: E402
 from tests.support.torch_oracle import Disagrees, assert_translates, leaves, translated  # noqa: E402
 
 
@@ -220,6 +221,27 @@ def test_pytorchs_cells_make_no_copies(kind):
     cell = kind(4, 3).double()
     call = check(lambda x: cell(x[1], cell(x[0])), (2, 5, 4), parameters=list(cell.parameters()))
     assert count(call, ops.CONCATENATE) == 0
+
+
+CONVOLUTIONS = [
+    (F.conv1d, (2, 3, 6), (4, 3, 3), {"padding": 2}),
+    (F.conv1d, (2, 3, 6), (3, 1, 2), {"groups": 3, "dilation": 2}),
+    (F.conv1d, (2, 3, 6), (2, 3, 5), {"stride": 2, "padding": 1}),
+    (F.conv2d, (2, 3, 5, 4), (2, 3, 3, 2), {"padding": 1, "stride": (1, 2)}),
+    (F.conv2d, (4, 5, 4), (6, 2, 2, 2), {"groups": 2, "dilation": 2}),
+    (F.conv3d, (1, 2, 3, 3, 4), (2, 2, 2, 1, 2), {"padding": (0, 1, 0)}),
+]
+
+
+@pytest.mark.quick_cases(1)
+@pytest.mark.parametrize("calls", [1, 8])
+@pytest.mark.parametrize(("convolve", "x", "kernel", "options"), CONVOLUTIONS)
+def test_a_convolution_is_pytorchs_own_unless_it_is_in_a_loop(convolve, x, kernel, options, calls):
+    def f(xs, w, b):
+        return [convolve(x, w, b, **options) for x in xs]
+
+    call = check(f, (calls, *x), kernel, kernel[:1])
+    assert any(node.op is CONVOLUTION for node in call.translation.graph.nodes) == (calls == 1)
 
 
 def test_a_linear_layer_keeps_the_batch_axis_apart():

@@ -1,8 +1,8 @@
 """Translates a recorded run of PyTorch code into a graph, with its loops still unrolled.
 
 - ``rules`` is the allow-list of operators. ``pointwise``, ``reductions``, ``layout``, ``indexing``,
-  ``products``, ``layers`` and ``complex_numbers`` fill it with rules that are written in traced operations,
-  and ``decompositions`` with some of PyTorch's own.
+  ``products``, ``layers``, ``convolution``, ``signals`` and ``complex_numbers`` fill it with rules that are
+  written in traced operations, and ``decompositions`` with some of PyTorch's own.
 - ``translator`` applies them to a recording's events, after ``selections`` has rewritten masked assignments.
 - ``views``, ``memory`` and ``patchwork`` turn views and in-place operators into pure values.
 - ``draws`` makes random numbers inputs of the graph, and ``gradients`` makes custom derivatives.
@@ -17,6 +17,7 @@ from loopgrad.torch.translation import (  # noqa: F401
     pointwise,
     products,
     reductions,
+    signals,
 )
 from loopgrad.torch.translation.program import Translation, translate
 

@@ -63,5 +63,6 @@ TAKE_COMPLEX = {
     *("clone", "_to_copy", "copy", "zero", "fill.Scalar", "fill.Tensor", "cat", "stack", "flip", "repeat"),
     *("zeros", "zeros_like", "new_zeros", "ones", "ones_like", "new_ones", "empty.memory_format"),
     *("empty_like", "new_empty", "where.self", "scalar_tensor", "diag_embed", "index.Tensor"),
+    *("_fft_c2c", "_fft_r2c", "_fft_c2r"),
 }  # fmt: skip
 """The rules that may meet a complex value. All the rules of views may."""

@@ -1,4 +1,4 @@
-"""The rules of the operators behind ``torch.nn``: normalizations, convolution, the LSTM and losses."""
+"""The rules of the operators behind ``torch.nn``: normalizations, the LSTM, attention and losses."""
 
 from collections.abc import Sequence
 
@@ -14,12 +14,10 @@ from loopgrad.torch.recording.events import NotCompiled
 from loopgrad.torch.translation.indexing import gather
 from loopgrad.torch.translation.pointwise import times
 from loopgrad.torch.translation.reductions import mean
-from loopgrad.torch.translation.rules import along, checked, promoted, reshape, rule, slice_along, stopped
+from loopgrad.torch.translation.rules import along, checked, promoted, reshape, rule, stopped
 
 _NONE, _MEAN, _SUM = range(3)  # the reductions of a loss
 _LSTM = 2  # among oneDNN's kinds of recurrent layer
-MOST_TAPS = 512
-"""The widest convolution kernel. Each tap is a copy of the input."""
 
 # Normalizations
 
@@ -99,37 +97,6 @@ def _weight_norm(out: Shaped, direction: Value, length: Value, dim: int = 0) -> 
 
 
 # Layers
-
-
-@rule("convolution")
-def _convolution(
-    out: Shaped,
-    x: Value,
-    weight: Value,
-    bias: Value | None,
-    stride: Sequence[int],
-    padding: Sequence[int],
-    dilation: Sequence[int],
-    transposed: bool,
-    output_padding: Sequence[int],
-    groups: int,
-) -> Value:
-    """A convolution along one axis, as a product with shifted copies. PyTorch is the faster for images."""
-    if transposed or x.ndim != 3 or weight.shape[2] > MOST_TAPS:
-        raise NotCompiled(f"loopgrad translates only plain 1-D convolutions, of at most {MOST_TAPS} taps")
-    (rows, channels, length), (_, inputs, taps) = out.shape, weight.shape
-    if padding[0]:
-        x = np.pad(x, [(0, 0), (0, 0), (padding[0], padding[0])])
-    starts = range(0, taps * dilation[0], dilation[0])
-    shifted = [slice_along(x, 2, range(start, x.shape[2], stride[0])[:length]) for start in starts]
-    windows = np.stack(shifted, 2)
-    if groups == 1:
-        y = np.einsum("bikt,oik->bot", windows, weight)
-    else:
-        windows = reshape(windows, (rows, groups, inputs, taps, length))
-        weight = reshape(weight, (groups, channels // groups, inputs, taps))
-        y = reshape(np.einsum("bgikt,goik->bgot", windows, weight), out.shape)
-    return _affine(y, None, bias, by_channel=True)
 
 
 @rule("mkldnn_rnn_layer")

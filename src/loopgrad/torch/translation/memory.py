@@ -197,6 +197,14 @@ class Tensors:
             array.writes = memory.writes
 
 
+def before_detaching(view: View) -> View:
+    """The tensor that ``view`` was detached from, which has the same entries; or else ``view`` itself."""
+    array = view.array
+    if array.parent is None or array.derivation is not None or view != all_of(array, array.parent.shape):
+        return view
+    return array.parent
+
+
 def is_detached(view: View) -> bool:
     """Whether a ``detach`` lies between a tensor and the owner of its memory."""
     array = view.array

@@ -42,8 +42,12 @@ def times(x: Value, factor: Number) -> Value:
 
 @rule("add.Tensor", "add.Scalar")
 def _add_rule(out: Shaped, a: Value, b: Value, alpha: Number = 1) -> Value:
+    """A number goes first. ``total + x`` comes here as ``x + 0`` while the total is still Python's 0, and
+    the first step of a loop should be like the others.
+    """
+    is_number = isinstance(b, Number)
     a, b = promoted(a, b)
-    return _add(a, times(b, alpha))
+    return _add(times(b, alpha), a) if is_number else _add(a, times(b, alpha))
 
 
 @rule("sub.Tensor", "sub.Scalar")

@@ -16,6 +16,7 @@ from loopgrad.graph import ops
 from loopgrad.graph.core import Shaped, Value
 from loopgrad.graph.numpy_api.linalg import expm, solve_triangular
 from loopgrad.graph.numpy_api.operands import broadcast
+from loopgrad.torch.recording.events import NotCompiled
 from loopgrad.torch.translation.pointwise import times
 from loopgrad.torch.translation.rules import Number, argument_of, checked, reshape, rule, with_gradient_of
 
@@ -105,6 +106,11 @@ def _transposed(a: Value) -> Value:
     return np.swapaxes(a, -1, -2)
 
 
+def _as_symmetric(a: Value) -> Value:
+    """A matrix of which one triangle is read. PyTorch shares the gradient of that with the other."""
+    return with_gradient_of(a, (a + _transposed(a)) * 0.5)
+
+
 def _no_errors(a: Value) -> Value:
     return np.zeros(a.shape[:-2], np.int32)[()]
 
@@ -130,9 +136,7 @@ def _inverse(out: Shaped, a: Value, *, check_errors: bool = False) -> list[Value
 
 @rule("linalg_cholesky_ex")
 def _cholesky(out: Shaped, a: Value, *, upper: bool = False, check_errors: bool = False) -> list[Value]:
-    """One triangle is read, but PyTorch shares its gradient with the other."""
-    symmetric = with_gradient_of(a, (a + _transposed(a)) * 0.5)
-    return [np.linalg.cholesky(symmetric, upper=upper), _no_errors(a)]
+    return [np.linalg.cholesky(_as_symmetric(a), upper=upper), _no_errors(a)]
 
 
 @rule("linalg_solve_triangular")
@@ -165,3 +169,25 @@ def _determinant(out: Shaped, a: Value) -> list[Value]:
 @rule("_linalg_slogdet")
 def _log_determinant(out: Shaped, a: Value) -> list[Value]:
     return [*np.linalg.slogdet(a), None, None]
+
+
+# Eigenvectors and singular vectors are left out, since their signs may differ from PyTorch's.
+
+
+@rule("_linalg_eigh")
+def _eigenvalues(out: Shaped, a: Value, triangle: str = "L", with_vectors: bool = True) -> list[Value]:
+    return [np.linalg.eigvalsh(_as_symmetric(a), triangle.upper()), None]  # type: ignore[arg-type]
+
+
+@rule("_linalg_svd")
+def _singular_values(
+    out: Shaped, a: Value, full_matrices: bool = False, with_vectors: bool = True, *, driver: None = None
+) -> list[Value]:
+    return [None, np.linalg.svd(a, compute_uv=False), None]
+
+
+@rule("linalg_qr")
+def _qr(out: Shaped, a: Value, mode: str = "reduced") -> list[Value]:
+    if mode == "complete" and a.shape[-2] > a.shape[-1]:
+        raise NotCompiled("loopgrad has no translation of a complete QR factorization")
+    return list(np.linalg.qr(a))

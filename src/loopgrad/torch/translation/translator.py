@@ -22,10 +22,11 @@ from loopgrad.torch.recording.events import (
     Variable,
 )
 from loopgrad.torch.translation.complex_numbers import TAKE_COMPLEX
+from loopgrad.torch.translation.convolution import with_repeats_marked
 from loopgrad.torch.translation.draws import RANDOM, Random
 from loopgrad.torch.translation.gradients import custom_rule
 from loopgrad.torch.translation.indexing import fills_alike
-from loopgrad.torch.translation.memory import Tensors, View, allocate, derive, is_detached
+from loopgrad.torch.translation.memory import Tensors, View, allocate, before_detaching, derive, is_detached
 from loopgrad.torch.translation.rules import RULES, name_of, reshape, stopped, without_writes
 from loopgrad.torch.translation.selections import without_selections
 from loopgrad.torch.translation.views import VIEWS
@@ -72,7 +73,6 @@ class Translator:
         self.reads: list[tuple[Value, Read]] = []
         self.origins: dict[Variable, Call | CustomGradient] = {}
         self.draws: Iterator[Value] = iter(())
-        self._made_under_no_grad: set[Node] = set()
         self._handlers: dict[int, Callable[[Call], None]] = {}
         self._custom_rules: dict[tuple[str, Graph], CustomRule] = {}
 
@@ -81,14 +81,14 @@ class Translator:
             raise NotCompiled("it uses a by-product of an operator, which loopgrad does not compute")
         return self.views[variable]
 
-    def read(self, variable: Variable) -> Value:
-        """A variable's present entries."""
+    def read(self, variable: Variable, for_no_grad: bool = False) -> Value:
+        """A variable's present entries. With ``for_no_grad`` their history does not matter."""
         if 0 in variable.shape:
             return np.zeros(variable.shape, variable.dtype)
         view = self.view(variable)
         if view.array.memory.is_empty:  # compiled code outside the dispatcher may have filled it
             raise NotCompiled("it uses the entries of torch.empty, which no operator has filled")
-        return self.tensors.read(view)
+        return self.tensors.read(before_detaching(view) if for_no_grad else view)
 
     def define(self, variable: Variable, value: Value) -> None:
         """Give a variable memory of its own, with these entries."""
@@ -107,7 +107,7 @@ class Translator:
 
         ``wanted`` are the variables that will be read afterwards.
         """
-        for event in without_selections(events, wanted):
+        for event in with_repeats_marked(without_selections(events, wanted)):
             try:
                 if type(event) is Call:
                     self._call(event)
@@ -170,19 +170,23 @@ class Translator:
     def _view(self, rule: Callable[..., list[View]], call: Call) -> None:
         source, *others = call.args
         results = [y for y in call.results if y is not None]
+        is_cut_off = self.has_gradients and not call.grad_enabled
         if 0 in source.shape:
             views = [allocate(np.zeros(y.shape, y.dtype)) for y in results]
         else:
             others = [self.read(x) if type(x) is Variable else x for x in others]
-            views = rule(self.view(source), [y.shape for y in results], *others, **call.kwargs)
+            # One cut at the end is enough. Another would be a node that only a loop's first step makes.
+            start = before_detaching(self.view(source)) if is_cut_off else self.view(source)
+            views = rule(start, [y.shape for y in results], *others, **call.kwargs)
         for result, view in zip(results, views, strict=True):
             if 0 in result.shape:
                 self.define(result, np.zeros(result.shape, result.dtype))
                 continue
             if view.shape != result.shape:
                 raise ValueError(f"the rule gave the shape {view.shape}, and PyTorch {result.shape}")
-            is_cut_off = self.has_gradients and not call.grad_enabled
-            self.views[result] = derive(view, result.shape, None) if is_cut_off else view
+            if is_cut_off:
+                view = derive(view, result.shape, None, self.view(source).array.is_data)
+            self.views[result] = view
             self.origins[result] = call
 
     # Operators that compute
@@ -192,24 +196,15 @@ class Translator:
         values = []
         for x in args:
             if type(x) is Variable:
-                value = self.read(x)
+                value = self.read(x, for_no_grad=not call.grad_enabled)
                 if is_saved or (call.is_differentiated and x.dtype.kind not in "fc"):
                     self.view(x).array.memory.is_saved = True
-                values.append(value if call.grad_enabled else self._under_no_grad(value, call))
+                values.append(value)
             elif type(x) is Read:
                 values.append(self._mask(x, call))
             else:
                 values.append(self._values(x, call, is_saved) if type(x) is list else x)
         return values
-
-    def _under_no_grad(self, value: Value, call: Call) -> Value:
-        """An argument of a call that autograd does not see.
-
-        It is stopped even if it has no history, since in a loop's later steps its counterparts may have one.
-        """
-        if not self.has_gradients or type(value) is not Tracer or value.node in self._made_under_no_grad:
-            return value
-        return stopped(value) if any(y and y.dtype.kind in "fc" for y in call.results) else value
 
     def _mask(self, read: Read, call: Call) -> Value:
         """A mask that indexes. Its entries are fixed, unless it only says where one value goes."""
@@ -249,8 +244,6 @@ class Translator:
         for result, value in zip(call.results, values):
             if result is not None:
                 self._store(result, value, call, writes)
-                if not call.grad_enabled and type(value) is Tracer and value.dtype == result.dtype:
-                    self._made_under_no_grad.add(value.node)
                 if result in self.views:
                     memory = self.views[result].array.memory
                     memory.is_saved |= is_saved
@@ -260,7 +253,13 @@ class Translator:
                 self.tensors.write(self.view(call.args[position]), value, is_seen_by_autograd=False)
 
     def _store(self, result: Variable, value: Value | None, call: Call, writes: bool) -> None:
-        """Make ``value`` a new result, or the new entries of a tensor that the call writes to."""
+        """Make ``value`` a new result, or the new entries of a tensor that the call writes to.
+
+        Under ``no_grad`` it is stopped even if it has no history, since in a loop's later steps its
+        counterparts may have one.
+        """
+        if self.has_gradients and not call.grad_enabled:
+            value = stopped(value)
         if 0 in result.shape:
             self.define(result, np.zeros(result.shape, result.dtype))
         elif value is None:
@@ -273,12 +272,14 @@ class Translator:
             self.define(result, self._traced(value))
 
     def _traced(self, value: Value) -> Value:
-        """``torch.zeros`` and its kin as nodes.
+        """``torch.zeros`` and its kin as nodes, and so too matrices such as ``torch.eye``.
 
         As plain arrays, NumPy would work out the first step of a loop on them, and it would differ from the
         later steps.
         """
-        if type(value) is np.ndarray and value.size > 1 and not any(value.strides):
+        if type(value) is not np.ndarray or value.size < 2:
+            return value
+        if not any(value.strides) or (value.ndim > 1 and value.dtype.kind in "fc"):
             return Tracer(self.trace, self.trace.node(value))
         return value
 
