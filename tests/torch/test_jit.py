@@ -2,8 +2,11 @@
 
 import copy
 import dataclasses
+import functools
 import io
+import logging
 import random
+import sys
 import time
 import types
 import warnings
@@ -13,6 +16,7 @@ import numpy as np
 import pytest
 
 from loopgrad.compiler.codegen import native
+from loopgrad.jitted import closed
 
 torch = pytest.importorskip("torch")
 from torch import nn  # noqa: E402
@@ -480,6 +484,99 @@ def test_a_weight_with_a_slope_of_zero_gets_zeros_and_a_detached_one_none():
             return xs * self.read.bias.sign() + self.mix.bias.detach()
 
     agree(lt.jit(Flat()), Flat())
+
+
+@pytest.mark.slow
+def test_only_the_result_that_is_used_gives_zeros():
+    w, v = torch.ones(2, requires_grad=True), torch.ones(2, requires_grad=True)
+    first, second = lt.jit(lambda: (2 * w, v.sign()))()
+    first.sum().backward()
+    assert v.grad is None
+    second.sum().backward()
+    close(v.grad, torch.zeros(2))
+
+
+@pytest.mark.slow
+def test_gradients_that_the_function_turns_on_are_kept():
+    w = torch.ones(2, requires_grad=True)
+    f = lt.jit(torch.enable_grad()(lambda: 2 * w))
+    with pytest.warns(UserWarning, match="turns gradients on"), torch.no_grad():
+        y = f(), f()
+    (y[0] + y[1]).sum().backward()
+    close(w.grad, torch.full((2,), 4.0))
+
+
+@pytest.mark.slow
+def test_a_result_that_is_no_view_can_be_detached_in_place():
+    y = lt.jit(lambda w: 2 * w.t())(torch.ones(2, 3, requires_grad=True))
+    assert y.stride() == (1, 3) and not y.detach_().requires_grad
+
+
+@pytest.mark.slow
+def test_a_module_that_uses_addresses_is_compiled():
+    class Keyed(nn.Module):
+        def forward(self, x):
+            return x * {id(self): 2}[id(self)]
+
+    ours, xs = lt.jit(Keyed()), inputs()
+    close([ours(xs), ours(xs)], [2 * xs, 2 * xs])
+    assert served(ours) == [2]
+
+
+LOGGER = logging.getLogger("model")
+PRINT = functools.partial(print, flush=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "say",
+    [
+        lambda x: print("called"),
+        lambda x: print("called", x.sum().item()),
+        lambda x: print("called", x),
+        lambda x: PRINT("called"),
+        lambda x: sys.stdout.write("called"),
+        lambda x: LOGGER.warning("called"),
+    ],
+)
+def test_every_call_prints_and_logs(say, capsys, caplog):
+    f = lt.jit(lambda x: (say(x), 2 * x)[1])
+    with pytest.warns(UserWarning, match="not compiled"):
+        for _ in range(4):
+            f(torch.ones(2))
+    assert (capsys.readouterr().out + caplog.text).count("called") == 4
+
+
+@pytest.mark.slow
+def test_output_that_is_switched_off_is_compiled_until_it_is_switched_on(capsys, caplog):
+    notes = ["first"]
+
+    @lt.jit
+    def f(x):
+        if notes:
+            print(notes.pop())
+        LOGGER.debug("called")
+        return 2 * x
+
+    for _ in range(3):
+        f(torch.ones(2))
+    with pytest.warns(UserWarning, match=r"logs.*test_jit\.py"), caplog.at_level(logging.DEBUG, "model"):
+        for _ in range(3):
+            f(torch.ones(2))
+    f(torch.ones(2))
+    assert (capsys.readouterr().out, caplog.text.count("called"), served(f)) == ("first\n", 3, [3])
+
+
+@pytest.mark.slow
+def test_a_failure_to_compile_the_backward_pass_still_gives_the_gradients(monkeypatch):
+    ours, theirs = lt.jit(Loop()), Loop()
+    loss = ours(inputs()).square().sum()
+    monkeypatch.setattr(closed, "executable_for", None)
+    monkeypatch.setattr(native.NativeFunction, "__init__", None)
+    loss.backward()
+    close({name: w.grad for name, w in ours.named_parameters()}, outcome(theirs, inputs())[2])
+    with pytest.warns(UserWarning, match="not compiled.*backward pass"):
+        agree(ours, theirs)
 
 
 def lazy():

@@ -46,6 +46,9 @@ class Listener(Protocol):
     def builtin_called(self, function: Any) -> None:
         """The user's code is about to call a compiled function."""
 
+    def output_called(self, frame: FrameType | None) -> None:
+        """The user's code calls a function for logging, printing or importing. ``print`` has no frame."""
+
     def output_returned(self, frame: FrameType, value: object) -> None:
         """A function for logging, printing or importing has handed ``value`` back to the user's code."""
 
@@ -166,6 +169,8 @@ class Hook:
         role, code, listener = self._role(frame), frame.f_code, self._listener
         if role in (Role.MACHINERY, Role.OUTPUT):
             self._muted.append(_Silence(frame, "return"))
+            if role is Role.OUTPUT and self._serves_user(frame.f_back):
+                listener.output_called(frame)
         elif role is Role.IMPURE and self._serves_user(frame.f_back):
             listener.world_reached(code.co_qualname)
         elif role is Role.USER:
@@ -189,6 +194,7 @@ class Hook:
             self._listener.entropy_drawn()
         elif any(function is output for output in _OUTPUT_FUNCTIONS):
             self._muted.append(_Silence(frame, "c_return"))
+            self._listener.output_called(None)
         elif id(frame.f_code) in self._checked:
             self._listener.builtin_called(function)
 

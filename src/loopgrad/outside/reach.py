@@ -13,7 +13,7 @@ import builtins
 import importlib.util
 import sys
 from collections.abc import Iterable, Mapping
-from types import CodeType, FunctionType
+from types import CodeType, FrameType, FunctionType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -71,6 +71,12 @@ class Reach(Objects):
     def role_of(self, module: str, function: str) -> Role | None:
         """What a function is to the hook. A subclass answers for its framework, and None leaves it open."""
         return None
+
+    def output_made(self, caller: FrameType | None = None) -> None:
+        """Called when the run prints, logs or writes to a stream, which is no part of a traced result.
+
+        ``caller`` is the frame that asks for it, unless that is the innermost one of the user's.
+        """
 
     def leads_to(self, code: CodeType) -> bool:
         """Whether the paths so far lead to a function with this code, or to the code that defines one."""

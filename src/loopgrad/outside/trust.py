@@ -40,8 +40,9 @@ _IMPURE_NAMES = frozenset(
 _OWN_IMPURE_PARTS = ("loopgrad.parallel.", "loopgrad.readers.", "loopgrad.tasks.", "loopgrad.export.")
 
 # What these do is no part of a function's result, as long as they return nothing.
+_SILENT_MODULES = ("importlib.", "_frozen_importlib", "warnings.", "_py_warnings.")
 _OUTPUT_MODULES = (
-    *("importlib.", "_frozen_importlib", "logging.", "warnings.", "_py_warnings.", "traceback.", "bdb."),
+    *(*_SILENT_MODULES, "logging.", "traceback.", "bdb."),
     *("pdb.", "debugpy.", "_pydev", "pydevd", "ipykernel.", "IPython.", "_pytest.", "tqdm.", "rich."),
     "loguru.",
 )
@@ -99,6 +100,11 @@ def is_output(module: str) -> bool:
     The hook ignores what such code does, unless it returns a value to the user's code.
     """
     return f"{module}.".startswith(_OUTPUT_MODULES)
+
+
+def is_silent(module: str) -> bool:
+    """Whether such a module shows nothing in a second call like the first, as for an import or a warning."""
+    return f"{module}.".startswith(_SILENT_MODULES)
 
 
 def is_own_machinery(module: str) -> bool:

@@ -6,6 +6,7 @@ jitted function holds a scan; the one hook of the thread then tells each of them
 
 import gc
 import inspect
+import io
 import logging
 import sys
 import threading
@@ -25,6 +26,11 @@ from loopgrad.outside.trust import is_a, package
 
 Result = TypeVar("Result")
 _UNSEEDED = "a generator with no seed"
+_LOG_LEVELS = {
+    **{name: getattr(logging, name.upper()) for name in ("debug", "info", "warning", "error", "critical")},
+    "exception": logging.ERROR,
+}
+_LOGGING_QUERIES = ("getLogger", "getChild", "isEnabledFor")
 
 
 class Root(NamedTuple):
@@ -231,9 +237,30 @@ class _Watches:
 
     def builtin_called(self, function: Any) -> None:
         """Records a blind spot if the user's code calls a compiled function that is not known to be pure."""
+        if is_a(getattr(function, "__self__", None), io.IOBase):
+            self._each(lambda watch: watch.reach.output_made())
         if not all(watch.reach.is_harmless_call(function) for watch in _thread.watches):
             what = f"calls {function.__qualname__}, which may depend on more than its arguments"
             self._each(lambda watch: watch.reach.cannot_follow(what, trust.home_of(function)))
+
+    def output_called(self, frame: FrameType | None) -> None:
+        """Tells each watch if this call puts something out. A logger's level is read like any value."""
+        if frame is not None:
+            module, name, values = str(frame.f_globals.get("__name__")), frame.f_code.co_name, frame.f_locals
+            if trust.is_silent(module) or (module == "logging" and name in _LOGGING_QUERIES):
+                return
+            if module == "logging" and (name in _LOG_LEVELS or name == "log"):
+                logger, level = values.get("self", logging.root), _LOG_LEVELS.get(name, values.get("level"))
+                if type(logger) in (logging.Logger, logging.RootLogger) and type(level) is int:
+                    self._read_level(logger, level)
+                    if not logger.isEnabledFor(level):
+                        return
+        self._each(lambda watch: watch.reach.output_made(frame and frame.f_back))
+
+    def _read_level(self, logger: logging.Logger, level: int) -> None:
+        """Has the guards ask again whether a logger takes messages of this level."""
+        asked = Look(Kind.STATE, "{0}.isEnabledFor({1})", level)
+        self._each(lambda watch: watch.reach.take(watch.reach.root(logger, logger.name), asked))
 
     def output_returned(self, frame: FrameType, value: Any) -> None:
         """Accounts for a ``value`` that logging, printing or importing code hands to the user's code.
@@ -243,11 +270,7 @@ class _Watches:
         """
         name = frame.f_code.co_qualname
         if frame.f_code is logging.Logger.isEnabledFor.__code__:  # so common that the guards ask it again
-            logger, asked = (
-                frame.f_locals["self"],
-                Look(Kind.STATE, "{0}.isEnabledFor({1})", frame.f_locals["level"]),
-            )
-            self._each(lambda watch: watch.reach.take(watch.reach.root(logger, logger.name), asked))
+            self._read_level(frame.f_locals["self"], frame.f_locals["level"])
         elif is_a(value, ModuleType):
             self._each(lambda watch: watch.reach.imports(value.__name__, None))
         elif is_a(value, logging.Logger):  # the same one for the same name, so it is an ordinary object

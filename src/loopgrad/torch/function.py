@@ -20,6 +20,7 @@ from loopgrad.jitted.function import static_arguments
 from loopgrad.jitted.staging import Staging
 from loopgrad.pytree import PyTree
 
+OnFailure = Callable[[Exception], None] | None
 _PYTORCH_THREADS = OpenMP(torch._C.__file__, torch.get_num_threads)
 intercepted: ContextVar[Callable[..., PyTree] | None] = ContextVar("intercepted", default=None)
 """While ``gradient_flow`` records: what runs a wrapped function, given ``(wrapped, args, kwargs)``."""
@@ -118,19 +119,32 @@ def _as_numpy(leaf: object) -> object:
         ) from error
 
 
-def _run(program: Closed, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+def _run(program: Closed, tensors: Sequence[torch.Tensor], on_failure: OnFailure) -> list[torch.Tensor]:
     """Calls a program on PyTorch's threads. Autograd does not see the call."""
     arrays = [_as_numpy(x.contiguous()) for x in tensors]
+    if on_failure is not None:
+        try:
+            program.compile()
+        except Exception as error:
+            on_failure(error)
+            with np.errstate(all="ignore"):
+                return [torch.from_numpy(np.array(y)) for y in program.traced(*arrays)]
     return [torch.from_numpy(y) for y in program(*arrays, host=_PYTORCH_THREADS)]
 
 
-def run_with_autograd(program: Closed, tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
-    """Calls a program, and records the call in autograd's graph."""
+def run_with_autograd(
+    program: Closed, tensors: Sequence[torch.Tensor], on_failure: OnFailure = None
+) -> Sequence[torch.Tensor]:
+    """Calls a program, and records the call in autograd's graph.
+
+    A backward program is compiled when it is first needed. If that fails, the error is raised. But if there
+    is an ``on_failure``, that gets the error, and NumPy computes the gradients.
+    """
     if not program.outputs:
         return ()
     grad_enabled = torch.is_grad_enabled()
     needs_grad = tuple([grad_enabled and x.requires_grad for x in tensors])
-    return _NativeCall.apply(program, needs_grad, *tensors)
+    return _NativeCall.apply(program, (needs_grad, on_failure), *tensors)
 
 
 class _Spare:
@@ -154,15 +168,16 @@ class _NativeCall(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, program: Closed, needs_grad: tuple[bool, ...], *args: torch.Tensor
+        ctx: Any, program: Closed, options: tuple[tuple[bool, ...], OnFailure], *args: torch.Tensor
     ) -> tuple[torch.Tensor, ...]:
         """Runs the program, and saves its arguments and residuals if any argument needs a gradient."""
+        needs_grad, on_failure = options
         if not any(needs_grad):
-            return tuple(_run(program, args))
+            return tuple(_run(program, args, on_failure))
         vjp = program.vjp(needs_grad)
-        ctx.program, ctx.needs_grad, ctx.spare = program, needs_grad, None
+        ctx.program, ctx.needs_grad, ctx.on_failure, ctx.spare = program, needs_grad, on_failure, None
         ctx.set_materialize_grads(False)
-        outputs = _run(vjp.forward, args)
+        outputs = _run(vjp.forward, args, on_failure)
         ctx.save_for_backward(*args, *[outputs[i] for i in vjp.residuals])
         results = outputs[: len(program.outputs)]
         # Which results are residuals too is our own choice. The caller gets copies of those, and so may
@@ -197,9 +212,9 @@ class _NativeCall(torch.autograd.Function):
         if torch.is_grad_enabled() or not has_residuals:
             # With create_graph, the gradient is differentiated in its turn. Autograd does not know how the
             # residuals depend on the arguments, so this runs the program that computes them again.
-            gradients = run_with_autograd(vjp.whole, [*saved[:arg_count], *seeds.values()])
+            gradients = run_with_autograd(vjp.whole, [*saved[:arg_count], *seeds.values()], ctx.on_failure)
         else:
-            gradients = _run(vjp.backward, [*saved, *seeds.values()])
+            gradients = _run(vjp.backward, [*saved, *seeds.values()], ctx.on_failure)
         by_position = dict(zip(vjp.reached, gradients))
         return None, None, *map(by_position.get, range(arg_count))
 

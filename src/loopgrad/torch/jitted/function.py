@@ -129,6 +129,8 @@ class Programs:
             if type(objects) is not tuple:
                 if position == 0 and objects is not MISSING:
                     miss.changed = objects
+            elif program.failure is not None:
+                return self._run_unrecorded(program.failure, f, args, kwargs)
             elif (result := program.run(objects)) is MISSING:
                 miss.disagreeing.append(program)
             else:
@@ -258,6 +260,8 @@ class Programs:
             return None
 
         try:
+            if reach.output is not None:  # a message may be for the first call alone
+                raise CannotRepeat("it prints, logs or writes to a file", line=reach.output, may_pass=True)
             effects = Effects(watch, recording.result)
         except CannotRepeat as refusal:
             if not (refusal.may_pass and self._may_be_warming_up):

@@ -88,7 +88,7 @@ class _Writer:
         self._variables: dict[str, type] = {}
         # An object that holds others out of reach of any expression cannot be exchanged for another.
         self._fixed = {read.holder for read in reach.reads if read.look.expression == LINK}
-        # Nor can any, if the code may use its address as a key.
+        # Nor can any, if the code may use its address as a key. Only a bound method is new each time anyway.
         self._uses_addresses = any(
             scope.is_followed and not scope.paths.globals.keys().isdisjoint(("id", "hash"))
             for scope in reach.entered.values()
@@ -121,7 +121,9 @@ class _Writer:
         elif first is not read:  # it was followed only once, so both ways must lead to one object again
             if first in self._names:
                 source.require(f"{now} is {self._names[first]}", read.name)
-        elif _may_differ(x) and read not in self._fixed and not self._uses_addresses:
+        elif (
+            _may_differ(x) and read not in self._fixed and (type(x) is MethodType or not self._uses_addresses)
+        ):
             name = self._names[read] = source.variable(now)
             self._variables[name] = type(x)
             source.require(f"type({name}) is {source.constant(type(x))}", read.name)

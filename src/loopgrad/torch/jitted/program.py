@@ -4,8 +4,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.autograd.function import BackwardCFunction
-from torch.autograd.graph import get_gradient_edge
 
 from loopgrad.autodiff.rolling import roll
 from loopgrad.graph.core import Graph
@@ -14,6 +12,7 @@ from loopgrad.outside import MISSING, Watch
 from loopgrad.torch.function import run_with_autograd
 from loopgrad.torch.jitted.effects import CannotRepeat, Effects
 from loopgrad.torch.jitted.guards import write_guards
+from loopgrad.torch.jitted.history import Dependencies, ancestors, positions
 from loopgrad.torch.jitted.watching import TorchReach
 from loopgrad.torch.recording import Recording
 from loopgrad.torch.translation import translate
@@ -32,6 +31,7 @@ class Program:
         graph: Its operations, with each loop that was found as a scan.
         loops: The number of steps of each of those loops.
         calls: How many calls it has served.
+        failure: Why its backward pass could not be compiled, if so. It must then run no more.
 
     Raises:
         NotCompiled: If the run has no translation.
@@ -41,6 +41,8 @@ class Program:
     def __init__(self, recording: Recording, watch: Watch, reach: TorchReach, effects: Effects) -> None:
         self._translation = translation = translate(recording, effects.tensors)
         inputs = list(recording.inputs)
+        if any(translation.requires_grad) and not torch.is_grad_enabled():
+            raise CannotRepeat("it turns gradients on, although it is called with gradients off")
         for x in inputs:
             if not watch.knows(x):
                 raise CannotRepeat(
@@ -57,7 +59,11 @@ class Program:
         used = {arg for node in self.graph.nodes for arg in node.args}.union(self.graph.outputs)
         self._used = [i for i, node in enumerate(self.graph.inputs) if node in used]
         self._closed = Closed(Graph([self.graph.inputs[i] for i in self._used], self.graph.outputs), [])
-        self._plan_gradients(inputs, effects.tensors)
+        unwritten = [x for i, x in enumerate(inputs) if i not in translation.written]
+        self._plan_gradients(inputs, unwritten)
+        as_they_are = set(range(len(self.graph.outputs))) - self._get_zeros.keys()
+        direct = {i for i in range(len(effects.tensors)) if translation.output_of(i) in as_they_are}
+        self._dependencies = Dependencies(effects.tensors, unwritten, direct)
 
         self.objects: Sequence[Any] = [*inputs, *effects.objects]
         self.guards = write_guards(reach, self.objects)
@@ -66,13 +72,14 @@ class Program:
         self.is_idempotent = not (translation.written or effects.appends)
         """Whether running it for the recorded call, after that call's real run, changes nothing twice."""
         self.calls = 0
+        self.failure: str | None = None
 
     @property
     def check_line(self) -> str | None:
         """The line at which Python would have read another value, in the last call that failed so."""
         return self._translation.check_line
 
-    def _plan_gradients(self, inputs: Sequence[torch.Tensor], results: Sequence[torch.Tensor]) -> None:
+    def _plan_gradients(self, inputs: Sequence[torch.Tensor], unwritten: Sequence[torch.Tensor]) -> None:
         """Decides which inputs autograd's node gets as they are, which detached, and which as copies.
 
         It also compiles the forward program, so that a failure comes while PyTorch's results can still serve.
@@ -90,8 +97,12 @@ class Program:
 
         # Through sign(w) we give w no gradient, while PyTorch gives zeros. An optimizer tells the two apart.
         with_gradient = {self._used[position] for position in reached}
-        others = {i: x for i, x in enumerate(inputs) if x.requires_grad and i not in with_gradient}
-        self._get_zeros = _in_history(others, results) if others and any(translation.requires_grad) else []
+        others = [x if x.requires_grad and i not in with_gradient else None for i, x in enumerate(inputs)]
+        self._get_zeros: dict[int, list[int]] = {}  # by the position of an output, those of the inputs
+        if any(x is not None for x in others):
+            originals = {i: y() for i, y in translation.originals.items() if translation.requires_grad[i]}
+            found = ancestors(list(originals.values()), others, unwritten, through_functions=False)
+            self._get_zeros = {i: list(positions(bits)) for i, bits in zip(originals, found) if bits}
 
         # The node saves all its inputs, where PyTorch may have saved none of them. So that the caller can
         # still change a state or a buffer before the backward pass, the node gets a copy.
@@ -119,7 +130,7 @@ class Program:
         for position in self._copied:
             arguments[position] = arguments[position].clone()
         try:
-            outputs = list(run_with_autograd(self._closed, arguments))
+            outputs = list(run_with_autograd(self._closed, arguments, self._note_failure))
             is_right = not translation.has_checks or translation.agrees(outputs)
         except _FAILED_CHECKS:
             is_right = False
@@ -129,30 +140,16 @@ class Program:
             return MISSING
 
         for i, requires_grad in enumerate(translation.requires_grad):
-            for position in self._get_zeros if requires_grad else ():
+            for position in self._get_zeros.get(i, ()):
                 outputs[i] = outputs[i] - inputs[position].flatten()[:0].sum().to(outputs[i].dtype)
             if outputs[i].requires_grad != requires_grad:
                 outputs[i] = outputs[i].detach().requires_grad_(requires_grad)
         self.calls += 1
-        return self._finish(objects[self._input_count :], translation.finish(inputs, outputs))
+        results = self._dependencies.protect(translation.finish(inputs, outputs))
+        return self._finish(objects[self._input_count :], results)
 
-
-def _in_history(inputs: dict[int, torch.Tensor], results: Sequence[torch.Tensor]) -> list[int]:
-    """The keys of the inputs to which PyTorch's own derivatives lead back from ``results``.
-
-    The search stops at an ``autograd.Function``, whose backward may give None.
-    """
-    edges = {get_gradient_edge(x)[:2]: key for key, x in inputs.items() if not x.is_inference()}
-    found, seen = set(), set()
-    waiting: list[tuple[Any, int]] = [get_gradient_edge(y)[:2] for y in results if y.requires_grad]
-    while waiting:
-        node, _ = edge = waiting.pop()
-        if edge in edges:
-            found.add(edges[edge])
-        elif node is not None and node not in seen and not isinstance(node, BackwardCFunction):
-            seen.add(node)
-            waiting += node.next_functions
-    return sorted(found)
+    def _note_failure(self, error: Exception) -> None:
+        self.failure = f"loopgrad failed to compile its backward pass, with {type(error).__name__}: {error}"
 
 
 def _share_memory(inputs: Sequence[torch.Tensor], written: Sequence[int]) -> bool:

@@ -7,9 +7,10 @@ other Python code of PyTorch, such as ``Linear.forward``, is followed like the u
 """
 
 import dis
+import functools
 import re
 from collections.abc import Callable, Mapping
-from types import CodeType, FunctionType, MethodType
+from types import CodeType, FrameType, FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -104,6 +105,8 @@ class TorchReach(Reach):
         super().__init__()
         self.blind_line = ""
         """The line of the user's code that has the blind spot, if there is one."""
+        self.output: str | None = None
+        """The first line of the user's code that printed or logged, if one did."""
         self.has_lazy_weights = False
         """Whether it reaches a lazy module that has not run yet, and so has yet to make its weights."""
         self._read_whole: set[Read] = set()  # objects of which code computes the names of attributes
@@ -160,6 +163,11 @@ class TorchReach(Reach):
         """Records a blind spot, with the line that the user's code is at."""
         if self.blind_spot is None:
             self.blind_spot, self.blind_line = what, user_line()
+
+    def output_made(self, caller: FrameType | None = None) -> None:
+        """Notes the line, since a compiled call would put out nothing."""
+        if self.output is None:
+            self.output = user_line() if caller is None else f"{caller.f_code.co_filename}:{caller.f_lineno}"
 
     def enter(self, code: CodeType, namespace: Namespace, arguments: Mapping[str, object] | None) -> bool:
         """Reads all that ``code`` can reach. After a blind spot PyTorch will run, so nothing more is read."""
@@ -268,6 +276,8 @@ class TorchReach(Reach):
             self.take(read, _TENSOR)
             for name in vars(x):
                 self.add(self._own(read, name))
+        elif type(x) is functools.partial and x.func is print:  # whose call the hook would not hear
+            self.output_made()
         elif _is_autograd_function(x) and not _is_stateless(x):
             self._escape_class(read)  # autograd's compiled code looks these up
             for name in ("forward", "setup_context", "backward", "vjp"):

@@ -6,7 +6,7 @@ would otherwise be dropped.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -67,12 +67,14 @@ class Translation:
         order: Its nodes in the order in which they ran, with the unused ones. Loops repeat only in this
             order: in the graph's own, the first iteration holds whatever it is the first to read.
         requires_grad: For each output of the graph, whether it requires a gradient in PyTorch.
+        originals: By the position of an output, a weak reference to the run's tensor that it stands for.
         check_line: The user's line whose read last made ``agrees`` false, or None if none has.
     """
 
     graph: Graph
     order: list[Node]
     requires_grad: list[bool]
+    originals: dict[int, Callable[[], torch.Tensor | None]]
     _draws: Draws
     _updates: list[_Update]
     _expected: list[_Expected]
@@ -92,6 +94,11 @@ class Translation:
     @property
     def has_checks(self) -> bool:
         return bool(self._expected)
+
+    def output_of(self, result: int) -> int | None:
+        """The position of the output that ``finish`` gives as this result, if it gives one as it is."""
+        position = self._results[result] - (len(self.graph.inputs) - len(self._draws.groups))
+        return position if 0 <= position < len(self.graph.outputs) else None
 
     def draw(self) -> list[torch.Tensor]:
         """The last inputs of the graph, drawn from PyTorch's generator just as the run would draw them."""
@@ -161,7 +168,9 @@ def translate(
         outputs.add_unused_checks()
     steps, results = outputs.view_steps([positions[recording.variable(x)] for x in tensors])
     graph = Graph([x.node for x in (*inputs, *stacks)], outputs.nodes)
-    return Translation(graph, trace.nodes, outputs.requires_grad, draws, updates, expected, steps, results)
+    return Translation(
+        graph, trace.nodes, outputs.requires_grad, outputs.originals, draws, updates, expected, steps, results
+    )
 
 
 def _row(stack: Value, i: int) -> Value:
@@ -200,6 +209,7 @@ class _Outputs:
         self.translator, self.recording = translator, recording
         self.nodes: list[Node] = []
         self.requires_grad: list[bool] = []
+        self.originals: dict[int, Callable[[], torch.Tensor | None]] = {}
         self._places = {x: _Place("inputs", i) for i, x in enumerate(recording.input_variables)}
         self._steps: list[tuple[_Place, _ViewStep]] = []  # each with its source, whose position comes later
         self._view_count = 0
@@ -223,7 +233,8 @@ class _Outputs:
                 overlaps = any(n > 1 and not stride for n, stride in zip(variable.shape, variable.strides))
                 if sharers[storage_id(tensor)] > 1 or overlaps:
                     raise NotCompiled("it changes an outside tensor that shares its memory with another")
-                self._add(self.translator.read(variable), memory.has_new_history)
+                place = self._add(self.translator.read(variable), memory.has_new_history)
+                self.originals[place.position] = variable.tensor
                 updates.append(_Update(i, memory.has_new_history, memory.has_new_version))
         return updates
 
@@ -253,10 +264,14 @@ class _Outputs:
         """An output is contiguous, so a tensor with other strides leaves in the order of its memory."""
         order = _memory_order(variable)
         place = self._add(transposed(self.translator.read(variable), order), requires_grad)
+        self.originals[place.position] = variable.tensor
         if order != tuple(sorted(order)):
             (place,) = self._add_step(
                 place, torch.ops.aten.permute.default, [np.argsort(order).tolist()], True
             )
+            # The original may take detach_(), which a view refuses.
+            if requires_grad and (original := variable.tensor()) is not None and original._base is None:
+                (place,) = self._add_step(place, torch.ops.aten.clone.default, [], True)
         self._places[variable] = place
 
     def _add_shared(self, variable: Variable, requires_grad: bool) -> None:
