@@ -195,6 +195,9 @@ def test_what_a_custom_backward_reads_is_followed():
     slope = 5.0
     agree(ours, theirs, calls=2)
     assert served(ours) == [2, 2]
+    loss, slope = ours(inputs()).sum(), 2.0
+    with pytest.raises(RuntimeError, match="slope has changed since the forward pass"):
+        loss.backward()
 
 
 def test_arguments_that_are_one_tensor_get_a_program_of_their_own():
@@ -577,6 +580,17 @@ def test_a_failure_to_compile_the_backward_pass_still_gives_the_gradients(monkey
     close({name: w.grad for name, w in ours.named_parameters()}, outcome(theirs, inputs())[2])
     with pytest.warns(UserWarning, match="not compiled.*backward pass"):
         agree(ours, theirs)
+
+
+@pytest.mark.slow
+def test_a_state_that_only_inference_mode_may_change_is_changed():
+    with torch.inference_mode():
+        total = torch.zeros(2)
+    add = lt.jit(torch.inference_mode()(lambda x: total.add_(x) * 2))
+    with pytest.warns(UserWarning, match="inference mode"):
+        for _ in range(3):
+            add(torch.ones(2))
+    close(total, torch.full((2,), 3.0))
 
 
 def lazy():

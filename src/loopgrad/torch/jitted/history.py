@@ -10,7 +10,7 @@ A set of positions is kept here as the bits of an integer, since a result may be
 
 import sys
 import weakref
-from collections import Counter
+from collections import Counter, OrderedDict
 from collections.abc import Collection, Iterator, Sequence
 from types import FrameType
 from typing import Any
@@ -24,6 +24,8 @@ from loopgrad.torch.jitted.effects import CannotRepeat
 from loopgrad.torch.recording.log import storage_id
 
 Edge = tuple[Any, int]
+_OURS = -1  # the key of our hook among a tensor's; the user's count from 0
+_GRAD = torch.autograd.grad.__code__
 
 
 def _edge(x: torch.Tensor | None) -> Edge | None:
@@ -123,8 +125,12 @@ class Dependencies:
             results[i] = _Link.apply(results[i], *[results[parent] for parent in parents])
         lookout = _Lookout()
         for i in self._hooked:
-            if (y := results[i]).requires_grad:
-                y.register_hook(_Alarm(lookout, self._sources[i]))
+            if (node := (y := results[i]).grad_fn) is not None:
+                # As register_hook does, but with no handle, and no hook on a result that is only watched.
+                hooks = y._backward_hooks = OrderedDict()
+                node._register_hook_dict(y)
+                if self._sources[i]:
+                    hooks[_OURS] = _Alarm(lookout, self._sources[i])
                 if self._watched >> i & 1:
                     lookout.add(i, y)
         return results
@@ -151,7 +157,7 @@ class _Lookout:
         self._latest = (-1, 0)  # a backward pass, and the answer for it
 
     def add(self, position: int, y: torch.Tensor) -> None:
-        """Watches a result that has one hook of ours. The user's will join it, and outlive the tensor."""
+        """Watches a result that has a dict of hooks. The user's will go into that, and outlive the tensor."""
         self._results.append((position, weakref.ref(y), weakref.ref(y._backward_hooks), y._version))
 
     def observed(self) -> int:
@@ -164,7 +170,7 @@ class _Lookout:
             y = tensor()
             is_as_it_was = y is not None and y._version == version
             is_read = is_as_it_was and (y.retains_grad or (bool(asked) and _edge(y) in asked))
-            if is_read or len(hooks() or ()) > 1:
+            if is_read or ((keys := hooks()) and len(keys) > (_OURS in keys)):
                 bits |= 1 << position
         self._latest = task, bits
         return bits
@@ -184,9 +190,6 @@ def _edges_asked_for() -> set[Edge | None]:
     return {x[:2] if isinstance(x, GradientEdge) else _edge(x) for x in inputs} - {None}
 
 
-_GRAD = torch.autograd.grad.__code__
-
-
 class _Alarm:
     """The hook on a result that was computed from the set ``sources`` of other results."""
 
@@ -196,7 +199,7 @@ class _Alarm:
         self._lookout, self._sources = lookout, sources
 
     def __call__(self, gradient: torch.Tensor | None) -> None:
-        if gradient is not None and self._sources and self._sources & self._lookout.observed():
+        if gradient is not None and self._sources & self._lookout.observed():
             raise RuntimeError(
                 "a hook, retain_grad or autograd.grad asks for the gradient of a result of "
                 "loopgrad.torch.jit from which the same call computed another result, and the compiled "

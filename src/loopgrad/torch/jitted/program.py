@@ -13,6 +13,7 @@ from loopgrad.torch.function import run_with_autograd
 from loopgrad.torch.jitted.effects import CannotRepeat, Effects
 from loopgrad.torch.jitted.guards import write_guards
 from loopgrad.torch.jitted.history import Dependencies, ancestors, positions
+from loopgrad.torch.jitted.late_reads import check_in_backward, late_reads
 from loopgrad.torch.jitted.watching import TorchReach
 from loopgrad.torch.recording import Recording
 from loopgrad.torch.translation import translate
@@ -43,6 +44,10 @@ class Program:
         inputs = list(recording.inputs)
         if any(translation.requires_grad) and not torch.is_grad_enabled():
             raise CannotRepeat("it turns gradients on, although it is called with gradients off")
+        if not torch.is_inference_mode_enabled() and any(
+            inputs[i].is_inference() for i in translation.written
+        ):
+            raise CannotRepeat("it turns inference mode on to change a tensor; turn that on outside")
         for x in inputs:
             if not watch.knows(x):
                 raise CannotRepeat(
@@ -64,6 +69,7 @@ class Program:
         as_they_are = set(range(len(self.graph.outputs))) - self._get_zeros.keys()
         direct = {i for i in range(len(effects.tensors)) if translation.output_of(i) in as_they_are}
         self._dependencies = Dependencies(effects.tensors, unwritten, direct)
+        self._late_reads = late_reads(reach)
 
         self.objects: Sequence[Any] = [*inputs, *effects.objects]
         self.guards = write_guards(reach, self.objects)
@@ -139,6 +145,8 @@ class Program:
                 torch.set_rng_state(state)
             return MISSING
 
+        if self._late_reads:
+            check_in_backward(self._late_reads, outputs)
         for i, requires_grad in enumerate(translation.requires_grad):
             for position in self._get_zeros.get(i, ()):
                 outputs[i] = outputs[i] - inputs[position].flatten()[:0].sum().to(outputs[i].dtype)
