@@ -454,7 +454,8 @@ def test_tasks_run_on_pytorchs_threads(large):
         before = set(os.listdir("/proc/self/task"))
         close(outcome(ours, xs), expected, rtol=1e-3, atol=1e-4)
         assert set(os.listdir("/proc/self/task")) <= before
-    forward = ours(xs.requires_grad_())[0].grad_fn.programs.forward._executable
+    node = ours(xs.requires_grad_())[0].grad_fn
+    forward = node.program.vjp(node.needs_grad).forward._executable
     assert {count: plan.tasks for count, (plan, _) in forward._plans.items()} == {1: 1, 2: 2, 3: 3}
 
 
