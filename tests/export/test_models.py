@@ -11,6 +11,7 @@ import torch
 from loopgrad import pytree
 from loopgrad.export import plug_ins, to_c, to_guitarml, to_nam
 from loopgrad.export.nam import reference_noise
+from loopgrad.readers.arguments import in_the_command
 from loopgrad.tasks.model_file import load_model
 from tests.export.compilers import run_c
 from tests.export.models import OWN_CELL
@@ -159,7 +160,9 @@ def test_guitarml_refusals_and_advice(trained):
             to_guitarml(unfit)
     model = with_dry_gain(model, 1.0)
     assert "NeuralPi takes" in plug_ins(stirred(model, hidden=20))
-    assert "--hidden 40" in plug_ins(model) and "--hidden 39" in plug_ins(with_dry_gain(model, 0.02))
+    assert "hidden=40" in plug_ins(model) and "hidden=39" in plug_ins(with_dry_gain(model, 0.02))
+    with in_the_command():
+        assert "Proteus needs --cell lstm with --hidden 40" in plug_ins(model)
     knobs = dataclasses.replace(stirred(model, hidden=40), meta=model.meta | {"mean": [0, 0, 0]})
     assert "Proteus does not take it" in plug_ins(knobs)
     faster = dataclasses.replace(stirred(model, hidden=40), meta=model.meta | {"rate": 48_000})

@@ -87,3 +87,23 @@ def test_a_long_loop_in_a_step_is_not_written_out(tmp_path):
     step_to_c(substeps, h, xs, tmp_path / "net.c")
     assert (tmp_path / "net.c").read_text().count("tanh") < 20
     assert_matches(run_c(tmp_path / "net.c", xs), ys[:, 0], 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("is_apart", "steps"), [(lambda t, T: 3 < T < 16, 5), (lambda t, T: t % 1100 == 1099, 1200)]
+)
+def test_a_branch_that_only_a_short_sequence_or_the_example_takes_is_refused(is_apart, steps):
+    def f(xs):
+        h = np.zeros_like(xs[0])
+        for t, x in enumerate(xs):
+            h = x if is_apart(t, len(xs)) else np.sin(h + x)
+        return h
+
+    with pytest.raises(ValueError, match="cannot export"):
+        function_to_onnx(f, {"xs": normal(steps, 2, 3)}, axes=AXES)
+
+
+def test_an_example_may_be_long():
+    model = function_to_onnx(in_a_list, {"xs": normal(40, 2, 3)}, axes=AXES)
+    xs = normal(9, 3, 3)
+    assert_matches(run(model, xs), in_a_list(xs))

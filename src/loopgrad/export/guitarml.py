@@ -7,6 +7,7 @@ import numpy as np
 
 from loopgrad.export.audio import dry_gain, plain_weights
 from loopgrad.export.trained import TrainedModel
+from loopgrad.readers.arguments import option
 from loopgrad.storage import PathLike, write_atomically
 
 _PLUG_IN_RATE = 44_100
@@ -86,7 +87,7 @@ def plug_ins(model: TrainedModel) -> str:
         >>> from loopgrad.tasks.audio import train_audio
         >>> sound = np.sin(np.arange(4000) / 9)
         >>> lg.export.plug_ins(train_audio(sound, np.tanh(2 * sound), hidden=4, epochs=1).model)
-        'No ready-made plug-in takes this LSTM of 4: Proteus needs --cell lstm --hidden 40, and ...'
+        "No ready-made plug-in takes this LSTM of 4: Proteus needs cell='lstm' with hidden=40, and ..."
     """
     cell, controls, rate = model.settings.cell_name, len(model.meta["mean"]) - 1, model.meta["rate"]
     added_units = 0 if dry_gain(model) == 1 else 1
@@ -94,7 +95,8 @@ def plug_ins(model: TrainedModel) -> str:
     taker = next((name for name, size in _PLUG_IN_SIZES.items() if (cell, units) == ("lstm", size)), None)
     if taker is None:
         needs = [
-            f"{name} needs --cell lstm --hidden {size - added_units}" for name, size in _PLUG_IN_SIZES.items()
+            f"{name} needs {option('cell', 'lstm')} with {option('hidden', size - added_units)}"
+            for name, size in _PLUG_IN_SIZES.items()
         ]
         return f"No ready-made plug-in takes this {cell.upper()} of {units}: {', and '.join(needs)}."
     if controls > 1:

@@ -19,8 +19,8 @@ from numpy.typing import ArrayLike
 from loopgrad import nn, pytree
 from loopgrad.export import streams
 from loopgrad.export.onnx.lowering import count_operations, trace_and_lower
-from loopgrad.export.onnx.short import check_short_sequences
-from loopgrad.export.onnx.sizes import LOOP_TRIAL_SIZES, TRIAL_SIZES, merge_graphs
+from loopgrad.export.onnx.short import SHORT_LENGTHS, check_short_sequences
+from loopgrad.export.onnx.sizes import LOOP_TRIAL_SIZES, TRIAL_SIZES, Trials, merge_graphs
 from loopgrad.export.onnx.writer import make_model
 from loopgrad.export.program import exporting
 from loopgrad.export.streams import Step, Stream, named_leaves
@@ -158,7 +158,11 @@ def function_to_onnx(
             resized[name] = ops.zeros(tuple(shape), x.dtype)
         return resized
 
-    return _export(lambda given: named_leaves("outputs", f(*given.values())), example_inputs, path, {})
+    def forward(given: NamedArrays) -> NamedArrays:
+        return named_leaves("outputs", f(*given.values()))
+
+    lengths = [T for name in axes for T, kind in zip(examples[name].shape, axes[name]) if kind == "time"]
+    return _export(forward, example_inputs, path, {}, lengths)
 
 
 def _export_stream(
@@ -190,8 +194,12 @@ def _export(
     example_inputs: Callable[[int, int], NamedArrays],
     path: PathLike | None,
     metadata: Mapping[str, str],
+    lengths: Sequence[int] = (),
 ) -> "ModelProto":
-    """Traces ``f`` on ``example_inputs(T, B)`` at each trial size, merges the graphs, and writes a model."""
+    """Traces ``f`` on ``example_inputs(T, B)`` at each trial size, merges the graphs, and writes a model.
+
+    A Python loop over time is also traced at these ``lengths``, which are those of the user's examples.
+    """
     input_names = list(example_inputs(1, 1))
     output_names: list[str] = []  # known once f has been traced
 
@@ -209,7 +217,9 @@ def _export(
             with _tracing(T, 2):
                 counts.add(count_operations(on_flat_arrays, examples(T, 2)))
         loops_over_time = len(counts) > 1
-        trials = LOOP_TRIAL_SIZES if loops_over_time else TRIAL_SIZES
+        trials: Trials = LOOP_TRIAL_SIZES if loops_over_time else TRIAL_SIZES
+        if loops_over_time:
+            trials = (*trials, *[(T, 2) for T in set(lengths) if max(SHORT_LENGTHS) < T])
         for T, B in trials:
             with _tracing(T, B):
                 graphs.append(trace_and_lower(on_flat_arrays, examples(T, B), always_rolls=loops_over_time))

@@ -2,7 +2,7 @@
 
 Comparing traces vouches for the lengths at which the loop is a scan. An iteration that differs from the
 others stands apart in the graph, however, and in a sequence of one step the first and the last are the same.
-So the model is run beside the function on the shortest sequences.
+So the model is run beside the function at each length under those of the traces.
 """
 
 from collections.abc import Callable, Sequence
@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from loopgrad.export.onnx.sizes import LOOP_TRIAL_SIZES
 from loopgrad.export.program import Refused
 from loopgrad.graph.types import Array
 from loopgrad.runtime.extras import require
@@ -17,7 +18,7 @@ from loopgrad.runtime.extras import require
 if TYPE_CHECKING:
     from onnx import ModelProto
 
-SHORT_LENGTHS = (1, 2, 3)
+SHORT_LENGTHS = range(1, min(T for T, _ in LOOP_TRIAL_SIZES))
 _ROWS = 2
 _TOLERANCE = 1e-3  # far above rounding, and far below what a step too many or too few does
 
@@ -42,7 +43,7 @@ def check_short_sequences(
                 is_same = False
         if not is_same:
             raise Refused(
-                f"its Python loop would not hold for T = {T}, since several iterations differ from the rest; "
+                f"its Python loop would not hold for T = {T}, since some iterations differ from the rest; "
                 "make them alike with np.where, or write the loop with lg.scan"
             )
 
