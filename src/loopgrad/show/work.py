@@ -130,7 +130,7 @@ class Work(Quantities):
                 state, give its delta at each step: a list or an array in time order, with or without the
                 initial state's, or a dict by step, counted from 1. None and ``...`` are blanks.
             rtol: The share of a gradient by which an answer may be off. By default, an answer passes if it is
-                right to four significant digits or to four decimals.
+                right to four significant digits or to four decimals, or to the ``digits`` of ``lg.explain``.
             language: That of the marks and the comments. By default it is the one given to ``lg.explain``.
 
         Returns:
@@ -147,7 +147,7 @@ class Work(Quantities):
         """
         # Not the digits of a handout, with which a wrong answer could look like the right one.
         with presenting(Settings(language=self._settings.language).changed(language=language)):
-            return check(self, answers, rtol)
+            return check(self, answers, rtol, self._settings.digits)
 
     # Tables, derivations and pictures
 

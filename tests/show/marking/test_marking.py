@@ -157,7 +157,7 @@ def test_deltas_in_every_form(bptt):
     [
         ({"carry": lambda t: 0}, "H, at step 2", "nothing is carried back through time"),
         ({"carry": lambda t: t != 0}, "H, at step 1", "only at step 1"),
-        ({"slope": lambda h: 1}, "H, at step 2", "slope of H with respect to a"),
+        ({"slope": lambda h: 1}, "a, at step 2", "slope of H with respect to a"),
         ({"error": lambda e: -e}, "H, at step 3", "sign"),
         ({"steps": [2]}, "b1", "step 3 alone"),
     ],

@@ -24,6 +24,7 @@ from loopgrad.show.circuit.wiring import Wiring
 from loopgrad.show.language import translate
 from loopgrad.show.marking import messages
 from loopgrad.show.marking.chain import Place
+from loopgrad.show.marking.tolerance import Tolerance, noise
 
 MOST_NAMES = 20  # that a message lists
 
@@ -42,22 +43,6 @@ class Named(Protocol):
     def _gates(self, name: str) -> list[Node]: ...
 
     def __iter__(self) -> Iterator[str]: ...
-
-
-class Tolerance(NamedTuple):
-    """How far an answer may be from a gradient: by a share of it, or by an amount, whichever is larger."""
-
-    relative: float
-    absolute: float
-
-    def holds(self, claimed: np.ndarray, true: np.ndarray) -> np.ndarray:
-        """For each entry, whether it is close enough. NaN is close to nothing."""
-        true = np.asarray(true)
-        sizes = np.where(np.isfinite(true), np.abs(true), 0).astype(float)
-        round_off = 8 * np.finfo(true.dtype).eps * sizes.max(initial=0)
-        allowed = np.maximum(self.relative * sizes, self.absolute) + round_off
-        with np.errstate(all="ignore"):
-            return (claimed == true) | (np.abs(claimed - true) <= allowed)
 
 
 class Slot(NamedTuple):
@@ -92,6 +77,12 @@ class Answer:
     def is_right(self, tolerance: Tolerance) -> bool:
         return not self.problem and self.agrees([slot.grad for slot in self.slots], tolerance)
 
+    @property
+    def rounds_all_away(self) -> bool:
+        """Whether it claims nothing but 0 for a gradient that is not 0."""
+        is_zero = not any(np.any(claim) for claim in self.claims)
+        return is_zero and any(np.any(np.abs(slot.grad) > noise(slot.grad)) for slot in self.slots)
+
 
 class _Unfit(Exception):
     """An answer cannot be compared with a reading. The message says why."""
@@ -122,6 +113,8 @@ def read_answers(work: Named, name: object, given: PyTree, tolerance: Tolerance)
     for path, gates, claimed in leaves:
         fitted = [_fit(Answer(name, path), claimed, reading) for reading in _readings(work, path, gates)]
         fitted.sort(key=lambda answer: (not answer.is_right(tolerance), bool(answer.problem)))
+        if fitted and fitted[0].is_right(tolerance) and fitted[0].rounds_all_away:
+            fitted[0].problem = translate(messages.NOT_ZERO)
         answers.append(fitted[0] if fitted else Answer(name, path, problem=translate(messages.NO_GRADIENT)))
     return answers or [Answer(name, label, problem=translate(messages.NO_GRADIENT))]
 

@@ -10,19 +10,19 @@ from loopgrad.pytree import PyTree
 from loopgrad.show.figures import entry_grid, format_number, is_small
 from loopgrad.show.language import translate
 from loopgrad.show.marking import messages
-from loopgrad.show.marking.answers import Answer, Named, Tolerance, read_answers
+from loopgrad.show.marking.answers import Answer, Named, read_answers
 from loopgrad.show.marking.chain import running_order
 from loopgrad.show.marking.diagnosis import Diagnosis, Finding
 from loopgrad.show.marking.marks import Line, Marks, Row
+from loopgrad.show.marking.tolerance import Tolerance
 from loopgrad.show.settings import current
 
-FOUR_DIGITS = Tolerance(relative=5e-4, absolute=5e-5)  # half a unit in the fourth digit, or decimal
-NEAR_ZERO = 1e-12  # under a tolerance of the user's, what still counts as a gradient of 0
+FOUR_DIGITS = 1e-3  # at most one unit in the fourth significant digit, as a share
 MOST_LINES = 12  # steps of one answer that the table shows
 
 
-def check(work: Named, answers: Mapping[str, PyTree], rtol: float | None) -> Marks:
-    """Mark the answers. ``Work.check`` explains the arguments."""
+def check(work: Named, answers: Mapping[str, PyTree], rtol: float | None, digits: int | None) -> Marks:
+    """Mark the answers. ``Work.check`` explains the arguments, and ``digits`` are those of its solution."""
     if not isinstance(answers, Mapping):
         raise TypeError(
             "check takes a dict from the names of variables to their gradients, such as {'x': 1.5}, but "
@@ -30,7 +30,7 @@ def check(work: Named, answers: Mapping[str, PyTree], rtol: float | None) -> Mar
         )
     if rtol is not None and not (isinstance(rtol, Real) and 0 <= rtol < math.inf):
         raise ValueError(f"rtol is the share by which an answer may be off, such as 0.01, not {rtol!r}")
-    tolerance = FOUR_DIGITS if rtol is None else Tolerance(rtol, NEAR_ZERO)
+    tolerance = Tolerance(FOUR_DIGITS, by_hand=True, digits=digits) if rtol is None else Tolerance(rtol)
 
     read = [x for name, given in answers.items() for x in read_answers(work, name, given, tolerance)]
     compared = [answer for answer in read if not answer.problem]

@@ -14,12 +14,14 @@ from loopgrad.show.circuit.variables import Circuit
 from loopgrad.show.circuit.wiring import Wiring
 from loopgrad.show.language import translate
 from loopgrad.show.marking import messages
-from loopgrad.show.marking.answers import Answer, Slot, Tolerance
+from loopgrad.show.marking.answers import Answer, Slot
 from loopgrad.show.marking.chain import Chain, Gradients, Place, Slip, can_unroll, running_order
 from loopgrad.show.marking.slips import AsClaimed, Catalogue, Usual
+from loopgrad.show.marking.tolerance import Tolerance
 
 MOST_EFFORT = 100_000  # derivative rules that one search applies, which takes a few seconds
 LEEWAY = 3  # times the tolerance: numbers that were computed from rounded ones are a little further off
+NEARLY = Tolerance(0.02, by_hand=True)  # what comes of working with two or three digits
 
 
 class Finding(NamedTuple):
@@ -37,7 +39,7 @@ class Diagnosis:
         self, wiring: Wiring, circuit: Circuit, answers: Sequence[Answer], tolerance: Tolerance
     ) -> None:
         self._wiring, self._circuit, self._answers, self._tolerance = wiring, circuit, answers, tolerance
-        self._loose = Tolerance(LEEWAY * tolerance.relative, LEEWAY * tolerance.absolute)
+        self._loose = tolerance._replace(relative=LEEWAY * tolerance.relative)
         self._made: list[tuple[Answer, Slip]] = []  # each slip so far, with the answer that showed it
 
     def findings(self) -> dict[Answer, Finding]:
@@ -71,6 +73,8 @@ class Diagnosis:
             comment = slip.sentence
             if slip.at is not None:
                 comment += " " + translate(messages.AT_ONE_STEP, step=slip.at + 1)
+        if not comment and answer.is_right(NEARLY):
+            comment = translate(messages.NEARLY_RIGHT)
         if not comment:
             is_complete = self._chain is not None and self._chain.effort <= MOST_EFFORT
             comment = translate(messages.UNEXPLAINED) if is_complete else translate(messages.UNSEARCHED)

@@ -28,6 +28,7 @@ UNKNOWN = "The function has no variable of this name. It has {names}."
 NO_GRADIENT = "This is a constant or an index, so it has no gradient."
 NOT_NUMBERS = "The answer must be a number, or an array of numbers with rows of equal length."
 IS_NAN = "The answer holds NaN, which is never marked as right."
+NOT_ZERO = "This gradient is small, but it is not 0. Give its first significant digits."
 WRONG_STRUCTURE = "The answer must be nested as the variable is, with a gradient for each of {names}."
 WRONG_SHAPE = "The answer has the shape {given}, but a gradient has the shape of its variable, {shape}."
 WRONG_STEPS = (
@@ -80,6 +81,7 @@ ONLY_SLOPE = (
 )
 AT_ONE_STEP = "The slip is made only at step {step}."
 FOLLOWS_FROM = "This only follows from the slip at {name}. Mend that one first."
+NEARLY_RIGHT = "This is close, but not close enough. Keep more digits as you work."
 UNEXPLAINED = "None of the usual slips gives this answer."
 UNSEARCHED = "This backward pass could not be searched in full for the usual slips."
 FIRST_ENTRY = "The first entry that differs is {index}: {given} in place of {correct}."
