@@ -225,3 +225,21 @@ def test_a_module_that_is_compiled_is_followed_as_it_is_written():
 
     (flow,) = gradient_flow(loopgrad.torch.jit(Plain()), lambda **_: None)
     assert_close(flow.deltas, retained(Plain())[1])
+
+
+def test_chunks_with_a_detach_between_them_are_one_loop_through_time():
+    cell, xs, hs = torch.nn.RNNCell(3, 4).double(), torch.randn(7, 2, 3, dtype=torch.float64), []
+
+    def loss():
+        h, total = torch.zeros(2, 4, dtype=torch.float64), 0
+        for chunk in xs.split(3):
+            h = h.detach()
+            for x in chunk:
+                h = cell(x, h)
+                hs.append(h)
+                total = total + h.square().sum()
+        return total
+
+    deltas = torch.stack(torch.autograd.grad(loss(), hs))
+    (flow,) = gradient_flow(loss)
+    np.testing.assert_allclose(flow.deltas, deltas, atol=1e-12)

@@ -57,13 +57,15 @@ class Scanned:
     """One call of ``scan``, and what it became: one ``node``, or the ``plain`` steps of a Python loop.
 
     It has neither where a transformation has made several loops of it. A scan that ``show`` has made of the
-    user's own Python loop has a ``loop_owner``: the name of the function or module that it is in.
+    user's own Python loop has a ``loop_owner``: the name of the function or module that it is in. If that
+    loop calls the ``step`` of one kind of cell, it also has that ``cell`` class.
     """
 
     request: Request
     node: Node | None = None
     plain: list[PlainStep] = field(default_factory=list)
     loop_owner: str = ""
+    cell: type | None = None
 
 
 class Recorder(Tape):
@@ -72,14 +74,19 @@ class Recorder(Tape):
     Args:
         wide: Whether to compute all floats in float64, and to differentiate every scan's state even where no
             weight reaches it. ``gradient_flow`` needs both, to follow a gradient as it vanishes.
+        past_cuts: Whether ``stop_gradient`` gives a traced constant, so that all that follows is recorded.
 
     Attributes:
         scans: The calls of ``scan``, in order. Those inside a step or a custom function are left out.
+        stopped: By the id of each result of ``stop_gradient``: that result, and the node that it came from.
+        cuts: For each constant of the tape that is such a result, that node.
     """
 
-    def __init__(self, wide: bool = False) -> None:
+    def __init__(self, wide: bool = False, past_cuts: bool = False) -> None:
         super().__init__()
-        self.wide = wide
+        self.wide, self.past_cuts = wide, past_cuts
+        self.stopped: dict[int, tuple[Value, Node]] = {}
+        self.cuts: dict[Node, Node] = {}
         self.scans: list[Scanned] = []
         # A tape gives booleans back as plain arrays, so a comparison is recognised by its result's id.
         self._comparisons: dict[int, tuple[np.ndarray, Node]] = {}
@@ -104,6 +111,13 @@ class Recorder(Tape):
             with intercept(None):  # a scan in a custom function is part of that function
                 return super().apply(op, args, params)
         result = super().apply(op, args, params)
+        if op is ops.STOP_GRADIENT and type(result) is not Tracer:
+            return self._cut(args[0].node, result)
+        if self.stopped and self.owns(result):
+            for arg, node in zip(args, result.node.args):
+                _, source = self.stopped.get(id(arg), (None, None))
+                if source is not None and np.array_equal(source.value, arg):  # unless assigned into since
+                    self.cuts[node] = source
         if op.elementwise and type(result) is not Tracer and result.dtype == bool:
             result = np.asarray(result)  # True is one object, and so could not be told from another True
             sides = tuple(x.node if self.owns(x) else constant(np.array(x)) for x in args)
@@ -113,6 +127,15 @@ class Recorder(Tape):
             _, comparison = self._comparisons[id(args[0])]
             if np.array_equal(comparison.value, args[0]):  # the user may have assigned into it since
                 result.node.args = (comparison, *result.node.args[1:])
+        return result
+
+    def _cut(self, source: Node, result: Value) -> Value:
+        """Note where a result of ``stop_gradient`` came from, and give it as the function is to get it."""
+        if self.past_cuts:
+            result = Tracer(self, constant(result))
+            self.cuts[result.node] = source
+        else:
+            self.stopped[id(result)] = result, source
         return result
 
     def _on_tape_if_wide(self, values: Sequence[Value]) -> list[Value]:

@@ -6,6 +6,7 @@ each argument a name, and then ``run`` or ``run_for_all`` to get a ``Run``.
 
 import inspect
 from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -62,6 +63,10 @@ class Run:
     nodes: list[Node]
     output: Node
     scans: list[Scanned]
+    cuts: dict[Node, Node] = field(default_factory=dict)
+    """For each constant that came out of ``stop_gradient``, the node that went in."""
+    unrolled: list[str] = field(default_factory=list)
+    """The function of each Python loop that has a state, but whose iterations make no one step."""
     by_step: dict[str, Node] = field(default_factory=dict)
     """For the variables of Python loops that have become scans (``loops``): each one's node in the step."""
     replaced: Cotangents = field(default_factory=dict)
@@ -137,8 +142,34 @@ def run(f: Function, given: Arguments, differentiated: Collection[Leaf], wide: b
 
     ``f`` returns one number, or a pair of that and anything.
     """
+    recorded, tape = _record(f, given, differentiated, wide)
+    if _loses_a_state(tape, recorded.names):
+        with suppress(*_REFUSED, AttributeError):  # f may need the stopped values as plain arrays
+            before = {x.name: x.structure.unflatten(x.leaves) for x in recorded.arguments}
+            return _record(f, before, differentiated, wide, past_cuts=True)[0]
+    return recorded
+
+
+def _loses_a_state(tape: Recorder, names: Names) -> bool:
+    """Whether a loop stopped the gradient of a variable, and nothing recorded has read the stopped value.
+
+    The rest of such a loop may have been plain NumPy, as it is where only the initial state is an argument.
+    """
+    read = set(tape.cuts.values())
+    stopped = [x for _, x in tape.stopped.values() if x.line and x.line.place.turns]
+    sites_read = {x.line.place.site for x in stopped if x in read}
+    lost = {x.line.place.site for x in stopped} - sites_read
+    variables = (
+        {name for name, _, x in names.bindings if x.line and x.line.place.site in lost} if lost else ()
+    )
+    return any(name in names.plain for name in variables)
+
+
+def _record(
+    f: Function, given: Arguments, differentiated: Collection[Leaf], wide: bool, past_cuts: bool = False
+) -> tuple[Run, Recorder]:
     arguments, passed = [], {}
-    with Names().watching() as names, Recorder(wide) as tape, np.errstate(all="ignore"):
+    with Names().watching() as names, Recorder(wide, past_cuts) as tape, np.errstate(all="ignore"):
         for name, tree in given.items():
             leaves, structure = pytree.flatten(tree)
             if Tracer in map(type, leaves):
@@ -154,7 +185,8 @@ def run(f: Function, given: Arguments, differentiated: Collection[Leaf], wide: b
             arguments.append(Argument(name, structure, copies, nodes))
             passed[name] = structure.unflatten(traced) if any(nodes) else tree
         result = f(passed, names)
-    return Run(arguments, names, tape.nodes, _loss_node(result, tape), tape.scans)
+    names.bindings = [binding for binding in names.bindings if binding.node not in tape.cuts]
+    return Run(arguments, names, tape.nodes, _loss_node(result, tape), tape.scans, tape.cuts), tape
 
 
 def _loss_node(result: PyTree, tape: Recorder) -> Node:

@@ -21,6 +21,10 @@ _NO_LOOP = (
     "gradient_flow found no loop to follow. It needs a scan, a recurrent layer, or a Python loop of two or "
     "more similar iterations, each of which hands the next a state that depends on the weights"
 )
+_NOT_FOLLOWED = (
+    "gradient_flow has no flow for a loop in {owner}, since its iterations make no one step, as when each "
+    "reads all the earlier states or a state's shape changes"
+)
 
 
 class Flow(FlowData):
@@ -82,7 +86,7 @@ class Flows(tuple[Flow, ...]):
 def gradient_flow(loss: Callable[..., object], /, *args: PyTree, **kwargs: PyTree) -> tuple[Flow, ...]:
     """Measure how much of a loss's gradient reaches the state at each step of each loop.
 
-    The loss is called once, with the weights and every scan in float64; a cast to float32 on the gradient's
+    The loss is called with the weights and every scan in float64; a cast to float32 on the gradient's
     way is skipped. Norms therefore hold down to 1e-300 for a float32 model too, where training would see 0
     below 1e-38.
 
@@ -126,6 +130,9 @@ def flows_of(run: running.Run, settings: Settings) -> tuple[Flow, ...]:
         run = as_scans(run, any_state=True)
     if not run.scans:
         warn(_NO_LOOP)
+    else:
+        for owner in dict.fromkeys(run.unrolled):
+            warn(_NOT_FOLLOWED.format(owner=owner))
     titles = titles_of(run.scans)
     has_python_loop = any(scanned.plain for scanned in run.scans)
     grads = run.grads if has_python_loop else _cotangents_of_scans(run)

@@ -15,6 +15,7 @@ import numpy as np
 from loopgrad.graph import ops
 from loopgrad.graph.core import CONSTANT, Node, ancestors
 from loopgrad.graph.loop import Loop
+from loopgrad.show.loops.cuts import is_cut
 from loopgrad.show.loops.places import PythonLoop
 from loopgrad.show.loops.program import Program, moving_axes
 
@@ -42,11 +43,17 @@ class Column:
 
 
 class Columns:
-    """The columns of one loop, whose ``iterations`` are lists of nodes in running order."""
+    """The columns of one loop, whose ``iterations`` are lists of nodes in running order.
 
-    def __init__(self, program: Program, loop: PythonLoop, iterations: Sequence[Sequence[Node]]) -> None:
-        self.program, self.loop = program, loop
-        self.variables = dict(loop.variables)
+    ``chunks`` has that loop, or several that each go on where the last one stopped.
+    """
+
+    def __init__(
+        self, program: Program, chunks: Sequence[PythonLoop], iterations: Sequence[Sequence[Node]]
+    ) -> None:
+        self.program, self.chunks, self.loop = program, chunks, chunks[0]
+        self._is_own = set(chunks).__contains__
+        self.variables = dict(self.loop.variables)
         """What the variables held as the loop began, and as any loop began that has been joined to it."""
         self._digests: dict[int, tuple[np.ndarray, bytes]] = {}  # holding the array keeps its id its own
         self._line_up(iterations)
@@ -80,8 +87,7 @@ class Columns:
         0 for the loop of a generator.
         """
         site, turns = self.program.places[node]
-        loops = [loop for loop, _ in turns]
-        inner = turns[loops.index(self.loop) + 1 :] if self.loop in loops else ()
+        inner = next((turns[i + 1 :] for i, (loop, _) in enumerate(turns) if self._is_own(loop)), ())
         inner_turns = tuple(number - first_turns.setdefault(loop, number) for loop, number in inner)
         params: Hashable = tuple((name, _comparable(x)) for name, x in node.params.items())
         if node.op is ops.SLICE:  # a single position may change from step to step
@@ -132,11 +138,16 @@ class Columns:
         return self.steps > 1 and any(self.lag(t, x) for node, (_, t) in self.home.items() for x in node.args)
 
     @property
+    def is_always_cut(self) -> bool:
+        """Whether all that an iteration reads of the earlier ones passes through ``stop_gradient``."""
+        return all(is_cut(node) for node, (_, t) in self.home.items() for x in node.args if self.lag(t, x))
+
+    @property
     def is_over_layers(self) -> bool:
         """Whether each iteration brings weights of its own, and no weight serves several."""
         readers: dict[Node, set[int]] = defaultdict(set)
         for column in self.operations:
-            is_own = self.program.places[column.last].turns[-1].loop is self.loop
+            is_own = self._is_own(self.program.places[column.last].turns[-1].loop)
             if is_own and column.last.op is ops.EINSUM and len(column.nodes) > 1:
                 for args in zip(*[node.args for node in column.nodes.values()]):
                     if args[0].op is CONSTANT and len(set(map(self.identity, args))) == 1:

@@ -24,12 +24,16 @@ class PythonLoop:
         depth: How many of the user's frames lie outside its own.
         variables: What the function's variables held at the loop's first recorded operation.
         assigned: For each turn, what it had assigned to the function's variables by its last such operation.
+        began: For each turn, what the variables held at its first.
+        steppers: The classes whose method ``step`` it calls, such as a cell's.
     """
 
     owner: str
     depth: int
     variables: dict[str, object]
     assigned: dict[int, dict[str, object]] = field(default_factory=dict)
+    began: dict[int, dict[str, object]] = field(default_factory=dict)
+    steppers: set[type] = field(default_factory=set)
 
 
 class Turn(NamedTuple):
@@ -128,6 +132,9 @@ class Places:
             layout = _layout(frame.f_code)
             offset = layout.instruction_at[frame.f_lasti]
             site.append((id(frame.f_code), offset))
+            if turns and frame.f_code.co_name == "step" and "self" in frame.f_locals:
+                for loop, _ in turns:
+                    loop.steppers.add(type(frame.f_locals["self"]))
             if layout.loops:
                 callee = stack[depth + 1] if depth + 1 < len(stack) else None
                 turns += self._advance(frame, depth, offset, callee)
@@ -149,6 +156,7 @@ class Places:
             else:
                 now.turns[span] = before.turns[span]
             loop, number = now.turns[span]
+            loop.began.setdefault(number, now.held)
             loop.assigned[number] = {
                 name: now.held[name] for name in _assigned_by(frame.f_code, span, offset)
             }

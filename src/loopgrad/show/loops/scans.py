@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from loopgrad import pytree
+from loopgrad import nn, pytree
 from loopgrad.autodiff.record import Scanned
 from loopgrad.autodiff.scan_args import DEFAULT_MEMORY, Request
 from loopgrad.autodiff.scan_op import SCAN
@@ -17,10 +17,10 @@ from loopgrad.autodiff.tape import is_float
 from loopgrad.graph import ops
 from loopgrad.graph.core import Node, Value, ancestors
 from loopgrad.graph.loop import Loop
-from loopgrad.graph.source import TracingError
+from loopgrad.graph.source import TracingError, warn
 from loopgrad.show.circuit.gates import SHORT
 from loopgrad.show.circuit.naming import short_name, state_name
-from loopgrad.show.loops import buffers, first_step, naming
+from loopgrad.show.loops import buffers, cuts, first_step, gaps, naming
 from loopgrad.show.loops.columns import Column, Columns, Irregular, without_empty_ends
 from loopgrad.show.loops.places import PythonLoop
 from loopgrad.show.loops.program import Program, before_reshapes
@@ -38,12 +38,13 @@ def as_scans(run: Run, any_state: bool = False, most_states: float = math.inf) -
     """
     if not any(node.line.place.turns for node in run.nodes if node.line):
         return run
-    with np.errstate(all="ignore"):
+    with np.errstate(all="ignore"), cuts.as_operations(run):
         program = Program(run)
         buffers.forward_rows(program)
         roller = _Roller(program, any_state, most_states)
         with program.tape:
             roller.roll_inside(None)
+    run.unrolled = roller.unrolled
     if not program.removed:
         return run
     roots = [*program.nodes, *[scanned.node for scanned in roller.scans if scanned.node], program.output]
@@ -76,6 +77,9 @@ class _Roller:
     def __init__(self, program: Program, any_state: bool, most_states: float) -> None:
         self.program, self.any_state, self.most_states = program, any_state, most_states
         self.scans: list[Scanned] = []
+        self.unrolled: list[str] = []
+        self._gaps = gaps.find_gaps(program.run)
+        self._not_by_step: set[str] = set()
         self._totals = find_totals(program)
         self._users_scans = {_first_node(scanned) for scanned in program.run.scans}
         self._in_step: dict[Node, tuple[Node, PythonLoop]] = {}  # by the last node of each column
@@ -91,14 +95,16 @@ class _Roller:
         has_scan = any(node in self._users_scans for nodes in iterations for node in nodes)
         if len(iterations) < 2 or has_scan:
             return self.roll_inside(loop)
-        columns = Columns(self.program, loop, self._without_totals(iterations))
+        columns = Columns(self.program, [loop], self._without_totals(iterations))
         if self.any_state and not columns.has_state:  # so let its totals be its states
             for total in self._totals_over(iterations):
                 for term in total.terms:
                     self._totals.pop(term, None)
-            columns = Columns(self.program, loop, iterations)
+            columns = Columns(self.program, [loop], iterations)
         if not columns.has_state:
             return self.roll_inside(loop)
+        if columns.is_always_cut and self._roll_chunks(loop):
+            return True
         if columns.is_over_layers:
             if self.roll_inside(loop):
                 return True
@@ -107,7 +113,29 @@ class _Roller:
         try:
             self._replace(*self._with_sequels(columns, iterations))
         except Irregular:
-            return self.roll_inside(loop)
+            if self.roll_inside(loop):
+                return True
+            if not columns.is_over_layers:
+                self.unrolled.append(loop.owner)
+            return False
+        return True
+
+    def _roll_chunks(self, outer: PythonLoop) -> bool:
+        """Roll ``for chunk in chunks: h = stop_gradient(h); for x in chunk: ...`` as one loop."""
+        chunks = self.program.inner_loops[outer]
+        if len(chunks) != len(self.program.iterations[outer]):
+            return False
+        parts = [self._iterations(chunk) for chunk in chunks]
+        if not Columns(self.program, chunks[:1], self._without_totals(parts[0])).has_state:
+            return False
+        iterations = [nodes for part in parts for nodes in part]
+        columns = Columns(self.program, chunks, self._without_totals(iterations))
+        if columns.is_over_layers:
+            return False
+        try:
+            self._replace(*self._with_sequels(columns, iterations))
+        except Irregular:
+            return False
         return True
 
     def _iterations(self, loop: PythonLoop) -> list[list[Node]]:
@@ -146,11 +174,11 @@ class _Roller:
             later = self._iterations(sequel)
             if (
                 len(later) != len(iterations)
-                or Columns(program, sequel, self._without_totals(later)).has_state
+                or Columns(program, [sequel], self._without_totals(later)).has_state
             ):
                 continue
             joined = [first + second for first, second in zip(iterations, later)]
-            longer = Columns(program, columns.loop, self._without_totals(joined))
+            longer = Columns(program, columns.chunks, self._without_totals(joined))
             added = [(x, t) for x, (_, t) in longer.home.items() if x not in columns.home]
             is_in_step = not any(x in self._users_scans or longer.lag(t, y) for x, t in added for y in x.args)
             if is_in_step and not _feeds_itself(longer):
@@ -178,7 +206,12 @@ class _Roller:
         if len(totals) == 1 and "l" not in self._names_in_use:
             totals[0].name_terms("l")
         program.keep_grads()
-        recorded = {node: node.args for node in columns.home}
+        recorded = {node: (node.args, node.name) for node in columns.home}
+        with_gaps = list(dict.fromkeys(name for loop in columns.chunks for name in self._gaps.get(loop, ())))
+        if with_gaps:
+            for node, name in gaps.other_names(program.run, list(columns.home), with_gaps).items():
+                node.name = name
+                program.run.names.variables.pop(node, None)
         try:
             first_step.restore(columns)
             columns.find_states()
@@ -187,9 +220,12 @@ class _Roller:
             step = Step(columns)
             scanned, new = self._scan(step)
         except (Irregular, TracingError, np.linalg.LinAlgError, RecursionError):
-            for node, args in recorded.items():
-                node.args = args
+            for node, (args, name) in recorded.items():
+                node.args, node.name = args, name
             raise Irregular from None
+        self._not_by_step.update(with_gaps)
+        for name in with_gaps:
+            warn(gaps.WARNING.format(name=name, owner=columns.loop.owner))
         self.scans.append(scanned)
         self._note_names(step, scanned)
         naming.stack_plain_variables(columns.loop, columns.steps, program.run.names)
@@ -254,7 +290,10 @@ class _Roller:
             new[x] = program.node(whole[column][t] if column in whole else final[column])
             if not _is_close(new[x].value, x.value):
                 raise Irregular
-        return Scanned(_request(node, sorted(names.values())), node, loop_owner=columns.loop.owner), new
+        cells = [kind for kind in columns.loop.steppers if issubclass(kind, nn.Cell)]
+        cell = cells[0] if len(cells) == 1 else None
+        request = _request(node, sorted(names.values()))
+        return Scanned(request, node, loop_owner=columns.loop.owner, cell=cell), new
 
     def _is_read_later(self, node: Node, columns: Columns) -> bool:
         users = self.program.users[node]
@@ -285,6 +324,8 @@ class _Roller:
         found = dict(self._named)
         for name, nodes in held.items():
             in_step, loop = self._in_step.get(nodes[-1], (None, None))
+            if name in self._not_by_step:
+                in_step = None
             if name.isidentifier() and in_step and loop and len(nodes) > 1 and depths[name] >= loop.depth:
                 found[name] = in_step
             elif nodes[-1] not in self.program.filled:

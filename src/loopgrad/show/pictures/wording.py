@@ -28,6 +28,8 @@ def cell_kind(circuit: Circuit, cell: Cell) -> str:
     """What the ``nn.Cell`` whose step a scan runs is called, such as "LSTM". Empty for any other step."""
     for scanned in circuit._wiring.run.scans:
         if scanned.node is cell.tap.scan:
+            if scanned.cell is not None:
+                return scanned.cell.__name__.removesuffix("Cell")
             step = scanned.request.step
             owner = getattr(step.func if isinstance(step, functools.partial) else step, "__self__", None)
             if isinstance(owner, nn.Cell):
