@@ -561,6 +561,17 @@ def test_an_operator_that_runs_functions_is_refused():
     assert "cond" in recording.refusal.cause and torch.equal(recording.result, torch.ones(2).sin())
 
 
+@pytest.mark.parametrize("key", ["CompositeImplicitAutograd", "AutogradCPU"])
+def test_a_registered_operator_is_refused_even_if_it_is_made_of_others(key):
+    library = torch.library.Library(f"tests_{key}", "DEF")
+    library.define("scaled(Tensor x) -> Tensor")
+    library.impl("scaled", lambda x: x * 2, key)  # it could as well read a global, unseen
+    packet = getattr(torch.ops, f"tests_{key}").scaled
+    for operator in (packet, packet.default):
+        recording = record(operator, [torch.ones(2)])
+        assert "torch.library" in recording.refusal.cause and recording.result.tolist() == [2, 2]
+
+
 def test_a_history_that_was_made_unseen_is_refused():
     unseen = torch._C._functions.DelayedError("no backward", 1)
     with pytest.raises(NotCompiled, match=r"not written in Python|does not show it"):

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch._ops import OpOverload, OpOverloadPacket
 from torch.overrides import TorchFunctionMode
 
 from loopgrad.torch.recording.events import Call, NotCompiled, Read
@@ -34,12 +35,16 @@ _READ_INTEGERS = {"tensor_split", "tensordot", "_pad_packed_sequence", "lstm", "
 """The functions that read sizes straight from the memory of an integer tensor."""
 _NEED_A_LOOK = {"data", "detach_", "one_hot"}
 """The functions that give a tensor, and of which the dispatcher tells too little or too much."""
+_OWN_NAMESPACES = ("aten.", "prims.", "profiler.")
+_FOREIGN = "an operator from any other namespace"
+"""Such an operator may be made of PyTorch's own, which are recorded, but what else it reads is unseen."""
 _REFUSED = {
     **dict.fromkeys(["backward", "grad"], "it computes or reads gradients while it runs"),
     **dict.fromkeys(["__repr__", "__format__"], "it prints a tensor, or turns one into text"),
     **dict.fromkeys(["apply_", "map_", "map2_"], "it calls a Python function for each entry of a tensor"),
     **dict.fromkeys(["__deepcopy__", "share_memory_", "_base"], "it works on the memory behind a tensor"),
     "as_subclass": "it uses a subclass of Tensor",
+    _FOREIGN: "it calls an operator of torch.library or of an extension, whose code loopgrad cannot follow",
 }
 
 _names: dict[object, str] = {}
@@ -47,6 +52,8 @@ _names: dict[object, str] = {}
 
 def _name_of(function: Any) -> str:
     """A function's own name. The getter of an attribute has its name, and the setter that with ``=``."""
+    if isinstance(function, OpOverload | OpOverloadPacket) and not str(function).startswith(_OWN_NAMESPACES):
+        return _FOREIGN
     name = getattr(function, "__name__", "")
     if name in ("__get__", "__set__"):
         descriptor = function.__self__
