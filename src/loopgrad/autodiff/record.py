@@ -173,7 +173,9 @@ class Recorder(Tape):
         """Run a traced scan as one loop, and note its node in ``scans`` for ``show`` to look inside."""
         start = len(self.nodes)
         traced.init = self._on_tape_if_wide(traced.init)
-        traced.loop.interpreted = self.wide and request.steps <= SHORT
+        if self.wide and request.steps <= SHORT:
+            # A copy, since later scans of an equal step are given the original, and they must be compiled.
+            traced.loop = replace(traced.loop, interpreted=True)
         result = run_traced(request, traced)
         nodes = [node for node in self.nodes[start:] if node.op is SCAN]
         node = nodes[0] if len(nodes) == 1 else None

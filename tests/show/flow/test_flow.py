@@ -243,3 +243,12 @@ def test_the_stated_rate_gives_the_stated_reach(seed):
     (flow,) = lg.gradient_flow(loss, 1.0)
     rate = float(flow.verdict.partition("by about ")[2].split()[0])
     assert rate**flow.reach >= 0.01 > rate ** (flow.reach + 1)
+
+
+def test_a_step_that_a_flow_met_first_is_still_compiled_in_training(monkeypatch):
+    def loss(w):
+        return lg.scan(lambda h, x: (np.tanh(0.8137 * w * h + x), None), 0.0, np.ones(5))[0]
+
+    lg.gradient_flow(loss, np.float64(0.5))
+    monkeypatch.setattr("loopgrad.compiler.eager.evaluate", lambda *_: pytest.fail("the loop ran in NumPy"))
+    assert lg.grad(loss)(np.float64(0.5)) > 0
