@@ -168,8 +168,9 @@ class _Lookout:
         bits, asked = 0, _edges_asked_for()
         for position, tensor, hooks, version in self._results:
             y = tensor()
-            is_as_it_was = y is not None and y._version == version
-            is_read = is_as_it_was and (y.retains_grad or (bool(asked) and _edge(y) in asked))
+            is_read = False
+            if y is not None and y._version == version:  # or it is a later value, from which nothing came
+                is_read = y.retains_grad or (bool(asked) and _edge(y) in asked)
             if is_read or ((keys := hooks()) and len(keys) > (_OURS in keys)):
                 bits |= 1 << position
         self._latest = task, bits
