@@ -593,6 +593,19 @@ def test_a_state_that_only_inference_mode_may_change_is_changed():
     close(total, torch.full((2,), 3.0))
 
 
+@pytest.mark.slow
+def test_a_relative_import_in_the_function_is_followed(tmp_path, monkeypatch):
+    (package := tmp_path / "gains").mkdir()
+    (package / "__init__.py").write_text("GAIN = 2\ndef f(x):\n from . import GAIN\n return GAIN * x\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    import gains
+
+    f, xs = lt.jit(gains.f), inputs()
+    for gains.GAIN in (2, 2, 3):
+        close(f(xs), gains.GAIN * xs)
+    assert served(f) == [1, 2]
+
+
 def lazy():
     torch.manual_seed(0)
     return nn.Sequential(nn.LazyLinear(3))

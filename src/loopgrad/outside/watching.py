@@ -269,6 +269,8 @@ class _Watches:
         ``isEnabledFor``, a module and a logger, which can be watched like any other read.
         """
         name = frame.f_code.co_qualname
+        if name == "ModuleSpec.parent":  # a relative import asks for its package's name
+            return
         if frame.f_code is logging.Logger.isEnabledFor.__code__:  # so common that the guards ask it again
             self._read_level(frame.f_locals["self"], frame.f_locals["level"])
         elif is_a(value, ModuleType):
