@@ -100,6 +100,12 @@ def library_call() -> str | None:
     return f"{public_module}.{frame.f_code.co_name}"
 
 
+def is_assigning_an_item() -> bool:
+    """Whether the user's line is at an assignment such as ``h[t] = x``."""
+    frame = user_frame()
+    return dis.opname[frame.f_code.co_code[frame.f_lasti]] in ("STORE_SUBSCR", "STORE_SLICE")
+
+
 @lru_cache(1024)
 def catches_errors(code: CodeType) -> bool:
     """Whether this code has an ``except`` clause, or uses ``contextlib.suppress``.

@@ -29,6 +29,7 @@ from loopgrad.graph.source import (
     TracingError,
     catches_errors,
     has_just_refused,
+    is_assigning_an_item,
     is_users,
     library_call,
     tracing_error,
@@ -552,19 +553,13 @@ class Tracer(metaclass=_HidesMethods):
         )
 
     def __float__(self) -> float:
-        what = "float(x), math.exp(x) and its kin, or buffer[i] = x"
         return float(
-            self._plain(
-                what, "keep x as it is, write np.exp(x), or make the buffer with np.zeros_like(x, shape=...)"
-            )
+            self._plain("float(x), or math.exp(x) and its kin,", "keep x as it is, or write np.exp(x)")
         )
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
-        what = "np.asarray(x), np.array([x, y]), buffer[i] = x or plain_array.dot(x)"
-        instead = (
-            "use x as it is, join values with np.stack([x, y]), make the buffer with "
-            "np.zeros_like(x, shape=...), or write plain_array @ x"
-        )
+        what = "np.array(values), np.asarray(x) or plain_array.dot(x)"
+        instead = "write np.stack(values), x itself or plain_array @ x"
         return np.array(self._plain(what, instead), dtype)
 
     def item(self) -> Any:
@@ -660,6 +655,12 @@ def _needs_plain(x: Tracer, what: str, instead: str) -> Exception:
         what, instead = f"{called}, which works on plain arrays,", "write it in NumPy's own functions"
         if (ours := called.rpartition(".")[2]) in sys.modules["loopgrad"].__all__:
             instead = f"write lg.{ours}"
+        if called.partition(".")[0] in ("np", "numpy") and getattr(np, ours, None) in HANDLERS:
+            # NumPy would have handed us the call, had it seen the traced value among the arguments.
+            what, instead = f"{called} of a list", f"write {called}(np.stack(values))"
+    elif x.dtype.kind in "fc" and is_assigning_an_item():
+        what = "buffer[i] = x, where the buffer is a plain array,"
+        instead = "make the buffer with np.zeros_like(w, shape=...), for a weight w among the arguments"
     if concrete(x) is None:
         return tracing_error(
             f"{what} needs a plain value, which a step, jit and vmap lack; {instead}", NeedsValues

@@ -222,7 +222,8 @@ def _with_advice(error: Exception) -> Exception:
     """The error, with advice on ``static_argnums`` added if a run-time value was used as a plain one."""
     text = str(error)
     if isinstance(error, TracingError):
-        if "np.where" not in text and "plain value" not in text:
+        is_about_arrays = "np.stack" in text or "np.zeros_like" in text or "total + x" in text
+        if is_about_arrays or ("np.where" not in text and "plain value" not in text):
             return error
         kind = type(error)
     elif "Tracer" in text or "unsized object" in text:  # NumPy and Python only say that they expected none

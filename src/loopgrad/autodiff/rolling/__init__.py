@@ -1,7 +1,7 @@
 """Rolls the trace of a Python loop into a scan, whichever front end recorded it.
 
 - ``sweep`` has ``roll``, which runs the other stages.
-- ``buffers`` turns writes such as ``h[t] = ...`` into lists of rows.
+- ``buffers`` turns writes such as ``h[t] = ...`` into lists of rows, and ``writes`` finds them.
 - ``indexed`` lists the operations in running order, and ``repeats`` finds the stretches of them that repeat.
 - ``matching`` makes one step of such a stretch, or says where its iterations differ.
 - ``idle_rules`` finds the custom rules that get no cotangent, which must stay so.

@@ -8,6 +8,7 @@ of a row gets the row that was written, and the rows are joined only where the w
     return h2                                                 return concatenate(h0[:1], a, b, h0[3:])
 
 An array that grows, as by ``out = np.concatenate([out, new])``, is a buffer that is written past its end.
+Scattered writes (``writes.py``) become updates of the whole array, at an index that is a constant.
 """
 
 from bisect import bisect_right
@@ -16,9 +17,12 @@ from dataclasses import dataclass, field
 from itertools import compress
 from typing import NamedTuple
 
+import numpy as np
+
 from loopgrad.autodiff.rolling.building import Builder, is_number
+from loopgrad.autodiff.rolling.writes import as_write, scattered_writes
 from loopgrad.graph import ops
-from loopgrad.graph.core import Node, Shape
+from loopgrad.graph.core import Node, Shape, constant
 from loopgrad.graph.numerics import Index
 from loopgrad.graph.numpy_api.shapes import MOST_PARTS
 
@@ -68,7 +72,7 @@ Array = Node | _Version | _Slice
 
 def without_buffers(builder: Builder, nodes: Sequence[Node], outputs: Sequence[Node]) -> list[Node]:
     """Copy ``nodes``, which are in running order, with ``builder``. Gives the copies of ``outputs``."""
-    copier = _Copier(builder)
+    copier = _Copier(builder, scattered_writes(nodes))
     for node in nodes:
         copier.add(node)
     copies = [copier.whole(copier.new.get(y, y)) for y in outputs]
@@ -77,8 +81,8 @@ def without_buffers(builder: Builder, nodes: Sequence[Node], outputs: Sequence[N
 
 
 class _Copier:
-    def __init__(self, builder: Builder) -> None:
-        self.builder = builder
+    def __init__(self, builder: Builder, scattered: set[Node]) -> None:
+        self.builder, self._scattered = builder, scattered
         self.new: dict[Node, Array] = {}
         self.levels: set[Node] = set()
         """The concatenations that have been merged into larger ones, and would only interrupt a repeat."""
@@ -94,6 +98,8 @@ class _Copier:
         args = [self.new.get(arg, arg) for arg in node.args]
         if node.op is ops.SLICE and type(source := self._taken(args[0])) is _Version:
             self.new[node] = _Slice(source, node)
+        elif node in self._scattered:
+            self.new[node] = self._updated(node)
         elif node.op is ops.CONCATENATE:
             self.new[node] = self._written(node) or self._concatenated(node, args)
         else:
@@ -119,9 +125,20 @@ class _Copier:
             parts = [part for x, is_level in zip(parts, levels) for part in (x.args if is_level else [x])]
         return self.builder.copy(node, tuple(parts))
 
+    def _updated(self, node: Node) -> Node:
+        """A write of one row, as an operation that is the same for every row."""
+        write, axis, builder = as_write(node), node.params["axis"], self.builder
+        assert write is not None
+        target, start, row = write
+        table, new = (builder.move_axis(self.whole(self.new.get(x, x)), axis, 0) for x in (target, row))
+        new = builder.reshape(new, new.shape[1:])
+        return builder.move_axis(
+            builder.make(ops.UPDATE, table, constant(np.int64(start)), new, batch=0), 0, axis
+        )
+
     def _written(self, node: Node) -> _Version | None:
         """The version of a buffer that a concatenation makes, or None if it is no write of one row."""
-        if (write := _as_write(node)) is None:
+        if (write := as_write(node)) is None:
             return None
         target, start, row = write
         axis = node.params["axis"]
@@ -202,30 +219,3 @@ class _Copier:
         if len(parts) == 1:
             return parts[0]
         return self.builder.make(ops.CONCATENATE, *parts, axis=buffer.axis)
-
-
-def _as_write(node: Node) -> tuple[Node, int, Node] | None:
-    """A concatenation as (array, start, part): that array, with the part written into it from ``start``."""
-    axis, parts = node.params["axis"], node.args
-    size = node.shape[axis]
-
-    def source(part: Node, start: int) -> Node | None:
-        """The array, shaped like the result, in which ``part`` lies at ``start``."""
-        if part.op is not ops.SLICE or part.args[0].shape != node.shape:
-            return None
-        index = ops.slice_along(axis, len(node.shape), range(start, start + part.shape[axis]))
-        return part.args[0] if part.params["index"] == index else None
-
-    if len(parts) not in (2, 3):
-        return None
-    before, after = source(parts[0], 0), source(parts[-1], size - parts[-1].shape[axis])
-    if len(parts) == 3:
-        return (before, parts[0].shape[axis], parts[1]) if before is not None and before is after else None
-    if before is not None and (after is None or parts[0].shape[axis] >= parts[1].shape[axis]):
-        return before, parts[0].shape[axis], parts[1]
-    if after is not None:
-        return after, 0, parts[0]
-    # Whatever a growing array starts from, it is soon a concatenation.
-    if parts[0].op is ops.CONCATENATE and parts[0].params["axis"] == axis:
-        return parts[0], parts[0].shape[axis], parts[1]
-    return None

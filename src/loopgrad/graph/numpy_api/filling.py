@@ -6,6 +6,7 @@ through ``sliced``, takes them from that list. The rows are joined once, when th
 """
 
 from collections.abc import Callable
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -99,6 +100,12 @@ def sliced(x: Value, index: Index) -> Array:
     return ops.SLICE(x, index=index)
 
 
+def _jumps_about(rows: list[int]) -> bool:
+    """Whether three rows, written one after another, are neither neighbours nor evenly spaced."""
+    moves = {b - a for a, b in pairwise(rows)}
+    return len(moves) > 1 and min(map(abs, moves)) > 1
+
+
 def deferred_write(
     x: Array, index: Index, new: Array, put: Callable[[Array, Index, Array], Array]
 ) -> Array | None:
@@ -119,6 +126,8 @@ def deferred_write(
         x = Tracer(tape, node)
     part, rest = index[node.axis], _whole_along(index, node.axis)
     assert part is not None
+    if concrete(new) is None and _jumps_about([*[i for i, _ in node.writes[-2:]], part[0]]):
+        return None  # under jit, such a loop can be rolled only with the whole array as its state
     row = put(sliced(x, ops.slice_along(node.axis, x.ndim, part)), rest, new)
     node.latest[part[0]] = row = row.duplicate() if tape.owns(row) else tape.lift(row, row.shape)
     node.writes.append((part[0], row))
