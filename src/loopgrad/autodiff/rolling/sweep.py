@@ -4,7 +4,9 @@ Inner loops are rolled first, and a further sweep then finds the loops round the
 one of more steps stays unrolled in that one's step, as a short ``scan`` in a step does.
 """
 
-from collections.abc import Container, Hashable, Sequence
+import gc
+from collections.abc import Container, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -47,6 +49,19 @@ class Rolled(NamedTuple):
     loops: list[RolledLoop]
 
 
+@contextmanager
+def without_collection() -> Iterator[None]:
+    """Pause Python's collector of cycles, which would search the whole trace again and again in vain."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@without_collection()
 def roll(
     graph: Graph,
     order: Sequence[Node] | None = None,

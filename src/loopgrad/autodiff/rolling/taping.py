@@ -8,7 +8,7 @@ same tape. The unrolled operations stay in the trace, unused.
 from contextlib import suppress
 
 from loopgrad import pytree
-from loopgrad.autodiff.rolling.sweep import LEAST_STEPS, roll
+from loopgrad.autodiff.rolling.sweep import LEAST_STEPS, roll, without_collection
 from loopgrad.autodiff.tape import Params, Tape, is_float
 from loopgrad.graph.core import CONSTANT, ITEM, Graph, Node, Op, Value, ancestors, constant, placeholder
 from loopgrad.graph.trace import Trace, current_trace, innermost_trace
@@ -57,10 +57,14 @@ class RollingTape(Tape):
         """
         if self._trace is None or len(self.nodes) < LEAST_STEPS:
             return result
+        return self._rolled(result, aux, self._trace)
+
+    @without_collection()
+    def _rolled(self, result: PyTree, aux: PyTree, trace: Trace) -> PyTree:
         traced = [x for x in pytree.leaves(result) if type(x) is Tracer]
-        if innermost_trace(traced) is not self._trace:
+        if innermost_trace(traced) is not trace:
             return result
-        merged = _Merged(self, self._trace, self._start)
+        merged = _Merged(self, trace, self._start)
         time = self._start
         for node in self.nodes:
             time = self._times.get(node, time)  # a buffer's joined rows enter the tape by themselves

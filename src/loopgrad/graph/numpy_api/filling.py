@@ -101,9 +101,9 @@ def sliced(x: Value, index: Index) -> Array:
 
 
 def _jumps_about(rows: list[int]) -> bool:
-    """Whether three rows, written one after another, are neither neighbours nor evenly spaced."""
-    moves = {b - a for a, b in pairwise(rows)}
-    return len(moves) > 1 and min(map(abs, moves)) > 1
+    """Whether three rows, written one after another, go back and forth, by more than one row."""
+    moves = [b - a for a, b in pairwise(rows)]
+    return any(move > 1 for move in moves) and any(move < -1 for move in moves)
 
 
 def deferred_write(
