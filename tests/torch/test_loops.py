@@ -57,7 +57,16 @@ def convolution_of_the_state(xs, w):
     return h
 
 
+def heads_with_a_matrix_each(xs, w):
+    memory = xs.new_zeros(B, 2, H, H)
+    for x in xs:
+        keys = torch.stack([x, x @ w], 1)
+        memory = memory + (keys[..., None, :] @ memory + 1).tanh() * keys[..., None]
+    return memory
+
+
 LOOPS = [
+    heads_with_a_matrix_each,
     gate_made_before_the_loop,
     loss_that_starts_as_a_number,
     covariance_that_starts_as_the_identity,
@@ -77,6 +86,17 @@ def test_every_iteration_is_in_the_scan(f):
     translation = translated(f, *arguments()).translation
     ((loop, steps),) = roll(translation.graph, translation.order).loops
     assert (steps, loop.rows.size) == (T, B)
+
+
+def test_one_row_with_large_weights_is_a_scan_too():
+    def f(xs, w):
+        h = xs[0]
+        for x in xs:
+            h = torch.tanh(F.linear(h, w) + x)
+        return h
+
+    translation = translated(f, torch.ones(T, 1, 512), torch.ones(512, 512, requires_grad=True)).translation
+    assert [loop.steps for loop in roll(translation.graph, translation.order).loops] == [T]
 
 
 def convolution_before_the_loop(xs, w):

@@ -172,9 +172,11 @@ def _is_better_unrolled(loop: Loop, columns: list[Column], steps: int) -> bool:
         window_width(column) > steps for column in columns
     ):  # the taps of a filter, each a copy if stacked
         return True
-    entries = sum(max(math.prod(x.shape) for x in (node, *node.args)) for node in work)
     if loop.rows is None:  # a scan would run on one thread
-        return entries > _LARGE * len(work)
+        # Shared weights do not count: a scan sums their gradient in one product, and not once in each step.
+        changing = loop.varying_in(loop.step)
+        sizes = [[math.prod(x.shape) for x in (node, *node.args) if x in changing] for node in work]
+        return sum(max(own, default=0) for own in sizes) > _LARGE * len(work)
     # The layers of a deep net. A scan's products are tiled only where the steps share their weights.
     products = [node for node in loop.flat.nodes if node.op is ops.EINSUM and node in loop.rows.axis]
     weights = [x for node in products for x in node.args if x in loop.varying and x not in loop.rows.axis]

@@ -13,6 +13,7 @@ from loopgrad.graph.numpy_api.reductions import NORM
 from loopgrad.torch.recording.events import NotCompiled
 from loopgrad.torch.translation.indexing import gather
 from loopgrad.torch.translation.pointwise import times
+from loopgrad.torch.translation.products import linear
 from loopgrad.torch.translation.reductions import mean
 from loopgrad.torch.translation.rules import along, checked, promoted, reshape, rule, stopped
 
@@ -123,12 +124,11 @@ def _lstm_layer(
     """
     if mode != _LSTM or batch_sizes:
         raise NotCompiled("it uses a recurrent layer of oneDNN other than the plain LSTM")
-    w, u = input_weight.T, state_weight.T
     bias = input_bias + state_bias if has_biases else None
 
     def step(state: tuple[Value, Value], x: Value) -> tuple[tuple[Value, Value], Value]:
         h, c = state
-        gates = x @ w + h @ u
+        gates = linear(x, input_weight) + linear(h, state_weight)
         i, f, g, o = np.split(gates if bias is None else gates + bias, 4, -1)
         c = ops.SIGMOID(f) * c + ops.SIGMOID(i) * np.tanh(g)
         h = ops.SIGMOID(o) * np.tanh(c)

@@ -7,6 +7,8 @@ A factorization that fails raises an error when the graph runs, so its ``info`` 
 """
 
 import math
+from itertools import accumulate
+from operator import mul
 from string import ascii_lowercase
 from typing import Any
 
@@ -24,15 +26,25 @@ from loopgrad.torch.translation.rules import Number, argument_of, checked, resha
 def _unmerged(x: Value, kept: int) -> Value:
     """``x`` as it was before several axes were merged into the one before its last ``kept``."""
     source = argument_of(x, ops.RESHAPE)
-    if source is None or source.shape[-kept:] != x.shape[-kept:]:
+    if source is None:
         return x
-    long_axes = tuple(n for n in source.shape[:-kept] if n != 1)
-    return reshape(source, long_axes + x.shape[-kept:]) if len(long_axes) > 1 else x
+    long_axes = [n for n in source.shape if n != 1]
+    merged = math.prod(x.shape[:-kept])
+    count = sum(size <= merged for size in accumulate(long_axes, mul))
+    is_merge = count > 1 and math.prod(long_axes[:count]) == merged
+    return reshape(source, (*long_axes[:count], *x.shape[-kept:])) if is_merge else x
+
+
+def linear(x: Value, weight: Value) -> Value:
+    """``x @ weight.T`` as one operation. With a transpose, the weight's gradient would need another."""
+    rows = ascii_lowercase[: x.ndim - 1]
+    return ops.EINSUM(x, weight, spec=f"{rows}y,zy->{rows}z")
 
 
 def _product(a: Value, b: Value) -> Value:
     """``a @ b`` for a matrix or vector ``b``, with the rows of ``a`` on as many axes as they came from."""
-    return np.matmul(_unmerged(a, 1), b)
+    weight = argument_of(b, ops.TRANSPOSE)
+    return np.matmul(_unmerged(a, 1), b) if weight is None else linear(_unmerged(a, 1), weight)
 
 
 @rule("mm", "mv", "dot", "vdot")
