@@ -100,6 +100,10 @@ class Recorder(Tape):
         super().__exit__(*error)
         self._intercepting.__exit__(None, None, None)
 
+    @property
+    def shows_writes(self) -> bool:
+        return not self.wide  # a flow needs only the rows, and its loops may be long
+
     def input(self, value: Value, weak: bool = False) -> Tracer:
         return super().input(widened(value) if self.wide else value, weak and not self.wide)
 

@@ -96,6 +96,11 @@ class Interpreter:
         self.open = True
         self.watcher = _watcher.get()
 
+    @property
+    def shows_writes(self) -> bool:
+        """Whether each assignment into an array must give a whole new array, for the watcher to show."""
+        return self.watcher is not None
+
     def __enter__(self) -> Self:
         self._outer = _innermost.get()
         _innermost.set(self.level)

@@ -28,6 +28,7 @@ from numpy.typing import ArrayLike
 
 from loopgrad import functions, pytree, random
 from loopgrad.graph.core import CONSTANT, INPUT, Node, underlying_nodes
+from loopgrad.graph.numpy_api.filling import last_write
 from loopgrad.graph.ops import SLICE
 from loopgrad.graph.tracer import Tracer, watch
 from loopgrad.nn import cells
@@ -287,6 +288,10 @@ class Names:
     def _bind(self, name: str, value: object, visit: _Visit, is_path: bool) -> None:
         """Record that ``name`` holds ``value``, and make it the node's name unless that has a better one."""
         if not name[0].isidentifier():  # a hidden variable, such as the .0 of a comprehension
+            return
+        if type(value) is Tracer and (write := last_write(value.node)):  # reading it would join its rows
+            position, row = write
+            row.name = row.name or f"{name}[{position}]"
             return
         rank = _Rank(visit.depth, is_path)
         for node in underlying_nodes(value):

@@ -84,6 +84,18 @@ def _deferred_node(x: Array) -> _Deferred | None:
     return node if type(node) is _Deferred and not node.args and node.count == len(node.writes) else None
 
 
+def last_write(node: Node) -> tuple[int, Node] | None:
+    """If ``node`` is an array whose rows have not been joined: the last position written, and with what."""
+    if type(node) is not _Deferred or node.args or not node.count:
+        return None
+    position, row = node.writes[node.count - 1]
+    assert type(row) is Tracer
+    written = row.node
+    while written.op is ops.RESHAPE or (written.op is ops.CONCATENATE and len(written.args) == 1):
+        written = written.args[0]  # past what assigning it, or reading it from another row, has added
+    return position, written
+
+
 def _whole_along(index: Index, axis: int) -> Index:
     """``index`` without its range along ``axis``: what is left to apply once the rows have been picked."""
     return (*index[:axis], None, *index[axis + 1 :])
@@ -113,7 +125,7 @@ def deferred_write(
 
     ``put(array, index, new)`` writes a slice at once. It is used for the part of the index within the row.
     """
-    if type(x) is not Tracer or not (tape := x.interpreter).keeps_values or tape.watcher is not None:
+    if type(x) is not Tracer or not (tape := x.interpreter).keeps_values or tape.shows_writes:
         return None
     node = _deferred_node(x)
     axes = [i for i, part in enumerate(index) if part and len(part) == 1 and x.shape[i] > FEW]

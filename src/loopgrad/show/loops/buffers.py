@@ -25,6 +25,7 @@ class _Buffer(NamedTuple):
 
 def forward_rows(program: Program) -> None:
     """Rewrite the reads of each array that is assigned into, a row at a time, inside a loop."""
+    _forward_deferred(program)
     buffers: dict[Node, _Buffer] = {}
     for node in program.nodes:
         if program.places[node].turns and (write := _written_row(node)):
@@ -58,6 +59,21 @@ def forward_rows(program: Program) -> None:
         if node in buffers and node.op is ops.CONCATENATE:
             _stack_rows(program, node, buffers[node])
     program.survey()
+
+
+def _forward_deferred(program: Program) -> None:
+    """Make each read of a deferred write (``filling``), which only gives a row its shape back, the row."""
+    rows: dict[Node, Node] = {}
+    for node in program.nodes:
+        if node.op is ops.CONCATENATE and len(node.args) == 1 and program.places[node].turns:
+            row = before_reshapes(node.args[0])
+            rows[node] = rows.get(row, row)
+        elif node.op is ops.RESHAPE and node.args[0] in rows:
+            rows[node] = rows[node.args[0]]
+    if same := {node: row for node, row in rows.items() if row.shape == node.shape}:
+        program.keep_grads()
+        program.replace(same)
+        program.survey()
 
 
 def _only_feeds(program: Program, node: Node, buffers: dict[Node, _Buffer]) -> bool:
