@@ -35,7 +35,7 @@ class _Options(NamedTuple):
 
 
 def _in_pytorch(a: np.ndarray, b: np.ndarray, *, wanted: int, shape: Shape, options: _Options) -> np.ndarray:
-    tensors = [torch.from_numpy(np.require(x, requirements="CW")) for x in (a, b)]
+    tensors = [torch.from_numpy(np.require(x, requirements=["C", "W"])) for x in (a, b)]
     if wanted == _RESULT:
         return aten.convolution(*tensors, None, *options).numpy()
     tensors.insert(wanted, tensors[0].new_empty(shape))  # only its shape is read

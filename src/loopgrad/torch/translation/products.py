@@ -188,7 +188,7 @@ def _log_determinant(out: Shaped, a: Value) -> list[Value]:
 
 @rule("_linalg_eigh")
 def _eigenvalues(out: Shaped, a: Value, triangle: str = "L", with_vectors: bool = True) -> list[Value]:
-    return [np.linalg.eigvalsh(_as_symmetric(a), triangle.upper()), None]  # type: ignore[arg-type]
+    return [np.linalg.eigvalsh(_as_symmetric(a), "U" if triangle in "Uu" else "L"), None]
 
 
 @rule("_linalg_svd")
