@@ -169,6 +169,8 @@ class Translator:
 
     def _view(self, rule: Callable[..., list[View]], call: Call) -> None:
         source, *others = call.args
+        if self._is_by_product(source):  # such as the indices that max_pool1d squeezes and then drops
+            return
         results = [y for y in call.results if y is not None]
         is_cut_off = self.has_gradients and not call.grad_enabled
         if 0 in source.shape:
