@@ -107,3 +107,17 @@ def test_an_example_may_be_long():
     model = function_to_onnx(in_a_list, {"xs": normal(40, 2, 3)}, axes=AXES)
     xs = normal(9, 3, 3)
     assert_matches(run(model, xs), in_a_list(xs))
+
+
+def test_a_loop_takes_no_more_steps_than_were_traced():
+    def with_a_late_branch(xs):
+        h = np.zeros_like(xs[0])
+        for t, x in enumerate(xs):
+            h = 0.5 * h + x if t < 1200 else -h
+        return h
+
+    xs = normal(1300, 2, 3)
+    model = function_to_onnx(with_a_late_branch, {"xs": xs[:1100]}, axes=AXES)
+    assert_matches(run(model, {"xs": xs[:1100]}), [with_a_late_branch(xs[:1100])])
+    with pytest.raises(Exception, match="checked for up to 1100 steps"):
+        run(model, {"xs": xs})

@@ -1,4 +1,4 @@
-"""Which numbers pass: those of a student who works by hand, and none that misses a small gradient."""
+"""Which numbers pass: those of a student who works by hand, and no others."""
 
 import pytest
 
@@ -9,11 +9,11 @@ from tests.show.loops import textbook
 @pytest.mark.parametrize(
     ("true", "right", "wrong"),
     [
-        (2.656e-5, [2.656e-5, 2.7e-5, 2.6e-5, 0.00003], [0, -2e-5, 7e-5, 0.0001]),
+        (2.656e-5, [2.656e-5, 2.7e-5, 2.6e-5, 0.00003, 0, 7e-5], [-2e-5, 0.0001]),
         (-0.069837, [-0.0698, -0.06983, -0.0700], [-0.069, -0.0705, 0.0698]),
         (1.076809, [1.076, 1.077, 1.0768], [1.08, 1.07]),
         (0.00129, [0.0012, 0.0013], [0.001, 0.0014, 0]),
-        (0.0, [0, 1e-17], [1e-5]),
+        (0.0, [0, 1e-17, 4e-5], [1e-4]),
     ],
 )
 def test_rounding_is_allowed_but_no_more(true, right, wrong):
@@ -21,8 +21,9 @@ def test_rounding_is_allowed_but_no_more(true, right, wrong):
     assert [x for x in right + wrong if work.check({"x": x}).passed] == right
 
 
-def test_zero_is_no_answer_for_a_small_gradient_but_may_be_part_of_one():
-    assert "not 0" in lg.explain(lambda x: 1e-5 * x, 1.0).check({"x": 0}).comments["x"]
+def test_zero_is_right_to_four_decimals_for_a_small_gradient_unless_rtol_is_given():
+    work = lg.explain(lambda x: 1e-5 * x, 1.0)
+    assert work.check({"x": 0}).passed and not work.check({"x": 0}, rtol=0.01).passed
     work = lg.explain(lambda w: lg.scan(lambda h, _: (w * h, None), 1.0, steps=3)[0], 0.001)
     assert work.check({"h": [0, 0.001, 1]}).passed
 

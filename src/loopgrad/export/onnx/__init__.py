@@ -223,7 +223,9 @@ def _export(
         for T, B in trials:
             with _tracing(T, B):
                 graphs.append(trace_and_lower(on_flat_arrays, examples(T, B), always_rolls=loops_over_time))
-        model = make_model(merge_graphs(trials, graphs), input_names, output_names, metadata)
+        # No trace shows what a Python loop does after its last iteration, as under `if t > 5000`.
+        most_steps = max(T for T, _ in trials) if loops_over_time else None
+        model = make_model(merge_graphs(trials, graphs), input_names, output_names, metadata, most_steps)
         if loops_over_time:
             check_short_sequences(model, on_flat_arrays, examples)
     if path is not None:

@@ -68,13 +68,20 @@ _LACKING_ON_UNSIGNED = (*_REDUCTIONS, ops.NEGATIVE, ops.POWER, ops.CUMSUM, ops.E
 
 
 def make_model(
-    graph: Graph, input_names: Sequence[str], output_names: Sequence[str], metadata: Mapping[str, str]
+    graph: Graph,
+    input_names: Sequence[str],
+    output_names: Sequence[str],
+    metadata: Mapping[str, str],
+    most_steps: int | None = None,
 ) -> "ModelProto":
-    """The ONNX model of a graph from ``sizes.merge_graphs``. It has passed ONNX's own checker."""
+    """The ONNX model of a graph from ``sizes.merge_graphs``. It has passed ONNX's own checker.
+
+    With ``most_steps``, running the model on a longer sequence fails.
+    """
     writer = _Writer(dict(zip(input_names, graph.inputs)))
     helper = writer.onnx.helper
     model = helper.make_model(
-        writer.write_graph(graph, input_names, output_names),
+        writer.write_graph(graph, input_names, output_names, most_steps=most_steps),
         opset_imports=[helper.make_opsetid("", OPSET)],
         ir_version=IR_VERSION,
         producer_name="loopgrad",
@@ -105,7 +112,12 @@ class _Writer:
                 self._axis_with_size.setdefault(size, (name, axis))
 
     def write_graph(
-        self, graph: Graph, input_names: Sequence[str], output_names: Sequence[str], outer_inputs: int = 0
+        self,
+        graph: Graph,
+        input_names: Sequence[str],
+        output_names: Sequence[str],
+        outer_inputs: int = 0,
+        most_steps: int | None = None,
     ) -> "GraphProto":
         """The ONNX graph for ``graph``: the whole model's, or the body of a ``Scan``.
 
@@ -123,10 +135,27 @@ class _Writer:
             else:
                 names[node] = self._write_node(node, [names[arg] for arg in node.args])
         for node, name in zip(graph.outputs, output_names):
-            self._open_graphs[-1].append(self.onnx.helper.make_node("Identity", [names[node]], [name]))
+            value = names[node] if most_steps is None else self._unless_too_long(names[node], most_steps)
+            self._open_graphs[-1].append(self.onnx.helper.make_node("Identity", [value], [name]))
         inputs = list(map(self._declare, input_names[outer_inputs:], graph.inputs[outer_inputs:]))
         outputs = list(map(self._declare, output_names, graph.outputs))
         return self.onnx.helper.make_graph(self._open_graphs.pop(), self._new_name("graph"), inputs, outputs)
+
+    def _unless_too_long(self, x: str, most_steps: int) -> str:
+        """``x``, through a look-up that fails if T is over ``most_steps``.
+
+        ONNX cannot raise an error of ours, but a run-time names the node that failed, so the name explains.
+        """
+        is_too_long = self._emit(
+            "Squeeze", self._emit("Greater", self._vector(TIME), self._vector(most_steps))
+        )
+        index = self._emit("Cast", is_too_long, to=self._onnx_type(ops.INT))
+        result = self._emit("Gather", self._emit("Unsqueeze", x, self._vector(0)), index)
+        self._open_graphs[-1][-1].name += (
+            f": its Python loop was checked for up to {most_steps} steps; "
+            "export it with a longer example, or write the loop with lg.scan"
+        )
+        return result
 
     def _declare(self, name: str, node: Node) -> "ValueInfoProto":
         """The type and shape of a graph's input or output."""

@@ -24,7 +24,7 @@ from loopgrad.show.circuit.wiring import Wiring
 from loopgrad.show.language import translate
 from loopgrad.show.marking import messages
 from loopgrad.show.marking.chain import Place
-from loopgrad.show.marking.tolerance import Tolerance, noise
+from loopgrad.show.marking.tolerance import Tolerance
 
 MOST_NAMES = 20  # that a message lists
 
@@ -77,12 +77,6 @@ class Answer:
     def is_right(self, tolerance: Tolerance) -> bool:
         return not self.problem and self.agrees([slot.grad for slot in self.slots], tolerance)
 
-    @property
-    def rounds_all_away(self) -> bool:
-        """Whether it claims nothing but 0 for a gradient that is not 0."""
-        is_zero = not any(np.any(claim) for claim in self.claims)
-        return is_zero and any(np.any(np.abs(slot.grad) > noise(slot.grad)) for slot in self.slots)
-
 
 class _Unfit(Exception):
     """An answer cannot be compared with a reading. The message says why."""
@@ -113,8 +107,6 @@ def read_answers(work: Named, name: object, given: PyTree, tolerance: Tolerance)
     for path, gates, claimed in leaves:
         fitted = [_fit(Answer(name, path), claimed, reading) for reading in _readings(work, path, gates)]
         fitted.sort(key=lambda answer: (not answer.is_right(tolerance), bool(answer.problem)))
-        if fitted and fitted[0].is_right(tolerance) and fitted[0].rounds_all_away:
-            fitted[0].problem = translate(messages.NOT_ZERO)
         answers.append(fitted[0] if fitted else Answer(name, path, problem=translate(messages.NO_GRADIENT)))
     return answers or [Answer(name, label, problem=translate(messages.NO_GRADIENT))]
 

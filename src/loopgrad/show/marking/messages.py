@@ -28,7 +28,6 @@ UNKNOWN = "The function has no variable of this name. It has {names}."
 NO_GRADIENT = "This is a constant or an index, so it has no gradient."
 NOT_NUMBERS = "The answer must be a number, or an array of numbers with rows of equal length."
 IS_NAN = "The answer holds NaN, which is never marked as right."
-NOT_ZERO = "This gradient is small, but it is not 0. Give its first significant digits."
 WRONG_STRUCTURE = "The answer must be nested as the variable is, with a gradient for each of {names}."
 WRONG_SHAPE = "The answer has the shape {given}, but a gradient has the shape of its variable, {shape}."
 WRONG_STEPS = (

@@ -34,6 +34,8 @@ class Tolerance(NamedTuple):
                 allowed = np.maximum(allowed, np.minimum(_DRIFT, _MOST_DRIFT * sizes) + noise(true))
                 real, imaginary = (self._is_rounded(part(claimed), part(true)) for part in (np.real, np.imag))
                 is_close |= real & imaginary
+                has_wrong_sign = np.real(claimed * np.conj(true)) < 0
+                is_close |= (np.abs(claimed - true) <= 10.0**-DECIMALS / 2) & ~has_wrong_sign
             return is_close | (np.abs(claimed - true) <= allowed + round_off)
 
     def _is_rounded(self, claimed: np.ndarray, true: np.ndarray) -> np.ndarray:
