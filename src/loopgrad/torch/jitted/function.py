@@ -26,6 +26,7 @@ from loopgrad.torch import modes
 from loopgrad.torch.jitted.effects import CannotRepeat, Effects
 from loopgrad.torch.jitted.guards import Guards, write_rough_guards
 from loopgrad.torch.jitted.pacing import Allowance
+from loopgrad.torch.jitted.patches import replaced_function
 from loopgrad.torch.jitted.program import Program
 from loopgrad.torch.jitted.watching import TENSOR_CHANGED, TorchReach, readable
 from loopgrad.torch.recording import NotCompiled, Recording, record
@@ -145,6 +146,8 @@ class Programs:
                     self._patience *= 2
                 return f(*args, **kwargs)
 
+        if name := replaced_function():
+            return self._run_unrecorded(f"{name} has been replaced by other code", f, args, kwargs)
         if self._allowance.spend(_describe(args, kwargs)):
             return self._record(f, args, kwargs, miss)
         if self._allowance.is_mostly_missing:

@@ -26,6 +26,7 @@ from loopgrad.outside.reach import Namespace, Reach
 from loopgrad.outside.reads import Kind, Look, Read
 from loopgrad.outside.snapshots import Entries
 from loopgrad.outside.trust import is_a
+from loopgrad.torch.jitted.patches import TENSOR_CLASSES, patches_of
 
 VALUES = (torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Size, torch.finfo, torch.iinfo)
 """PyTorch's immutable objects, which are compared by ``==``."""
@@ -125,8 +126,17 @@ class TorchReach(Reach):
             self.work()  # now, so that the guards test the arguments first
 
         self._read_hooks(self.root(module_code, "torch.nn.modules.module"), _GLOBAL_HOOKS)
+        for cls in TENSOR_CLASSES:
+            self._read_tensor_class(cls)
         self.add(self.roots["f"])
         self.work()
+
+    def _read_tensor_class(self, cls: type) -> None:
+        """Reads which methods a class has, and follows those added to it, since no path leads to them."""
+        read = self.root(cls, f"torch's {cls.__name__}")
+        self.take(read, Look(Kind.STATE, "(*{0}.__dict__.values(),)", suffix=" class"))
+        for name in patches_of(cls):
+            self.add(self.take(read, Look(Kind.OBJECT, "{0}.__dict__[{1}]", name, f".{name}")))
 
     def role_of(self, module: str, function: str) -> Role | None:
         """The role of a function of PyTorch or of the recorder that the hook need not report."""
