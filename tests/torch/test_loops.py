@@ -99,6 +99,29 @@ def test_one_row_with_large_weights_is_a_scan_too():
     assert [loop.steps for loop in roll(translation.graph, translation.order).loops] == [T]
 
 
+@pytest.mark.slow
+def test_a_state_with_an_axis_of_layers_has_rows():
+    gru = torch.nn.GRU(4, 4)
+
+    def f(h):
+        y, ys = 2 * h, []
+        for _ in range(T):
+            y, h = gru(y.tanh(), h)
+            ys.append(y)
+        return torch.cat(ys)
+
+    def outcome(f, h):
+        y = f(h)
+        return y, torch.autograd.grad(y.square().sum(), [h, *gru.parameters()])
+
+    ours = lt.jit(f)
+    for size in (5, 4, 70):
+        h = torch.randn(1, size, 4, generator=torch.Generator().manual_seed(0), requires_grad=True)
+        torch.testing.assert_close(outcome(ours, h), outcome(f, h), rtol=1e-3, atol=1e-3)
+        loops = [node.params["loop"] for node in lt.report(ours)[0].graph.nodes if "loop" in node.params]
+        assert [loop.rows.size for loop in loops] == [size]
+
+
 def convolution_before_the_loop(xs, w):
     return gate_made_before_the_loop(F.conv2d(xs[:, None], w[None, None], padding=1)[:, 0], w)
 

@@ -345,6 +345,10 @@ class Loop:
                 with suppress(RowsInteract):
                     return axes.rows([*rows.axis.items(), *more_seeds])
             return rows
+        # PyTorch's recurrent layers put an axis of layers before the batch, as in a state (1, B, H).
+        for x in [] if self.masked else carries:
+            if len(x.shape) == 3 and x.shape[0] == 1 and x.shape[1] > 1:
+                return _guess_rows(axes, [(x, 1)])
         return None
 
     @cached_property
