@@ -749,3 +749,32 @@ def test_jit_refuses_what_is_no_function(f):
         lt.jit(f)
     with pytest.raises(TypeError, match="report takes"):
         lt.report(f)
+
+
+@pytest.mark.slow
+def test_a_call_that_is_mostly_convolutions_runs_in_pytorch():
+    theirs = nn.Conv1d(64, 64, 5)
+    ours = lt.jit(theirs)
+    with pytest.warns(UserWarning, match="convolutions outside any loop") as caught:
+        for length in (400, 400, 500):
+            x = torch.ones(8, 64, length)
+            assert torch.equal(ours(x), theirs(x))
+    assert len(caught) == 1 and not served(ours)
+    small = torch.ones(1, 64, 6)
+    close(ours(small), theirs(small))
+    assert served(ours) == [1]
+
+
+@pytest.mark.slow
+def test_the_warning_about_a_progress_bar_names_the_users_line():
+    tqdm = pytest.importorskip("tqdm").tqdm
+
+    def f(h):
+        for _ in tqdm(range(3)):
+            h = h + 1
+        return h
+
+    ours = lt.jit(f)
+    with pytest.warns(UserWarning, match=rf"test_jit.py:{f.__code__.co_firstlineno + 1}\)"):
+        for _ in range(3):
+            close(ours(torch.zeros(2)), torch.full((2,), 3.0))

@@ -27,7 +27,7 @@ from loopgrad.torch.jitted.effects import CannotRepeat, Effects
 from loopgrad.torch.jitted.guards import Guards, write_rough_guards
 from loopgrad.torch.jitted.pacing import Allowance
 from loopgrad.torch.jitted.patches import replaced_function
-from loopgrad.torch.jitted.program import Program
+from loopgrad.torch.jitted.program import MOSTLY_CONVOLUTIONS, Program
 from loopgrad.torch.jitted.watching import TENSOR_CHANGED, TorchReach, readable
 from loopgrad.torch.recording import NotCompiled, Recording, record
 
@@ -210,10 +210,9 @@ class Programs:
             return result
 
         outcome = Outcome(arguments, reason, calls=1)
-        # A cause that comes again is unlikely to depend on the shapes, unless it is the length of the trace.
-        any_shape = "lg.scan" not in reason and any(
-            other.outcome.reason == reason for other in self._refusals
-        )
+        # A cause that comes again is unlikely to depend on the shapes, unless it is the amount of work.
+        is_about_size = "lg.scan" in reason or MOSTLY_CONVOLUTIONS in reason
+        any_shape = not is_about_size and any(other.outcome.reason == reason for other in self._refusals)
         refused = _Refusal(write_rough_guards(reach, ignored, any_shape), outcome, self._patience)
         self._refusals = [refused, *self._refusals][:_MOST_REFUSALS]
         # Each call would go on trying these, although none has served a second call.

@@ -11,6 +11,7 @@ from loopgrad.jitted.closed import Closed
 from loopgrad.outside import MISSING, Watch
 from loopgrad.torch.function import run_with_autograd
 from loopgrad.torch.jitted.effects import CannotRepeat, Effects
+from loopgrad.torch.jitted.gain import is_dominated_by_convolutions
 from loopgrad.torch.jitted.guards import write_guards
 from loopgrad.torch.jitted.history import Dependencies, ancestors, positions
 from loopgrad.torch.jitted.late_reads import check_in_backward, late_reads
@@ -19,6 +20,7 @@ from loopgrad.torch.recording import Recording
 from loopgrad.torch.translation import translate
 
 MOST_UNROLLED = 4000  # operations outside any scan, which take a few seconds to compile
+MOSTLY_CONVOLUTIONS = "most of its work is in convolutions outside any loop"
 _FAILED_CHECKS = (IndexError, ValueError, ArithmeticError)  # LinAlgError is a ValueError
 _MOST_COPIED = 1 << 18  # entries of an input that is copied for the backward pass
 
@@ -59,6 +61,10 @@ class Program:
             raise CannotRepeat(
                 f"{len(self.graph.nodes):,} of its operations are in no loop that repeats, and the limit is "
                 f"{MOST_UNROLLED:,}; write the loop with lg.scan, under loopgrad.torch.wrap"
+            )
+        if is_dominated_by_convolutions(self.graph):
+            raise CannotRepeat(
+                f"{MOSTLY_CONVOLUTIONS}, where PyTorch is faster; jit only the part that holds the loop"
             )
 
         used = {arg for node in self.graph.nodes for arg in node.args}.union(self.graph.outputs)

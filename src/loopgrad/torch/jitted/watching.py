@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch.nn.modules import module as module_code
 
-from loopgrad.graph.source import user_line
+from loopgrad.graph.source import user_frame, user_line
 from loopgrad.outside import trust
 from loopgrad.outside.contents import COLLECTIONS, ENTRY, looks_into
 from loopgrad.outside.hook import Role
@@ -172,7 +172,10 @@ class TorchReach(Reach):
     def cannot_follow(self, what: str, module: str = "") -> None:
         """Records a blind spot, with the line that the user's code is at."""
         if self.blind_spot is None:
-            self.blind_spot, self.blind_line = what, user_line()
+            frame = user_frame()
+            while frame.f_back is not None and trust.is_output(str(frame.f_globals.get("__name__"))):
+                frame = frame.f_back  # out of a progress bar or a logger
+            self.blind_spot, self.blind_line = what, f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
     def output_made(self, caller: FrameType | None = None) -> None:
         """Notes the line, since a compiled call would put out nothing."""
