@@ -345,11 +345,27 @@ class Loop:
                 with suppress(RowsInteract):
                     return axes.rows([*rows.axis.items(), *more_seeds])
             return rows
-        # PyTorch's recurrent layers put an axis of layers before the batch, as in a state (1, B, H).
-        for x in [] if self.masked else carries:
-            if len(x.shape) == 3 and x.shape[0] == 1 and x.shape[1] > 1:
-                return _guess_rows(axes, [(x, 1)])
         return None
+
+    def with_rows_behind_a_layer(self) -> Self:
+        """This loop with ``B`` as its batch axis, if it has no rows but a state ``(1, B, H)`` gives it some.
+
+        PyTorch's recurrent layers have such states. ``rows`` does not try this by itself, since in a scan
+        that the user wrote, such a state is one sequence, and is shown as one.
+        """
+        carries = self.split_inputs(self.flat.inputs).carries
+        lone = [x for x in carries if len(x.shape) == 3 and x.shape[0] == 1 and x.shape[1] > 1]
+        if not lone or self.rows is not None:
+            return self
+        feeds = dict(zip(carries, self.split_outputs(self.flat.outputs).carries))
+        rows = _guess_rows(Axes(self.flat, self.varying, feeds), [(lone[0], 1)])
+        if rows is None:
+            return self
+        inputs, outputs = (
+            [replace(port, axis=rows.axis.get(self._flat_nodes[port])) for port in ports]
+            for ports in (self.inputs, self.outputs)
+        )
+        return replace(self, inputs=inputs, outputs=outputs, axes_given=True)
 
     @cached_property
     def _flat_nodes(self) -> dict[Port, Node]:

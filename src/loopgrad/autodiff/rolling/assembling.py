@@ -51,6 +51,7 @@ def assemble(step: Step, least_steps: int) -> bool:
     directions = set(map(direction, xs))
     reverse = -1 in directions and 1 not in directions
     loop = Loop.of(consts=[x for x, _ in consts], carries=pairs, xs=xs.values(), ys=ys, reverse=reverse)
+    loop = loop.with_rows_behind_a_layer()
     if _is_better_unrolled(loop, list(xs), steps):
         return False
 
