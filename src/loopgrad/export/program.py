@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import TypeAlias
+from typing import Literal, TypeAlias
 
 import numpy as np
 
@@ -31,6 +31,8 @@ from loopgrad.graph.rewrite import decomposing, rewrite
 from loopgrad.graph.source import NeedsValues, call_user
 from loopgrad.graph.trace import Trace
 
+Rolling: TypeAlias = Literal["always", "if long", "never"]
+"""When the Python loops of a trace become scans."""
 Replacements: TypeAlias = Mapping[Op, Callable[..., Value | list[Value] | None]]
 """For an operation, a function of its operands and parameters that computes its result in other traced
 operations. The function returns None to keep the operation as it is."""
@@ -51,17 +53,18 @@ def exporting(format_name: str) -> Iterator[None]:
         raise ValueError(f"cannot export to {format_name}: {error}") from None
 
 
-def trace(f: Callable[..., Sequence[Value]], examples: Sequence[Value], always_rolls: bool = False) -> Graph:
-    """The graph of ``f`` for arguments shaped like ``examples``. What ``f`` closes over becomes constants.
-
-    Python loops become scans if the graph is long, or with ``always_rolls``.
-    """
+def trace(
+    f: Callable[..., Sequence[Value]], examples: Sequence[Value], rolling: Rolling = "if long"
+) -> Graph:
+    """The graph of ``f`` for arguments shaped like ``examples``. What ``f`` closes over becomes constants."""
     with Trace(fixed=True, keeps_loops=True) as whole:
         args = [whole.input(x.shape, x.dtype) for x in examples]
         inputs = [arg.node for arg in args]
         outputs = [whole.node(operand(result)) for result in call_user(f, *args)]
     graph = Graph([*whole.captured, *inputs], outputs)
-    if always_rolls or len(graph.nodes) > MOST_UNROLLED:
+    if rolling == "never":
+        return graph
+    if rolling == "always" or len(graph.nodes) > MOST_UNROLLED:
         graph = _reading_final_states(roll(graph, whole.nodes).graph)
     for node in graph.nodes:
         if node.op is SCAN and len(node.params["loop"].step.nodes) > MOST_UNROLLED:

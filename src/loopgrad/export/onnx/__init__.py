@@ -22,10 +22,11 @@ from loopgrad.export.onnx.lowering import count_operations, trace_and_lower
 from loopgrad.export.onnx.short import SHORT_LENGTHS, check_short_sequences
 from loopgrad.export.onnx.sizes import LOOP_TRIAL_SIZES, TRIAL_SIZES, Trials, merge_graphs
 from loopgrad.export.onnx.writer import make_model
-from loopgrad.export.program import exporting
+from loopgrad.export.program import Refused, Rolling, exporting
 from loopgrad.export.streams import Step, Stream, named_leaves
 from loopgrad.export.trained import TrainedModel
 from loopgrad.graph import ops
+from loopgrad.graph.core import Graph
 from loopgrad.graph.numpy_api.operands import operand
 from loopgrad.graph.types import Array
 from loopgrad.pytree import PyTree
@@ -211,23 +212,31 @@ def _export(
     def examples(T: int, B: int) -> list[Array]:
         return list(example_inputs(T, B).values())
 
+    def with_free_sizes(trials: Trials, rolling: Rolling) -> Graph:
+        graphs = []
+        for T, B in trials:
+            with _tracing(T, B):
+                graphs.append(trace_and_lower(on_flat_arrays, examples(T, B), rolling))
+        return merge_graphs(trials, graphs)
+
     with exporting("ONNX"):
-        counts, graphs = set(), []
+        counts = set()
         for T in (3, 4):
             with _tracing(T, 2):
                 counts.add(count_operations(on_flat_arrays, examples(T, 2)))
-        loops_over_time = len(counts) > 1
-        trials: Trials = LOOP_TRIAL_SIZES if loops_over_time else TRIAL_SIZES
-        if loops_over_time:
-            trials = (*trials, *[(T, 2) for T in set(lengths) if max(SHORT_LENGTHS) < T])
-        for T, B in trials:
-            with _tracing(T, B):
-                graphs.append(trace_and_lower(on_flat_arrays, examples(T, B), always_rolls=loops_over_time))
-        # No trace shows what a Python loop does after its last iteration, as under `if t > 5000`.
-        most_steps = max(T for T, _ in trials) if loops_over_time else None
-        model = make_model(merge_graphs(trials, graphs), input_names, output_names, metadata, most_steps)
-        if loops_over_time:
+        if len(counts) > 1:  # it has a Python loop over time
+            trials = (*LOOP_TRIAL_SIZES, *[(T, 2) for T in set(lengths) if max(SHORT_LENGTHS) < T])
+            # No trace shows what a loop does after its last iteration, as under `if t > 5000`.
+            most_steps = max(T for T, _ in trials)
+            graph = with_free_sizes(trials, "always")
+            model = make_model(graph, input_names, output_names, metadata, most_steps)
             check_short_sequences(model, on_flat_arrays, examples)
+        else:
+            try:
+                graph = with_free_sizes(TRIAL_SIZES, "if long")
+            except Refused:  # the traces may have been rolled in different ways
+                graph = with_free_sizes(TRIAL_SIZES, "never")
+            model = make_model(graph, input_names, output_names, metadata)
     if path is not None:
         write_atomically(path, model.SerializeToString())
     return model

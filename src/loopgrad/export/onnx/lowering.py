@@ -21,7 +21,7 @@ import numpy as np
 from loopgrad.autodiff.scan_op import SCAN
 from loopgrad.autodiff.scanning import intercept
 from loopgrad.export.onnx.recurrent import scan_for_onnx
-from loopgrad.export.program import Replacements, lower, plain_scan, trace, unguarded_product
+from loopgrad.export.program import Replacements, Rolling, lower, plain_scan, trace, unguarded_product
 from loopgrad.graph import ops
 from loopgrad.graph.core import Graph, Op, Shape, Value
 from loopgrad.graph.numerics import Index
@@ -43,12 +43,10 @@ RAW_MIN = replace(ops.MIN, name="raw_min")
 """``ReduceMin``, which may too."""
 
 
-def trace_and_lower(
-    f: Callable[..., Sequence[Value]], examples: Sequence[Value], always_rolls: bool
-) -> Graph:
+def trace_and_lower(f: Callable[..., Sequence[Value]], examples: Sequence[Value], rolling: Rolling) -> Graph:
     """The graph of ``f`` for arguments shaped like ``examples``, in operations that ``writer`` knows."""
     with intercept(scan_for_onnx):
-        graph = trace(f, examples, always_rolls)
+        graph = trace(f, examples, rolling)
     return lower(graph, lambda node: False, REPLACEMENTS)
 
 
