@@ -228,7 +228,7 @@ def test_a_long_chain_is_folded():
 
     work = lg.explain(f, 1.0)
     assert work["x"].grad == pytest.approx(0.9999**50_000)
-    assert_bounded(work, "Folded: 99,984 operations")
+    assert_bounded(work, "Folded: 99,946 operations")
 
 
 def test_a_long_scan_is_one_cell():

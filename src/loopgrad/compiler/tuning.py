@@ -90,7 +90,8 @@ class Tuning:
     share_cycles: int = 3_000
     """The least work in a share of one loop nest or product, for a thread that is awake already."""
     copy_cycles: float = 16
-    """The time to clear and to combine one vector of a share's own copy of a sum."""
+    """The time to clear and to combine one vector of a share's own copy of a sum, or to fetch one from
+    another core's cache."""
     call_cycles: int = 200_000_000
     """The most work in one native call, after which Ctrl-C is seen."""
 

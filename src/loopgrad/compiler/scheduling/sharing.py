@@ -58,12 +58,35 @@ def _choose_among(schedule: Schedule, parts: list[Part], rows: int, least_cycles
     # Nests of about one size work on the same arrays, so they are shared alike, by their mean cost. A cheap
     # one that ran alone would pull those arrays into one core's cache, and the next would pull them back.
     sizes = {part: math.prod(part.shape) for part in parts if isinstance(part, LoopNest) and part.shape}
-    for size in set(sizes.values()):
+    alone: list[LoopNest] = []  # the smaller nests that are not shared
+    for size in sorted(set(sizes.values())):
         alike = [nest for nest in sizes if size / 2 < sizes[nest] < size * 2]
-        worth = fmean(map(schedule.cycles_of, alike)) / INSTRUCTIONS_PER_CYCLE / least_cycles
-        for nest in alike:
-            if sizes[nest] == size and worth >= 2:  # for one row, since a nest's rows are shared one by one
+        others = [nest for nest in alone if nest not in alike]
+        moving = _vectors_exchanged(schedule, alike, others) * schedule.tuning.copy_cycles / len(alike)
+        worth = (fmean(map(schedule.cycles_of, alike)) / INSTRUCTIONS_PER_CYCLE - moving) / least_cycles
+        for nest in [nest for nest in alike if sizes[nest] == size]:
+            if worth >= 2:  # for one row, since a nest's rows are shared one by one
                 _share_nest(schedule, nest, worth)
+            if nest not in schedule.shared:
+                alone.append(nest)
+
+
+def _vectors_exchanged(schedule: Schedule, nests: list[LoopNest], others: list[LoopNest]) -> float:
+    """Count the vectors that pass between two groups of nests.
+
+    If only the first group is shared, those travel between the cores' caches in each step.
+    """
+    written = {_memory_of(x.target) for nest in nests for x in nest.body}
+    read = {_memory_of(arg) for nest in nests for x in nest.body for arg in x.args}
+    entries: dict[Value, int] = {}
+    for instruction in [x for nest in others for x in nest.body]:
+        views = [arg for arg in instruction.args if _memory_of(arg) in written]
+        if _memory_of(instruction.target) in read:
+            views.append(instruction.target)
+        for view in views:
+            memory = _memory_of(view)
+            entries[memory] = max(entries.get(memory, 0), min(math.prod(view.shape), memory.size))
+    return sum(count / schedule.tuning.target.lanes(memory.dtype) for memory, count in entries.items())
 
 
 def _share_nest(schedule: Schedule, nest: LoopNest, worth: float) -> None:
