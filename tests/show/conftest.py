@@ -3,7 +3,11 @@ import pytest
 from tests.support.browsers import Chromium, Firefox
 
 
-@pytest.fixture(scope="module", params=[Chromium, Firefox], ids=["chromium", "firefox"])
+@pytest.fixture(
+    scope="module",
+    params=[Chromium, pytest.param(Firefox, marks=pytest.mark.slow)],
+    ids=["chromium", "firefox"],
+)
 def browser(request):
     yield (browser := request.param())
     browser.close()

@@ -87,7 +87,7 @@ def test_english_is_found_where_there_is_some():
     assert english_in(readable('<b title="Zoom">값</b><style>p { color: red }</style>')) == {"Zoom"}
 
 
-@pytest.mark.quick_cases(2)
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("name", EXPLAINED)
 def test_tables_and_derivations_hold_no_english(name):
     work = lg.explain(*EXPLAINED[name], language="ko")
