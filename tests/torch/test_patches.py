@@ -52,3 +52,30 @@ def test_an_added_constant_is_followed(monkeypatch):
     for gain in (2.0, 3.0):
         monkeypatch.setattr(torch.Tensor, "gain", gain, raising=False)
         torch.testing.assert_close(ours(x), gain * x)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("owner", "name"), [(torch, "relu"), (torch, "layer_norm")])
+def test_a_late_patch_of_what_only_pytorch_calls_is_noticed(monkeypatch, owner, name):
+    model = torch.nn.Sequential(torch.nn.LayerNorm(3), torch.nn.ReLU())
+    ours, x, gain, original = lt.jit(model), torch.arange(3.0), [2.0], getattr(owner, name)
+    ours(x)
+    monkeypatch.setattr(owner, name, lambda *args: gain[0] * original(*args))
+    with pytest.warns(UserWarning, match=f"torch.{name}, which other code has replaced"):
+        for gain[0] in (2.0, 2.0, 3.0):
+            torch.testing.assert_close(ours(x), model(x))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("owner", "name"), [(torch.Tensor, "tanh"), (F, "relu")])
+def test_a_patch_inside_the_call_is_refused(owner, name):
+    def patching(x):
+        original = getattr(owner, name)
+        setattr(owner, name, lambda *args, **kwargs: 2 * original(*args, **kwargs))
+        try:
+            return layer(x)
+        finally:
+            setattr(owner, name, original)
+
+    with pytest.raises(RuntimeError, match=f"{name} is replaced during a call"):
+        lt.jit(patching)(torch.arange(3.0))

@@ -14,8 +14,8 @@ from loopgrad import compiler
 from loopgrad.autodiff import vmap
 from loopgrad.autodiff.tape import Tape, backward_pass
 from loopgrad.compiler.launch.team import OpenMP
-from loopgrad.graph import ops
-from loopgrad.graph.core import Graph, Node, Value, ancestors, cached_property, placeholder
+from loopgrad.graph import loop, ops
+from loopgrad.graph.core import Graph, Node, Value, ancestors, cached_property, evaluate, placeholder
 from loopgrad.graph.numpy_api.operands import cast
 from loopgrad.jitted.program import executable_for
 from loopgrad.jitted.state import WholeTrace
@@ -84,6 +84,18 @@ class Closed:
     def traced(self, *args: Value) -> list[Value]:
         """The function applied to tracers, so that another transformation can record it."""
         return self.graph(*self.constants, *args)
+
+    def in_numpy(self, *args: Value) -> list[np.ndarray]:
+        """The function applied to arrays, with nothing compiled, not even its scans."""
+
+        def rule(node: Node, values: list[Value]) -> Value:
+            if "loop" in node.params:
+                return loop.evaluate(node.params["loop"], values, node.params["steps"])
+            return evaluate(node, values)
+
+        with np.errstate(all="ignore"):
+            values = self.graph.values([*self.constants, *args], rule)
+        return [np.array(values[node]) for node in self.graph.outputs]
 
 
 @dataclass

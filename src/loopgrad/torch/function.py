@@ -127,8 +127,7 @@ def _run(program: Closed, tensors: Sequence[torch.Tensor], on_failure: OnFailure
             program.compile()
         except Exception as error:
             on_failure(error)
-            with np.errstate(all="ignore"):
-                return [torch.from_numpy(np.array(y)) for y in program.traced(*arrays)]
+            return [torch.from_numpy(y) for y in program.in_numpy(*arrays)]
     return [torch.from_numpy(y) for y in program(*arrays, host=_PYTORCH_THREADS)]
 
 

@@ -26,9 +26,9 @@ from loopgrad.torch import modes
 from loopgrad.torch.jitted.effects import CannotRepeat, Effects
 from loopgrad.torch.jitted.guards import Guards, write_rough_guards
 from loopgrad.torch.jitted.pacing import Allowance
-from loopgrad.torch.jitted.patches import replaced_function
 from loopgrad.torch.jitted.program import MOSTLY_CONVOLUTIONS, Program
 from loopgrad.torch.jitted.watching import TENSOR_CHANGED, TorchReach, readable
+from loopgrad.torch.patches import replaced_function
 from loopgrad.torch.recording import NotCompiled, Recording, record
 
 MOST_PROGRAMS = 256

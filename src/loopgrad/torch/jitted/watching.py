@@ -26,7 +26,7 @@ from loopgrad.outside.reach import Namespace, Reach
 from loopgrad.outside.reads import Kind, Look, Read
 from loopgrad.outside.snapshots import Entries
 from loopgrad.outside.trust import is_a
-from loopgrad.torch.jitted.patches import TENSOR_CLASSES, patches_of
+from loopgrad.torch.patches import TENSOR_CLASSES, is_foreign, names_used_by, patches_of
 
 VALUES = (torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Size, torch.finfo, torch.iinfo)
 """PyTorch's immutable objects, which are compared by ``==``."""
@@ -138,8 +138,21 @@ class TorchReach(Reach):
         for name in patches_of(cls):
             self.add(self.take(read, Look(Kind.OBJECT, "{0}.__dict__[{1}]", name, f".{name}")))
 
+    def _read_functions_used_by(self, function: str) -> None:
+        """Reads what a function of ``torch.nn.functional`` may call, so that a later patch is noticed."""
+        for module in (torch, torch.nn.functional):
+            names = sorted(name for name in names_used_by(function) if callable(vars(module).get(name)))
+            for name in names:
+                if is_foreign(vars(module)[name]):
+                    self.cannot_follow(f"reaches {module.__name__}.{name}, which other code has replaced")
+            if names:
+                entries = "".join(f"{{0}}.{name}, " for name in names)
+                self.take(self.root(module, module.__name__), Look(Kind.STATE, f"({entries})"))
+
     def role_of(self, module: str, function: str) -> Role | None:
         """The role of a function of PyTorch or of the recorder that the hook need not report."""
+        if module == "torch.nn.functional":
+            self._read_functions_used_by(function)
         if module in _OPERATOR_MODULES or (module, function) == ("torch.cuda", "is_available"):
             return Role.MACHINERY
         if module == "typing":  # code that TorchScript can take is full of annotate(List[Tensor], [])

@@ -13,6 +13,7 @@ import torch
 from torch._ops import OpOverload, OpOverloadPacket
 from torch.overrides import TorchFunctionMode
 
+from loopgrad.torch.patches import refuse_replacement
 from loopgrad.torch.recording.events import Call, NotCompiled, Read
 from loopgrad.torch.recording.log import Recording, unrecorded, user_line
 
@@ -84,6 +85,7 @@ class PythonCalls(TorchFunctionMode):
     ) -> Any:
         recording, kwargs = self.recording, kwargs or {}
         if function not in _names:
+            refuse_replacement(function)
             _names[function] = _name_of(function)
         name = _names[function]
         if recording.has_selections and name in _SIZES:

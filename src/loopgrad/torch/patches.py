@@ -40,6 +40,34 @@ def replaced_function() -> str | None:
     return None
 
 
+def refuse_replacement(function: object) -> None:
+    """Raises an error if the recorder is handed a replacement, as after a patch inside the recorded call."""
+    if not _is_pytorchs(function) and (name := replaced_function()):
+        raise RuntimeError(
+            f"{name} is replaced during a call that loopgrad records, which would apply the replacement "
+            "twice; patch it outside that call, or call your own function by its own name"
+        )
+
+
+def is_foreign(function: object) -> bool:
+    """Whether a callable among the members of one of PyTorch's modules was put there by other code."""
+    if type(function) is FunctionType:
+        return str(function.__globals__.get("__name__")).partition(".")[0] not in ("torch", "typing")
+    return not is_a(function, (type, *BUILT_IN_METHODS)) and type(function).__module__ != "typing"
+
+
+@cache
+def names_used_by(function: str) -> frozenset[str]:
+    """The names in a function of ``torch.nn.functional``, and in those of that module that it calls."""
+    members, names, waiting = vars(torch.nn.functional), set(), [function]
+    while waiting:
+        if (name := waiting.pop()) not in names:
+            names.add(name)
+            if type(members.get(name)) is FunctionType:
+                waiting += members[name].__code__.co_names
+    return frozenset(names)
+
+
 def _is_code(x: object) -> bool:
     """Whether using this attribute of a class runs something."""
     return callable(x) or hasattr(x, "__get__")
