@@ -225,6 +225,15 @@ def _running_sum(x: Value, *, axis: int, reverse: bool) -> Value:
     return ops.CUMSUM(x, axis=axis)
 
 
+def names_an_algorithm(precision: object) -> bool:
+    """Whether a product's ``precision`` is an algorithm, which may compute in a narrower type.
+
+    Otherwise it is a level, such as ``HIGHEST``, and on a CPU every level means the operands' own type.
+    """
+    levels = precision if isinstance(precision, tuple) else (precision,)
+    return not all(level is None or type(level) is jax.lax.Precision for level in levels)
+
+
 @rule("dot_general", takes_complex=True)
 def _dot(
     a: Value,
@@ -235,9 +244,7 @@ def _dot(
     preferred_element_type: np.dtype | None,
 ) -> Value:
     """The result has the batch axes, then the free axes of ``a``, then those of ``b``."""
-    # On a CPU every level of precision means the type's own. An algorithm may mean a narrower type.
-    levels = precision if isinstance(precision, tuple) else (precision,)
-    if not all(level is None or type(level) is jax.lax.Precision for level in levels):
+    if names_an_algorithm(precision):
         raise Unsupported("loopgrad has no translation of dot_general with a chosen algorithm")
     dtypes = [a.dtype, b.dtype] + ([] if preferred_element_type is None else [preferred_element_type])
     dtype = reduce(np.promote_types, dtypes)

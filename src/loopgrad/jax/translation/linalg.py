@@ -10,13 +10,10 @@ import numpy as np
 
 from loopgrad.graph import factorizations, linalg, ops, routines
 from loopgrad.graph.core import Node, Value, evaluate
+from loopgrad.graph.factorizations import T
 from loopgrad.graph.numpy_api.operands import cast
 from loopgrad.graph.trace import to_graph
 from loopgrad.jax.translation.rules import Unsupported, rule
-
-
-def _transposed(a: Value) -> Value:
-    return np.swapaxes(a, -1, -2)
 
 
 def _is_small(a: Value) -> bool:
@@ -54,13 +51,13 @@ def _triangular_solve(
 ) -> Value:
     """Solve ``a @ x = b``, or ``x @ a = b`` unless ``left_side``. Only one triangle of ``a`` is read."""
     if transpose_a == left_side:  # `x @ a = b` is `a.T @ x.T = b.T`
-        a, lower = _transposed(a), not lower
+        a, lower = T(a), not lower
     if unit_diagonal:
         a = np.where(np.eye(a.shape[-1], dtype=bool), 1, a)
     if not left_side:
-        b = _transposed(b)
+        b = T(b)
     x = _solve_lower(a, b) if lower else _solve_upper(a, b)
-    return x if left_side else _transposed(x)
+    return x if left_side else T(x)
 
 
 def _solve_lower(a: Value, b: Value) -> Value:
@@ -110,7 +107,7 @@ def _qr(a: Value, *, full_matrices: bool, pivoting: bool = False) -> list[Value]
         raise Unsupported("loopgrad only translates the reduced qr, without pivoting")
     q, r = np.split(linalg.QR(a[..., :height]), [height], -2)
     if width > height:  # the first columns alone decide Q
-        r = np.concatenate([r, linalg.times(_transposed(q), a[..., height:])], -1)
+        r = np.concatenate([r, linalg.times(T(q), a[..., height:])], -1)
     return [q, r]
 
 
@@ -150,4 +147,4 @@ def _svd(
     is_finite = np.isfinite(a).all((-2, -1), keepdims=True)
     packed = np.where(is_finite, routines.GESDD(np.where(is_finite, a, 0)), np.nan)
     u, values, v = np.split(packed, [height, height + 1], -2)
-    return [values[..., 0, :], u, _transposed(v)] if compute_uv else [values[..., 0, :]]
+    return [values[..., 0, :], u, T(v)] if compute_uv else [values[..., 0, :]]

@@ -7,6 +7,7 @@ from jax import lax
 
 from loopgrad.graph.core import Shape, Value
 from loopgrad.graph.numpy_api.convolution import convolve
+from loopgrad.jax.translation.arithmetic import names_an_algorithm
 from loopgrad.jax.translation.layout import integers, pad
 from loopgrad.jax.translation.rules import Unsupported, rule
 
@@ -41,9 +42,7 @@ def _convolve(
     precision: object,
     preferred_element_type: np.dtype | None,
 ) -> Value:
-    levels = precision if isinstance(precision, tuple) else (precision,)
-    is_plain = all(level is None or type(level) is lax.Precision for level in levels)
-    if not is_plain or x.dtype.kind != "f" or preferred_element_type not in (None, x.dtype):
+    if names_an_algorithm(precision) or x.dtype.kind != "f" or preferred_element_type not in (None, x.dtype):
         raise Unsupported("loopgrad only translates convolutions in the float type of their operands")
     if 0 in x.shape + kernel.shape:
         raise Unsupported("loopgrad has no translation of a convolution of empty arrays")

@@ -16,6 +16,7 @@ import numpy as np
 
 from loopgrad.graph import ops
 from loopgrad.graph.core import Shaped, Value
+from loopgrad.graph.factorizations import T
 from loopgrad.graph.numpy_api.linalg import expm, solve_triangular
 from loopgrad.graph.numpy_api.operands import broadcast
 from loopgrad.torch.recording.events import NotCompiled
@@ -114,13 +115,9 @@ def _cross(out: Shaped, a: Value, b: Value, *, dim: int = -1) -> Value:
 # Linear algebra
 
 
-def _transposed(a: Value) -> Value:
-    return np.swapaxes(a, -1, -2)
-
-
 def _as_symmetric(a: Value) -> Value:
     """A matrix of which one triangle is read. PyTorch shares the gradient of that with the other."""
-    return with_gradient_of(a, (a + _transposed(a)) * 0.5)
+    return with_gradient_of(a, (a + T(a)) * 0.5)
 
 
 def _no_errors(a: Value) -> Value:
@@ -137,7 +134,7 @@ def _solve(out: Shaped, a: Value, b: Value, *, left: bool = True, check_errors: 
     if b.ndim == 1 or b.shape == a.shape[:-1]:  # vectors
         x = np.linalg.solve(a, reshape(b, (*b.shape, 1)))
     else:
-        x = np.linalg.solve(a, b) if left else _transposed(np.linalg.solve(_transposed(a), _transposed(b)))
+        x = np.linalg.solve(a, b) if left else T(np.linalg.solve(T(a), T(b)))
     return [reshape(x, out.shape), None, None, _no_errors(a)]
 
 
@@ -157,15 +154,15 @@ def _solve_triangular(
 ) -> Value:
     if left:
         return solve_triangular(a, b, lower=not upper, unit_diagonal=unitriangular)
-    return _transposed(solve_triangular(a, _transposed(b), "T", not upper, unitriangular))
+    return T(solve_triangular(a, T(b), "T", not upper, unitriangular))
 
 
 @rule("cholesky_solve")
 def _cholesky_solve(out: Shaped, b: Value, factor: Value, upper: bool = False) -> Value:
     """PyTorch reads one triangle, but differentiates ``solve(factor @ factor.T, b)``, which reads both."""
-    lower = _transposed(factor) if upper else factor
+    lower = T(factor) if upper else factor
     lower = checked(lower == np.tril(lower), lower, "a Cholesky factor must be triangular")
-    return np.linalg.solve(lower @ _transposed(lower), b)
+    return np.linalg.solve(lower @ T(lower), b)
 
 
 @rule("linalg_matrix_exp")
